@@ -1,0 +1,30 @@
+//! The files in a tenant's folder, which are all that lies between its programs and the daemon.
+//!
+//! They are a wire format: atomics only, all-zero when new, and valid for any bytes. No lock
+//! guards them, so a process may be killed or stopped at any instruction.
+#![cfg_attr(not(test), no_std)]
+
+mod ledger;
+mod limits;
+mod usage;
+
+pub use ledger::{Account, Claim, Shortfall};
+pub use limits::{Limits, SliceLimits, Window};
+pub use usage::{Presence, SliceUsage, Slot, Usage};
+
+/// A time on `CLOCK_MONOTONIC`, or a duration.
+pub type Nanos = u64;
+pub const MICROS: Nanos = 1_000;
+pub const MILLIS: Nanos = 1_000_000;
+
+/// Covers both files. It changes when an older reader would misread them.
+pub const FORMAT_VERSION: u32 = 1;
+pub const MAX_SLICES: usize = 16;
+pub const MAX_PROCESSES: usize = 512;
+
+/// The environment variable that names the tenant's folder.
+pub const FOLDER_VARIABLE: &core::ffi::CStr = c"GPUSLICE_TENANT";
+pub const LIMITS_FILE: &str = "limits";
+pub const USAGE_FILE: &str = "usage";
+/// A FIFO. A byte in it wakes the arbiter; a lost byte only delays it until the next heartbeat.
+pub const BELL_FILE: &str = "bell";

@@ -1,0 +1,90 @@
+//! `limits`: the daemon writes it, and the tenant maps it read-only.
+
+use crate::{MAX_SLICES, MILLIS, Nanos};
+use core::mem::offset_of;
+use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
+
+#[repr(C)]
+#[derive(Default)]
+pub struct Limits {
+    pub version: AtomicU32,
+    pub slice_count: AtomicU32,
+    /// One bit per slice whose launches are gated and paced. At zero a launch goes straight through.
+    pub paced: AtomicU32,
+    pub heartbeat: AtomicU64,
+    pub slices: [SliceLimits; MAX_SLICES],
+}
+
+#[repr(C, align(128))]
+#[derive(Default)]
+pub struct SliceLimits {
+    pub uuid: [AtomicU8; 16],
+    pub quota: AtomicU64,
+    /// What a context is charged where NVML cannot measure it.
+    pub context_estimate: AtomicU64,
+    /// Non-zero while the slice may submit work. A shared futex word.
+    pub gate: AtomicU32,
+    window: [AtomicU64; 3],
+}
+
+const _: () = assert!(size_of::<Limits>() == 2176 && offset_of!(Limits, heartbeat) == 16);
+const _: () = assert!(offset_of!(SliceLimits, gate) == 32 && offset_of!(SliceLimits, window) == 40);
+
+impl Limits {
+    pub const HEARTBEAT_PERIOD: Nanos = 100 * MILLIS;
+    const HEARTBEAT_LOST: Nanos = 350 * MILLIS;
+
+    pub fn daemon_is_alive(&self, now: Nanos) -> bool {
+        now.saturating_sub(self.heartbeat.load(Relaxed)) < Self::HEARTBEAT_LOST
+    }
+
+    pub fn granted(&self) -> impl Iterator<Item = &SliceLimits> {
+        self.slices.iter().take(self.slice_count.load(Relaxed) as usize)
+    }
+}
+
+impl SliceLimits {
+    pub fn uuid(&self) -> [u8; 16] {
+        self.uuid.each_ref().map(|byte| byte.load(Relaxed))
+    }
+
+    pub fn window(&self) -> Window {
+        let [period, offset, length] = self.window.each_ref().map(|word| word.load(Relaxed));
+        Window { period, offset, length }
+    }
+
+    pub fn set_window(&self, window: Window) {
+        for (word, value) in self.window.iter().zip([window.period, window.offset, window.length]) {
+            word.store(value, Relaxed);
+        }
+    }
+}
+
+/// When a slice may submit work while no daemon opens its gate.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Window {
+    pub period: Nanos,
+    pub offset: Nanos,
+    pub length: Nanos,
+}
+
+impl Window {
+    /// Zero while the window is open.
+    pub fn opens_in(&self, now: Nanos) -> Nanos {
+        let Some(offset) = self.offset.checked_rem(self.period) else { return 0 };
+        let since_opening = (now % self.period + self.period - offset) % self.period;
+        if since_opening < self.length { 0 } else { self.period - since_opening }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_window_opens_once_a_period() {
+        let window = Window { period: 100, offset: 30, length: 20 };
+        let waits = [1000, 1029, 1030, 1049, 1050].map(|now| window.opens_in(now));
+        assert_eq!(waits, [30, 1, 0, 0, 80]);
+    }
+}
