@@ -4,6 +4,7 @@
 //! two racing claims at least one sees the other.
 
 use crate::{Presence, Usage};
+use core::cmp::Ordering;
 use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 
 /// One process's part of the ledger of one slice.
@@ -43,8 +44,11 @@ impl<'a> Account<'a> {
     }
 
     pub fn claim(&self, bytes: u64, quota: u64) -> Result<Claim<'a>, Shortfall> {
+        if bytes == 0 {
+            return Ok(Claim { own: self.own, bytes });
+        }
         // A hopeless request is never published, so it cannot get in the way of one that fits.
-        if bytes > 0 && self.held_by_tenant().saturating_add(bytes) > quota {
+        if self.held_by_tenant().saturating_add(bytes) > quota {
             return Err(Shortfall::Full);
         }
         self.own.claimed.fetch_add(bytes, SeqCst);
@@ -53,12 +57,16 @@ impl<'a> Account<'a> {
         let promised = self.usage.presences(self.slice).fold(0u64, |sum, process| {
             sum.saturating_add(process.claimed.load(SeqCst)).saturating_add(process.held.load(SeqCst))
         });
-        if bytes == 0 || promised <= quota { Ok(claim) } else { Err(Shortfall::Contended) }
+        if promised <= quota { Ok(claim) } else { Err(Shortfall::Contended) }
     }
 
-    /// Records memory that the driver has taken already, whether or not it fits.
-    pub fn charge(&self, bytes: u64) {
-        self.own.held.fetch_add(bytes, SeqCst);
+    /// Follows an amount that the driver has changed already, whether or not it fits.
+    pub fn adjust(&self, before: u64, after: u64) {
+        match after.cmp(&before) {
+            Ordering::Greater => _ = self.own.held.fetch_add(after - before, SeqCst),
+            Ordering::Less => self.refund(before - after),
+            Ordering::Equal => {}
+        }
     }
 
     pub fn refund(&self, bytes: u64) {
@@ -67,8 +75,13 @@ impl<'a> Account<'a> {
 }
 
 impl Claim<'_> {
-    pub fn commit(self) {
-        self.own.held.fetch_add(self.bytes, SeqCst);
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    /// Turns the claim into what the call really took.
+    pub fn commit(self, taken: u64) {
+        self.own.held.fetch_add(taken, SeqCst);
     }
 }
 
@@ -102,7 +115,7 @@ mod tests {
         let claim = first.claim(600, QUOTA).unwrap();
         assert_eq!(second.claim(600, QUOTA).err(), Some(Shortfall::Contended));
         drop(claim);
-        second.claim(600, QUOTA).unwrap().commit();
+        second.claim(600, QUOTA).unwrap().commit(600);
         assert_eq!(first.claim(600, QUOTA).err(), Some(Shortfall::Full));
     }
 
@@ -117,7 +130,7 @@ mod tests {
                     for _ in 0..50_000 {
                         let Ok(claim) = account.claim(600, QUOTA) else { continue };
                         assert_eq!(on_card.fetch_add(600, SeqCst), 0);
-                        claim.commit();
+                        claim.commit(600);
                         on_card.fetch_sub(600, SeqCst);
                         account.refund(600);
                     }
@@ -141,7 +154,7 @@ mod tests {
                 let fits = held.iter().sum::<u64>().saturating_add(bytes) <= QUOTA;
                 match action {
                     0 => {
-                        prop_assert_eq!(account.claim(bytes, QUOTA).map(Claim::commit).is_ok(), fits);
+                        prop_assert_eq!(account.claim(bytes, QUOTA).map(|claim| claim.commit(bytes)).is_ok(), fits);
                         held[slot] += if fits { bytes } else { 0 };
                     }
                     1 => prop_assert_eq!(account.claim(bytes, QUOTA).is_ok(), fits),

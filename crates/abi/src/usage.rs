@@ -22,6 +22,8 @@ pub struct SliceUsage {
     /// When work last finished, or began on an idle slice.
     pub progress_at: AtomicU64,
     pub longest_batch: AtomicU64,
+    /// When a launch was last let through because the work in flight had stalled.
+    pub forced_at: AtomicU64,
     /// What the last context cost, to be claimed before the next is made.
     pub context_bytes: AtomicU64,
 }

@@ -45,6 +45,19 @@ pub enum Memory {
 }
 
 impl Memory {
+    pub fn amount(bytes: u64) -> Result<Self, InvalidValue> {
+        match Bytes(bytes) {
+            bytes if bytes < Bytes::mib(1) => Err(InvalidValue("ask for at least 1Mi")),
+            bytes if bytes > Bytes(1 << 50) => Err(InvalidValue("no card is that large; ask for less")),
+            bytes => Ok(Self::Amount(bytes)),
+        }
+    }
+
+    pub fn millionths(part: u32) -> Result<Self, InvalidValue> {
+        let out_of_range = InvalidValue("a percentage of the card must be from 0.01% to 100%");
+        (100..=1_000_000).contains(&part).then_some(Self::Millionths(part)).ok_or(out_of_range)
+    }
+
     /// The quota on a card that offers `bookable`, in whole MiB.
     pub fn on_card(self, bookable: Bytes) -> Bytes {
         match self {
@@ -67,21 +80,14 @@ impl FromStr for Memory {
         let number: f64 = number.parse().map_err(|_| unreadable.clone())?;
         let shift = match unit.trim_start().to_ascii_lowercase().as_str() {
             "" => return Err(InvalidValue("the number has no unit; add one, as in 4Gi, 4096Mi or 25%")),
-            "%" if (0.01..=100.0).contains(&number) => {
-                return Ok(Self::Millionths((number * 1e4).round() as u32));
-            }
-            "%" => return Err(InvalidValue("a percentage of the card must be from 0.01% to 100%")),
+            "%" => return Self::millionths((number * 1e4).round() as u32),
             "k" | "ki" | "kb" | "kib" => 10,
             "m" | "mi" | "mb" | "mib" => 20,
             "g" | "gi" | "gb" | "gib" => 30,
             "t" | "ti" | "tb" | "tib" => 40,
             _ => return Err(unreadable),
         };
-        match Bytes((number * (1u64 << shift) as f64) as u64) {
-            bytes if bytes < Bytes::mib(1) => Err(InvalidValue("ask for at least 1Mi")),
-            bytes if bytes > Bytes(1 << 50) => Err(InvalidValue("no card is that large; ask for less")),
-            bytes => Ok(Self::Amount(bytes)),
-        }
+        Self::amount((number * (1u64 << shift) as f64) as u64)
     }
 }
 

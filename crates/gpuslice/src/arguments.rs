@@ -1,0 +1,104 @@
+//! The command line.
+
+use clap::error::{ContextKind, ErrorKind};
+use clap::{Args, Parser, Subcommand};
+use gpuslice_arbiter::Policy;
+use gpuslice_model::{CardCount, Memory, Priority, Share, TenantName};
+use gpuslice_sim::Model;
+use std::ffi::OsString;
+
+/// Share NVIDIA GPUs between unmodified CUDA programs, with memory and compute quotas.
+#[derive(Parser)]
+#[command(version, after_help = "GPUSLICE_HOME names the folder that holds the daemon's socket and tenants.")]
+pub struct Arguments {
+    #[command(subcommand)]
+    pub action: Action,
+}
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Run a command in a slice of a card
+    Run(Run),
+    /// Show the cards and their tenants
+    Status {
+        #[arg(long, help = "Print JSON, for programs")]
+        json: bool,
+    },
+    /// End a tenant's processes and free its slices
+    Stop {
+        #[arg(help = "The tenant's name, as `status` shows it")]
+        name: String,
+    },
+    /// Run the node daemon in the foreground
+    Daemon {
+        /// Simulate these cards in place of the machine's own: t4, v100, a100, h100
+        #[arg(long, value_name = "CARDS", value_delimiter = ',')]
+        simulate: Vec<&'static Model>,
+        /// How each card's time is divided
+        #[arg(long, value_name = "NAME", default_value_t)]
+        policy: Policy,
+        #[arg(long, hide = true)]
+        detach: bool,
+    },
+    /// Use the daemon's simulated cards
+    #[command(subcommand)]
+    Sim(Sim),
+}
+
+#[derive(Args)]
+pub struct Run {
+    /// Memory on each card, such as 4Gi, 512Mi or 25%
+    #[arg(long, value_name = "AMOUNT", allow_hyphen_values = true)]
+    pub memory: Memory,
+    /// Percentage of each card's time. Without it, the slice shares the unbooked time
+    #[arg(long, value_name = "PERCENT", allow_negative_numbers = true)]
+    pub core: Option<Share>,
+    /// Number of cards
+    #[arg(long, value_name = "COUNT", default_value = "1", allow_negative_numbers = true)]
+    pub cards: CardCount,
+    /// high or normal. A high slice goes first while it keeps to its share
+    #[arg(long, value_name = "LEVEL", default_value = "normal")]
+    pub priority: Priority,
+    /// The tenant's name. By default, the program and its pid
+    #[arg(long)]
+    pub name: Option<TenantName>,
+    #[command(flatten)]
+    pub command: Command,
+}
+
+#[derive(Subcommand)]
+pub enum Sim {
+    /// Run a command on them, with no shim and no slice
+    Exec(Command),
+}
+
+#[derive(Args)]
+pub struct Command {
+    /// The program and its arguments
+    #[arg(value_name = "COMMAND", required = true, trailing_var_arg = true)]
+    pub words: Vec<OsString>,
+}
+
+/// Clap's error as one line, with the way out.
+pub fn one_line(error: &clap::Error) -> String {
+    let argument = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
+    let line = match error.kind() {
+        ErrorKind::MissingRequiredArgument if argument.contains("--memory") => {
+            "no --memory was given; try `gpuslice run --memory 4Gi -- python train.py`".into()
+        }
+        ErrorKind::MissingRequiredArgument if argument.contains("COMMAND") => {
+            "no command was given; put it after `--`, as in `-- python train.py`".into()
+        }
+        ErrorKind::ValueValidation => {
+            let value = error.get(ContextKind::InvalidValue).map(ToString::to_string).unwrap_or_default();
+            let reason = std::error::Error::source(error).map(ToString::to_string).unwrap_or_default();
+            format!("{} {value:?}: {reason}", argument.split(' ').next().unwrap_or_default())
+        }
+        _ => {
+            let text = error.to_string();
+            let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
+            format!("{}; see `gpuslice help`", cause.split_whitespace().collect::<Vec<_>>().join(" "))
+        }
+    };
+    line.replace(char::is_control, "?")
+}

@@ -1,0 +1,58 @@
+//! `gpuslice status` for people.
+
+use comfy_table::{Table, presets::NOTHING};
+use gpuslice_model::Bytes;
+use gpuslice_node::api::{Card, Slice, StatusResponse, Tenant};
+
+fn table<const COLUMNS: usize>(
+    header: [&str; COLUMNS],
+    rows: impl Iterator<Item = [String; COLUMNS]>,
+) -> String {
+    let mut table = Table::new();
+    table.load_style(NOTHING).set_header(header).add_rows(rows);
+    table.trim_fmt()
+}
+
+fn card_row(card: &Card) -> [String; 6] {
+    let foreign = match card.memory_foreign_bytes {
+        0 => String::new(),
+        bytes => format!(", and {} held outside gpuslice", Bytes(bytes)),
+    };
+    [
+        card.index.to_string(),
+        card.name.clone(),
+        card.policy.clone(),
+        format!("{} of {}", card.slices, card.max_slices),
+        format!("{}%", card.core_booked_percent),
+        format!("{} of {}{foreign}", Bytes(card.memory_booked_bytes), Bytes(card.memory_bookable_bytes)),
+    ]
+}
+
+fn slice_row(tenant: &Tenant, slice: &Slice) -> [String; 7] {
+    let asked = slice.core_percent.map_or("the rest".into(), |percent| format!("{percent}%"));
+    [
+        tenant.name.clone(),
+        tenant.uid.to_string(),
+        tenant.pid.to_string(),
+        tenant.priority.clone(),
+        slice.card.to_string(),
+        slice.core_used_percent.map_or("no limit".into(), |used| format!("{used:.0}% of {asked}")),
+        format!("{} of {}", Bytes(slice.memory_used_bytes), Bytes(slice.memory_quota_bytes)),
+    ]
+}
+
+pub fn status(status: &StatusResponse) -> String {
+    let cards = table(
+        ["CARD", "NAME", "POLICY", "SLICES", "TIME BOOKED", "MEMORY BOOKED"],
+        status.cards.iter().map(card_row),
+    );
+    if status.tenants.is_empty() {
+        return format!("{cards}\n\n No tenants.");
+    }
+    let slices =
+        status.tenants.iter().flat_map(|tenant| tenant.slices.iter().map(|slice| slice_row(tenant, slice)));
+    format!(
+        "{cards}\n\n{}",
+        table(["TENANT", "UID", "PID", "PRIORITY", "CARD", "TIME USED", "MEMORY USED"], slices)
+    )
+}

@@ -1,0 +1,142 @@
+//! The admin API of `proto/admin.proto`.
+
+use crate::api::{self, admit_request::Memory as WireMemory};
+use crate::error::Error;
+use crate::node::{Application, Caller, Node};
+use gpuslice_model::{Memory, Priority, Request};
+use nix::sys::signal::Signal;
+use parking_lot::Mutex;
+use std::{sync::Arc, time::Duration};
+use tokio::time::{Instant, sleep};
+use tonic::transport::server::UdsConnectInfo;
+use tonic::{Code, Response, Status};
+
+const RETRY: Duration = Duration::from_millis(20);
+/// A process's memory outlasts it. A script's next `run` should not be refused for that.
+const MEMORY_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a tenant has to end after each signal.
+const GRACE: Duration = Duration::from_secs(5);
+
+#[derive(Clone)]
+pub struct Service(pub Arc<Mutex<Node>>);
+
+impl Service {
+    /// NVML and `/proc` can be slow, so the node is used off the runtime's thread.
+    pub async fn with_node<T: Send + 'static>(
+        &self,
+        action: impl FnOnce(&mut Node) -> T + Send + 'static,
+    ) -> T {
+        let node = self.0.clone();
+        tokio::task::spawn_blocking(move || action(&mut node.lock())).await.expect("the node does not panic")
+    }
+}
+
+fn caller<T>(request: &tonic::Request<T>) -> Result<Caller, Error> {
+    let peer = request
+        .extensions()
+        .get::<UdsConnectInfo>()
+        .and_then(|info| info.peer_cred)
+        .ok_or(Error::UnseenCaller)?;
+    Ok(Caller { uid: peer.uid(), pid: peer.pid().unwrap_or(0) })
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Invalid(_) | Error::NoCandidates(_) => Code::InvalidArgument,
+            Error::Refused(_) => Code::ResourceExhausted,
+            Error::NameTaken(_) => Code::AlreadyExists,
+            Error::NoSuchTenant(_) => Code::NotFound,
+            Error::NotOwner(..) => Code::PermissionDenied,
+            Error::UnseenCaller | Error::Survived(_) => Code::FailedPrecondition,
+            Error::Closing => Code::Unavailable,
+            _ => Code::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+impl From<Application> for api::AdmitRequest {
+    fn from(Application { name, program, request, priority, candidates }: Application) -> Self {
+        Self {
+            name: name.map(|name| name.to_string()).unwrap_or_default(),
+            program,
+            memory: Some(match request.memory {
+                Memory::Amount(bytes) => WireMemory::MemoryBytes(bytes.0),
+                Memory::Millionths(part) => WireMemory::MemoryMillionths(part),
+            }),
+            core_percent: request.core.map(u32::from),
+            cards: request.cards.get(),
+            high_priority: priority == Priority::High,
+            candidates,
+        }
+    }
+}
+
+impl TryFrom<api::AdmitRequest> for Application {
+    type Error = Error;
+
+    fn try_from(wire: api::AdmitRequest) -> Result<Self, Error> {
+        let memory = match wire.memory.unwrap_or(WireMemory::MemoryBytes(0)) {
+            WireMemory::MemoryBytes(bytes) => Memory::amount(bytes)?,
+            WireMemory::MemoryMillionths(part) => Memory::millionths(part)?,
+        };
+        let core = wire.core_percent.map(TryInto::try_into).transpose()?;
+        Ok(Self {
+            name: (!wire.name.is_empty()).then(|| wire.name.parse()).transpose()?,
+            program: wire.program,
+            request: Request { memory, core, cards: wire.cards.try_into()? },
+            priority: if wire.high_priority { Priority::High } else { Priority::Normal },
+            candidates: wire.candidates,
+        })
+    }
+}
+
+#[tonic::async_trait]
+impl api::admin_server::Admin for Service {
+    async fn admit(
+        &self,
+        request: tonic::Request<api::AdmitRequest>,
+    ) -> Result<Response<api::AdmitResponse>, Status> {
+        let (caller, deadline) = (caller(&request)?, Instant::now() + MEMORY_PATIENCE);
+        let application = Application::try_from(request.into_inner())?;
+        loop {
+            let (application, patient) = (application.clone(), Instant::now() < deadline);
+            match self.with_node(move |node| node.admit(&application, caller, patient)).await? {
+                Some(response) => return Ok(Response::new(response)),
+                None => sleep(RETRY).await,
+            }
+        }
+    }
+
+    async fn stop(
+        &self,
+        request: tonic::Request<api::StopRequest>,
+    ) -> Result<Response<api::StopResponse>, Status> {
+        let caller = caller(&request)?;
+        let (name, folder) =
+            self.with_node(move |node| node.authorize(&request.get_ref().name, caller)).await?;
+        for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+            let (deadline, mut unsent) = (Instant::now() + GRACE, true);
+            while Instant::now() < deadline {
+                // A process may fork just before it is killed, so the kill is repeated.
+                let (folder, signal) = (
+                    folder.clone(),
+                    (std::mem::take(&mut unsent) || signal == Signal::SIGKILL).then_some(signal),
+                );
+                if !self.with_node(move |node| node.signal(&folder, signal)).await {
+                    return Ok(Response::new(api::StopResponse {}));
+                }
+                sleep(RETRY).await;
+            }
+        }
+        Err(Error::Survived(name).into())
+    }
+
+    async fn status(
+        &self,
+        _: tonic::Request<api::StatusRequest>,
+    ) -> Result<Response<api::StatusResponse>, Status> {
+        Ok(Response::new(self.with_node(Node::status).await))
+    }
+}

@@ -1,0 +1,94 @@
+//! The daemon's life, from claiming its folder to its end.
+
+use crate::admin::Service;
+use crate::api::admin_server::AdminServer;
+use crate::error::{Error, OnPath};
+use crate::home::{Home, set_mode};
+use crate::node::Node;
+use gpuslice_arbiter::Policy;
+use gpuslice_sim::Model;
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+use parking_lot::Mutex;
+use std::{fs, path::Path, sync::Arc, time::Duration};
+use tokio::net::UnixListener;
+use tokio::signal::unix::{SignalKind, signal};
+use tokio::time::{Instant, sleep};
+use tokio_stream::wrappers::UnixListenerStream;
+
+/// Admission and status look for ended tenants themselves, so this only has to tidy up.
+const REAP_PERIOD: Duration = Duration::from_millis(500);
+const LONGEST_IDLE: Duration = Duration::from_secs(60);
+const LARGEST_REQUEST: usize = 64 << 10;
+
+#[derive(Debug, Clone, Default)]
+pub struct Settings {
+    /// Empty for the machine's own cards.
+    pub simulate: Vec<&'static Model>,
+    pub policy: Policy,
+    /// For a daemon that `run` starts: it goes to the background, logs to a file, and ends when idle.
+    pub detach: bool,
+}
+
+/// Runs until SIGTERM or SIGINT. Tenants outlive it, and the next daemon takes them over.
+pub fn serve(home: Home, settings: Settings) -> Result<(), Error> {
+    if settings.detach && !crate::os::fork_detached().on("start a daemon in", home.path())? {
+        return Ok(());
+    }
+    run(home, settings)
+}
+
+#[tokio::main(flavor = "current_thread")]
+async fn run(home: Home, settings: Settings) -> Result<(), Error> {
+    let _claim = home.claim()?;
+    // Each tenant takes two descriptors, and each caller one.
+    let _ = getrlimit(Resource::RLIMIT_NOFILE)
+        .and_then(|(_, most)| setrlimit(Resource::RLIMIT_NOFILE, most, most));
+    let node = Node::start(home.clone(), &settings)?;
+    for card in &node.cards.list {
+        tracing::info!("card {} is {}, with {} to book", card.index, card.name, card.bookable);
+    }
+    let service = Service(Arc::new(Mutex::new(node)));
+    let [mut terminate, mut interrupt] = [SignalKind::terminate(), SignalKind::interrupt()]
+        .map(|kind| signal(kind).expect("the runtime takes signals"));
+    let socket = home.socket().on("open", home.path())?;
+    let _ = fs::remove_file(&socket.path);
+    let listener = UnixListener::bind(&socket.path).on("listen in", home.path())?;
+    set_mode(Path::new(&socket.path), 0o666)?;
+    if settings.detach {
+        // Whoever started us reads our errors until this point, and then knows that we are ready.
+        let log = home.path().join("daemon.log");
+        nix::unistd::dup2_stderr(fs::File::create(&log).on("create", &log)?).on("log to", &log)?;
+    }
+    tracing::info!("serving in {} with the {} policy", home.path().display(), settings.policy);
+    let admin = AdminServer::new(service.clone()).max_decoding_message_size(LARGEST_REQUEST);
+    let outcome = tokio::select! {
+        failed = tonic::transport::Server::builder().serve_with_incoming(admin, UnixListenerStream::new(listener)) => {
+            failed.map_err(std::io::Error::other).on("serve in", home.path())
+        }
+        () = keep_house(&service, settings.detach) => Ok(()),
+        _ = terminate.recv() => Ok(()),
+        _ = interrupt.recv() => Ok(()),
+    };
+    let _ = fs::remove_file(&socket.path);
+    outcome
+}
+
+/// Returns when the daemon has been idle for long enough.
+async fn keep_house(service: &Service, exit_when_idle: bool) {
+    let mut idle_since = Instant::now();
+    loop {
+        sleep(REAP_PERIOD).await;
+        let may_exit = exit_when_idle && idle_since.elapsed() >= LONGEST_IDLE;
+        let look = move |node: &mut Node| {
+            let idle = node.tenants.is_empty();
+            node.reap();
+            node.closing = idle && may_exit;
+            idle
+        };
+        match service.with_node(look).await {
+            true if may_exit => return,
+            true => {}
+            false => idle_since = Instant::now(),
+        }
+    }
+}

@@ -1,0 +1,58 @@
+use gpuslice_model::{InvalidValue, Refusal, TenantName};
+use std::{io, path::Path, path::PathBuf};
+
+/// Each is one line, with the cause and the way out.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action} {path:?}: {cause}")]
+    File { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("{path:?} cannot be the state folder: {reason}; set GPUSLICE_HOME to another")]
+    UnfitHome { path: PathBuf, reason: &'static str },
+    #[error("a daemon already runs in {0:?}; use it, or set GPUSLICE_HOME to another folder")]
+    AlreadyRunning(PathBuf),
+    #[error("no daemon runs in {0:?}; start one with `gpuslice daemon`, or set GPUSLICE_HOME")]
+    NoDaemon(PathBuf),
+    #[error("no usable NVIDIA driver ({0}); install one, or first start `gpuslice daemon --simulate h100`")]
+    NoDriver(String),
+    #[error("the driver shows no card that can be sliced; check `nvidia-smi`, and that MIG is off")]
+    NoCards,
+    #[error("at most {} cards can be simulated; name fewer", gpuslice_sim::MAX_CARDS)]
+    TooManyCards,
+    #[error(
+        "tenant {0} still runs on card {1}, which this daemon lacks; end it, or start with the same cards"
+    )]
+    CardGone(TenantName, String),
+    #[error("{0:?} is from a newer gpuslice; run that version, or end its tenant and remove the folder")]
+    NewerState(PathBuf),
+    #[error(transparent)]
+    Invalid(#[from] InvalidValue),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error("CUDA_VISIBLE_DEVICES={0:?} names none of the cards in `gpuslice status`; correct or unset it")]
+    NoCandidates(String),
+    #[error("a tenant named {0} runs already; choose another --name")]
+    NameTaken(TenantName),
+    #[error("no tenant is named {0:?}; see `gpuslice status`")]
+    NoSuchTenant(String),
+    #[error("tenant {0} belongs to user {1}; only that user, the daemon's user or root may end it")]
+    NotOwner(TenantName, u32),
+    #[error("tenant {0} has processes that the daemon cannot end; end them as their owner")]
+    Survived(TenantName),
+    #[error("the daemon cannot see the calling process; run both in one pid namespace")]
+    UnseenCaller,
+    #[error("the daemon is shutting down; try again")]
+    Closing,
+    /// The daemon's own words, or why it could not be reached.
+    #[error("{0}")]
+    Remote(String),
+}
+
+pub(crate) trait OnPath<T> {
+    fn on(self, action: &'static str, path: &Path) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> OnPath<T> for Result<T, E> {
+    fn on(self, action: &'static str, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| Error::File { action, path: path.into(), cause: cause.into() })
+    }
+}

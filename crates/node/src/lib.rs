@@ -1,0 +1,32 @@
+//! The node daemon, which divides this machine's cards between tenants, and its client.
+
+mod admin;
+mod arbitration;
+mod cards;
+mod client;
+mod daemon;
+mod environment;
+mod error;
+mod folder;
+mod home;
+mod libraries;
+mod node;
+#[allow(unsafe_code)]
+mod os;
+mod processes;
+mod status;
+mod tenant;
+
+pub use cards::has_driver;
+pub use client::Client;
+pub use daemon::{Settings, serve};
+pub use environment::{candidate_cards, enter_simulator, enter_slice, leave_slice};
+pub use error::Error;
+pub use home::Home;
+pub use libraries::install_shim;
+pub use node::Application;
+pub use os::now;
+
+pub mod api {
+    tonic::include_proto!("gpuslice.admin.v1");
+}

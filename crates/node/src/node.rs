@@ -1,0 +1,286 @@
+//! The books: which tenants hold what.
+
+use crate::arbitration::{Arbitration, Seat};
+use crate::cards::{Card, Cards};
+use crate::error::{Error, OnPath};
+use crate::folder::{Folder, Snapshot};
+use crate::home::Home;
+use crate::processes::{self, Member};
+use crate::tenant::{Booking, Record, Tenant};
+use crate::{Settings, api, libraries};
+use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_arbiter::{Policy, Terms};
+use gpuslice_model::{Bytes, CardBook, Priority, Request, Share, TenantName, place};
+use nix::sys::signal::Signal;
+use nix::unistd::geteuid;
+use std::{
+    fs,
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+/// What a would-be tenant asks for.
+#[derive(Debug, Clone)]
+pub struct Application {
+    pub name: Option<TenantName>,
+    pub program: String,
+    pub request: Request,
+    pub priority: Priority,
+    /// The cards to choose from, written as `CUDA_VISIBLE_DEVICES` is.
+    pub candidates: Option<String>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Caller {
+    pub uid: u32,
+    pub pid: i32,
+}
+
+pub struct Node {
+    home: Home,
+    pub cards: Cards,
+    pub policy: Policy,
+    pub simulator: Option<PathBuf>,
+    pub tenants: Vec<Tenant>,
+    arbitration: Arbitration,
+    snapshot: Snapshot,
+    pub closing: bool,
+}
+
+fn may_change(caller: u32, owner: u32, daemon: u32) -> bool {
+    [owner, daemon, 0].contains(&caller)
+}
+
+impl Node {
+    /// Takes over the tenants that an earlier daemon left.
+    pub fn start(home: Home, settings: &Settings) -> Result<Self, Error> {
+        let simulated = !settings.simulate.is_empty();
+        let simulator =
+            simulated.then(|| libraries::install_simulator(&home, &settings.simulate)).transpose()?;
+        let cards = Cards::discover(simulator.as_deref())?;
+        libraries::install_shim(&home)?;
+        let arbitration = Arbitration::start(settings.policy).on("start the arbiter for", home.path())?;
+        let (policy, tenants, snapshot) = (settings.policy, load_tenants(&home)?, Snapshot::default());
+        let mut node =
+            Self { home, cards, policy, simulator, tenants, arbitration, snapshot, closing: false };
+        node.reap();
+        node.tenants.iter().try_for_each(|tenant| node.seat(tenant))?;
+        Ok(node)
+    }
+
+    fn seat(&self, tenant: &Tenant) -> Result<(), Error> {
+        let Record { name, core, priority, slices, .. } = &tenant.record;
+        let terms = Terms { percent: core.map(Share::percent), high_priority: *priority == Priority::High };
+        let seat = |(slice, Booking { card_uuid, .. }): (usize, &Booking)| {
+            let card = self
+                .cards
+                .with_uuid(card_uuid)
+                .ok_or_else(|| Error::CardGone(name.clone(), card_uuid.clone()))?;
+            Ok(Seat { card: card.index, slice, terms })
+        };
+        self.arbitration
+            .join(tenant.folder.clone(), slices.iter().enumerate().map(seat).collect::<Result<_, Error>>()?);
+        Ok(())
+    }
+
+    /// Frees the slices of tenants whose last process has ended.
+    pub fn reap(&mut self) {
+        // Twice, because a process in the middle of `exec` shows no environment.
+        for pause in [Duration::ZERO, Duration::from_millis(2)] {
+            let mut doubtful: Vec<&mut Tenant> = self
+                .tenants
+                .iter_mut()
+                .filter_map(|tenant| (!tenant.is_known_alive()).then_some(tenant))
+                .collect();
+            let Some(since) = doubtful.iter().map(|tenant| tenant.record.first_process.started).min() else {
+                return;
+            };
+            std::thread::sleep(pause);
+            let marked = processes::marked_since(since);
+            doubtful.iter_mut().for_each(|tenant| tenant.adopt(&marked));
+        }
+        let ended = |tenant: &mut Tenant| tenant.members.is_empty() && !tenant.folder.has_gpu_processes();
+        for tenant in self.tenants.extract_if(.., ended) {
+            tracing::info!(tenant = %tenant.record.name, "ended");
+            let _ = fs::remove_dir_all(&tenant.folder.path);
+            self.arbitration.leave(tenant.folder);
+        }
+    }
+
+    /// Each card's book, and whether a process that has ended still holds memory on any.
+    pub fn books(&mut self) -> (Vec<CardBook>, bool) {
+        let own: Vec<i32> =
+            self.tenants.iter().flat_map(|tenant| tenant.claimed_pids(&mut self.snapshot)).collect();
+        let mut lingering = false;
+        let book = |card: &Card| {
+            let mut book = CardBook { index: card.index, bookable: card.bookable, ..CardBook::default() };
+            let mut on_ledgers = Bytes(0);
+            for (tenant, (slice, booking)) in
+                self.tenants.iter().filter_map(|tenant| Some((tenant, tenant.slice_on(&card.uuid)?)))
+            {
+                book.book(booking.memory, tenant.record.core);
+                let held = Bytes(tenant.folder.live_usage(&mut self.snapshot).held(slice));
+                on_ledgers = [on_ledgers, held.min(booking.memory)].into_iter().sum();
+            }
+            // Two estimates, since NVML's pids may be another namespace's and a ledger lags a new context.
+            let mut strangers = self.cards.processes(card).unwrap_or_default();
+            strangers.retain(|process| !own.contains(&process.pid));
+            lingering |= strangers.iter().any(|process| Member::running(process.pid).is_none());
+            let unexplained = self.cards.used(card).unwrap_or_default().saturating_sub(on_ledgers);
+            book.foreign = unexplained.min(strangers.iter().map(|process| process.memory).sum()).whole_mib();
+            book
+        };
+        (self.cards.list.iter().map(book).collect(), lingering)
+    }
+
+    /// With `patient`, gives None where memory that is about to come free may be all that is missing.
+    pub fn admit(
+        &mut self,
+        application: &Application,
+        caller: Caller,
+        patient: bool,
+    ) -> Result<Option<api::AdmitResponse>, Error> {
+        if self.closing {
+            return Err(Error::Closing);
+        }
+        self.reap();
+        let first_process = Member::running(caller.pid).ok_or(Error::UnseenCaller)?;
+        let name = self.name_for(application, caller)?;
+        let (mut books, lingering) = self.books();
+        if let Some(list) = &application.candidates {
+            books.retain(|book| {
+                self.cards.list.iter().any(|card| card.index == book.index && card.is_named_in(list))
+            });
+            books.first().ok_or_else(|| Error::NoCandidates(list.clone()))?;
+        }
+        let grants = match place(&application.request, &books) {
+            Ok(grants) => grants,
+            Err(_)
+                if patient && lingering && place(&application.request, &without_foreign(&books)).is_ok() =>
+            {
+                return Ok(None);
+            }
+            Err(refusal) => return Err(refusal.into()),
+        };
+        let granted =
+            |card: &Card| grants.iter().find(|grant| grant.card == card.index).map(|grant| grant.memory);
+        let slices: Vec<(&Card, Bytes)> =
+            self.cards.list.iter().filter_map(|card| Some((card, granted(card)?))).collect();
+        let starved = books
+            .iter()
+            .find(|book| book.core_free() == 0 && grants.iter().any(|grant| grant.card == book.index));
+        let shim = libraries::install_shim(&self.home)?;
+        let record = Record {
+            version: FORMAT_VERSION,
+            boot_id: processes::boot_id(),
+            name,
+            uid: caller.uid,
+            first_process,
+            core: application.request.core,
+            priority: application.priority,
+            slices: slices
+                .iter()
+                .map(|(card, memory)| Booking { card_uuid: card.uuid.clone(), memory: *memory })
+                .collect(),
+        };
+        let tenant = Tenant::new(record, Folder::create(&self.home.subfolder(TENANTS)?, &slices)?);
+        tenant
+            .save()
+            .and_then(|()| self.seat(&tenant))
+            .inspect_err(|_| _ = fs::remove_dir_all(&tenant.folder.path))?;
+        tracing::info!(tenant = %tenant.record.name, uid = caller.uid, "admitted with {}", application.request);
+        let response = api::AdmitResponse {
+            name: tenant.record.name.to_string(),
+            folder: tenant.folder.path.display().to_string(),
+            shim: shim.display().to_string(),
+            card_uuids: slices.iter().map(|(card, _)| card.uuid.clone()).collect(),
+            simulator: self.simulator.as_ref().map(|folder| folder.display().to_string()),
+            notice: starved.map(|book| {
+                format!(
+                    "all the time of card {} is booked, so slices without --core share 1% of it",
+                    book.index
+                )
+            }),
+        };
+        self.tenants.push(tenant);
+        Ok(Some(response))
+    }
+
+    fn name_for(&self, application: &Application, caller: Caller) -> Result<TenantName, Error> {
+        let is_free = |name: &TenantName| self.tenants.iter().all(|tenant| tenant.record.name != *name);
+        match &application.name {
+            Some(name) if is_free(name) => Ok(name.clone()),
+            Some(name) => Err(Error::NameTaken(name.clone())),
+            None => {
+                // A nested `run` keeps its pid.
+                let first = TenantName::derived(&application.program, caller.pid);
+                let later = (2..).map_while(|count| format!("{first}.{count}").parse().ok());
+                [first.clone()]
+                    .into_iter()
+                    .chain(later)
+                    .find(is_free)
+                    .ok_or_else(|| Error::NameTaken(first.clone()))
+            }
+        }
+    }
+
+    /// Returns what identifies the tenant from now on, since its name may be taken again.
+    pub fn authorize(&mut self, name: &str, caller: Caller) -> Result<(TenantName, PathBuf), Error> {
+        self.reap();
+        let tenant = self.tenants.iter().find(|tenant| tenant.record.name.to_string() == name);
+        let Tenant { record, folder, .. } = tenant.ok_or_else(|| Error::NoSuchTenant(name.into()))?;
+        if !may_change(caller.uid, record.uid, geteuid().as_raw()) {
+            return Err(Error::NotOwner(record.name.clone(), record.uid));
+        }
+        Ok((record.name.clone(), folder.path.clone()))
+    }
+
+    /// Signals every process of the tenant in `folder`. Returns whether it is still there.
+    pub fn signal(&mut self, folder: &Path, signal: Option<Signal>) -> bool {
+        self.reap();
+        let Some(tenant) = self.tenants.iter_mut().find(|tenant| tenant.folder.path == *folder) else {
+            return false;
+        };
+        if let Some(signal) = signal {
+            tenant.adopt(&processes::marked_since(tenant.record.first_process.started));
+            tenant.members.iter().for_each(|member| member.signal(tenant.record.uid, signal));
+        }
+        true
+    }
+}
+
+const TENANTS: &str = "tenants";
+
+fn without_foreign(books: &[CardBook]) -> Vec<CardBook> {
+    books.iter().map(|book| CardBook { foreign: Bytes(0), ..*book }).collect()
+}
+
+fn load_tenants(home: &Home) -> Result<Vec<Tenant>, Error> {
+    let (parent, mut tenants) = (home.subfolder(TENANTS)?, Vec::new());
+    for entry in fs::read_dir(&parent).on("list", &parent)? {
+        let folder = entry.on("list", &parent)?.path();
+        match Tenant::load(&folder) {
+            Ok(tenant) => tenants.push(tenant),
+            Err(newer @ Error::NewerState(_)) => return Err(newer),
+            Err(error) => {
+                tracing::warn!("dropping a tenant's folder: {error}");
+                let _ = fs::remove_dir_all(&folder);
+            }
+        }
+    }
+    tenants.sort_by_key(|tenant| tenant.record.first_process.started);
+    Ok(tenants)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::may_change;
+
+    #[test]
+    fn only_the_owner_the_daemons_user_and_root_may_change_a_tenant() {
+        assert_eq!(
+            [1000, 500, 0, 1001].map(|caller| may_change(caller, 1000, 500)),
+            [true, true, true, false]
+        );
+    }
+}

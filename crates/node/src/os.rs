@@ -1,0 +1,102 @@
+//! The system calls behind the shared files.
+
+use gpuslice_abi::{Limits, Nanos, Usage};
+use nix::fcntl::{FcntlArg, fcntl};
+use nix::libc;
+use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::time::{ClockId, clock_gettime};
+use std::os::unix::fs::FileExt;
+use std::{fs::File, io, num::NonZeroUsize, ops::Deref, ptr, ptr::NonNull, slice, sync::atomic::AtomicU32};
+
+/// The clock of the shared files.
+pub fn now() -> Nanos {
+    clock_gettime(ClockId::CLOCK_MONOTONIC)
+        .map_or(0, |time| std::time::Duration::from(time).as_nanos() as Nanos)
+}
+
+/// A `limits` file, which only the daemon can write or shorten.
+pub struct MappedLimits(NonNull<Limits>);
+
+// SAFETY: `Limits` is made of atomics.
+unsafe impl Send for MappedLimits {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for MappedLimits {}
+
+impl MappedLimits {
+    const LENGTH: NonZeroUsize = NonZeroUsize::new(size_of::<Limits>()).unwrap();
+
+    pub fn new(file: &File) -> io::Result<Self> {
+        if file.metadata()?.len() < Self::LENGTH.get() as u64 {
+            return Err(io::ErrorKind::UnexpectedEof.into());
+        }
+        let access = ProtFlags::PROT_READ | ProtFlags::PROT_WRITE;
+        // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
+        Ok(Self(unsafe { mmap(None, Self::LENGTH, access, MapFlags::MAP_SHARED, file, 0) }?.cast()))
+    }
+}
+
+impl Deref for MappedLimits {
+    type Target = Limits;
+
+    fn deref(&self) -> &Limits {
+        // SAFETY: the mapping is long enough, lives as long as `self`, and any bytes are a valid `Limits`.
+        unsafe { self.0.as_ref() }
+    }
+}
+
+impl Drop for MappedLimits {
+    fn drop(&mut self) {
+        // SAFETY: no reference outlives `self`.
+        let _ = unsafe { munmap(self.0.cast(), Self::LENGTH.get()) };
+    }
+}
+
+pub fn wake_all(word: &AtomicU32) {
+    // SAFETY: the kernel only uses the word's address.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };
+}
+
+/// Copies the header and the first `slots` slots. A mapping would raise SIGBUS if a tenant cut the file.
+pub fn read_usage(file: &File, usage: &mut Usage, slots: usize) -> io::Result<()> {
+    let length = Usage::slot_offset(slots).min(size_of::<Usage>());
+    // SAFETY: the borrow is exclusive, any bytes are a valid `Usage`, and the slice is only written.
+    file.read_exact_at(unsafe { slice::from_raw_parts_mut(ptr::from_mut(usage).cast(), length) }, 0)
+}
+
+fn write_lock(start: usize, length: usize) -> libc::flock {
+    libc::flock { l_type: libc::F_WRLCK as _, l_whence: 0, l_start: start as _, l_len: length as _, l_pid: 0 }
+}
+
+/// Locks the whole file until it is closed. Unlike `flock`, others can test this without taking it.
+pub fn lock(file: &File) -> nix::Result<()> {
+    fcntl(file, FcntlArg::F_OFD_SETLK(&write_lock(0, 0))).map(drop)
+}
+
+/// Whether anyone holds a lock within `length` bytes from `start`; zero means to the end.
+pub fn is_locked(file: &File, start: usize, length: usize) -> bool {
+    let mut lock = write_lock(start, length);
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && i32::from(lock.l_type) != libc::F_UNLCK
+}
+
+/// Forks a child in a session of its own, and returns true in it. Only before any thread is started.
+pub fn fork_detached() -> nix::Result<bool> {
+    // SAFETY: the process has one thread, so the child may do anything.
+    if unsafe { nix::unistd::fork() }?.is_parent() {
+        return Ok(false);
+    }
+    nix::unistd::setsid()?;
+    // An inherited pipe or lock would stay open for as long as the daemon runs.
+    let inherited: Vec<i32> = procfs::process::Process::myself()
+        .and_then(|own| own.fd())
+        .into_iter()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.fd)
+        .collect();
+    // SAFETY: nothing in this process owns a descriptor yet.
+    inherited
+        .into_iter()
+        .filter(|&descriptor| descriptor > 2)
+        .for_each(|descriptor| _ = unsafe { libc::close(descriptor) });
+    Ok(true)
+}

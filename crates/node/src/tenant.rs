@@ -1,0 +1,89 @@
+//! A tenant, and the record by which a later daemon takes it over.
+
+use crate::error::{Error, OnPath};
+use crate::folder::{Folder, Snapshot};
+use crate::home::write_atomically;
+use crate::processes::{self, Member};
+use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_model::{Bytes, Priority, Share, TenantName};
+use serde::{Deserialize, Serialize};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::{fs, path::Path};
+
+const RECORD_FILE: &str = "tenant.json";
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Record {
+    pub version: u32,
+    pub boot_id: String,
+    pub name: TenantName,
+    pub uid: u32,
+    pub first_process: Member,
+    pub core: Option<Share>,
+    pub priority: Priority,
+    /// In the order of the shared files.
+    pub slices: Vec<Booking>,
+}
+
+#[derive(Debug, Serialize, Deserialize)]
+pub struct Booking {
+    pub card_uuid: String,
+    pub memory: Bytes,
+}
+
+pub struct Tenant {
+    pub record: Record,
+    pub folder: Arc<Folder>,
+    /// Enough of its processes to tell that it is alive.
+    pub members: Vec<Member>,
+}
+
+impl Tenant {
+    pub fn new(record: Record, folder: Folder) -> Self {
+        Self { members: vec![record.first_process], record, folder: Arc::new(folder) }
+    }
+
+    pub fn save(&self) -> Result<(), Error> {
+        let path = self.folder.path.join(RECORD_FILE);
+        write_atomically(&path, &serde_json::to_vec_pretty(&self.record).on("write", &path)?, 0o644)
+    }
+
+    /// Fails with `NewerState` for a folder that must be left alone; after any other error it is of no use.
+    pub fn load(folder: &Path) -> Result<Self, Error> {
+        let path = folder.join(RECORD_FILE);
+        let json: serde_json::Value =
+            serde_json::from_slice(&fs::read(&path).on("read", &path)?).on("read", &path)?;
+        if json["boot_id"] != processes::boot_id() {
+            return Err(std::io::Error::other("it is from before the last boot")).on("use", &path);
+        }
+        if json["version"].as_u64() > Some(FORMAT_VERSION.into()) {
+            return Err(Error::NewerState(path));
+        }
+        Ok(Self::new(serde_json::from_value(json).on("read", &path)?, Folder::open(folder)?))
+    }
+
+    /// Its slice's number on a card, and the booking.
+    pub fn slice_on(&self, card_uuid: &str) -> Option<(usize, &Booking)> {
+        self.record.slices.iter().enumerate().find(|(_, booking)| booking.card_uuid == card_uuid)
+    }
+
+    /// The pids that its GPU processes give for themselves.
+    pub fn claimed_pids(&self, snapshot: &mut Snapshot) -> Vec<i32> {
+        let slots = self.folder.live_usage(snapshot).taken_slots();
+        slots.map(|slot| slot.pid.load(Relaxed) as i32).filter(|&pid| pid > 0).collect()
+    }
+
+    pub fn adopt(&mut self, marked: &[(Member, std::path::PathBuf)]) {
+        let own = marked
+            .iter()
+            .filter(|(member, folder)| *folder == self.folder.path && !self.members.contains(member));
+        let own: Vec<Member> = own.map(|(member, _)| *member).collect();
+        self.members.extend(own);
+    }
+
+    /// False may be mistaken, until the tenant has been offered the marked processes to `adopt`.
+    pub fn is_known_alive(&mut self) -> bool {
+        while self.members.pop_if(|member| !member.is_running()).is_some() {}
+        !self.members.is_empty() || self.folder.has_gpu_processes()
+    }
+}

@@ -1,0 +1,52 @@
+//! Arrays take room and hold no data.
+
+use crate::driver::{PAGE, driver, round_up};
+use crate::ffi::{Error, Handle, Outcome, Ptr, require};
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Shape<const DIMENSIONS: usize> {
+    extent: [u64; DIMENSIONS],
+    format: u32,
+    channels: u32,
+}
+
+fn create<const DIMENSIONS: usize>(made: Ptr<Handle>, shape: Ptr<Shape<DIMENSIONS>>, levels: u32) -> Outcome {
+    let Shape { extent, format, channels } = shape.get()?;
+    require(extent[0] > 0 && (1..32).contains(&levels))?;
+    let channel_bytes = match format {
+        0x01 | 0x08 => 1,
+        0x02 | 0x09 | 0x10 => 2,
+        0x03 | 0x0a | 0x20 => 4,
+        _ => return Err(Error::NotSupported),
+    };
+    let element = channel_bytes * u64::from(channels);
+    let level_bytes =
+        |level: u32| extent.iter().fold(element, |bytes, side| bytes.saturating_mul((side >> level).max(1)));
+    let bytes = (0..levels).map(level_bytes).fold(0, u64::saturating_add);
+    let mut driver = driver()?;
+    let context = driver.contexts.current()?;
+    made.set(context.arrays.add(context.device.hold(round_up(bytes, PAGE)?)?))
+}
+
+fn destroy(array: Handle) -> Outcome {
+    driver()?.contexts.current()?.arrays.remove(array).map(drop)
+}
+
+api! {
+    3020 fn cuArrayCreate_v2(made: Ptr<Handle>, shape: Ptr<Shape<2>>) {
+        create(made, shape, 1)
+    }
+    3020 fn cuArray3DCreate_v2(made: Ptr<Handle>, shape: Ptr<Shape<3>>) {
+        create(made, shape, 1)
+    }
+    5000 fn cuMipmappedArrayCreate(made: Ptr<Handle>, shape: Ptr<Shape<3>>, levels: u32) {
+        create(made, shape, levels)
+    }
+    2000 fn cuArrayDestroy(array: Handle) {
+        destroy(array)
+    }
+    5000 fn cuMipmappedArrayDestroy(array: Handle) {
+        destroy(array)
+    }
+}

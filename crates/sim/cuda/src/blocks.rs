@@ -1,0 +1,152 @@
+//! Plain, pitched, managed and pinned allocations.
+
+use crate::driver::{Driver, Holding, PAGE, costing, driver, round_up};
+use crate::ffi::{Address, Error, Handle, Outcome, Ptr, require};
+use crate::{contexts, engine};
+use std::collections::{BTreeMap, BTreeSet};
+
+/// Measured: blocks up to this size share pages, and a page goes back with its last block.
+const SMALL: u64 = 1 << 20;
+const ALIGNMENT: u64 = 512;
+const MEMORY_TYPE: u32 = 2;
+
+struct Pages {
+    context: Handle,
+    _holding: Holding,
+    managed: bool,
+    /// Address to size.
+    blocks: BTreeMap<Address, u64>,
+}
+
+#[derive(Default)]
+pub struct Blocks {
+    pages: BTreeMap<Address, Pages>,
+    /// Shared pages that may have a gap.
+    roomy: BTreeSet<Address>,
+}
+
+impl Pages {
+    fn gap(&self, start: Address, bytes: u64) -> Option<Address> {
+        let end = self.blocks.last_key_value().map_or(start, |(address, size)| address + size);
+        if end + bytes <= start + PAGE {
+            return Some(end);
+        }
+        let gap_starts = [start].into_iter().chain(self.blocks.iter().map(|(address, size)| address + size));
+        gap_starts.zip(self.blocks.keys()).find(|(from, to)| from + bytes <= **to).map(|(from, _)| from)
+    }
+}
+
+impl Driver {
+    fn allocate(&mut self, bytes: u64, managed: bool) -> Outcome<Address> {
+        self.refuse_during_capture()?;
+        let (context, device) = (contexts::current(), self.contexts.current()?.device);
+        require(bytes > 0)?;
+        let bytes = round_up(bytes, ALIGNMENT)?;
+        let Blocks { pages, roomy } = &mut self.blocks;
+        let alike = |start: &Address| pages[start].context == context && pages[start].managed == managed;
+        let shared: Vec<Address> =
+            roomy.iter().copied().filter(|start| bytes <= SMALL && alike(start)).collect();
+        for start in shared {
+            let page = pages.get_mut(&start).ok_or(Error::InvalidValue)?;
+            if let Some(address) = page.gap(start, bytes) {
+                page.blocks.insert(address, bytes);
+                return Ok(address);
+            }
+            roomy.remove(&start);
+        }
+        let length = round_up(bytes, PAGE)?;
+        // Documented: managed memory takes no room on a card until a kernel touches it.
+        let _holding = device.hold(if managed { 0 } else { length })?;
+        let start = self.regions.add(length, false)?;
+        pages.insert(start, Pages { context, _holding, managed, blocks: [(start, bytes)].into() });
+        roomy.extend((bytes <= SMALL).then_some(start));
+        Ok(start)
+    }
+
+    /// Any device allocation, whichever call made it.
+    pub fn free(&mut self, address: Address) -> Outcome {
+        let start = address - address % PAGE;
+        let Some(page) = self.blocks.pages.get_mut(&start) else { return self.free_pooled(address) };
+        require(page.blocks.remove(&address).is_some())?;
+        if page.blocks.is_empty() {
+            self.release_pages(start);
+        } else {
+            self.blocks.roomy.insert(start);
+        }
+        Ok(())
+    }
+
+    fn release_pages(&mut self, start: Address) {
+        self.blocks.pages.remove(&start);
+        self.blocks.roomy.remove(&start);
+        let _ = self.regions.remove(start);
+    }
+
+    pub fn free_blocks_of(&mut self, context: Handle) {
+        let owned = self.blocks.pages.iter().filter(|(_, page)| page.context == context);
+        owned
+            .map(|(start, _)| *start)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|start| self.release_pages(start));
+    }
+}
+
+fn pin(made: Ptr<Address>, bytes: u64) -> Outcome {
+    let mut driver = driver()?;
+    driver.contexts.current()?;
+    made.set(driver.regions.add(bytes, true)?)
+}
+
+api! {
+    3020 fn cuMemAlloc_v2(made: Ptr<Address>, bytes: u64) {
+        require(!made.is_null())?;
+        made.set(driver()?.allocate(bytes, false)?)
+    }
+    3020 fn cuMemAllocPitch_v2(made: Ptr<Address>, pitch: Ptr<u64>, width: u64, height: u64, element: u32) {
+        require(!made.is_null() && matches!(element, 4 | 8 | 16))?;
+        let row = round_up(width, ALIGNMENT)?;
+        pitch.set(row)?;
+        made.set(driver()?.allocate(row.saturating_mul(height), false)?)
+    }
+    6000 fn cuMemAllocManaged(made: Ptr<Address>, bytes: u64, flags: u32) {
+        require(!made.is_null() && matches!(flags, 1 | 2))?;
+        made.set(driver()?.allocate(bytes, true)?)
+    }
+    3020 fn cuMemFree_v2(address: Address) {
+        if address == 0 {
+            return Ok(());
+        }
+        engine::synchronize_context(contexts::current())?;
+        driver()?.free(address)
+    }
+    3020 fn cuMemGetInfo_v2(free: Ptr<u64>, total: Ptr<u64>) {
+        costing(6_600, || {
+            let device = driver()?.contexts.current()?.device;
+            let _ = (free.set(device.card(|card| card.free())), total.set(device.model.usable()));
+            Ok(())
+        })
+    }
+    2020 fn cuMemHostAlloc(made: Ptr<Address>, bytes: u64, _flags: u32) {
+        pin(made, bytes)
+    }
+    3020 fn cuMemAllocHost_v2(made: Ptr<Address>, bytes: u64) {
+        pin(made, bytes)
+    }
+    3020 fn cuMemHostGetDevicePointer_v2(found: Ptr<Address>, host: Address, _flags: u32) {
+        require(driver()?.regions.containing(host, 1)?.on_host)?;
+        found.set(host)
+    }
+    2000 fn cuMemFreeHost(host: Address) {
+        engine::synchronize_context(contexts::current())?;
+        let regions = &mut driver()?.regions;
+        require(regions.containing(host, 0)?.on_host)?;
+        regions.remove(host)
+    }
+    4000 fn cuPointerGetAttribute(value: Ptr<u32>, attribute: u32, address: Address) {
+        if attribute != MEMORY_TYPE {
+            return Err(Error::NotSupported);
+        }
+        value.set(if driver()?.regions.containing(address, 1)?.on_host { 1 } else { 2 })
+    }
+}

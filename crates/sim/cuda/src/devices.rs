@@ -1,0 +1,57 @@
+//! Finding and describing cards.
+
+use crate::driver::{self, Device, device};
+use crate::ffi::{Error, Outcome, Ptr, require};
+use std::ffi::c_char;
+
+/// By the numbers of `CUdevice_attribute`. A feature that is not simulated reads as absent.
+fn attribute(device: &Device, number: u32) -> Outcome<u32> {
+    Ok(match number {
+        1..=3 => 1024,
+        4 => 64,
+        5 => i32::MAX as u32,
+        6 | 7 => 65_535,
+        8 => 49_152,
+        10 => 32,
+        16 => device.model.multiprocessors,
+        33 => device.card(|card| card.pci_bus()),
+        39 => device.model.threads_per_multiprocessor,
+        75 => device.model.capability.0,
+        76 => device.model.capability.1,
+        // Mapped host memory, unified addresses, managed memory, cooperative launch, VMM, pools.
+        19 | 41 | 83 | 95 | 102 | 115 => 1,
+        _ if (1..=147).contains(&number) => 0,
+        _ => return Err(Error::InvalidValue),
+    })
+}
+
+api! {
+    2000 fn cuInit(flags: u32) {
+        require(flags == 0)?;
+        driver::initialize()
+    }
+    2000 fn cuDeviceGetCount(count: Ptr<i32>) {
+        count.set(driver::devices()?.len() as i32)
+    }
+    2000 fn cuDeviceGet(found: Ptr<i32>, ordinal: i32) {
+        found.set(device(ordinal)?.ordinal as i32)
+    }
+    2000 fn cuDeviceGetName(name: Ptr<c_char>, room: i32, ordinal: i32) {
+        name.set_text(room, device(ordinal)?.model.name)
+    }
+    9020 fn cuDeviceGetUuid(uuid: Ptr<[u8; 16]>, ordinal: i32) {
+        uuid.set(device(ordinal)?.card(|card| card.uuid()))
+    }
+    11040 fn cuDeviceGetUuid_v2(uuid: Ptr<[u8; 16]>, ordinal: i32) {
+        uuid.set(device(ordinal)?.card(|card| card.uuid()))
+    }
+    4010 fn cuDeviceGetPCIBusId(id: Ptr<c_char>, room: i32, ordinal: i32) {
+        id.set_text(room, &format!("0000:{:02X}:00.0", device(ordinal)?.card(|card| card.pci_bus())))
+    }
+    3020 fn cuDeviceTotalMem_v2(bytes: Ptr<u64>, ordinal: i32) {
+        bytes.set(device(ordinal)?.model.usable())
+    }
+    2000 fn cuDeviceGetAttribute(value: Ptr<u32>, number: u32, ordinal: i32) {
+        value.set(attribute(device(ordinal)?, number)?)
+    }
+}

@@ -1,0 +1,181 @@
+//! The state of the driver in one process.
+
+use crate::ffi::{Error, Handle, Location, Outcome};
+use crate::{blocks, capture, contexts, engine, graphs, modules, pools, regions, streams, vmm};
+use gpuslice_sim::{Board, Card, Model, Nanos, Seat, now};
+use std::collections::BTreeMap;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
+use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
+
+pub const PAGE: u64 = 2 << 20;
+
+/// A card as this process numbers it.
+pub struct Device {
+    board: &'static Board,
+    index: usize,
+    pub ordinal: usize,
+    pub seat: Seat,
+    pub model: &'static Model,
+}
+
+impl Device {
+    pub fn card<T>(&self, action: impl FnOnce(&mut Card) -> T) -> T {
+        self.board.card(self.index, action)
+    }
+
+    pub fn hold(&'static self, bytes: u64) -> Outcome<Holding> {
+        let mut holding = Holding { device: self, bytes: 0 };
+        holding.resize(bytes)?;
+        Ok(holding)
+    }
+}
+
+/// Memory of a card, given back when dropped.
+pub struct Holding {
+    pub device: &'static Device,
+    bytes: u64,
+}
+
+impl Holding {
+    pub fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    pub fn resize(&mut self, bytes: u64) -> Outcome {
+        let seat = self.device.seat;
+        if bytes < self.bytes {
+            self.device.card(|card| card.give_back(seat, self.bytes - bytes));
+        } else if bytes > self.bytes && !self.device.card(|card| card.take(seat, bytes - self.bytes)) {
+            return Err(Error::OutOfMemory);
+        }
+        self.bytes = bytes;
+        Ok(())
+    }
+}
+
+impl Drop for Holding {
+    fn drop(&mut self) {
+        let _ = self.resize(0);
+    }
+}
+
+pub fn round_up(bytes: u64, unit: u64) -> Outcome<u64> {
+    bytes.checked_next_multiple_of(unit).ok_or(Error::OutOfMemory)
+}
+
+/// Objects behind handles. A stale handle gives an error, since none is ever used twice.
+pub struct Table<T>(pub BTreeMap<Handle, T>);
+
+impl<T> Default for Table<T> {
+    fn default() -> Self {
+        Self(BTreeMap::new())
+    }
+}
+
+impl<T> Table<T> {
+    pub fn add(&mut self, object: T) -> Handle {
+        static NEXT: AtomicUsize = AtomicUsize::new(0x1000);
+        let handle = NEXT.fetch_add(0x10, Relaxed);
+        self.0.insert(handle, object);
+        handle
+    }
+
+    pub fn get(&mut self, handle: Handle) -> Outcome<&mut T> {
+        self.0.get_mut(&handle).ok_or(Error::InvalidHandle)
+    }
+
+    pub fn remove(&mut self, handle: Handle) -> Outcome<T> {
+        self.0.remove(&handle).ok_or(Error::InvalidHandle)
+    }
+}
+
+#[derive(Default)]
+pub struct Driver {
+    pub contexts: contexts::Contexts,
+    pub regions: regions::Regions,
+    pub blocks: blocks::Blocks,
+    pub pools: pools::Pools,
+    pub vmm: vmm::Vmm,
+    pub modules: modules::Modules,
+    pub streams: Table<streams::Stream>,
+    pub events: Table<streams::Event>,
+    pub captures: Table<capture::Capture>,
+    pub graphs: Table<graphs::Graph>,
+    pub engine: engine::Engine,
+}
+
+struct Process {
+    devices: Vec<Device>,
+    driver: Mutex<Driver>,
+}
+
+static PROCESS: OnceLock<Option<Process>> = OnceLock::new();
+static FORKED: AtomicBool = AtomicBool::new(false);
+
+extern "C" fn note_fork() {
+    FORKED.store(true, Relaxed);
+}
+
+/// Documented: `CUDA_VISIBLE_DEVICES` takes indices and UUID prefixes, up to the first bad entry.
+fn visible_cards(board: &Board) -> Vec<usize> {
+    let all = 0..board.card_count();
+    let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else { return all.collect() };
+    let named = |entry: &str, index: usize| {
+        entry.parse() == Ok(index)
+            || entry.starts_with("GPU-") && board.card(index, |card| card.uuid_text()).starts_with(entry)
+    };
+    list.split(',').map_while(|entry| all.clone().find(|&index| named(entry.trim(), index))).collect()
+}
+
+fn start() -> Option<Process> {
+    let board: &Board = Box::leak(Box::new(Board::beside_library()?));
+    let cards = Some(visible_cards(board)).filter(|cards| !cards.is_empty())?;
+    let seat = board.join()?;
+    // SAFETY: the handler only stores a flag, and this library is never unloaded.
+    unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
+    let device = |(ordinal, index)| Device {
+        board,
+        index,
+        ordinal,
+        seat,
+        model: board.card(index, |card| card.model()),
+    };
+    Some(Process { devices: cards.into_iter().enumerate().map(device).collect(), driver: Mutex::default() })
+}
+
+pub fn initialize() -> Outcome {
+    PROCESS.get_or_init(start).as_ref().ok_or(Error::NoDevice)?;
+    process().map(drop)
+}
+
+/// Documented: the child of a process that has initialised CUDA cannot use it.
+fn process() -> Outcome<&'static Process> {
+    PROCESS.get().and_then(Option::as_ref).filter(|_| !FORKED.load(Relaxed)).ok_or(Error::NotInitialized)
+}
+
+pub fn driver() -> Outcome<MutexGuard<'static, Driver>> {
+    Ok(process()?.driver.lock().unwrap_or_else(PoisonError::into_inner))
+}
+
+pub fn devices() -> Outcome<&'static [Device]> {
+    Ok(&process()?.devices)
+}
+
+pub fn device(ordinal: i32) -> Outcome<&'static Device> {
+    devices()?.get(ordinal as usize).ok_or(Error::InvalidDevice)
+}
+
+/// None for the host.
+pub fn device_at(location: Location) -> Outcome<Option<&'static Device>> {
+    (location.kind == 1).then(|| device(location.id)).transpose()
+}
+
+/// Makes a call cost its caller what it was measured to cost.
+pub fn costing<T>(cost: Nanos, call: impl FnOnce() -> T) -> T {
+    let until = now() + cost;
+    let result = call();
+    while now() < until {
+        std::hint::spin_loop();
+    }
+    result
+}

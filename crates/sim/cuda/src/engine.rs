@@ -1,0 +1,273 @@
+//! Moves work from streams to the card, and applies its effects once the card has served it.
+
+use crate::driver::{Device, Driver, driver};
+use crate::ffi::{Address, Error, Handle, Outcome};
+use crate::graphs::Node;
+use gpuslice_sim::{Nanos, now};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, OnceLock};
+use std::thread::{self, Thread};
+use std::time::Duration;
+
+/// Assumed: a launch blocks while this many are pending.
+const QUEUE_DEPTH: usize = 1024;
+/// A real driver spins through a whole wait; this one only through the end, to spare the cores.
+const SPIN: Nanos = 120_000;
+const POLL: Nanos = 200_000;
+const EFFECT_PERIOD: Nanos = 1_000_000;
+
+/// A point in a stream.
+pub struct Fence {
+    device: &'static Device,
+    position: OnceLock<Nanos>,
+    pub timed: bool,
+    pub reached_at: OnceLock<Nanos>,
+}
+
+impl Fence {
+    pub fn on(device: &'static Device, timed: bool) -> Arc<Self> {
+        Arc::new(Self { device, position: OnceLock::new(), timed, reached_at: OnceLock::new() })
+    }
+}
+
+#[derive(Clone)]
+pub enum Effect {
+    None,
+    Count { total: Address, mirror: Address, rounds: u64 },
+    Fill { address: Address, bytes: u64, pattern: [u8; 4] },
+    Copy { to: Address, from: Address, bytes: u64, pageable: [bool; 2] },
+    Stamp(Arc<Fence>),
+}
+
+#[derive(Clone)]
+pub enum Op {
+    Work(Nanos, Effect),
+    Signal(Arc<Fence>),
+    Await(Arc<Fence>),
+    AwaitValue { address: Address, at_least: u32 },
+    Call(extern "C" fn(usize), usize),
+}
+
+/// Each with its position in the card's queue, and in that order.
+type Effects = VecDeque<(Nanos, Effect)>;
+
+#[derive(Default)]
+pub struct Engine {
+    /// By ordinal.
+    effects: BTreeMap<usize, (&'static Device, Effects)>,
+    thread: Option<Thread>,
+    parked: bool,
+}
+
+fn served(device: &Device) -> Nanos {
+    device.card(|card| card.timeline.served(device.seat))
+}
+
+impl Driver {
+    /// Adds to a stream, or to the graph that it is being captured into.
+    pub fn enqueue(&mut self, stream: Handle, node: Node) -> Outcome {
+        if self.capture(stream, || node.clone())? {
+            return Ok(());
+        }
+        match node {
+            Node::Op(op) => self.streams.get(stream)?.held.push_back(op),
+            Node::Allocate { .. } | Node::Free(_) => return self.run_memory_node(&node),
+        }
+        self.issue(stream)?;
+        let has_chores = self.pending_effects() > 0 || !self.streams.get(stream)?.held.is_empty();
+        if has_chores && (self.engine.parked || self.engine.thread.is_none()) {
+            self.engine.parked = false;
+            self.engine.thread.get_or_insert_with(|| thread::spawn(run).thread().clone()).unpark();
+        }
+        Ok(())
+    }
+
+    /// Gives the card as much of a stream as waits for nothing.
+    fn issue(&mut self, handle: Handle) -> Outcome {
+        let stream = self.streams.get(handle)?;
+        let device = stream.device;
+        let effects = &mut self.engine.effects.entry(device.ordinal).or_insert((device, VecDeque::new())).1;
+        while let Some(op) = stream.held.front() {
+            match op {
+                Op::Work(time, effect) => {
+                    stream.tail = device.card(|card| card.timeline.submit(device.seat, *time));
+                    effects.push_back((stream.tail, effect.clone()));
+                }
+                Op::Signal(fence) => {
+                    let _ = fence.position.set(stream.tail);
+                    if fence.timed {
+                        let place = effects.partition_point(|(position, _)| *position <= stream.tail);
+                        effects.insert(place, (stream.tail, Effect::Stamp(fence.clone())));
+                    }
+                }
+                Op::Await(fence) => match fence.position.get() {
+                    Some(&position) if fence.device.ordinal == device.ordinal => {
+                        stream.tail = stream.tail.max(position)
+                    }
+                    Some(&position) if served(fence.device) >= position => {}
+                    _ => break,
+                },
+                Op::AwaitValue { address, at_least } => {
+                    if served(device) < stream.tail
+                        || self.regions.read(*address).is_ok_and(|value: u32| value < *at_least)
+                    {
+                        break;
+                    }
+                }
+                Op::Call(..) => break,
+            }
+            stream.held.pop_front();
+        }
+        Ok(())
+    }
+
+    fn pending_effects(&self) -> usize {
+        self.engine.effects.values().map(|(_, effects)| effects.len()).sum()
+    }
+
+    fn held_streams(&self) -> Vec<Handle> {
+        self.streams
+            .0
+            .iter()
+            .filter(|(_, stream)| !stream.held.is_empty())
+            .map(|(&handle, _)| handle)
+            .collect()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.pending_effects() == 0 && self.held_streams().is_empty()
+    }
+
+    /// Returns the least time until the next effect.
+    fn catch_up(&mut self) -> Option<Nanos> {
+        for (device, effects) in self.engine.effects.values_mut().filter(|(_, effects)| !effects.is_empty()) {
+            let served = served(device);
+            while let Some((position, effect)) = effects.pop_front_if(|(position, _)| *position <= served) {
+                // As on a card, work on memory that has been freed is the program's own fault.
+                let _ = apply(&self.regions, effect, served - position);
+            }
+        }
+        self.held_streams().into_iter().for_each(|stream| _ = self.issue(stream));
+        let fronts =
+            self.engine.effects.values().filter_map(|(device, effects)| Some((device, effects.front()?.0)));
+        fronts.map(|(device, position)| position.saturating_sub(served(device))).min()
+    }
+
+    /// The least time until a fence is reached, if its stream has got that far.
+    pub fn remaining(&mut self, fence: &Fence) -> Option<Nanos> {
+        // In this order, a fence that reads as reached has all its effects applied.
+        let remaining = fence.position.get().map(|position| position.saturating_sub(served(fence.device)));
+        self.catch_up();
+        remaining
+    }
+
+    /// A fence behind everything in the stream so far.
+    pub fn fence(&mut self, stream: Handle) -> Outcome<Arc<Fence>> {
+        let stream = self.resolve(stream)?;
+        self.refuse_if_captured(stream)?;
+        let fence = Fence::on(self.streams.get(stream)?.device, false);
+        self.enqueue(stream, Node::Op(Op::Signal(fence.clone())))?;
+        Ok(fence)
+    }
+
+    fn due_call(&mut self) -> Option<(Handle, extern "C" fn(usize), usize)> {
+        self.streams.0.iter().find_map(|(&handle, stream)| match stream.held.front()? {
+            &Op::Call(function, data) if served(stream.device) >= stream.tail => {
+                Some((handle, function, data))
+            }
+            _ => None,
+        })
+    }
+}
+
+fn apply(regions: &crate::regions::Regions, effect: Effect, ago: Nanos) -> Outcome {
+    match effect {
+        Effect::None => Ok(()),
+        Effect::Count { total, mirror, rounds } => {
+            let sum = regions.read::<u64>(total)?.wrapping_add(rounds);
+            regions.write(total, sum).and(regions.write(mirror, sum))
+        }
+        Effect::Fill { address, bytes, pattern } => regions.fill(address, bytes, pattern),
+        Effect::Copy { to, from, bytes, pageable } => {
+            for (address, _) in [to, from].into_iter().zip(pageable).filter(|(_, pageable)| !pageable) {
+                regions.containing(address, bytes)?;
+            }
+            // SAFETY: each side is a live region, or the memory of a caller who is still waiting.
+            unsafe { std::ptr::copy(from as *const u8, to as *mut u8, bytes as usize) };
+            Ok(())
+        }
+        Effect::Stamp(fence) => fence.reached_at.set(now() - ago).map_err(|_| Error::IllegalState),
+    }
+}
+
+/// The thread that does what a card does behind a program's back.
+fn run() -> Outcome {
+    loop {
+        let mut state = driver()?;
+        let call = state.due_call();
+        let next_effect = state.catch_up().map(|wait| wait.max(EFFECT_PERIOD));
+        let pause = if state.held_streams().is_empty() { next_effect } else { Some(POLL) };
+        state.engine.parked = pause != Some(POLL) && pause != Some(EFFECT_PERIOD);
+        drop(state);
+        if let Some((stream, function, data)) = call {
+            function(data);
+            let _ = driver()?.streams.get(stream).map(|stream| stream.held.pop_front());
+        } else if let Some(pause) = pause {
+            thread::park_timeout(Duration::from_nanos(pause));
+        } else {
+            thread::park();
+        }
+    }
+}
+
+pub fn submit(stream: Handle, op: Op) -> Outcome {
+    let mut driver = driver()?;
+    let stream = driver.resolve(stream)?;
+    driver.enqueue(stream, Node::Op(op))
+}
+
+pub fn wait_for_queue_space() -> Outcome {
+    while driver()?.pending_effects() >= QUEUE_DEPTH {
+        let Some(wait) = driver()?.catch_up() else { break };
+        thread::sleep(Duration::from_nanos(wait));
+    }
+    Ok(())
+}
+
+pub fn wait_for(fences: &[Arc<Fence>]) -> Outcome {
+    for fence in fences {
+        loop {
+            let remaining = driver()?.remaining(fence);
+            match remaining {
+                Some(0) => break,
+                Some(..=SPIN) => thread::yield_now(),
+                longer => thread::sleep(Duration::from_nanos(longer.map_or(POLL, |wait| wait - SPIN))),
+            }
+        }
+    }
+    driver()?.release_freed_memory();
+    Ok(())
+}
+
+pub fn synchronize_stream(stream: Handle) -> Outcome {
+    let fence = driver()?.fence(stream)?;
+    wait_for(&[fence])
+}
+
+pub fn synchronize_context(context: Handle) -> Outcome {
+    let mut state = driver()?;
+    state.refuse_during_capture()?;
+    let device = state.contexts.get(context)?.device;
+    // This one also covers streams that have been destroyed.
+    let mut fences = vec![Fence::on(device, false)];
+    let _ = fences[0].position.set(device.card(|card| card.timeline.submit(device.seat, 0)));
+    for stream in
+        state.streams.0.values_mut().filter(|stream| stream.context == context && !stream.held.is_empty())
+    {
+        let fence = Fence::on(device, false);
+        stream.held.push_back(Op::Signal(fence.clone()));
+        fences.push(fence);
+    }
+    drop(state);
+    wait_for(&fences)
+}

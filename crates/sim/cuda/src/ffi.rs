@@ -1,0 +1,156 @@
+//! The C side of every export.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char};
+
+pub type Handle = usize;
+pub type Address = u64;
+pub type Outcome<T = ()> = Result<T, Error>;
+
+macro_rules! errors {
+    ($($variant:ident = $code:literal $name:literal $text:literal,)*) => {
+        #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+        pub enum Error { $($variant = $code,)* }
+        pub const ERROR_TEXTS: &[(i32, &CStr, &CStr)] = &[(0, c"CUDA_SUCCESS", c"no error"), $(($code, $name, $text),)*];
+    };
+}
+
+errors! {
+    InvalidValue = 1 c"CUDA_ERROR_INVALID_VALUE" c"invalid argument",
+    OutOfMemory = 2 c"CUDA_ERROR_OUT_OF_MEMORY" c"out of memory",
+    NotInitialized = 3 c"CUDA_ERROR_NOT_INITIALIZED" c"initialization error",
+    NoDevice = 100 c"CUDA_ERROR_NO_DEVICE" c"no CUDA-capable device is detected",
+    InvalidDevice = 101 c"CUDA_ERROR_INVALID_DEVICE" c"invalid device ordinal",
+    InvalidContext = 201 c"CUDA_ERROR_INVALID_CONTEXT" c"invalid device context",
+    FileNotFound = 301 c"CUDA_ERROR_FILE_NOT_FOUND" c"file not found",
+    InvalidHandle = 400 c"CUDA_ERROR_INVALID_HANDLE" c"invalid resource handle",
+    IllegalState = 401 c"CUDA_ERROR_ILLEGAL_STATE" c"the operation cannot be performed in the present state",
+    NotFound = 500 c"CUDA_ERROR_NOT_FOUND" c"named symbol not found",
+    NotReady = 600 c"CUDA_ERROR_NOT_READY" c"device not ready",
+    NotSupported = 801 c"CUDA_ERROR_NOT_SUPPORTED" c"operation not supported",
+    CaptureUnsupported = 900 c"CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED" c"operation not permitted when stream is capturing",
+    CaptureInvalidated = 901 c"CUDA_ERROR_STREAM_CAPTURE_INVALIDATED" c"operation failed due to a previous error during capture",
+    CaptureImplicit = 906 c"CUDA_ERROR_STREAM_CAPTURE_IMPLICIT" c"operation would make the legacy stream depend on a capturing blocking stream",
+    CapturedEvent = 907 c"CUDA_ERROR_CAPTURED_EVENT" c"operation not permitted on an event last recorded in a capturing stream",
+}
+
+pub fn require(condition: bool) -> Outcome {
+    condition.then_some(()).ok_or(Error::InvalidValue)
+}
+
+/// A pointer argument. Only the C caller makes one, and promises that it is null or valid.
+#[repr(transparent)]
+pub struct Ptr<T>(*mut T);
+
+impl<T> Clone for Ptr<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Ptr<T> {}
+
+impl<T: Copy> Ptr<T> {
+    pub const NULL: Self = Self(std::ptr::null_mut());
+
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
+    }
+
+    /// Element `index` of an array that the call's other arguments say is long enough.
+    pub fn at(self, index: usize) -> Self {
+        if self.is_null() { self } else { Self(self.0.wrapping_add(index)) }
+    }
+
+    pub fn cast<U>(self) -> Ptr<U> {
+        Ptr(self.0.cast())
+    }
+
+    pub fn get(self) -> Outcome<T> {
+        require(!self.is_null())?;
+        // SAFETY: the caller's promise.
+        Ok(unsafe { self.0.read_unaligned() })
+    }
+
+    pub fn set(self, value: T) -> Outcome {
+        require(!self.is_null())?;
+        // SAFETY: the caller's promise.
+        unsafe { self.0.write_unaligned(value) };
+        Ok(())
+    }
+}
+
+impl Ptr<c_char> {
+    pub fn text(self) -> Outcome<String> {
+        require(!self.is_null())?;
+        // SAFETY: the caller's promise, for an argument that is a C string.
+        Ok(unsafe { CStr::from_ptr(self.0) }.to_string_lossy().into_owned())
+    }
+
+    pub fn set_text(self, room: i32, text: &str) -> Outcome {
+        require(room > 0)?;
+        let mut bytes = text.bytes().take(room as usize - 1).chain([0]).enumerate();
+        bytes.try_for_each(|(index, byte)| self.at(index).set(byte as c_char))
+    }
+}
+
+/// `CUmemLocation`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct Location {
+    pub kind: u32,
+    pub id: i32,
+}
+
+/// How `CUmemAllocationProp` and `CUmemPoolProps` both begin.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct MemoryProperties {
+    pub kind: u32,
+    pub handle_kinds: u32,
+    pub location: Location,
+}
+
+pub struct Export {
+    pub name: &'static str,
+    pub since: i32,
+    pub address: fn() -> usize,
+    pub per_thread: Option<fn() -> usize>,
+}
+
+thread_local! {
+    /// Whether the call in progress came in by a per-thread-stream form.
+    pub static PER_THREAD_FORM: Cell<bool> = const { Cell::new(false) };
+}
+
+/// Declares exports: the CUDA version that brought each, its name, and its per-thread twin's.
+macro_rules! api {
+    ($($since:literal fn $name:ident $(| $twin:ident)? ($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {
+        $(
+            #[unsafe(no_mangle)]
+            extern "C" fn $name($($argument: $type),*) -> i32 {
+                fn body($($argument: $type),*) -> $crate::ffi::Outcome $body
+                body($($argument),*).map_or_else(|error| error as i32, |()| 0)
+            }
+            api!(@twin $name $($twin)? ($($argument: $type),*));
+        )*
+        pub const EXPORTS: &[$crate::ffi::Export] = &[$($crate::ffi::Export {
+            name: stringify!($name),
+            since: $since,
+            address: || $name as *const () as usize,
+            per_thread: api!(@address $($twin)?),
+        }),*];
+    };
+    (@twin $name:ident ($($argument:ident: $type:ty),*)) => {};
+    (@twin $name:ident $twin:ident ($($argument:ident: $type:ty),*)) => {
+        #[unsafe(no_mangle)]
+        extern "C" fn $twin($($argument: $type),*) -> i32 {
+            $crate::ffi::PER_THREAD_FORM.set(true);
+            let code = $name($($argument),*);
+            $crate::ffi::PER_THREAD_FORM.set(false);
+            code
+        }
+    };
+    (@address) => { None };
+    (@address $twin:ident) => { Some(|| $twin as *const () as usize) };
+}

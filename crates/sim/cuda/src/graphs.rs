@@ -1,0 +1,132 @@
+//! Graphs run their nodes in the order of adding. An executable graph is a copy.
+
+use crate::driver::{Device, Driver, costing, device, device_at, driver, round_up};
+use crate::engine::{self, Op};
+use crate::ffi::{Address, Error, Handle, MemoryProperties, Outcome, Ptr};
+use crate::pools::Role;
+
+const USED_NOW: u32 = 0;
+const RESERVED_NOW: u32 = 2;
+
+#[derive(Clone)]
+pub enum Node {
+    Op(Op),
+    Allocate { device: &'static Device, address: Address, bytes: u64 },
+    Free(Address),
+}
+
+#[derive(Clone, Default)]
+pub struct Graph(Vec<Node>);
+
+impl Graph {
+    /// Captured events only order the nodes, which are in order already.
+    pub fn of(mut nodes: Vec<Node>) -> Self {
+        nodes.retain(|node| !matches!(node, Node::Op(Op::Signal(_) | Op::Await(_))));
+        Self(nodes)
+    }
+}
+
+/// `CUDA_MEM_ALLOC_NODE_PARAMS`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct AllocationParameters {
+    properties: MemoryProperties,
+    rest_of_properties: [u64; 9],
+    access: [usize; 2],
+    bytes: u64,
+    address: Address,
+}
+
+impl Driver {
+    pub fn run_memory_node(&mut self, node: &Node) -> Outcome {
+        match *node {
+            Node::Allocate { device, address, bytes } => {
+                let pool = self.pools.of(device, Role::Graphs)?;
+                self.pools.place(pool, address, bytes)
+            }
+            Node::Free(address) => self.free_pooled(address),
+            Node::Op(_) => Ok(()),
+        }
+    }
+
+    /// Documented: a graph's memory is taken at upload or launch, not when the graph is built.
+    fn upload(&mut self, graph: &Graph) -> Outcome {
+        let mut live = Vec::new();
+        for node in &graph.0 {
+            match *node {
+                Node::Allocate { device, address, bytes } => {
+                    live.push((address, bytes));
+                    let pool = self.pools.of(device, Role::Graphs)?;
+                    self.pools.table.get(pool)?.make_room(live.iter().map(|(_, bytes)| bytes).sum())?;
+                }
+                Node::Free(freed) => live.retain(|(address, _)| *address != freed),
+                Node::Op(_) => {}
+            }
+        }
+        Ok(())
+    }
+}
+
+fn instantiate(made: Ptr<Handle>, graph: Handle) -> Outcome {
+    let graphs = &mut driver()?.graphs;
+    let copy = graphs.get(graph)?.clone();
+    made.set(graphs.add(copy))
+}
+
+api! {
+    10000 fn cuGraphCreate(made: Ptr<Handle>, _flags: u32) {
+        made.set(driver()?.graphs.add(Graph::default()))
+    }
+    10000 fn cuGraphDestroy(graph: Handle) {
+        driver()?.graphs.remove(graph).map(drop)
+    }
+    10000 fn cuGraphExecDestroy(graph: Handle) {
+        driver()?.graphs.remove(graph).map(drop)
+    }
+    11040 fn cuGraphAddMemAllocNode(made: Ptr<Handle>, graph: Handle, _after: usize, _count: usize, given: Ptr<AllocationParameters>) {
+        let (parameters, driver) = (given.get()?, &mut *driver()?);
+        let device = device_at(parameters.properties.location)?.ok_or(Error::InvalidValue)?;
+        let (nodes, bytes) = (&mut driver.graphs.get(graph)?.0, round_up(parameters.bytes, 512)?);
+        let address = driver.regions.add(bytes, false)?;
+        nodes.push(Node::Allocate { device, address, bytes });
+        given.set(AllocationParameters { address, ..parameters })?;
+        made.set(graph << 24 | nodes.len())
+    }
+    11000 fn cuGraphInstantiate_v2(made: Ptr<Handle>, graph: Handle, _failed: usize, _log: usize, _room: usize) {
+        instantiate(made, graph)
+    }
+    11040 fn cuGraphInstantiateWithFlags(made: Ptr<Handle>, graph: Handle, _flags: u64) {
+        instantiate(made, graph)
+    }
+    11010 fn cuGraphUpload | cuGraphUpload_ptsz(graph: Handle, stream: Handle) {
+        let mut driver = driver()?;
+        driver.resolve(stream)?;
+        let graph = driver.graphs.get(graph)?.clone();
+        driver.upload(&graph)
+    }
+    10000 fn cuGraphLaunch | cuGraphLaunch_ptsz(graph: Handle, stream: Handle) {
+        // Assumed: as costly as one kernel's launch.
+        costing(4_200, || {
+            engine::wait_for_queue_space()?;
+            let mut driver = driver()?;
+            let (stream, graph) = (driver.resolve(stream)?, driver.graphs.get(graph)?.clone());
+            driver.upload(&graph)?;
+            graph.0.into_iter().try_for_each(|node| driver.enqueue(stream, node))
+        })
+    }
+    11040 fn cuDeviceGetGraphMemAttribute(ordinal: i32, attribute: u32, value: Ptr<u64>) {
+        let pools = &mut driver()?.pools;
+        let pool = pools.of(device(ordinal)?, Role::Graphs)?;
+        match attribute {
+            USED_NOW => value.set(pools.table.get(pool)?.used),
+            RESERVED_NOW => value.set(pools.table.get(pool)?.reserved()),
+            _ => Err(Error::NotSupported),
+        }
+    }
+    11040 fn cuDeviceGraphMemTrim(ordinal: i32) {
+        let pools = &mut driver()?.pools;
+        let pool = pools.of(device(ordinal)?, Role::Graphs)?;
+        pools.table.get(pool)?.trim(0);
+        Ok(())
+    }
+}

@@ -1,0 +1,108 @@
+//! Modules. PTX is only skimmed, for what takes memory; any other image holds every function.
+
+use crate::contexts;
+use crate::driver::{Holding, PAGE, Table, driver, round_up};
+use crate::ffi::{Address, Error, Handle, Outcome, Ptr};
+use std::ffi::c_char;
+
+const LOCAL_SIZE: u32 = 3;
+
+pub struct Module {
+    context: Handle,
+    text: String,
+    globals: Option<(Address, Holding)>,
+}
+
+#[derive(Clone)]
+pub struct Function {
+    module: Handle,
+    pub name: String,
+    pub local_bytes: u64,
+    pub uses_heap: bool,
+}
+
+#[derive(Default)]
+pub struct Modules {
+    modules: Table<Module>,
+    pub functions: Table<Function>,
+}
+
+impl Modules {
+    pub fn forget_context(&mut self, context: Handle) {
+        self.modules.0.retain(|_, module| module.context != context);
+        self.forget_orphans();
+    }
+
+    fn forget_orphans(&mut self) {
+        self.functions.0.retain(|_, function| self.modules.0.contains_key(&function.module));
+    }
+}
+
+/// Names and sizes from declarations such as `.global .align 8 .b8 table[1024];`.
+fn byte_arrays<'a>(ptx: &'a str, space: &'a str) -> impl Iterator<Item = (&'a str, u64)> {
+    ptx.split(';').filter(move |statement| statement.contains(space)).filter_map(|statement| {
+        let (name, size) = statement.rsplit_once(".b8 ")?.1.split_once('[')?;
+        Some((name, size.split(']').next()?.parse().ok()?))
+    })
+}
+
+fn load(made: Ptr<Handle>, text: String) -> Outcome {
+    let mut driver = driver()?;
+    let device = driver.contexts.current()?.device;
+    let bytes = round_up(byte_arrays(&text, ".global .align").map(|(_, size)| size).sum(), PAGE)?;
+    let holding = device.hold(bytes)?;
+    let globals = if bytes > 0 { Some((driver.regions.add(bytes, false)?, holding)) } else { None };
+    made.set(driver.modules.modules.add(Module { context: contexts::current(), text, globals }))
+}
+
+api! {
+    2000 fn cuModuleLoadData(made: Ptr<Handle>, image: Ptr<c_char>) {
+        load(made, image.text()?)
+    }
+    2010 fn cuModuleLoadDataEx(made: Ptr<Handle>, image: Ptr<c_char>, _count: u32, _options: usize, _values: usize) {
+        load(made, image.text()?)
+    }
+    2000 fn cuModuleLoad(made: Ptr<Handle>, path: Ptr<c_char>) {
+        let image = std::fs::read(path.text()?).map_err(|_| Error::FileNotFound)?;
+        load(made, String::from_utf8_lossy(&image).into_owned())
+    }
+    2000 fn cuModuleUnload(module: Handle) {
+        let mut driver = driver()?;
+        let module = driver.modules.modules.remove(module)?;
+        driver.modules.forget_orphans();
+        module.globals.map_or(Ok(()), |(address, _)| driver.regions.remove(address))
+    }
+    2000 fn cuModuleGetFunction(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>) {
+        let (modules, name) = (&mut driver()?.modules, name.text()?);
+        let text = &modules.modules.get(module)?.text;
+        let mut entries = text.split(".entry ").skip(1);
+        let body = match entries.find(|entry| entry.split('(').next().map(str::trim) == Some(&name)) {
+            None if text.contains(".version") => return Err(Error::NotFound),
+            body => body.unwrap_or_default(),
+        };
+        let local_bytes = byte_arrays(body, ".local .align").map(|(_, size)| size).sum();
+        let function = Function { module, name, local_bytes, uses_heap: body.contains("malloc") };
+        found.set(modules.functions.add(function))
+    }
+    3020 fn cuModuleGetGlobal_v2(found: Ptr<Address>, bytes: Ptr<u64>, module: Handle, name: Ptr<c_char>) {
+        let (mut driver, name) = (driver()?, name.text()?);
+        let module = driver.modules.modules.get(module)?;
+        let mut address = module.globals.as_ref().ok_or(Error::NotFound)?.0;
+        for (global, size) in byte_arrays(&module.text, ".global .align") {
+            if global == name {
+                let _ = (found.set(address), bytes.set(size));
+                return Ok(());
+            }
+            address += size;
+        }
+        Err(Error::NotFound)
+    }
+    2020 fn cuFuncGetAttribute(value: Ptr<i32>, attribute: u32, function: Handle) {
+        let local_bytes = driver()?.modules.functions.get(function)?.local_bytes;
+        value.set(match attribute {
+            0 => 1024,
+            LOCAL_SIZE => local_bytes as i32,
+            _ => 0,
+        })
+    }
+}

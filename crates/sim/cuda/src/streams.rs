@@ -1,0 +1,182 @@
+//! Streams and events.
+
+use crate::contexts;
+use crate::driver::{Device, Driver, costing, driver};
+use crate::engine::{self, Fence, Op};
+use crate::ffi::{Address, Error, Handle, Outcome, PER_THREAD_FORM, Ptr, require};
+use crate::graphs::Node;
+use gpuslice_sim::Nanos;
+use std::{collections::VecDeque, sync::Arc};
+
+const LEGACY: Handle = 1;
+const PER_THREAD: Handle = 2;
+const NON_BLOCKING: u32 = 1;
+const DISABLE_TIMING: u32 = 2;
+/// Measured.
+const QUERY_COST: Nanos = 1_400;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Legacy,
+    OfThread(libc::pthread_t),
+    Created {
+        blocking: bool,
+    },
+    /// Documented: its work runs on.
+    Destroyed,
+}
+
+pub struct Stream {
+    pub context: Handle,
+    pub device: &'static Device,
+    pub kind: Kind,
+    /// Not yet given to the card, because the first of them waits for something.
+    pub held: VecDeque<Op>,
+    /// Where its last work ends in the card's queue.
+    pub tail: Nanos,
+    pub capture: Option<Handle>,
+}
+
+pub struct Event {
+    pub context: Handle,
+    timed: bool,
+    fence: Option<Arc<Fence>>,
+    capture: Option<Handle>,
+}
+
+impl Driver {
+    fn add_stream(&mut self, kind: Kind) -> Outcome<Handle> {
+        let (context, device) = (contexts::current(), self.contexts.current()?.device);
+        Ok(self.streams.add(Stream { context, device, kind, held: VecDeque::new(), tail: 0, capture: None }))
+    }
+
+    /// The stream that a caller's handle means, in this thread and this form of the call.
+    pub fn resolve(&mut self, handle: Handle) -> Outcome<Handle> {
+        let kind = match handle {
+            0 if !PER_THREAD_FORM.get() => Kind::Legacy,
+            LEGACY => Kind::Legacy,
+            // SAFETY: it takes nothing and cannot fail.
+            0 | PER_THREAD => Kind::OfThread(unsafe { libc::pthread_self() }),
+            _ if self.streams.get(handle)?.kind == Kind::Destroyed => return Err(Error::InvalidHandle),
+            _ => return Ok(handle),
+        };
+        let context = contexts::current();
+        let known =
+            self.streams.0.iter().find(|(_, stream)| stream.kind == kind && stream.context == context);
+        known.map(|(&handle, _)| handle).map_or_else(|| self.add_stream(kind), Ok)
+    }
+
+    fn event_fence(&mut self, event: Handle) -> Outcome<Option<Arc<Fence>>> {
+        self.refuse_during_capture()?;
+        let event = self.events.get(event)?;
+        if event.capture.is_some() { Err(Error::CapturedEvent) } else { Ok(event.fence.clone()) }
+    }
+}
+
+fn create(made: Ptr<Handle>, flags: u32) -> Outcome {
+    made.set(driver()?.add_stream(Kind::Created { blocking: flags & NON_BLOCKING == 0 })?)
+}
+
+fn record(event: Handle, stream: Handle) -> Outcome {
+    let driver = &mut *driver()?;
+    let handle = driver.resolve(stream)?;
+    let (stream, event) = (driver.streams.get(handle)?, driver.events.get(event)?);
+    if stream.context != event.context {
+        return Err(Error::InvalidHandle);
+    }
+    let fence = Fence::on(stream.device, event.timed);
+    (event.fence, event.capture) = (Some(fence.clone()), stream.capture);
+    driver.enqueue(handle, Node::Op(Op::Signal(fence)))
+}
+
+fn ready(done: bool) -> Outcome {
+    done.then_some(()).ok_or(Error::NotReady)
+}
+
+api! {
+    2000 fn cuStreamCreate(made: Ptr<Handle>, flags: u32) {
+        create(made, flags)
+    }
+    5050 fn cuStreamCreateWithPriority(made: Ptr<Handle>, flags: u32, _priority: i32) {
+        create(made, flags)
+    }
+    4000 fn cuStreamDestroy_v2(stream: Handle) {
+        let mut driver = driver()?;
+        let stream = driver.streams.get(stream)?;
+        require(matches!(stream.kind, Kind::Created { .. }))?;
+        stream.kind = Kind::Destroyed;
+        driver.streams.0.retain(|_, stream| stream.kind != Kind::Destroyed || !stream.held.is_empty());
+        Ok(())
+    }
+    9020 fn cuStreamGetCtx | cuStreamGetCtx_ptsz(stream: Handle, context: Ptr<Handle>) {
+        let mut driver = driver()?;
+        let stream = driver.resolve(stream)?;
+        context.set(driver.streams.get(stream)?.context)
+    }
+    5050 fn cuStreamGetFlags | cuStreamGetFlags_ptsz(stream: Handle, flags: Ptr<u32>) {
+        let mut driver = driver()?;
+        let stream = driver.resolve(stream)?;
+        flags.set((driver.streams.get(stream)?.kind == Kind::Created { blocking: false }).into())
+    }
+    2000 fn cuStreamQuery | cuStreamQuery_ptsz(stream: Handle) {
+        let mut driver = driver()?;
+        let fence = driver.fence(stream)?;
+        ready(driver.remaining(&fence) == Some(0))
+    }
+    2000 fn cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: Handle) {
+        engine::synchronize_stream(stream)
+    }
+    3020 fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, _flags: u32) {
+        let driver = &mut *driver()?;
+        let stream = driver.resolve(stream)?;
+        match driver.events.get(event)? {
+            // Documented: waiting for a captured event joins its capture.
+            &mut Event { capture: Some(capture), .. } => {
+                driver.captures.get(capture)?;
+                driver.streams.get(stream)?.capture = Some(capture);
+                Ok(())
+            }
+            Event { fence: Some(fence), .. } => {
+                let op = Op::Await(fence.clone());
+                driver.enqueue(stream, Node::Op(op))
+            }
+            Event { fence: None, .. } => Ok(()),
+        }
+    }
+    11070 fn cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz(stream: Handle, address: Address, at_least: u32, flags: u32) {
+        require(flags == 0)?;
+        engine::submit(stream, Op::AwaitValue { address, at_least })
+    }
+    2000 fn cuEventCreate(made: Ptr<Handle>, flags: u32) {
+        let mut driver = driver()?;
+        driver.contexts.current()?;
+        let timed = flags & DISABLE_TIMING == 0;
+        made.set(driver.events.add(Event { context: contexts::current(), timed, fence: None, capture: None }))
+    }
+    4000 fn cuEventDestroy_v2(event: Handle) {
+        driver()?.events.remove(event).map(drop)
+    }
+    2000 fn cuEventRecord | cuEventRecord_ptsz(event: Handle, stream: Handle) {
+        // Assumed: as costly as a query.
+        costing(QUERY_COST, || record(event, stream))
+    }
+    2000 fn cuEventQuery(event: Handle) {
+        costing(QUERY_COST, || {
+            let mut driver = driver()?;
+            ready(driver.event_fence(event)?.is_none_or(|fence| driver.remaining(&fence) == Some(0)))
+        })
+    }
+    2000 fn cuEventSynchronize(event: Handle) {
+        let fence = driver()?.event_fence(event)?;
+        engine::wait_for(fence.as_slice())
+    }
+    12080 fn cuEventElapsedTime_v2(milliseconds: Ptr<f32>, start: Handle, end: Handle) {
+        let mut driver = driver()?;
+        let [start, end] = [start, end].map(|event| {
+            let fence = driver.event_fence(event)?.filter(|fence| fence.timed).ok_or(Error::InvalidHandle)?;
+            driver.remaining(&fence);
+            fence.reached_at.get().map(|&time| time as f64).ok_or(Error::NotReady)
+        });
+        milliseconds.set(((end? - start?) / 1e6) as f32)
+    }
+}

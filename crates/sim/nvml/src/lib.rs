@@ -1,0 +1,183 @@
+//! A stand-in for `libnvidia-ml.so.1`.
+#![allow(unsafe_code, non_snake_case)]
+
+mod types;
+
+use gpuslice_sim::{Board, CUDA_VERSION, Card, DRIVER_VERSION, MIB, now};
+use std::ffi::{CStr, c_char};
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use types::*;
+
+/// Measured: NVML's figure for a process leaves out this much of each context.
+const UNATTRIBUTED: u64 = 5 * MIB;
+const FIRST_HANDLE: usize = 0x1000;
+
+static BOARD: OnceLock<Option<Board>> = OnceLock::new();
+static USERS: AtomicU32 = AtomicU32::new(0);
+
+fn initialize() -> Outcome {
+    BOARD.get_or_init(Board::beside_library).as_ref().ok_or(DRIVER_NOT_LOADED)?;
+    USERS.fetch_add(1, Relaxed);
+    Ok(())
+}
+
+fn board() -> Outcome<&'static Board> {
+    BOARD.get().and_then(Option::as_ref).filter(|_| USERS.load(Relaxed) > 0).ok_or(UNINITIALIZED)
+}
+
+fn index(device: Device) -> Outcome<usize> {
+    let count = board()?.card_count();
+    device.checked_sub(FIRST_HANDLE).filter(|&index| index < count).ok_or(INVALID_ARGUMENT)
+}
+
+fn card<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> {
+    Ok(board()?.card(index(device)?, read))
+}
+
+fn find(matches: impl Fn(&Card) -> bool) -> Outcome<Device> {
+    let board = board()?;
+    let index = (0..board.card_count()).find(|&index| board.card(index, |card| matches(card)));
+    index.map(|index| FIRST_HANDLE + index).ok_or(NOT_FOUND)
+}
+
+fn bus_id(card: &Card) -> String {
+    format!("00000000:{:02X}:00.0", card.pci_bus())
+}
+
+fn processes(device: Device) -> Outcome<Vec<ProcessInfo>> {
+    let (memory, board) = (card(device, |card| card.memory)?, board()?);
+    let present = memory.iter().enumerate().filter(|(_, process)| process.bytes > 0);
+    let describe = |(seat, process): (usize, &gpuslice_sim::ProcessMemory)| ProcessInfo {
+        pid: board.pid(seat),
+        used: process.bytes.saturating_sub(process.contexts * UNATTRIBUTED),
+        instances: [u32::MAX; 2],
+    };
+    Ok(present.map(describe).collect())
+}
+
+macro_rules! api {
+    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+        #[unsafe(no_mangle)]
+        extern "C" fn $name($($argument: $type),*) -> Code {
+            fn body($($argument: $type),*) -> Outcome $body
+            body($($argument),*).err().unwrap_or(0)
+        }
+    )*};
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn nvmlErrorString(code: Code) -> *const c_char {
+    let text: &CStr = match code {
+        0 => c"Success",
+        UNINITIALIZED => c"Uninitialized",
+        INVALID_ARGUMENT => c"Invalid Argument",
+        NOT_SUPPORTED => c"Not Supported",
+        NOT_FOUND => c"Not Found",
+        INSUFFICIENT_SIZE => c"Insufficient Size",
+        DRIVER_NOT_LOADED => c"Driver Not Loaded",
+        _ => c"Unknown Error",
+    };
+    text.as_ptr()
+}
+
+api! {
+    fn nvmlInit_v2() {
+        initialize()
+    }
+    fn nvmlInitWithFlags(_flags: u32) {
+        initialize()
+    }
+    fn nvmlShutdown() {
+        USERS.fetch_update(Relaxed, Relaxed, |users| users.checked_sub(1)).map(drop).map_err(|_| UNINITIALIZED)
+    }
+    fn nvmlSystemGetDriverVersion(text: Out<c_char>, room: u32) {
+        text.set_text(room, DRIVER_VERSION)
+    }
+    fn nvmlSystemGetNVMLVersion(text: Out<c_char>, room: u32) {
+        text.set_text(room, &format!("13.{DRIVER_VERSION}"))
+    }
+    fn nvmlSystemGetCudaDriverVersion(version: Out<i32>) {
+        version.set(CUDA_VERSION)
+    }
+    fn nvmlSystemGetCudaDriverVersion_v2(version: Out<i32>) {
+        version.set(CUDA_VERSION)
+    }
+    fn nvmlDeviceGetCount_v2(count: Out<u32>) {
+        count.set(board()?.card_count() as u32)
+    }
+    fn nvmlDeviceGetHandleByIndex_v2(number: u32, device: Out<Device>) {
+        device.set(FIRST_HANDLE + index(FIRST_HANDLE + number as usize)?)
+    }
+    fn nvmlDeviceGetHandleByUUID(uuid: Out<c_char>, device: Out<Device>) {
+        let uuid = uuid.text()?;
+        device.set(find(|card| card.uuid_text() == uuid)?)
+    }
+    fn nvmlDeviceGetHandleByPciBusId_v2(id: Out<c_char>, device: Out<Device>) {
+        let id = id.text()?.to_uppercase();
+        device.set(find(|card| id.len() >= 7 && bus_id(card).ends_with(&id))?)
+    }
+    fn nvmlDeviceGetIndex(device: Device, number: Out<u32>) {
+        number.set(index(device)? as u32)
+    }
+    fn nvmlDeviceGetMinorNumber(device: Device, number: Out<u32>) {
+        number.set(index(device)? as u32)
+    }
+    fn nvmlDeviceGetName(device: Device, text: Out<c_char>, room: u32) {
+        text.set_text(room, card(device, |card| card.model().name)?)
+    }
+    fn nvmlDeviceGetUUID(device: Device, text: Out<c_char>, room: u32) {
+        text.set_text(room, &card(device, |card| card.uuid_text())?)
+    }
+    fn nvmlDeviceGetPciInfo_v3(device: Device, info: Out<PciInfo>) {
+        info.set(card(device, |card| PciInfo::new(card.pci_bus(), &bus_id(card)))?)
+    }
+    fn nvmlDeviceGetCudaComputeCapability(device: Device, major: Out<u32>, minor: Out<u32>) {
+        let capability = card(device, |card| card.model().capability)?;
+        major.set(capability.0).and(minor.set(capability.1))
+    }
+    fn nvmlDeviceGetMigMode(device: Device, current: Out<u32>, pending: Out<u32>) {
+        if card(device, |card| card.model().capability.0)? < 8 {
+            return Err(NOT_SUPPORTED);
+        }
+        current.set(0).and(pending.set(0))
+    }
+    // Measured: the first version counts the driver's reserve as used.
+    fn nvmlDeviceGetMemoryInfo(device: Device, info: Out<Memory>) {
+        let (total, free) = card(device, |card| (card.model().total, card.free()))?;
+        info.set(Memory { total, free, used: total - free })
+    }
+    fn nvmlDeviceGetMemoryInfo_v2(device: Device, info: Out<MemoryV2>) {
+        let (model, free, used) = card(device, |card| (card.model(), card.free(), card.used()))?;
+        info.set(MemoryV2 { version: info.get()?.version, total: model.total, reserved: model.reserved, free, used })
+    }
+    fn nvmlDeviceGetComputeRunningProcesses_v2(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
+        list.set_list(count, &processes(device)?)
+    }
+    fn nvmlDeviceGetComputeRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
+        list.set_list(count, &processes(device)?)
+    }
+    fn nvmlDeviceGetGraphicsRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
+        index(device)?;
+        list.set_list(count, &[])
+    }
+    fn nvmlDeviceGetUtilizationRates(device: Device, rates: Out<[u32; 2]>) {
+        rates.set([card(device, |card| card.utilization(now()).1)?, 0])
+    }
+    // Measured: "not found" between samples, and of two busy processes one gets 99% and the other no entry.
+    fn nvmlDeviceGetProcessUtilization(device: Device, list: Out<Sample>, count: Out<u32>, since_micros: u64) {
+        let (sampled_at, percent, busy) = card(device, |card| {
+            let (sampled_at, percent) = card.utilization(now());
+            (sampled_at / 1000, percent.min(99), (0..card.memory.len()).find(|&seat| card.timeline.backlog(seat) > 0))
+        })?;
+        let seat = busy.filter(|_| sampled_at > since_micros).ok_or(NOT_FOUND)?;
+        list.set_list(count, &[Sample { pid: board()?.pid(seat), micros: sampled_at, percents: [percent, 0, 0, 0] }])
+    }
+    // There are no sensors to read.
+    fn nvmlDeviceGetTemperature(device: Device, _sensor: u32, _degrees: Out<u32>) {
+        index(device).and(Err(NOT_SUPPORTED))
+    }
+    fn nvmlDeviceGetPowerUsage(device: Device, _milliwatts: Out<u32>) {
+        index(device).and(Err(NOT_SUPPORTED))
+    }
+}

@@ -1,0 +1,169 @@
+//! The file that holds the cards, beside the stand-in libraries.
+
+use crate::{Card, Model, Nanos, SEATS, os};
+use std::fs::{File, OpenOptions};
+use std::path::{Path, PathBuf};
+use std::{io, mem};
+
+pub const BOARD_FILE: &str = "board";
+pub const MAX_CARDS: usize = 16;
+
+const REAP_PERIOD: Nanos = 10_000_000;
+/// Measured: a killed process's memory is free within 75 ms, well after its locks have fallen.
+const MEMORY_LINGERS: Nanos = 60_000_000;
+
+/// A process's place on the board.
+pub type Seat = usize;
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Process {
+    pid: u32,
+    seen_alive_at: Nanos,
+}
+
+#[repr(C)]
+struct State {
+    card_count: usize,
+    reaped_at: Nanos,
+    processes: [Process; SEATS],
+    cards: [Card; MAX_CARDS],
+}
+
+#[repr(C)]
+struct Shared {
+    mutex: libc::pthread_mutex_t,
+    state: State,
+}
+
+pub struct Board {
+    shared: *mut Shared,
+    path: PathBuf,
+}
+
+// SAFETY: the mapping is never unmapped, and is reached only under its mutex.
+unsafe impl Send for Board {}
+// SAFETY: as for `Send`.
+unsafe impl Sync for Board {}
+
+fn open(path: &Path) -> io::Result<File> {
+    OpenOptions::new().read(true).write(true).open(path)
+}
+
+impl Board {
+    /// Makes a board of up to `MAX_CARDS` cards at a path that nobody else uses yet.
+    pub fn create(path: &Path, models: &[&Model]) -> io::Result<Self> {
+        File::create_new(path)?.set_len(size_of::<Shared>() as u64)?;
+        let board = Self::open(path)?;
+        // SAFETY: nobody else has the file yet, and the attributes are initialised before use.
+        unsafe {
+            let mut attributes = mem::zeroed();
+            libc::pthread_mutexattr_init(&mut attributes);
+            libc::pthread_mutexattr_setpshared(&mut attributes, libc::PTHREAD_PROCESS_SHARED);
+            libc::pthread_mutexattr_setrobust(&mut attributes, libc::PTHREAD_MUTEX_ROBUST);
+            libc::pthread_mutex_init(&raw mut (*board.shared).mutex, &attributes);
+        }
+        board.locked(|state| {
+            state.card_count = models.len().min(MAX_CARDS);
+            for (index, (card, model)) in state.cards.iter_mut().zip(models).enumerate() {
+                (card.index, card.model) = (index, model.number());
+            }
+        });
+        Ok(board)
+    }
+
+    pub fn open(path: &Path) -> io::Result<Self> {
+        let shared = os::map(&open(path)?, size_of::<Shared>())?.cast();
+        Ok(Self { shared, path: std::path::absolute(path)? })
+    }
+
+    /// The board in the folder of the calling library.
+    pub fn beside_library() -> Option<Self> {
+        Self::open(&os::own_path()?.with_file_name(BOARD_FILE)).ok()
+    }
+
+    fn locked<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
+        // SAFETY: the mutex was initialised by `create` and makes the reference exclusive. The state
+        // is plain numbers, so it stays valid even if a holder died.
+        unsafe {
+            let mutex = &raw mut (*self.shared).mutex;
+            if libc::pthread_mutex_lock(mutex) == libc::EOWNERDEAD {
+                libc::pthread_mutex_consistent(mutex);
+            }
+            let result = action(&mut (*self.shared).state);
+            libc::pthread_mutex_unlock(mutex);
+            result
+        }
+    }
+
+    pub fn card_count(&self) -> usize {
+        self.locked(|state| state.card_count)
+    }
+
+    /// Runs `action` on a card as it is at this instant.
+    pub fn card<T>(&self, index: usize, action: impl FnOnce(&mut Card) -> T) -> T {
+        self.locked(|state| {
+            let now = os::now();
+            state.cards[index].timeline.advance(now);
+            self.reap(state, now);
+            action(&mut state.cards[index])
+        })
+    }
+
+    pub fn pid(&self, seat: Seat) -> u32 {
+        self.locked(|state| state.processes[seat].pid)
+    }
+
+    /// Gives the calling process a seat, which falls free when the process ends.
+    pub fn join(&self) -> Option<Seat> {
+        let file = open(&self.path).ok()?;
+        self.locked(|state| {
+            let now = os::now();
+            self.reap(state, now);
+            let seat =
+                (0..SEATS).find(|&seat| state.processes[seat].pid == 0 && os::lock_for_life(&file, seat))?;
+            state.processes[seat] = Process { pid: std::process::id(), seen_alive_at: now };
+            Some(seat)
+        })
+    }
+
+    fn reap(&self, state: &mut State, now: Nanos) {
+        if now.abs_diff(state.reaped_at) < REAP_PERIOD {
+            return;
+        }
+        state.reaped_at = now;
+        let Ok(file) = open(&self.path) else { return };
+        for (seat, process) in state.processes.iter_mut().enumerate().filter(|(_, process)| process.pid != 0)
+        {
+            if os::is_locked(&file, seat) {
+                process.seen_alive_at = now;
+                continue;
+            }
+            let cards = &mut state.cards[..state.card_count];
+            cards.iter_mut().for_each(|card| card.timeline.abandon(seat));
+            if now.abs_diff(process.seen_alive_at) >= MEMORY_LINGERS {
+                cards.iter_mut().for_each(|card| card.vacate(seat));
+                process.pid = 0;
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::MIB;
+
+    #[test]
+    fn two_mappings_share_one_set_of_mixed_cards() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(BOARD_FILE);
+        let first = Board::create(&path, &["t4", "H100"].map(|key| key.parse().unwrap())).unwrap();
+        let second = Board::open(&path).unwrap();
+        let seats = [first.join().unwrap(), second.join().unwrap()];
+        assert_ne!(seats[0], seats[1]);
+        assert!(first.card(0, |card| card.take(seats[0], 10_000 * MIB)));
+        assert!(!second.card(0, |card| card.take(seats[1], 10_000 * MIB)));
+        assert!(second.card(1, |card| card.take(seats[1], 10_000 * MIB)));
+    }
+}

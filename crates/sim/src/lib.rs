@@ -1,0 +1,25 @@
+//! Simulated cards, shared between the processes that load the stand-in libraries.
+//!
+//! Comments mark a behaviour as *measured* (on an H200, driver 580), *documented* or *assumed*.
+//! Nothing here is shared with the shim, or it would agree with the shim's mistakes.
+
+#[allow(unsafe_code)]
+mod board;
+mod card;
+mod models;
+#[allow(unsafe_code)]
+mod os;
+mod timeline;
+
+pub use board::{BOARD_FILE, Board, MAX_CARDS, Seat};
+pub use card::{Card, ProcessMemory};
+pub use models::{MIB, Model, UnknownModel};
+pub use os::now;
+
+pub type Nanos = u64;
+
+/// How many processes can use the cards at once.
+const SEATS: usize = 512;
+
+pub const CUDA_VERSION: i32 = 13000;
+pub const DRIVER_VERSION: &str = "580.00.00";

@@ -1,0 +1,52 @@
+//! The system calls behind the board.
+
+use crate::Nanos;
+use std::ffi::{CStr, OsStr, c_void};
+use std::os::{fd::AsRawFd, unix::ffi::OsStrExt};
+use std::{fs::File, io, mem, path::PathBuf, ptr};
+
+pub fn now() -> Nanos {
+    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
+    // SAFETY: `time` is writable.
+    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
+    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
+}
+
+/// The file of the library that this code is linked into.
+pub fn own_path() -> Option<PathBuf> {
+    // SAFETY: zero is a valid `Dl_info`, and on success its name is a C string of the loader's.
+    unsafe {
+        let mut info: libc::Dl_info = mem::zeroed();
+        (libc::dladdr(own_path as *const c_void, &mut info) != 0)
+            .then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+    }
+}
+
+/// Maps the file for the rest of the process's life.
+pub fn map(file: &File, length: usize) -> io::Result<*mut c_void> {
+    let access = libc::PROT_READ | libc::PROT_WRITE;
+    // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
+    let address =
+        unsafe { libc::mmap(ptr::null_mut(), length, access, libc::MAP_SHARED, file.as_raw_fd(), 0) };
+    if address == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(address) }
+}
+
+fn byte_lock(file: &File, command: i32, byte: usize) -> Option<libc::flock> {
+    // SAFETY: zero is a valid `flock`, and both lock commands take a pointer to one.
+    unsafe {
+        let mut lock: libc::flock = mem::zeroed();
+        (lock.l_type, lock.l_start, lock.l_len) = (libc::F_WRLCK as _, byte as _, 1);
+        (libc::fcntl(file.as_raw_fd(), command, &mut lock) == 0).then_some(lock)
+    }
+}
+
+/// Holds a lock on one byte until this process dies or calls `exec`.
+pub fn lock_for_life(file: &File, byte: usize) -> bool {
+    byte_lock(file, libc::F_OFD_SETLK, byte).is_some()
+        // SAFETY: the advice applies to the mapping that was just made.
+        && map(file, 1).is_ok_and(|pin| unsafe { libc::madvise(pin, 1, libc::MADV_DONTFORK) } == 0)
+}
+
+pub fn is_locked(file: &File, byte: usize) -> bool {
+    byte_lock(file, libc::F_OFD_GETLK, byte).is_none_or(|lock| i32::from(lock.l_type) != libc::F_UNLCK)
+}

@@ -1,0 +1,5 @@
+fn main() {
+    // defs: a missing symbol fails the build rather than every process.
+    // nodelete: the watcher thread and the exit handler outlive any `dlclose`.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,defs,-z,nodelete,-Bsymbolic");
+}

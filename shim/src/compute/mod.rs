@@ -1,0 +1,168 @@
+//! The compute quota: a launch waits for room in the queue, then for the gate, and is then timed.
+//!
+//! A launch that need not wait takes no lock and allocates nothing, except the first on a stream.
+
+mod activity;
+mod gate;
+mod lane;
+mod lanes;
+mod watcher;
+
+pub use activity::Activity;
+
+use crate::cuda::{CUDA_LAUNCH_PARAMS, CUcontext, CUdeviceptr, CUstream, CopySide, Outcome, Ptr};
+use crate::driver;
+use crate::lock::{Guard, Mutex};
+use crate::tenant::{self, Tenant};
+use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
+use lane::Lane;
+
+#[derive(Default)]
+pub struct Compute {
+    lanes: lanes::Lanes,
+    watcher: watcher::Watcher,
+    /// Held by the watcher while it uses streams and events, and by whoever ends or captures them.
+    fence: Mutex<()>,
+    captures: AtomicU32,
+    has_blocking_stream: AtomicBool,
+}
+
+pub struct Fence<'a> {
+    compute: &'a Compute,
+    _held: Guard<'a, ()>,
+}
+
+impl Compute {
+    pub fn fence(&self) -> Fence<'_> {
+        Fence { compute: self, _held: self.fence.lock() }
+    }
+
+    pub fn is_captured(&self, stream: CUstream) -> bool {
+        self.captures.load(SeqCst) > 0 && driver::is_captured(stream)
+    }
+}
+
+impl Fence<'_> {
+    pub fn forget_context(&self, context: CUcontext) {
+        self.compute.lanes.iter().filter(|lane| lane.context == context).for_each(Lane::retire);
+    }
+
+    /// For when the watcher is about to lose the right to mark some streams.
+    fn mark_tails(&self) {
+        for lane in self.compute.lanes.iter().filter(|lane| self.compute.watcher_may_mark(lane)) {
+            let _ = driver::within(lane.context, || {
+                lane.mark_tail();
+                Ok(())
+            });
+        }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Work {
+    Single,
+    /// May hold any amount, so it ends its batch.
+    Graph,
+}
+
+#[inline(always)]
+fn is_unlimited() -> bool {
+    tenant::joined().is_some_and(|tenant| tenant.folder.limits.paced.load(Relaxed) == 0)
+}
+
+#[inline(always)]
+pub fn launch(stream: CUstream, work: Work, call: impl Fn() -> Outcome) -> Outcome {
+    if is_unlimited() { call() } else { paced_launch(stream, work, &call) }
+}
+
+/// None where the work is not limited: it goes into a capture, or the driver is about to refuse it.
+fn paced_lane(tenant: &'static Tenant, stream: CUstream) -> Outcome<Option<&'static Lane>> {
+    if tenant.compute.is_captured(stream) {
+        return Ok(None);
+    }
+    let paced = tenant.folder.limits.paced.load(Relaxed);
+    Ok(tenant.lane_of(stream)?.filter(|lane| paced >> lane.slice.number & 1 == 1))
+}
+
+#[inline(never)]
+fn paced_launch(stream: CUstream, work: Work, call: &dyn Fn() -> Outcome) -> Outcome {
+    let tenant = tenant::get()?;
+    let Some(lane) = paced_lane(tenant, stream)? else { return call() };
+    let _waiter = gate::pass(tenant, lane);
+    call()?;
+    lane.count_launch(work, !tenant.compute.watcher_may_mark(lane));
+    lane.slice.turn_busy(tenant);
+    Ok(())
+}
+
+pub fn launch_on_each(list: Ptr<CUDA_LAUNCH_PARAMS>, count: u32, call: &dyn Fn() -> Outcome) -> Outcome {
+    match count.checked_sub(1).and_then(|last| list.at(last as usize)) {
+        Some(entry) => launch(entry.stream, Work::Single, || launch_on_each(list, count - 1, call)),
+        None => call(),
+    }
+}
+
+/// Copies over the bus use the copy engines, not the time that is shared out.
+pub fn copy(ends: [CUdeviceptr; 2], stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
+    if is_unlimited() || !ends.into_iter().all(driver::is_on_card) {
+        call()
+    } else {
+        launch(stream, Work::Single, call)
+    }
+}
+
+pub fn copy_area<const BEFORE: usize, const AFTER: usize>(
+    sides: Ptr<[CopySide<BEFORE, AFTER>; 2]>,
+    stream: CUstream,
+    call: impl Fn() -> Outcome,
+) -> Outcome {
+    const HOST: u32 = 1;
+    const UNIFIED: u32 = 4;
+    let on_card = |side: &CopySide<BEFORE, AFTER>| match side.memory_kind {
+        UNIFIED => driver::is_on_card(side.device),
+        kind => kind != HOST,
+    };
+    let gated = !is_unlimited() && sides.get().is_some_and(|sides| sides.iter().all(on_card));
+    if gated { launch(stream, Work::Single, call) } else { call() }
+}
+
+/// For host functions and waits on values, which hold up a stream without using the card.
+pub fn obstacle(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
+    if is_unlimited() {
+        return call();
+    }
+    let tenant = tenant::get()?;
+    let Some(lane) = paced_lane(tenant, stream)? else { return call() };
+    lane.mark_tail();
+    call()?;
+    lane.mark_obstacle();
+    tenant.compute.watcher.wake();
+    Ok(())
+}
+
+pub fn begin_capture(call: impl FnOnce() -> Outcome) -> Outcome {
+    let compute = &tenant::get()?.compute;
+    let fence = compute.fence();
+    fence.mark_tails();
+    compute.captures.fetch_add(1, SeqCst);
+    drop(fence);
+    call().inspect_err(|_| _ = compute.captures.fetch_sub(1, SeqCst))
+}
+
+/// A failed call may or may not have ended the capture, so the driver is asked.
+pub fn end_capture(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
+    let compute = &tenant::get()?.compute;
+    let was_captured = compute.is_captured(stream);
+    let result = call();
+    if was_captured && !driver::is_captured(stream) {
+        let _ = compute.captures.fetch_update(SeqCst, SeqCst, |count| count.checked_sub(1));
+    }
+    result
+}
+
+pub fn destroy_stream(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
+    if let Some(tenant) = tenant::joined() {
+        tenant.close_lane(stream);
+    }
+    call()
+}

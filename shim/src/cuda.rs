@@ -1,0 +1,116 @@
+//! The types of `cuda.h` under their own names, so that a test can hold our declarations against it.
+#![allow(non_camel_case_types, clippy::upper_case_acronyms)]
+
+use core::ffi::{c_int, c_uint, c_void};
+
+pub type CUresult = c_int;
+pub const SUCCESS: CUresult = 0;
+pub const OUT_OF_MEMORY: CUresult = 2;
+pub const NOT_INITIALIZED: CUresult = 3;
+pub const INVALID_DEVICE: CUresult = 101;
+pub const INVALID_CONTEXT: CUresult = 201;
+pub const OPERATING_SYSTEM: CUresult = 304;
+pub const NOT_FOUND: CUresult = 500;
+pub const NOT_READY: CUresult = 600;
+
+pub type Outcome<T = ()> = Result<T, CUresult>;
+
+pub fn outcome(code: CUresult) -> Outcome {
+    if code == SUCCESS { Ok(()) } else { Err(code) }
+}
+
+macro_rules! aliases {
+    ($($type:ty: $($name:ident)+;)*) => { $($(pub type $name = $type;)+)* };
+}
+
+aliases! {
+    // Opaque pointers, which the shim only compares and hands back.
+    usize: CUarray CUcontext CUevent CUfunction CUgraph CUgraphExec CUgraphNode CUgreenCtx CUhostFn CUmemoryPool
+        CUstream CUstreamCallback;
+    c_int: CUdevice;
+    u32: cuuint32_t;
+    u64: CUdeviceptr CUmemGenericAllocationHandle cuuint64_t;
+    c_uint: CUdriverProcAddressQueryResult CUmemPool_attribute CUpointer_attribute CUstreamCaptureMode
+        CUstreamCaptureStatus;
+    [u8; 16]: CUuuid;
+    c_void: CUDA_MEMCPY3D_BATCH_OP CUDA_MEMCPY3D_PEER CUctxCreateParams CUexecAffinityParam CUexternalSemaphore
+        CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS CUgraphEdgeData CUmemcpyAttributes CUstreamBatchMemOpParams;
+    MemoryProperties: CUmemAllocationProp CUmemPoolProps;
+}
+
+pub const LEGACY_STREAM: CUstream = 1;
+pub const PER_THREAD_STREAM: CUstream = 2;
+
+/// How `CUmemAllocationProp` and `CUmemPoolProps` both begin.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct MemoryProperties {
+    pub kind: c_uint,
+    pub handle_kinds: c_uint,
+    pub location_kind: c_uint,
+    pub location_id: c_int,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CUlaunchConfig {
+    pub sizes: [c_uint; 7],
+    pub stream: CUstream,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CUDA_LAUNCH_PARAMS {
+    pub function: CUfunction,
+    pub sizes: [c_uint; 7],
+    pub stream: CUstream,
+    pub arguments: usize,
+}
+
+/// The source or the destination of a 2D or 3D copy.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CopySide<const BEFORE: usize, const AFTER: usize> {
+    pub origin: [usize; BEFORE],
+    pub memory_kind: c_uint,
+    pub host: usize,
+    pub device: CUdeviceptr,
+    pub rest: [usize; AFTER],
+}
+
+pub type CUDA_MEMCPY2D = [CopySide<2, 2>; 2];
+pub type CUDA_MEMCPY3D = [CopySide<4, 4>; 2];
+
+/// A pointer argument of a hook. Only the C caller makes one, and promises that it is null or valid.
+#[repr(transparent)]
+pub struct Ptr<T>(*mut T);
+
+/// Like `Ptr`, where the header says `const`.
+pub type Const<T> = Ptr<T>;
+
+impl<T> Clone for Ptr<T> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<T> Copy for Ptr<T> {}
+
+impl<T: Copy> Ptr<T> {
+    pub fn get(self) -> Option<T> {
+        self.at(0)
+    }
+
+    /// An element of an array that the call's other arguments say is long enough.
+    pub fn at(self, index: usize) -> Option<T> {
+        // SAFETY: the caller's promise.
+        (!self.0.is_null()).then(|| unsafe { self.0.add(index).read_unaligned() })
+    }
+
+    pub fn set(self, value: T) {
+        if !self.0.is_null() {
+            // SAFETY: the caller's promise.
+            unsafe { self.0.write_unaligned(value) }
+        }
+    }
+}

@@ -1,0 +1,204 @@
+//! The driver calls that the shim makes for itself. They never pass through the hooks.
+
+use crate::cuda::*;
+use crate::library::imports;
+use core::ffi::{c_int, c_uint, c_void};
+
+imports! {
+    CUDA, NOT_FOUND;
+    fn cuCtxDestroy_v2(context: CUcontext);
+    fn cuCtxFromGreenCtx(context: *mut CUcontext, green: CUgreenCtx);
+    fn cuCtxGetCurrent(context: *mut CUcontext);
+    fn cuCtxGetDevice(device: *mut CUdevice);
+    fn cuCtxSetCurrent(context: CUcontext);
+    fn cuDeviceGetCount(count: *mut c_int);
+    fn cuDeviceGetDefaultMemPool(pool: *mut CUmemoryPool, device: CUdevice);
+    fn cuDeviceGetMemPool(pool: *mut CUmemoryPool, device: CUdevice);
+    fn cuDeviceGetUuid(uuid: *mut CUuuid, device: CUdevice);
+    fn cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
+    fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
+    fn cuDeviceSetMemPool(device: CUdevice, pool: CUmemoryPool);
+    fn cuEventCreate(event: *mut CUevent, flags: c_uint);
+    fn cuEventQuery(event: CUevent);
+    fn cuEventRecord(event: CUevent, stream: CUstream);
+    fn cuMemFreeAsync(address: CUdeviceptr, stream: CUstream);
+    fn cuMemFree_v2(address: CUdeviceptr);
+    fn cuMemPoolDestroy(pool: CUmemoryPool);
+    fn cuMemPoolGetAttribute(pool: CUmemoryPool, attribute: CUmemPool_attribute, value: *mut c_void);
+    fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize);
+    fn cuPointerGetAttribute(value: *mut c_void, attribute: CUpointer_attribute, address: CUdeviceptr);
+    fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
+    fn cuStreamGetFlags(stream: CUstream, flags: *mut c_uint);
+    fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
+    fn cuStreamSynchronize(stream: CUstream);
+    fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
+}
+
+/// Makes a call with one result. `$out` names the pointer to it.
+macro_rules! ask {
+    ($out:ident => $call:expr) => {{
+        let mut value = Default::default();
+        let $out = &raw mut value;
+        // SAFETY: the result is writable and of the size that the call fills. Handles are live: see `tell`.
+        unsafe { $call }.map(|()| value)
+    }};
+}
+
+macro_rules! tell {
+    ($call:expr) => {
+        // SAFETY: a handle is the program's argument to the call in progress, or one that the shim
+        // drops from its books before the driver destroys it.
+        unsafe { $call }
+    };
+}
+
+pub fn device_count() -> Outcome<c_int> {
+    ask!(count => cuDeviceGetCount(count))
+}
+
+pub fn device_uuid(device: CUdevice) -> Outcome<CUuuid> {
+    ask!(uuid => cuDeviceGetUuid(uuid, device))
+}
+
+#[inline]
+pub fn current_context() -> Outcome<CUcontext> {
+    ask!(context => cuCtxGetCurrent(context))
+        .and_then(|context| (context != 0).then_some(context).ok_or(INVALID_CONTEXT))
+}
+
+pub fn context_of(stream: CUstream) -> Outcome<CUcontext> {
+    if stream <= PER_THREAD_STREAM {
+        current_context()
+    } else {
+        ask!(context => cuStreamGetCtx(stream, context))
+    }
+}
+
+pub fn context_from_green(green: CUgreenCtx) -> Outcome<CUcontext> {
+    ask!(context => cuCtxFromGreenCtx(context, green))
+}
+
+pub fn set_context(context: CUcontext) -> Outcome {
+    tell!(cuCtxSetCurrent(context))
+}
+
+/// Runs `action` with `context` current, and leaves the thread as it was.
+pub fn within<T>(context: CUcontext, action: impl FnOnce() -> Outcome<T>) -> Outcome<T> {
+    let before = current_context().unwrap_or(0);
+    if before == context {
+        return action();
+    }
+    set_context(context)?;
+    let result = action();
+    set_context(before).and(result)
+}
+
+pub fn device_of(context: CUcontext) -> Outcome<CUdevice> {
+    within(context, || ask!(device => cuCtxGetDevice(device)))
+}
+
+pub fn destroy_context(context: CUcontext) -> Outcome {
+    tell!(cuCtxDestroy_v2(context))
+}
+
+pub fn primary_is_active(device: CUdevice) -> bool {
+    ask!(active => cuDevicePrimaryCtxGetState(device, &mut 0, active)).is_ok_and(|active| active != 0)
+}
+
+pub fn release_primary(device: CUdevice) -> Outcome {
+    tell!(cuDevicePrimaryCtxRelease_v2(device))
+}
+
+/// While it lives, this thread's queries cannot break a capture in progress.
+pub struct Relaxed(CUstreamCaptureMode);
+
+impl Relaxed {
+    pub fn enter() -> Self {
+        let mut mode = 2;
+        let _ = tell!(cuThreadExchangeStreamCaptureMode(&mut mode));
+        Self(mode)
+    }
+}
+
+impl Drop for Relaxed {
+    fn drop(&mut self) {
+        let _ = tell!(cuThreadExchangeStreamCaptureMode(&mut self.0));
+    }
+}
+
+/// An error counts as a capture: the driver gives one for the legacy stream beside a captured one.
+pub fn is_captured(stream: CUstream) -> bool {
+    ask!(status => cuStreamIsCapturing(stream, status)) != Ok(0)
+}
+
+/// Whether the stream takes turns with the legacy stream.
+pub fn is_blocking(stream: CUstream) -> bool {
+    stream == PER_THREAD_STREAM
+        || ask!(flags => cuStreamGetFlags(stream, flags)).is_ok_and(|flags| flags & 1 == 0)
+}
+
+pub fn synchronize(stream: CUstream) -> Outcome {
+    tell!(cuStreamSynchronize(stream))
+}
+
+pub fn create_event() -> Outcome<CUevent> {
+    const DISABLE_TIMING: c_uint = 2;
+    ask!(event => cuEventCreate(event, DISABLE_TIMING))
+}
+
+pub fn record(event: CUevent, stream: CUstream) -> Outcome {
+    tell!(cuEventRecord(event, stream))
+}
+
+/// An error counts as reached: a context that has failed runs nothing more.
+pub fn is_reached(event: CUevent) -> bool {
+    tell!(cuEventQuery(event)) != Err(NOT_READY)
+}
+
+pub fn is_on_card(address: CUdeviceptr) -> bool {
+    const MEMORY_TYPE: CUpointer_attribute = 2;
+    const HOST: c_uint = 1;
+    ask!(kind => cuPointerGetAttribute(<*mut c_uint>::cast(kind), MEMORY_TYPE, address))
+        .is_ok_and(|kind| kind != HOST)
+}
+
+pub fn free(address: CUdeviceptr) -> Outcome {
+    tell!(cuMemFree_v2(address))
+}
+
+pub fn free_async(address: CUdeviceptr, stream: CUstream) -> Outcome {
+    tell!(cuMemFreeAsync(address, stream))
+}
+
+pub fn current_pool(device: CUdevice) -> Outcome<CUmemoryPool> {
+    ask!(pool => cuDeviceGetMemPool(pool, device))
+}
+
+pub fn default_pool(device: CUdevice) -> Outcome<CUmemoryPool> {
+    ask!(pool => cuDeviceGetDefaultMemPool(pool, device))
+}
+
+pub fn pool_reserved(pool: CUmemoryPool) -> Outcome<u64> {
+    ask!(bytes => cuMemPoolGetAttribute(pool, 5, <*mut u64>::cast(bytes)))
+}
+
+pub fn pool_used(pool: CUmemoryPool) -> Outcome<u64> {
+    ask!(bytes => cuMemPoolGetAttribute(pool, 7, <*mut u64>::cast(bytes)))
+}
+
+pub fn trim_pool(pool: CUmemoryPool) -> Outcome {
+    tell!(cuMemPoolTrimTo(pool, 0))
+}
+
+pub fn destroy_pool(pool: CUmemoryPool) -> Outcome {
+    tell!(cuMemPoolDestroy(pool))
+}
+
+/// Returns the card to its default pool if `pool` is its current one, as destroying `pool` would.
+pub fn stop_using_pool(device: CUdevice, pool: CUmemoryPool) -> Outcome {
+    if current_pool(device)? != pool {
+        return Ok(());
+    }
+    let default = default_pool(device)?;
+    tell!(cuDeviceSetMemPool(device, default))
+}

@@ -1,0 +1,32 @@
+//! The preloaded library that holds a program to its slice.
+//!
+//! It is a guest: it does nothing until the first GPU call, and it never panics, exits or prints
+//! without cause. It imports only what glibc 2.17 and musl both have, and looks up the rest.
+#![no_std]
+#![allow(unsafe_code)]
+#![deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used, clippy::panic)]
+
+extern crate alloc;
+// Debug builds and clippy unwind, which needs std. Only the aborting build is ever loaded.
+#[cfg(panic = "unwind")]
+extern crate std;
+
+mod compute;
+mod contexts;
+mod cuda;
+mod driver;
+mod elf;
+mod folder;
+mod hooks;
+mod library;
+mod lock;
+mod memory;
+mod nvml;
+mod route;
+#[cfg(panic = "abort")]
+mod runtime;
+mod sys;
+mod tenant;
+
+#[link(name = "c")]
+unsafe extern "C" {}

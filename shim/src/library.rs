@@ -1,0 +1,120 @@
+//! Looks up functions in other libraries, past our own `dlsym`.
+
+use crate::elf;
+use core::ffi::{CStr, c_char, c_int};
+use core::mem::transmute;
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+const DEFAULT: usize = 0;
+pub const NEXT: usize = usize::MAX;
+
+pub type Dlsym = unsafe extern "C" fn(usize, *const c_char) -> usize;
+
+fn cached(cache: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
+    match cache.load(Relaxed) {
+        0 => find().inspect(|&found| cache.store(found, Relaxed)),
+        known => Some(known),
+    }
+}
+
+pub fn real_dlsym() -> Option<Dlsym> {
+    static ADDRESS: AtomicUsize = AtomicUsize::new(0);
+    // SAFETY: the address is that of a function named `dlsym`.
+    cached(&ADDRESS, elf::next_dlsym).map(|address| unsafe { transmute::<usize, Dlsym>(address) })
+}
+
+/// Our own misses must not turn up in the program's next `dlerror`.
+fn or_forget_error(address: usize) -> Option<usize> {
+    if address == 0 {
+        // SAFETY: the name is a C string, and `dlerror` takes nothing.
+        unsafe {
+            transmute::<usize, Option<extern "C" fn() -> usize>>(real_dlsym()?(DEFAULT, c"dlerror".as_ptr()))?(
+            )
+        };
+    }
+    (address != 0).then_some(address)
+}
+
+fn symbol(handle: usize, name: &CStr) -> Option<usize> {
+    // SAFETY: `handle` is a pseudo-handle or one that is never closed.
+    or_forget_error(unsafe { real_dlsym()?(handle, name.as_ptr()) })
+}
+
+pub fn global(name: &CStr) -> Option<usize> {
+    symbol(DEFAULT, name)
+}
+
+/// Before glibc 2.34, a libpthread that was loaded late is not in the global scope.
+pub fn threads(name: &CStr) -> Option<usize> {
+    static PTHREAD: Library = Library::new(c"libpthread.so.0", libc::RTLD_LAZY);
+    global(name).or_else(|| symbol(PTHREAD.handle()?, name))
+}
+
+pub struct Library {
+    name: &'static CStr,
+    flags: c_int,
+    handle: AtomicUsize,
+}
+
+/// Never loaded by the shim: where the program has no driver, its functions stay absent.
+pub static CUDA: Library = Library::new(c"libcuda.so.1", libc::RTLD_LAZY | libc::RTLD_NOLOAD);
+pub static NVML: Library = Library::new(c"libnvidia-ml.so.1", libc::RTLD_LAZY);
+
+impl Library {
+    const fn new(name: &'static CStr, flags: c_int) -> Self {
+        Self { name, flags, handle: AtomicUsize::new(0) }
+    }
+
+    fn handle(&self) -> Option<usize> {
+        type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> usize;
+        // SAFETY: `Dlopen` is the type of `dlopen`, and the name is a C string.
+        let open = |dlopen| unsafe { transmute::<usize, Dlopen>(dlopen)(self.name.as_ptr(), self.flags) };
+        cached(&self.handle, || or_forget_error(open(global(c"dlopen")?)))
+    }
+}
+
+/// A function of a library, looked up on first use.
+pub struct Symbol {
+    library: &'static Library,
+    name: &'static CStr,
+    address: AtomicUsize,
+}
+
+impl Symbol {
+    const ABSENT: usize = 1;
+
+    /// `name` ends with a zero byte.
+    pub const fn new(library: &'static Library, name: &'static str) -> Self {
+        let name = match CStr::from_bytes_with_nul(name.as_bytes()) {
+            Ok(name) => name,
+            Err(_) => c"",
+        };
+        Self { library, name, address: AtomicUsize::new(0) }
+    }
+
+    #[inline]
+    pub fn address(&self) -> Option<usize> {
+        cached(&self.address, || self.look_up()).filter(|&address| address != Self::ABSENT)
+    }
+
+    #[cold]
+    fn look_up(&self) -> Option<usize> {
+        Some(symbol(self.library.handle()?, self.name).unwrap_or(Self::ABSENT))
+    }
+}
+
+/// Declares functions of a library that the shim calls. An absent one fails with `$absent`.
+macro_rules! imports {
+    ($library:ident, $absent:expr; $(fn $name:ident($($argument:ident: $type:ty),* $(,)?);)*) => {$(
+        #[allow(non_snake_case)]
+        unsafe fn $name($($argument: $type),*) -> Result<(), core::ffi::c_int> {
+            use $crate::library::Symbol;
+            static SYMBOL: Symbol = Symbol::new(&$crate::library::$library, concat!(stringify!($name), "\0"));
+            type Function = unsafe extern "C" fn($($type),*) -> core::ffi::c_int;
+            let address = SYMBOL.address().ok_or($absent)?;
+            // SAFETY: a test holds the declaration against the header; the arguments are the caller's promise.
+            $crate::cuda::outcome(unsafe { core::mem::transmute::<usize, Function>(address)($($argument),*) })
+        }
+    )*};
+}
+pub(crate) use imports;

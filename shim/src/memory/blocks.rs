@@ -1,0 +1,64 @@
+//! Plain, pitched and managed allocations.
+
+use crate::cuda::{CUdeviceptr, Outcome, Ptr};
+use crate::{driver, tenant};
+use gpuslice_shim_logic::blocks::{Block, certain_cost};
+
+/// `size` gives the true size once the driver has chosen it; `least` is claimed before the call.
+fn allocate(
+    made: Ptr<CUdeviceptr>,
+    least: u64,
+    managed: bool,
+    size: impl FnOnce() -> u64,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    let (tenant, context) = (tenant::get()?, driver::current_context()?);
+    let slice = tenant.slice_of(context)?;
+    let claim = tenant.claim(slice, certain_cost(least))?;
+    call()?;
+    let (address, block) = (made.get().unwrap_or(0), Block { context, bytes: size(), managed });
+    let cost = slice.books.lock().blocks.add(address, block);
+    let unclaimed = cost > claim.bytes();
+    claim.commit(cost);
+    if unclaimed && !tenant.fits(slice) {
+        let _ = free(address, || driver::free(address));
+        made.set(0);
+        return Err(tenant.refuse(slice, cost));
+    }
+    Ok(())
+}
+
+pub fn plain(made: Ptr<CUdeviceptr>, bytes: usize, call: impl FnOnce() -> Outcome) -> Outcome {
+    allocate(made, bytes as u64, false, || bytes as u64, call)
+}
+
+pub fn managed(made: Ptr<CUdeviceptr>, bytes: usize, call: impl FnOnce() -> Outcome) -> Outcome {
+    allocate(made, bytes as u64, true, || bytes as u64, call)
+}
+
+pub fn pitched(
+    made: Ptr<CUdeviceptr>,
+    pitch: Ptr<usize>,
+    width: usize,
+    height: usize,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    const ROW_ALIGNMENT: usize = 512;
+    let area = |row: usize| row.saturating_mul(height) as u64;
+    let row = width.checked_next_multiple_of(ROW_ALIGNMENT).unwrap_or(usize::MAX);
+    allocate(made, area(row), false, || area(pitch.get().unwrap_or(row)), call)
+}
+
+/// Either free call takes either kind of pointer. One that is not on these books is a pool's.
+pub fn free(address: CUdeviceptr, call: impl FnOnce() -> Outcome) -> Outcome {
+    let slices = tenant::joined().map(|tenant| tenant.slices.as_slice()).unwrap_or_default();
+    let found = slices.iter().find_map(|slice| Some((slice, slice.books.lock().blocks.detach(address)?)));
+    let Some((slice, block)) = found else { return call() };
+    let freed = call();
+    let blocks = &mut slice.books.lock().blocks;
+    match freed {
+        Ok(()) => slice.account.refund(blocks.release(address, block)),
+        Err(_) => blocks.reattach(address, block),
+    }
+    freed
+}

@@ -1,0 +1,170 @@
+//! Stream-ordered allocations. A pool is charged its reserve, not its live blocks.
+
+use crate::cuda::{CUdeviceptr, CUmemPoolProps, CUmemoryPool, CUstream, Outcome, Ptr};
+use crate::driver::{self, Relaxed};
+use crate::lock::Mutex;
+use crate::tenant::{self, Slice, Tenant};
+use alloc::collections::BTreeMap;
+use core::sync::atomic::{AtomicBool, Ordering};
+
+/// A pool grows in steps of this size. So little is checked after the call; more is claimed before it.
+const GROWTH: u64 = 32 << 20;
+
+#[derive(Clone, Copy)]
+struct Pool {
+    /// None for a pool of host memory, or one that another process owns.
+    slice: Option<usize>,
+    charged: u64,
+    /// The program has destroyed it with blocks still live. The driver would keep their memory where
+    /// we could no longer see it, so the real destruction waits for them.
+    doomed: bool,
+}
+
+#[derive(Default)]
+pub struct Pools {
+    known: Mutex<BTreeMap<CUmemoryPool, Pool>>,
+    in_use: AtomicBool,
+}
+
+impl Tenant {
+    /// Returns whether the charge rose.
+    fn recharge(&self, handle: CUmemoryPool, pool: &mut Pool) -> bool {
+        let Some(slice) = pool.slice.and_then(|number| self.slice_numbered(number)) else { return false };
+        let Ok(reserved) = driver::pool_reserved(handle) else { return false };
+        let before = core::mem::replace(&mut pool.charged, reserved);
+        slice.account.adjust(before, reserved);
+        reserved > before
+    }
+
+    fn write_off(&self, pool: &Pool) {
+        if let Some(slice) = pool.slice.and_then(|number| self.slice_numbered(number)) {
+            slice.account.refund(pool.charged);
+        }
+    }
+
+    pub fn refresh_pools(&self) {
+        if !self.memory.pools.in_use.load(Ordering::Relaxed) {
+            return;
+        }
+        let _relaxed = Relaxed::enter();
+        self.memory.pools.known.lock().retain(|&handle, pool| {
+            let gone =
+                pool.doomed && driver::pool_used(handle) == Ok(0) && driver::destroy_pool(handle).is_ok();
+            if gone {
+                self.write_off(pool)
+            } else {
+                _ = self.recharge(handle, pool)
+            }
+            !gone
+        });
+    }
+
+    /// Takes back what pools keep in reserve, as the driver does on a full card. Returns whether any came.
+    pub(super) fn trim_pools(&self, slice: &Slice) -> bool {
+        let _relaxed = Relaxed::enter();
+        let mut known = self.memory.pools.known.lock();
+        let mut shrank = false;
+        for (&handle, pool) in known.iter_mut().filter(|(_, pool)| pool.slice == Some(slice.number)) {
+            let before = pool.charged;
+            let _ = driver::trim_pool(handle);
+            self.recharge(handle, pool);
+            shrank |= pool.charged < before;
+        }
+        shrank
+    }
+
+    fn note_pool(&self, handle: CUmemoryPool, slice: impl FnOnce() -> Option<usize>) -> Option<&Slice> {
+        self.memory.pools.in_use.store(true, Ordering::Relaxed);
+        let mut known = self.memory.pools.known.lock();
+        let pool = known.entry(handle).or_insert_with(|| Pool { slice: slice(), charged: 0, doomed: false });
+        self.slice_numbered(pool.slice?)
+    }
+
+    fn slice_of_pool(&self, handle: CUmemoryPool) -> Option<&Slice> {
+        let by_default = |slice: &&Slice| driver::default_pool(slice.device) == Ok(handle);
+        self.note_pool(handle, || self.slices.iter().find(by_default).map(|slice| slice.number))
+    }
+}
+
+/// What a pool must add to its reserve to serve `bytes`, if it is not fragmented.
+fn growth(pool: CUmemoryPool, bytes: u64) -> u64 {
+    let spare = driver::pool_reserved(pool).unwrap_or(0).saturating_sub(driver::pool_used(pool).unwrap_or(0));
+    bytes.saturating_sub(spare)
+}
+
+/// Without `pool`, the current pool of the stream's card serves.
+pub fn allocate(
+    made: Ptr<CUdeviceptr>,
+    bytes: usize,
+    pool: Option<CUmemoryPool>,
+    stream: CUstream,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    let (tenant, bytes) = (tenant::get()?, bytes as u64);
+    if tenant.compute.is_captured(stream) {
+        return call();
+    }
+    let pool = match pool {
+        Some(pool) => pool,
+        None => driver::current_pool(tenant.slice_of(driver::context_of(stream)?)?.device)?,
+    };
+    let Some(slice) = tenant.slice_of_pool(pool) else { return call() };
+    let _relaxed = Relaxed::enter();
+    // Blocks that were freed on this stream go back only once it has run that far.
+    let settle = || {
+        let _ = driver::synchronize(stream);
+        tenant.trim_pools(slice);
+    };
+    let claim = match bytes {
+        ..=GROWTH => None,
+        _ => Some(slice.account.claim(growth(pool, bytes), slice.quota()).or_else(|_| {
+            settle();
+            tenant.try_claim(slice, growth(pool, bytes)).ok_or_else(|| tenant.refuse(slice, bytes))
+        })?),
+    };
+    call()?;
+    let grew =
+        tenant.memory.pools.known.lock().get_mut(&pool).is_some_and(|known| tenant.recharge(pool, known));
+    drop(claim);
+    if grew && !tenant.fits(slice) {
+        let _ = driver::free_async(made.get().unwrap_or(0), stream);
+        made.set(0);
+        settle();
+        return Err(tenant.refuse(slice, bytes));
+    }
+    Ok(())
+}
+
+pub fn create(
+    made: Ptr<CUmemoryPool>,
+    properties: Ptr<CUmemPoolProps>,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    let tenant = tenant::get()?;
+    let slice = properties.get().map_or(Ok(None), |properties| tenant.slice_at(properties))?;
+    call()?;
+    tenant.note_pool(made.get().unwrap_or(0), || slice.map(|slice| slice.number));
+    Ok(())
+}
+
+pub fn destroy(handle: CUmemoryPool, call: impl FnOnce() -> Outcome) -> Outcome {
+    let tenant = tenant::get()?;
+    let mut known = tenant.memory.pools.known.lock();
+    let card =
+        known.get(&handle).and_then(|pool| tenant.slice_numbered(pool.slice?)).map(|slice| slice.device);
+    let created_on = card.filter(|&device| driver::default_pool(device) != Ok(handle));
+    if let Some(device) = created_on.filter(|_| driver::pool_used(handle).is_ok_and(|used| used > 0)) {
+        known.entry(handle).and_modify(|pool| pool.doomed = true);
+        return driver::stop_using_pool(device, handle);
+    }
+    call()?;
+    known.remove(&handle).inspect(|pool| tenant.write_off(pool));
+    Ok(())
+}
+
+/// For calls at which pools give memory back: the tenant's other processes may then have it.
+pub fn may_shrink(call: impl FnOnce() -> Outcome) -> Outcome {
+    let result = call();
+    tenant::joined().inspect(|tenant| tenant.refresh_pools());
+    result
+}

@@ -1,0 +1,83 @@
+//! Leads `dlsym` and `cuGetProcAddress` to our hooks.
+//!
+//! The rule for both: ask first, and if the answer is the address of an export that we hook, give
+//! our hook of the same name. So the driver alone decides what a version or a flag means.
+
+use crate::cuda::{Outcome, Ptr};
+use crate::elf;
+use crate::hooks::HOOKS;
+use crate::library::{self, NEXT, Symbol};
+use core::ffi::{c_char, c_void};
+
+pub struct Hook {
+    pub name: &'static str,
+    pub real: &'static Symbol,
+    pub address: fn() -> usize,
+}
+
+/// For both forms of `cuGetProcAddress`.
+pub fn procedure(found: Ptr<*mut c_void>, call: impl FnOnce() -> Outcome) -> Outcome {
+    call()?;
+    let answer = found.get().map(|address| address as usize);
+    if let Some(hook) = HOOKS.iter().find(|hook| answer.is_some() && hook.real.address() == answer) {
+        found.set((hook.address)() as _);
+    }
+    Ok(())
+}
+
+/// # Safety
+/// `name` must be null or a C string.
+unsafe fn hook_named(name: *const c_char) -> Option<&'static Hook> {
+    // SAFETY: the caller's promise.
+    let named = |hook: &&Hook| unsafe { elf::is_named(name, hook.name.as_bytes()) };
+    if name.is_null() { None } else { HOOKS.iter().find(named) }
+}
+
+unsafe extern "C" fn hooked_lookup(handle: usize, name: *const c_char) -> usize {
+    // SAFETY: these are the program's arguments to `dlsym`.
+    unsafe {
+        let (Some(dlsym), Some(hook)) = (library::real_dlsym(), hook_named(name)) else { return 0 };
+        let (real, ours) = (hook.real.address(), (hook.address)());
+        match dlsym(handle, name) {
+            found if Some(found) == real => ours,
+            // With no driver behind it, our export must not make the name exist.
+            found if found == ours && real.is_none() => dlsym(NEXT, name),
+            found => found,
+        }
+    }
+}
+
+extern "C" fn nothing(_: usize, _: *const c_char) -> usize {
+    0
+}
+
+unsafe extern "C" fn choose(handle: usize, name: *const c_char) -> library::Dlsym {
+    // SAFETY: `name` is the program's argument to `dlsym`.
+    if handle != NEXT && unsafe { hook_named(name) }.is_some() {
+        return hooked_lookup;
+    }
+    library::real_dlsym().unwrap_or(nothing)
+}
+
+/// Jumps rather than calls: the real `dlsym` finds its scope, and `RTLD_NEXT`, by the return address.
+#[unsafe(no_mangle)]
+#[unsafe(naked)]
+unsafe extern "C" fn dlsym(handle: usize, name: *const c_char) -> usize {
+    #[cfg(target_arch = "x86_64")]
+    core::arch::naked_asm!(
+        "push rdi", "push rsi", "push rsi",
+        "call {choose}",
+        "pop rsi", "pop rsi", "pop rdi",
+        "jmp rax",
+        choose = sym choose,
+    );
+    #[cfg(target_arch = "aarch64")]
+    core::arch::naked_asm!(
+        "stp x29, x30, [sp, #-32]!", "stp x0, x1, [sp, #16]",
+        "bl {choose}",
+        "mov x16, x0",
+        "ldp x0, x1, [sp, #16]", "ldp x29, x30, [sp], #32",
+        "br x16",
+        choose = sym choose,
+    );
+}

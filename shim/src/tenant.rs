@@ -1,0 +1,136 @@
+//! This process as a member of its tenant.
+
+use crate::cuda::{CUdevice, INVALID_DEVICE, NOT_INITIALIZED, OPERATING_SYSTEM, Outcome};
+use crate::folder::{Folder, Problem};
+use crate::lock::Mutex;
+use crate::{compute, contexts, driver, memory, sys};
+use alloc::{boxed::Box, ffi::CString, vec::Vec};
+use core::ffi::CStr;
+use core::ptr;
+use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
+use gpuslice_abi::{Account, SliceLimits, SliceUsage};
+use gpuslice_shim_logic::visible;
+
+const VISIBLE_DEVICES: &CStr = c"CUDA_VISIBLE_DEVICES";
+
+pub struct Tenant {
+    pub folder: Folder,
+    pub slot: usize,
+    /// Those that this process can see.
+    pub slices: Vec<Slice>,
+    pub contexts: contexts::Contexts,
+    pub memory: memory::Memory,
+    pub compute: compute::Compute,
+}
+
+pub struct Slice {
+    /// Its place in the shared files.
+    pub number: usize,
+    pub device: CUdevice,
+    pub limits: &'static SliceLimits,
+    pub usage: &'static SliceUsage,
+    pub account: Account<'static>,
+    pub books: Mutex<memory::Books>,
+    pub activity: compute::Activity,
+}
+
+static TENANT: AtomicPtr<Tenant> = AtomicPtr::new(ptr::null_mut());
+static JOINING: Mutex<()> = Mutex::new(());
+
+#[inline]
+pub fn joined() -> Option<&'static Tenant> {
+    // SAFETY: it is null or a box that is never freed.
+    unsafe { TENANT.load(Acquire).as_ref() }
+}
+
+/// Joins late if the driver was initialised past our `cuInit`.
+#[inline]
+pub fn get() -> Outcome<&'static Tenant> {
+    joined().map_or_else(|| driver::device_count().and_then(|_| join(|| Ok(()))), Ok)
+}
+
+pub fn initialize(call: impl Fn() -> Outcome) -> Outcome {
+    if joined().is_some() { call() } else { join(call).map(drop) }
+}
+
+/// A child starts with nothing: the parent's slot, books and locks stay the parent's.
+extern "C" fn forget_parent() {
+    TENANT.store(ptr::null_mut(), Release);
+    JOINING.reset();
+}
+
+/// A process that cannot be held to its slice gets no GPU at all.
+fn refuse(problem: Problem) -> i32 {
+    static TOLD: AtomicBool = AtomicBool::new(false);
+    if !TOLD.swap(true, Relaxed) {
+        sys::warn(format_args!("no GPU for this process: {problem}"));
+    }
+    OPERATING_SYSTEM
+}
+
+#[cold]
+fn join(initialize_driver: impl FnOnce() -> Outcome) -> Outcome<&'static Tenant> {
+    static WATCHING_FORKS: AtomicBool = AtomicBool::new(false);
+    if !WATCHING_FORKS.swap(true, SeqCst) {
+        sys::in_forked_child(forget_parent);
+    }
+    let _alone = JOINING.lock();
+    if let Some(tenant) = joined() {
+        return Ok(tenant);
+    }
+    let folder = Folder::open().map_err(refuse)?;
+    with_own_cards_visible(&folder, initialize_driver)?;
+    let slot = folder.take_slot().map_err(refuse)?;
+    let slices = (0..driver::device_count()?).filter_map(|device| Slice::on(device, &folder, slot)).collect();
+    let (contexts, memory, compute) = Default::default();
+    TENANT
+        .store(Box::into_raw(Box::new(Tenant { folder, slot, slices, contexts, memory, compute })), Release);
+    joined().ok_or(NOT_INITIALIZED)
+}
+
+/// Launchers set `CUDA_VISIBLE_DEVICES=0` and mean the tenant's first card, not the machine's.
+fn with_own_cards_visible(folder: &Folder, call: impl FnOnce() -> Outcome) -> Outcome {
+    let asked = sys::variable(VISIBLE_DEVICES).map(CString::from);
+    let shown =
+        visible::translate(asked.as_deref().map(CStr::to_string_lossy).as_deref(), &folder.card_names());
+    let shown = CString::new(shown).ok();
+    if shown == asked {
+        return call();
+    }
+    sys::set_variable(VISIBLE_DEVICES, shown.as_deref());
+    let result = call();
+    sys::set_variable(VISIBLE_DEVICES, asked.as_deref());
+    result
+}
+
+impl Slice {
+    fn on(device: CUdevice, folder: &Folder, slot: usize) -> Option<Self> {
+        let uuid = driver::device_uuid(device).ok()?;
+        let (number, limits) = folder.limits.granted().enumerate().find(|(_, slice)| slice.uuid() == uuid)?;
+        let (usage, account) = (folder.usage.slices.get(number)?, Account::new(folder.usage, slot, number)?);
+        Some(Self {
+            number,
+            device,
+            limits,
+            usage,
+            account,
+            books: Mutex::default(),
+            activity: Default::default(),
+        })
+    }
+
+    pub fn quota(&self) -> u64 {
+        self.limits.quota.load(Relaxed)
+    }
+}
+
+impl Tenant {
+    /// Any other card is as good as absent.
+    pub fn slice_on(&self, device: CUdevice) -> Outcome<&Slice> {
+        self.slices.iter().find(|slice| slice.device == device).ok_or(INVALID_DEVICE)
+    }
+
+    pub fn slice_numbered(&self, number: usize) -> Option<&Slice> {
+        self.slices.iter().find(|slice| slice.number == number)
+    }
+}
