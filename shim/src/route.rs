@@ -40,8 +40,9 @@ unsafe extern "C" fn hooked_lookup(handle: usize, name: *const c_char) -> usize 
         let (real, ours) = (hook.real.address(), (hook.address)());
         match dlsym(handle, name) {
             found if Some(found) == real => ours,
-            // With no driver behind it, our export must not make the name exist.
-            found if found == ours && real.is_none() => dlsym(NEXT, name),
+            // With no driver behind it, our export must not make the name exist. As a tail call, this
+            // would search from the program's place and not from ours.
+            found if found == ours && real.is_none() => core::hint::black_box(dlsym(NEXT, name)),
             found => found,
         }
     }

@@ -17,6 +17,8 @@ pub struct Arguments {
 
 #[derive(Subcommand)]
 pub enum Action {
+    /// Show three programs sharing a card, simulated where there is no driver
+    Demo,
     /// Run a command in a slice of a card
     Run(Run),
     /// Show the cards and their tenants
@@ -43,6 +45,12 @@ pub enum Action {
     /// Use the daemon's simulated cards
     #[command(subcommand)]
     Sim(Sim),
+    /// Check and measure gpuslice on an idle card, and write a report
+    Selftest(gpuslice_selftest::Options),
+    #[command(subcommand, hide = true)]
+    Worker(gpuslice_bench::workers::Worker),
+    #[command(subcommand, hide = true)]
+    Probe(gpuslice_selftest::Probe),
 }
 
 #[derive(Args)]

@@ -6,6 +6,7 @@ mod tables;
 use anyhow::{Context, Result};
 use arguments::{Action, Arguments, Run, Sim};
 use clap::{Parser, error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand};
+use gpuslice_bench::stage::Stage;
 use gpuslice_model::Request;
 use gpuslice_node::{self as node, Application, Client, Home, Settings};
 use std::io::{self, IsTerminal, Write};
@@ -46,6 +47,10 @@ fn perform(action: Action) -> Result<ExitCode> {
             // A reader such as `head` may leave early.
             let _ = writeln!(io::stdout(), "{text}");
         }
+        Action::Demo => gpuslice_bench::demo(&Stage::new(None)?, &mut io::stdout())?,
+        Action::Selftest(options) => gpuslice_selftest::selftest(options)?,
+        Action::Worker(worker) => worker.run()?,
+        Action::Probe(probe) => probe.run()?,
         Action::Stop { name } => Client::connect(&Home::locate()?)?.stop(name)?,
         Action::Daemon { simulate, policy, detach } => {
             let log = tracing_subscriber::fmt()

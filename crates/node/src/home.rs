@@ -6,6 +6,7 @@ use nix::errno::Errno;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
 use std::fs::{self, DirBuilder, File, Permissions};
+use std::io::Write;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
@@ -63,7 +64,7 @@ impl Home {
         DirBuilder::new().recursive(true).mode(mode).create(&self.0).on("create", &self.0)
     }
 
-    /// Makes the folder this daemon's for as long as the returned file is open.
+    /// Makes the folder this daemon's for as long as the returned file, which holds its pid, is open.
     pub(crate) fn claim(&self) -> Result<File, Error> {
         self.create()?;
         // The loader would only warn, and the program would run with no limit.
@@ -71,9 +72,13 @@ impl Home {
             return Err(self.unfit("it is mounted noexec, so the shim could not be loaded from it"));
         }
         let path = self.0.join(LOCK);
-        let lock = File::create(&path).on("create", &path)?;
+        let lock = File::options().create(true).append(true).open(&path).on("create", &path)?;
         match os::lock(&lock) {
-            Ok(()) => Ok(lock),
+            Ok(()) => lock
+                .set_len(0)
+                .and_then(|()| writeln!(&lock, "{}", std::process::id()))
+                .map(|()| lock)
+                .on("write", &path),
             Err(Errno::EAGAIN | Errno::EACCES) => Err(Error::AlreadyRunning(self.0.clone())),
             Err(cause) => Err(cause).on("lock", &path),
         }

@@ -23,7 +23,6 @@ pub use daemon::{Settings, serve};
 pub use environment::{candidate_cards, enter_simulator, enter_slice, leave_slice};
 pub use error::Error;
 pub use home::Home;
-pub use libraries::install_shim;
 pub use node::Application;
 pub use os::now;
 

@@ -23,3 +23,13 @@ const SEATS: usize = 512;
 
 pub const CUDA_VERSION: i32 = 13000;
 pub const DRIVER_VERSION: &str = "580.00.00";
+
+/// Makes a call cost its caller what it was measured to cost.
+pub fn costing<T>(cost: Nanos, call: impl FnOnce() -> T) -> T {
+    let until = now() + cost;
+    let result = call();
+    while now() < until {
+        std::hint::spin_loop();
+    }
+    result
+}

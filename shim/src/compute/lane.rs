@@ -139,6 +139,10 @@ impl Lane {
         self.marked() > self.finished.load(SeqCst)
     }
 
+    pub fn launched(&self) -> u64 {
+        self.launched.load(SeqCst)
+    }
+
     pub fn has_work(&self) -> bool {
         self.launched.load(SeqCst) > self.finished.load(SeqCst)
     }

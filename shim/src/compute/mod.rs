@@ -166,3 +166,11 @@ pub fn destroy_stream(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outco
     }
     call()
 }
+
+/// How many launches of this process have passed the gate, in contexts that still exist. With a
+/// profiler's count of kernels, it shows whether a library has a way round the gate.
+#[unsafe(no_mangle)]
+extern "C" fn gpuslice_gated_launches() -> u64 {
+    let lanes = tenant::joined().into_iter().flat_map(|tenant| tenant.compute.lanes.iter());
+    lanes.filter(|lane| !lane.is_retired()).map(Lane::launched).sum()
+}

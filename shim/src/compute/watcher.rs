@@ -95,9 +95,13 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
 }
 
 fn look_at(tenant: &Tenant, lane: &Lane, now: Nanos) {
+    // A stream that is being fed is busy, and our calls would only compete with the launcher's.
+    if !lane.has_gone_quiet() {
+        return;
+    }
     let _ = driver::set_context(lane.context);
     lane.poll(now);
-    if (lane.has_gone_quiet() || !lane.has_marked_work()) && tenant.compute.watcher_may_mark(lane) {
+    if tenant.compute.watcher_may_mark(lane) {
         lane.mark_tail();
     }
     let _ = driver::set_context(0);

@@ -1,8 +1,9 @@
 //! Plain, pitched, managed and pinned allocations.
 
-use crate::driver::{Driver, Holding, PAGE, costing, driver, round_up};
+use crate::driver::{Driver, Holding, PAGE, driver, round_up};
 use crate::ffi::{Address, Error, Handle, Outcome, Ptr, require};
 use crate::{contexts, engine};
+use gpuslice_sim::costing;
 use std::collections::{BTreeMap, BTreeSet};
 
 /// Measured: blocks up to this size share pages, and a page goes back with its last block.

@@ -2,7 +2,7 @@
 
 use crate::ffi::{Error, Handle, Location, Outcome};
 use crate::{blocks, capture, contexts, engine, graphs, modules, pools, regions, streams, vmm};
-use gpuslice_sim::{Board, Card, Model, Nanos, Seat, now};
+use gpuslice_sim::{Board, Card, Model, Seat};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -168,14 +168,4 @@ pub fn device(ordinal: i32) -> Outcome<&'static Device> {
 /// None for the host.
 pub fn device_at(location: Location) -> Outcome<Option<&'static Device>> {
     (location.kind == 1).then(|| device(location.id)).transpose()
-}
-
-/// Makes a call cost its caller what it was measured to cost.
-pub fn costing<T>(cost: Nanos, call: impl FnOnce() -> T) -> T {
-    let until = now() + cost;
-    let result = call();
-    while now() < until {
-        std::hint::spin_loop();
-    }
-    result
 }

@@ -1,9 +1,10 @@
 //! Graphs run their nodes in the order of adding. An executable graph is a copy.
 
-use crate::driver::{Device, Driver, costing, device, device_at, driver, round_up};
+use crate::driver::{Device, Driver, device, device_at, driver, round_up};
 use crate::engine::{self, Op};
 use crate::ffi::{Address, Error, Handle, MemoryProperties, Outcome, Ptr};
 use crate::pools::Role;
+use gpuslice_sim::costing;
 
 const USED_NOW: u32 = 0;
 const RESERVED_NOW: u32 = 2;

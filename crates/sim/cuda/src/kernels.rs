@@ -1,10 +1,10 @@
 //! Launches. A few kernels are known by name; the others cost time by their grid.
 
-use crate::driver::{costing, driver};
+use crate::driver::driver;
 use crate::engine::{self, Effect, Op};
 use crate::ffi::{Address, Error, Handle, Outcome, Ptr, require};
 use crate::graphs::Node;
-use gpuslice_sim::Nanos;
+use gpuslice_sim::{Nanos, costing};
 
 /// Measured.
 const LAUNCH_COST: Nanos = 4_200;

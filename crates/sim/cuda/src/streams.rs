@@ -1,11 +1,11 @@
 //! Streams and events.
 
 use crate::contexts;
-use crate::driver::{Device, Driver, costing, driver};
+use crate::driver::{Device, Driver, driver};
 use crate::engine::{self, Fence, Op};
 use crate::ffi::{Address, Error, Handle, Outcome, PER_THREAD_FORM, Ptr, require};
 use crate::graphs::Node;
-use gpuslice_sim::Nanos;
+use gpuslice_sim::{Nanos, costing};
 use std::{collections::VecDeque, sync::Arc};
 
 const LEGACY: Handle = 1;

@@ -3,14 +3,19 @@
 
 mod types;
 
-use gpuslice_sim::{Board, CUDA_VERSION, Card, DRIVER_VERSION, MIB, now};
+use gpuslice_sim::{Board, CUDA_VERSION, Card, DRIVER_VERSION, MIB, Nanos, costing, now};
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::Duration;
 use types::*;
 
 /// Measured: NVML's figure for a process leaves out this much of each context.
 const UNATTRIBUTED: u64 = 5 * MIB;
+/// Measured.
+const MEMORY_COST: Nanos = 10_000;
+const PROCESS_LIST_COST: Nanos = 60_000;
+const UTILIZATION_COST: Duration = Duration::from_micros(1500);
 const FIRST_HANDLE: usize = 0x1000;
 
 static BOARD: OnceLock<Option<Board>> = OnceLock::new();
@@ -46,7 +51,7 @@ fn bus_id(card: &Card) -> String {
 }
 
 fn processes(device: Device) -> Outcome<Vec<ProcessInfo>> {
-    let (memory, board) = (card(device, |card| card.memory)?, board()?);
+    let (memory, board) = (costing(PROCESS_LIST_COST, || card(device, |card| card.memory))?, board()?);
     let present = memory.iter().enumerate().filter(|(_, process)| process.bytes > 0);
     let describe = |(seat, process): (usize, &gpuslice_sim::ProcessMemory)| ProcessInfo {
         pid: board.pid(seat),
@@ -144,11 +149,11 @@ api! {
     }
     // Measured: the first version counts the driver's reserve as used.
     fn nvmlDeviceGetMemoryInfo(device: Device, info: Out<Memory>) {
-        let (total, free) = card(device, |card| (card.model().total, card.free()))?;
+        let (total, free) = costing(MEMORY_COST, || card(device, |card| (card.model().total, card.free())))?;
         info.set(Memory { total, free, used: total - free })
     }
     fn nvmlDeviceGetMemoryInfo_v2(device: Device, info: Out<MemoryV2>) {
-        let (model, free, used) = card(device, |card| (card.model(), card.free(), card.used()))?;
+        let (model, free, used) = costing(MEMORY_COST, || card(device, |card| (card.model(), card.free(), card.used())))?;
         info.set(MemoryV2 { version: info.get()?.version, total: model.total, reserved: model.reserved, free, used })
     }
     fn nvmlDeviceGetComputeRunningProcesses_v2(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
@@ -166,6 +171,7 @@ api! {
     }
     // Measured: "not found" between samples, and of two busy processes one gets 99% and the other no entry.
     fn nvmlDeviceGetProcessUtilization(device: Device, list: Out<Sample>, count: Out<u32>, since_micros: u64) {
+        std::thread::sleep(UTILIZATION_COST);
         let (sampled_at, percent, busy) = card(device, |card| {
             let (sampled_at, percent) = card.utilization(now());
             (sampled_at / 1000, percent.min(99), (0..card.memory.len()).find(|&seat| card.timeline.backlog(seat) > 0))

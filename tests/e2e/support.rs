@@ -1,0 +1,195 @@
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use serde_json::Value;
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::process::{Child, ChildStdout, Command, Output, Stdio};
+use std::time::{Duration, Instant};
+use tempfile::TempDir;
+
+pub const GPUSLICE: &str = env!("CARGO_BIN_EXE_gpuslice");
+pub const MIB: u64 = 1 << 20;
+
+pub fn project(path: &str) -> PathBuf {
+    Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(path)
+}
+
+pub fn fetched(path: &str) -> PathBuf {
+    let path = project("target/fetched").join(path);
+    assert!(path.exists(), "{path:?} is missing; run tests/fetch");
+    path
+}
+
+pub fn headers() -> PathBuf {
+    fetched("headers/nvidia/cu13/include")
+}
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let began = Instant::now();
+    while !holds() {
+        assert!(began.elapsed() < Duration::from_secs(30), "never happened: {what}");
+        std::thread::sleep(Duration::from_millis(10));
+    }
+}
+
+pub fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim().into()
+}
+
+pub trait Run {
+    /// Its stdout, once it has succeeded.
+    fn succeeds(&mut self) -> String;
+    /// Its one line on stderr, once it has failed.
+    fn refuses(&mut self) -> String;
+    fn background(&mut self) -> Background;
+}
+
+impl Run for Command {
+    #[track_caller]
+    fn succeeds(&mut self) -> String {
+        let Output { status, stdout, stderr } = self.output().unwrap();
+        assert!(status.success(), "{self:?}: {status}\n{}\n{}", text(&stdout), text(&stderr));
+        text(&stdout)
+    }
+
+    #[track_caller]
+    fn refuses(&mut self) -> String {
+        let Output { status, stdout, stderr } = self.output().unwrap();
+        let line = text(&stderr);
+        assert!(!status.success() && stdout.is_empty(), "{self:?}: {status}\n{}", text(&stdout));
+        assert!(line.starts_with("gpuslice: ") && line.lines().count() == 1, "{self:?}: {line}");
+        line
+    }
+
+    fn background(&mut self) -> Background {
+        let mut child = self.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn().unwrap();
+        Background { stdout: BufReader::new(child.stdout.take().unwrap()), child }
+    }
+}
+
+pub struct Background {
+    pub child: Child,
+    stdout: BufReader<ChildStdout>,
+}
+
+impl Background {
+    pub fn line(&mut self) -> String {
+        let mut line = String::new();
+        self.stdout.read_line(&mut line).unwrap();
+        line.trim().into()
+    }
+
+    pub fn json(&mut self) -> Value {
+        serde_json::from_str(&self.line()).unwrap()
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
+    }
+}
+
+impl Drop for Background {
+    fn drop(&mut self) {
+        let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+/// A state folder, usually with a simulating daemon in it.
+pub struct Node {
+    pub daemon: Option<Background>,
+    pub home: TempDir,
+}
+
+impl Node {
+    pub fn empty() -> Self {
+        Self { daemon: None, home: tempfile::tempdir().unwrap() }
+    }
+
+    pub fn with(cards: &str) -> Self {
+        let mut node = Self::empty();
+        node.start(&format!("--simulate {cards}"));
+        node
+    }
+
+    pub fn start(&mut self, options: &str) {
+        self.daemon = None;
+        self.daemon = Some(self.gpuslice(&format!("daemon {options}")).stderr(Stdio::null()).background());
+        eventually("the daemon answers", || self.gpuslice("status").output().unwrap().status.success());
+    }
+
+    pub fn gpuslice(&self, words: &str) -> Command {
+        let mut command = Command::new(GPUSLICE);
+        command
+            .env("GPUSLICE_HOME", self.home.path())
+            .env_remove("CUDA_VISIBLE_DEVICES")
+            .env_remove("LD_LIBRARY_PATH");
+        command.args(words.split_whitespace());
+        command
+    }
+
+    /// `gpuslice run`, up to the command.
+    pub fn run(&self, options: &str) -> Command {
+        self.gpuslice(&format!("run {options} --"))
+    }
+
+    /// One of the binary's own workers or probes, in a slice.
+    pub fn own(&self, options: &str, words: &str) -> Command {
+        let mut command = self.run(options);
+        command.arg(GPUSLICE).args(words.split_whitespace());
+        command
+    }
+
+    /// A tenant that has been admitted and does nothing.
+    pub fn idler(&self, options: &str) -> Background {
+        let mut tenant = self.run(options).args(["sh", "-c", "echo in; exec cat"]).background();
+        assert_eq!(tenant.line(), "in", "{options}");
+        tenant
+    }
+
+    /// A tenant with a context and `mib` more.
+    pub fn holder(&self, options: &str, mib: u64) -> Background {
+        let mut tenant = self.own(options, &format!("probe hold {mib}")).background();
+        assert_eq!(tenant.line(), "true", "{options}");
+        tenant
+    }
+
+    pub fn status(&self) -> Value {
+        serde_json::from_str(&self.gpuslice("status --json").succeeds()).unwrap()
+    }
+
+    pub fn tenants(&self) -> Vec<Value> {
+        self.status()["tenants"].as_array().unwrap().clone()
+    }
+
+    pub fn simulator(&self) -> PathBuf {
+        self.status()["simulator"].as_str().unwrap().into()
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.home.path().join(name)
+    }
+
+    /// Compiles a C file of the project into the state folder.
+    pub fn compile(&self, compiler: &str, source: &str, flags: &[&str]) -> PathBuf {
+        let output = self.path(&format!("{}-{compiler}", Path::new(source).file_stem().unwrap().display()));
+        Command::new(compiler).arg("-O1").arg(project(source)).arg("-o").arg(&output).args(flags).succeeds();
+        output
+    }
+
+    /// As `compile`, with NVIDIA's headers and linked to the driver by name.
+    pub fn compile_cuda(&self, source: &str) -> PathBuf {
+        let (include, libraries) =
+            (format!("-I{}", headers().display()), format!("-L{}", self.simulator().display()));
+        self.compile("cc", source, &[&include, &libraries, "-lcuda", "-lpthread", "-ldl"])
+    }
+
+    /// The shim as a file, for use without a daemon.
+    pub fn shim(&self) -> PathBuf {
+        let path = self.path("shim.so");
+        if !path.exists() {
+            std::fs::write(&path, gpuslice_payload::SHIM).unwrap();
+        }
+        path
+    }
+}

@@ -1,0 +1,220 @@
+//! The gate, and what it must not disturb.
+
+use super::checks;
+use anyhow::{Result, ensure};
+use gpuslice_bench::cu;
+use gpuslice_bench::gpu::{self, Burn, Gpu, MIB, Outcome, Tally, argument, sys};
+use gpuslice_bench::workers::launch_cost::Launch;
+use std::ffi::{CStr, c_char, c_void};
+use std::ptr::null_mut;
+use std::sync::Mutex;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread;
+
+checks![
+    every_launch_path_passes_the_gate,
+    every_lookup_leads_to_the_gate,
+    a_capture_is_not_disturbed,
+    a_host_function_may_need_the_launchers_lock,
+    a_kernel_may_wait_for_one_not_yet_launched,
+    a_stream_may_wait_for_a_value,
+    streams_and_threads_come_and_go,
+    exit_with_work_in_flight,
+];
+
+const LEGACY: sys::CUstream = null_mut();
+const PER_THREAD: sys::CUstream = std::ptr::without_provenance_mut(2);
+
+/// How many launches the shim has gated in this process.
+fn gated() -> Result<u64> {
+    // SAFETY: this is the type of the shim's export.
+    Ok(unsafe {
+        libloading::os::unix::Library::this().get::<extern "C" fn() -> u64>(b"gpuslice_gated_launches")
+    }?())
+}
+
+fn expect_gated(name: &str, count: u64, work: impl FnOnce() -> Outcome) -> Result<()> {
+    let before = gated()?;
+    work()?;
+    ensure!(
+        gated()? - before == count,
+        "{name}: {} launches passed the gate, not {count}",
+        gated()? - before
+    );
+    Ok(cu!(cuCtxSynchronize())?)
+}
+
+fn expect_done(tally: Tally, count: u32, micros: u32) -> Result<()> {
+    cu!(cuCtxSynchronize())?;
+    let (done, due) = (tally.seen.load(SeqCst), u64::from(count * Burn::rounds(micros)));
+    ensure!(done == due, "{done} rounds were done, not {due}");
+    Ok(())
+}
+
+#[allow(non_snake_case)]
+fn every_launch_path_passes_the_gate(gpu: &Gpu) -> Result<()> {
+    let (burn, stream, block) = (Burn::new(5, None), gpu.stream, gpu::allocate(2 * MIB)?);
+    let (other, mut arguments) = (block + MIB as u64, burn.arguments());
+    let arguments = arguments.as_mut_ptr();
+    let [gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ] = [1; 6];
+    let configuration = sys::CUlaunchConfig {
+        gridDimX,
+        gridDimY,
+        gridDimZ,
+        blockDimX,
+        blockDimY,
+        blockDimZ,
+        sharedMemBytes: 0,
+        hStream: stream,
+        attrs: null_mut(),
+        numAttrs: 0,
+    };
+    let host = cu!(host => cuMemHostAlloc(host, MIB, 0))? as sys::CUdeviceptr;
+    let mut graph = null_mut();
+    expect_gated("into a capture", 0, || gpu.capture(|| gpu.burn(3, 5, None)).map(|made| graph = made))?;
+    expect_gated("graph", 1, || cu!(cuGraphLaunch(graph, stream)))?;
+    for stream in [stream, LEGACY, PER_THREAD] {
+        expect_gated("plain", 1, || gpu.burn_on(stream, 1, 5, None))?;
+    }
+    expect_gated("extended", 1, || cu!(cuLaunchKernelEx(&configuration, gpu.burn, arguments, null_mut())))?;
+    expect_gated("cooperative", 1, || {
+        cu!(cuLaunchCooperativeKernel(gpu.burn, 1, 1, 1, 32, 1, 1, 0, stream, arguments))
+    })?;
+    expect_gated("fills", 2, || {
+        cu!(cuMemsetD8_v2(block, 1, MIB)).and_then(|()| cu!(cuMemsetD32Async(other, 2, 64, stream)))
+    })?;
+    expect_gated("copy on the card", 1, || cu!(cuMemcpyDtoDAsync_v2(other, block, MIB, stream)))?;
+    expect_gated("unified copy on the card", 1, || cu!(cuMemcpyAsync(other, block, MIB, stream)))?;
+    expect_gated("copy to the host", 0, || cu!(cuMemcpyAsync(host, other, MIB, stream)))?;
+    ensure!(gpu::read::<u32>(other + 1024)? == 0x0101_0101, "the fill and the copy went wrong");
+    Ok(())
+}
+
+fn every_lookup_leads_to_the_gate(gpu: &Gpu) -> Result<()> {
+    type LookUp = unsafe extern "C" fn(*const c_char, *mut Option<Launch>, i32, u64, *mut u32) -> i32;
+    let by_version = |version| {
+        let mut found = null_mut();
+        cu!(cuGetProcAddress_v2(c"cuGetProcAddress".as_ptr(), &mut found, version, 0, null_mut()))
+            .map(|()| found)
+    };
+    let burn = Burn::new(5, None);
+    // SAFETY: the types are the driver's; the first form of the lookup ignores the last argument.
+    unsafe {
+        let by_name = |name: &CStr| sys::culib().get::<Launch>(name.to_bytes()).map(|symbol| *symbol);
+        let mut launches = vec![by_name(c"cuLaunchKernel")?, by_name(c"cuLaunchKernel_ptsz")?];
+        for (version, flags) in [(11030, 0), (11030, 2), (12000, 1), (12000, 2)] {
+            let mut found = None;
+            std::mem::transmute::<*mut c_void, LookUp>(by_version(version)?)(
+                c"cuLaunchKernel".as_ptr(),
+                &mut found,
+                version,
+                flags,
+                null_mut(),
+            );
+            launches.extend(found);
+        }
+        ensure!(launches.len() == 6, "a lookup found nothing");
+        for (number, launch) in launches.into_iter().enumerate() {
+            let call = || {
+                launch(gpu.burn, 1, 1, 1, 32, 1, 1, 0, null_mut(), burn.arguments().as_mut_ptr(), null_mut())
+            };
+            expect_gated(&format!("lookup {number}"), 1, || gpu::outcome("cuLaunchKernel", call()))?;
+        }
+    }
+    Ok(())
+}
+
+/// In global mode, a query from any thread would break the capture, unless that thread opts out.
+fn a_capture_is_not_disturbed(gpu: &Gpu) -> Result<()> {
+    let (tally, done) = (gpu.tally()?, AtomicBool::new(false));
+    thread::scope(|scope| {
+        let neighbour = scope.spawn(|| {
+            cu!(cuCtxSetCurrent(gpu.context))?;
+            let stream = gpu::new_stream()?;
+            while !done.load(SeqCst) {
+                gpu.burn_on(stream, 10, 100, None)?;
+            }
+            Outcome::Ok(())
+        });
+        let captured = (0..20).try_for_each(|_| {
+            gpu.burn(3, 100, Some(tally))?;
+            let graph = gpu.capture(|| {
+                thread::sleep(std::time::Duration::from_millis(5));
+                gpu.burn(7, 100, Some(tally))
+            })?;
+            cu!(cuGraphLaunch(graph, gpu.stream))
+        });
+        done.store(true, SeqCst);
+        captured.and(neighbour.join().expect("it does not panic"))
+    })?;
+    expect_done(tally, 200, 100)
+}
+
+fn a_host_function_may_need_the_launchers_lock(gpu: &Gpu) -> Result<()> {
+    static LOCK: Mutex<()> = Mutex::new(());
+    unsafe extern "C" fn take_lock(_: *mut c_void) {
+        drop(LOCK.lock());
+    }
+    let tally = gpu.tally()?;
+    for _ in 0..10 {
+        let held = LOCK.lock();
+        gpu.burn(10, 200, Some(tally))?;
+        cu!(cuLaunchHostFunc(gpu.stream, Some(take_lock), null_mut()))?;
+        gpu.burn(50, 200, Some(tally))?;
+        drop(held);
+        gpu.synchronize()?;
+    }
+    expect_done(tally, 600, 200)
+}
+
+fn new_flag() -> Outcome<sys::CUdeviceptr> {
+    let flag = gpu::allocate(4)?;
+    cu!(cuMemsetD32_v2(flag, 0, 1)).and_then(|()| cu!(cuCtxSynchronize())).map(|()| flag)
+}
+
+/// Puts work behind `wait`, and only then, long after the gate has closed, sets the flag.
+fn released_late(gpu: &Gpu, wait: impl FnOnce(sys::CUdeviceptr) -> Outcome) -> Result<()> {
+    let (tally, other, set_flag) = (gpu.tally()?, gpu::new_stream()?, gpu.kernel(c"set_flag")?);
+    let set = |flag| gpu::launch(set_flag, 1, other, &mut [argument(&flag)]);
+    // A kernel's first launch loads it, which waits for the card.
+    set(new_flag()?).and_then(|()| gpu.burn(1, 100, Some(tally)))?;
+    let flag = new_flag()?;
+    wait(flag)?;
+    gpu.burn(3, 100, Some(tally))?;
+    thread::sleep(std::time::Duration::from_millis(200));
+    set(flag)?;
+    expect_done(tally, 4, 100)
+}
+
+fn a_kernel_may_wait_for_one_not_yet_launched(gpu: &Gpu) -> Result<()> {
+    let await_flag = gpu.kernel(c"await_flag")?;
+    released_late(gpu, |flag| gpu::launch(await_flag, 1, gpu.stream, &mut [argument(&flag)]))
+}
+
+fn a_stream_may_wait_for_a_value(gpu: &Gpu) -> Result<()> {
+    released_late(gpu, |flag| cu!(cuStreamWaitValue32_v2(gpu.stream, flag, 1, 0)))
+}
+
+fn streams_and_threads_come_and_go(gpu: &Gpu) -> Result<()> {
+    let tallies = (0..8).map(|_| gpu.tally()).collect::<Outcome<Vec<_>>>()?;
+    let churn = |tally| {
+        cu!(cuCtxSetCurrent(gpu.context))?;
+        for _ in 0..25 {
+            let stream = gpu::new_stream()?;
+            gpu.burn_on(stream, 3, 20, None).and_then(|()| cu!(cuStreamDestroy_v2(stream)))?;
+            gpu.burn_on(PER_THREAD, 2, 20, Some(tally))?;
+        }
+        Outcome::Ok(())
+    };
+    thread::scope(|scope| {
+        let threads: Vec<_> = tallies.iter().map(|&tally| scope.spawn(move || churn(tally))).collect();
+        threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
+    })?;
+    tallies.into_iter().try_for_each(|tally| expect_done(tally, 50, 20))
+}
+
+/// Passes if the process then ends cleanly, from a thread other than the first.
+fn exit_with_work_in_flight(gpu: &Gpu) -> Result<()> {
+    gpu.burn(2, 20_000, None)?;
+    thread::spawn(|| std::process::exit(0)).join().expect("it does not panic")
+}

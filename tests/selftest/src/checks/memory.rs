@@ -1,0 +1,167 @@
+//! The memory quota.
+
+use super::{QUOTA, checks, start_holder, used_on_card};
+use crate::routes::{self, PIECE, Route};
+use anyhow::{Result, bail, ensure};
+use gpuslice_bench::cu;
+use gpuslice_bench::gpu::{self, Gpu, MIB, OUT_OF_MEMORY, Outcome, sys};
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, fork};
+
+checks![
+    the_card_looks_like_the_slice,
+    small_blocks_are_charged_by_the_page,
+    failed_calls_cost_nothing,
+    stream_ordered_loops_are_never_refused,
+    host_memory_is_charged_to_no_card,
+    siblings_share_one_quota,
+    a_reset_refunds_the_context,
+    a_forked_child_holds_nothing,
+];
+
+pub fn free() -> Outcome<usize> {
+    Ok(gpu::memory_info()?.0)
+}
+
+fn is_out_of_memory<T>(outcome: &Outcome<T>) -> bool {
+    matches!(outcome, Err(failure) if failure.code == OUT_OF_MEMORY)
+}
+
+/// Takes memory by one route until it is refused, gives all back, and does both again.
+pub fn quota_holds(gpu: &Gpu, route: &Route, used_before: usize) -> Result<()> {
+    let (free_at_start, mut peak, mut counts) = (free()?, 0, Vec::new());
+    for _ in 0..2 {
+        let mut taken = Vec::new();
+        loop {
+            let outcome = (route.take)(gpu);
+            peak = used_on_card()?.saturating_sub(used_before).max(peak);
+            ensure!(peak <= QUOTA, "the card shows {} MiB held", peak / MIB);
+            ensure!(taken.len() * PIECE <= 2 * QUOTA, "it was never refused");
+            match outcome {
+                Ok(undo) => taken.push(undo),
+                refused if is_out_of_memory(&refused) => break,
+                Err(failure) => bail!(failure),
+            }
+        }
+        counts.push(taken.len());
+        taken.into_iter().rev().try_for_each(|undo| undo())?;
+        ensure!(
+            free()?.abs_diff(free_at_start) <= 8 * MIB,
+            "{} MiB are free afterwards, not {}",
+            free()? / MIB,
+            free_at_start / MIB
+        );
+    }
+    ensure!(counts[0] > 0 && counts[0] == counts[1], "the two rounds got {counts:?} pieces");
+    gpu.burn(1, 10, None).and_then(|()| gpu.synchronize())?;
+    print!("at most {} of {} MiB on the card", peak / MIB, QUOTA / MIB);
+    Ok(())
+}
+
+fn the_card_looks_like_the_slice(_: &Gpu) -> Result<()> {
+    let (free, total) = gpu::memory_info()?;
+    ensure!(total == QUOTA && cu!(bytes => cuDeviceTotalMem_v2(bytes, 0))? == QUOTA, "the total is {total}");
+    ensure!(cu!(count => cuDeviceGetCount(count))? == 1, "other cards are visible");
+    ensure!(free < total - 50 * MIB, "the context is not charged");
+    ensure!(is_out_of_memory(&gpu::allocate(free + 2 * MIB)), "more than the free memory was granted");
+    gpu::allocate(free / (2 * MIB) * (2 * MIB))?;
+    Ok(())
+}
+
+fn small_blocks_are_charged_by_the_page(_: &Gpu) -> Result<()> {
+    let (free_before, used_before) = (free()?, used_on_card()?);
+    let blocks = (0..400).map(|_| gpu::allocate(MIB / 2)).collect::<Outcome<Vec<_>>>()?;
+    // The survivors keep every page alive.
+    blocks
+        .iter()
+        .enumerate()
+        .filter(|(index, _)| index % 4 != 0)
+        .try_for_each(|(_, &block)| cu!(cuMemFree_v2(block)))?;
+    let (charged, taken) = (free_before - free()?, used_on_card()? - used_before);
+    ensure!(charged.abs_diff(taken) <= 2 * MIB, "{charged} bytes are charged for {taken}");
+    gpu::allocate(free()? / (2 * MIB) * (2 * MIB))?;
+    gpu::allocate(MIB / 2)?;
+    ensure!((0..1000).any(|_| is_out_of_memory(&gpu::allocate(MIB))), "small blocks were never refused");
+    Ok(())
+}
+
+fn failed_calls_cost_nothing(_: &Gpu) -> Result<()> {
+    let (before, block) = (free()?, gpu::allocate(64 * MIB)?);
+    ensure!(
+        is_out_of_memory(&gpu::allocate(usize::MAX - 100)) && gpu::allocate(0).is_err(),
+        "a bad size was granted"
+    );
+    ensure!(
+        cu!(cuMemAllocManaged(&mut 0, 64 * MIB, 99)).is_err() && cu!(cuMemFree_v2(block + 512)).is_err(),
+        "a bad call passed"
+    );
+    ensure!(free()? == before - 64 * MIB, "failed calls changed the ledger");
+    cu!(cuMemFree_v2(block))?;
+    ensure!(cu!(cuMemFree_v2(block)).is_err() && free()? == before, "a second free changed the ledger");
+    Ok(())
+}
+
+fn stream_ordered_loops_are_never_refused(gpu: &Gpu) -> Result<()> {
+    let bytes = free()? / 4 * 3;
+    let pools = [cu!(pool => cuDeviceGetDefaultMemPool(pool, 0))?, routes::keeping_pool()?];
+    for round in 0..60 {
+        let block = cu!(made => cuMemAllocFromPoolAsync(made, bytes, pools[round / 10 % 2], gpu.stream))?;
+        gpu.burn(1, 50, None)?;
+        cu!(cuMemFreeAsync(block, gpu.stream))?;
+    }
+    gpu.synchronize()?;
+    gpu::allocate(bytes)?;
+    Ok(())
+}
+
+fn host_memory_is_charged_to_no_card(_: &Gpu) -> Result<()> {
+    let (before, mut properties) = (free()?, routes::handle_properties());
+    properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
+    cu!(made => cuMemCreate(made, 64 * MIB, &properties, 0))?;
+    cu!(made => cuMemHostAlloc(made, 64 * MIB, 0))?;
+    ensure!(free()? + 4 * MIB > before, "host memory was charged");
+    Ok(())
+}
+
+fn siblings_share_one_quota(gpu: &Gpu) -> Result<()> {
+    let before = free()?;
+    // What a pool has given back must be there for the sibling.
+    let block = cu!(made => cuMemAllocAsync(made, before / 4 * 3, gpu.stream))?;
+    cu!(cuMemFreeAsync(block, gpu.stream)).and_then(|()| gpu.synchronize())?;
+    let sibling = start_holder(256)?;
+    let wanted = before - 128 * MIB;
+    ensure!(
+        free()? < before - 256 * MIB && is_out_of_memory(&gpu::allocate(wanted)),
+        "the sibling is not counted"
+    );
+    drop(sibling);
+    gpu::allocate(wanted)?;
+    Ok(())
+}
+
+fn a_reset_refunds_the_context(gpu: &Gpu) -> Result<()> {
+    let before = free()?;
+    gpu::allocate(before / 2)?;
+    gpu.burn(20, 200, None)?;
+    cu!(cuDevicePrimaryCtxReset_v2(0))?;
+    let gpu = Gpu::open()?;
+    ensure!(free()?.abs_diff(before) <= 8 * MIB, "{} MiB are free, not {}", free()? / MIB, before / MIB);
+    Ok(gpu.burn(20, 200, None).and_then(|()| gpu.synchronize())?)
+}
+
+fn a_forked_child_holds_nothing(gpu: &Gpu) -> Result<()> {
+    gpu::allocate(256 * MIB)?;
+    let before = free()?;
+    gpu.burn(20, 200, None)?;
+    // SAFETY: the child makes one driver call and leaves without running exit handlers.
+    match unsafe { fork() }? {
+        // SAFETY: as above.
+        ForkResult::Child => unsafe { nix::libc::_exit(gpu::allocate(MIB).is_ok().into()) },
+        ForkResult::Parent { child } => {
+            ensure!(waitpid(child, None)? == WaitStatus::Exited(child, 0), "the child used the GPU")
+        }
+    }
+    gpu.synchronize()?;
+    ensure!(free()?.abs_diff(before) <= 8 * MIB, "the child changed the ledger");
+    Ok(())
+}
