@@ -1,5 +1,6 @@
 fn main() {
     // defs: a missing symbol fails the build rather than every process.
     // nodelete: the watcher thread and the exit handler outlive any `dlclose`.
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,defs,-z,nodelete,-Bsymbolic");
+    // Not plain -Bsymbolic, which would put the shim first in its own `RTLD_DEFAULT` lookups.
+    println!("cargo::rustc-cdylib-link-arg=-Wl,-z,defs,-z,nodelete,-Bsymbolic-functions");
 }

@@ -109,6 +109,7 @@ pub fn read<T: Copy>(address: CUdeviceptr) -> Outcome<T> {
     cu!(value => cuMemcpyDtoH_v2(<*mut T>::cast(value), address, size_of::<T>()))
 }
 
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "they are the driver's handles")]
 pub fn launch(function: CUfunction, blocks: u32, stream: CUstream, arguments: &mut [*mut c_void]) -> Outcome {
     cu!(cuLaunchKernel(
         function,

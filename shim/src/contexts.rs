@@ -4,8 +4,12 @@ use crate::cuda::{CUcontext, CUdevice, OUT_OF_MEMORY, Outcome, Ptr};
 use crate::lock::Mutex;
 use crate::tenant::{self, Slice, Tenant};
 use crate::{driver, memory, sys};
-use alloc::collections::BTreeMap;
-use core::sync::atomic::Ordering::Relaxed;
+use alloc::{collections::BTreeMap, vec, vec::Vec};
+use core::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::*};
+use gpuslice_abi::{MILLIS, Nanos};
+
+/// Others may be making theirs, which takes seconds on a cold card.
+const CREATION_PATIENCE: Nanos = 10_000 * MILLIS;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Origin {
@@ -20,17 +24,43 @@ pub struct Contexts {
     known: Mutex<BTreeMap<CUcontext, (CUdevice, Origin)>>,
     /// Held while a context is made or ended, so that each measurement is of one.
     changing: Mutex<()>,
+    /// The handle while there is just one, which spares most programs a lookup.
+    only: AtomicUsize,
+    only_device: AtomicI32,
+    several: AtomicBool,
 }
 
 impl Tenant {
+    fn note_contexts(&self) {
+        let (contexts, known) = (&self.contexts, self.contexts.known.lock());
+        let only = known.first_key_value().filter(|_| known.len() == 1);
+        only.inspect(|(_, (device, _))| contexts.only_device.store(*device, Relaxed));
+        contexts.only.store(only.map_or(0, |(context, _)| *context), Release);
+        contexts.several.store(known.len() > 1, Relaxed);
+    }
+
+    #[inline(always)]
+    pub fn has_several_contexts(&self) -> bool {
+        self.contexts.several.load(Relaxed)
+    }
+
+    #[inline]
     pub fn slice_of(&self, context: CUcontext) -> Outcome<&Slice> {
+        if self.contexts.only.load(Acquire) == context {
+            return self.slice_on(self.contexts.only_device.load(Relaxed));
+        }
+        self.look_up_slice(context)
+    }
+
+    fn look_up_slice(&self, context: CUcontext) -> Outcome<&Slice> {
         let known = self.contexts.known.lock().get(&context).copied();
         if let Some((device, _)) = known {
             return self.slice_on(device);
         }
         let slice = self.slice_on(driver::device_of(context)?)?;
         self.contexts.known.lock().entry(context).or_insert((slice.device, Origin::Found));
-        self.measure(slice);
+        self.note_contexts();
+        self.measure(slice, None);
         Ok(slice)
     }
 
@@ -44,12 +74,12 @@ impl Tenant {
     fn forget(&self, context: CUcontext) {
         let known = self.contexts.known.lock().remove(&context);
         if let Some(slice) = known.and_then(|(device, _)| self.slice_on(device).ok()) {
-            slice.account.refund(slice.books.lock().blocks.release_context(context));
-            self.measure(slice);
+            self.note_contexts();
+            self.release_context(slice, context);
         }
     }
 
-    fn primaries(&self, device: CUdevice) -> alloc::vec::Vec<CUcontext> {
+    fn primaries(&self, device: CUdevice) -> Vec<CUcontext> {
         let known = self.contexts.known.lock();
         let primary = known.iter().filter(|(_, known)| known.0 == device && known.1 != Origin::Created);
         primary.map(|(&context, _)| context).collect()
@@ -63,13 +93,22 @@ impl Tenant {
         origin: Origin,
         call: impl FnOnce() -> Outcome,
     ) -> Outcome {
-        let last_cost = slice.usage.context_bytes.load(Relaxed);
-        let claim =
-            self.try_claim(slice, last_cost).ok_or_else(|| self.no_room_for_context(slice, last_cost))?;
+        // What the driver has taken since the last measurement is not this context's cost.
+        if self.context_count(slice) > 0 {
+            self.measure(slice, None);
+        }
+        let expected = || match slice.usage.context_bytes.load(Relaxed) {
+            // The estimate is high, and must not refuse a context that would fit.
+            0 => slice.limits.context_estimate.load(Relaxed).min(slice.quota().saturating_sub(slice.used())),
+            measured => measured,
+        };
+        let claim = self.persist(slice, 0, CREATION_PATIENCE, || slice.claim_now(expected()));
+        let claim = claim.ok_or_else(|| self.no_room_for_context(slice, expected()))?;
         call()?;
         let context = made.get().unwrap_or(0);
         self.contexts.known.lock().insert(context, (slice.device, origin));
-        let cost = self.measure_claimed(slice, Some(claim));
+        self.note_contexts();
+        let cost = self.measure(slice, Some(claim));
         slice.usage.context_bytes.store(cost, Relaxed);
         if self.fits(slice) {
             return Ok(());
@@ -86,7 +125,7 @@ impl Tenant {
 
     fn no_room_for_context(&self, slice: &Slice, cost: u64) -> i32 {
         if self.first_refusal() {
-            let [cost, used, quota] = [cost, slice.account.held_by_tenant(), slice.quota()].map(memory::mib);
+            let [cost, used, quota] = [cost, slice.used(), slice.quota()].map(memory::mib);
             sys::warn(format_args!(
                 "out of memory: every CUDA context takes {cost} MiB on this card, and {used} MiB of the slice's \
                  {quota} MiB are in use; ask for a larger slice"
@@ -109,35 +148,30 @@ pub fn retain_primary(made: Ptr<CUcontext>, device: CUdevice, call: impl FnOnce(
     if driver::primary_is_active(device) { call() } else { tenant.make(made, slice, Origin::Primary, call) }
 }
 
-/// For calls that may end contexts. `ended` says which did.
-fn end<List: IntoIterator<Item = CUcontext>>(
+/// For a call that may end the `doomed` contexts. `has_ended` is asked once it has succeeded.
+fn end(
+    doomed: impl FnOnce(&Tenant) -> Vec<CUcontext>,
+    has_ended: impl Fn() -> bool,
     call: impl FnOnce() -> Outcome,
-    ended: impl FnOnce(&Tenant) -> List,
 ) -> Outcome {
     let Some(tenant) = tenant::joined() else { return call() };
     let _alone = tenant.contexts.changing.lock();
-    let fence = tenant.compute.fence();
-    call()?;
-    for context in ended(tenant) {
-        fence.forget_context(context);
-        tenant.forget(context);
+    let doomed = doomed(tenant);
+    if tenant.compute.while_ending(&doomed, || call().map(|()| has_ended()), |ended| *ended == Ok(true))? {
+        doomed.into_iter().for_each(|context| tenant.forget(context));
     }
     Ok(())
 }
 
 pub fn destroy(context: CUcontext, call: impl FnOnce() -> Outcome) -> Outcome {
-    end(call, |_| [context])
+    end(|_| vec![context], || true, call)
 }
 
 pub fn destroy_green(green: usize, call: impl FnOnce() -> Outcome) -> Outcome {
-    let context = driver::context_from_green(green).ok();
-    end(call, |_| context)
+    end(|_| driver::context_from_green(green).into_iter().collect(), || true, call)
 }
 
 /// For a release or a reset.
 pub fn drop_primary(device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
-    end(
-        call,
-        |tenant| if driver::primary_is_active(device) { alloc::vec![] } else { tenant.primaries(device) },
-    )
+    end(|tenant| tenant.primaries(device), || !driver::primary_is_active(device), call)
 }

@@ -4,7 +4,7 @@
 use core::ffi::{c_int, c_uint, c_void};
 
 pub type CUresult = c_int;
-pub const SUCCESS: CUresult = 0;
+const SUCCESS: CUresult = 0;
 pub const OUT_OF_MEMORY: CUresult = 2;
 pub const NOT_INITIALIZED: CUresult = 3;
 pub const INVALID_DEVICE: CUresult = 101;
@@ -26,15 +26,20 @@ macro_rules! aliases {
 aliases! {
     // Opaque pointers, which the shim only compares and hands back.
     usize: CUarray CUcontext CUevent CUfunction CUgraph CUgraphExec CUgraphNode CUgreenCtx CUhostFn CUmemoryPool
-        CUstream CUstreamCallback;
+        CUkernel CUlibrary CUmipmappedArray CUmodule CUstream CUstreamCallback;
     c_int: CUdevice;
     u32: cuuint32_t;
     u64: CUdeviceptr CUmemGenericAllocationHandle cuuint64_t;
     c_uint: CUdriverProcAddressQueryResult CUmemPool_attribute CUpointer_attribute CUstreamCaptureMode
-        CUstreamCaptureStatus;
+        CUstreamCaptureStatus CUdevice_attribute CUfunction_attribute CUgraphMem_attribute CUjit_option
+        CUlibraryOption CUlimit CUmemAllocationHandleType CUmemAllocationType;
+    // Its first field, which says what kind of node it is for.
+    c_uint: CUgraphNodeParams;
     [u8; 16]: CUuuid;
     c_void: CUDA_MEMCPY3D_BATCH_OP CUDA_MEMCPY3D_PEER CUctxCreateParams CUexecAffinityParam CUexternalSemaphore
-        CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS CUgraphEdgeData CUmemcpyAttributes CUstreamBatchMemOpParams;
+        CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS CUgraphEdgeData CUmemcpyAttributes CUstreamBatchMemOpParams
+        CUDA_GRAPH_INSTANTIATE_PARAMS CUDA_MEM_ALLOC_NODE_PARAMS CUmemLocation;
+    ArrayShape<2>: CUDA_ARRAY_DESCRIPTOR;
     MemoryProperties: CUmemAllocationProp CUmemPoolProps;
 }
 
@@ -43,7 +48,7 @@ pub const PER_THREAD_STREAM: CUstream = 2;
 
 /// How `CUmemAllocationProp` and `CUmemPoolProps` both begin.
 #[repr(C)]
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub struct MemoryProperties {
     pub kind: c_uint,
     pub handle_kinds: c_uint,
@@ -65,6 +70,21 @@ pub struct CUDA_LAUNCH_PARAMS {
     pub sizes: [c_uint; 7],
     pub stream: CUstream,
     pub arguments: usize,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ArrayShape<const SIDES: usize> {
+    pub extent: [usize; SIDES],
+    pub format: c_uint,
+    pub channels: c_uint,
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CUDA_ARRAY3D_DESCRIPTOR {
+    pub shape: ArrayShape<3>,
+    pub flags: c_uint,
 }
 
 /// The source or the destination of a 2D or 3D copy.
@@ -97,14 +117,18 @@ impl<T> Clone for Ptr<T> {
 impl<T> Copy for Ptr<T> {}
 
 impl<T: Copy> Ptr<T> {
-    pub fn get(self) -> Option<T> {
-        self.at(0)
+    pub fn is_null(self) -> bool {
+        self.0.is_null()
     }
 
     /// An element of an array that the call's other arguments say is long enough.
-    pub fn at(self, index: usize) -> Option<T> {
+    pub fn offset(self, index: usize) -> Self {
+        if self.is_null() { self } else { Self(self.0.wrapping_add(index)) }
+    }
+
+    pub fn get(self) -> Option<T> {
         // SAFETY: the caller's promise.
-        (!self.0.is_null()).then(|| unsafe { self.0.add(index).read_unaligned() })
+        (!self.is_null()).then(|| unsafe { self.0.read_unaligned() })
     }
 
     pub fn set(self, value: T) {

@@ -6,30 +6,45 @@ use core::ffi::{c_int, c_uint, c_void};
 
 imports! {
     CUDA, NOT_FOUND;
+    fn cuArrayDestroy(array: CUarray);
     fn cuCtxDestroy_v2(context: CUcontext);
     fn cuCtxFromGreenCtx(context: *mut CUcontext, green: CUgreenCtx);
     fn cuCtxGetCurrent(context: *mut CUcontext);
     fn cuCtxGetDevice(device: *mut CUdevice);
+    fn cuCtxGetLimit(value: *mut usize, limit: CUlimit);
     fn cuCtxSetCurrent(context: CUcontext);
+    fn cuCtxSetLimit(limit: CUlimit, value: usize);
+    fn cuDeviceGetAttribute(value: *mut c_int, attribute: CUdevice_attribute, device: CUdevice);
     fn cuDeviceGetCount(count: *mut c_int);
     fn cuDeviceGetDefaultMemPool(pool: *mut CUmemoryPool, device: CUdevice);
+    fn cuDeviceGetGraphMemAttribute(device: CUdevice, attribute: CUgraphMem_attribute, value: *mut c_void);
     fn cuDeviceGetMemPool(pool: *mut CUmemoryPool, device: CUdevice);
     fn cuDeviceGetUuid(uuid: *mut CUuuid, device: CUdevice);
+    fn cuDeviceGraphMemTrim(device: CUdevice);
     fn cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
     fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     fn cuDeviceSetMemPool(device: CUdevice, pool: CUmemoryPool);
     fn cuEventCreate(event: *mut CUevent, flags: c_uint);
     fn cuEventQuery(event: CUevent);
     fn cuEventRecord(event: CUevent, stream: CUstream);
+    fn cuFuncGetAttribute(value: *mut c_int, attribute: CUfunction_attribute, function: CUfunction);
+    fn cuGraphExecDestroy(graph: CUgraphExec);
+    fn cuGraphUpload(graph: CUgraphExec, stream: CUstream);
+    fn cuKernelGetAttribute(value: *mut c_int, attribute: CUfunction_attribute, kernel: CUkernel, device: CUdevice);
+    fn cuLibraryUnload(library: CUlibrary);
     fn cuMemFreeAsync(address: CUdeviceptr, stream: CUstream);
     fn cuMemFree_v2(address: CUdeviceptr);
+    fn cuMemGetAllocationPropertiesFromHandle(found: *mut CUmemAllocationProp, handle: CUmemGenericAllocationHandle);
     fn cuMemPoolDestroy(pool: CUmemoryPool);
     fn cuMemPoolGetAttribute(pool: CUmemoryPool, attribute: CUmemPool_attribute, value: *mut c_void);
     fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize);
+    fn cuMipmappedArrayDestroy(array: CUmipmappedArray);
+    fn cuModuleUnload(module: CUmodule);
     fn cuPointerGetAttribute(value: *mut c_void, attribute: CUpointer_attribute, address: CUdeviceptr);
     fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
     fn cuStreamGetFlags(stream: CUstream, flags: *mut c_uint);
     fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
+    fn cuStreamQuery(stream: CUstream);
     fn cuStreamSynchronize(stream: CUstream);
     fn cuThreadExchangeStreamCaptureMode(mode: *mut CUstreamCaptureMode);
 }
@@ -137,8 +152,9 @@ pub fn is_blocking(stream: CUstream) -> bool {
         || ask!(flags => cuStreamGetFlags(stream, flags)).is_ok_and(|flags| flags & 1 == 0)
 }
 
-pub fn synchronize(stream: CUstream) -> Outcome {
-    tell!(cuStreamSynchronize(stream))
+/// Returns whether the stream has run out. Pools give memory back only at a synchronisation.
+pub fn synchronize_if_done(stream: CUstream) -> bool {
+    tell!(cuStreamQuery(stream)).and_then(|()| tell!(cuStreamSynchronize(stream))) != Err(NOT_READY)
 }
 
 pub fn create_event() -> Outcome<CUevent> {
@@ -179,11 +195,13 @@ pub fn default_pool(device: CUdevice) -> Outcome<CUmemoryPool> {
 }
 
 pub fn pool_reserved(pool: CUmemoryPool) -> Outcome<u64> {
-    ask!(bytes => cuMemPoolGetAttribute(pool, 5, <*mut u64>::cast(bytes)))
+    const RESERVED_NOW: CUmemPool_attribute = 5;
+    ask!(bytes => cuMemPoolGetAttribute(pool, RESERVED_NOW, <*mut u64>::cast(bytes)))
 }
 
 pub fn pool_used(pool: CUmemoryPool) -> Outcome<u64> {
-    ask!(bytes => cuMemPoolGetAttribute(pool, 7, <*mut u64>::cast(bytes)))
+    const USED_NOW: CUmemPool_attribute = 7;
+    ask!(bytes => cuMemPoolGetAttribute(pool, USED_NOW, <*mut u64>::cast(bytes)))
 }
 
 pub fn trim_pool(pool: CUmemoryPool) -> Outcome {
@@ -201,4 +219,67 @@ pub fn stop_using_pool(device: CUdevice, pool: CUmemoryPool) -> Outcome {
     }
     let default = default_pool(device)?;
     tell!(cuDeviceSetMemPool(device, default))
+}
+
+pub fn handle_properties(handle: CUmemGenericAllocationHandle) -> Outcome<MemoryProperties> {
+    // The whole structure is twice the size of the part that we declare.
+    let found: Outcome<[MemoryProperties; 2]> = ask!(found => cuMemGetAllocationPropertiesFromHandle(<*mut [MemoryProperties; 2]>::cast(found), handle));
+    found.map(|[properties, _]| properties)
+}
+
+pub fn destroy_array(array: CUarray) -> Outcome {
+    tell!(cuArrayDestroy(array))
+}
+
+pub fn destroy_mipmap(array: CUmipmappedArray) -> Outcome {
+    tell!(cuMipmappedArrayDestroy(array))
+}
+
+pub fn unload_module(module: CUmodule) -> Outcome {
+    tell!(cuModuleUnload(module))
+}
+
+pub fn unload_library(library: CUlibrary) -> Outcome {
+    tell!(cuLibraryUnload(library))
+}
+
+pub fn limit(limit: CUlimit) -> Outcome<u64> {
+    ask!(value => cuCtxGetLimit(value, limit)).map(|value| value as u64)
+}
+
+pub fn set_limit(limit: CUlimit, value: u64) -> Outcome {
+    tell!(cuCtxSetLimit(limit, value as usize))
+}
+
+pub fn resident_threads(device: CUdevice) -> u64 {
+    const MULTIPROCESSORS: CUdevice_attribute = 16;
+    const THREADS_PER_MULTIPROCESSOR: CUdevice_attribute = 39;
+    let attribute =
+        |which| ask!(value => cuDeviceGetAttribute(value, which, device)).unwrap_or(0).max(0) as u64;
+    attribute(MULTIPROCESSORS) * attribute(THREADS_PER_MULTIPROCESSOR)
+}
+
+/// A launch takes a module's function or a library's kernel, and does not say which.
+pub fn local_bytes(function: CUfunction, device: CUdevice) -> u64 {
+    const LOCAL_SIZE: CUfunction_attribute = 3;
+    let of_kernel = |_| ask!(bytes => cuKernelGetAttribute(bytes, LOCAL_SIZE, function, device));
+    ask!(bytes => cuFuncGetAttribute(bytes, LOCAL_SIZE, function)).or_else(of_kernel).unwrap_or(0).max(0)
+        as u64
+}
+
+pub fn graph_reserve(device: CUdevice) -> Outcome<u64> {
+    const RESERVED_NOW: CUgraphMem_attribute = 2;
+    ask!(bytes => cuDeviceGetGraphMemAttribute(device, RESERVED_NOW, <*mut u64>::cast(bytes)))
+}
+
+pub fn trim_graphs(device: CUdevice) -> Outcome {
+    tell!(cuDeviceGraphMemTrim(device))
+}
+
+pub fn upload_graph(graph: CUgraphExec, stream: CUstream) -> Outcome {
+    tell!(cuGraphUpload(graph, stream))
+}
+
+pub fn destroy_graph(graph: CUgraphExec) -> Outcome {
+    tell!(cuGraphExecDestroy(graph))
 }

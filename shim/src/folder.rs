@@ -1,16 +1,18 @@
 //! The tenant's folder.
 
 use crate::sys::{self, Errno, File};
-use alloc::{ffi::CString, string::String};
-use core::fmt;
-use core::sync::atomic::{AtomicPtr, Ordering::*};
+use crate::{nvml, tenant};
+use alloc::{boxed::Box, ffi::CString, string::String};
+use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
+use core::{ffi::CStr, fmt, ptr};
 use gpuslice_abi::{
-    BELL_FILE, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, USAGE_FILE, Usage,
+    BELL_FILE, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, Slot, USAGE_FILE, Usage,
 };
 
 static PATH_AT_START: AtomicPtr<core::ffi::c_char> = AtomicPtr::new(core::ptr::null_mut());
 
 /// Programs clear their environment, or write their title over it, long before they use a GPU.
+/// So the path is copied, and a mapping tells the daemon whose process this is.
 #[used]
 #[unsafe(link_section = ".init_array")]
 static REMEMBER_PATH: extern "C" fn() = {
@@ -18,12 +20,18 @@ static REMEMBER_PATH: extern "C" fn() = {
         if let Some(path) = sys::variable(FOLDER_VARIABLE) {
             // SAFETY: `path` is a C string.
             PATH_AT_START.store(unsafe { libc::strdup(path.as_ptr()) }, Release);
+            let _ = File::open(&path_in(path, LIMITS_FILE), libc::O_RDONLY)
+                .and_then(|file| file.map(1, libc::PROT_NONE));
         }
     }
     remember
 };
 
-pub enum Problem {
+fn path_in(folder: &CStr, file: &str) -> CString {
+    CString::new([folder.to_bytes(), b"/", file.as_bytes()].concat()).unwrap_or_default()
+}
+
+enum Problem {
     Unnamed,
     File(CString, Errno),
     Format(CString),
@@ -47,6 +55,13 @@ impl fmt::Display for Problem {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Sweep {
+    Done,
+    /// A process has ended, but the card has not yet taken back its memory.
+    MemoryLingers,
+}
+
 pub struct Folder {
     pub limits: &'static Limits,
     pub usage: &'static Usage,
@@ -66,16 +81,31 @@ unsafe fn map<T>(path: &CString, access: i32, protection: i32) -> Result<&'stati
     Ok(unsafe { &*file.map(size_of::<T>(), protection).map_err(failed)?.cast() })
 }
 
+/// A process that cannot be held to its slice gets no GPU at all, and is told why once.
+fn tell(problem: Problem) {
+    static TOLD: AtomicBool = AtomicBool::new(false);
+    if !TOLD.swap(true, Relaxed) {
+        sys::warn(format_args!("no GPU for this process: {problem}"));
+    }
+}
+
+pub fn get() -> Option<&'static Folder> {
+    static FOLDER: AtomicPtr<Folder> = AtomicPtr::new(core::ptr::null_mut());
+    if FOLDER.load(Acquire).is_null() {
+        // If two threads race, both copies work.
+        FOLDER.store(Box::into_raw(Box::new(Folder::open().map_err(tell).ok()?)), Release);
+    }
+    // SAFETY: it is a box that is never freed.
+    unsafe { FOLDER.load(Acquire).as_ref() }
+}
+
 impl Folder {
-    pub fn open() -> Result<Self, Problem> {
+    fn open() -> Result<Self, Problem> {
         // SAFETY: it is null or a copy of a C string that is never freed.
-        let remembered =
-            unsafe { PATH_AT_START.load(Acquire).as_ref().map(|path| core::ffi::CStr::from_ptr(path)) };
+        let remembered = unsafe { PATH_AT_START.load(Acquire).as_ref().map(|path| CStr::from_ptr(path)) };
         // Another library's constructor may use the GPU before ours has run.
         let folder = remembered.or_else(|| sys::variable(FOLDER_VARIABLE)).ok_or(Problem::Unnamed)?;
-        let path = |file: &str| {
-            CString::new([folder.to_bytes(), b"/", file.as_bytes()].concat()).unwrap_or_default()
-        };
+        let path = |file| path_in(folder, file);
         let (limits_path, usage_path) = (path(LIMITS_FILE), path(USAGE_FILE));
         // SAFETY: `Limits` is made of atomics.
         let limits: &Limits = unsafe { map(&limits_path, libc::O_RDONLY, libc::PROT_READ) }?;
@@ -91,34 +121,65 @@ impl Folder {
         self.limits.granted().map(|slice| gpuslice_shim_logic::visible::uuid_text(slice.uuid())).collect()
     }
 
+    #[inline]
+    pub fn correction(&self, slice: usize) -> u64 {
+        let found = self.usage.slices.get(slice).map_or(0, |usage| usage.found.load(Relaxed));
+        self.limits.slices.get(slice).map_or(0, |limits| limits.correction(found))
+    }
+
+    /// What counts against a slice's quota.
+    pub fn used(&self, slice: usize) -> u64 {
+        self.usage.held(slice).saturating_add(self.correction(slice))
+    }
+
     /// Takes a slot for the rest of this process's life.
-    pub fn take_slot(&self) -> Result<usize, Problem> {
+    pub fn take_slot(&self) -> Option<&'static Slot> {
+        self.lock_slot().map_err(tell).ok()
+    }
+
+    fn lock_slot(&self) -> Result<&'static Slot, Problem> {
         let failed = |error| Problem::File(self.usage_path.clone(), error);
         let file = File::open(&self.usage_path, libc::O_RDWR).map_err(failed)?;
-        let mut slots = self.usage.slots.iter().enumerate();
-        let (number, slot) =
-            slots.find(|(number, _)| file.try_lock(Usage::slot_offset(*number))).ok_or(Problem::Crowded)?;
+        // A dead process's slot comes last: its memory may still be on the card.
+        let slots = self.usage.slots.iter().enumerate();
+        let mut slots = slots.clone().filter(|(_, slot)| !slot.holds_memory()).chain(slots);
+        let locks = |(number, _): &(usize, _)| file.try_lock(Usage::slot_offset(*number));
+        let (number, slot) = slots.find(locks).ok_or(Problem::Crowded)?;
         file.pin_locks().map_err(failed)?;
         slot.clear();
         slot.pid.store(sys::pid(), SeqCst);
         self.usage.slot_count.fetch_max(number as u32 + 1, SeqCst);
-        Ok(number)
+        Ok(slot)
     }
 
-    /// Clears the slots of processes that have ended. Returns whether there were any.
-    pub fn sweep(&self, own_slot: usize) -> bool {
-        let others = self.usage.taken_slots().enumerate().filter(|(number, _)| *number != own_slot);
-        let mut others = others.filter(|(_, slot)| slot.pid.load(SeqCst) != 0).peekable();
+    /// Clears the slots of processes that have ended, once NVML has dropped them: a lock falls long
+    /// before the memory does, and until then a neighbour would go short.
+    pub fn sweep(&self) -> Sweep {
+        let holders = self.usage.taken_slots().enumerate().filter(|(_, slot)| slot.holds_memory());
+        let own = tenant::joined().map(|tenant| ptr::from_ref(tenant.slot));
+        let mut others = holders.filter(|(_, slot)| Some(ptr::from_ref(*slot)) != own).peekable();
         let Some(Ok(file)) = others.peek().map(|_| File::open(&self.usage_path, libc::O_RDWR)) else {
-            return false;
+            return Sweep::Done;
         };
-        let mut swept = false;
-        for (number, slot) in others.filter(|(number, _)| file.try_lock(Usage::slot_offset(*number))) {
-            slot.clear();
-            file.unlock(Usage::slot_offset(number));
-            swept = true;
+        let mut sweep = Sweep::Done;
+        for (byte, slot) in others.map(|(number, slot)| (Usage::slot_offset(number), slot)) {
+            if file.is_locked(byte) {
+                continue;
+            }
+            if self.is_on_a_card(slot.pid.load(SeqCst)) {
+                sweep = Sweep::MemoryLingers;
+            } else if file.try_lock(byte) {
+                slot.clear();
+                file.unlock(byte);
+            }
         }
-        swept
+        sweep
+    }
+
+    /// After `exec`, the pid may be on the card again, with a new slot and new memory.
+    fn is_on_a_card(&self, pid: u32) -> bool {
+        self.usage.taken_slots().filter(|slot| slot.pid.load(SeqCst) == pid).count() == 1
+            && self.limits.granted().any(|slice| nvml::memory_of(pid, slice.uuid()).is_some())
     }
 
     /// Opened for reading too, so that the write cannot raise SIGPIPE.

@@ -27,6 +27,7 @@ mod route;
 mod runtime;
 mod sys;
 mod tenant;
+mod view;
 
 #[link(name = "c")]
 unsafe extern "C" {}

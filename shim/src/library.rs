@@ -46,30 +46,37 @@ pub fn global(name: &CStr) -> Option<usize> {
 
 /// Before glibc 2.34, a libpthread that was loaded late is not in the global scope.
 pub fn threads(name: &CStr) -> Option<usize> {
-    static PTHREAD: Library = Library::new(c"libpthread.so.0", libc::RTLD_LAZY);
-    global(name).or_else(|| symbol(PTHREAD.handle()?, name))
+    static PTHREAD: Library = Library::new(c"libpthread.so.0");
+    global(name).or_else(|| symbol(PTHREAD.open(libc::RTLD_LAZY)?, name))
 }
 
 pub struct Library {
     name: &'static CStr,
-    flags: c_int,
     handle: AtomicUsize,
 }
 
-/// Never loaded by the shim: where the program has no driver, its functions stay absent.
-pub static CUDA: Library = Library::new(c"libcuda.so.1", libc::RTLD_LAZY | libc::RTLD_NOLOAD);
-pub static NVML: Library = Library::new(c"libnvidia-ml.so.1", libc::RTLD_LAZY);
+pub static CUDA: Library = Library::new(c"libcuda.so.1");
+pub static NVML: Library = Library::new(c"libnvidia-ml.so.1");
 
 impl Library {
-    const fn new(name: &'static CStr, flags: c_int) -> Self {
-        Self { name, flags, handle: AtomicUsize::new(0) }
+    const fn new(name: &'static CStr) -> Self {
+        Self { name, handle: AtomicUsize::new(0) }
     }
 
-    fn handle(&self) -> Option<usize> {
+    fn open(&self, flags: c_int) -> Option<usize> {
         type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> usize;
         // SAFETY: `Dlopen` is the type of `dlopen`, and the name is a C string.
-        let open = |dlopen| unsafe { transmute::<usize, Dlopen>(dlopen)(self.name.as_ptr(), self.flags) };
+        let open = |dlopen| unsafe { transmute::<usize, Dlopen>(dlopen)(self.name.as_ptr(), flags) };
         cached(&self.handle, || or_forget_error(open(global(c"dlopen")?)))
+    }
+
+    /// Only if it is loaded already: where the program has no driver, its functions stay absent.
+    fn handle(&self) -> Option<usize> {
+        self.open(libc::RTLD_LAZY | libc::RTLD_NOLOAD)
+    }
+
+    pub fn load(&self) -> bool {
+        self.open(libc::RTLD_LAZY).is_some()
     }
 }
 

@@ -5,7 +5,7 @@
 
 use crate::cuda::{Outcome, Ptr};
 use crate::elf;
-use crate::hooks::HOOKS;
+use crate::hooks;
 use crate::library::{self, NEXT, Symbol};
 use core::ffi::{c_char, c_void};
 
@@ -19,7 +19,7 @@ pub struct Hook {
 pub fn procedure(found: Ptr<*mut c_void>, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
     let answer = found.get().map(|address| address as usize);
-    if let Some(hook) = HOOKS.iter().find(|hook| answer.is_some() && hook.real.address() == answer) {
+    if let Some(hook) = hooks::of_driver().find(|hook| answer.is_some() && hook.real.address() == answer) {
         found.set((hook.address)() as _);
     }
     Ok(())
@@ -30,7 +30,9 @@ pub fn procedure(found: Ptr<*mut c_void>, call: impl FnOnce() -> Outcome) -> Out
 unsafe fn hook_named(name: *const c_char) -> Option<&'static Hook> {
     // SAFETY: the caller's promise.
     let named = |hook: &&Hook| unsafe { elf::is_named(name, hook.name.as_bytes()) };
-    if name.is_null() { None } else { HOOKS.iter().find(named) }
+    // SAFETY: as above. Most names are turned away by their first letter.
+    let may_be_ours = !name.is_null() && matches!(unsafe { *name } as u8, b'c' | b'n');
+    if may_be_ours { hooks::all().find(named) } else { None }
 }
 
 unsafe extern "C" fn hooked_lookup(handle: usize, name: *const c_char) -> usize {
@@ -40,9 +42,12 @@ unsafe extern "C" fn hooked_lookup(handle: usize, name: *const c_char) -> usize 
         let (real, ours) = (hook.real.address(), (hook.address)());
         match dlsym(handle, name) {
             found if Some(found) == real => ours,
-            // With no driver behind it, our export must not make the name exist. As a tail call, this
-            // would search from the program's place and not from ours.
-            found if found == ours && real.is_none() => core::hint::black_box(dlsym(NEXT, name)),
+            // With no driver behind it, our export must not make the name exist.
+            found if found == ours && real.is_none() => match dlsym(NEXT, name) {
+                // Old glibc sets no `dlerror` for that miss, so one is made with a name that nothing has.
+                0 => dlsym(handle, alloc::format!("{} \0", hook.name).as_ptr().cast()),
+                further => further,
+            },
             found => found,
         }
     }

@@ -126,19 +126,24 @@ impl File {
     }
 
     pub fn try_lock(&self, byte: usize) -> bool {
-        self.set_lock(byte, libc::F_WRLCK)
+        self.lock_command(libc::F_OFD_SETLK, byte, libc::F_WRLCK).is_some()
     }
 
     pub fn unlock(&self, byte: usize) {
-        self.set_lock(byte, libc::F_UNLCK);
+        self.lock_command(libc::F_OFD_SETLK, byte, libc::F_UNLCK);
     }
 
-    fn set_lock(&self, byte: usize, kind: c_int) -> bool {
-        // SAFETY: zero is a valid `flock`, which the kernel only reads.
+    pub fn is_locked(&self, byte: usize) -> bool {
+        self.lock_command(libc::F_OFD_GETLK, byte, libc::F_WRLCK) != Some(libc::F_UNLCK)
+    }
+
+    /// Returns the kind of lock that the kernel leaves in the request.
+    fn lock_command(&self, command: c_int, byte: usize, kind: c_int) -> Option<c_int> {
+        // SAFETY: zero is a valid `flock`, and both commands take a pointer to one.
         unsafe {
             let mut lock: libc::flock = mem::zeroed();
             (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as _, 1);
-            libc::syscall(libc::SYS_fcntl, self.0, libc::F_OFD_SETLK, &raw const lock) == 0
+            (libc::syscall(libc::SYS_fcntl, self.0, command, &raw mut lock) == 0).then(|| lock.l_type.into())
         }
     }
 }

@@ -1,21 +1,21 @@
 //! This process as a member of its tenant.
 
 use crate::cuda::{CUdevice, INVALID_DEVICE, NOT_INITIALIZED, OPERATING_SYSTEM, Outcome};
-use crate::folder::{Folder, Problem};
+use crate::folder::{self, Folder};
 use crate::lock::Mutex;
 use crate::{compute, contexts, driver, memory, sys};
 use alloc::{boxed::Box, ffi::CString, vec::Vec};
 use core::ffi::CStr;
 use core::ptr;
 use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
-use gpuslice_abi::{Account, SliceLimits, SliceUsage};
+use gpuslice_abi::{Presence, SliceLimits, SliceUsage, Slot};
 use gpuslice_shim_logic::visible;
 
 const VISIBLE_DEVICES: &CStr = c"CUDA_VISIBLE_DEVICES";
 
 pub struct Tenant {
-    pub folder: Folder,
-    pub slot: usize,
+    pub folder: &'static Folder,
+    pub slot: &'static Slot,
     /// Those that this process can see.
     pub slices: Vec<Slice>,
     pub contexts: contexts::Contexts,
@@ -29,8 +29,9 @@ pub struct Slice {
     pub device: CUdevice,
     pub limits: &'static SliceLimits,
     pub usage: &'static SliceUsage,
-    pub account: Account<'static>,
-    pub books: Mutex<memory::Books>,
+    pub own: &'static Presence,
+    pub folder: &'static Folder,
+    pub books: memory::Books,
     pub activity: compute::Activity,
 }
 
@@ -59,15 +60,6 @@ extern "C" fn forget_parent() {
     JOINING.reset();
 }
 
-/// A process that cannot be held to its slice gets no GPU at all.
-fn refuse(problem: Problem) -> i32 {
-    static TOLD: AtomicBool = AtomicBool::new(false);
-    if !TOLD.swap(true, Relaxed) {
-        sys::warn(format_args!("no GPU for this process: {problem}"));
-    }
-    OPERATING_SYSTEM
-}
-
 #[cold]
 fn join(initialize_driver: impl FnOnce() -> Outcome) -> Outcome<&'static Tenant> {
     static WATCHING_FORKS: AtomicBool = AtomicBool::new(false);
@@ -78,10 +70,10 @@ fn join(initialize_driver: impl FnOnce() -> Outcome) -> Outcome<&'static Tenant>
     if let Some(tenant) = joined() {
         return Ok(tenant);
     }
-    let folder = Folder::open().map_err(refuse)?;
-    with_own_cards_visible(&folder, initialize_driver)?;
-    let slot = folder.take_slot().map_err(refuse)?;
-    let slices = (0..driver::device_count()?).filter_map(|device| Slice::on(device, &folder, slot)).collect();
+    let folder = folder::get().ok_or(OPERATING_SYSTEM)?;
+    with_own_cards_visible(folder, initialize_driver)?;
+    let slot = folder.take_slot().ok_or(OPERATING_SYSTEM)?;
+    let slices = (0..driver::device_count()?).filter_map(|device| Slice::on(device, folder, slot)).collect();
     let (contexts, memory, compute) = Default::default();
     TENANT
         .store(Box::into_raw(Box::new(Tenant { folder, slot, slices, contexts, memory, compute })), Release);
@@ -104,23 +96,12 @@ fn with_own_cards_visible(folder: &Folder, call: impl FnOnce() -> Outcome) -> Ou
 }
 
 impl Slice {
-    fn on(device: CUdevice, folder: &Folder, slot: usize) -> Option<Self> {
+    fn on(device: CUdevice, folder: &'static Folder, slot: &'static Slot) -> Option<Self> {
         let uuid = driver::device_uuid(device).ok()?;
         let (number, limits) = folder.limits.granted().enumerate().find(|(_, slice)| slice.uuid() == uuid)?;
-        let (usage, account) = (folder.usage.slices.get(number)?, Account::new(folder.usage, slot, number)?);
-        Some(Self {
-            number,
-            device,
-            limits,
-            usage,
-            account,
-            books: Mutex::default(),
-            activity: Default::default(),
-        })
-    }
-
-    pub fn quota(&self) -> u64 {
-        self.limits.quota.load(Relaxed)
+        let (usage, own) = (folder.usage.slices.get(number)?, slot.slices.get(number)?);
+        let (books, activity) = Default::default();
+        Some(Self { number, device, limits, usage, own, folder, books, activity })
     }
 }
 

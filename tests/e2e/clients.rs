@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use serde_json::{Value, json};
+use std::process::Stdio;
 
 fn parsed(output: String) -> Value {
     serde_json::from_str(&output).unwrap()
@@ -23,11 +24,46 @@ fn the_c_probes_run_bare_and_in_a_slice() {
 
 #[test]
 #[ignore = "needs tests/fetch"]
-fn a_program_that_links_the_driver_meets_the_quota() {
+fn no_route_of_the_hog_holds_more_than_the_quota() {
     let node = Node::with("h100");
-    let hog = node.compile_cuda("tests/probes/hog.c");
-    let seen = parsed(node.run("--memory 4Gi").arg(hog).args(["alloc", "8192"]).succeeds());
-    assert_eq!(seen, json!({"error": 2, "sees_free_mib": 244, "sees_total_mib": 4096}));
+    let (hog, board) = (node.compile_cuda("tests/probes/hog.c"), node.board());
+    let held = || board.card(0, |card| card.used()) / MIB;
+    let routes = node.gpuslice("sim exec --").arg(&hog).arg("list").succeeds();
+    assert_eq!(routes.lines().count(), 20);
+    for route in routes.lines().filter(|route| *route != "nothing") {
+        // On the bare card each route does take its memory, or the quota would hold for the wrong reason.
+        for (prefix, range) in [("sim exec --", 8192..=12_000), ("run --memory 4Gi --", 523..=4096)] {
+            eventually("the card is empty", || held() == 0);
+            let mut running =
+                node.gpuslice(prefix).arg(&hog).args([route, "8192"]).stderr(Stdio::null()).background();
+            let seen = running.json();
+            assert!(range.contains(&held()), "{prefix} {route}: {} MiB, {seen}", held());
+            // Pools are trimmed to make room, so that route never runs out.
+            let is_refused = prefix.starts_with("run") && route != "pool_retained";
+            assert_eq!(seen["error"], if is_refused { 2 } else { 0 }, "{prefix} {route}");
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs tests/fetch"]
+fn monitors_show_the_slice() {
+    let node = Node::with("t4,h100");
+    let _neighbour = node.holder("--memory 20Gi", 5000);
+    let script = project("tests/e2e/programs/monitors.py");
+    let seen = parsed(
+        node.run("--memory 16Gi --core 30")
+            .arg("python3")
+            .arg(script)
+            .env("PYTHONPATH", fetched("python"))
+            .succeeds(),
+    );
+    let view = json!({"cards": 1, "index": 0, "total": 16384, "used": 1524, "own_processes_only": true});
+    let cuda = json!({"total": 16384, "used": 1524});
+    assert_eq!(
+        seen,
+        json!({"cuda": cuda, "first_version": cuda, "pynvml": view, "nvitop": view, "gpustat": view, "other_card": "hidden"})
+    );
 }
 
 #[test]

@@ -2,7 +2,6 @@
 
 use crate::support::*;
 use nix::sys::signal::Signal;
-use std::io::Write;
 use std::os::unix::process::ExitStatusExt;
 
 #[test]
@@ -79,7 +78,7 @@ fn run_starts_a_daemon_where_there_is_a_driver() {
 #[test]
 fn run_keeps_streams_signals_and_the_exit_code() {
     let node = Node::with("t4");
-    let run = |script| node.run("--memory 1Gi").args(["sh", "-c", script]).output().unwrap();
+    let run = |script: &str| node.run("--memory 1Gi").args(["sh", "-c", script]).output().unwrap();
     let output = run("echo out; echo err >&2; exit 42");
     assert_eq!(
         (output.status.code(), text(&output.stdout), text(&output.stderr)),
@@ -88,8 +87,13 @@ fn run_keeps_streams_signals_and_the_exit_code() {
     assert_eq!(node.run("--memory 1Gi").arg("no-such-program").output().unwrap().status.code(), Some(127));
     assert_eq!(node.run("--memory 1Ti").arg("true").output().unwrap().status.code(), Some(125));
 
+    let ignoring =
+        format!("trap '' PIPE; exec {GPUSLICE} run --memory 1Gi -- sh -c 'kill -PIPE $$; echo alive'");
+    assert_eq!(text(&run(&ignoring).stdout), "alive");
+    assert_eq!(text(&run("kill -PIPE $$; echo alive").stdout), "");
+
     let mut tenant = node.idler("--memory 1Gi");
-    writeln!(tenant.child.stdin.as_ref().unwrap(), "hello").unwrap();
+    tenant.tell("hello");
     assert_eq!(tenant.line(), "hello");
     tenant.signal(Signal::SIGUSR1);
     assert_eq!(tenant.child.wait().unwrap().signal(), Some(Signal::SIGUSR1 as i32));
@@ -150,7 +154,7 @@ fn the_driver_checks_pass_and_the_simulator_shows_the_measured_facts() {
         .arg(node.path("report"))
         .succeeds();
     let report = std::fs::read_to_string(node.path("report")).unwrap();
-    assert!(report.contains("simulated") && report.matches("| ok").count() >= 25, "{report}");
+    assert!(report.contains("simulated") && report.matches("| ok").count() >= 40, "{report}");
     for fact in [
         "`cuInit`",
         "A context, MiB",

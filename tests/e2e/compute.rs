@@ -47,7 +47,7 @@ fn more_processes_gain_a_tenant_nothing() {
     );
     let mut tenant = node.run("--memory 3Gi --core 15 --name many").args(["sh", "-c", &script]).background();
     eventually("all three run", || {
-        node.tenants()[0]["slices"][0]["memory_used_bytes"].as_u64() > Some(1500 * MIB)
+        node.status()["tenants"][0]["slices"][0]["memory_used_bytes"].as_u64() > Some(1500 * MIB)
     });
     let got = share(&mut tenant);
     node.gpuslice("stop many").succeeds();
@@ -90,4 +90,30 @@ fn pacing_is_off_only_while_a_slice_has_the_card_to_itself() {
     assert_held(&mut worker, 30.0, "a slice with the rest");
     drop(owner);
     eventually("pacing is off again", || !is_timed());
+}
+
+#[test]
+fn no_use_of_streams_gets_a_deep_queue_past_the_gate() {
+    let node = Node::with("h100");
+    let program = node.compile_client("queues");
+    for mode in ["callbacks", "parked", "streams", "churn", "warm"] {
+        let launched: u32 =
+            node.run("--memory 1Gi --core 10").arg(&program).arg(mode).succeeds().parse().unwrap();
+        // A tenth of half a second is three kernels.
+        assert!(launched <= 16, "{mode}: {launched}");
+    }
+}
+
+#[test]
+fn a_dependency_between_kernels_stalls_only_the_first_step() {
+    let node = Node::with("h100");
+    let steps: u32 = node
+        .run("--memory 1Gi --core 90")
+        .arg(node.compile_client("queues"))
+        .arg("pair")
+        .succeeds()
+        .parse()
+        .unwrap();
+    // With the full patience each time there would be two; the bare card makes hundreds.
+    assert!(steps >= 10, "{steps}");
 }

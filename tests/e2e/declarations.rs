@@ -4,6 +4,8 @@ use crate::support::*;
 use std::collections::BTreeSet;
 use std::{fs, process::Command};
 
+const HOOK_FILES: [&str; 3] = ["hooks/compute.rs", "hooks/memory.rs", "hooks/nvml.rs"];
+
 struct Declaration {
     name: String,
     types: Vec<String>,
@@ -43,7 +45,7 @@ fn c_type(rust: &str) -> String {
 }
 
 pub fn hook_names() -> BTreeSet<String> {
-    declarations("hooks.rs").into_iter().map(|declaration| declaration.name).collect()
+    HOOK_FILES.into_iter().flat_map(declarations).map(|declaration| declaration.name).collect()
 }
 
 /// The fields that the shim reads, by the offsets of its own structures.
@@ -53,6 +55,10 @@ const LAYOUTS: &str = "
     _Static_assert(offsetof(CUmemPoolProps, location) == 8 && offsetof(CUmemAllocationProp, location) == 8, \"\");
     _Static_assert(offsetof(CUDA_MEMCPY2D, srcMemoryType) == 16 && offsetof(CUDA_MEMCPY2D, dstDevice) == 88, \"\");
     _Static_assert(offsetof(CUDA_MEMCPY3D, srcMemoryType) == 32 && offsetof(CUDA_MEMCPY3D, dstDevice) == 136, \"\");
+    _Static_assert(offsetof(CUDA_ARRAY_DESCRIPTOR, Format) == 16 && offsetof(CUDA_ARRAY3D_DESCRIPTOR, Flags) == 32, \"\");
+    _Static_assert(sizeof(CUmemAllocationProp) == 32 && offsetof(CUgraphNodeParams, type) == 0, \"\");
+    _Static_assert(sizeof(nvmlMemory_t) == 24 && offsetof(nvmlMemory_v2_t, used) == 32, \"\");
+    _Static_assert(sizeof(nvmlProcessInfo_v1_t) == 16 && sizeof(nvmlProcessUtilizationSample_t) == 32, \"\");
     _Static_assert(offsetof(nvmlProcessInfo_t, usedGpuMemory) == 8 && sizeof(nvmlProcessInfo_t) == 24, \"\");
 ";
 
@@ -60,7 +66,7 @@ const LAYOUTS: &str = "
 #[ignore = "needs tests/fetch"]
 fn every_signature_matches_the_header() {
     let all: Vec<Declaration> =
-        ["hooks.rs", "driver.rs", "nvml.rs"].into_iter().flat_map(declarations).collect();
+        HOOK_FILES.into_iter().chain(["driver.rs", "nvml.rs"]).flat_map(declarations).collect();
     assert!(all.len() > 150, "{}", all.len());
     let mut program =
         "#define __CUDA_API_VERSION_INTERNAL\n#define NVML_NO_UNVERSIONED_FUNC_DEFS\n".to_string();

@@ -1,9 +1,12 @@
 //! The real binary, on simulated cards. Tests marked `ignore` need what `tests/fetch` downloads.
 
+mod audit;
 mod clients;
 mod commands;
 mod compute;
 mod declarations;
+mod guest;
+mod ledger;
 mod linking;
 mod support;
 mod tenants;

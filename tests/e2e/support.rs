@@ -1,7 +1,8 @@
+use gpuslice_sim::{BOARD_FILE, Board};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use serde_json::Value;
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
 use std::time::{Duration, Instant};
@@ -84,6 +85,16 @@ impl Background {
         serde_json::from_str(&self.line()).unwrap()
     }
 
+    pub fn tell(&mut self, line: &str) {
+        writeln!(self.child.stdin.as_ref().unwrap(), "{line}").unwrap();
+    }
+
+    /// Gives a puppet a command. Returns whether it succeeded, and the MiB that it then sees free.
+    pub fn ask(&mut self, command: &str) -> (bool, u64) {
+        self.tell(command);
+        serde_json::from_str(&self.line()).expect(command)
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill(Pid::from_raw(self.child.id() as i32), signal).unwrap();
     }
@@ -92,6 +103,28 @@ impl Background {
 impl Drop for Background {
     fn drop(&mut self) {
         let _ = (self.child.kill(), self.child.wait());
+    }
+}
+
+pub struct OpenTenant {
+    _first: Background,
+    environment: [(&'static str, String); 3],
+}
+
+impl OpenTenant {
+    pub fn folder(&self) -> &Path {
+        self.environment[2].1.as_ref()
+    }
+
+    /// One of the binary's own workers or probes.
+    pub fn own(&self, words: &str) -> Background {
+        self.command(GPUSLICE).args(words.split(' ')).stderr(Stdio::null()).background()
+    }
+
+    pub fn command(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
+        command.envs(self.environment.clone()).env_remove("CUDA_VISIBLE_DEVICES");
+        command
     }
 }
 
@@ -166,6 +199,20 @@ impl Node {
         self.status()["simulator"].as_str().unwrap().into()
     }
 
+    pub fn board(&self) -> Board {
+        Board::open(&self.simulator().join(BOARD_FILE)).unwrap()
+    }
+
+    /// A tenant that does nothing, and to which more processes can be added.
+    pub fn open_tenant(&self, options: &str) -> OpenTenant {
+        let script =
+            "for name in LD_PRELOAD LD_LIBRARY_PATH GPUSLICE_TENANT; do printenv $name; done; exec cat";
+        let mut first = self.run(options).args(["sh", "-c", script]).background();
+        let environment =
+            ["LD_PRELOAD", "LD_LIBRARY_PATH", "GPUSLICE_TENANT"].map(|name| (name, first.line()));
+        OpenTenant { _first: first, environment }
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.home.path().join(name)
     }
@@ -175,6 +222,11 @@ impl Node {
         let output = self.path(&format!("{}-{compiler}", Path::new(source).file_stem().unwrap().display()));
         Command::new(compiler).arg("-O1").arg(project(source)).arg("-o").arg(&output).args(flags).succeeds();
         output
+    }
+
+    /// One of the programs that load the driver by themselves.
+    pub fn compile_client(&self, name: &str) -> PathBuf {
+        self.compile("cc", &format!("tests/e2e/programs/{name}.c"), &["-std=gnu17", "-ldl", "-lpthread"])
     }
 
     /// As `compile`, with NVIDIA's headers and linked to the driver by name.

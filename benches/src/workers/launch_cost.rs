@@ -41,11 +41,12 @@ pub fn median(mut values: Vec<f64>) -> f64 {
 /// # Safety
 /// `T` must be the export's type.
 pub unsafe fn past_shim<T: Copy>(name: &CStr) -> Result<T> {
+    let library = if name.to_bytes().starts_with(b"nvml") { "libnvidia-ml.so.1" } else { "libcuda.so.1" };
     // SAFETY: both libraries are loaded already, and the first type is that of `dlsym`.
     unsafe {
         let dlsym = *Library::new("libdl.so.2")?
             .get::<unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void>(b"dlsym")?;
-        let found = dlsym(Library::new("libcuda.so.1")?.into_raw(), name.as_ptr());
+        let found = dlsym(Library::new(library)?.into_raw(), name.as_ptr());
         (!found.is_null())
             .then(|| std::mem::transmute_copy(&found))
             .with_context(|| format!("the driver lacks {name:?}"))

@@ -1,5 +1,6 @@
 //! The programs that run as tenants. Each tells of its progress in lines of JSON.
 
+mod allocation_cost;
 mod burner;
 mod greedy;
 pub mod launch_cost;
@@ -28,6 +29,8 @@ pub enum Worker {
     Load { shape: Shape },
     /// Times launches through the shim and past it
     LaunchCost,
+    /// Times small allocations through the shim and past it
+    AllocationCost { live_blocks: usize },
 }
 
 /// Counts since the worker began.
@@ -53,6 +56,7 @@ impl Worker {
             Self::Burner { most_mib, check } => burner::run(&gpu, most_mib, check),
             Self::Greedy { mib } => report(&greedy::run(&gpu, mib)?),
             Self::Load { shape } => load::run(&gpu, shape),
+            Self::AllocationCost { live_blocks } => report(&allocation_cost::run(&gpu, live_blocks)?),
             Self::LaunchCost => report(&launch_cost::run(&gpu)?),
         }
     }

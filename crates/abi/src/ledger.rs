@@ -3,16 +3,23 @@
 //! A process writes only its own counters. It publishes a claim and then adds up everyone's, so of
 //! two racing claims at least one sees the other.
 
-use crate::{Presence, Usage};
-use core::cmp::Ordering;
-use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
+use crate::atomic::{AtomicU64, Ordering::SeqCst, fence};
 
-/// One process's part of the ledger of one slice.
-#[derive(Clone, Copy)]
-pub struct Account<'a> {
-    usage: &'a Usage,
-    slice: usize,
-    own: &'a Presence,
+/// The bytes of one process on one slice.
+#[repr(C)]
+#[derive(Default)]
+pub struct Holdings {
+    held: AtomicU64,
+    /// About to be asked of the driver.
+    claimed: AtomicU64,
+    /// All that was ever claimed or added, by which the audit bounds what was held between two looks.
+    granted: AtomicU64,
+    /// The part of `held` that NVML does not show: managed memory, and what is only promised.
+    off_card: AtomicU64,
+    /// The part of `held` that other processes may have mapped.
+    exported: AtomicU64,
+    /// Other processes' memory that this one keeps alive.
+    imported: AtomicU64,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,51 +33,96 @@ pub enum Shortfall {
 /// Room under the quota, given back when dropped.
 #[must_use]
 pub struct Claim<'a> {
-    own: &'a Presence,
+    own: &'a Holdings,
     bytes: u64,
 }
 
-impl<'a> Account<'a> {
-    pub fn new(usage: &'a Usage, slot: usize, slice: usize) -> Option<Self> {
-        Some(Self { usage, slice, own: usage.slots.get(slot)?.slices.get(slice)? })
+/// What these processes hold together.
+///
+/// Shared memory is charged to its exporter. The driver does not say which export an import is, but
+/// what one process imports beyond all live exports must have been let go by its exporter.
+pub fn tenant_total<'a>(all: impl Iterator<Item = &'a Holdings>, with_claims: bool) -> u64 {
+    let (mut total, mut exported, mut imported) = (0u64, 0u64, 0u64);
+    for process in all {
+        // Bytes enter `held` before they leave `claimed`: read in this order, they are never missed.
+        let claimed = if with_claims { process.claimed.load(SeqCst) } else { 0 };
+        total = total.saturating_add(claimed).saturating_add(process.held.load(SeqCst));
+        exported = exported.saturating_add(process.exported.load(SeqCst));
+        imported = imported.max(process.imported.load(SeqCst));
     }
+    total.saturating_add(imported.saturating_sub(exported))
+}
 
-    pub fn presence(&self) -> &'a Presence {
-        self.own
+fn shift(counter: &AtomicU64, before: u64, after: u64) {
+    if before != after {
+        let _ = counter
+            .fetch_update(SeqCst, SeqCst, |count| Some(count.saturating_add(after).saturating_sub(before)));
     }
+}
 
-    pub fn held_by_tenant(&self) -> u64 {
-        self.usage.held(self.slice)
-    }
-
-    pub fn claim(&self, bytes: u64, quota: u64) -> Result<Claim<'a>, Shortfall> {
+impl Holdings {
+    /// `all` must include these holdings.
+    pub fn claim<'a>(
+        &'a self,
+        all: impl Iterator<Item = &'a Self> + Clone,
+        bytes: u64,
+        quota: u64,
+    ) -> Result<Claim<'a>, Shortfall> {
         if bytes == 0 {
-            return Ok(Claim { own: self.own, bytes });
+            return Ok(Claim { own: self, bytes });
         }
         // A hopeless request is never published, so it cannot get in the way of one that fits.
-        if self.held_by_tenant().saturating_add(bytes) > quota {
+        if tenant_total(all.clone(), false).saturating_add(bytes) > quota {
             return Err(Shortfall::Full);
         }
-        self.own.claimed.fetch_add(bytes, SeqCst);
-        let claim = Claim { own: self.own, bytes };
-        // Bytes enter `held` before they leave `claimed`: read in this order, they are never missed.
-        let promised = self.usage.presences(self.slice).fold(0u64, |sum, process| {
-            sum.saturating_add(process.claimed.load(SeqCst)).saturating_add(process.held.load(SeqCst))
-        });
-        if promised <= quota { Ok(claim) } else { Err(Shortfall::Contended) }
+        self.granted.fetch_add(bytes, SeqCst);
+        self.claimed.fetch_add(bytes, SeqCst);
+        let claim = Claim { own: self, bytes };
+        fence(SeqCst);
+        if tenant_total(all, true) <= quota { Ok(claim) } else { Err(Shortfall::Contended) }
     }
 
     /// Follows an amount that the driver has changed already, whether or not it fits.
     pub fn adjust(&self, before: u64, after: u64) {
-        match after.cmp(&before) {
-            Ordering::Greater => _ = self.own.held.fetch_add(after - before, SeqCst),
-            Ordering::Less => self.refund(before - after),
-            Ordering::Equal => {}
+        if after > before {
+            self.granted.fetch_add(after - before, SeqCst);
         }
+        shift(&self.held, before, after);
     }
 
-    pub fn refund(&self, bytes: u64) {
-        subtract(&self.own.held, bytes);
+    pub fn adjust_off_card(&self, before: u64, after: u64) {
+        shift(&self.off_card, before, after);
+    }
+
+    pub fn adjust_exported(&self, before: u64, after: u64) {
+        shift(&self.exported, before, after);
+    }
+
+    pub fn adjust_imported(&self, before: u64, after: u64) {
+        shift(&self.imported, before, after);
+    }
+
+    pub fn held(&self) -> u64 {
+        self.held.load(SeqCst)
+    }
+
+    /// The most that NVML should show for this process now.
+    pub fn on_card(&self) -> u64 {
+        self.claimed.load(SeqCst).saturating_add(self.held()).saturating_sub(self.off_card.load(SeqCst))
+    }
+
+    pub fn imported(&self) -> u64 {
+        self.imported.load(SeqCst)
+    }
+
+    pub fn granted(&self) -> u64 {
+        self.granted.load(SeqCst)
+    }
+
+    pub(crate) fn clear(&self) {
+        for counter in [&self.held, &self.claimed, &self.off_card, &self.exported, &self.imported] {
+            counter.store(0, SeqCst);
+        }
     }
 }
 
@@ -81,94 +133,12 @@ impl Claim<'_> {
 
     /// Turns the claim into what the call really took.
     pub fn commit(self, taken: u64) {
-        self.own.held.fetch_add(taken, SeqCst);
+        self.own.adjust(0, taken);
     }
 }
 
 impl Drop for Claim<'_> {
     fn drop(&mut self) {
-        subtract(&self.own.claimed, self.bytes);
-    }
-}
-
-fn subtract(counter: &AtomicU64, bytes: u64) {
-    let _ = counter.fetch_update(SeqCst, SeqCst, |count| Some(count.saturating_sub(bytes)));
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-    use proptest::{prelude::*, test_runner::RngSeed};
-
-    const QUOTA: u64 = 1000;
-
-    fn usage_of(processes: u32) -> Usage {
-        let usage = Usage::default();
-        usage.slot_count.store(processes, SeqCst);
-        usage
-    }
-
-    #[test]
-    fn a_claim_blocks_others_until_it_is_dropped() {
-        let usage = usage_of(2);
-        let [first, second] = [0, 1].map(|slot| Account::new(&usage, slot, 0).unwrap());
-        let claim = first.claim(600, QUOTA).unwrap();
-        assert_eq!(second.claim(600, QUOTA).err(), Some(Shortfall::Contended));
-        drop(claim);
-        second.claim(600, QUOTA).unwrap().commit(600);
-        assert_eq!(first.claim(600, QUOTA).err(), Some(Shortfall::Full));
-    }
-
-    #[test]
-    fn racing_processes_never_pass_the_quota() {
-        let usage = usage_of(4);
-        let on_card = AtomicU64::new(0);
-        std::thread::scope(|scope| {
-            for slot in 0..4 {
-                let (account, on_card) = (Account::new(&usage, slot, 0).unwrap(), &on_card);
-                scope.spawn(move || {
-                    for _ in 0..50_000 {
-                        let Ok(claim) = account.claim(600, QUOTA) else { continue };
-                        assert_eq!(on_card.fetch_add(600, SeqCst), 0);
-                        claim.commit(600);
-                        on_card.fetch_sub(600, SeqCst);
-                        account.refund(600);
-                    }
-                });
-            }
-        });
-        assert_eq!(usage.held(0), 0);
-    }
-
-    proptest! {
-        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), cases: 64, ..Default::default() })]
-
-        #[test]
-        fn exactly_what_fits_is_granted(
-            steps in prop::collection::vec((0..3usize, 0..4u8, prop_oneof![9 => 1..700u64, 1 => any::<u64>()]), 0..200),
-        ) {
-            let usage = usage_of(3);
-            let mut held = [0u64; 3];
-            for (slot, action, bytes) in steps {
-                let account = Account::new(&usage, slot, 0).unwrap();
-                let fits = held.iter().sum::<u64>().saturating_add(bytes) <= QUOTA;
-                match action {
-                    0 => {
-                        prop_assert_eq!(account.claim(bytes, QUOTA).map(|claim| claim.commit(bytes)).is_ok(), fits);
-                        held[slot] += if fits { bytes } else { 0 };
-                    }
-                    1 => prop_assert_eq!(account.claim(bytes, QUOTA).is_ok(), fits),
-                    2 => {
-                        account.refund(bytes);
-                        held[slot] = held[slot].saturating_sub(bytes);
-                    }
-                    _ => {
-                        usage.slots[slot].clear();
-                        held[slot] = 0;
-                    }
-                }
-                prop_assert_eq!(usage.held(0), held.iter().sum::<u64>());
-            }
-        }
+        shift(&self.own.claimed, self.bytes, 0);
     }
 }

@@ -4,13 +4,18 @@
 //! guards them, so a process may be killed or stopped at any instruction.
 #![cfg_attr(not(test), no_std)]
 
+extern crate alloc;
+
 mod ledger;
 mod limits;
 mod usage;
 
-pub use ledger::{Account, Claim, Shortfall};
+pub use ledger::{Claim, Holdings, Shortfall, tenant_total};
 pub use limits::{Limits, SliceLimits, Window};
-pub use usage::{Presence, SliceUsage, Slot, Usage};
+pub use usage::{Presence, SliceUsage, Slot, Stalls, Usage};
+
+// The model check puts loom's in their place.
+use core::sync::atomic;
 
 /// A time on `CLOCK_MONOTONIC`, or a duration.
 pub type Nanos = u64;

@@ -24,7 +24,12 @@ pub struct SliceLimits {
     pub context_estimate: AtomicU64,
     /// Non-zero while the slice may submit work. A shared futex word.
     pub gate: AtomicU32,
+    /// The slice's part of the card's time in the last second, in thousandths.
+    pub recent_use: AtomicU32,
     window: [AtomicU64; 3],
+    correction_mark: AtomicU64,
+    /// Non-zero while the slice is far ahead of its share.
+    pub overdrawn: AtomicU32,
 }
 
 const _: () = assert!(size_of::<Limits>() == 2176 && offset_of!(Limits, heartbeat) == 16);
@@ -46,6 +51,16 @@ impl Limits {
 impl SliceLimits {
     pub fn uuid(&self) -> [u8; 16] {
         self.uuid.each_ref().map(|byte| byte.load(Relaxed))
+    }
+
+    /// Memory that the audit saw and the ledger lacks. Whatever the tenant has `found` by itself
+    /// since then is taken off, so that nothing is charged twice.
+    pub fn correction(&self, found: u64) -> u64 {
+        self.correction_mark.load(Relaxed).saturating_sub(found)
+    }
+
+    pub fn set_correction(&self, bytes: u64, found: u64) {
+        self.correction_mark.store(if bytes == 0 { 0 } else { bytes.saturating_add(found) }, Relaxed);
     }
 
     pub fn window(&self) -> Window {
@@ -80,6 +95,13 @@ impl Window {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_correction_shrinks_by_what_the_tenant_finds_itself() {
+        let slice = SliceLimits::default();
+        slice.set_correction(500, 1000);
+        assert_eq!([1000, 1200, 2000].map(|found| slice.correction(found)), [500, 300, 0]);
+    }
 
     #[test]
     fn a_window_opens_once_a_period() {

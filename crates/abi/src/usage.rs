@@ -1,5 +1,6 @@
 //! `usage`: the tenant's processes write it, and the daemon reads copies and trusts none of it.
 
+use crate::ledger::{Holdings, tenant_total};
 use crate::{MAX_PROCESSES, MAX_SLICES, MILLIS, Nanos};
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
@@ -8,8 +9,20 @@ use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 pub struct Usage {
     /// Slots from this one on have never been taken.
     pub slot_count: AtomicU32,
+    pub stalls: Stalls,
     pub slices: [SliceUsage; MAX_SLICES],
     pub slots: [Slot; MAX_PROCESSES],
+}
+
+/// When each last happened, in any process and on any card.
+#[repr(C)]
+pub struct Stalls {
+    /// A launch was let through because the work in flight had stalled.
+    pub forced_at: AtomicU64,
+    /// Work began on a stream that had none.
+    pub started_at: AtomicU64,
+    /// Stalled work turned out to be waiting for other work.
+    pub dependency_at: AtomicU64,
 }
 
 /// What all processes know together about one slice.
@@ -22,10 +35,10 @@ pub struct SliceUsage {
     /// When work last finished, or began on an idle slice.
     pub progress_at: AtomicU64,
     pub longest_batch: AtomicU64,
-    /// When a launch was last let through because the work in flight had stalled.
-    pub forced_at: AtomicU64,
     /// What the last context cost, to be claimed before the next is made.
     pub context_bytes: AtomicU64,
+    /// All that was ever charged after the driver had taken it. See `SliceLimits::correction`.
+    pub found: AtomicU64,
 }
 
 /// One process. It owns the slot while it holds a lock on the slot's first byte.
@@ -38,46 +51,48 @@ pub struct Slot {
 }
 
 /// One process on one slice.
-#[repr(C, align(32))]
+#[repr(C, align(64))]
 #[derive(Default)]
 pub struct Presence {
-    pub held: AtomicU64,
-    /// Bytes that the process is about to ask the driver for.
-    pub claimed: AtomicU64,
+    pub memory: Holdings,
     /// A lease, renewed while the process has work on the card; otherwise zero.
     pub busy_at: AtomicU64,
     /// A lease, renewed while a thread waits at the gate; otherwise zero.
     pub waiting_at: AtomicU64,
 }
 
-const _: () = assert!(size_of::<Slot>() == 576 && offset_of!(Slot, slices) == 32);
+const _: () = assert!(size_of::<Slot>() == 1088 && offset_of!(Slot, slices) == 64);
 const _: () = assert!(offset_of!(Usage, slices) == 64 && offset_of!(Usage, slots) == 1088);
-
-impl Default for Usage {
-    fn default() -> Self {
-        let slots = core::array::from_fn(|_| Slot::default());
-        Self { slot_count: AtomicU32::new(0), slices: Default::default(), slots }
-    }
-}
 
 impl Usage {
     /// A lease lapses after this long, so that a killed or stopped process holds up nobody.
     pub const LEASE: Nanos = 100 * MILLIS;
 
+    /// It is too large for a stack.
+    #[allow(unsafe_code)]
+    pub fn boxed() -> alloc::boxed::Box<Self> {
+        // SAFETY: it is made of atomics, for which zero is valid.
+        unsafe { alloc::boxed::Box::new_zeroed().assume_init() }
+    }
+
     pub const fn slot_offset(slot: usize) -> usize {
         offset_of!(Self, slots) + slot * size_of::<Slot>()
     }
 
-    pub fn taken_slots(&self) -> impl Iterator<Item = &Slot> {
+    pub fn taken_slots(&self) -> impl Iterator<Item = &Slot> + Clone {
         self.slots.iter().take(self.slot_count.load(SeqCst) as usize)
     }
 
-    pub fn presences(&self, slice: usize) -> impl Iterator<Item = &Presence> {
+    pub fn presences(&self, slice: usize) -> impl Iterator<Item = &Presence> + Clone {
         self.taken_slots().filter_map(move |slot| slot.slices.get(slice))
     }
 
     pub fn held(&self, slice: usize) -> u64 {
-        self.presences(slice).fold(0, |sum, process| sum.saturating_add(process.held.load(SeqCst)))
+        tenant_total(self.holdings(slice), false)
+    }
+
+    pub fn holdings(&self, slice: usize) -> impl Iterator<Item = &Holdings> + Clone {
+        self.presences(slice).map(|process| &process.memory)
     }
 
     pub fn is_busy(&self, slice: usize, now: Nanos) -> bool {
@@ -103,12 +118,16 @@ impl SliceUsage {
 }
 
 impl Slot {
+    pub fn holds_memory(&self) -> bool {
+        tenant_total(self.slices.iter().map(|process| &process.memory), true) > 0
+    }
+
     /// Only for the holder of the slot's lock.
     pub fn clear(&self) {
         for process in &self.slices {
-            for word in [&process.held, &process.claimed, &process.busy_at, &process.waiting_at] {
-                word.store(0, SeqCst);
-            }
+            process.memory.clear();
+            process.busy_at.store(0, SeqCst);
+            process.waiting_at.store(0, SeqCst);
         }
         self.pid.store(0, SeqCst);
     }
@@ -129,7 +148,7 @@ mod tests {
 
     #[test]
     fn a_lease_lapses_and_cannot_be_dated_ahead() {
-        let usage = Usage::default();
+        let usage = Usage::boxed();
         usage.slot_count.store(u32::MAX, Relaxed);
         let renewed = 1000 * MILLIS;
         usage.slots[3].slices[0].busy_at.store(renewed, Relaxed);

@@ -93,6 +93,11 @@ impl Arbiter {
         self.purses.iter().map(|purse| purse.entitlement.rate)
     }
 
+    /// Whether a seat owes more than any ordinary overshoot.
+    pub fn is_overdrawn(&self, seat: usize) -> bool {
+        self.purses[seat].credit < -(5 * LONGEST_TURN as i64)
+    }
+
     /// False when one slice has the whole card to itself, and so needs no gate.
     pub fn limits_anyone(&self) -> bool {
         self.rates().any(|rate| rate < WHOLE_CARD) || self.purses.len() > 1

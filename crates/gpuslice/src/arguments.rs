@@ -39,6 +39,9 @@ pub enum Action {
         /// How each card's time is divided
         #[arg(long, value_name = "NAME", default_value_t)]
         policy: Policy,
+        /// What happens to a process that passes the shim by, or a tenant that stays over its quota: report or end
+        #[arg(long, value_name = "ACTION", default_value = "report")]
+        on_violation: gpuslice_node::OnViolation,
         #[arg(long, hide = true)]
         detach: bool,
     },

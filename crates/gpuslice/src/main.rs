@@ -52,13 +52,13 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Worker(worker) => worker.run()?,
         Action::Probe(probe) => probe.run()?,
         Action::Stop { name } => Client::connect(&Home::locate()?)?.stop(name)?,
-        Action::Daemon { simulate, policy, detach } => {
+        Action::Daemon { simulate, policy, on_violation, detach } => {
             let log = tracing_subscriber::fmt()
                 .with_writer(io::stderr)
                 .with_target(false)
                 .log_internal_errors(false);
             log.with_ansi(io::stderr().is_terminal()).init();
-            node::serve(Home::locate()?, Settings { simulate, policy, detach })?;
+            node::serve(Home::locate()?, Settings { simulate, policy, on_violation, detach })?;
         }
     }
     Ok(ExitCode::SUCCESS)
@@ -96,6 +96,7 @@ fn become_command(
 ) -> ExitCode {
     let mut command = Command::new(&words[0]);
     prepare(command.args(&words[1..]).env(Home::VARIABLE, home.path()));
+    node::keep_ignoring_sigpipe(&mut command);
     let error = command.exec();
     say(&format!("cannot run {:?}: {error}; check its name and PATH", words[0]));
     if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into()

@@ -41,6 +41,23 @@ fn slice_row(tenant: &Tenant, slice: &Slice) -> [String; 7] {
     ]
 }
 
+fn warnings(tenant: &Tenant) -> impl Iterator<Item = String> {
+    let of_slice = |slice: &Slice| {
+        let (card, unseen) = (slice.card, Bytes(slice.memory_unseen_bytes));
+        [
+            slice.over_quota.then(|| format!("is over its quota on card {card}")),
+            (unseen >= Bytes::mib(1))
+                .then(|| format!("holds {unseen} on card {card} that only the audit saw")),
+            slice.unchecked.as_ref().map(|reason| format!("is not audited on card {card}: {reason}")),
+        ]
+    };
+    let bypassing =
+        tenant.bypassing_pids.iter().map(|pid| format!("uses a card past the shim, in process {pid}"));
+    bypassing
+        .chain(tenant.slices.iter().flat_map(of_slice).flatten())
+        .map(|text| format!("\n ! {} {text}", tenant.name))
+}
+
 pub fn status(status: &StatusResponse) -> String {
     let cards = table(
         ["CARD", "NAME", "POLICY", "SLICES", "TIME BOOKED", "MEMORY BOOKED"],
@@ -51,8 +68,6 @@ pub fn status(status: &StatusResponse) -> String {
     }
     let slices =
         status.tenants.iter().flat_map(|tenant| tenant.slices.iter().map(|slice| slice_row(tenant, slice)));
-    format!(
-        "{cards}\n\n{}",
-        table(["TENANT", "UID", "PID", "PRIORITY", "CARD", "TIME USED", "MEMORY USED"], slices)
-    )
+    let tenants = table(["TENANT", "UID", "PID", "PRIORITY", "CARD", "TIME USED", "MEMORY USED"], slices);
+    format!("{cards}\n\n{tenants}{}", status.tenants.iter().flat_map(warnings).collect::<String>())
 }

@@ -2,9 +2,11 @@
 
 use crate::admin::Service;
 use crate::api::admin_server::AdminServer;
+use crate::audit::{self, OnViolation};
 use crate::error::{Error, OnPath};
 use crate::home::{Home, set_mode};
 use crate::node::Node;
+use crate::processes::Member;
 use gpuslice_arbiter::Policy;
 use gpuslice_sim::Model;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -15,8 +17,8 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio::time::{Instant, sleep};
 use tokio_stream::wrappers::UnixListenerStream;
 
-/// Admission and status look for ended tenants themselves, so this only has to tidy up.
-const REAP_PERIOD: Duration = Duration::from_millis(500);
+/// Admission and status look for ended tenants themselves, so a thorough look is rarely needed.
+const ROUNDS_PER_REAP: u32 = 16;
 const LONGEST_IDLE: Duration = Duration::from_secs(60);
 const LARGEST_REQUEST: usize = 64 << 10;
 
@@ -25,6 +27,7 @@ pub struct Settings {
     /// Empty for the machine's own cards.
     pub simulate: Vec<&'static Model>,
     pub policy: Policy,
+    pub on_violation: OnViolation,
     /// For a daemon that `run` starts: it goes to the background, logs to a file, and ends when idle.
     pub detach: bool,
 }
@@ -76,12 +79,20 @@ async fn run(home: Home, settings: Settings) -> Result<(), Error> {
 /// Returns when the daemon has been idle for long enough.
 async fn keep_house(service: &Service, exit_when_idle: bool) {
     let mut idle_since = Instant::now();
-    loop {
-        sleep(REAP_PERIOD).await;
+    for round in (0..ROUNDS_PER_REAP).cycle() {
+        sleep(audit::PERIOD).await;
         let may_exit = exit_when_idle && idle_since.elapsed() >= LONGEST_IDLE;
         let look = move |node: &mut Node| {
             let idle = node.tenants.is_empty();
-            node.reap();
+            node.audit();
+            if round == 0
+                || node
+                    .tenants
+                    .iter()
+                    .any(|tenant| !tenant.members.last().is_some_and(Member::may_be_running))
+            {
+                node.reap();
+            }
             node.closing = idle && may_exit;
             idle
         };

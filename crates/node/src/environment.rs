@@ -41,7 +41,9 @@ pub fn enter_slice(command: &mut Command, admitted: &AdmitResponse) {
     // Last, so that another preload's `RTLD_NEXT` leads to the shim and not past it.
     let preloads = [other_preloads(), vec![admitted.shim.clone().into()]].concat();
     command.env(PRELOAD, preloads.join(OsStr::new(":"))).env(folder_variable(), &admitted.folder);
-    command.env(VISIBLE_DEVICES, admitted.card_uuids.join(","));
+    // Numbers, because programs parse them. The shim turns them into the tenant's cards.
+    let numbers: Vec<String> = (0..admitted.card_uuids.len()).map(|number| number.to_string()).collect();
+    command.env(VISIBLE_DEVICES, numbers.join(","));
     if let Some(simulator) = &admitted.simulator {
         enter_simulator(command, simulator);
     }

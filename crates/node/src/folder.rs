@@ -4,15 +4,15 @@ use crate::cards::Card;
 use crate::error::{Error, OnPath};
 use crate::home::set_mode;
 use crate::os::{self, MappedLimits};
-use gpuslice_abi::{
-    BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, USAGE_FILE, Usage,
-};
+use gpuslice_abi::{BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, USAGE_FILE, Usage};
 use gpuslice_model::Bytes;
+use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::{libc, sys::stat::Mode, unistd::mkfifo};
-use std::fs::{self, File, OpenOptions};
-use std::os::unix::fs::OpenOptionsExt;
+use std::fs::{self, File, FileType, OpenOptions};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 
 /// Most tenants have no more processes than this, so one read is enough.
 const USUAL_SLOTS: usize = 4;
@@ -23,13 +23,16 @@ pub struct Folder {
     pub limits: MappedLimits,
     usage: File,
     pub bell: File,
-    /// Each slice's use of its card in the last second, in thousandths.
-    pub recent_use: [AtomicU32; MAX_SLICES],
 }
 
 /// A copy of a `usage` file. It is large, so one serves for many reads.
-#[derive(Default)]
 pub struct Snapshot(Box<Usage>);
+
+impl Default for Snapshot {
+    fn default() -> Self {
+        Self(Usage::boxed())
+    }
+}
 
 fn open(path: &Path) -> Result<File, Error> {
     OpenOptions::new()
@@ -38,6 +41,20 @@ fn open(path: &Path) -> Result<File, Error> {
         .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW)
         .open(path)
         .on("open", path)
+}
+
+/// A tenant that has ruined one of its files keeps its booking. In the file's place comes one that
+/// never has anything to read.
+fn open_or_blank(path: &Path, is_right_kind: fn(&FileType) -> bool) -> Result<File, Error> {
+    if fs::symlink_metadata(path).is_ok_and(|metadata| is_right_kind(&metadata.file_type()))
+        && let Ok(file) = open(path)
+    {
+        return Ok(file);
+    }
+    tracing::warn!("{path:?} is missing or has been replaced");
+    let blank =
+        EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK).on("stand in for", path)?;
+    Ok(OwnedFd::from(blank).into())
 }
 
 impl Folder {
@@ -78,9 +95,8 @@ impl Folder {
         let limits = path.join(LIMITS_FILE);
         Ok(Self {
             limits: MappedLimits::new(&open(&limits)?).on("map", &limits)?,
-            usage: open(&path.join(USAGE_FILE))?,
-            bell: open(&path.join(BELL_FILE))?,
-            recent_use: Default::default(),
+            usage: open_or_blank(&path.join(USAGE_FILE), FileType::is_file)?,
+            bell: open_or_blank(&path.join(BELL_FILE), FileType::is_fifo)?,
             path: path.into(),
         })
     }

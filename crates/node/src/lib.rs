@@ -2,6 +2,7 @@
 
 mod admin;
 mod arbitration;
+mod audit;
 mod cards;
 mod client;
 mod daemon;
@@ -17,6 +18,7 @@ mod processes;
 mod status;
 mod tenant;
 
+pub use audit::OnViolation;
 pub use cards::has_driver;
 pub use client::Client;
 pub use daemon::{Settings, serve};
@@ -24,7 +26,7 @@ pub use environment::{candidate_cards, enter_simulator, enter_slice, leave_slice
 pub use error::Error;
 pub use home::Home;
 pub use node::Application;
-pub use os::now;
+pub use os::{keep_ignoring_sigpipe, now};
 
 pub mod api {
     tonic::include_proto!("gpuslice.admin.v1");

@@ -1,6 +1,7 @@
 //! The books: which tenants hold what.
 
 use crate::arbitration::{Arbitration, Seat};
+use crate::audit::Audit;
 use crate::cards::{Card, Cards};
 use crate::error::{Error, OnPath};
 use crate::folder::{Folder, Snapshot};
@@ -43,7 +44,8 @@ pub struct Node {
     pub simulator: Option<PathBuf>,
     pub tenants: Vec<Tenant>,
     arbitration: Arbitration,
-    snapshot: Snapshot,
+    pub snapshot: Snapshot,
+    pub audit: Audit,
     pub closing: bool,
 }
 
@@ -61,8 +63,17 @@ impl Node {
         libraries::install_shim(&home)?;
         let arbitration = Arbitration::start(settings.policy).on("start the arbiter for", home.path())?;
         let (policy, tenants, snapshot) = (settings.policy, load_tenants(&home)?, Snapshot::default());
-        let mut node =
-            Self { home, cards, policy, simulator, tenants, arbitration, snapshot, closing: false };
+        let mut node = Self {
+            home,
+            cards,
+            policy,
+            simulator,
+            tenants,
+            arbitration,
+            snapshot,
+            audit: Audit::new(settings.on_violation),
+            closing: false,
+        };
         node.reap();
         node.tenants.iter().try_for_each(|tenant| node.seat(tenant))?;
         Ok(node)
@@ -124,7 +135,9 @@ impl Node {
             }
             // Two estimates, since NVML's pids may be another namespace's and a ledger lags a new context.
             let mut strangers = self.cards.processes(card).unwrap_or_default();
-            strangers.retain(|process| !own.contains(&process.pid));
+            strangers.retain(|process| {
+                !own.contains(&process.pid) && !self.audit.is_charged(process.pid, card, &self.tenants)
+            });
             lingering |= strangers.iter().any(|process| Member::running(process.pid).is_none());
             let unexplained = self.cards.used(card).unwrap_or_default().saturating_sub(on_ledgers);
             book.foreign = unexplained.min(strangers.iter().map(|process| process.memory).sum()).whole_mib();

@@ -4,9 +4,13 @@ use gpuslice_abi::{Limits, Nanos, Usage};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
+use nix::sys::signal::{SigHandler, Signal, signal};
 use nix::time::{ClockId, clock_gettime};
 use std::os::unix::fs::FileExt;
-use std::{fs::File, io, num::NonZeroUsize, ops::Deref, ptr, ptr::NonNull, slice, sync::atomic::AtomicU32};
+use std::os::unix::process::CommandExt;
+use std::process::Command;
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
+use std::{fs::File, io, num::NonZeroUsize, ops::Deref, ptr, ptr::NonNull, slice};
 
 /// The clock of the shared files.
 pub fn now() -> Nanos {
@@ -93,10 +97,31 @@ pub fn fork_detached() -> nix::Result<bool> {
         .flatten()
         .map(|entry| entry.fd)
         .collect();
-    // SAFETY: nothing in this process owns a descriptor yet.
-    inherited
-        .into_iter()
-        .filter(|&descriptor| descriptor > 2)
-        .for_each(|descriptor| _ = unsafe { libc::close(descriptor) });
+    for descriptor in inherited.into_iter().filter(|&descriptor| descriptor > 2) {
+        // SAFETY: nothing in this process owns a descriptor yet.
+        unsafe { libc::close(descriptor) };
+    }
     Ok(true)
+}
+
+static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
+
+/// Rust ignores SIGPIPE before `main`, and so loses what the process inherited.
+#[used]
+#[unsafe(link_section = ".init_array")]
+static NOTE_SIGPIPE: extern "C" fn() = {
+    extern "C" fn note() {
+        // SAFETY: no handler is installed, and Rust is about to do the same.
+        SIGPIPE_WAS_IGNORED
+            .store(unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) } == libc::SIG_IGN, Relaxed);
+    }
+    note
+};
+
+/// Has the command inherit SIGPIPE as this process did.
+pub fn keep_ignoring_sigpipe(command: &mut Command) {
+    if SIGPIPE_WAS_IGNORED.load(Relaxed) {
+        // SAFETY: the closure makes one system call, which installs no handler.
+        unsafe { command.pre_exec(|| Ok(signal(Signal::SIGPIPE, SigHandler::SigIgn).map(drop)?)) };
+    }
 }

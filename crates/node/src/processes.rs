@@ -1,9 +1,9 @@
 //! The processes of tenants, from `/proc`.
 
-use gpuslice_abi::{FOLDER_VARIABLE, USAGE_FILE};
+use gpuslice_abi::{FOLDER_VARIABLE, LIMITS_FILE, USAGE_FILE};
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use procfs::process::{MMapPath, Process, all_processes};
+use procfs::process::{MMPermissions, MMapPath, Process, all_processes};
 use serde::{Deserialize, Serialize};
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
@@ -41,6 +41,11 @@ impl Member {
         Self::running(self.pid) == Some(*self)
     }
 
+    /// Far cheaper than `is_running`, but fooled by a zombie or a reused pid.
+    pub fn may_be_running(&self) -> bool {
+        kill(Pid::from_raw(self.pid), None) != Err(nix::errno::Errno::ESRCH)
+    }
+
     /// Signals only what `owner` could signal: anyone can put a folder in their environment.
     pub fn signal(&self, owner: u32, signal: Signal) {
         let status = Process::new(self.pid).and_then(|process| process.status());
@@ -50,20 +55,51 @@ impl Member {
     }
 }
 
+/// What a process's own memory says of it.
+#[derive(Default)]
+pub struct Marks {
+    /// The tenant's folder, where the shim is loaded.
+    pub folder: Option<PathBuf>,
+    /// It holds a slot in the ledger.
+    pub has_slot: bool,
+    pub has_driver: bool,
+}
+
+impl Member {
+    pub fn marks(&self) -> Marks {
+        let mut marks = Marks::default();
+        let Ok(process) = Process::new(self.pid) else { return marks };
+        for map in process.maps().into_iter().flatten() {
+            let MMapPath::Path(path) = map.pathname else { continue };
+            let name =
+                path.file_name().and_then(OsStr::to_str).unwrap_or_default().trim_end_matches(" (deleted)");
+            let is_pin = !map.perms.contains(MMPermissions::READ);
+            marks.has_driver |=
+                name.starts_with("libcuda.so") || path.to_string_lossy().starts_with("/dev/nvidia");
+            marks.has_slot |= is_pin && name == USAGE_FILE;
+            if is_pin && name == LIMITS_FILE {
+                marks.folder = path.parent().map(PathBuf::from);
+            }
+        }
+        // A static program has no shim, and a new one has not loaded it yet.
+        marks.folder =
+            marks.folder.or_else(|| process.environ().ok()?.remove(folder_variable()).map(PathBuf::from));
+        marks
+    }
+
+    /// Itself, its parent and so on.
+    pub fn lineage(self) -> impl Iterator<Item = Self> {
+        std::iter::successors(Some(self), |child| {
+            Self::running(Process::new(child.pid).ok()?.stat().ok()?.ppid)
+        })
+    }
+}
+
 /// Every process that started no earlier than `since` and belongs to a tenant, with that tenant's folder.
 pub fn marked_since(since: u64) -> Vec<(Member, PathBuf)> {
     let marked = |process: Process| {
         let member = Member::of(&process).filter(|member| member.started >= since)?;
-        let named = || process.environ().ok()?.remove(folder_variable()).map(PathBuf::from);
-        Some((member, named().or_else(|| mapped_folder(&process))?))
+        Some((member, member.marks().folder?))
     };
     all_processes().into_iter().flatten().flatten().filter_map(marked).collect()
-}
-
-/// For a GPU process that has written its title over its environment.
-fn mapped_folder(process: &Process) -> Option<PathBuf> {
-    process.maps().ok()?.into_iter().find_map(|map| match map.pathname {
-        MMapPath::Path(path) if path.ends_with(USAGE_FILE) => Some(path.parent()?.into()),
-        _ => None,
-    })
 }

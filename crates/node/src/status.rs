@@ -47,17 +47,22 @@ impl Node {
 
     fn describe_tenant(
         &self,
-        Tenant { record, folder, .. }: &Tenant,
+        Tenant { record, folder, findings, .. }: &Tenant,
         snapshot: &mut Snapshot,
     ) -> api::Tenant {
         let (usage, paced) = (folder.live_usage(snapshot), folder.limits.paced.load(Relaxed));
+        let unseen =
+            |slice: usize| folder.limits.slices[slice].correction(usage.slices[slice].found.load(Relaxed));
         let slices = record.slices.iter().enumerate().map(|(slice, booking)| api::Slice {
             card: self.cards.with_uuid(&booking.card_uuid).map_or(0, |card| card.index),
             memory_quota_bytes: booking.memory.0,
-            memory_used_bytes: usage.held(slice),
+            memory_used_bytes: usage.held(slice).saturating_add(unseen(slice)),
+            memory_unseen_bytes: unseen(slice),
+            over_quota: findings[slice].is_over_quota(),
+            unchecked: findings[slice].unchecked().map(String::from),
             core_percent: record.core.map(Share::percent),
             core_used_percent: (paced >> slice & 1 == 1)
-                .then(|| f64::from(folder.recent_use[slice].load(Relaxed)) / 10.0),
+                .then(|| f64::from(folder.limits.slices[slice].recent_use.load(Relaxed)) / 10.0),
         });
         api::Tenant {
             name: record.name.to_string(),
@@ -65,6 +70,7 @@ impl Node {
             pid: record.first_process.pid,
             priority: record.priority.to_string(),
             slices: slices.collect(),
+            bypassing_pids: self.audit.bypassing(&folder.path),
         }
     }
 }

@@ -1,5 +1,6 @@
 //! A tenant, and the record by which a later daemon takes it over.
 
+use crate::audit::Findings;
 use crate::error::{Error, OnPath};
 use crate::folder::{Folder, Snapshot};
 use crate::home::write_atomically;
@@ -36,11 +37,14 @@ pub struct Tenant {
     pub folder: Arc<Folder>,
     /// Enough of its processes to tell that it is alive.
     pub members: Vec<Member>,
+    /// One for each slice.
+    pub findings: Vec<Findings>,
 }
 
 impl Tenant {
     pub fn new(record: Record, folder: Folder) -> Self {
-        Self { members: vec![record.first_process], record, folder: Arc::new(folder) }
+        let findings = vec![Findings::default(); record.slices.len()];
+        Self { members: vec![record.first_process], findings, record, folder: Arc::new(folder) }
     }
 
     pub fn save(&self) -> Result<(), Error> {

@@ -22,8 +22,20 @@ struct Process {
     seen_alive_at: Nanos,
 }
 
+/// Departures from the measured card, for tests.
+#[repr(C)]
+#[derive(Clone, Copy, Default)]
+pub struct Quirks {
+    /// NVML gives zero for every process's memory, as driver 560 did in a container.
+    pub no_process_memory: bool,
+    /// Added to NVML's pids, as when they are another namespace's.
+    pub pid_offset: u32,
+    pub instant_contexts: bool,
+}
+
 #[repr(C)]
 struct State {
+    quirks: Quirks,
     card_count: usize,
     reaped_at: Nanos,
     processes: [Process; SEATS],
@@ -93,6 +105,35 @@ impl Board {
             let result = action(&mut (*self.shared).state);
             libc::pthread_mutex_unlock(mutex);
             result
+        }
+    }
+
+    pub fn quirks(&self) -> Quirks {
+        self.locked(|state| state.quirks)
+    }
+
+    pub fn set_quirks(&self, quirks: Quirks) {
+        self.locked(|state| state.quirks = quirks);
+    }
+
+    /// Whether the board comes free within `wait`. Unlike a card, it stands still while its user is stopped.
+    pub fn is_free_within(&self, wait: Nanos) -> bool {
+        let deadline = os::now() + wait;
+        // SAFETY: as in `locked`.
+        unsafe {
+            let mutex = &raw mut (*self.shared).mutex;
+            loop {
+                match libc::pthread_mutex_trylock(mutex) {
+                    libc::EBUSY if os::now() < deadline => std::thread::yield_now(),
+                    libc::EBUSY => return false,
+                    taken => {
+                        if taken == libc::EOWNERDEAD {
+                            libc::pthread_mutex_consistent(mutex);
+                        }
+                        return libc::pthread_mutex_unlock(mutex) == 0;
+                    }
+                }
+            }
         }
     }
 

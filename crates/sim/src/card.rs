@@ -3,6 +3,7 @@
 use crate::timeline::Timeline;
 use crate::{Model, Nanos, SEATS};
 
+const EXPORTS: usize = 64;
 const UTILIZATION_PERIOD: Nanos = 200_000_000;
 
 #[repr(C)]
@@ -12,12 +13,21 @@ pub struct ProcessMemory {
     pub contexts: u64,
 }
 
+/// Memory that has been exported, and lives until its last holder lets go.
+#[repr(C)]
+struct Export {
+    bytes: u64,
+    creator: usize,
+    holders: [u8; SEATS],
+}
+
 #[repr(C)]
 pub struct Card {
     pub(crate) model: usize,
     pub(crate) index: usize,
     pub timeline: Timeline,
     pub memory: [ProcessMemory; SEATS],
+    exports: [Export; EXPORTS],
     used: u64,
     sampled_at: Nanos,
     sampled_busy: Nanos,
@@ -70,7 +80,43 @@ impl Card {
     /// Also mends the sum, in case the process died halfway through `take`.
     pub(crate) fn vacate(&mut self, seat: usize) {
         self.memory[seat] = ProcessMemory::default();
-        self.used = self.memory.iter().map(|process| process.bytes).sum();
+        self.exports.iter_mut().for_each(|export| export.holders[seat] = 0);
+        self.recount();
+    }
+
+    fn recount(&mut self) {
+        for export in
+            self.exports.iter_mut().filter(|export| export.bytes > 0 && export.holders == [0; SEATS])
+        {
+            export.bytes = 0;
+        }
+        let exported: u64 = self.exports.iter().map(|export| export.bytes).sum();
+        self.used = exported + self.memory.iter().map(|process| process.bytes).sum::<u64>();
+    }
+
+    /// Makes an export that `seat` holds. The caller gives back the same bytes of its own.
+    pub fn export(&mut self, seat: usize, bytes: u64) -> Option<usize> {
+        let id = self.exports.iter().position(|export| export.bytes == 0)?;
+        (self.exports[id].bytes, self.exports[id].creator) = (bytes, seat);
+        self.import(id, seat).map(|_| id)
+    }
+
+    /// Returns the export's size.
+    pub fn import(&mut self, id: usize, seat: usize) -> Option<u64> {
+        self.exports.get_mut(id).filter(|export| export.bytes > 0)?.holders[seat] += 1;
+        self.recount();
+        Some(self.exports[id].bytes)
+    }
+
+    pub fn let_go(&mut self, id: usize, seat: usize) {
+        self.exports[id].holders[seat] -= 1;
+        self.recount();
+    }
+
+    /// Assumed: NVML counts an export for its creator, and for nobody once that has let go.
+    pub fn exported_by(&self, seat: usize) -> u64 {
+        let own = self.exports.iter().filter(|export| export.creator == seat && export.holders[seat] > 0);
+        own.map(|export| export.bytes).sum()
     }
 
     /// The time of the latest sample and its percentage. Measured: a new one every 200 ms.

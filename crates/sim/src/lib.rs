@@ -11,7 +11,7 @@ mod models;
 mod os;
 mod timeline;
 
-pub use board::{BOARD_FILE, Board, MAX_CARDS, Seat};
+pub use board::{BOARD_FILE, Board, MAX_CARDS, Quirks, Seat};
 pub use card::{Card, ProcessMemory};
 pub use models::{MIB, Model, UnknownModel};
 pub use os::now;

@@ -1,4 +1,7 @@
 //! What plain allocations cost: the driver takes whole pages, and small blocks share them.
+//!
+//! Small blocks are only counted by page. The driver says whether a free was valid, and the books
+//! stay small however many blocks are live.
 
 use crate::{PAGE, whole_pages};
 use alloc::collections::BTreeMap;
@@ -20,63 +23,59 @@ pub struct Block {
 /// The blocks on one card.
 #[derive(Default)]
 pub struct Blocks {
-    live: BTreeMap<u64, Block>,
-    /// How many blocks lie on each shared page of each context.
-    shared: BTreeMap<(usize, u64), u32>,
-    managed: u64,
+    large: BTreeMap<u64, Block>,
+    /// By page and context: the first block on the page, and how many lie on it.
+    shared: BTreeMap<(u64, usize), (Block, u32)>,
 }
 
 impl Blocks {
     /// Returns what the block adds to the memory held.
     pub fn add(&mut self, address: u64, block: Block) -> u64 {
-        self.live.insert(address, block);
-        let cost = match certain_cost(block.bytes) {
-            0 => {
-                let sharers = self.shared.entry((block.context, address / PAGE)).or_default();
-                *sharers += 1;
-                if *sharers == 1 { PAGE } else { 0 }
-            }
-            pages => pages,
-        };
-        self.managed += if block.managed { cost } else { 0 };
-        cost
+        if block.bytes > LARGEST_SHARED {
+            self.large.insert(address, block);
+            return whole_pages(block.bytes);
+        }
+        let (_, sharers) = self.shared.entry((address / PAGE, block.context)).or_insert((block, 0));
+        *sharers += 1;
+        if *sharers == 1 { PAGE } else { 0 }
     }
 
     /// Comes before the driver's free, after which another thread may be given the same address.
     pub fn detach(&mut self, address: u64) -> Option<Block> {
-        self.live.remove(&address)
+        let on_page = || {
+            self.shared.range((address / PAGE, 0)..).next().filter(|((page, _), _)| *page == address / PAGE)
+        };
+        self.large.remove(&address).or_else(|| on_page().map(|(_, (block, _))| *block))
     }
 
     /// For a detached block that the driver would not free.
     pub fn reattach(&mut self, address: u64, block: Block) {
-        self.live.insert(address, block);
+        if block.bytes > LARGEST_SHARED {
+            self.large.insert(address, block);
+        }
     }
 
     /// Returns what freeing a detached block gives back.
     pub fn release(&mut self, address: u64, block: Block) -> u64 {
-        let page = (block.context, address / PAGE);
-        let refund = match (certain_cost(block.bytes), self.shared.get_mut(&page)) {
-            (0, Some(sharers)) if *sharers > 1 => {
+        if block.bytes > LARGEST_SHARED {
+            return whole_pages(block.bytes);
+        }
+        let page = (address / PAGE, block.context);
+        match self.shared.get_mut(&page) {
+            Some((_, sharers)) if *sharers > 1 => {
                 *sharers -= 1;
                 0
             }
-            (0, _) => self.shared.remove(&page).map_or(0, |_| PAGE),
-            (pages, _) => pages,
-        };
-        self.managed = self.managed.saturating_sub(if block.managed { refund } else { 0 });
-        refund
+            _ => self.shared.remove(&page).map_or(0, |_| PAGE),
+        }
     }
 
-    /// Returns what the end of a context gives back.
-    pub fn release_context(&mut self, context: usize) -> u64 {
-        let owned: alloc::vec::Vec<_> =
-            self.live.extract_if(.., |_, block| block.context == context).collect();
-        owned.into_iter().map(|(address, block)| self.release(address, block)).sum()
-    }
-
-    /// The part of the cost that is managed memory, which NVML does not count.
-    pub fn managed(&self) -> u64 {
-        self.managed
+    /// Gives each cost that the end of a context refunds, and whether it was managed memory.
+    pub fn release_context(&mut self, context: usize) -> impl Iterator<Item = (u64, bool)> {
+        let large = self.large.extract_if(.., move |_, block| block.context == context);
+        let shared = self.shared.extract_if(.., move |(_, owner), _| *owner == context);
+        let large = large.map(|(_, block)| (whole_pages(block.bytes), block.managed));
+        large.chain(shared.map(|(_, (block, _))| (PAGE, block.managed)))
     }
 }
 
@@ -104,9 +103,9 @@ mod tests {
                 let (address, bytes) = if place < 24 { (place * PAGE / 4, 512 + place) } else { (place * 8 * PAGE, place << 18) };
                 let block = Block { context: (address / PAGE % 2) as usize, bytes, managed: false };
                 if action == 0 {
-                    charged -= blocks.release_context(block.context);
+                    charged -= blocks.release_context(block.context).map(|(cost, _)| cost).sum::<u64>();
                     live.retain(|_, other: &mut Block| other.context != block.context);
-                } else if let Some(found) = blocks.detach(address) {
+                } else if let Some(found) = live.get(&address).map(|_| blocks.detach(address).unwrap()) {
                     if action == 1 {
                         blocks.reattach(address, found);
                     } else {

@@ -3,9 +3,17 @@
 use alloc::{collections::BTreeMap, vec::Vec};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Sharing {
+    Private,
+    Exported,
+    Imported,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Charge {
     pub slice: usize,
     pub bytes: u64,
+    pub sharing: Sharing,
 }
 
 struct Allocation {
@@ -38,6 +46,10 @@ pub struct Handles {
 
 impl Handles {
     pub fn create(&mut self, handle: u64, charge: Charge) {
+        // Importing the same memory again may give the same handle.
+        if let Some(pin) = self.pin_open(handle) {
+            return self.reopen(handle, pin);
+        }
         self.last_id += 1;
         self.allocations.insert(self.last_id, Allocation { charge, references: 1 });
         self.reopen(handle, Pin(self.last_id));
@@ -46,6 +58,14 @@ impl Handles {
     fn pin(&mut self, id: u64) -> Option<Pin> {
         self.allocations.get_mut(&id)?.references += 1;
         Some(Pin(id))
+    }
+
+    fn pin_open(&mut self, handle: u64) -> Option<Pin> {
+        self.pin(self.open.get(&handle)?.0)
+    }
+
+    pub fn charge(&mut self, handle: u64) -> Option<&mut Charge> {
+        Some(&mut self.allocations.get_mut(&self.open.get(&handle)?.0)?.charge)
     }
 
     /// Returns the charge to refund if that was the last reference.
@@ -68,7 +88,7 @@ impl Handles {
     }
 
     pub fn map(&mut self, address: u64, bytes: u64, handle: u64) {
-        if let Some(pin) = self.open.get(&handle).map(|&(id, _)| id).and_then(|id| self.pin(id)) {
+        if let Some(pin) = self.pin_open(handle) {
             self.remap(Mapping { address, bytes, pin });
         }
     }
@@ -97,7 +117,7 @@ impl Handles {
 mod tests {
     use super::*;
 
-    const CHARGE: Charge = Charge { slice: 1, bytes: 100 };
+    const CHARGE: Charge = Charge { slice: 1, bytes: 100, sharing: Sharing::Private };
 
     fn release(handles: &mut Handles, handle: u64) -> Option<Charge> {
         handles.close(handle).and_then(|pin| handles.unpin(pin))

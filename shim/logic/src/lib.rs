@@ -10,6 +10,7 @@ extern crate alloc;
 pub mod blocks;
 pub mod handles;
 pub mod pacing;
+pub mod seen;
 pub mod visible;
 
 /// The unit in which the driver takes a card's memory.

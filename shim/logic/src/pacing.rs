@@ -5,11 +5,21 @@ use gpuslice_abi::{MICROS, MILLIS, Nanos};
 /// Launches are marked in batches of about this length, and two are in flight on a stream.
 pub const BATCH: Nanos = 500 * MICROS;
 /// Bounds the harm when short kernels are followed by long ones.
-const LARGEST_BATCH: u64 = 64;
+pub const LARGEST_BATCH: u64 = 64;
 /// From this length on, a launch waits until the one before it is nearly done.
 const LONG_LAUNCH: Nanos = 2 * MILLIS;
 
+/// What a launch is taken to last before any has been timed: long enough to be careful.
+pub const FIRST_ESTIMATE: Nanos = 5 * MILLIS;
+
+/// So many streams may always run side by side, and more while they have this little queued together.
+pub const FREE_STREAMS: u64 = 2;
+const SHORT_QUEUES: Nanos = 10 * MILLIS;
+
 const PATIENCE: Nanos = 500 * MILLIS;
+pub const BRIEF_PATIENCE: Nanos = MILLIS;
+/// Bounds the harm when a brief stall was only a long kernel or a slow host function.
+const LARGEST_BRIEF_ALLOWANCE: u64 = 128;
 const LONGEST_BELIEVABLE_BATCH: Nanos = 15_000 * MILLIS;
 
 pub fn batch_size(per_launch: Nanos) -> u64 {
@@ -18,7 +28,7 @@ pub fn batch_size(per_launch: Nanos) -> u64 {
 
 /// Follows a rise at once, since that is the costly error.
 pub fn next_estimate(per_launch: Nanos, sample: Nanos) -> Nanos {
-    if sample / 2 > per_launch { sample } else { per_launch.midpoint(sample) }
+    if sample / 2 > per_launch || per_launch == FIRST_ESTIMATE { sample } else { per_launch.midpoint(sample) }
 }
 
 /// Whether a batch may follow the one in flight, which is expected to take `remaining` more.
@@ -26,11 +36,44 @@ pub fn may_follow(per_launch: Nanos, remaining: Nanos) -> bool {
     per_launch < LONG_LAUNCH || remaining <= BATCH
 }
 
-/// How many launches may pass in all while the work in flight makes no progress. A running kernel
-/// may be waiting for one that has not been launched; if it is merely long, few get through.
-pub fn passes_for_stall(stalled_for: Nanos, longest_batch: Nanos) -> u64 {
-    let patience = PATIENCE + 2 * longest_batch.min(LONGEST_BELIEVABLE_BATCH);
-    stalled_for.checked_sub(patience).map_or(0, |overdue| 1 << (overdue / PATIENCE).min(63))
+/// Whether a stream may start while `running` others have `queued` in flight together.
+pub fn may_join(running: u64, queued: Nanos) -> bool {
+    running < FREE_STREAMS || queued < SHORT_QUEUES
+}
+
+/// The longest batch of late. It fades with each shorter one.
+pub fn next_longest(longest: Nanos, batch: Nanos) -> Nanos {
+    batch.max(longest - longest / 256)
+}
+
+/// Why work in flight may be waiting for a launch that is held back.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Suspicion {
+    None,
+    /// The tenant has shown such a dependency before.
+    Dependent,
+    /// The stream stands at a host function or a wait on a value.
+    Parked,
+}
+
+/// How many launches may pass beyond the rules while work makes no progress. It doubles as the stall
+/// goes on, so any deadlock ends, while behind a kernel that is merely long few get through.
+pub fn allowance(stalled_for: Nanos, longest_batch: Nanos, suspicion: Suspicion) -> u64 {
+    let known = 2 * longest_batch.min(LONGEST_BELIEVABLE_BATCH);
+    let doubling = |after: Nanos, step: Nanos| {
+        stalled_for.checked_sub(after + step).map_or(0, |late| 1u64 << (late / step).min(63))
+    };
+    let brief = match suspicion {
+        Suspicion::None => 0,
+        Suspicion::Dependent => doubling(known, BRIEF_PATIENCE),
+        Suspicion::Parked => doubling(0, BRIEF_PATIENCE),
+    };
+    doubling(known, PATIENCE).saturating_add(brief.min(LARGEST_BRIEF_ALLOWANCE))
+}
+
+/// When a slice that has been busy for `busy` since `since` has earned it, at `length` in each `period`.
+pub fn earned_at(since: Nanos, busy: Nanos, length: Nanos, period: Nanos) -> Nanos {
+    since.saturating_add(busy.saturating_mul(period.saturating_mul(100) / length.max(1)) / 100)
 }
 
 #[cfg(test)]
@@ -57,9 +100,26 @@ mod tests {
 
     #[test]
     fn a_stall_lets_ever_more_through_but_a_known_long_kernel_none() {
-        let passes = [499, 500, 1000, 2000, 1_000_000].map(|ms| passes_for_stall(ms * MILLIS, 0));
-        assert_eq!(passes, [0, 1, 2, 8, 1 << 63]);
-        assert_eq!(passes_for_stall(3000 * MILLIS, 2000 * MILLIS), 0);
-        assert!(passes_for_stall(60_000 * MILLIS, u64::MAX) > 0);
+        let allowed = |ms, longest| allowance(ms * MILLIS, longest, Suspicion::None);
+        assert_eq!([499, 500, 1000, 2000, 1_000_000].map(|ms| allowed(ms, 0)), [0, 1, 2, 8, 1 << 63]);
+        assert_eq!(allowed(3000, 2000 * MILLIS), 0);
+        assert!(allowed(60_000, u64::MAX) > 0);
+    }
+
+    #[test]
+    fn a_suspected_dependency_is_let_through_soon_but_not_without_bound() {
+        assert_eq!([0, 1, 4, 400].map(|ms| allowance(ms * MILLIS, 0, Suspicion::Dependent)), [0, 1, 8, 128]);
+        assert_eq!(allowance(30 * MILLIS, 20 * MILLIS, Suspicion::Dependent), 0);
+        assert_eq!(allowance(4 * MILLIS, 20 * MILLIS, Suspicion::Parked), 8);
+    }
+
+    #[test]
+    fn many_streams_run_together_only_while_their_queues_are_short() {
+        assert!(may_join(1, 1000 * MILLIS) && may_join(9, MILLIS) && !may_join(2, 40 * MILLIS));
+    }
+
+    #[test]
+    fn busy_time_is_earned_at_the_share() {
+        assert_eq!(earned_at(7, 300, 40, 400), 3007);
     }
 }

@@ -3,13 +3,17 @@
 //! A mark is an event of the shim's own, with the number of launches that lie before it. All counters
 //! only grow, so launching threads and the watcher share them without a lock.
 
-use super::{Work, gate::Stall};
 use crate::cuda::{CUcontext, CUevent, CUstream, Outcome};
 use crate::tenant::Slice;
 use crate::{driver, sys};
+use core::num::NonZero;
 use core::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, Ordering::*};
-use gpuslice_abi::Nanos;
+use gpuslice_abi::{MILLIS, Nanos, Usage};
 use gpuslice_shim_logic::pacing;
+
+/// After a pause this long, or a kernel not seen before, batches start small again.
+const PAUSE: Nanos = 10 * MILLIS;
+const FIRST_BATCH: u64 = 2;
 
 /// What a launch knows its lane by: a stream's handle, or for default streams their context too.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -31,6 +35,8 @@ pub struct Lane {
     key: [AtomicUsize; 2],
     /// The context is gone, and the events with it.
     retired: AtomicBool,
+    /// The context may be ending, so only its own threads may touch the events.
+    suspended: AtomicBool,
     launched: AtomicU64,
     finished: AtomicU64,
     batches: [Mark; 2],
@@ -38,11 +44,12 @@ pub struct Lane {
     /// Covers a count of obstacles, not of launches.
     obstacle: Mark,
     obstacles_passed: AtomicU64,
-    launched_before_obstacle: AtomicU64,
+    before_obstacle: Mark,
+    polled_at: AtomicU64,
+    largest_batch: AtomicU64,
     progress_at: AtomicU64,
     per_launch: AtomicU64,
     launched_at_last_look: AtomicU64,
-    pub stall: Stall,
 }
 
 impl Mark {
@@ -71,17 +78,19 @@ impl Lane {
             stream: AtomicUsize::new(0),
             key: Default::default(),
             retired: AtomicBool::new(false),
+            suspended: AtomicBool::new(false),
             launched: zero(),
             finished: zero(),
             batches: [Mark::new()?, Mark::new()?],
             tail: Mark::new()?,
             obstacle: Mark::new()?,
             obstacles_passed: zero(),
-            launched_before_obstacle: zero(),
+            before_obstacle: Mark::new()?,
+            polled_at: zero(),
+            largest_batch: zero(),
             progress_at: zero(),
-            per_launch: AtomicU64::new(pacing::BATCH),
+            per_launch: zero(),
             launched_at_last_look: zero(),
-            stall: Stall::default(),
         })
     }
 
@@ -97,14 +106,16 @@ impl Lane {
 
     pub fn open(&self, stream: CUstream, key: Key) {
         let [key_stream, key_scope] = &self.key;
-        self.per_launch.store(pacing::BATCH, Relaxed);
+        let estimate = self.slice.activity.per_launch.load(Relaxed);
+        self.per_launch.store(if estimate == 0 { pacing::FIRST_ESTIMATE } else { estimate }, Relaxed);
+        self.start_small();
         self.stream.store(stream, Relaxed);
         key_scope.store(key.scope, Relaxed);
         key_stream.store(key.stream, Release);
     }
 
     pub fn close(&self) {
-        self.open(0, Key { stream: 0, scope: 0 });
+        self.key.iter().chain([&self.stream]).for_each(|word| word.store(0, Release));
     }
 
     pub fn retire(&self) {
@@ -112,6 +123,14 @@ impl Lane {
         self.retired.store(true, SeqCst);
         self.finished.store(u64::MAX, SeqCst);
         self.obstacles_passed.store(u64::MAX, SeqCst);
+    }
+
+    pub fn suspend(&self, suspended: bool) {
+        self.suspended.store(suspended, SeqCst);
+    }
+
+    pub fn is_suspended(&self) -> bool {
+        self.suspended.load(SeqCst)
     }
 
     pub fn is_retired(&self) -> bool {
@@ -122,9 +141,9 @@ impl Lane {
         self.stream() == 0 && !self.is_retired() && !self.has_marked_work() && !self.is_obstructed()
     }
 
-    fn marks(&self) -> [&Mark; 3] {
+    fn marks(&self) -> [&Mark; 4] {
         let [first, second] = &self.batches;
-        [first, second, &self.tail]
+        [first, second, &self.tail, &self.before_obstacle]
     }
 
     fn marked(&self) -> u64 {
@@ -157,13 +176,18 @@ impl Lane {
         self.launched.load(SeqCst).saturating_sub(self.batch_marks().1.covers())
     }
 
-    fn batch_is_full(&self) -> bool {
-        self.unbatched() >= pacing::batch_size(self.per_launch.load(Relaxed))
+    fn batch_size(&self) -> u64 {
+        pacing::batch_size(self.per_launch.load(Relaxed)).min(self.largest_batch.load(Relaxed))
+    }
+
+    pub fn start_small(&self) {
+        self.largest_batch.store(FIRST_BATCH, Relaxed);
     }
 
     #[inline]
     pub fn is_between_batches(&self) -> bool {
-        self.unbatched() == 0 || self.batch_is_full()
+        let unbatched = self.unbatched();
+        unbatched == 0 || unbatched >= self.batch_size() || !self.has_work()
     }
 
     /// A pending mark is never moved: that would hide progress, and look like a stall.
@@ -183,11 +207,16 @@ impl Lane {
 
     /// With `eager`, nobody else will mark this launch.
     #[inline]
-    pub fn count_launch(&self, work: Work, eager: bool) {
+    pub fn count_launch(&self, ends_batch: bool, eager: bool) {
         if self.launched.fetch_add(1, SeqCst) == self.finished.load(SeqCst) {
-            self.progress_at.store(sys::now(), Relaxed);
+            let now = sys::now();
+            if now.saturating_sub(self.progress_at.swap(now, Relaxed)) > PAUSE {
+                self.start_small();
+            }
+            self.polled_at.store(now, Relaxed);
+            self.slice.note_start(now);
         }
-        if work == Work::Graph || self.batch_is_full() {
+        if ends_batch || self.unbatched() >= self.batch_size() {
             self.end_batch();
         }
         if eager {
@@ -195,9 +224,15 @@ impl Lane {
         }
     }
 
-    pub fn mark_obstacle(&self) {
-        self.launched_before_obstacle.store(self.launched.load(SeqCst), SeqCst);
+    /// Puts marks round an obstacle. Only one is followed at a time: a pending mark is never moved.
+    pub fn add_obstacle(&self, call: impl FnOnce() -> Outcome) -> Outcome {
+        if self.is_obstructed() {
+            return call();
+        }
+        self.before_obstacle.place(self.stream(), self.launched());
+        call()?;
         self.obstacle.place(self.stream(), self.obstacle.covers() + 1);
+        Ok(())
     }
 
     pub fn is_obstructed(&self) -> bool {
@@ -206,13 +241,19 @@ impl Lane {
 
     /// Whether all that is left lies behind an obstacle, and so uses no time.
     pub fn is_parked(&self) -> bool {
-        self.is_obstructed() && self.finished.load(SeqCst) >= self.launched_before_obstacle.load(SeqCst)
+        self.is_obstructed() && self.finished.load(SeqCst) >= self.before_obstacle.covers()
     }
 
     /// Asks the driver how far the stream has got. The thread must be in relaxed capture mode.
     pub fn poll(&self, now: Nanos) {
+        // After a gap, as when the process was stopped, nobody knows when the work ended.
+        let was_watched = now.saturating_sub(self.polled_at.swap(now, Relaxed)) < Usage::LEASE;
         let obstacles = self.obstacle.covers();
         if self.is_obstructed() && driver::is_reached(self.obstacle.event) {
+            if self.is_parked() {
+                self.progress_at.store(now, Relaxed);
+                self.slice.note_start(now);
+            }
             self.obstacles_passed.fetch_max(obstacles, SeqCst);
         }
         let mut marks = self.marks().map(|mark| (mark.covers(), mark.event));
@@ -221,12 +262,18 @@ impl Lane {
         let Some((reached, _)) = pending.take_while(|(_, event)| driver::is_reached(*event)).last() else {
             return;
         };
-        let newly_finished = reached.saturating_sub(self.finished.fetch_max(reached, SeqCst));
-        if let Some(newly_finished) = core::num::NonZero::new(newly_finished) {
-            let took = now.saturating_sub(self.progress_at.swap(now, Relaxed));
-            self.per_launch
-                .store(pacing::next_estimate(self.per_launch.load(Relaxed), took / newly_finished), Relaxed);
-            self.slice.note_progress(now, took);
+        let Some(finished) = NonZero::new(reached.saturating_sub(self.finished.fetch_max(reached, SeqCst)))
+        else {
+            return;
+        };
+        let began = self.progress_at.swap(now, Relaxed);
+        self.slice.usage.progress_at.fetch_max(now, Relaxed);
+        self.largest_batch.store((2 * self.largest_batch.load(Relaxed)).min(pacing::LARGEST_BATCH), Relaxed);
+        if was_watched && self.slice.note_finish(began, now) {
+            let estimate =
+                pacing::next_estimate(self.per_launch.load(Relaxed), now.saturating_sub(began) / finished);
+            self.per_launch.store(estimate, Relaxed);
+            self.slice.activity.per_launch.store(estimate, Relaxed);
         }
     }
 
@@ -234,10 +281,22 @@ impl Lane {
         self.progress_at.load(Relaxed)
     }
 
-    /// When the work in flight should be done.
+    fn in_flight(&self) -> u64 {
+        self.launched().saturating_sub(self.finished.load(SeqCst))
+    }
+
+    /// The launches in flight beyond the two batches that are allowed.
+    pub fn excess(&self) -> u64 {
+        self.in_flight().saturating_sub(2 * self.batch_size())
+    }
+
+    /// How long the work in flight should take in all.
+    pub fn queued(&self) -> Nanos {
+        self.in_flight().saturating_mul(self.per_launch.load(Relaxed))
+    }
+
     pub fn expected_end(&self) -> Nanos {
-        let in_flight = self.launched.load(SeqCst).saturating_sub(self.finished.load(SeqCst));
-        self.progress_at().saturating_add(in_flight.saturating_mul(self.per_launch.load(Relaxed)))
+        self.progress_at().saturating_add(self.queued())
     }
 
     pub fn has_room(&self, now: Nanos) -> bool {

@@ -93,6 +93,7 @@ impl Compute {
     pub(super) fn watcher_may_mark(&self, lane: &Lane) -> bool {
         match lane.stream() {
             0 | PER_THREAD_STREAM => false,
+            _ if lane.is_suspended() => false,
             LEGACY_STREAM if self.has_blocking_stream.load(SeqCst) => false,
             _ => self.captures.load(SeqCst) == 0,
         }

@@ -6,13 +6,15 @@ mod activity;
 mod gate;
 mod lane;
 mod lanes;
+mod stalls;
 mod watcher;
 
 pub use activity::Activity;
 
-use crate::cuda::{CUDA_LAUNCH_PARAMS, CUcontext, CUdeviceptr, CUstream, CopySide, Outcome, Ptr};
+use crate::cuda::{CUDA_LAUNCH_PARAMS, CUcontext, CUdeviceptr, CUfunction, CUstream, CopySide, Outcome, Ptr};
 use crate::driver;
 use crate::lock::{Guard, Mutex};
+use crate::memory::code;
 use crate::tenant::{self, Tenant};
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
 use lane::Lane;
@@ -27,13 +29,31 @@ pub struct Compute {
     has_blocking_stream: AtomicBool,
 }
 
-pub struct Fence<'a> {
+struct Fence<'a> {
     compute: &'a Compute,
     _held: Guard<'a, ()>,
 }
 
 impl Compute {
-    pub fn fence(&self) -> Fence<'_> {
+    /// Keeps the watcher off the contexts that `call` may end, and forgets those that `ended` names.
+    /// The fence is not held meanwhile: the call may wait for the card.
+    pub fn while_ending<T>(
+        &self,
+        doomed: &[CUcontext],
+        call: impl FnOnce() -> T,
+        ended: impl FnOnce(&T) -> bool,
+    ) -> T {
+        let lanes = || self.lanes.iter().filter(|lane| doomed.contains(&lane.context));
+        let fence = self.fence();
+        lanes().for_each(|lane| lane.suspend(true));
+        drop(fence);
+        let result = call();
+        let (has_ended, _fence) = (ended(&result), self.fence());
+        lanes().for_each(|lane| if has_ended { lane.retire() } else { lane.suspend(false) });
+        result
+    }
+
+    fn fence(&self) -> Fence<'_> {
         Fence { compute: self, _held: self.fence.lock() }
     }
 
@@ -43,10 +63,6 @@ impl Compute {
 }
 
 impl Fence<'_> {
-    pub fn forget_context(&self, context: CUcontext) {
-        self.compute.lanes.iter().filter(|lane| lane.context == context).for_each(Lane::retire);
-    }
-
     /// For when the watcher is about to lose the right to mark some streams.
     fn mark_tails(&self) {
         for lane in self.compute.lanes.iter().filter(|lane| self.compute.watcher_may_mark(lane)) {
@@ -61,6 +77,7 @@ impl Fence<'_> {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Work {
     Single,
+    Kernel(CUfunction),
     /// May hold any amount, so it ends its batch.
     Graph,
 }
@@ -88,15 +105,19 @@ fn paced_lane(tenant: &'static Tenant, stream: CUstream) -> Outcome<Option<&'sta
 fn paced_launch(stream: CUstream, work: Work, call: &dyn Fn() -> Outcome) -> Outcome {
     let tenant = tenant::get()?;
     let Some(lane) = paced_lane(tenant, stream)? else { return call() };
+    let is_new = matches!(work, Work::Kernel(function) if code::is_new(tenant, function));
+    if is_new {
+        lane.start_small();
+    }
     let _waiter = gate::pass(tenant, lane);
     call()?;
-    lane.count_launch(work, !tenant.compute.watcher_may_mark(lane));
+    lane.count_launch(is_new || work == Work::Graph, !tenant.compute.watcher_may_mark(lane));
     lane.slice.turn_busy(tenant);
     Ok(())
 }
 
 pub fn launch_on_each(list: Ptr<CUDA_LAUNCH_PARAMS>, count: u32, call: &dyn Fn() -> Outcome) -> Outcome {
-    match count.checked_sub(1).and_then(|last| list.at(last as usize)) {
+    match count.checked_sub(1).and_then(|last| list.offset(last as usize).get()) {
         Some(entry) => launch(entry.stream, Work::Single, || launch_on_each(list, count - 1, call)),
         None => call(),
     }
@@ -133,9 +154,7 @@ pub fn obstacle(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
     }
     let tenant = tenant::get()?;
     let Some(lane) = paced_lane(tenant, stream)? else { return call() };
-    lane.mark_tail();
-    call()?;
-    lane.mark_obstacle();
+    lane.add_obstacle(call)?;
     tenant.compute.watcher.wake();
     Ok(())
 }

@@ -96,7 +96,7 @@ extern "C" fn run(_: *mut c_void) -> *mut c_void {
 
 fn look_at(tenant: &Tenant, lane: &Lane, now: Nanos) {
     // A stream that is being fed is busy, and our calls would only compete with the launcher's.
-    if !lane.has_gone_quiet() {
+    if lane.is_suspended() || !lane.has_gone_quiet() {
         return;
     }
     let _ = driver::set_context(lane.context);
@@ -137,7 +137,7 @@ fn report(tenant: &Tenant, slice: &Slice, record: &mut Record, now: Nanos) -> Op
         return Some(0);
     };
     slice.usage.report_busy(from, now);
-    slice.account.presence().busy_at.store(now, Release);
+    slice.own.busy_at.store(now, Release);
     if !record.announced {
         tenant.folder.ring();
     }

@@ -1,7 +1,8 @@
 //! Plain, pitched and managed allocations.
 
 use crate::cuda::{CUdeviceptr, Outcome, Ptr};
-use crate::{driver, tenant};
+use crate::driver;
+use crate::tenant::{self, Slice};
 use gpuslice_shim_logic::blocks::{Block, certain_cost};
 
 /// `size` gives the true size once the driver has chosen it; `least` is claimed before the call.
@@ -12,12 +13,12 @@ fn allocate(
     size: impl FnOnce() -> u64,
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
-    let (tenant, context) = (tenant::get()?, driver::current_context()?);
-    let slice = tenant.slice_of(context)?;
+    let (tenant, context, slice) = super::here()?;
     let claim = tenant.claim(slice, certain_cost(least))?;
     call()?;
     let (address, block) = (made.get().unwrap_or(0), Block { context, bytes: size(), managed });
-    let cost = slice.books.lock().blocks.add(address, block);
+    let cost = slice.books.blocks.lock().add(address, block);
+    slice.own.memory.adjust_off_card(0, if managed { cost } else { 0 });
     let unclaimed = cost > claim.bytes();
     claim.commit(cost);
     if unclaimed && !tenant.fits(slice) {
@@ -49,15 +50,20 @@ pub fn pitched(
     allocate(made, area(row), false, || area(pitch.get().unwrap_or(row)), call)
 }
 
+pub(super) fn refund(slice: &Slice, cost: u64, managed: bool) {
+    slice.own.memory.adjust(cost, 0);
+    slice.own.memory.adjust_off_card(if managed { cost } else { 0 }, 0);
+}
+
 /// Either free call takes either kind of pointer. One that is not on these books is a pool's.
 pub fn free(address: CUdeviceptr, call: impl FnOnce() -> Outcome) -> Outcome {
     let slices = tenant::joined().map(|tenant| tenant.slices.as_slice()).unwrap_or_default();
-    let found = slices.iter().find_map(|slice| Some((slice, slice.books.lock().blocks.detach(address)?)));
+    let found = slices.iter().find_map(|slice| Some((slice, slice.books.blocks.lock().detach(address)?)));
     let Some((slice, block)) = found else { return call() };
     let freed = call();
-    let blocks = &mut slice.books.lock().blocks;
+    let mut blocks = slice.books.blocks.lock();
     match freed {
-        Ok(()) => slice.account.refund(blocks.release(address, block)),
+        Ok(()) => refund(slice, blocks.release(address, block), block.managed),
         Err(_) => blocks.reattach(address, block),
     }
     freed

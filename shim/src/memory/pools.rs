@@ -3,12 +3,16 @@
 use crate::cuda::{CUdeviceptr, CUmemPoolProps, CUmemoryPool, CUstream, Outcome, Ptr};
 use crate::driver::{self, Relaxed};
 use crate::lock::Mutex;
+use crate::sys;
 use crate::tenant::{self, Slice, Tenant};
 use alloc::collections::BTreeMap;
 use core::sync::atomic::{AtomicBool, Ordering};
+use gpuslice_abi::{MILLIS, Nanos};
 
 /// A pool grows in steps of this size. So little is checked after the call; more is claimed before it.
 const GROWTH: u64 = 32 << 20;
+
+const LONGEST_DRAIN: Nanos = 5000 * MILLIS;
 
 #[derive(Clone, Copy)]
 struct Pool {
@@ -32,21 +36,22 @@ impl Tenant {
         let Some(slice) = pool.slice.and_then(|number| self.slice_numbered(number)) else { return false };
         let Ok(reserved) = driver::pool_reserved(handle) else { return false };
         let before = core::mem::replace(&mut pool.charged, reserved);
-        slice.account.adjust(before, reserved);
+        slice.follow(before, reserved);
         reserved > before
     }
 
     fn write_off(&self, pool: &Pool) {
         if let Some(slice) = pool.slice.and_then(|number| self.slice_numbered(number)) {
-            slice.account.refund(pool.charged);
+            slice.follow(pool.charged, 0);
         }
     }
 
     pub fn refresh_pools(&self) {
-        if !self.memory.pools.in_use.load(Ordering::Relaxed) {
+        if !self.memory.pools.in_use.load(Ordering::Relaxed) && !self.graphs_allocate() {
             return;
         }
         let _relaxed = Relaxed::enter();
+        self.active_slices().filter(|_| self.graphs_allocate()).for_each(|slice| _ = slice.recharge_graphs());
         self.memory.pools.known.lock().retain(|&handle, pool| {
             let gone =
                 pool.doomed && driver::pool_used(handle) == Ok(0) && driver::destroy_pool(handle).is_ok();
@@ -59,11 +64,14 @@ impl Tenant {
         });
     }
 
-    /// Takes back what pools keep in reserve, as the driver does on a full card. Returns whether any came.
+    /// Takes back what pools and graphs keep in reserve, as the driver does on a full card. Returns whether any came.
     pub(super) fn trim_pools(&self, slice: &Slice) -> bool {
         let _relaxed = Relaxed::enter();
+        let mut shrank = self.graphs_allocate() && driver::trim_graphs(slice.device).is_ok() && {
+            let (before, after) = slice.recharge_graphs();
+            after < before
+        };
         let mut known = self.memory.pools.known.lock();
-        let mut shrank = false;
         for (&handle, pool) in known.iter_mut().filter(|(_, pool)| pool.slice == Some(slice.number)) {
             let before = pool.charged;
             let _ = driver::trim_pool(handle);
@@ -73,11 +81,35 @@ impl Tenant {
         shrank
     }
 
+    /// Blocks that were freed on a stream go back only once it has run that far. It may never get there.
+    pub(super) fn reclaim(&self, slice: &Slice, stream: CUstream) {
+        let (_relaxed, deadline) = (Relaxed::enter(), sys::now() + LONGEST_DRAIN);
+        while !driver::synchronize_if_done(stream) && sys::now() < deadline {
+            sys::sleep(MILLIS / 10);
+        }
+        self.trim_pools(slice);
+    }
+
     fn note_pool(&self, handle: CUmemoryPool, slice: impl FnOnce() -> Option<usize>) -> Option<&Slice> {
         self.memory.pools.in_use.store(true, Ordering::Relaxed);
         let mut known = self.memory.pools.known.lock();
         let pool = known.entry(handle).or_insert_with(|| Pool { slice: slice(), charged: 0, doomed: false });
         self.slice_numbered(pool.slice?)
+    }
+
+    #[inline]
+    fn current_pool(&self, stream: CUstream) -> Outcome<(CUmemoryPool, &Slice)> {
+        let slice = match self.slices.as_slice() {
+            [only] => only,
+            _ => self.slice_of(driver::context_of(stream)?)?,
+        };
+        let mut pool = slice.books.current_pool.load(Ordering::Acquire);
+        if pool == 0 {
+            pool = driver::current_pool(slice.device)?;
+            self.note_pool(pool, || Some(slice.number));
+            slice.books.current_pool.store(pool, Ordering::Release);
+        }
+        Ok((pool, slice))
     }
 
     fn slice_of_pool(&self, handle: CUmemoryPool) -> Option<&Slice> {
@@ -102,23 +134,19 @@ pub fn allocate(
 ) -> Outcome {
     let (tenant, bytes) = (tenant::get()?, bytes as u64);
     if tenant.compute.is_captured(stream) {
+        tenant.note_graph_allocation();
         return call();
     }
-    let pool = match pool {
-        Some(pool) => pool,
-        None => driver::current_pool(tenant.slice_of(driver::context_of(stream)?)?.device)?,
+    let (pool, slice) = match pool {
+        Some(pool) => (pool, tenant.slice_of_pool(pool)),
+        None => tenant.current_pool(stream).map(|(pool, slice)| (pool, Some(slice)))?,
     };
-    let Some(slice) = tenant.slice_of_pool(pool) else { return call() };
-    let _relaxed = Relaxed::enter();
-    // Blocks that were freed on this stream go back only once it has run that far.
-    let settle = || {
-        let _ = driver::synchronize(stream);
-        tenant.trim_pools(slice);
-    };
+    let Some(slice) = slice else { return call() };
     let claim = match bytes {
-        ..=GROWTH => None,
-        _ => Some(slice.account.claim(growth(pool, bytes), slice.quota()).or_else(|_| {
-            settle();
+        ..=GROWTH if !tenant.has_refused() => None,
+        _ if bytes > slice.quota() => return Err(tenant.refuse(slice, bytes)),
+        _ => Some(slice.claim_now(growth(pool, bytes)).or_else(|_| {
+            tenant.reclaim(slice, stream);
             tenant.try_claim(slice, growth(pool, bytes)).ok_or_else(|| tenant.refuse(slice, bytes))
         })?),
     };
@@ -129,7 +157,7 @@ pub fn allocate(
     if grew && !tenant.fits(slice) {
         let _ = driver::free_async(made.get().unwrap_or(0), stream);
         made.set(0);
-        settle();
+        tenant.reclaim(slice, stream);
         return Err(tenant.refuse(slice, bytes));
     }
     Ok(())
@@ -145,6 +173,13 @@ pub fn create(
     call()?;
     tenant.note_pool(made.get().unwrap_or(0), || slice.map(|slice| slice.number));
     Ok(())
+}
+
+/// For calls after which a card may have another current pool.
+pub fn change_current(call: impl FnOnce() -> Outcome) -> Outcome {
+    let result = call();
+    tenant::get()?.slices.iter().for_each(|slice| slice.books.current_pool.store(0, Ordering::Release));
+    result
 }
 
 pub fn destroy(handle: CUmemoryPool, call: impl FnOnce() -> Outcome) -> Outcome {

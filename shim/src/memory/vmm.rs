@@ -1,16 +1,18 @@
 //! Virtual memory management.
 
 use crate::cuda::{CUdeviceptr, CUmemAllocationProp, CUmemGenericAllocationHandle as Handle, Outcome, Ptr};
+use crate::driver;
 use crate::tenant::{self, Tenant};
-use gpuslice_shim_logic::handles::{Charge, Pin};
+use gpuslice_shim_logic::handles::{Charge, Pin, Sharing};
 
 fn unpin(tenant: &Tenant, pin: Pin) {
-    let freed = tenant.memory.handles.lock().unpin(pin);
-    if let Some((slice, bytes)) =
-        freed.and_then(|charge| Some((tenant.slice_numbered(charge.slice)?, charge.bytes)))
-    {
-        slice.account.refund(bytes);
+    let Some(Charge { slice, bytes, sharing }) = tenant.memory.handles.lock().unpin(pin) else { return };
+    let Some(own) = tenant.slice_numbered(slice).map(|slice| &slice.own.memory) else { return };
+    if sharing == Sharing::Imported {
+        return own.adjust_imported(bytes, 0);
     }
+    own.adjust_exported(if sharing == Sharing::Exported { bytes } else { 0 }, 0);
+    own.adjust(bytes, 0);
 }
 
 pub fn create(
@@ -26,7 +28,38 @@ pub fn create(
     let claim = tenant.claim(slice, bytes)?;
     call()?;
     claim.commit(bytes);
-    tenant.memory.handles.lock().create(made.get().unwrap_or(0), Charge { slice: slice.number, bytes });
+    let charge = Charge { slice: slice.number, bytes, sharing: Sharing::Private };
+    tenant.memory.handles.lock().create(made.get().unwrap_or(0), charge);
+    Ok(())
+}
+
+pub fn export(handle: Handle, call: impl FnOnce() -> Outcome) -> Outcome {
+    call()?;
+    let tenant = tenant::get()?;
+    if let Some(charge) =
+        tenant.memory.handles.lock().charge(handle).filter(|charge| charge.sharing == Sharing::Private)
+    {
+        charge.sharing = Sharing::Exported;
+        tenant
+            .slice_numbered(charge.slice)
+            .inspect(|slice| slice.own.memory.adjust_exported(0, charge.bytes));
+    }
+    Ok(())
+}
+
+/// Its size shows only when it is mapped.
+pub fn import(made: Ptr<Handle>, call: impl FnOnce() -> Outcome) -> Outcome {
+    call()?;
+    let (tenant, handle) = (tenant::get()?, made.get().unwrap_or(0));
+    if let Ok(Some(slice)) =
+        driver::handle_properties(handle).and_then(|properties| tenant.slice_at(properties))
+    {
+        tenant
+            .memory
+            .handles
+            .lock()
+            .create(handle, Charge { slice: slice.number, bytes: 0, sharing: Sharing::Imported });
+    }
     Ok(())
 }
 
@@ -43,7 +76,16 @@ pub fn release(handle: Handle, call: impl FnOnce() -> Outcome) -> Outcome {
 
 pub fn map(address: CUdeviceptr, bytes: usize, handle: Handle, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
-    tenant::get()?.memory.handles.lock().map(address, bytes as u64, handle);
+    let (tenant, bytes) = (tenant::get()?, bytes as u64);
+    let mut handles = tenant.memory.handles.lock();
+    handles.map(address, bytes, handle);
+    if let Some(charge) =
+        handles.charge(handle).filter(|charge| charge.sharing == Sharing::Imported && charge.bytes < bytes)
+    {
+        // The memory exists whether or not it is mapped here, so refusing would free nothing.
+        let before = core::mem::replace(&mut charge.bytes, bytes);
+        tenant.slice_numbered(charge.slice).inspect(|slice| slice.own.memory.adjust_imported(before, bytes));
+    }
     Ok(())
 }
 

@@ -11,5 +11,6 @@ int main(void) {
   int clean = !dlerror();
   int absent = !dlsym(RTLD_DEFAULT, "cuInit") && !dlsym(dlopen(NULL, RTLD_NOW), "cuMemAlloc_v2");
   int error = dlerror() != NULL;
-  printf("next=%d other=%d absent=%d error=%d clean=%d\n", next, other(), absent, error, clean);
+  int shim = dlsym(RTLD_DEFAULT, "gpuslice_gated_launches") != NULL;
+  printf("next=%d other=%d absent=%d error=%d clean=%d shim=%d\n", next, other(), absent, error, clean, shim);
 }

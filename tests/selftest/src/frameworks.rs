@@ -6,52 +6,139 @@ use gpuslice_bench::stage::{Process, Stage};
 use serde_json::Value;
 use std::{path::Path, process::Command, time::Duration};
 
-const PYTORCH: &str = include_str!("pytorch.py");
+const SCRIPT: &str = include_str!("frameworks.py");
 const QUOTA_MIB: usize = 4096;
-const LIMIT: Duration = Duration::from_secs(45);
+const LIMIT: Duration = Duration::from_secs(60);
+/// So many run at once, each beside its bare twin, to keep the whole run short.
+const LARGEST_WAVE: usize = 4;
 
-fn run(command: &mut Command) -> Result<Value> {
-    Process::start(command.args(["-c", PYTORCH, &QUOTA_MIB.to_string()]))?.answer(LIMIT)
+/// A function of the script, and how PyTorch's allocator is set for it.
+const CASES: [(&str, &str); 12] = [
+    ("torch_libraries", ""),
+    ("torch_training", ""),
+    ("torch_training", "expandable_segments:True"),
+    ("torch_training", "backend:cudaMallocAsync"),
+    ("torch_graphs", ""),
+    ("torch_loader", ""),
+    ("torch_nccl", ""),
+    ("ctypes_nccl", ""),
+    ("triton_kernel", ""),
+    ("jax_products", ""),
+    ("cupy_products", ""),
+    ("numba_kernel", ""),
+];
+
+struct Runner<'a> {
+    stage: &'a Stage,
+    python: &'a Path,
+    /// Triton and Numba read their kernels' source, so the script must be a file.
+    script: tempfile::NamedTempFile,
 }
 
-fn judge_operation(bare: &Value, sliced: &Value) -> Result<String> {
-    let number = |value: &Value, key| value[key].as_f64().with_context(|| format!("no {key} in {value}"));
-    let (expected, got) = (number(bare, "checksum")?, number(sliced, "checksum")?);
+impl Runner<'_> {
+    fn start(&self, mut command: Command, (case, allocator): (&str, &str)) -> Result<Process> {
+        command.env("PYTORCH_CUDA_ALLOC_CONF", allocator).arg(self.script.path()).arg(case);
+        Process::start(command.arg(QUOTA_MIB.to_string()))
+    }
+
+    fn sliced(&self, case: (&str, &str)) -> Result<Process> {
+        let mut command = self.stage.slice(QUOTA_MIB, Some(20));
+        command.arg(self.python);
+        self.start(command, case)
+    }
+
+    fn bare(&self, case: (&str, &str)) -> Result<Process> {
+        let mut command = self.stage.bare(self.python);
+        command.env("XLA_PYTHON_CLIENT_PREALLOCATE", "false");
+        self.start(command, case)
+    }
+}
+
+fn judge(bare: &Value, sliced: &Value) -> Result<String> {
+    if let Some(module) = bare["missing"].as_str() {
+        return Ok(format!("skipped, as {module} is not installed"));
+    }
+    let results = sliced["results"].as_object().context("it gave no results")?;
+    for (name, got) in results {
+        let (got, expected) =
+            got.as_f64().zip(bare["results"][name].as_f64()).context("a result is not a number")?;
+        ensure!(
+            (got - expected).abs() <= expected.abs() * 1e-3,
+            "{name} is {got}, and {expected} on the bare card"
+        );
+    }
+    ensure!(sliced["refused"] == true, "it did not get its own out-of-memory error past the quota");
+    let mut note = "the same results, and its own out-of-memory error".to_string();
+    for (name, counts) in sliced["launches"].as_object().into_iter().flatten() {
+        let (kernels, gated) = (counts["kernels"].as_u64(), counts["gated"].as_u64());
+        ensure!(
+            kernels > Some(0) && gated >= kernels,
+            "{name}: of the kernels that the profiler saw, not all passed the gate: {counts}"
+        );
+        note += &format!("; {name}: {} kernels, all gated", counts["kernels"]);
+    }
+    Ok(note)
+}
+
+/// Each must size its cache as it would alone, and be able to fill it.
+fn two_servers(runner: &Runner) -> Result<String> {
+    let mut servers = [runner.sliced(("llm_server", ""))?, runner.sliced(("llm_server", ""))?];
+    let [first, second]: [Result<Value>; 2] = servers.each_mut().map(|server| server.answer(LIMIT));
+    let (first, second) = (first?, second?);
+    if let Some(module) = first["missing"].as_str() {
+        return Ok(format!("skipped, as {module} is not installed"));
+    }
+    let (a, b) =
+        first["cache_mib"].as_u64().zip(second["cache_mib"].as_u64()).context("a server gave no size")?;
     ensure!(
-        (got - expected).abs() <= expected.abs() * 1e-3,
-        "the result is {got}, and {expected} on the bare card"
+        a.abs_diff(b) <= 16 && (1024..QUOTA_MIB as u64).contains(&a),
+        "the caches are of {a} and {b} MiB"
     );
-    let (kernels, gated) = (number(sliced, "kernels")?, number(sliced, "gated")?);
-    ensure!(kernels > 0.0, "the profiler saw no kernel, so nothing is shown");
-    ensure!(gated >= kernels, "of {kernels} kernels that the profiler saw, only {gated} passed the gate");
-    Ok(format!("same result; {kernels} kernels, {gated} gated launches"))
-}
-
-fn judge_memory(memory: &Value) -> Result<String> {
-    ensure!(memory["total_mib"] == QUOTA_MIB && memory["refused"] == true, "{memory}");
-    Ok("sees the quota, and gets its own out-of-memory error past it".into())
+    Ok(format!("caches of {a} and {b} MiB"))
 }
 
 pub fn record(stage: &Stage, python: &Path, report: &mut Report) -> Result<()> {
     report.table(
-        "PyTorch",
-        "Its profiler counts the kernels that ran, and the shim those that it gated.",
+        "Frameworks",
+        "Each runs in a slice of 4 GiB at 20%, and on the bare card.",
         ["Check", "Result"],
     )?;
     if stage.status.simulated {
         return report.row(["all", "skipped: the simulator cannot run the CUDA runtime"]);
     }
-    if Process::start(Command::new(python).args(["-c", "import torch"]))
-        .and_then(|mut process| process.finish(LIMIT))
-        .is_err()
-    {
-        return report
-            .row(["all", &format!("skipped: {python:?} cannot import torch; name another with --python")]);
+    if Process::start(Command::new(python).arg("--version")).is_err() {
+        return report.row(["all", &format!("skipped: there is no {python:?}; name another with --python")]);
     }
-    let bare = run(&mut stage.bare(python))?;
-    let sliced = run(stage.slice(QUOTA_MIB, Some(50)).arg(python))?;
-    for (name, result) in sliced["operations"].as_object().context("PyTorch gave no results")? {
-        report.check(name, judge_operation(&bare["operations"][name], result))?;
+    let runner = Runner { stage, python, script: tempfile::Builder::new().suffix(".py").tempfile()? };
+    std::fs::write(&runner.script, SCRIPT)?;
+    for wave in CASES.chunks((stage.free_mib() / (2 * QUOTA_MIB)).clamp(1, LARGEST_WAVE)) {
+        stage.settle()?;
+        let pairs: Vec<_> = wave.iter().map(|&case| (runner.sliced(case), runner.bare(case))).collect();
+        for ((case, allocator), (sliced, bare)) in wave.iter().zip(pairs) {
+            let verdict =
+                || judge(&bare?.answer(LIMIT).context("on the bare card")?, &sliced?.answer(LIMIT)?);
+            report.check(format!("{case} {allocator}").trim(), verdict())?;
+        }
     }
-    report.check("memory", judge_memory(&sliced["memory"]))
+    stage.settle()?;
+    report.check("two LLM servers", two_servers(&runner))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::judge;
+    use serde_json::json;
+
+    #[test]
+    fn a_wrong_result_a_missing_error_or_an_ungated_kernel_fails() {
+        let sliced = |sum, refused, gated| json!({"results": {"sum": sum}, "refused": refused, "launches": {"blas": {"kernels": 2, "gated": gated}}});
+        let passes = |sliced| judge(&json!({"results": {"sum": 100.0}}), &sliced).is_ok();
+        let cases = [
+            sliced(100.01, true, 2),
+            sliced(101.0, true, 2),
+            sliced(100.0, false, 2),
+            sliced(100.0, true, 1),
+        ];
+        assert_eq!(cases.map(passes), [true, false, false, false]);
+    }
 }

@@ -6,6 +6,8 @@ mod checks;
 mod facts;
 mod figures;
 mod frameworks;
+#[allow(unsafe_code)]
+mod puppet;
 mod report;
 #[allow(unsafe_code)]
 mod routes;
@@ -14,6 +16,7 @@ use anyhow::{Result, ensure};
 use gpuslice_bench::stage::{Process, Stage};
 use gpuslice_bench::workers::report as tell;
 use report::Report;
+pub use routes::ROUTES;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
@@ -49,6 +52,8 @@ pub enum Probe {
         name: String,
     },
     Facts,
+    Puppet,
+    Import,
     /// Holds this much memory until stdin closes
     Hold {
         mib: usize,
@@ -60,7 +65,9 @@ impl Probe {
         match self {
             Self::Check { name } => checks::run_here(&name),
             Self::Facts => tell(&facts::measure_here()?),
-            Self::Hold { mib } => checks::hold(mib),
+            Self::Hold { mib } => puppet::hold(mib),
+            Self::Puppet => puppet::run(),
+            Self::Import => checks::sharing::import(),
         }
     }
 }

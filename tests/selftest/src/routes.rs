@@ -2,7 +2,7 @@
 
 use gpuslice_bench::cu;
 use gpuslice_bench::gpu::{self, Gpu, MIB, Outcome, sys::*};
-use std::mem::zeroed;
+use std::{mem::zeroed, ptr::null};
 
 pub const PIECE: usize = 128 * MIB;
 
@@ -29,6 +29,14 @@ pub const ROUTES: &[Route] = &[
     Route { name: "pool_destroyed", take: pool_destroyed },
     Route { name: "vmm", take: |_| new_handle().map(|handle| undo(move || cu!(cuMemRelease(handle)))) },
     Route { name: "vmm_released", take: vmm_released },
+    Route { name: "array", take: array },
+    Route { name: "array_3d", take: array_3d },
+    Route { name: "mipmap", take: mipmap },
+    Route { name: "graph_node", take: graph_node },
+    Route { name: "graph_capture", take: graph_capture },
+    Route { name: "module_globals", take: module_globals },
+    Route { name: "stack_limit", take: stack_limit },
+    Route { name: "local_memory", take: local_memory },
     Route { name: "contexts", take: context },
 ];
 
@@ -133,4 +141,115 @@ fn context(_: &Gpu) -> Outcome<Undo> {
     cu!(made => cuCtxCreate_v4(made, std::ptr::null_mut(), 0, 0))?;
     let context = cu!(popped => cuCtxPopCurrent_v2(popped))?;
     Ok(undo(move || cu!(cuCtxDestroy_v2(context))))
+}
+
+const FLOAT: CUarray_format = CUarray_format::CU_AD_FORMAT_FLOAT;
+const CUBE: CUDA_ARRAY3D_DESCRIPTOR = CUDA_ARRAY3D_DESCRIPTOR {
+    Width: 512,
+    Height: 512,
+    Depth: PIECE / MIB,
+    Format: FLOAT,
+    NumChannels: 1,
+    Flags: 0,
+};
+
+fn array(_: &Gpu) -> Outcome<Undo> {
+    let shape =
+        CUDA_ARRAY_DESCRIPTOR { Width: 8192, Height: PIECE / 4 / 8192, Format: FLOAT, NumChannels: 1 };
+    cu!(made => cuArrayCreate_v2(made, &shape)).map(|array| undo(move || cu!(cuArrayDestroy(array))))
+}
+
+fn array_3d(_: &Gpu) -> Outcome<Undo> {
+    cu!(made => cuArray3DCreate_v2(made, &CUBE)).map(|array| undo(move || cu!(cuArrayDestroy(array))))
+}
+
+fn mipmap(_: &Gpu) -> Outcome<Undo> {
+    cu!(made => cuMipmappedArrayCreate(made, &CUBE, 1))
+        .map(|array| undo(move || cu!(cuMipmappedArrayDestroy(array))))
+}
+
+/// The graph's block outlives its launch.
+fn run_graph(gpu: &Gpu, graph: CUgraphExec, block: CUdeviceptr) -> Outcome<Undo> {
+    let launched = cu!(cuGraphLaunch(graph, gpu.stream)).and_then(|()| gpu.synchronize());
+    cu!(cuGraphExecDestroy(graph)).and(launched)?;
+    let free = freeing_on(gpu, block);
+    Ok(undo(move || free().and_then(|()| cu!(cuDeviceGraphMemTrim(0)))))
+}
+
+fn graph_node(gpu: &Gpu) -> Outcome<Undo> {
+    let mut node = CUDA_MEM_ALLOC_NODE_PARAMS {
+        poolProps: pool_properties(),
+        accessDescs: null(),
+        accessDescCount: 0,
+        bytesize: PIECE,
+        dptr: 0,
+    };
+    let graph = cu!(made => cuGraphCreate(made, 0))?;
+    cu!(made => cuGraphAddMemAllocNode(made, graph, null(), 0, &mut node))?;
+    run_graph(gpu, cu!(made => cuGraphInstantiateWithFlags(made, graph, 0))?, node.dptr)
+}
+
+fn graph_capture(gpu: &Gpu) -> Outcome<Undo> {
+    let mut block = 0;
+    let graph = gpu.capture(|| cu!(cuMemAllocAsync(&mut block, PIECE, gpu.stream)))?;
+    run_graph(gpu, graph, block)
+}
+
+pub fn ptx(body: &str) -> String {
+    format!(".version 7.0\n.target sm_70\n.address_size 64\n{body}\n\0")
+}
+
+pub fn global_table(bytes: usize) -> String {
+    ptx(&format!(".visible .global .align 8 .b8 table[{bytes}];"))
+}
+
+/// Loads a module, and unloads it again if `use_it` fails.
+fn with_module(ptx: &str, use_it: impl FnOnce(CUmodule) -> Outcome) -> Outcome<Undo> {
+    let module = cu!(made => cuModuleLoadData(made, ptx.as_ptr().cast()))?;
+    let unload = undo(move || cu!(cuModuleUnload(module)));
+    match use_it(module) {
+        Ok(()) => Ok(unload),
+        Err(failure) => unload().and(Err(failure)),
+    }
+}
+
+fn module_globals(_: &Gpu) -> Outcome<Undo> {
+    with_module(&global_table(PIECE), |module| {
+        cu!(cuModuleGetGlobal_v2(&mut 0, &mut 0, module, c"table".as_ptr()))
+    })
+}
+
+/// The stack of each thread now, and with a piece more in all.
+fn stack_sizes() -> Outcome<(usize, usize)> {
+    use CUdevice_attribute::*;
+    let threads = gpu::attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
+        * gpu::attribute(CU_DEVICE_ATTRIBUTE_MAX_THREADS_PER_MULTIPROCESSOR)?;
+    let now = cu!(size => cuCtxGetLimit(size, CUlimit::CU_LIMIT_STACK_SIZE))?;
+    Ok((now, now + (PIECE / threads as usize).next_multiple_of(16)))
+}
+
+fn set_stack(size: usize) -> Outcome {
+    cu!(cuCtxSetLimit(CUlimit::CU_LIMIT_STACK_SIZE, size))
+}
+
+fn stack_limit(_: &Gpu) -> Outcome<Undo> {
+    let (before, larger) = stack_sizes()?;
+    set_stack(larger).map(|()| undo(move || set_stack(before)))
+}
+
+/// Launches the kernel `run` of a module once, with a pointer for its result.
+pub fn run_once(gpu: &Gpu, ptx: &str) -> Outcome<Undo> {
+    let result = gpu::allocate(8)?;
+    let module = with_module(ptx, |module| {
+        let kernel = cu!(found => cuModuleGetFunction(found, module, c"run".as_ptr()))?;
+        gpu::launch(kernel, 1, gpu.stream, &mut [gpu::argument(&result)]).and_then(|()| gpu.synchronize())
+    });
+    cu!(cuMemFree_v2(result)).and(module)
+}
+
+/// One launch of a kernel with a large local array makes the driver reserve it for every thread.
+fn local_memory(gpu: &Gpu) -> Outcome<Undo> {
+    let (before, larger) = stack_sizes()?;
+    let unload = run_once(gpu, &ptx(&format!(include_str!("local_array.ptx"), larger)))?;
+    Ok(undo(move || unload().and_then(|()| set_stack(before))))
 }

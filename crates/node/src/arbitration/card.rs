@@ -114,6 +114,9 @@ impl CardGates {
             let gates = self.gates.iter().enumerate().filter(|(seat, _)| decision.is_open(*seat) == open);
             gates.for_each(|(_, gate)| gate.set(open));
         }
+        for (seat, gate) in self.gates.iter().enumerate() {
+            gate.limits().overdrawn.store(self.arbiter.is_overdrawn(seat).into(), Relaxed);
+        }
         self.next_step = decision.next_step.unwrap_or(Nanos::MAX);
         self.meter(now);
     }
@@ -123,7 +126,7 @@ impl CardGates {
         if span >= METER_PERIOD {
             for gate in &mut self.gates {
                 let thousandths = (std::mem::take(&mut gate.metered) * 1000 / span).min(1000);
-                gate.folder.recent_use[gate.slice].store(thousandths as u32, Relaxed);
+                gate.limits().recent_use.store(thousandths as u32, Relaxed);
             }
             self.metered_since = now;
         }

@@ -11,6 +11,10 @@ const SMALL: u64 = 1 << 20;
 const ALIGNMENT: u64 = 512;
 const MEMORY_TYPE: u32 = 2;
 
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct IpcHandle([u64; 8]);
+
 struct Pages {
     context: Handle,
     _holding: Holding,
@@ -143,6 +147,18 @@ api! {
         let regions = &mut driver()?.regions;
         require(regions.containing(host, 0)?.on_host)?;
         regions.remove(host)
+    }
+    // Assumed: an importer takes no memory. Here it does not see the contents either.
+    4010 fn cuIpcGetMemHandle(made: Ptr<IpcHandle>, address: Address) {
+        let driver = driver()?;
+        let bytes = driver.blocks.pages.get(&(address - address % PAGE)).and_then(|page| page.blocks.get(&address));
+        made.set(IpcHandle([*bytes.ok_or(Error::InvalidValue)?; 8]))
+    }
+    11000 fn cuIpcOpenMemHandle_v2(made: Ptr<Address>, handle: IpcHandle, _flags: u32) {
+        made.set(driver()?.regions.add(handle.0[0], false)?)
+    }
+    4010 fn cuIpcCloseMemHandle(address: Address) {
+        driver()?.regions.remove(address)
     }
     4000 fn cuPointerGetAttribute(value: Ptr<u32>, attribute: u32, address: Address) {
         if attribute != MEMORY_TYPE {

@@ -90,7 +90,9 @@ impl Contexts {
         let (stack_per_thread, heap_limit, arrays) = (DEFAULT_STACK, DEFAULT_HEAP, Table::default());
         self.live
             .insert(handle, Context { device, _base, stack_per_thread, stack, heap_limit, heap, arrays });
-        std::thread::sleep(CREATION);
+        if !device.board.quirks().instant_contexts {
+            std::thread::sleep(CREATION);
+        }
         Ok(())
     }
 

@@ -11,8 +11,8 @@ pub const PAGE: u64 = 2 << 20;
 
 /// A card as this process numbers it.
 pub struct Device {
-    board: &'static Board,
-    index: usize,
+    pub board: &'static Board,
+    pub index: usize,
     pub ordinal: usize,
     pub seat: Seat,
     pub model: &'static Model,

@@ -50,6 +50,8 @@ fn launch(function: Handle, sides: [u32; 6], stream: Handle, arguments: Argument
         engine::wait_for_queue_space()?;
         let driver = &mut *driver()?;
         let stream = driver.resolve(stream)?;
+        let module = driver.modules.functions.get(function)?.module;
+        driver.load_module(module)?;
         let context = driver.contexts.get(driver.streams.get(stream)?.context)?;
         let function = driver.modules.functions.get(function)?;
         let threads = sides.iter().fold(1u64, |threads, &side| threads.saturating_mul(side.into()));

@@ -1,7 +1,7 @@
 //! Modules. PTX is only skimmed, for what takes memory; any other image holds every function.
 
 use crate::contexts;
-use crate::driver::{Holding, PAGE, Table, driver, round_up};
+use crate::driver::{Driver, Holding, PAGE, Table, driver, round_up};
 use crate::ffi::{Address, Error, Handle, Outcome, Ptr};
 use std::ffi::c_char;
 
@@ -10,12 +10,13 @@ const LOCAL_SIZE: u32 = 3;
 pub struct Module {
     context: Handle,
     text: String,
+    /// None until it is loaded, which for a library is at its first use.
     globals: Option<(Address, Holding)>,
 }
 
 #[derive(Clone)]
 pub struct Function {
-    module: Handle,
+    pub module: Handle,
     pub name: String,
     pub local_bytes: u64,
     pub uses_heap: bool,
@@ -46,13 +47,45 @@ fn byte_arrays<'a>(ptx: &'a str, space: &'a str) -> impl Iterator<Item = (&'a st
     })
 }
 
+impl Driver {
+    pub fn load_module(&mut self, handle: Handle) -> Outcome {
+        let (device, module) = (self.contexts.current()?.device, self.modules.modules.get(handle)?);
+        if module.globals.is_none() {
+            let bytes =
+                round_up(byte_arrays(&module.text, ".global .align").map(|(_, size)| size).sum(), PAGE)?;
+            let holding = device.hold(bytes)?;
+            (module.context, module.globals) =
+                (contexts::current(), Some((self.regions.add(bytes, false)?, holding)));
+        }
+        Ok(())
+    }
+}
+
 fn load(made: Ptr<Handle>, text: String) -> Outcome {
     let mut driver = driver()?;
-    let device = driver.contexts.current()?.device;
-    let bytes = round_up(byte_arrays(&text, ".global .align").map(|(_, size)| size).sum(), PAGE)?;
-    let holding = device.hold(bytes)?;
-    let globals = if bytes > 0 { Some((driver.regions.add(bytes, false)?, holding)) } else { None };
-    made.set(driver.modules.modules.add(Module { context: contexts::current(), text, globals }))
+    let module = driver.modules.modules.add(Module { context: 0, text, globals: None });
+    driver.load_module(module).inspect_err(|_| _ = driver.modules.modules.remove(module))?;
+    made.set(module)
+}
+
+fn unload(module: Handle) -> Outcome {
+    let mut driver = driver()?;
+    let module = driver.modules.modules.remove(module)?;
+    driver.modules.forget_orphans();
+    module.globals.map_or(Ok(()), |(address, _)| driver.regions.remove(address))
+}
+
+fn find_function(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>) -> Outcome {
+    let (modules, name) = (&mut driver()?.modules, name.text()?);
+    let text = &modules.modules.get(module)?.text;
+    let mut entries = text.split(".entry ").skip(1);
+    let body = match entries.find(|entry| entry.split('(').next().map(str::trim) == Some(&name)) {
+        None if text.contains(".version") => return Err(Error::NotFound),
+        body => body.unwrap_or_default(),
+    };
+    let local_bytes = byte_arrays(body, ".local .align").map(|(_, size)| size).sum();
+    let function = Function { module, name, local_bytes, uses_heap: body.contains("malloc") };
+    found.set(modules.functions.add(function))
 }
 
 api! {
@@ -67,22 +100,27 @@ api! {
         load(made, String::from_utf8_lossy(&image).into_owned())
     }
     2000 fn cuModuleUnload(module: Handle) {
-        let mut driver = driver()?;
-        let module = driver.modules.modules.remove(module)?;
-        driver.modules.forget_orphans();
-        module.globals.map_or(Ok(()), |(address, _)| driver.regions.remove(address))
+        unload(module)
     }
     2000 fn cuModuleGetFunction(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>) {
-        let (modules, name) = (&mut driver()?.modules, name.text()?);
-        let text = &modules.modules.get(module)?.text;
-        let mut entries = text.split(".entry ").skip(1);
-        let body = match entries.find(|entry| entry.split('(').next().map(str::trim) == Some(&name)) {
-            None if text.contains(".version") => return Err(Error::NotFound),
-            body => body.unwrap_or_default(),
-        };
-        let local_bytes = byte_arrays(body, ".local .align").map(|(_, size)| size).sum();
-        let function = Function { module, name, local_bytes, uses_heap: body.contains("malloc") };
-        found.set(modules.functions.add(function))
+        find_function(found, module, name)
+    }
+    // A library is a module that is loaded late, into the first context that uses it.
+    12000 fn cuLibraryLoadData(
+        made: Ptr<Handle>, image: Ptr<c_char>, _jit: usize, _jit_values: usize, _jit_count: u32, _options: usize,
+        _values: usize, _count: u32,
+    ) {
+        made.set(driver()?.modules.modules.add(Module { context: 0, text: image.text()?, globals: None }))
+    }
+    12000 fn cuLibraryGetModule(found: Ptr<Handle>, library: Handle) {
+        driver()?.load_module(library)?;
+        found.set(library)
+    }
+    12000 fn cuLibraryGetKernel(found: Ptr<Handle>, library: Handle, name: Ptr<c_char>) {
+        find_function(found, library, name)
+    }
+    12000 fn cuLibraryUnload(library: Handle) {
+        unload(library)
     }
     3020 fn cuModuleGetGlobal_v2(found: Ptr<Address>, bytes: Ptr<u64>, module: Handle, name: Ptr<c_char>) {
         let (mut driver, name) = (driver()?, name.text()?);

@@ -1,14 +1,27 @@
 //! Virtual memory management. Contents follow the address, not the handle.
 
-use crate::driver::{Holding, PAGE, Table, device_at, driver};
-use crate::ffi::{Address, Error, Handle, MemoryProperties, Outcome, Ptr, require};
+use crate::driver::{Holding, PAGE, Table, device_at, devices, driver};
+use crate::ffi::{Address, Error, Handle, Location, MemoryProperties, Outcome, Ptr, require};
+use gpuslice_sim::MAX_CARDS;
 use std::collections::BTreeMap;
 
+const FILE_DESCRIPTOR: u32 = 1;
+
 struct Physical {
-    _holding: Option<Holding>,
+    /// None for memory of the host. It is empty once the memory is an export.
+    holding: Option<Holding>,
+    export: Option<usize>,
     bytes: u64,
     /// Documented: the handle, each retain and each mapping keep the memory alive.
     references: u32,
+}
+
+impl Drop for Physical {
+    fn drop(&mut self) {
+        if let (Some(Holding { device, .. }), Some(id)) = (&self.holding, self.export) {
+            device.card(|card| card.let_go(id, device.seat));
+        }
+    }
 }
 
 #[derive(Default)]
@@ -43,8 +56,39 @@ api! {
     }
     10020 fn cuMemCreate(made: Ptr<Handle>, bytes: u64, properties: Ptr<MemoryProperties>, _flags: u64) {
         whole_pages(bytes)?;
-        let _holding = device_at(properties.get()?.location)?.map(|device| device.hold(bytes)).transpose()?;
-        made.set(driver()?.vmm.physical.add(Physical { _holding, bytes, references: 1 }))
+        let holding = device_at(properties.get()?.location)?.map(|device| device.hold(bytes)).transpose()?;
+        made.set(driver()?.vmm.physical.add(Physical { holding, export: None, bytes, references: 1 }))
+    }
+    // The descriptor names the memory. Unlike a real one, it does not keep it alive.
+    10020 fn cuMemExportToShareableHandle(made: Ptr<i32>, handle: Handle, kind: u32, _flags: u64) {
+        require(kind == FILE_DESCRIPTOR)?;
+        let mut driver = driver()?;
+        let physical = driver.vmm.physical.get(handle)?;
+        let holding = physical.holding.as_mut().ok_or(Error::NotSupported)?;
+        let device = holding.device;
+        let id = physical.export.or_else(|| device.card(|card| card.export(device.seat, physical.bytes))).ok_or(Error::OutOfMemory)?;
+        physical.export = Some(id);
+        holding.resize(0)?;
+        // SAFETY: the name is a C string, and the rest are numbers.
+        unsafe {
+            let descriptor = libc::memfd_create(c"export".as_ptr(), libc::MFD_CLOEXEC);
+            libc::lseek(descriptor, (id * MAX_CARDS + device.index) as _, libc::SEEK_SET);
+            made.set(descriptor)
+        }
+    }
+    10020 fn cuMemImportFromShareableHandle(made: Ptr<Handle>, descriptor: usize, kind: u32) {
+        require(kind == FILE_DESCRIPTOR)?;
+        // SAFETY: it takes only numbers.
+        let name = unsafe { libc::lseek(descriptor as i32, 0, libc::SEEK_CUR) } as usize;
+        let (id, device) = (name / MAX_CARDS, devices()?.iter().find(|device| device.index == name % MAX_CARDS));
+        let device = device.ok_or(Error::InvalidDevice)?;
+        let bytes = device.card(|card| card.import(id, device.seat)).ok_or(Error::InvalidValue)?;
+        made.set(driver()?.vmm.physical.add(Physical { holding: Some(device.hold(0)?), export: Some(id), bytes, references: 1 }))
+    }
+    10020 fn cuMemGetAllocationPropertiesFromHandle(found: Ptr<MemoryProperties>, handle: Handle) {
+        let device = driver()?.vmm.physical.get(handle)?.holding.as_ref().map(|holding| holding.device);
+        let location = device.map_or(Location { kind: 2, id: 0 }, |device| Location { kind: 1, id: device.ordinal as i32 });
+        found.set(MemoryProperties { kind: 1, handle_kinds: FILE_DESCRIPTOR, location })
     }
     10020 fn cuMemRelease(handle: Handle) {
         driver()?.vmm.release(handle)

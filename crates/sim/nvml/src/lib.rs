@@ -3,7 +3,7 @@
 
 mod types;
 
-use gpuslice_sim::{Board, CUDA_VERSION, Card, DRIVER_VERSION, MIB, Nanos, costing, now};
+use gpuslice_sim::{Board, CUDA_VERSION, Card, DRIVER_VERSION, MIB, Nanos, ProcessMemory, costing, now};
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -51,14 +51,21 @@ fn bus_id(card: &Card) -> String {
 }
 
 fn processes(device: Device) -> Outcome<Vec<ProcessInfo>> {
-    let (memory, board) = (costing(PROCESS_LIST_COST, || card(device, |card| card.memory))?, board()?);
-    let present = memory.iter().enumerate().filter(|(_, process)| process.bytes > 0);
-    let describe = |(seat, process): (usize, &gpuslice_sim::ProcessMemory)| ProcessInfo {
-        pid: board.pid(seat),
-        used: process.bytes.saturating_sub(process.contexts * UNATTRIBUTED),
+    let figures = |card: &mut Card| {
+        let present = card.memory.iter().enumerate().filter(|(_, process)| process.bytes > 0);
+        let figure = |seat, process: &ProcessMemory| {
+            process.bytes.saturating_sub(process.contexts * UNATTRIBUTED) + card.exported_by(seat)
+        };
+        present.map(|(seat, process)| (seat, figure(seat, process))).collect::<Vec<_>>()
+    };
+    let (figures, board) = (costing(PROCESS_LIST_COST, || card(device, figures))?, board()?);
+    let quirks = board.quirks();
+    let describe = |(seat, used)| ProcessInfo {
+        pid: board.pid(seat) + quirks.pid_offset,
+        used: if quirks.no_process_memory { 0 } else { used },
         instances: [u32::MAX; 2],
     };
-    Ok(present.map(describe).collect())
+    Ok(figures.into_iter().map(describe).collect())
 }
 
 macro_rules! api {

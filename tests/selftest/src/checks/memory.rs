@@ -7,6 +7,7 @@ use gpuslice_bench::cu;
 use gpuslice_bench::gpu::{self, Gpu, MIB, OUT_OF_MEMORY, Outcome, sys};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
+use nvml_wrapper::Nvml;
 
 checks![
     the_card_looks_like_the_slice,
@@ -17,6 +18,10 @@ checks![
     siblings_share_one_quota,
     a_reset_refunds_the_context,
     a_forked_child_holds_nothing,
+    the_heap_is_charged_from_its_limit_on,
+    a_library_is_charged_when_it_is_loaded_late,
+    racing_threads_are_never_refused_what_fits,
+    nvml_agrees_with_cuda,
 ];
 
 pub fn free() -> Outcome<usize> {
@@ -163,5 +168,79 @@ fn a_forked_child_holds_nothing(gpu: &Gpu) -> Result<()> {
     }
     gpu.synchronize()?;
     ensure!(free()?.abs_diff(before) <= 8 * MIB, "the child changed the ledger");
+    Ok(())
+}
+
+fn the_heap_is_charged_from_its_limit_on(gpu: &Gpu) -> Result<()> {
+    let set = |bytes| cu!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE, bytes));
+    let before = free()?;
+    ensure!(
+        is_out_of_memory(&set(2 * QUOTA)) && free()? == before,
+        "a heap larger than the quota was granted"
+    );
+    set(512 * MIB)?;
+    let is_charged_once = || Outcome::Ok((before - free()?).abs_diff(512 * MIB) <= 32 * MIB);
+    ensure!(is_charged_once()?, "the limit is not charged");
+    let _loaded = routes::run_once(gpu, &routes::ptx(include_str!("../heap_user.ptx")))?;
+    ensure!(is_charged_once()?, "the heap costs {} MiB once it is used", (before - free()?) / MIB);
+    Ok(())
+}
+
+fn a_library_is_charged_when_it_is_loaded_late(_: &Gpu) -> Result<()> {
+    let load = |bytes| {
+        let (ptx, none) = (routes::global_table(bytes), std::ptr::null_mut::<u8>());
+        let library = cu!(made => cuLibraryLoadData(made, ptx.as_ptr().cast(), none.cast(), none.cast(), 0, none.cast(), none.cast(), 0))?;
+        let used = cu!(found => cuLibraryGetModule(found, library)).map(|_| library);
+        used.inspect_err(|_| _ = cu!(cuLibraryUnload(library)))
+    };
+    let (before, used_before) = (free()?, used_on_card()?);
+    let library = load(256 * MIB)?;
+    let (charged, taken) = (before - free()?, used_on_card()? - used_before);
+    ensure!(charged.abs_diff(taken) <= 4 * MIB, "{charged} bytes are charged for {taken}");
+    ensure!(taken < 256 * MIB || is_out_of_memory(&load(before)), "a library past the quota was loaded");
+    cu!(cuLibraryUnload(library))?;
+    ensure!(free()?.abs_diff(before) <= 8 * MIB, "unloading gave nothing back");
+    Ok(())
+}
+
+fn racing_threads_are_never_refused_what_fits(gpu: &Gpu) -> Result<()> {
+    let quarter = free()? / 4 / (2 * MIB) * (2 * MIB);
+    let race = |bytes: usize| {
+        cu!(cuCtxSetCurrent(gpu.context))?;
+        (0..300).try_for_each(|_| gpu::allocate(bytes).and_then(|block| cu!(cuMemFree_v2(block))))
+    };
+    std::thread::scope(|scope| {
+        // One more keeps asking for what can never fit.
+        scope.spawn(|| (0..300).for_each(|_| _ = race(QUOTA)));
+        let racers: Vec<_> = (0..4).map(|_| scope.spawn(|| race(quarter))).collect();
+        Ok(racers.into_iter().try_for_each(|racer| racer.join().expect("it does not panic"))?)
+    })
+}
+
+fn nvml_agrees_with_cuda(_: &Gpu) -> Result<()> {
+    let (nvml, sibling) = (Nvml::init()?, start_holder(100)?);
+    let (card, (free, total)) = (nvml.device_by_index(0)?, gpu::memory_info()?);
+    ensure!(
+        nvml.device_count()? == 1 && card.index()? == 0 && nvml.device_by_index(1).is_err(),
+        "other cards show"
+    );
+    let memory = card.memory_info()?;
+    ensure!(
+        [memory.total, memory.free, memory.used] == [total, free, total - free].map(|bytes| bytes as u64),
+        "{memory:?}"
+    );
+    let pids: Vec<u32> = card.running_compute_processes()?.iter().map(|process| process.pid).collect();
+    ensure!(pids == [std::process::id(), sibling.child.id()], "the processes are {pids:?}");
+    let query = ["--query-gpu=memory.total,memory.free", "--format=csv,noheader,nounits"];
+    let Ok(output) = std::process::Command::new("nvidia-smi").args(query).output() else {
+        print!("there is no nvidia-smi to ask");
+        return Ok(());
+    };
+    let shown = String::from_utf8_lossy(&output.stdout);
+    let numbers: Vec<usize> = shown.trim().split(", ").filter_map(|number| number.parse().ok()).collect();
+    ensure!(
+        matches!(numbers[..], [all, left] if all == total / MIB && left.abs_diff(free / MIB) <= 1),
+        "nvidia-smi shows {shown}"
+    );
     Ok(())
 }

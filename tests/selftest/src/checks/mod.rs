@@ -2,11 +2,13 @@
 
 mod compute;
 mod memory;
+pub mod sharing;
 
 use crate::routes::ROUTES;
 use anyhow::{Context, Result};
-use gpuslice_bench::gpu::{self, Gpu, MIB};
+use gpuslice_bench::gpu::{Gpu, MIB};
 use gpuslice_bench::stage::Process;
+use gpuslice_bench::workers::launch_cost::past_shim;
 use nvml_wrapper::Nvml;
 use std::{process::Command, sync::OnceLock};
 
@@ -24,7 +26,7 @@ macro_rules! checks {
 use checks;
 
 fn all() -> impl Iterator<Item = &'static Check> {
-    memory::CHECKS.iter().chain(compute::CHECKS)
+    memory::CHECKS.iter().chain(sharing::CHECKS).chain(compute::CHECKS)
 }
 
 pub fn names() -> impl Iterator<Item = String> {
@@ -47,13 +49,19 @@ pub fn used_on_card() -> Result<usize> {
         Some(nvml) => nvml,
         None => Nvml::init().map(|nvml| NVML.get_or_init(|| nvml))?,
     };
-    Ok(nvml.device_by_uuid(std::env::var("CUDA_VISIBLE_DEVICES")?)?.memory_info()?.used as usize)
-}
-
-pub fn hold(mib: usize) -> Result<()> {
-    let _gpu = Gpu::open()?;
-    gpuslice_bench::workers::report(&gpu::allocate(mib * MIB).is_ok())?;
-    Ok(std::io::read_to_string(std::io::stdin()).map(drop)?)
+    // Outside a slice the card is named by its UUID, and inside one it is the first.
+    let card =
+        nvml.device_by_uuid(std::env::var("CUDA_VISIBLE_DEVICES")?).or_else(|_| nvml.device_by_index(0))?;
+    let mut memory = [0; 3];
+    // SAFETY: this is the query's type; it writes the total, the free and the used.
+    let code = unsafe {
+        past_shim::<unsafe extern "C" fn(usize, *mut [usize; 3]) -> i32>(c"nvmlDeviceGetMemoryInfo")?(
+            card.handle() as usize,
+            &mut memory,
+        )
+    };
+    anyhow::ensure!(code == 0, "NVML gave error {code}");
+    Ok(memory[2])
 }
 
 /// A sibling process with a context and `mib` more.

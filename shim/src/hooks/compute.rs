@@ -1,122 +1,36 @@
-//! Every function that the shim replaces, declared once. The export, the `dlsym` and
-//! `cuGetProcAddress` routes and the test against `cuda.h` all follow from the declaration.
-#![allow(non_snake_case, clippy::too_many_arguments)]
+//! The driver's calls that put work on a card, or change how it can be timed.
 
 use crate::compute::{self, Work::*, copy, copy_area, launch, obstacle};
 use crate::cuda::*;
-use crate::library::{CUDA, Symbol};
-use crate::memory::{self, blocks, pools, vmm};
-use crate::route::{self, Hook};
-use crate::{contexts, tenant};
-use core::ffi::{c_char, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
+use crate::memory::{code, graphs};
+use core::ffi::{c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
 
-/// The stream that a null handle means in the form of this name.
-const fn default_stream(name: &str) -> CUstream {
-    match name.as_bytes() {
-        [.., b'_', b'p', b't', b's', b'z'] | [.., b'_', b'p', b't', b'd', b's'] => PER_THREAD_STREAM,
-        _ => LEGACY_STREAM,
-    }
-}
-
-/// In a body, `$call()` calls the driver's function with the same arguments, and `$on(stream)`
-/// gives the stream that a handle means.
-macro_rules! hooks {
-    ($call:ident, $on:ident; $(fn $($name:ident)|+ ($($arguments:tt)*) => $body:expr;)*) => {
-        $(hooks!(@each $call, $on, [$($name)+] ($($arguments)*) $body);)*
-        pub static HOOKS: &[Hook] = &[$($(
-            Hook { name: stringify!($name), real: &$name::REAL, address: || $name as *const () as usize },
-        )+)*];
-    };
-    (@each $call:ident, $on:ident, [$($name:ident)+] $arguments:tt $body:expr) => {
-        $(hooks!(@one $call, $on, $name $arguments $body);)+
-    };
-    (@one $call:ident, $on:ident, $name:ident ($($argument:ident: $type:ty),* $(,)?) $body:expr) => {
-        mod $name {
-            pub static REAL: super::Symbol = super::Symbol::new(&super::CUDA, concat!(stringify!($name), "\0"));
-        }
-
-        #[unsafe(no_mangle)]
-        extern "C" fn $name($($argument: $type),*) -> CUresult {
-            type Function = extern "C" fn($($type),*) -> CUresult;
-            let Some(address) = $name::REAL.address() else { return NOT_FOUND };
-            // SAFETY: the driver's export of this name has this type, as a test holds against its header.
-            let real = unsafe { core::mem::transmute::<usize, Function>(address) };
-            let $call = || outcome(real($($argument),*));
-            #[allow(unused_variables)]
-            let $on = |stream: CUstream| if stream == 0 { const { default_stream(stringify!($name)) } } else { stream };
-            $body.err().unwrap_or(SUCCESS)
-        }
-    };
+#[inline(always)]
+fn kernel(function: CUfunction, stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
+    launch(stream, Kernel(function), || code::launch(function, stream, &call))
 }
 
 hooks! {
-    call, on;
-
-    fn cuInit(flags: c_uint) => tenant::initialize(call);
-    fn cuGetProcAddress(name: Const<c_char>, found: Ptr<*mut c_void>, version: c_int, flags: cuuint64_t)
-        => route::procedure(found, call);
-    fn cuGetProcAddress_v2(name: Const<c_char>, found: Ptr<*mut c_void>, version: c_int, flags: cuuint64_t,
-        status: Ptr<CUdriverProcAddressQueryResult>) => route::procedure(found, call);
-
-    // Contexts
-    fn cuCtxCreate | cuCtxCreate_v2(made: Ptr<CUcontext>, flags: c_uint, device: CUdevice)
-        => contexts::create(made, device, call);
-    fn cuCtxCreate_v3(made: Ptr<CUcontext>, affinity: Ptr<CUexecAffinityParam>, count: c_int, flags: c_uint,
-        device: CUdevice) => contexts::create(made, device, call);
-    fn cuCtxCreate_v4(made: Ptr<CUcontext>, parameters: Ptr<CUctxCreateParams>, flags: c_uint, device: CUdevice)
-        => contexts::create(made, device, call);
-    fn cuCtxDestroy | cuCtxDestroy_v2 | cuCtxDetach(context: CUcontext) => contexts::destroy(context, call);
-    fn cuGreenCtxDestroy(green: CUgreenCtx) => contexts::destroy_green(green, call);
-    fn cuDevicePrimaryCtxRetain(made: Ptr<CUcontext>, device: CUdevice) => contexts::retain_primary(made, device, call);
-    fn cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2 | cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2
-        (device: CUdevice) => contexts::drop_primary(device, call);
-
-    // Memory
-    fn cuDeviceTotalMem_v2(bytes: Ptr<usize>, device: CUdevice) => memory::total(bytes, device, call);
-    fn cuMemGetInfo_v2(free: Ptr<usize>, total: Ptr<usize>) => memory::info(free, total, call);
-    fn cuMemAlloc_v2(made: Ptr<CUdeviceptr>, bytes: usize) => blocks::plain(made, bytes, call);
-    fn cuMemAllocManaged(made: Ptr<CUdeviceptr>, bytes: usize, flags: c_uint) => blocks::managed(made, bytes, call);
-    fn cuMemAllocPitch_v2(made: Ptr<CUdeviceptr>, pitch: Ptr<usize>, width: usize, height: usize, element: c_uint)
-        => blocks::pitched(made, pitch, width, height, call);
-    fn cuMemFree_v2(address: CUdeviceptr) => blocks::free(address, call);
-    fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: CUdeviceptr, stream: CUstream) => blocks::free(address, call);
-    fn cuMemAllocAsync | cuMemAllocAsync_ptsz(made: Ptr<CUdeviceptr>, bytes: usize, stream: CUstream)
-        => pools::allocate(made, bytes, None, on(stream), call);
-    fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(made: Ptr<CUdeviceptr>, bytes: usize,
-        pool: CUmemoryPool, stream: CUstream) => pools::allocate(made, bytes, Some(pool), on(stream), call);
-    fn cuMemPoolCreate(made: Ptr<CUmemoryPool>, properties: Const<CUmemPoolProps>) => pools::create(made, properties, call);
-    fn cuMemPoolDestroy(pool: CUmemoryPool) => pools::destroy(pool, call);
-    fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize) => pools::may_shrink(call);
-    fn cuCtxSynchronize() => pools::may_shrink(call);
-    fn cuCtxSynchronize_v2(context: CUcontext) => pools::may_shrink(call);
-    fn cuEventSynchronize(event: CUevent) => pools::may_shrink(call);
-    fn cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: CUstream) => pools::may_shrink(call);
-    fn cuMemCreate(made: Ptr<CUmemGenericAllocationHandle>, bytes: usize, properties: Const<CUmemAllocationProp>,
-        flags: c_ulonglong) => vmm::create(made, bytes, properties, call);
-    fn cuMemRelease(handle: CUmemGenericAllocationHandle) => vmm::release(handle, call);
-    fn cuMemMap(address: CUdeviceptr, bytes: usize, offset: usize, handle: CUmemGenericAllocationHandle,
-        flags: c_ulonglong) => vmm::map(address, bytes, handle, call);
-    fn cuMemUnmap(address: CUdeviceptr, bytes: usize) => vmm::unmap(address, bytes, call);
-    fn cuMemRetainAllocationHandle(found: Ptr<CUmemGenericAllocationHandle>, address: *mut c_void)
-        => vmm::retain(found, address as CUdeviceptr, call);
+    CUDA, NOT_FOUND, call, on;
 
     // Kernels and graphs
     fn cuLaunchKernel | cuLaunchKernel_ptsz(function: CUfunction, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint,
         by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr<*mut c_void>, extra: Ptr<*mut c_void>)
-        => launch(on(stream), Single, call);
+        => kernel(function, on(stream), call);
     fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(function: CUfunction, gx: c_uint, gy: c_uint,
         gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr<*mut c_void>)
-        => launch(on(stream), Single, call);
+        => kernel(function, on(stream), call);
     fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(configuration: Const<CUlaunchConfig>, function: CUfunction,
         arguments: Ptr<*mut c_void>, extra: Ptr<*mut c_void>)
-        => launch(on(configuration.get().map_or(0, |configuration| configuration.stream)), Single, call);
+        => kernel(function, on(configuration.get().map_or(0, |configuration| configuration.stream)), call);
     fn cuLaunchCooperativeKernelMultiDevice(list: Ptr<CUDA_LAUNCH_PARAMS>, count: c_uint, flags: c_uint)
         => compute::launch_on_each(list, count, &call);
-    fn cuLaunch(function: CUfunction) => launch(on(0), Single, call);
-    fn cuLaunchGrid(function: CUfunction, width: c_int, height: c_int) => launch(on(0), Single, call);
+    fn cuLaunch(function: CUfunction) => kernel(function, on(0), call);
+    fn cuLaunchGrid(function: CUfunction, width: c_int, height: c_int) => kernel(function, on(0), call);
     fn cuLaunchGridAsync(function: CUfunction, width: c_int, height: c_int, stream: CUstream)
-        => launch(on(stream), Single, call);
-    fn cuGraphLaunch | cuGraphLaunch_ptsz(graph: CUgraphExec, stream: CUstream) => launch(on(stream), Graph, call);
+        => kernel(function, on(stream), call);
+    fn cuGraphLaunch | cuGraphLaunch_ptsz(graph: CUgraphExec, stream: CUstream)
+        => launch(on(stream), Graph, || graphs::launch(graph, on(stream), call));
 
     // Fills
     fn cuMemsetD8_v2 | cuMemsetD8_v2_ptds(to: CUdeviceptr, value: c_uchar, count: usize) => launch(on(0), Single, call);

@@ -1,0 +1,95 @@
+//! What successive samples say about one slice. No I/O.
+
+/// A tenant may be over its quota for this many samples, about two seconds, while a call is undone.
+const GRACE: u32 = 7;
+
+/// NVML's view of a slice, and the ledger's at the same time.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Sample {
+    /// The sum over the tenant's processes that NVML gave a figure for.
+    pub on_card: u64,
+    /// The most that the ledger can have had on the card while NVML was asked.
+    pub explained: u64,
+    pub held: u64,
+    pub quota: u64,
+    /// Why there is no figure, where the ledger says that there should be one.
+    pub blind: Option<&'static str>,
+}
+
+/// Nothing counts until two samples in a row have shown it: processes start and end in between.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Findings {
+    last: Sample,
+    unchecked: Option<&'static str>,
+    samples_over_quota: u32,
+}
+
+impl Sample {
+    fn excess(&self) -> u64 {
+        self.on_card.saturating_sub(self.explained)
+    }
+}
+
+impl Findings {
+    /// Returns the bytes to charge beyond the ledger.
+    pub fn add(&mut self, sample: Sample) -> u64 {
+        let before = std::mem::replace(&mut self.last, sample);
+        let correction = sample.excess().min(before.excess());
+        self.unchecked = before.blind.and(sample.blind);
+        let is_over = sample.held.saturating_add(correction) > sample.quota;
+        self.samples_over_quota = if is_over { self.samples_over_quota.saturating_add(1) } else { 0 };
+        correction
+    }
+
+    pub fn is_over_quota(&self) -> bool {
+        self.samples_over_quota > GRACE
+    }
+
+    /// True for one sample, when the grace runs out.
+    pub fn has_just_gone_over(&self) -> bool {
+        self.samples_over_quota == GRACE + 1
+    }
+
+    pub fn unchecked(&self) -> Option<&'static str> {
+        self.unchecked
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sample(on_card: u64) -> Sample {
+        Sample { on_card, explained: 500, held: 600, quota: 1000, blind: None }
+    }
+
+    #[test]
+    fn an_excess_is_charged_on_the_second_sample_and_dropped_on_the_first() {
+        let mut findings = Findings::default();
+        assert_eq!(
+            [900, 500, 800, 900, 900, 400].map(|on_card| findings.add(sample(on_card))),
+            [0, 0, 0, 300, 400, 0]
+        );
+    }
+
+    #[test]
+    fn a_slice_is_over_its_quota_only_after_the_grace() {
+        let mut findings = Findings::default();
+        for _ in 0..=GRACE {
+            findings.add(sample(901));
+            assert!(!findings.is_over_quota());
+        }
+        findings.add(sample(901));
+        assert!(findings.is_over_quota() && findings.has_just_gone_over());
+        findings.add(sample(900));
+        assert!(!findings.is_over_quota());
+    }
+
+    #[test]
+    fn one_missing_figure_is_not_reported() {
+        let (mut findings, blind) = (Findings::default(), Sample { blind: Some("why"), ..sample(0) });
+        let reasons =
+            [blind, blind, sample(500)].map(|sample| (findings.add(sample), findings.unchecked()).1);
+        assert_eq!(reasons, [None, Some("why"), None]);
+    }
+}

@@ -1,0 +1,58 @@
+//! A set of handles that launches consult without a lock. When full, it forgets: a handle is then
+//! merely checked again.
+
+use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+const BITS: u32 = 14;
+const PROBES: usize = 8;
+
+pub struct Seen([AtomicUsize; (1 << BITS) + PROBES]);
+
+impl Seen {
+    #[allow(clippy::new_without_default)]
+    pub const fn new() -> Self {
+        Self([const { AtomicUsize::new(0) }; _])
+    }
+
+    /// Entries hold the complement, so that zero is empty and a null handle is an ordinary one.
+    #[inline(always)]
+    fn places(&self, handle: usize) -> impl Iterator<Item = &AtomicUsize> {
+        self.0.iter().skip(handle.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (usize::BITS - BITS)).take(PROBES)
+    }
+
+    #[inline(always)]
+    pub fn contains(&self, handle: usize) -> bool {
+        self.places(handle).any(|place| place.load(Relaxed) == !handle)
+    }
+
+    /// Returns whether it is new.
+    pub fn insert(&self, handle: usize) -> bool {
+        if self.contains(handle) {
+            return false;
+        }
+        let free = self.places(handle).find(|place| place.load(Relaxed) == 0);
+        free.or(self.places(handle).next()).inspect(|place| place.store(!handle, Relaxed));
+        true
+    }
+
+    pub fn clear(&self) {
+        self.0.iter().filter(|place| place.load(Relaxed) != 0).for_each(|place| place.store(0, Relaxed));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_holds_a_large_programs_kernels_and_never_invents_one() {
+        static SEEN: Seen = Seen::new();
+        let handles = |first: usize| (first..first + 5000).map(|number| number * 0x130);
+        assert!(handles(0).all(|handle| SEEN.insert(handle)));
+        assert!(handles(0).all(|handle| SEEN.contains(handle) && !SEEN.insert(handle)));
+        assert!(!handles(5000).any(|handle| SEEN.contains(handle)));
+        assert!((10_000..100_000).all(|handle| SEEN.insert(handle << 24) && SEEN.contains(handle << 24)));
+        SEEN.clear();
+        assert!(!handles(0).any(|handle| SEEN.contains(handle)));
+    }
+}

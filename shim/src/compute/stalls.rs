@@ -1,0 +1,80 @@
+//! The way out of deadlock. Work in flight may be waiting for a launch that the shim holds back, as
+//! in a collective. So when it stalls, launches are let through, and a tenant that has shown such a
+//! dependency is believed much sooner the next time.
+
+use crate::tenant::Slice;
+use core::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use gpuslice_abi::{MILLIS, Nanos};
+use gpuslice_shim_logic::pacing::{self, Suspicion};
+
+/// Work that ends this soon after other work started was waiting for it, and was not long in itself.
+const RELEASED_WITHIN: Nanos = 20 * MILLIS;
+const DEPENDENCY_MEMORY: Nanos = 30_000 * MILLIS;
+
+/// Counts the launches that were let through a closed gate since work last made progress.
+#[derive(Default)]
+pub struct Passes {
+    since: AtomicU64,
+    count: AtomicU64,
+}
+
+impl Slice {
+    /// Not while it is deep in debt: long kernels can look like dependencies, and must not pass for ever.
+    pub(super) fn expects_dependencies(&self, now: Nanos) -> bool {
+        let seen_at = self.folder.usage.stalls.dependency_at.load(Relaxed);
+        seen_at != 0
+            && now.saturating_sub(seen_at) < DEPENDENCY_MEMORY
+            && self.limits.overdrawn.load(Relaxed) == 0
+    }
+
+    /// Whether one more launch may go, where `excess` have gone beyond the rule already.
+    pub(super) fn lets_pass(&self, excess: u64, progress_at: Nanos, is_parked: bool, now: Nanos) -> bool {
+        let suspicion = match is_parked {
+            true => Suspicion::Parked,
+            false if self.expects_dependencies(now) => Suspicion::Dependent,
+            false => Suspicion::None,
+        };
+        let passes = excess
+            < pacing::allowance(
+                now.saturating_sub(progress_at),
+                self.usage.longest_batch.load(Relaxed),
+                suspicion,
+            );
+        if passes {
+            self.folder.usage.stalls.forced_at.store(now, Relaxed);
+        }
+        passes
+    }
+
+    pub(super) fn lets_pass_gate(&self, now: Nanos) -> bool {
+        let (Passes { since, count }, progress_at) =
+            (&self.activity.passes, self.usage.progress_at.load(Relaxed));
+        if since.swap(progress_at, Relaxed) != progress_at {
+            count.store(0, Relaxed);
+        }
+        let passes = self.lets_pass(count.load(Relaxed), progress_at, false, now);
+        count.fetch_add(passes.into(), Relaxed);
+        passes
+    }
+
+    /// For work on a stream that had none, and for an obstacle that has been passed.
+    pub(super) fn note_start(&self, now: Nanos) {
+        self.folder.usage.stalls.started_at.store(now, Relaxed);
+    }
+
+    /// Takes note of work that ran from `began`. Returns whether that tells how long it takes.
+    pub(super) fn note_finish(&self, began: Nanos, now: Nanos) -> bool {
+        let stalls = &self.folder.usage.stalls;
+        let started_at = stalls.started_at.load(Relaxed);
+        if stalls.forced_at.load(Relaxed) > began
+            && started_at > began
+            && now.saturating_sub(started_at) < RELEASED_WITHIN
+        {
+            stalls.dependency_at.store(now, Relaxed);
+            return false;
+        }
+        let longest = &self.usage.longest_batch;
+        longest.store(pacing::next_longest(longest.load(Relaxed), now.saturating_sub(began)), Relaxed);
+        true
+    }
+}

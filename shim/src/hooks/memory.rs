@@ -1,0 +1,118 @@
+//! The driver's entry points, and its calls that take or give back memory.
+
+use crate::cuda::*;
+use crate::memory::{self, arrays, blocks, code, graphs, limits, measure, pools, vmm};
+use crate::{contexts, driver, route, tenant};
+use core::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
+
+hooks! {
+    CUDA, NOT_FOUND, call, on;
+
+    fn cuInit(flags: c_uint) => tenant::initialize(call);
+    fn cuGetProcAddress(name: Const<c_char>, found: Ptr<*mut c_void>, version: c_int, flags: cuuint64_t)
+        => route::procedure(found, call);
+    fn cuGetProcAddress_v2(name: Const<c_char>, found: Ptr<*mut c_void>, version: c_int, flags: cuuint64_t,
+        status: Ptr<CUdriverProcAddressQueryResult>) => route::procedure(found, call);
+
+    // Contexts
+    fn cuCtxCreate | cuCtxCreate_v2(made: Ptr<CUcontext>, flags: c_uint, device: CUdevice)
+        => contexts::create(made, device, call);
+    fn cuCtxCreate_v3(made: Ptr<CUcontext>, affinity: Ptr<CUexecAffinityParam>, count: c_int, flags: c_uint,
+        device: CUdevice) => contexts::create(made, device, call);
+    fn cuCtxCreate_v4(made: Ptr<CUcontext>, parameters: Ptr<CUctxCreateParams>, flags: c_uint, device: CUdevice)
+        => contexts::create(made, device, call);
+    fn cuCtxDestroy | cuCtxDestroy_v2 | cuCtxDetach(context: CUcontext) => contexts::destroy(context, call);
+    fn cuGreenCtxDestroy(green: CUgreenCtx) => contexts::destroy_green(green, call);
+    fn cuDevicePrimaryCtxRetain(made: Ptr<CUcontext>, device: CUdevice) => contexts::retain_primary(made, device, call);
+    fn cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2 | cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2
+        (device: CUdevice) => contexts::drop_primary(device, call);
+    fn cuCtxSetLimit(limit: CUlimit, value: usize) => limits::set(limit, value, call);
+    fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) => measure::measured(call, || ());
+
+    // Blocks, pools and handles
+    fn cuDeviceTotalMem_v2(bytes: Ptr<usize>, device: CUdevice) => memory::total(bytes, device, call);
+    fn cuMemGetInfo_v2(free: Ptr<usize>, total: Ptr<usize>) => memory::info(free, total, call);
+    fn cuMemAlloc_v2(made: Ptr<CUdeviceptr>, bytes: usize) => blocks::plain(made, bytes, call);
+    fn cuMemAllocManaged(made: Ptr<CUdeviceptr>, bytes: usize, flags: c_uint) => blocks::managed(made, bytes, call);
+    fn cuMemAllocPitch_v2(made: Ptr<CUdeviceptr>, pitch: Ptr<usize>, width: usize, height: usize, element: c_uint)
+        => blocks::pitched(made, pitch, width, height, call);
+    fn cuMemFree_v2(address: CUdeviceptr) => blocks::free(address, call);
+    fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: CUdeviceptr, stream: CUstream) => blocks::free(address, call);
+    fn cuMemAllocAsync | cuMemAllocAsync_ptsz(made: Ptr<CUdeviceptr>, bytes: usize, stream: CUstream)
+        => pools::allocate(made, bytes, None, on(stream), call);
+    fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(made: Ptr<CUdeviceptr>, bytes: usize,
+        pool: CUmemoryPool, stream: CUstream) => pools::allocate(made, bytes, Some(pool), on(stream), call);
+    fn cuMemPoolCreate(made: Ptr<CUmemoryPool>, properties: Const<CUmemPoolProps>) => pools::create(made, properties, call);
+    fn cuMemPoolDestroy(pool: CUmemoryPool) => pools::change_current(|| pools::destroy(pool, call));
+    fn cuDeviceSetMemPool(device: CUdevice, pool: CUmemoryPool) => pools::change_current(call);
+    fn cuMemSetMemPool(location: Ptr<CUmemLocation>, kind: CUmemAllocationType, pool: CUmemoryPool)
+        => pools::change_current(call);
+    fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize) => pools::may_shrink(call);
+    fn cuCtxSynchronize() => pools::may_shrink(call);
+    fn cuCtxSynchronize_v2(context: CUcontext) => pools::may_shrink(call);
+    fn cuEventSynchronize(event: CUevent) => pools::may_shrink(call);
+    fn cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: CUstream) => pools::may_shrink(call);
+    fn cuMemCreate(made: Ptr<CUmemGenericAllocationHandle>, bytes: usize, properties: Const<CUmemAllocationProp>,
+        flags: c_ulonglong) => vmm::create(made, bytes, properties, call);
+    fn cuMemRelease(handle: CUmemGenericAllocationHandle) => vmm::release(handle, call);
+    fn cuMemMap(address: CUdeviceptr, bytes: usize, offset: usize, handle: CUmemGenericAllocationHandle,
+        flags: c_ulonglong) => vmm::map(address, bytes, handle, call);
+    fn cuMemUnmap(address: CUdeviceptr, bytes: usize) => vmm::unmap(address, bytes, call);
+    fn cuMemRetainAllocationHandle(found: Ptr<CUmemGenericAllocationHandle>, address: *mut c_void)
+        => vmm::retain(found, address as CUdeviceptr, call);
+    fn cuMemExportToShareableHandle(made: *mut c_void, handle: CUmemGenericAllocationHandle,
+        kind: CUmemAllocationHandleType, flags: c_ulonglong) => vmm::export(handle, call);
+    fn cuMemImportFromShareableHandle(made: Ptr<CUmemGenericAllocationHandle>, shared: *mut c_void,
+        kind: CUmemAllocationHandleType) => vmm::import(made, call);
+
+    // Arrays
+    fn cuArrayCreate_v2(made: Ptr<CUarray>, shape: Const<CUDA_ARRAY_DESCRIPTOR>) => arrays::flat(made, shape, call);
+    fn cuArray3DCreate_v2(made: Ptr<CUarray>, shape: Const<CUDA_ARRAY3D_DESCRIPTOR>)
+        => arrays::deep(made, shape, driver::destroy_array, call);
+    fn cuMipmappedArrayCreate(made: Ptr<CUmipmappedArray>, shape: Const<CUDA_ARRAY3D_DESCRIPTOR>, levels: c_uint)
+        => arrays::deep(made, shape, driver::destroy_mipmap, call);
+    fn cuArrayDestroy(array: CUarray) => measure::released(array, call);
+    fn cuMipmappedArrayDestroy(array: CUmipmappedArray) => measure::released(array, call);
+
+    // Code
+    fn cuModuleLoad(made: Ptr<CUmodule>, path: Const<c_char>) => code::load_module(made, call);
+    fn cuModuleLoadData | cuModuleLoadFatBinary(made: Ptr<CUmodule>, image: *const c_void)
+        => code::load_module(made, call);
+    fn cuModuleLoadDataEx(made: Ptr<CUmodule>, image: *const c_void, count: c_uint, options: Ptr<CUjit_option>,
+        values: Ptr<*mut c_void>) => code::load_module(made, call);
+    fn cuLibraryLoadData(made: Ptr<CUlibrary>, image: *const c_void, jit_options: Ptr<CUjit_option>,
+        jit_values: Ptr<*mut c_void>, jit_count: c_uint, options: Ptr<CUlibraryOption>, values: Ptr<*mut c_void>,
+        count: c_uint) => code::load_library(made, call);
+    fn cuLibraryLoadFromFile(made: Ptr<CUlibrary>, path: Const<c_char>, jit_options: Ptr<CUjit_option>,
+        jit_values: Ptr<*mut c_void>, jit_count: c_uint, options: Ptr<CUlibraryOption>, values: Ptr<*mut c_void>,
+        count: c_uint) => code::load_library(made, call);
+    fn cuModuleUnload(module: CUmodule) => code::unload(module, call);
+    fn cuLibraryUnload(library: CUlibrary) => code::unload(library, call);
+    fn cuModuleGetFunction(found: Ptr<CUfunction>, module: CUmodule, name: Const<c_char>)
+        => code::fetch(|| found.get(), call);
+    fn cuKernelGetFunction(found: Ptr<CUfunction>, kernel: CUkernel) => code::fetch(|| found.get(), call);
+    fn cuLibraryGetModule(found: Ptr<CUmodule>, library: CUlibrary) => code::fetch(|| found.get(), call);
+    fn cuFuncLoad(function: CUfunction) => measure::measured(call, || ());
+    fn cuModuleGetGlobal_v2(found: Ptr<CUdeviceptr>, bytes: Ptr<usize>, module: CUmodule, name: Const<c_char>)
+        => code::fetch_global(found, bytes, module, call);
+    fn cuLibraryGetGlobal(found: Ptr<CUdeviceptr>, bytes: Ptr<usize>, library: CUlibrary, name: Const<c_char>)
+        => code::fetch_global(found, bytes, library, call);
+
+    // Graphs
+    fn cuGraphAddMemAllocNode(made: Ptr<CUgraphNode>, graph: CUgraph, after: Const<CUgraphNode>, count: usize,
+        parameters: Ptr<CUDA_MEM_ALLOC_NODE_PARAMS>) => graphs::add_allocation(call);
+    fn cuGraphAddNode(made: Ptr<CUgraphNode>, graph: CUgraph, after: Const<CUgraphNode>, count: usize,
+        parameters: Ptr<CUgraphNodeParams>) => graphs::add_node(parameters, call);
+    fn cuGraphAddNode_v2(made: Ptr<CUgraphNode>, graph: CUgraph, after: Const<CUgraphNode>,
+        edges: Const<CUgraphEdgeData>, count: usize, parameters: Ptr<CUgraphNodeParams>)
+        => graphs::add_node(parameters, call);
+    fn cuGraphInstantiate | cuGraphInstantiate_v2(made: Ptr<CUgraphExec>, graph: CUgraph, failed: Ptr<CUgraphNode>,
+        log: Ptr<c_char>, room: usize) => graphs::instantiate(made, call);
+    fn cuGraphInstantiateWithFlags(made: Ptr<CUgraphExec>, graph: CUgraph, flags: c_ulonglong)
+        => graphs::instantiate(made, call);
+    fn cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(made: Ptr<CUgraphExec>, graph: CUgraph,
+        parameters: Ptr<CUDA_GRAPH_INSTANTIATE_PARAMS>) => graphs::instantiate(made, call);
+    fn cuGraphExecDestroy(graph: CUgraphExec) => measure::released(graph, call);
+    fn cuGraphUpload | cuGraphUpload_ptsz(graph: CUgraphExec, stream: CUstream) => graphs::upload(on(stream), call);
+    fn cuDeviceGraphMemTrim(device: CUdevice) => pools::may_shrink(call);
+}

@@ -1,0 +1,81 @@
+//! Graphs. Their allocations come from one reserve per card, which grows at an upload or a launch.
+
+use super::{code, measure};
+use crate::cuda::{CUgraphExec, CUstream, OUT_OF_MEMORY, Outcome, Ptr};
+use crate::driver;
+use crate::tenant::{self, Slice, Tenant};
+use core::ffi::c_uint;
+use core::sync::atomic::Ordering::Relaxed;
+
+const ALLOCATION_NODE: c_uint = 10;
+
+impl Tenant {
+    pub(super) fn note_graph_allocation(&self) {
+        self.memory.graphs_allocate.store(true, Relaxed);
+    }
+
+    pub(super) fn graphs_allocate(&self) -> bool {
+        self.memory.graphs_allocate.load(Relaxed)
+    }
+}
+
+impl Slice {
+    /// Returns the reserve before and after.
+    pub(super) fn recharge_graphs(&self) -> (u64, u64) {
+        let mut charged = self.books.graph_reserve.lock();
+        let reserved = driver::graph_reserve(self.device).unwrap_or(*charged);
+        let before = core::mem::replace(&mut *charged, reserved);
+        self.follow(before, reserved);
+        (before, reserved)
+    }
+}
+
+pub fn add_allocation(call: impl FnOnce() -> Outcome) -> Outcome {
+    tenant::joined().inspect(|tenant| tenant.note_graph_allocation());
+    call()
+}
+
+pub fn add_node(kind: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
+    if kind.get() == Some(ALLOCATION_NODE) { add_allocation(call) } else { call() }
+}
+
+pub fn instantiate(made: Ptr<CUgraphExec>, call: impl FnOnce() -> Outcome) -> Outcome {
+    measure::measured(call, || _ = made.get().map(driver::destroy_graph))
+}
+
+/// Only the driver knows how a graph's allocations overlap, so the reserve is read after the upload.
+pub fn upload(stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
+    call()?;
+    let tenant = tenant::get()?;
+    for slice in tenant.active_slices().filter(|_| tenant.graphs_allocate()) {
+        let (before, after) = slice.recharge_graphs();
+        if after <= before || slice.used() <= slice.quota() {
+            continue;
+        }
+        // Making room trims the reserve too, so the graph is uploaded again if there is room for it.
+        tenant.reclaim(slice, stream);
+        drop(tenant.claim(slice, after - before)?);
+        call()?;
+        slice.recharge_graphs();
+        if slice.used() > slice.quota() {
+            tenant.reclaim(slice, stream);
+            return Err(tenant.refuse(slice, after));
+        }
+    }
+    Ok(())
+}
+
+#[inline]
+pub fn launch(graph: CUgraphExec, stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
+    let Some(tenant) = tenant::joined() else { return call() };
+    let may_allocate = tenant.graphs_allocate() && !tenant.compute.is_captured(stream);
+    // Any other error is for the launch to give.
+    if may_allocate && upload(stream, || driver::upload_graph(graph, stream)) == Err(OUT_OF_MEMORY) {
+        return Err(OUT_OF_MEMORY);
+    }
+    call()?;
+    if code::is_new_graph(graph) {
+        tenant.active_slices().for_each(|slice| _ = tenant.measure(slice, None));
+    }
+    Ok(())
+}

@@ -1,0 +1,123 @@
+//! Costs that cannot be known before a call are measured right after it: they are whatever NVML
+//! shows for this process beyond the other books. Where NVML has no figure, estimates stand in.
+
+use super::here;
+use crate::cuda::{CUcontext, Outcome};
+use crate::nvml;
+use crate::tenant::{self, Slice, Tenant};
+use alloc::collections::BTreeMap;
+use core::sync::atomic::Ordering::Relaxed;
+use gpuslice_abi::Claim;
+
+/// NVML's figure for a process leaves out 5 MiB of each context on an H200.
+const UNATTRIBUTED: u64 = 6 << 20;
+
+/// Something of a context's that takes memory.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Item {
+    Object(usize),
+    /// A module, and an address in it.
+    Global(usize, u64),
+    Limit(u32),
+}
+
+#[derive(Default)]
+pub struct Measured {
+    taken: u64,
+    estimates: BTreeMap<(CUcontext, Item), u64>,
+    /// Memory that the driver will take at some later launch, charged from now on.
+    promises: BTreeMap<(CUcontext, Item), u64>,
+    promised: u64,
+}
+
+impl Measured {
+    pub fn forget_context(&mut self, context: CUcontext) {
+        self.estimates.retain(|(owner, _), _| *owner != context);
+        self.promises.retain(|(owner, _), _| *owner != context);
+    }
+
+    /// A promise is kept once as much memory turns up.
+    fn keep_promises(&mut self, mut growth: u64) {
+        self.promises.retain(|_, bytes| growth.checked_sub(*bytes).map(|rest| growth = rest).is_none());
+    }
+}
+
+fn sum(amounts: &BTreeMap<(CUcontext, Item), u64>) -> u64 {
+    amounts.values().fold(0, |sum, &bytes| sum.saturating_add(bytes))
+}
+
+impl Slice {
+    pub(super) fn estimate(&self, context: CUcontext, item: Item, bytes: u64) {
+        self.books.measured.lock().estimates.insert((context, item), bytes);
+    }
+
+    pub(super) fn promise(&self, context: CUcontext, item: Item, bytes: u64) {
+        self.books.measured.lock().promises.insert((context, item), bytes);
+    }
+}
+
+impl Tenant {
+    /// Charges the result in place of `claim`, and returns how much the charge grew.
+    pub fn measure(&self, slice: &Slice, claim: Option<Claim>) -> u64 {
+        self.refresh_pools();
+        let (contexts, own) = (self.context_count(slice), &slice.own.memory);
+        let mut books = slice.books.measured.lock();
+        // Other threads may allocate meanwhile. Their bytes must not be charged a second time.
+        let (granted, on_card) = (own.granted(), own.on_card());
+        let figure = nvml::memory_of(crate::sys::pid(), slice.limits.uuid());
+        let explained = on_card.saturating_add(own.granted().wrapping_sub(granted));
+        let explained =
+            explained.saturating_sub(books.taken).saturating_sub(claim.as_ref().map_or(0, Claim::bytes));
+        let taken = match figure {
+            Some(figure) => figure.saturating_sub(explained) + contexts * UNATTRIBUTED,
+            None => {
+                (contexts * slice.limits.context_estimate.load(Relaxed)).saturating_add(sum(&books.estimates))
+            }
+        };
+        if figure.is_some() {
+            let growth = taken.saturating_sub(books.taken);
+            books.keep_promises(growth);
+        }
+        let promised = sum(&books.promises);
+        let (before, after) = (books.taken + books.promised, taken.saturating_add(promised));
+        own.adjust_off_card(books.promised, promised);
+        slice.follow(before, after);
+        (books.taken, books.promised) = (taken, promised);
+        after.saturating_sub(before)
+    }
+
+    /// For after a call: one that took the tenant over its quota is undone, and fails.
+    pub(super) fn settle(&self, slice: &Slice, claim: Option<Claim>, undo: impl FnOnce()) -> Outcome {
+        let growth = self.measure(slice, claim);
+        if growth == 0 || self.fits(slice) {
+            return Ok(());
+        }
+        undo();
+        self.measure(slice, None);
+        Err(self.refuse(slice, growth))
+    }
+
+    /// The slices on which this process has a context.
+    pub(super) fn active_slices(&self) -> impl Iterator<Item = &Slice> {
+        self.slices.iter().filter(|slice| self.context_count(slice) > 0)
+    }
+}
+
+/// For a call that takes an unknown amount in the current context.
+pub fn measured(call: impl FnOnce() -> Outcome, undo: impl FnOnce()) -> Outcome {
+    call()?;
+    here().map_or(Ok(()), |(tenant, _, slice)| tenant.settle(slice, None, undo))
+}
+
+/// For a call that ends `object`, in whichever context it lives.
+pub fn released(object: usize, call: impl FnOnce() -> Outcome) -> Outcome {
+    call()?;
+    let Some(tenant) = tenant::joined() else { return Ok(()) };
+    for slice in tenant.active_slices() {
+        slice.books.measured.lock().estimates.retain(
+            |(_, item), _| !matches!(*item, Item::Object(owner) | Item::Global(owner, _) if owner == object),
+        );
+        tenant.measure(slice, None);
+    }
+    Ok(())
+}

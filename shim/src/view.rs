@@ -1,0 +1,149 @@
+//! NVML as a tenant sees it: its own cards, numbered from 0, each the size of its slice.
+
+use crate::cuda::{Outcome, Ptr};
+use crate::folder::{self, Folder};
+use crate::nvml::{self, *};
+use alloc::vec::Vec;
+use core::ffi::c_uint;
+use core::sync::atomic::Ordering::Relaxed;
+use gpuslice_abi::SliceLimits;
+
+fn folder() -> Outcome<&'static Folder> {
+    folder::get().ok_or(NO_PERMISSION)
+}
+
+/// NVML gives one handle for a card, however it is asked.
+fn slice_on(device: nvmlDevice_t) -> Outcome<(&'static Folder, usize, &'static SliceLimits)> {
+    let folder = folder()?;
+    for (number, limits) in folder.limits.granted().enumerate() {
+        if nvml::device(limits.uuid())? == device {
+            return Ok((folder, number, limits));
+        }
+    }
+    Err(INVALID_ARGUMENT)
+}
+
+pub fn count(count: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
+    call()?;
+    count.set(folder()?.limits.granted().count() as c_uint);
+    Ok(())
+}
+
+pub fn by_index(index: c_uint, found: Ptr<nvmlDevice_t>) -> Outcome {
+    let limits = folder()?.limits.granted().nth(index as usize).filter(|_| !found.is_null());
+    nvml::device(limits.ok_or(INVALID_ARGUMENT)?.uuid()).map(|device| found.set(device))
+}
+
+/// For lookups by UUID, bus or serial number.
+pub fn by_name(found: Ptr<nvmlDevice_t>, call: impl FnOnce() -> Outcome) -> Outcome {
+    call()?;
+    slice_on(found.get().unwrap_or(0))
+        .map(drop)
+        .map_err(|code| if code == INVALID_ARGUMENT { NOT_FOUND } else { code })
+}
+
+pub fn index(device: nvmlDevice_t, index: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
+    call()?;
+    index.set(slice_on(device)?.1 as c_uint);
+    Ok(())
+}
+
+fn memory_of(device: nvmlDevice_t) -> Outcome<nvmlMemory_t> {
+    let (folder, number, limits) = slice_on(device)?;
+    folder.sweep();
+    let total = limits.quota.load(Relaxed);
+    let used = folder.used(number).min(total);
+    Ok(nvmlMemory_t { total, free: total - used, used })
+}
+
+pub fn memory(device: nvmlDevice_t, info: Ptr<nvmlMemory_t>, call: impl FnOnce() -> Outcome) -> Outcome {
+    call()?;
+    memory_of(device).map(|memory| info.set(memory))
+}
+
+pub fn memory_v2(
+    device: nvmlDevice_t,
+    info: Ptr<nvmlMemory_v2_t>,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    call()?;
+    let (nvmlMemory_t { total, free, used }, version) =
+        (memory_of(device)?, info.get().map_or(0, |info| info.version));
+    info.set(nvmlMemory_v2_t { version, total, reserved: 0, free, used });
+    Ok(())
+}
+
+/// `count` brings the room and takes back the length.
+fn give<T: Copy>(count: Ptr<c_uint>, list: Ptr<T>, entries: &[T]) -> Outcome {
+    let room = count.get().ok_or(INVALID_ARGUMENT)? as usize;
+    count.set(entries.len() as c_uint);
+    match entries.len() {
+        needed if needed > room => Err(INSUFFICIENT_SIZE),
+        1.. if list.is_null() => Err(INVALID_ARGUMENT),
+        _ => {
+            entries.iter().enumerate().for_each(|(index, &entry)| list.offset(index).set(entry));
+            Ok(())
+        }
+    }
+}
+
+impl From<nvmlProcessInfo_v1_t> for nvmlProcessInfo_t {
+    fn from(process: nvmlProcessInfo_v1_t) -> Self {
+        Self { process, instances: [u32::MAX; 2] }
+    }
+}
+
+/// From the ledger, so the pids are this namespace's and the figures agree with the slice's use.
+pub fn processes<T: Copy + From<nvmlProcessInfo_v1_t>>(
+    device: nvmlDevice_t,
+    count: Ptr<c_uint>,
+    list: Ptr<T>,
+) -> Outcome {
+    let (folder, number, _) = slice_on(device)?;
+    folder.sweep();
+    let describe = |slot: &gpuslice_abi::Slot| {
+        let process = nvmlProcessInfo_v1_t {
+            pid: slot.pid.load(Relaxed),
+            used: slot.slices.get(number)?.memory.held(),
+        };
+        (process.used > 0).then(|| process.into())
+    };
+    give(count, list, &folder.usage.taken_slots().filter_map(describe).collect::<Vec<T>>())
+}
+
+/// For graphics and MPS: a tenant's processes are all in the list of compute processes.
+pub fn no_processes<T: Copy>(device: nvmlDevice_t, count: Ptr<c_uint>, list: Ptr<T>) -> Outcome {
+    slice_on(device).and_then(|_| give(count, list, &[]))
+}
+
+/// In percent of the whole card. A slice that is not timed has the card to itself.
+pub fn utilization(
+    device: nvmlDevice_t,
+    rates: Ptr<nvmlUtilization_t>,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    call()?;
+    let (folder, number, limits) = slice_on(device)?;
+    if let Some(card) = rates.get().filter(|_| folder.limits.paced.load(Relaxed) >> number & 1 == 1) {
+        let gpu = limits.recent_use.load(Relaxed).saturating_add(5) / 10;
+        rates.set(nvmlUtilization_t { gpu, memory: card.memory.min(gpu) });
+    }
+    Ok(())
+}
+
+pub fn samples(
+    device: nvmlDevice_t,
+    list: Ptr<nvmlProcessUtilizationSample_t>,
+    count: Ptr<c_uint>,
+    since: u64,
+) -> Outcome {
+    let (folder, ..) = slice_on(device)?;
+    let mut samples = nvml::utilization_samples(device, since)?;
+    samples.retain(|sample| {
+        sample.pid != 0 && folder.usage.taken_slots().any(|slot| slot.pid.load(Relaxed) == sample.pid)
+    });
+    if list.is_null() {
+        count.set(0);
+    }
+    if samples.is_empty() { Err(NOT_FOUND) } else { give(count, list, &samples) }
+}

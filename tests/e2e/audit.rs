@@ -1,0 +1,153 @@
+//! The audit against NVML, and tenants that ruin their files.
+
+use crate::support::*;
+use gpuslice_sim::Quirks;
+use serde_json::{Value, json};
+use std::os::unix::process::ExitStatusExt;
+use std::{fs, path::Path};
+
+fn slice(node: &Node) -> Value {
+    node.tenants()[0]["slices"][0].clone()
+}
+
+#[test]
+fn a_program_that_passes_the_shim_by_is_charged_and_shown() {
+    let node = Node::with("t4");
+    let holder = node.compile_client("holder").display().to_string();
+    let fixed = node.compile("cc", "tests/e2e/programs/static_holder.c", &["-std=gnu17", "-static", "-w"]);
+    for program in [
+        format!("{holder} past 500"),
+        format!("env -i LD_LIBRARY_PATH=$LD_LIBRARY_PATH {GPUSLICE} probe hold 500"),
+        fixed.display().to_string(),
+    ] {
+        eventually("the last tenant is gone", || node.tenants().is_empty());
+        let script = format!("exec 3<&0; {program} <&3 & echo $!; wait");
+        let mut tenant = node.run("--memory 2Gi --name job").args(["sh", "-c", &script]).background();
+        let pid: i32 = tenant.line().parse().unwrap();
+        assert_eq!(tenant.line(), "true", "{program}");
+        eventually(&program, || {
+            slice(&node)["memory_unseen_bytes"] == 600 * MIB
+                && node.tenants()[0]["bypassing_pids"] == json!([pid])
+        });
+        assert_eq!(node.status()["cards"][0]["memory_foreign_bytes"], 0);
+        assert!(
+            node.gpuslice("status")
+                .succeeds()
+                .contains(&format!("job uses a card past the shim, in process {pid}"))
+        );
+    }
+}
+
+#[test]
+fn what_only_the_audit_saw_is_denied_to_the_rest_of_the_tenant_until_it_goes() {
+    let node = Node::with("t4");
+    let tenant = node.open_tenant("--memory 1Gi");
+    let mut honest = tenant.own("probe puppet");
+    let mut half = tenant.command(node.compile_client("holder")).args(["half", "800"]).background();
+    half.line();
+    eventually("it is charged", || honest.ask("look").1 < 64);
+    assert!(!honest.ask("take plain").0);
+    assert_eq!(node.tenants()[0]["bypassing_pids"], json!([]));
+    drop(half);
+    assert!(honest.ask("take plain").0);
+}
+
+#[test]
+fn a_violation_is_only_reported_unless_the_daemon_is_set_to_end_it() {
+    let mut node = Node::with("t4");
+    let holder = node.compile_client("holder");
+    let mut honest = node.holder("--memory 1Gi", 900);
+    let mut over = node.run("--memory 1Gi").arg(&holder).args(["half", "2000"]).background();
+    let mut past = node.run("--memory 1Gi").arg(&holder).args(["past", "100"]).background();
+    assert_eq!([over.line(), past.line()], ["true"; 2]);
+    eventually("it is reported", || node.gpuslice("status").succeeds().contains("is over its quota"));
+    assert!(over.child.try_wait().unwrap().is_none() && past.child.try_wait().unwrap().is_none());
+    node.start("--simulate t4 --on-violation end");
+    for offender in [&mut over, &mut past] {
+        eventually("it is ended", || {
+            offender.child.try_wait().unwrap().is_some_and(|status| status.signal() == Some(9))
+        });
+    }
+    assert!(honest.child.try_wait().unwrap().is_none());
+}
+
+#[test]
+fn a_busy_honest_tenant_is_never_corrected() {
+    let node = Node::with("t4");
+    let tenant = node.open_tenant("--memory 2Gi");
+    let mut churners = [tenant.own("probe puppet"), tenant.own("probe puppet")];
+    churners.iter_mut().for_each(|churner| churner.tell("churn"));
+    for _ in 0..30 {
+        std::thread::sleep(std::time::Duration::from_millis(100));
+        assert_eq!(slice(&node)["memory_unseen_bytes"], 0);
+    }
+}
+
+#[test]
+fn without_figures_from_nvml_every_route_still_holds_and_status_says_so() {
+    let blind = [
+        (Quirks { no_process_memory: true, instant_contexts: true, ..Quirks::default() }, "no memory figure"),
+        (Quirks { pid_offset: 1 << 23, instant_contexts: true, ..Quirks::default() }, "cannot match"),
+    ];
+    for (quirks, reason) in blind {
+        let mut node = Node::empty();
+        node.start("--simulate h100 --on-violation end");
+        let board = node.board();
+        board.set_quirks(quirks);
+        for route in gpuslice_selftest::ROUTES {
+            eventually("the card is empty", || board.card(0, |card| card.used()) == 0);
+            node.own("--memory 2Gi", &format!("probe check quota_holds_for_{}", route.name)).succeeds();
+        }
+        let _tenant = node.holder("--memory 2Gi", 100);
+        eventually(reason, || slice(&node)["unchecked"].as_str().is_some_and(|text| text.contains(reason)));
+        assert!(node.gpuslice("status").succeeds().contains("is not audited"));
+    }
+}
+
+#[test]
+fn a_ruined_usage_file_harms_neither_the_daemon_nor_a_neighbour() {
+    let ruins: [fn(&Path, &Path); 7] = [
+        |usage, _| fs::write(usage, "").unwrap(),
+        |usage, _| fs::File::options().write(true).open(usage).unwrap().set_len(1 << 40).unwrap(),
+        |usage, _| fs::write(usage, vec![0xff; 1 << 20]).unwrap(),
+        |usage, _| {
+            fs::write(
+                usage,
+                (0..1u32 << 20).map(|at| (at.wrapping_mul(2_654_435_761) >> 13) as u8).collect::<Vec<_>>(),
+            )
+            .unwrap()
+        },
+        |usage, _| fs::remove_file(usage).unwrap(),
+        |usage, other| {
+            fs::remove_file(usage).and_then(|()| std::os::unix::fs::symlink(other, usage)).unwrap()
+        },
+        |usage, _| {
+            fs::remove_file(usage)
+                .map(|()| nix::unistd::mkfifo(usage, nix::sys::stat::Mode::S_IRWXU).unwrap())
+                .unwrap()
+        },
+    ];
+    let mut node = Node::with("t4");
+    let neighbour = node.open_tenant("--memory 1Gi --core 30 --name neighbour");
+    let mut witness = neighbour.own("probe puppet");
+    let (_, free) = witness.ask("look");
+    let vandals = ruins.map(|ruin| {
+        let vandal = node.open_tenant("--memory 1Gi --core 10");
+        ruin(&vandal.folder().join("usage"), &neighbour.folder().join("usage"));
+        vandal
+    });
+    for _restart in 0..2 {
+        std::thread::sleep(std::time::Duration::from_secs(1));
+        assert_eq!(
+            [witness.ask("launch"), witness.ask("take plain"), witness.ask("undo 0")],
+            [(true, free), (true, free - 128), (true, free)]
+        );
+        let status = node.status();
+        assert_eq!(
+            (&status["cards"][0]["slices"], &status["cards"][0]["memory_foreign_bytes"]),
+            (&json!(1 + vandals.len()), &json!(0))
+        );
+        assert!(node.daemon.as_mut().unwrap().child.try_wait().unwrap().is_none());
+        node.start("--simulate t4");
+    }
+}

@@ -1,0 +1,130 @@
+//! The shim breaks no program.
+
+use crate::support::*;
+use std::process::Command;
+
+#[test]
+fn honest_programs_run_as_without_the_shim() {
+    let node = Node::with("t4");
+    let program = node.compile_client("guest");
+    let run = |mode: &'static str| {
+        let output = node.run("--memory 1Gi --core 8").arg(&program).arg(mode).output().unwrap();
+        assert!(output.status.success() && text(&output.stdout) == "ok", "{mode}: {output:?}");
+        text(&output.stderr)
+    };
+    std::thread::scope(|scope| {
+        for mode in [
+            "fork_while_threads_are_inside",
+            "forked_workers_start_together",
+            "exec_drops_the_charge",
+            "signals_interrupt_every_wait",
+            "exit_from_a_signal_at_the_gate",
+            "every_descriptor_is_closed",
+            "a_daemon_writes_its_title",
+        ] {
+            scope.spawn(move || assert_eq!(run(mode), "", "{mode}"));
+        }
+        for mode in [
+            "dlclose_and_open_again",
+            "the_environment_is_cleared_first",
+            "a_pool_request_behind_a_waiting_stream_is_refused",
+        ] {
+            scope.spawn(move || run(mode));
+        }
+        let line = "gpuslice: out of memory: 1000 MiB asked for, with 106 MiB of the slice's 1024 MiB in use";
+        assert_eq!(run("only_the_first_refusal_is_told"), line);
+    });
+}
+
+#[test]
+fn another_preload_keeps_working_and_leads_to_the_shim() {
+    let node = Node::with("t4");
+    let other =
+        node.compile("cc", "tests/e2e/programs/other_preload.c", &["-std=gnu17", "-shared", "-fPIC", "-ldl"]);
+    let mut command = node.run("--memory 1Gi");
+    assert_eq!(
+        command
+            .arg(node.compile_client("holder"))
+            .args(["global", "2000"])
+            .env("LD_PRELOAD", other)
+            .succeeds(),
+        "wrapped 2"
+    );
+}
+
+#[test]
+fn a_process_that_never_touches_a_gpu_gets_no_thread_descriptor_or_handler() {
+    let node = Node::with("t4");
+    let look = |prefix| {
+        node.gpuslice(prefix)
+            .args([
+                "sh",
+                "-c",
+                "grep -hE 'libcuda|libnvidia|/usage|SigCgt' /proc/$$/maps /proc/$$/status 2>&1",
+            ])
+            .succeeds()
+    };
+    assert_eq!(look("run --memory 1Gi --"), look("sim exec --"));
+    let list = |prefix| {
+        node.gpuslice(prefix).args(["ls", "/proc/self/fd", "/proc/self/task"]).succeeds().lines().count()
+    };
+    assert_eq!(list("run --memory 1Gi --"), list("sim exec --"));
+}
+
+/// Runs `lookups.c` with the shim, built by `compiler` with `flags`, under `loader` if there is one.
+fn assert_lookups_work(compiler: &str, flags: &[&str], loader: &[&str]) {
+    let node = Node::empty();
+    let library = node.compile(
+        compiler,
+        "tests/e2e/programs/interposer.c",
+        &[flags, &["-shared", "-fPIC", "-ldl"]].concat(),
+    );
+    let program = node.compile(
+        compiler,
+        "tests/e2e/programs/lookups.c",
+        &[flags, &[library.to_str().unwrap(), "-ldl"]].concat(),
+    );
+    let words = [loader, &[program.to_str().unwrap()]].concat();
+    for preload in ["".into(), node.shim()] {
+        let mut command = Command::new(words[0]);
+        let output = command
+            .args(&words[1..])
+            .env("LD_PRELOAD", &preload)
+            .env("GPUSLICE_TENANT", "/nowhere")
+            .output()
+            .unwrap();
+        let expected = format!("next=1 other=7 absent=1 error=1 clean=1 shim={}", u8::from(preload.exists()));
+        assert_eq!((text(&output.stdout), text(&output.stderr)), (expected, String::new()));
+    }
+}
+
+#[test]
+fn lookups_give_what_they_would_without_the_shim() {
+    assert_lookups_work("cc", &[], &[]);
+}
+
+#[test]
+#[ignore = "needs musl-gcc"]
+fn it_loads_on_musl() {
+    assert_lookups_work("musl-gcc", &[], &[]);
+    assert_lookups_work("musl-gcc", &[], &[&format!("/lib/ld-musl-{}.so.1", std::env::consts::ARCH)]);
+}
+
+#[test]
+#[ignore = "needs tests/fetch"]
+fn it_loads_on_glibc_2_17() {
+    let root = fetched("old-glibc/x86_64-conda-linux-gnu/sysroot").canonicalize().unwrap();
+    let (root, libraries) = (root.display(), format!("{}/lib64", root.display()));
+    let flags = [
+        format!("--sysroot={root}"),
+        format!("-B{root}/usr/lib64"),
+        format!("-L{root}/usr/lib64"),
+        format!("-L{libraries}"),
+    ];
+    let loader = format!("{libraries}/ld-linux-x86-64.so.2");
+    assert_lookups_work(
+        "cc",
+        &flags.each_ref().map(String::as_str),
+        &[&loader, "--library-path", &libraries],
+    );
+}

@@ -1,0 +1,48 @@
+// queues MODE: tries to get 100 kernels of 20 ms into the queue, and prints how many it had launched
+// after half a second. With "pair" it prints how many steps of two dependent kernels it made in 3 s.
+#include "client.h"
+#include <signal.h>
+
+static volatile int count;
+static void report(int number) { dprintf(1, "%d\n", count), _exit(0); }
+static void nothing(void *unused) {}
+
+static void *new_stream(void) {
+  void *stream;
+  MUST(!CU(cuStreamCreate, &stream, 1l));
+  return stream;
+}
+
+static void pairs(size_t flag) {
+  void *module, *await_flag, *set_flag, *first = new_stream(), *second = new_stream();
+  MUST(!CU(cuModuleLoadData, &module, "image") && !CU(cuModuleGetFunction, &await_flag, module, "await_flag"));
+  MUST(!CU(cuModuleGetFunction, &set_flag, module, "set_flag"));
+  for (alarm(3);; count++) {
+    MUST(!CU(cuMemsetD32_v2, flag, 0l, 1l) && !CU(cuCtxSynchronize));
+    launch(await_flag, first, (void *[]){&flag});
+    for (int i = 0; i < 8; i++) work(first, 200);
+    launch(set_flag, second, (void *[]){&flag});
+    MUST(!CU(cuCtxSynchronize));
+  }
+}
+
+int main(int argc, char **argv) {
+  size_t flag;
+  start(0);
+  void *stream = new_stream();
+  MUST(!CU(cuMemAlloc_v2, &flag, 4l));
+  signal(SIGALRM, report);
+  if (!strcmp(argv[1], "pair")) pairs(flag);
+  if (!strcmp(argv[1], "parked")) MUST(!CU(cuStreamWaitValue32_v2, new_stream(), flag, 1l, 0l));
+  if (!strcmp(argv[1], "warm")) {
+    for (int i = 0; i < 2000; i++) work(stream, 5);
+    MUST(!CU(cuCtxSynchronize) && !usleep(300000));
+  }
+  for (ualarm(500000, 0); count < 100; count++) {
+    if (!strcmp(argv[1], "streams") || !strcmp(argv[1], "churn")) stream = new_stream();
+    work(stream, 20000);
+    if (!strcmp(argv[1], "churn")) MUST(!CU(cuStreamDestroy_v2, stream));
+    if (!strcmp(argv[1], "callbacks")) MUST(!CU(cuLaunchHostFunc, stream, nothing, NULL));
+  }
+  report(0);
+}
