@@ -1,4 +1,4 @@
-// How much longer /bin/true takes with this process's preload than without, in alternating runs.
+// start_cost LABEL: how much longer /bin/true takes with this process's preload than without, in alternating runs.
 #define _GNU_SOURCE
 #include <spawn.h>
 #include <stdio.h>
@@ -20,7 +20,7 @@ static double micros_to_run(char **environment) {
 
 static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
 
-int main(void) {
+int main(int argc, char **argv) {
   char *in_slice[3] = {0};
   static double times[2][PAIRS];
   if (asprintf(&in_slice[0], "LD_PRELOAD=%s", getenv("LD_PRELOAD")) < 0) return 1;
@@ -28,5 +28,5 @@ int main(void) {
   for (int pair = 0; pair < PAIRS; pair++)
     for (int form = 0; form < 2; form++) times[form][pair] = micros_to_run(form ? in_slice : in_slice + 2);
   for (int form = 0; form < 2; form++) qsort(times[form], PAIRS, sizeof(double), ascending);
-  printf("/bin/true: %.0f us bare, %.0f us with the shim\n", times[0][PAIRS / 2], times[1][PAIRS / 2]);
+  printf("/bin/true: %.0f us bare, %.0f us with %s\n", times[0][PAIRS / 2], times[1][PAIRS / 2], argv[1]);
 }

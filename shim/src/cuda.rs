@@ -38,11 +38,13 @@ aliases! {
     [u8; 16]: CUuuid;
     c_void: CUDA_MEMCPY3D_BATCH_OP CUDA_MEMCPY3D_PEER CUctxCreateParams CUexecAffinityParam CUexternalSemaphore
         CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS CUgraphEdgeData CUmemcpyAttributes CUstreamBatchMemOpParams
-        CUDA_GRAPH_INSTANTIATE_PARAMS CUDA_MEM_ALLOC_NODE_PARAMS CUmemLocation;
+        CUarrayMapInfo CUDA_GRAPH_INSTANTIATE_PARAMS CUDA_MEM_ALLOC_NODE_PARAMS;
+    [c_int; 2]: CUmemLocation;
     ArrayShape<2>: CUDA_ARRAY_DESCRIPTOR;
     MemoryProperties: CUmemAllocationProp CUmemPoolProps;
 }
 
+pub const MANAGED: CUmemAllocationType = 2;
 pub const LEGACY_STREAM: CUstream = 1;
 pub const PER_THREAD_STREAM: CUstream = 2;
 
@@ -54,6 +56,17 @@ pub struct MemoryProperties {
     pub handle_kinds: c_uint,
     pub location_kind: c_uint,
     pub location_id: c_int,
+}
+
+impl MemoryProperties {
+    pub fn at(location: Ptr<CUmemLocation>, kind: CUmemAllocationType) -> Option<Self> {
+        location.get().map(|[place, location_id]| Self {
+            kind,
+            handle_kinds: 0,
+            location_kind: place as c_uint,
+            location_id,
+        })
+    }
 }
 
 #[repr(C)]

@@ -1,5 +1,6 @@
 //! The tenant's folder.
 
+use crate::lock::Mutex;
 use crate::sys::{self, Errno, File};
 use crate::{nvml, tenant};
 use alloc::{boxed::Box, ffi::CString, string::String};
@@ -9,7 +10,11 @@ use gpuslice_abi::{
     BELL_FILE, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, Slot, USAGE_FILE, Usage,
 };
 
-static PATH_AT_START: AtomicPtr<core::ffi::c_char> = AtomicPtr::new(core::ptr::null_mut());
+/// Small enough to share a page with the shim's other data. The daemon's folders have shorter paths.
+const LONGEST_PATH: usize = 512;
+
+/// Zero-terminated. Not on the heap: starting `malloc` would slow every process down.
+static PATH_AT_START: Mutex<[u8; LONGEST_PATH]> = Mutex::new([0; _]);
 
 /// Programs clear their environment, or write their title over it, long before they use a GPU.
 /// So the path is copied, and a mapping tells the daemon whose process this is.
@@ -17,12 +22,13 @@ static PATH_AT_START: AtomicPtr<core::ffi::c_char> = AtomicPtr::new(core::ptr::n
 #[unsafe(link_section = ".init_array")]
 static REMEMBER_PATH: extern "C" fn() = {
     extern "C" fn remember() {
-        if let Some(path) = sys::variable(FOLDER_VARIABLE) {
-            // SAFETY: `path` is a C string.
-            PATH_AT_START.store(unsafe { libc::strdup(path.as_ptr()) }, Release);
-            let _ = File::open(&path_in(path, LIMITS_FILE), libc::O_RDONLY)
-                .and_then(|file| file.map(1, libc::PROT_NONE));
-        }
+        let Some(folder) = sys::variable(FOLDER_VARIABLE).map(CStr::to_bytes) else { return };
+        let mut path = PATH_AT_START.lock();
+        let limits = folder.iter().chain(b"/").chain(LIMITS_FILE.as_bytes());
+        path.iter_mut().take(LONGEST_PATH - 1).zip(limits).for_each(|(to, from)| *to = *from);
+        let limits = CStr::from_bytes_until_nul(&*path).unwrap_or_default();
+        let _ = File::open(limits, libc::O_RDONLY).and_then(|file| file.map(1, libc::PROT_NONE));
+        path.get_mut(folder.len()).map(|slash| *slash = 0).unwrap_or_default();
     }
     remember
 };
@@ -101,8 +107,8 @@ pub fn get() -> Option<&'static Folder> {
 
 impl Folder {
     fn open() -> Result<Self, Problem> {
-        // SAFETY: it is null or a copy of a C string that is never freed.
-        let remembered = unsafe { PATH_AT_START.load(Acquire).as_ref().map(|path| CStr::from_ptr(path)) };
+        let at_start = *PATH_AT_START.lock();
+        let remembered = CStr::from_bytes_until_nul(&at_start).ok().filter(|path| !path.is_empty());
         // Another library's constructor may use the GPU before ours has run.
         let folder = remembered.or_else(|| sys::variable(FOLDER_VARIABLE)).ok_or(Problem::Unnamed)?;
         let path = |file| path_in(folder, file);

@@ -83,7 +83,7 @@ impl Library {
 /// A function of a library, looked up on first use.
 pub struct Symbol {
     library: &'static Library,
-    name: &'static CStr,
+    pub name: &'static CStr,
     address: AtomicUsize,
 }
 
@@ -102,6 +102,12 @@ impl Symbol {
     #[inline]
     pub fn address(&self) -> Option<usize> {
         cached(&self.address, || self.look_up()).filter(|&address| address != Self::ABSENT)
+    }
+
+    /// Only if it has been looked up already.
+    #[inline(always)]
+    pub fn known(&self) -> Option<usize> {
+        Some(self.address.load(Relaxed)).filter(|&address| address > Self::ABSENT)
     }
 
     #[cold]

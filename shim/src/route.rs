@@ -10,7 +10,6 @@ use crate::library::{self, NEXT, Symbol};
 use core::ffi::{c_char, c_void};
 
 pub struct Hook {
-    pub name: &'static str,
     pub real: &'static Symbol,
     pub address: fn() -> usize,
 }
@@ -29,7 +28,7 @@ pub fn procedure(found: Ptr<*mut c_void>, call: impl FnOnce() -> Outcome) -> Out
 /// `name` must be null or a C string.
 unsafe fn hook_named(name: *const c_char) -> Option<&'static Hook> {
     // SAFETY: the caller's promise.
-    let named = |hook: &&Hook| unsafe { elf::is_named(name, hook.name.as_bytes()) };
+    let named = |hook: &&Hook| unsafe { elf::is_named(name, hook.real.name.to_bytes()) };
     // SAFETY: as above. Most names are turned away by their first letter.
     let may_be_ours = !name.is_null() && matches!(unsafe { *name } as u8, b'c' | b'n');
     if may_be_ours { hooks::all().find(named) } else { None }
@@ -45,7 +44,7 @@ unsafe extern "C" fn hooked_lookup(handle: usize, name: *const c_char) -> usize 
             // With no driver behind it, our export must not make the name exist.
             found if found == ours && real.is_none() => match dlsym(NEXT, name) {
                 // Old glibc sets no `dlerror` for that miss, so one is made with a name that nothing has.
-                0 => dlsym(handle, alloc::format!("{} \0", hook.name).as_ptr().cast()),
+                0 => dlsym(handle, [hook.real.name.to_bytes(), b" \0"].concat().as_ptr().cast()),
                 further => further,
             },
             found => found,

@@ -17,6 +17,7 @@ fn a_program_that_passes_the_shim_by_is_charged_and_shown() {
     let fixed = node.compile("cc", "tests/e2e/programs/static_holder.c", &["-std=gnu17", "-static", "-w"]);
     for program in [
         format!("{holder} past 500"),
+        format!("{holder} past 500 headless"),
         format!("env -i LD_LIBRARY_PATH=$LD_LIBRARY_PATH {GPUSLICE} probe hold 500"),
         fixed.display().to_string(),
     ] {
@@ -36,6 +37,20 @@ fn a_program_that_passes_the_shim_by_is_charged_and_shown() {
                 .contains(&format!("job uses a card past the shim, in process {pid}"))
         );
     }
+}
+
+#[test]
+fn memory_taken_on_another_card_is_shown_and_not_booked_again() {
+    let node = Node::with("t4,h100");
+    let mut tenant = node
+        .run("--memory 20Gi")
+        .args(["env", "-u", "LD_PRELOAD", GPUSLICE, "probe", "hold", "5000"])
+        .background();
+    assert_eq!(tenant.line(), "true");
+    eventually("it is shown", || {
+        node.gpuslice("status").succeeds().contains("holds 5100 MiB on cards where it has no slice")
+    });
+    assert_eq!(node.status()["cards"][0]["memory_foreign_bytes"], 5100 * MIB);
 }
 
 #[test]

@@ -8,7 +8,7 @@ fn honest_programs_run_as_without_the_shim() {
     let node = Node::with("t4");
     let program = node.compile_client("guest");
     let run = |mode: &'static str| {
-        let output = node.run("--memory 1Gi --core 8").arg(&program).arg(mode).output().unwrap();
+        let output = node.run("--memory 1Gi --core 7").arg(&program).arg(mode).output().unwrap();
         assert!(output.status.success() && text(&output.stdout) == "ok", "{mode}: {output:?}");
         text(&output.stderr)
     };
@@ -21,11 +21,14 @@ fn honest_programs_run_as_without_the_shim() {
             "exit_from_a_signal_at_the_gate",
             "every_descriptor_is_closed",
             "a_daemon_writes_its_title",
+            "concurrent_lookups_agree",
+            "a_forked_burner_takes_nine_tenths",
         ] {
             scope.spawn(move || assert_eq!(run(mode), "", "{mode}"));
         }
         for mode in [
             "dlclose_and_open_again",
+            "a_graph_is_refused_whoever_charges_it",
             "the_environment_is_cleared_first",
             "a_pool_request_behind_a_waiting_stream_is_refused",
         ] {

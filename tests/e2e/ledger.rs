@@ -151,8 +151,6 @@ fn on_a_fully_booked_card_every_tenant_can_take_its_whole_quota() {
     // A successor must wait for its predecessor's memory rather than be refused.
     for (holder, tenant) in holders.iter_mut().zip(&tenants).take(5) {
         holder.signal(Signal::SIGKILL);
-        holder.child.wait().unwrap();
-        *holder = take_all(tenant);
-        assert_eq!(holder.line(), "true");
+        assert_eq!(take_all(tenant).line(), "true");
     }
 }

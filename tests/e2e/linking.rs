@@ -9,7 +9,7 @@ use std::process::Command;
 /// All are in glibc 2.17's `libc.so.6` and in musl. The first four are weak and need not be.
 const IMPORTS: &str = "_ITM_deregisterTMCloneTable _ITM_registerTMCloneTable __gmon_start__ __cxa_finalize \
     __cxa_atexit __errno_location abort bcmp clock_gettime dl_iterate_phdr free getauxval getenv getpid madvise \
-    memcmp memcpy memmove memset mmap posix_memalign pthread_self setenv sigfillset sigprocmask strdup strerror \
+    memcmp memcpy memmove memset mmap posix_memalign pthread_self setenv sigfillset sigprocmask strerror \
     strlen syscall unsetenv";
 
 #[test]

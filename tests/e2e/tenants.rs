@@ -2,6 +2,8 @@
 
 use crate::support::*;
 use nix::sys::signal::Signal;
+use nix::sys::wait::{Id, WaitPidFlag, waitid};
+use nix::unistd::Pid;
 use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::{fs, process::Command};
@@ -33,12 +35,14 @@ fn racing_requests_never_overbook() {
 #[test]
 fn a_slice_is_free_at_once_however_its_process_ends() {
     let node = Node::with("t4");
-    for signal in [Signal::SIGKILL, Signal::SIGTERM, Signal::SIGABRT] {
-        // The next takes nearly the whole card, so the last one's memory must really be gone.
-        let mut tenant = node.holder("--memory 100%", 14_000);
+    // The next takes nearly the whole card, so the last one's memory must really be gone.
+    let _not_collected = [Signal::SIGKILL, Signal::SIGTERM, Signal::SIGABRT].map(|signal| {
+        let tenant = node.holder("--memory 100%", 14_000);
         tenant.signal(signal);
-        tenant.child.wait().unwrap();
-    }
+        waitid(Id::Pid(Pid::from_raw(tenant.child.id() as i32)), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT)
+            .unwrap();
+        tenant
+    });
     assert!(node.tenants().is_empty());
     assert_eq!(fs::read_dir(node.path("tenants")).unwrap().count(), 0);
 }
@@ -123,7 +127,12 @@ fn a_damaged_shim_is_put_back_before_the_next_tenant() {
     let node = Node::with("t4");
     let shim = fs::read_dir(node.path("lib")).unwrap().next().unwrap().unwrap().path();
     fs::remove_file(&shim).and_then(|()| fs::write(&shim, "")).unwrap();
-    assert_eq!(node.own("--memory 1Gi", "probe hold 2000").background().line(), "false");
+    let is_held = || node.own("--memory 1Gi", "probe hold 2000").background().line() == "false";
+    assert!(is_held());
+    fs::remove_file(&shim).unwrap();
+    assert!(is_held());
+    fs::remove_file(&shim).and_then(|()| fs::create_dir(&shim)).unwrap();
+    assert!(node.run("--memory 1Gi").arg("true").refuses().contains("Is a directory"));
 }
 
 #[test]

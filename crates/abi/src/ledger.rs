@@ -111,6 +111,10 @@ impl Holdings {
         self.claimed.load(SeqCst).saturating_add(self.held()).saturating_sub(self.off_card.load(SeqCst))
     }
 
+    pub fn claimed(&self) -> u64 {
+        self.claimed.load(SeqCst)
+    }
+
     pub fn imported(&self) -> u64 {
         self.imported.load(SeqCst)
     }

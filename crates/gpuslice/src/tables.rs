@@ -53,7 +53,9 @@ fn warnings(tenant: &Tenant) -> impl Iterator<Item = String> {
     };
     let bypassing =
         tenant.bypassing_pids.iter().map(|pid| format!("uses a card past the shim, in process {pid}"));
+    let stray = Some(Bytes(tenant.memory_stray_bytes)).filter(|bytes| bytes.0 > 0);
     bypassing
+        .chain(stray.map(|bytes| format!("holds {bytes} on cards where it has no slice")))
         .chain(tenant.slices.iter().flat_map(of_slice).flatten())
         .map(|text| format!("\n ! {} {text}", tenant.name))
 }

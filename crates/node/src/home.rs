@@ -12,6 +12,8 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
 const SYSTEM_HOME: &str = "/var/lib/gpuslice";
+/// A tenant's folder below it must fit the shim's buffer.
+const LONGEST_HOME: usize = 400;
 const LOCK: &str = "daemon.lock";
 const SOCKET: &str = "admin.sock";
 
@@ -45,6 +47,7 @@ impl Home {
     pub fn at(path: &Path) -> Result<Self, Error> {
         let home = Self(path.canonicalize().or_else(|_| std::path::absolute(path)).on("resolve", path)?);
         match home.0.to_str() {
+            Some(text) if text.len() > LONGEST_HOME => Err(home.unfit("its path is longer than 400 bytes")),
             Some(text) if !text.contains([' ', ':', ';', '$', '\n']) => Ok(home),
             _ => Err(home.unfit("the dynamic loader cannot take a path with a space, ':', ';' or '$'")),
         }

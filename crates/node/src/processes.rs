@@ -68,7 +68,11 @@ pub struct Marks {
 impl Member {
     pub fn marks(&self) -> Marks {
         let mut marks = Marks::default();
-        let Ok(process) = Process::new(self.pid) else { return marks };
+        // Once the main thread has ended, only the others show the process's memory.
+        let mut threads =
+            Process::new(self.pid).and_then(|process| process.tasks()).into_iter().flatten().flatten();
+        let thread = threads.find(|thread| thread.stat().is_ok_and(|stat| stat.state != 'Z'));
+        let Some(Ok(process)) = thread.map(|thread| Process::new(thread.tid)) else { return marks };
         for map in process.maps().into_iter().flatten() {
             let MMapPath::Path(path) = map.pathname else { continue };
             let name =

@@ -47,7 +47,7 @@ impl Node {
 
     fn describe_tenant(
         &self,
-        Tenant { record, folder, findings, .. }: &Tenant,
+        Tenant { record, folder, findings, stray_memory, .. }: &Tenant,
         snapshot: &mut Snapshot,
     ) -> api::Tenant {
         let (usage, paced) = (folder.live_usage(snapshot), folder.limits.paced.load(Relaxed));
@@ -70,6 +70,7 @@ impl Node {
             pid: record.first_process.pid,
             priority: record.priority.to_string(),
             slices: slices.collect(),
+            memory_stray_bytes: stray_memory.0,
             bypassing_pids: self.audit.bypassing(&folder.path),
         }
     }

@@ -39,12 +39,20 @@ pub struct Tenant {
     pub members: Vec<Member>,
     /// One for each slice.
     pub findings: Vec<Findings>,
+    /// Held on cards where it has no slice.
+    pub stray_memory: Bytes,
 }
 
 impl Tenant {
     pub fn new(record: Record, folder: Folder) -> Self {
         let findings = vec![Findings::default(); record.slices.len()];
-        Self { members: vec![record.first_process], findings, record, folder: Arc::new(folder) }
+        Self {
+            members: vec![record.first_process],
+            findings,
+            stray_memory: Bytes(0),
+            record,
+            folder: Arc::new(folder),
+        }
     }
 
     pub fn save(&self) -> Result<(), Error> {

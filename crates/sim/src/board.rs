@@ -10,6 +10,7 @@ pub const MAX_CARDS: usize = 16;
 
 const REAP_PERIOD: Nanos = 10_000_000;
 /// Measured: a killed process's memory is free within 75 ms, well after its locks have fallen.
+/// The driver frees it as the process ends, so it is gone by the time that `wait` returns.
 const MEMORY_LINGERS: Nanos = 60_000_000;
 
 /// A process's place on the board.
@@ -151,6 +152,11 @@ impl Board {
         })
     }
 
+    /// Makes the next look at a card notice every process that has ended.
+    pub fn refresh(&self) {
+        self.locked(|state| state.reaped_at = 0);
+    }
+
     pub fn pid(&self, seat: Seat) -> u32 {
         self.locked(|state| state.processes[seat].pid)
     }
@@ -182,7 +188,7 @@ impl Board {
             }
             let cards = &mut state.cards[..state.card_count];
             cards.iter_mut().for_each(|card| card.timeline.abandon(seat));
-            if now.abs_diff(process.seen_alive_at) >= MEMORY_LINGERS {
+            if now.abs_diff(process.seen_alive_at) >= MEMORY_LINGERS || !os::exists(process.pid) {
                 cards.iter_mut().for_each(|card| card.vacate(seat));
                 process.pid = 0;
             }

@@ -50,3 +50,11 @@ pub fn lock_for_life(file: &File, byte: usize) -> bool {
 pub fn is_locked(file: &File, byte: usize) -> bool {
     byte_lock(file, libc::F_OFD_GETLK, byte).is_none_or(|lock| i32::from(lock.l_type) != libc::F_UNLCK)
 }
+
+/// True for a zombie too.
+pub fn exists(pid: u32) -> bool {
+    // SAFETY: signal zero is never delivered.
+    unsafe {
+        libc::kill(pid as i32, 0) == 0 || io::Error::last_os_error().raw_os_error() != Some(libc::ESRCH)
+    }
+}

@@ -1,19 +1,21 @@
 //! A set of handles that launches consult without a lock. When full, it forgets: a handle is then
 //! merely checked again.
 
+use alloc::boxed::Box;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 const BITS: u32 = 14;
 const PROBES: usize = 8;
 
-pub struct Seen([AtomicUsize; (1 << BITS) + PROBES]);
+pub struct Seen(Box<[AtomicUsize]>);
+
+impl Default for Seen {
+    fn default() -> Self {
+        Self((0..(1 << BITS) + PROBES).map(|_| AtomicUsize::new(0)).collect())
+    }
+}
 
 impl Seen {
-    #[allow(clippy::new_without_default)]
-    pub const fn new() -> Self {
-        Self([const { AtomicUsize::new(0) }; _])
-    }
-
     /// Entries hold the complement, so that zero is empty and a null handle is an ordinary one.
     #[inline(always)]
     fn places(&self, handle: usize) -> impl Iterator<Item = &AtomicUsize> {
@@ -46,13 +48,13 @@ mod tests {
 
     #[test]
     fn it_holds_a_large_programs_kernels_and_never_invents_one() {
-        static SEEN: Seen = Seen::new();
+        let seen = Seen::default();
         let handles = |first: usize| (first..first + 5000).map(|number| number * 0x130);
-        assert!(handles(0).all(|handle| SEEN.insert(handle)));
-        assert!(handles(0).all(|handle| SEEN.contains(handle) && !SEEN.insert(handle)));
-        assert!(!handles(5000).any(|handle| SEEN.contains(handle)));
-        assert!((10_000..100_000).all(|handle| SEEN.insert(handle << 24) && SEEN.contains(handle << 24)));
-        SEEN.clear();
-        assert!(!handles(0).any(|handle| SEEN.contains(handle)));
+        assert!(handles(0).all(|handle| seen.insert(handle)));
+        assert!(handles(0).all(|handle| seen.contains(handle) && !seen.insert(handle)));
+        assert!(!handles(5000).any(|handle| seen.contains(handle)));
+        assert!((10_000..100_000).all(|handle| seen.insert(handle << 24) && seen.contains(handle << 24)));
+        seen.clear();
+        assert!(!handles(0).any(|handle| seen.contains(handle)));
     }
 }

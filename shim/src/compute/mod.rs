@@ -83,7 +83,7 @@ pub enum Work {
 }
 
 #[inline(always)]
-fn is_unlimited() -> bool {
+pub fn is_unlimited() -> bool {
     tenant::joined().is_some_and(|tenant| tenant.folder.limits.paced.load(Relaxed) == 0)
 }
 

@@ -6,6 +6,10 @@ use crate::memory::{code, graphs};
 use core::ffi::{c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
 
 #[inline(always)]
+fn needs_nothing(function: CUfunction) -> bool {
+    compute::is_unlimited() && code::is_surely_known(function)
+}
+
 fn kernel(function: CUfunction, stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
     launch(stream, Kernel(function), || code::launch(function, stream, &call))
 }
@@ -16,19 +20,25 @@ hooks! {
     // Kernels and graphs
     fn cuLaunchKernel | cuLaunchKernel_ptsz(function: CUfunction, gx: c_uint, gy: c_uint, gz: c_uint, bx: c_uint,
         by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr<*mut c_void>, extra: Ptr<*mut c_void>)
-        => kernel(function, on(stream), call);
+        => kernel(function, on(stream), call),
+        unless needs_nothing(function);
     fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(function: CUfunction, gx: c_uint, gy: c_uint,
         gz: c_uint, bx: c_uint, by: c_uint, bz: c_uint, shared: c_uint, stream: CUstream, arguments: Ptr<*mut c_void>)
-        => kernel(function, on(stream), call);
+        => kernel(function, on(stream), call),
+        unless needs_nothing(function);
     fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(configuration: Const<CUlaunchConfig>, function: CUfunction,
         arguments: Ptr<*mut c_void>, extra: Ptr<*mut c_void>)
-        => kernel(function, on(configuration.get().map_or(0, |configuration| configuration.stream)), call);
+        => kernel(function, on(configuration.get().map_or(0, |configuration| configuration.stream)), call),
+        unless needs_nothing(function);
     fn cuLaunchCooperativeKernelMultiDevice(list: Ptr<CUDA_LAUNCH_PARAMS>, count: c_uint, flags: c_uint)
         => compute::launch_on_each(list, count, &call);
-    fn cuLaunch(function: CUfunction) => kernel(function, on(0), call);
-    fn cuLaunchGrid(function: CUfunction, width: c_int, height: c_int) => kernel(function, on(0), call);
+    fn cuLaunch(function: CUfunction) => kernel(function, on(0), call),
+        unless needs_nothing(function);
+    fn cuLaunchGrid(function: CUfunction, width: c_int, height: c_int) => kernel(function, on(0), call),
+        unless needs_nothing(function);
     fn cuLaunchGridAsync(function: CUfunction, width: c_int, height: c_int, stream: CUstream)
-        => kernel(function, on(stream), call);
+        => kernel(function, on(stream), call),
+        unless needs_nothing(function);
     fn cuGraphLaunch | cuGraphLaunch_ptsz(graph: CUgraphExec, stream: CUstream)
         => launch(on(stream), Graph, || graphs::launch(graph, on(stream), call));
 

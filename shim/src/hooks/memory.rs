@@ -42,7 +42,10 @@ hooks! {
         => pools::allocate(made, bytes, None, on(stream), call);
     fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(made: Ptr<CUdeviceptr>, bytes: usize,
         pool: CUmemoryPool, stream: CUstream) => pools::allocate(made, bytes, Some(pool), on(stream), call);
-    fn cuMemPoolCreate(made: Ptr<CUmemoryPool>, properties: Const<CUmemPoolProps>) => pools::create(made, properties, call);
+    fn cuMemPoolCreate(made: Ptr<CUmemoryPool>, properties: Const<CUmemPoolProps>)
+        => pools::note(made, properties.get(), call);
+    fn cuMemGetDefaultMemPool | cuMemGetMemPool(found: Ptr<CUmemoryPool>, location: Ptr<CUmemLocation>,
+        kind: CUmemAllocationType) => pools::note(found, MemoryProperties::at(location, kind), call);
     fn cuMemPoolDestroy(pool: CUmemoryPool) => pools::change_current(|| pools::destroy(pool, call));
     fn cuDeviceSetMemPool(device: CUdevice, pool: CUmemoryPool) => pools::change_current(call);
     fn cuMemSetMemPool(location: Ptr<CUmemLocation>, kind: CUmemAllocationType, pool: CUmemoryPool)
@@ -60,6 +63,9 @@ hooks! {
     fn cuMemUnmap(address: CUdeviceptr, bytes: usize) => vmm::unmap(address, bytes, call);
     fn cuMemRetainAllocationHandle(found: Ptr<CUmemGenericAllocationHandle>, address: *mut c_void)
         => vmm::retain(found, address as CUdeviceptr, call);
+    fn cuMemMapArrayAsync | cuMemMapArrayAsync_ptsz(list: Ptr<CUarrayMapInfo>, count: c_uint, stream: CUstream)
+        => vmm::bind(call);
+    fn cuMulticastAddDevice(group: CUmemGenericAllocationHandle, device: CUdevice) => vmm::bind(call);
     fn cuMemExportToShareableHandle(made: *mut c_void, handle: CUmemGenericAllocationHandle,
         kind: CUmemAllocationHandleType, flags: c_ulonglong) => vmm::export(handle, call);
     fn cuMemImportFromShareableHandle(made: Ptr<CUmemGenericAllocationHandle>, shared: *mut c_void,
@@ -95,7 +101,8 @@ hooks! {
     fn cuFuncLoad(function: CUfunction) => measure::measured(call, || ());
     fn cuModuleGetGlobal_v2(found: Ptr<CUdeviceptr>, bytes: Ptr<usize>, module: CUmodule, name: Const<c_char>)
         => code::fetch_global(found, bytes, module, call);
-    fn cuLibraryGetGlobal(found: Ptr<CUdeviceptr>, bytes: Ptr<usize>, library: CUlibrary, name: Const<c_char>)
+    fn cuLibraryGetGlobal | cuLibraryGetManaged
+        (found: Ptr<CUdeviceptr>, bytes: Ptr<usize>, library: CUlibrary, name: Const<c_char>)
         => code::fetch_global(found, bytes, library, call);
 
     // Graphs

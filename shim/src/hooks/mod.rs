@@ -15,17 +15,20 @@ const fn default_stream(name: &str) -> CUstream {
 
 /// In a body, `$call()` calls the library's function with the same arguments, and `$on(stream)`
 /// gives the stream that a handle means. Where the library lacks the function, it fails with `$absent`.
+/// Where the condition after `unless` holds, the hook jumps straight to the library's function.
 macro_rules! hooks {
-    ($library:ident, $absent:expr, $call:ident, $on:ident; $(fn $($name:ident)|+ ($($arguments:tt)*) => $body:expr;)*) => {
-        $(hooks!(@each $library, $absent, $call, $on, [$($name)+] ($($arguments)*) $body);)*
+    ($library:ident, $absent:expr, $call:ident, $on:ident;
+        $(fn $($name:ident)|+ ($($arguments:tt)*) => $body:expr $(, unless $direct:expr)?;)*) => {
+        $(hooks!(@each $library, $absent, $call, $on, [$($name)+] ($($arguments)*) $body, false $(|| $direct)?);)*
         pub static HOOKS: &[super::Hook] = &[$($(
-            super::Hook { name: stringify!($name), real: &$name::REAL, address: || $name as *const () as usize },
+            super::Hook { real: &$name::REAL, address: || $name as *const () as usize },
         )+)*];
     };
-    (@each $library:ident, $absent:expr, $call:ident, $on:ident, [$($name:ident)+] $arguments:tt $body:expr) => {
-        $(hooks!(@one $library, $absent, $call, $on, $name $arguments $body);)+
+    (@each $library:ident, $absent:expr, $call:ident, $on:ident, [$($name:ident)+] $arguments:tt $body:expr, $direct:expr) => {
+        $(hooks!(@one $library, $absent, $call, $on, $name $arguments $body, $direct);)+
     };
-    (@one $library:ident, $absent:expr, $call:ident, $on:ident, $name:ident ($($argument:ident: $type:ty),*) $body:expr) => {
+    (@one $library:ident, $absent:expr, $call:ident, $on:ident, $name:ident ($($argument:ident: $type:ty),*) $body:expr,
+        $direct:expr) => {
         mod $name {
             use crate::library::{$library, Symbol};
             pub static REAL: Symbol = Symbol::new(&$library, concat!(stringify!($name), "\0"));
@@ -34,14 +37,22 @@ macro_rules! hooks {
         #[unsafe(no_mangle)]
         #[allow(unused_variables)]
         extern "C" fn $name($($argument: $type),*) -> c_int {
-            type Function = extern "C" fn($($type),*) -> c_int;
-            let Some(address) = $name::REAL.address() else { return $absent };
-            // SAFETY: the library's export of this name has this type, as a test holds against its header.
-            let real = unsafe { core::mem::transmute::<usize, Function>(address) };
-            let $call = || crate::cuda::outcome(real($($argument),*));
-            let $on = |stream| if stream == 0 { const { super::default_stream(stringify!($name)) } } else { stream };
-            let outcome: crate::cuda::Outcome = $body;
-            outcome.err().unwrap_or(0)
+            fn real(address: usize) -> extern "C" fn($($type),*) -> c_int {
+                // SAFETY: the library's export of this name has this type, as a test holds against its header.
+                unsafe { core::mem::transmute(address) }
+            }
+
+            #[inline(never)]
+            extern "C" fn hooked($($argument: $type),*) -> c_int {
+                let Some(address) = $name::REAL.address() else { return $absent };
+                let $call = || crate::cuda::outcome(real(address)($($argument),*));
+                let $on = |stream| if stream == 0 { const { super::default_stream(stringify!($name)) } } else { stream };
+                let outcome: crate::cuda::Outcome = $body;
+                outcome.err().unwrap_or(0)
+            }
+
+            let direct = $name::REAL.known().filter(|_| $direct);
+            direct.map_or(hooked as extern "C" fn($($type),*) -> c_int, real)($($argument),*)
         }
     };
 }

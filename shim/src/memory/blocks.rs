@@ -57,14 +57,17 @@ pub(super) fn refund(slice: &Slice, cost: u64, managed: bool) {
 
 /// Either free call takes either kind of pointer. One that is not on these books is a pool's.
 pub fn free(address: CUdeviceptr, call: impl FnOnce() -> Outcome) -> Outcome {
-    let slices = tenant::joined().map(|tenant| tenant.slices.as_slice()).unwrap_or_default();
-    let found = slices.iter().find_map(|slice| Some((slice, slice.books.blocks.lock().detach(address)?)));
+    let Some(tenant) = tenant::joined() else { return call() };
+    let found =
+        tenant.slices.iter().find_map(|slice| Some((slice, slice.books.blocks.lock().detach(address)?)));
     let Some((slice, block)) = found else { return call() };
-    let freed = call();
-    let mut blocks = slice.books.blocks.lock();
-    match freed {
-        Ok(()) => refund(slice, blocks.release(address, block), block.managed),
-        Err(_) => blocks.reattach(address, block),
-    }
-    freed
+    tenant.releasing(|| {
+        let freed = call();
+        let mut blocks = slice.books.blocks.lock();
+        match freed {
+            Ok(()) => refund(slice, blocks.release(address, block), block.managed),
+            Err(_) => blocks.reattach(address, block),
+        }
+        freed
+    })
 }

@@ -7,13 +7,19 @@ use crate::driver::{self, Relaxed};
 use crate::tenant::{self, Tenant};
 use gpuslice_shim_logic::seen::Seen;
 
-static LAUNCHED: Seen = Seen::new();
-static FETCHED: Seen = Seen::new();
+/// The handles whose cost has been measured.
+#[derive(Default)]
+pub struct Code {
+    pub(super) launched: Seen,
+    fetched: Seen,
+}
 
-/// The driver reuses the handles of what has been unloaded.
-pub fn forget_all() {
-    LAUNCHED.clear();
-    FETCHED.clear();
+impl Code {
+    /// The driver reuses the handles of what has been unloaded.
+    pub(super) fn forget_all(&self) {
+        self.launched.clear();
+        self.fetched.clear();
+    }
 }
 
 /// A library's kernel has one handle for all contexts, and is loaded into each.
@@ -40,7 +46,7 @@ pub fn load_library(made: Ptr<CUlibrary>, call: impl FnOnce() -> Outcome) -> Out
 }
 
 pub fn unload(handle: usize, call: impl FnOnce() -> Outcome) -> Outcome {
-    forget_all();
+    tenant::joined().inspect(|tenant| tenant.memory.code.forget_all());
     measure::released(handle, call)
 }
 
@@ -48,8 +54,17 @@ pub fn unload(handle: usize, call: impl FnOnce() -> Outcome) -> Outcome {
 /// stays charged and the call fails, as it would on a full card.
 pub fn fetch(handle: impl FnOnce() -> Option<usize>, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
-    let key = key(tenant::get()?, handle().unwrap_or(0));
-    if FETCHED.insert(key) { measure::measured(|| Ok(()), || ()) } else { Ok(()) }
+    let tenant = tenant::get()?;
+    let key = key(tenant, handle().unwrap_or(0));
+    if !tenant.memory.code.fetched.contains(key)
+        && let Ok((_, _, slice)) = here()
+    {
+        tenant.settle(slice, None, || ())?;
+        // A second try loads nothing more, and must not succeed for that.
+        tenant.require_fit(slice)?;
+        tenant.memory.code.fetched.insert(key);
+    }
+    Ok(())
 }
 
 pub fn fetch_global(
@@ -66,9 +81,17 @@ pub fn fetch_global(
     fetch(handle, call)
 }
 
+/// Unlike `is_new`, it never calls the driver.
+#[inline(always)]
+pub fn is_surely_known(function: CUfunction) -> bool {
+    tenant::joined().is_some_and(|tenant| {
+        !tenant.has_several_contexts() && tenant.memory.code.launched.contains(function)
+    })
+}
+
 #[inline(always)]
 pub fn is_new(tenant: &Tenant, function: CUfunction) -> bool {
-    !LAUNCHED.contains(key(tenant, function))
+    !tenant.memory.code.launched.contains(key(tenant, function))
 }
 
 #[inline(always)]
@@ -89,14 +112,15 @@ fn first_launch(
 ) -> Outcome {
     let place = driver::context_of(stream).and_then(|context| Ok((context, tenant.slice_of(context)?)));
     let Ok((context, slice)) = place else {
-        return call().inspect(|()| _ = LAUNCHED.insert(key(tenant, function)));
+        return call().inspect(|()| _ = tenant.memory.code.launched.insert(key(tenant, function)));
     };
+    tenant.require_fit(slice)?;
     let relaxed = Relaxed::enter();
     let local_bytes = driver::local_bytes(function, slice.device);
     let claim = driver::within(context, || tenant.claim_stack(slice, local_bytes))?;
     drop(relaxed);
     call()?;
-    LAUNCHED.insert(key(tenant, function));
+    tenant.memory.code.launched.insert(key(tenant, function));
     let _relaxed = Relaxed::enter();
     if claim.bytes() > 0 {
         limits::estimate_stack(slice, context, local_bytes);
@@ -104,9 +128,4 @@ fn first_launch(
     // The kernel is on its way, so whatever else it took can only be charged.
     tenant.measure(slice, Some(claim));
     Ok(())
-}
-
-/// Whether this is the first launch of a graph.
-pub(super) fn is_new_graph(graph: usize) -> bool {
-    LAUNCHED.insert(graph)
 }

@@ -1,9 +1,10 @@
 //! Graphs. Their allocations come from one reserve per card, which grows at an upload or a launch.
 
-use super::{code, measure};
+use super::measure;
 use crate::cuda::{CUgraphExec, CUstream, OUT_OF_MEMORY, Outcome, Ptr};
 use crate::driver;
 use crate::tenant::{self, Slice, Tenant};
+use alloc::vec::Vec;
 use core::ffi::c_uint;
 use core::sync::atomic::Ordering::Relaxed;
 
@@ -39,30 +40,37 @@ pub fn add_node(kind: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
     if kind.get() == Some(ALLOCATION_NODE) { add_allocation(call) } else { call() }
 }
 
+/// Makes a call that may upload a graph. Returns a slice that it took over its quota, and by how much
+/// its reserve grew. The driver is asked, since another thread may bring the books up to date meanwhile.
+fn overdraft(tenant: &Tenant, call: impl FnOnce() -> Outcome) -> Outcome<Option<(&Slice, u64)>> {
+    let slices = tenant.active_slices().filter(|_| tenant.graphs_allocate());
+    let before: Vec<_> =
+        slices.map(|slice| (slice, driver::graph_reserve(slice.device).unwrap_or(0))).collect();
+    call()?;
+    let growths =
+        before.into_iter().map(|(slice, before)| (slice, slice.recharge_graphs().1.saturating_sub(before)));
+    Ok(growths.filter(|&(slice, growth)| growth > 0 && slice.used() > slice.quota()).last())
+}
+
+/// A flag may ask for the upload too.
 pub fn instantiate(made: Ptr<CUgraphExec>, call: impl FnOnce() -> Outcome) -> Outcome {
-    measure::measured(call, || _ = made.get().map(driver::destroy_graph))
+    let (tenant, undo) = (tenant::get()?, || _ = made.get().map(driver::destroy_graph));
+    let Some((slice, growth)) = overdraft(tenant, call)? else { return measure::measured(|| Ok(()), undo) };
+    undo();
+    tenant.trim_pools(slice);
+    Err(tenant.refuse(slice, growth))
 }
 
 /// Only the driver knows how a graph's allocations overlap, so the reserve is read after the upload.
 pub fn upload(stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
-    call()?;
     let tenant = tenant::get()?;
-    for slice in tenant.active_slices().filter(|_| tenant.graphs_allocate()) {
-        let (before, after) = slice.recharge_graphs();
-        if after <= before || slice.used() <= slice.quota() {
-            continue;
-        }
-        // Making room trims the reserve too, so the graph is uploaded again if there is room for it.
-        tenant.reclaim(slice, stream);
-        drop(tenant.claim(slice, after - before)?);
-        call()?;
-        slice.recharge_graphs();
-        if slice.used() > slice.quota() {
-            tenant.reclaim(slice, stream);
-            return Err(tenant.refuse(slice, after));
-        }
-    }
-    Ok(())
+    let Some((slice, growth)) = overdraft(tenant, &call)? else { return Ok(()) };
+    // Making room trims the reserve too, so the graph is uploaded again if there is room for it.
+    tenant.reclaim(slice, stream);
+    drop(tenant.claim(slice, growth)?);
+    let Some((slice, growth)) = overdraft(tenant, &call)? else { return Ok(()) };
+    tenant.reclaim(slice, stream);
+    Err(tenant.refuse(slice, growth))
 }
 
 #[inline]
@@ -74,7 +82,7 @@ pub fn launch(graph: CUgraphExec, stream: CUstream, call: impl Fn() -> Outcome) 
         return Err(OUT_OF_MEMORY);
     }
     call()?;
-    if code::is_new_graph(graph) {
+    if tenant.memory.code.launched.insert(graph) {
         tenant.active_slices().for_each(|slice| _ = tenant.measure(slice, None));
     }
     Ok(())

@@ -43,6 +43,12 @@ impl Tenant {
     /// Brings the ledger up to date with memory that went back unseen.
     pub(super) fn tidy(&self) -> Sweep {
         self.refresh_pools();
+        let handles_are_bound = self.memory.handles_are_bound.load(Relaxed);
+        for slice in
+            self.slices.iter().filter(|slice| handles_are_bound || slice.books.measured.lock().is_doubtful)
+        {
+            self.measure(slice, None);
+        }
         self.folder.sweep()
     }
 
@@ -92,6 +98,11 @@ impl Tenant {
     pub fn fits(&self, slice: &Slice) -> bool {
         let within = || (slice.used() <= slice.quota()).then_some(()).ok_or(Shortfall::Full);
         within().is_ok() || self.persist(slice, 0, PATIENCE, within).is_some()
+    }
+
+    /// For a call whose cost cannot be known or undone: it is made only from within the quota.
+    pub(super) fn require_fit(&self, slice: &Slice) -> Outcome {
+        if self.fits(slice) { Ok(()) } else { Err(self.refuse(slice, 1)) }
     }
 
     pub(super) fn has_refused(&self) -> bool {

@@ -39,7 +39,8 @@ pub fn set(limit: CUlimit, value: usize, call: impl FnOnce() -> Outcome) -> Outc
         _ => estimate_stack(slice, context, 0),
     };
     note(value);
-    tenant.settle(slice, Some(claim), || {
+    // A promise takes the claim's place, whether or not the driver has taken the memory yet.
+    tenant.settle(slice, Some(claim).filter(|_| limit == STACK), || {
         let _ = driver::set_limit(limit, before);
         note(before);
     })

@@ -6,11 +6,15 @@ use crate::cuda::{CUcontext, Outcome};
 use crate::nvml;
 use crate::tenant::{self, Slice, Tenant};
 use alloc::collections::BTreeMap;
-use core::sync::atomic::Ordering::Relaxed;
+use core::sync::atomic::Ordering::{Relaxed, SeqCst};
 use gpuslice_abi::Claim;
 
 /// NVML's figure for a process leaves out 5 MiB of each context on an H200.
 const UNATTRIBUTED: u64 = 6 << 20;
+
+/// A context may have had this much of its heap from the start.
+const DEFAULT_HEAP: u64 = 8 << 20;
+const TRIES: usize = 3;
 
 /// Something of a context's that takes memory.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -28,6 +32,10 @@ pub struct Measured {
     /// Memory that the driver will take at some later launch, charged from now on.
     promises: BTreeMap<(CUcontext, Item), u64>,
     promised: u64,
+    /// The sum of the estimates at the last measurement.
+    estimated: u64,
+    /// The last measurement may be too high, so a refusal is worth another.
+    pub is_doubtful: bool,
 }
 
 impl Measured {
@@ -36,9 +44,13 @@ impl Measured {
         self.promises.retain(|(owner, _), _| *owner != context);
     }
 
-    /// A promise is kept once as much memory turns up.
+    /// A promise is kept once about as much memory turns up unclaimed.
     fn keep_promises(&mut self, mut growth: u64) {
-        self.promises.retain(|_, bytes| growth.checked_sub(*bytes).map(|rest| growth = rest).is_none());
+        self.promises.retain(|_, &mut bytes| {
+            let is_kept = growth > 0 && growth + DEFAULT_HEAP >= bytes;
+            growth = growth.saturating_sub(if is_kept { bytes } else { 0 });
+            !is_kept
+        });
     }
 }
 
@@ -57,26 +69,47 @@ impl Slice {
 }
 
 impl Tenant {
+    /// NVML's figure less the other books, and whether no other thread changed those meanwhile. If one
+    /// did, the result is too low.
+    fn sample(&self, slice: &Slice, taken: u64, claimed: u64) -> Option<(u64, bool)> {
+        let own = &slice.own.memory;
+        let state = || (own.granted(), own.on_card(), own.claimed(), self.memory.releasing.load(SeqCst));
+        let before @ (granted, on_card, ..) = state();
+        let figure = nvml::memory_of(crate::sys::pid(), slice.limits.uuid())?;
+        self.refresh_pools();
+        let is_exact = state() == before && before == (granted, on_card, claimed, 0);
+        let explained =
+            on_card.saturating_add(own.granted().wrapping_sub(granted)).saturating_sub(taken + claimed);
+        Some((figure.saturating_sub(explained), is_exact))
+    }
+
     /// Charges the result in place of `claim`, and returns how much the charge grew.
     pub fn measure(&self, slice: &Slice, claim: Option<Claim>) -> u64 {
         self.refresh_pools();
-        let (contexts, own) = (self.context_count(slice), &slice.own.memory);
+        let (contexts, own, claimed) =
+            (self.context_count(slice), &slice.own.memory, claim.as_ref().map_or(0, Claim::bytes));
         let mut books = slice.books.measured.lock();
-        // Other threads may allocate meanwhile. Their bytes must not be charged a second time.
-        let (granted, on_card) = (own.granted(), own.on_card());
-        let figure = nvml::memory_of(crate::sys::pid(), slice.limits.uuid());
-        let explained = on_card.saturating_add(own.granted().wrapping_sub(granted));
-        let explained =
-            explained.saturating_sub(books.taken).saturating_sub(claim.as_ref().map_or(0, Claim::bytes));
-        let taken = match figure {
-            Some(figure) => figure.saturating_sub(explained) + contexts * UNATTRIBUTED,
+        let mut sample = None;
+        for _ in 0..TRIES {
+            sample = self.sample(slice, books.taken, claimed);
+            if !matches!(sample, Some((_, false))) {
+                break;
+            }
+        }
+        let estimated = sum(&books.estimates);
+        let released = core::mem::replace(&mut books.estimated, estimated).saturating_sub(estimated);
+        let expected = (books.taken + claimed).saturating_sub(released);
+        let taken = match sample {
+            Some((bytes, true)) => bytes + contexts * UNATTRIBUTED,
+            Some((bytes, false)) => (bytes + contexts * UNATTRIBUTED).max(expected),
             None => {
                 (contexts * slice.limits.context_estimate.load(Relaxed)).saturating_add(sum(&books.estimates))
             }
         };
-        if figure.is_some() {
-            let growth = taken.saturating_sub(books.taken);
-            books.keep_promises(growth);
+        books.is_doubtful = matches!(sample, Some((_, false)));
+        if sample.is_some() {
+            let unclaimed = taken.saturating_sub(books.taken + claimed);
+            books.keep_promises(unclaimed);
         }
         let promised = sum(&books.promises);
         let (before, after) = (books.taken + books.promised, taken.saturating_add(promised));
@@ -95,6 +128,14 @@ impl Tenant {
         undo();
         self.measure(slice, None);
         Err(self.refuse(slice, growth))
+    }
+
+    /// For a call that gives memory back before the books do, which a measurement must know.
+    pub(super) fn releasing<T>(&self, call: impl FnOnce() -> T) -> T {
+        self.memory.releasing.fetch_add(1, SeqCst);
+        let result = call();
+        self.memory.releasing.fetch_sub(1, SeqCst);
+        result
     }
 
     /// The slices on which this process has a context.

@@ -14,11 +14,11 @@ pub mod vmm;
 
 pub use ledger::mib;
 
-use crate::cuda::{CUcontext, CUdevice, MemoryProperties, Outcome, Ptr};
+use crate::cuda::{CUcontext, CUdevice, MANAGED, MemoryProperties, Outcome, Ptr};
 use crate::driver;
 use crate::lock::Mutex;
 use crate::tenant::{self, Slice, Tenant};
-use core::sync::atomic::{AtomicBool, AtomicUsize};
+use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use gpuslice_shim_logic::{blocks::Blocks, handles::Handles};
 
 /// What is not tied to one card.
@@ -26,7 +26,11 @@ use gpuslice_shim_logic::{blocks::Blocks, handles::Handles};
 pub struct Memory {
     pools: pools::Pools,
     handles: Mutex<Handles>,
+    code: code::Code,
     graphs_allocate: AtomicBool,
+    /// Sparse arrays or multicast objects may keep a released handle's memory.
+    handles_are_bound: AtomicBool,
+    releasing: AtomicU32,
     refused: AtomicBool,
 }
 
@@ -44,7 +48,6 @@ impl Tenant {
     /// None for memory of the host.
     fn slice_at(&self, properties: MemoryProperties) -> Outcome<Option<&Slice>> {
         const ON_DEVICE: u32 = 1;
-        const MANAGED: u32 = 2;
         match properties {
             MemoryProperties { location_kind: ON_DEVICE, location_id, .. } => {
                 self.slice_on(location_id).map(Some)
@@ -60,7 +63,7 @@ impl Tenant {
             blocks::refund(slice, cost, managed);
         }
         slice.books.measured.lock().forget_context(context);
-        code::forget_all();
+        self.memory.code.forget_all();
         self.measure(slice, None);
     }
 }

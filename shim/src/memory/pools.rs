@@ -1,6 +1,6 @@
 //! Stream-ordered allocations. A pool is charged its reserve, not its live blocks.
 
-use crate::cuda::{CUdeviceptr, CUmemPoolProps, CUmemoryPool, CUstream, Outcome, Ptr};
+use crate::cuda::{CUdeviceptr, CUmemoryPool, CUstream, MANAGED, MemoryProperties, Outcome, Ptr};
 use crate::driver::{self, Relaxed};
 use crate::lock::Mutex;
 use crate::sys;
@@ -19,6 +19,7 @@ struct Pool {
     /// None for a pool of host memory, or one that another process owns.
     slice: Option<usize>,
     charged: u64,
+    managed: bool,
     /// The program has destroyed it with blocks still live. The driver would keep their memory where
     /// we could no longer see it, so the real destruction waits for them.
     doomed: bool,
@@ -31,19 +32,22 @@ pub struct Pools {
 }
 
 impl Tenant {
-    /// Returns whether the charge rose.
-    fn recharge(&self, handle: CUmemoryPool, pool: &mut Pool) -> bool {
-        let Some(slice) = pool.slice.and_then(|number| self.slice_numbered(number)) else { return false };
-        let Ok(reserved) = driver::pool_reserved(handle) else { return false };
-        let before = core::mem::replace(&mut pool.charged, reserved);
-        slice.follow(before, reserved);
-        reserved > before
+    fn set_charge(&self, pool: &mut Pool, bytes: u64) {
+        let before = core::mem::replace(&mut pool.charged, bytes);
+        if let Some(slice) = pool.slice.and_then(|number| self.slice_numbered(number)) {
+            slice.follow(before, bytes);
+            if pool.managed {
+                slice.own.memory.adjust_off_card(before, bytes);
+            }
+        }
     }
 
-    fn write_off(&self, pool: &Pool) {
-        if let Some(slice) = pool.slice.and_then(|number| self.slice_numbered(number)) {
-            slice.follow(pool.charged, 0);
+    /// Returns the new charge.
+    fn recharge(&self, handle: CUmemoryPool, pool: &mut Pool) -> u64 {
+        if let Some(reserved) = pool.slice.and_then(|_| driver::pool_reserved(handle).ok()) {
+            self.set_charge(pool, reserved);
         }
+        pool.charged
     }
 
     pub fn refresh_pools(&self) {
@@ -56,7 +60,7 @@ impl Tenant {
             let gone =
                 pool.doomed && driver::pool_used(handle) == Ok(0) && driver::destroy_pool(handle).is_ok();
             if gone {
-                self.write_off(pool)
+                self.set_charge(pool, 0)
             } else {
                 _ = self.recharge(handle, pool)
             }
@@ -93,7 +97,12 @@ impl Tenant {
     fn note_pool(&self, handle: CUmemoryPool, slice: impl FnOnce() -> Option<usize>) -> Option<&Slice> {
         self.memory.pools.in_use.store(true, Ordering::Relaxed);
         let mut known = self.memory.pools.known.lock();
-        let pool = known.entry(handle).or_insert_with(|| Pool { slice: slice(), charged: 0, doomed: false });
+        let pool = known.entry(handle).or_insert_with(|| Pool {
+            slice: slice(),
+            charged: 0,
+            managed: false,
+            doomed: false,
+        });
         self.slice_numbered(pool.slice?)
     }
 
@@ -150,9 +159,16 @@ pub fn allocate(
             tenant.try_claim(slice, growth(pool, bytes)).ok_or_else(|| tenant.refuse(slice, bytes))
         })?),
     };
+    // Another thread may charge this call's growth, so the charge is compared with that before the call.
+    let before = tenant.memory.pools.known.lock().get(&pool).map_or(0, |known| known.charged);
     call()?;
-    let grew =
-        tenant.memory.pools.known.lock().get_mut(&pool).is_some_and(|known| tenant.recharge(pool, known));
+    let grew = tenant
+        .memory
+        .pools
+        .known
+        .lock()
+        .get_mut(&pool)
+        .is_some_and(|known| tenant.recharge(pool, known) > before);
     drop(claim);
     if grew && !tenant.fits(slice) {
         let _ = driver::free_async(made.get().unwrap_or(0), stream);
@@ -163,15 +179,19 @@ pub fn allocate(
     Ok(())
 }
 
-pub fn create(
-    made: Ptr<CUmemoryPool>,
-    properties: Ptr<CUmemPoolProps>,
+/// For calls that make or find a pool with these properties.
+pub fn note(
+    found: Ptr<CUmemoryPool>,
+    properties: Option<MemoryProperties>,
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
     let tenant = tenant::get()?;
-    let slice = properties.get().map_or(Ok(None), |properties| tenant.slice_at(properties))?;
+    let slice = properties.map_or(Ok(None), |properties| tenant.slice_at(properties))?;
     call()?;
-    tenant.note_pool(made.get().unwrap_or(0), || slice.map(|slice| slice.number));
+    let handle = found.get().unwrap_or(0);
+    tenant.note_pool(handle, || slice.map(|slice| slice.number));
+    let managed = properties.is_some_and(|properties| properties.kind == MANAGED);
+    tenant.memory.pools.known.lock().entry(handle).and_modify(|pool| pool.managed = managed);
     Ok(())
 }
 
@@ -193,7 +213,7 @@ pub fn destroy(handle: CUmemoryPool, call: impl FnOnce() -> Outcome) -> Outcome 
         return driver::stop_using_pool(device, handle);
     }
     call()?;
-    known.remove(&handle).inspect(|pool| tenant.write_off(pool));
+    known.remove(&handle).iter_mut().for_each(|pool| tenant.set_charge(pool, 0));
     Ok(())
 }
 

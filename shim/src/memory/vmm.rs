@@ -3,6 +3,7 @@
 use crate::cuda::{CUdeviceptr, CUmemAllocationProp, CUmemGenericAllocationHandle as Handle, Outcome, Ptr};
 use crate::driver;
 use crate::tenant::{self, Tenant};
+use core::sync::atomic::Ordering::Relaxed;
 use gpuslice_shim_logic::handles::{Charge, Pin, Sharing};
 
 fn unpin(tenant: &Tenant, pin: Pin) {
@@ -63,15 +64,32 @@ pub fn import(made: Ptr<Handle>, call: impl FnOnce() -> Outcome) -> Outcome {
     Ok(())
 }
 
-pub fn release(handle: Handle, call: impl FnOnce() -> Outcome) -> Outcome {
+/// For calls that give a handle's memory to a sparse array or a multicast object.
+pub fn bind(call: impl FnOnce() -> Outcome) -> Outcome {
+    tenant::get()?.memory.handles_are_bound.store(true, Relaxed);
+    call()
+}
+
+/// What such an object keeps alive shows in a measurement.
+fn letting_go(action: impl FnOnce(&Tenant) -> Outcome) -> Outcome {
     let tenant = tenant::get()?;
-    let Some(pin) = tenant.memory.handles.lock().close(handle) else { return call() };
-    let released = call();
-    match released {
-        Ok(()) => unpin(tenant, pin),
-        Err(_) => tenant.memory.handles.lock().reopen(handle, pin),
+    tenant.releasing(|| action(tenant))?;
+    if tenant.memory.handles_are_bound.load(Relaxed) {
+        tenant.active_slices().for_each(|slice| _ = tenant.measure(slice, None));
     }
-    released
+    Ok(())
+}
+
+pub fn release(handle: Handle, call: impl FnOnce() -> Outcome) -> Outcome {
+    letting_go(|tenant| {
+        let Some(pin) = tenant.memory.handles.lock().close(handle) else { return call() };
+        let released = call();
+        match released {
+            Ok(()) => unpin(tenant, pin),
+            Err(_) => tenant.memory.handles.lock().reopen(handle, pin),
+        }
+        released
+    })
 }
 
 pub fn map(address: CUdeviceptr, bytes: usize, handle: Handle, call: impl FnOnce() -> Outcome) -> Outcome {
@@ -90,16 +108,17 @@ pub fn map(address: CUdeviceptr, bytes: usize, handle: Handle, call: impl FnOnce
 }
 
 pub fn unmap(address: CUdeviceptr, bytes: usize, call: impl FnOnce() -> Outcome) -> Outcome {
-    let tenant = tenant::get()?;
-    let mappings = tenant.memory.handles.lock().unmap(address, bytes as u64);
-    let unmapped = call();
-    for mapping in mappings {
-        match unmapped {
-            Ok(()) => unpin(tenant, mapping.pin),
-            Err(_) => tenant.memory.handles.lock().remap(mapping),
+    letting_go(|tenant| {
+        let mappings = tenant.memory.handles.lock().unmap(address, bytes as u64);
+        let unmapped = call();
+        for mapping in mappings {
+            match unmapped {
+                Ok(()) => unpin(tenant, mapping.pin),
+                Err(_) => tenant.memory.handles.lock().remap(mapping),
+            }
         }
-    }
-    unmapped
+        unmapped
+    })
 }
 
 pub fn retain(found: Ptr<Handle>, address: CUdeviceptr, call: impl FnOnce() -> Outcome) -> Outcome {

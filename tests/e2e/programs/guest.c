@@ -129,6 +129,51 @@ static void only_the_first_refusal_is_told(void) {
   MUST(take(1000) == 2 && take(2000) == 2 && !take(900));
 }
 
+static void *synchronize_for_ever(void *unused) {
+  for (MUST(!CU(cuCtxSetCurrent, context));;) CU(cuCtxSynchronize);
+}
+
+static void a_graph_is_refused_whoever_charges_it(void) {
+  void *stream, *graph;
+  size_t block;
+  pthread_t thread;
+  start(0);
+  MUST(!CU(cuStreamCreate, &stream, 1l) && !CU(cuStreamBeginCapture_v2, stream, 0l));
+  MUST(!CU(cuMemAllocAsync, &block, 3000 * MIB, stream) && !CU(cuStreamEndCapture, stream, &graph));
+  MUST(!CU(cuGraphInstantiateWithFlags, &graph, graph, 0l));
+  pthread_create(&thread, NULL, synchronize_for_ever, NULL);
+  for (int i = 0; i < 10000; i++) MUST(CU(cuGraphLaunch, graph, stream) == 2);
+}
+
+static void *look_up(void *unused) {
+  void *found = NULL, *again;
+  MUST(!CU(cuGetProcAddress, "cuMemAlloc", &found, 11030l, 0l));
+  for (int i = 0; i < 200; i++) {
+    MUST(!CU(cuGetProcAddress, "cuMemAlloc", &again, 11030l, 0l) && again == found);
+    MUST(dlsym(driver, "cuMemAlloc_v2") == found && dlsym(RTLD_DEFAULT, "cuMemAlloc_v2") == found);
+  }
+  return found;
+}
+
+static void concurrent_lookups_agree(void) {
+  pthread_t threads[8];
+  MUST(driver = dlopen("libcuda.so.1", RTLD_NOW));
+  for (int i = 0; i < 8; i++) pthread_create(&threads[i], NULL, look_up, NULL);
+  for (int i = 0; i < 8; i++) {
+    void *found;
+    MUST(!pthread_join(threads[i], &found) && found == look_up(NULL));
+  }
+}
+
+static void a_forked_burner_takes_nine_tenths(void) {
+  if (fork()) return reap(1);
+  start(0);
+  size_t most = free_mib() * 9 / 10;
+  MUST(most / 256 >= 3 && !take(256) && !take(256) && !take((most - 512) / 256 * 256));
+  for (int i = 0; i < 20; i++) work(NULL, 500);
+  exit(CU(cuCtxSynchronize));
+}
+
 #define MODE(name) if (!strcmp(argv[1], #name)) return name(), puts("ok"), fflush(stdout), 0
 
 int main(int argc, char **argv) {
@@ -145,5 +190,8 @@ int main(int argc, char **argv) {
   MODE(a_daemon_writes_its_title);
   MODE(a_pool_request_behind_a_waiting_stream_is_refused);
   MODE(only_the_first_refusal_is_told);
+  MODE(a_graph_is_refused_whoever_charges_it);
+  MODE(concurrent_lookups_agree);
+  MODE(a_forked_burner_takes_nine_tenths);
   return 2;
 }

@@ -1,5 +1,9 @@
 // holder HOW MIB: takes memory and waits. HOW is "global", "past" the shim, or "half" past it.
+// With one more argument, its main thread ends.
 #include "client.h"
+#include <pthread.h>
+
+static void *wait_alone(void *unused) { say_and_wait("true"), exit(0); }
 
 int main(int argc, char **argv) {
   size_t block, bytes = atol(argv[2]) * MIB;
@@ -13,5 +17,6 @@ int main(int argc, char **argv) {
   MUST(driver = dlopen("libcuda.so.1", RTLD_NOW));
   MUST(!real(driver, "cuInit")(0l) && !real(driver, "cuDevicePrimaryCtxRetain")(&context, 0l));
   MUST(!real(driver, "cuCtxSetCurrent")(context) && !real(driver, "cuMemAlloc_v2")(&block, bytes));
-  say_and_wait("true");
+  if (argc > 3) pthread_create(&(pthread_t){0}, NULL, wait_alone, NULL), pthread_exit(NULL);
+  wait_alone(NULL);
 }

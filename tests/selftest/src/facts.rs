@@ -87,9 +87,9 @@ fn times(gpu: &Gpu, card: &Device) -> Result<Vec<Fact>> {
         fact("`cuMemGetInfo`, us", micros_per_call(20, || gpu::memory_info().map(drop), drain)?, "6.6"),
         fact("NVML's memory query, us", micros_per_call(5, || card.memory_info().map(drop), drain)?, "10"),
         fact(
-            "NVML's process list, us",
+            "NVML's process count and list, us",
             micros_per_call(5, || card.running_compute_processes().map(drop), drain)?,
-            "46 to 89",
+            "46 to 89 each",
         ),
     ])
 }

@@ -54,7 +54,7 @@ def count_launches(operation: Callable[[], object]) -> dict[str, int]:
         torch.cuda.synchronize()
         gated = gated_launches() - before
     on_card = [event.name for event in trace.events() if event.device_type.name == "CUDA"]
-    return {"kernels": sum(not name.startswith(("Memcpy", "Memset")) for name in on_card), "gated": gated}
+    return {"kernels": sum("HtoD" not in name and "DtoH" not in name for name in on_card), "gated": gated}
 
 
 def torch_libraries() -> Answer:
@@ -203,9 +203,6 @@ def cupy_products() -> Answer:
 
 def numba_kernel() -> Answer:
     import numpy
-
-    # Numba resolves a kernel's names among the globals.
-    global cuda
     from numba import cuda
 
     @cuda.jit

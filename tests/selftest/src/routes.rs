@@ -153,7 +153,7 @@ const CUBE: CUDA_ARRAY3D_DESCRIPTOR = CUDA_ARRAY3D_DESCRIPTOR {
     Flags: 0,
 };
 
-fn array(_: &Gpu) -> Outcome<Undo> {
+pub fn array(_: &Gpu) -> Outcome<Undo> {
     let shape =
         CUDA_ARRAY_DESCRIPTOR { Width: 8192, Height: PIECE / 4 / 8192, Format: FLOAT, NumChannels: 1 };
     cu!(made => cuArrayCreate_v2(made, &shape)).map(|array| undo(move || cu!(cuArrayDestroy(array))))

@@ -3,6 +3,9 @@
 /// A tenant may be over its quota for this many samples, about two seconds, while a call is undone.
 const GRACE: u32 = 7;
 
+/// A kernel's code is loaded at its first launch, when it is too late to refuse.
+const TOLERANCE: u64 = 16 << 20;
+
 /// NVML's view of a slice, and the ledger's at the same time.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Sample {
@@ -10,7 +13,6 @@ pub struct Sample {
     pub on_card: u64,
     /// The most that the ledger can have had on the card while NVML was asked.
     pub explained: u64,
-    pub held: u64,
     pub quota: u64,
     /// Why there is no figure, where the ledger says that there should be one.
     pub blind: Option<&'static str>,
@@ -36,7 +38,8 @@ impl Findings {
         let before = std::mem::replace(&mut self.last, sample);
         let correction = sample.excess().min(before.excess());
         self.unchecked = before.blind.and(sample.blind);
-        let is_over = sample.held.saturating_add(correction) > sample.quota;
+        // Only NVML can condemn: the ledger also holds estimates, and memory that other tenants own.
+        let is_over = sample.on_card > sample.quota.saturating_add(TOLERANCE);
         self.samples_over_quota = if is_over { self.samples_over_quota.saturating_add(1) } else { 0 };
         correction
     }
@@ -60,7 +63,7 @@ mod tests {
     use super::*;
 
     fn sample(on_card: u64) -> Sample {
-        Sample { on_card, explained: 500, held: 600, quota: 1000, blind: None }
+        Sample { on_card, explained: 500, quota: 1000, blind: None }
     }
 
     #[test]
@@ -75,13 +78,13 @@ mod tests {
     #[test]
     fn a_slice_is_over_its_quota_only_after_the_grace() {
         let mut findings = Findings::default();
-        for _ in 0..=GRACE {
-            findings.add(sample(901));
+        for _ in 0..GRACE {
+            findings.add(sample(1001 + TOLERANCE));
             assert!(!findings.is_over_quota());
         }
-        findings.add(sample(901));
+        findings.add(sample(1001 + TOLERANCE));
         assert!(findings.is_over_quota() && findings.has_just_gone_over());
-        findings.add(sample(900));
+        findings.add(sample(1000 + TOLERANCE));
         assert!(!findings.is_over_quota());
     }
 

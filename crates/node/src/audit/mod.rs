@@ -136,6 +136,9 @@ impl Node {
                     .as_ref()
                     .is_some_and(|known| known.folder == tenant.folder.path)
             };
+            let unbooked = self.cards.list.iter().filter(|card| tenant.slice_on(&card.uuid).is_none());
+            let strays = unbooked.flat_map(|card| lists[&card.index].iter().flatten()).filter(is_own);
+            tenant.stray_memory = strays.map(|process| process.memory).sum();
             let mut after = None;
             for (slice, before) in before.into_iter().enumerate() {
                 let booking = &tenant.record.slices[slice];
@@ -155,13 +158,7 @@ impl Node {
                     explained = explained.saturating_add(after.granted.saturating_sub(before.granted));
                 }
                 let findings = &mut tenant.findings[slice];
-                let correction = findings.add(Sample {
-                    on_card,
-                    explained,
-                    held: before.held,
-                    quota: booking.memory.0,
-                    blind,
-                });
+                let correction = findings.add(Sample { on_card, explained, quota: booking.memory.0, blind });
                 tenant.folder.limits.slices[slice].set_correction(correction, before.found);
                 if findings.has_just_gone_over() {
                     tracing::warn!(tenant = %tenant.record.name, "is over its quota of {}", booking.memory);

@@ -37,6 +37,7 @@ fn index(device: Device) -> Outcome<usize> {
 }
 
 fn card<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> {
+    board()?.refresh();
     Ok(board()?.card(index(device)?, read))
 }
 

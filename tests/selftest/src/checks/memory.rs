@@ -8,6 +8,7 @@ use gpuslice_bench::gpu::{self, Gpu, MIB, OUT_OF_MEMORY, Outcome, sys};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use nvml_wrapper::Nvml;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 checks![
     the_card_looks_like_the_slice,
@@ -21,6 +22,7 @@ checks![
     the_heap_is_charged_from_its_limit_on,
     a_library_is_charged_when_it_is_loaded_late,
     racing_threads_are_never_refused_what_fits,
+    other_threads_do_not_disturb_the_charge,
     nvml_agrees_with_cuda,
 ];
 
@@ -178,9 +180,12 @@ fn the_heap_is_charged_from_its_limit_on(gpu: &Gpu) -> Result<()> {
         is_out_of_memory(&set(2 * QUOTA)) && free()? == before,
         "a heap larger than the quota was granted"
     );
-    set(512 * MIB)?;
-    let is_charged_once = || Outcome::Ok((before - free()?).abs_diff(512 * MIB) <= 32 * MIB);
+    set(PIECE)?;
+    let is_charged_once = || Outcome::Ok((before - free()?).abs_diff(PIECE) <= 32 * MIB);
     ensure!(is_charged_once()?, "the limit is not charged");
+    let undo_array = routes::array(gpu)?;
+    ensure!(before - free()? >= 2 * PIECE - 32 * MIB, "an array of the same size cancelled the charge");
+    undo_array()?;
     let _loaded = routes::run_once(gpu, &routes::ptx(include_str!("../heap_user.ptx")))?;
     ensure!(is_charged_once()?, "the heap costs {} MiB once it is used", (before - free()?) / MIB);
     Ok(())
@@ -190,7 +195,9 @@ fn a_library_is_charged_when_it_is_loaded_late(_: &Gpu) -> Result<()> {
     let load = |bytes| {
         let (ptx, none) = (routes::global_table(bytes), std::ptr::null_mut::<u8>());
         let library = cu!(made => cuLibraryLoadData(made, ptx.as_ptr().cast(), none.cast(), none.cast(), 0, none.cast(), none.cast(), 0))?;
-        let used = cu!(found => cuLibraryGetModule(found, library)).map(|_| library);
+        // Frameworks try again after running out of memory.
+        let get = || cu!(found => cuLibraryGetModule(found, library));
+        let used = get().or_else(|_| get()).map(|_| library);
         used.inspect_err(|_| _ = cu!(cuLibraryUnload(library)))
     };
     let (before, used_before) = (free()?, used_on_card()?);
@@ -215,6 +222,32 @@ fn racing_threads_are_never_refused_what_fits(gpu: &Gpu) -> Result<()> {
         let racers: Vec<_> = (0..4).map(|_| scope.spawn(|| race(quarter))).collect();
         Ok(racers.into_iter().try_for_each(|racer| racer.join().expect("it does not panic"))?)
     })
+}
+
+fn other_threads_do_not_disturb_the_charge(gpu: &Gpu) -> Result<()> {
+    let (before, done) = (free()?, AtomicBool::new(false));
+    let churn = || {
+        cu!(cuCtxSetCurrent(gpu.context))?;
+        while !done.load(Relaxed) {
+            gpu::allocate(PIECE).and_then(|block| cu!(cuMemFree_v2(block)))?;
+        }
+        Outcome::Ok(())
+    };
+    let frees = std::thread::scope(|scope| {
+        scope.spawn(churn);
+        let frees: Outcome<Vec<_>> =
+            (0..200).map(|_| routes::array(gpu).and_then(|undo| undo()).and_then(|()| free())).collect();
+        done.store(true, Relaxed);
+        frees
+    })?;
+    ensure!(frees.iter().all(|&free| free <= before + 8 * MIB), "a measurement lost part of the charge");
+    ensure!(
+        free()?.abs_diff(before) <= 8 * MIB,
+        "{} MiB are free afterwards, not {}",
+        free()? / MIB,
+        before / MIB
+    );
+    Ok(())
 }
 
 fn nvml_agrees_with_cuda(_: &Gpu) -> Result<()> {
