@@ -114,6 +114,19 @@ fn a_dependency_between_kernels_stalls_only_the_first_step() {
         .succeeds()
         .parse()
         .unwrap();
-    // With the full patience each time there would be two; the bare card makes hundreds.
+    // With the full patience each time there would be two or three; the bare card makes hundreds.
     assert!(steps >= 10, "{steps}");
+}
+
+#[test]
+fn without_a_daemon_long_kernels_are_still_paid_for() {
+    let mut node = Node::with("h100");
+    let mut tenant =
+        node.run("--memory 1Gi --core 10").arg(node.compile_client("queues")).arg("huge").background();
+    tenant.line();
+    node.daemon = None;
+    tenant.tell("go");
+    // One in every window would make ten.
+    let launched: u32 = tenant.line().parse().unwrap();
+    assert!((1..=5).contains(&launched), "{launched}");
 }

@@ -31,5 +31,5 @@ pub const MAX_PROCESSES: usize = 512;
 pub const FOLDER_VARIABLE: &core::ffi::CStr = c"GPUSLICE_TENANT";
 pub const LIMITS_FILE: &str = "limits";
 pub const USAGE_FILE: &str = "usage";
-/// A FIFO. A byte in it wakes the arbiter; a lost byte only delays it until the next heartbeat.
+/// A FIFO. A byte in it wakes the arbiter; a lost byte only delays it until its next look.
 pub const BELL_FILE: &str = "bell";

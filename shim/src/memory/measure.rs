@@ -102,9 +102,7 @@ impl Tenant {
         let taken = match sample {
             Some((bytes, true)) => bytes + contexts * UNATTRIBUTED,
             Some((bytes, false)) => (bytes + contexts * UNATTRIBUTED).max(expected),
-            None => {
-                (contexts * slice.limits.context_estimate.load(Relaxed)).saturating_add(sum(&books.estimates))
-            }
+            None => (contexts * slice.limits.context_estimate.load(Relaxed)).saturating_add(estimated),
         };
         books.is_doubtful = matches!(sample, Some((_, false)));
         if sample.is_some() {

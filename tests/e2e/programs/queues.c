@@ -1,5 +1,6 @@
 // queues MODE: tries to get 100 kernels of 20 ms into the queue, and prints how many it had launched
-// after half a second. With "pair" it prints how many steps of two dependent kernels it made in 3 s.
+// after half a second. With "pair" it prints how many steps of two dependent kernels it made in
+// the 3 s after the first; with "huge", how many kernels of 300 ms it launched in 4 s.
 #include "client.h"
 #include <signal.h>
 
@@ -17,7 +18,8 @@ static void pairs(size_t flag) {
   void *module, *await_flag, *set_flag, *first = new_stream(), *second = new_stream();
   MUST(!CU(cuModuleLoadData, &module, "image") && !CU(cuModuleGetFunction, &await_flag, module, "await_flag"));
   MUST(!CU(cuModuleGetFunction, &set_flag, module, "set_flag"));
-  for (alarm(3);; count++) {
+  for (;; count++) {
+    if (count == 1) alarm(3);
     MUST(!CU(cuMemsetD32_v2, flag, 0l, 1l) && !CU(cuCtxSynchronize));
     launch(await_flag, first, (void *[]){&flag});
     for (int i = 0; i < 8; i++) work(first, 200);
@@ -33,6 +35,10 @@ int main(int argc, char **argv) {
   MUST(!CU(cuMemAlloc_v2, &flag, 4l));
   signal(SIGALRM, report);
   if (!strcmp(argv[1], "pair")) pairs(flag);
+  if (!strcmp(argv[1], "huge")) {
+    puts("0"), fflush(stdout), getchar();
+    for (alarm(4);; count++) work(stream, 300000);
+  }
   if (!strcmp(argv[1], "parked")) MUST(!CU(cuStreamWaitValue32_v2, new_stream(), flag, 1l, 0l));
   if (!strcmp(argv[1], "warm")) {
     for (int i = 0; i < 2000; i++) work(stream, 5);

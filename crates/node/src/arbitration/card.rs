@@ -3,7 +3,7 @@
 use super::Seat;
 use crate::folder::{Folder, Snapshot};
 use crate::os::{now, wake_all};
-use gpuslice_abi::{MILLIS, Nanos, SliceLimits, Window};
+use gpuslice_abi::{MILLIS, Nanos, SliceLimits, Usage, Window};
 use gpuslice_arbiter::{Arbiter, Observed, Policy, WHOLE_CARD};
 use std::sync::Arc;
 use std::sync::atomic::Ordering::{Relaxed, Release};
@@ -117,7 +117,10 @@ impl CardGates {
         for (seat, gate) in self.gates.iter().enumerate() {
             gate.limits().overdrawn.store(self.arbiter.is_overdrawn(seat).into(), Relaxed);
         }
-        self.next_step = decision.next_step.unwrap_or(Nanos::MAX);
+        // Lapsed leases and lost rings are caught by a later look, which an idle card needs less often.
+        let is_idle = observed.iter().all(|seat| !seat.busy && !seat.waiting);
+        let look_again = now + if is_idle { METER_PERIOD / 2 } else { Usage::LEASE };
+        self.next_step = decision.next_step.map_or(look_again, |at| at.min(look_again));
         self.meter(now);
     }
 

@@ -88,12 +88,10 @@ impl Thread {
             while let Ok(change) = self.inbox.try_recv() {
                 self.apply(change);
             }
-            // Every card steps at a heartbeat, which catches lapsed leases and lost rings.
-            let beats = now() >= self.next_heartbeat;
-            for card in self.cards.values_mut().filter(|card| beats || card.next_step <= now()) {
+            for card in self.cards.values_mut().filter(|card| card.next_step <= now()) {
                 card.step(&mut snapshot);
             }
-            if beats {
+            if now() >= self.next_heartbeat {
                 self.beat();
             }
             self.sleep();
