@@ -11,8 +11,10 @@ const TOLERANCE: u64 = 16 << 20;
 pub struct Sample {
     /// The sum over the tenant's processes that NVML gave a figure for.
     pub on_card: u64,
-    /// The most that the ledger can have had on the card while NVML was asked.
+    /// What the ledger had on the card just before NVML was asked.
     pub explained: u64,
+    /// What it was granted while NVML was asked, though it may all have been freed again.
+    pub granted_meanwhile: u64,
     pub quota: u64,
     /// Why there is no figure, where the ledger says that there should be one.
     pub blind: Option<&'static str>,
@@ -28,7 +30,7 @@ pub struct Findings {
 
 impl Sample {
     fn excess(&self) -> u64 {
-        self.on_card.saturating_sub(self.explained)
+        self.on_card.saturating_sub(self.explained).saturating_sub(self.granted_meanwhile)
     }
 }
 
@@ -63,7 +65,7 @@ mod tests {
     use super::*;
 
     fn sample(on_card: u64) -> Sample {
-        Sample { on_card, explained: 500, quota: 1000, blind: None }
+        Sample { on_card, explained: 500, granted_meanwhile: 0, quota: 1000, blind: None }
     }
 
     #[test]
@@ -73,6 +75,12 @@ mod tests {
             [900, 500, 800, 900, 900, 400].map(|on_card| findings.add(sample(on_card))),
             [0, 0, 0, 300, 400, 0]
         );
+    }
+
+    #[test]
+    fn memory_that_came_and_went_during_a_sample_is_no_excess() {
+        let (mut findings, busy) = (Findings::default(), Sample { granted_meanwhile: 400, ..sample(900) });
+        assert_eq!([busy; 3].map(|sample| findings.add(sample)), [0; 3]);
     }
 
     #[test]

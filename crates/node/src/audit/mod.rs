@@ -152,13 +152,20 @@ impl Node {
                     Some(_) if own.is_empty() => Some("the daemon cannot match NVML's pids to its processes"),
                     Some(_) => Some("NVML gives no memory figure for its processes"),
                 };
-                let mut explained = before.on_card;
+                let (explained, mut granted_meanwhile) = (before.on_card, 0);
+                // Most samples show no excess, and need no second reading.
                 if on_card > explained {
                     let after = after.get_or_insert_with(|| read(tenant, &mut self.snapshot))[slice];
-                    explained = explained.saturating_add(after.granted.saturating_sub(before.granted));
+                    granted_meanwhile = after.granted.saturating_sub(before.granted);
                 }
                 let findings = &mut tenant.findings[slice];
-                let correction = findings.add(Sample { on_card, explained, quota: booking.memory.0, blind });
+                let correction = findings.add(Sample {
+                    on_card,
+                    explained,
+                    granted_meanwhile,
+                    quota: booking.memory.0,
+                    blind,
+                });
                 tenant.folder.limits.slices[slice].set_correction(correction, before.found);
                 if findings.has_just_gone_over() {
                     tracing::warn!(tenant = %tenant.record.name, "is over its quota of {}", booking.memory);
