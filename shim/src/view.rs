@@ -124,7 +124,7 @@ pub fn utilization(
 ) -> Outcome {
     call()?;
     let (folder, number, limits) = slice_on(device)?;
-    if let Some(card) = rates.get().filter(|_| folder.limits.paced.load(Relaxed) >> number & 1 == 1) {
+    if let Some(card) = rates.get().filter(|_| folder.limits.is_paced(number)) {
         let gpu = limits.recent_use.load(Relaxed).saturating_add(5) / 10;
         rates.set(nvmlUtilization_t { gpu, memory: card.memory.min(gpu) });
     }

@@ -43,6 +43,11 @@ impl Limits {
         now.saturating_sub(self.heartbeat.load(Relaxed)) < Self::HEARTBEAT_LOST
     }
 
+    #[inline]
+    pub fn is_paced(&self, slice: usize) -> bool {
+        self.paced.load(Relaxed) >> slice & 1 == 1
+    }
+
     pub fn granted(&self) -> impl Iterator<Item = &SliceLimits> {
         self.slices.iter().take(self.slice_count.load(Relaxed) as usize)
     }

@@ -50,7 +50,7 @@ impl Node {
         Tenant { record, folder, findings, stray_memory, .. }: &Tenant,
         snapshot: &mut Snapshot,
     ) -> api::Tenant {
-        let (usage, paced) = (folder.live_usage(snapshot), folder.limits.paced.load(Relaxed));
+        let usage = folder.live_usage(snapshot);
         let unseen =
             |slice: usize| folder.limits.slices[slice].correction(usage.slices[slice].found.load(Relaxed));
         let slices = record.slices.iter().enumerate().map(|(slice, booking)| api::Slice {
@@ -61,7 +61,9 @@ impl Node {
             over_quota: findings[slice].is_over_quota(),
             unchecked: findings[slice].unchecked().map(String::from),
             core_percent: record.core.map(Share::percent),
-            core_used_percent: (paced >> slice & 1 == 1)
+            core_used_percent: folder
+                .limits
+                .is_paced(slice)
                 .then(|| f64::from(folder.limits.slices[slice].recent_use.load(Relaxed)) / 10.0),
         });
         api::Tenant {

@@ -64,12 +64,12 @@ fn has_room_in_stream(lane: &Lane, now: Nanos) -> bool {
 
 fn wait_for_room(tenant: &Tenant, lane: &Lane) {
     let (_relaxed, began, is_running) = (Relaxed::enter(), sys::now(), lane.has_work());
+    let has_room = |now| match is_running {
+        true => has_room_in_stream(lane, now),
+        false => has_room_beside_others(tenant, lane, began, now),
+    };
     let mut now = began;
-    while !if is_running {
-        has_room_in_stream(lane, now)
-    } else {
-        has_room_beside_others(tenant, lane, began, now)
-    } {
+    while !has_room(now) {
         if now - began > SPIN {
             sys::sleep(((now - began) / 4).min(LONGEST_NAP));
         }

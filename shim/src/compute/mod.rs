@@ -1,6 +1,7 @@
 //! The compute quota: a launch waits for room in the queue, then for the gate, and is then timed.
 //!
-//! A launch that need not wait takes no lock and allocates nothing, except the first on a stream.
+//! A launch that need not wait takes no lock and allocates nothing, except the first on a stream,
+//! the first of a kernel or graph, and graph launches in a process whose graphs allocate.
 
 mod activity;
 mod gate;
@@ -97,8 +98,7 @@ fn paced_lane(tenant: &'static Tenant, stream: CUstream) -> Outcome<Option<&'sta
     if tenant.compute.is_captured(stream) {
         return Ok(None);
     }
-    let paced = tenant.folder.limits.paced.load(Relaxed);
-    Ok(tenant.lane_of(stream)?.filter(|lane| paced >> lane.slice.number & 1 == 1))
+    Ok(tenant.lane_of(stream)?.filter(|lane| tenant.folder.limits.is_paced(lane.slice.number)))
 }
 
 #[inline(never)]

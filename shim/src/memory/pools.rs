@@ -79,8 +79,7 @@ impl Tenant {
         for (&handle, pool) in known.iter_mut().filter(|(_, pool)| pool.slice == Some(slice.number)) {
             let before = pool.charged;
             let _ = driver::trim_pool(handle);
-            self.recharge(handle, pool);
-            shrank |= pool.charged < before;
+            shrank |= self.recharge(handle, pool) < before;
         }
         shrank
     }
