@@ -4,7 +4,7 @@ use super::Plan;
 use super::goals::Goal::{self, *};
 use super::loads::Load;
 use crate::workers::Shape::{self, *};
-use gpuslice_arbiter::Policy;
+use gpuslice_timeshare::Policy;
 use serde::Serialize;
 use std::fmt;
 

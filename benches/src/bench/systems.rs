@@ -2,7 +2,7 @@
 
 use super::Words;
 use crate::stage::Stage;
-use gpuslice_arbiter::Policy;
+use gpuslice_timeshare::Policy;
 use std::ffi::OsString;
 use std::os::unix::process::CommandExt;
 use std::{path::Path, process::Command};

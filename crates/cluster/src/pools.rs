@@ -1,8 +1,8 @@
 //! Node pools, as the chart lists them and `gpuslice pool` changes them. Both live in one ConfigMap.
 
 use crate::report::State;
-use gpuslice_arbiter::{Policy, Rules};
 use gpuslice_model::SLICES_PER_CARD;
+use gpuslice_timeshare::{Policy, Rules};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 use kube::core::{Selector, SelectorExt};
 use serde::{Deserialize, Serialize};

@@ -4,9 +4,9 @@ use crate::asking::Asking;
 use crate::faults::Fault;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser, Subcommand};
-use gpuslice_arbiter::Policy;
 use gpuslice_model::{Memory, Share, TenantName};
 use gpuslice_sim::Model;
+use gpuslice_timeshare::Policy;
 use std::{ffi::OsString, net::SocketAddr, path::Path, path::PathBuf};
 
 /// Share NVIDIA GPUs between unmodified CUDA programs, with memory and compute quotas.

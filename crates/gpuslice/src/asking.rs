@@ -1,9 +1,9 @@
 //! What `run` and `create` ask for: by options, or else by xGPU's variables.
 
 use anyhow::{Context, Result, anyhow};
-use gpuslice_arbiter::Policy;
 use gpuslice_model::{CardCount, Memory, Priority, Request, Share, TenantName};
 use gpuslice_node::{Application, Client, api::AdmitResponse, candidate_cards};
+use gpuslice_timeshare::Policy;
 
 #[derive(clap::Args)]
 pub struct Asking {

@@ -1,9 +1,9 @@
 //! `gpuslice status` for people.
 
 use comfy_table::{Table, presets::NOTHING};
-use gpuslice_arbiter::Policy;
 use gpuslice_model::Bytes;
 use gpuslice_node::api::{Card, Slice, StatusResponse, Tenant};
+use gpuslice_timeshare::Policy;
 
 /// Text from elsewhere must not steer the terminal.
 pub fn plain(text: &str) -> String {

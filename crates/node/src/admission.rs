@@ -7,8 +7,8 @@ use crate::node::{Caller, Node, TENANTS};
 use crate::processes::Member;
 use crate::tenant::{Booking, Record, Tenant};
 use crate::{api, devices, libraries};
-use gpuslice_arbiter::MOST_SEATS;
 use gpuslice_model::{Bytes, CardBook, Priority, Request, TenantName, place};
+use gpuslice_timeshare::MOST_SEATS;
 use std::{fs, path::PathBuf};
 
 /// What a would-be tenant asks for.

@@ -9,10 +9,10 @@ use crate::notices::Notice;
 use crate::processes::Member;
 use crate::tenant::{Booking, Record, Tenant};
 use crate::{devices, libraries};
-use gpuslice_arbiter::Rules;
 use gpuslice_model::{
     Bytes, CardBook, CardCount, Change, Memory, Priority, Request, SLICES_PER_CARD, Share, TenantName, place,
 };
+use gpuslice_timeshare::Rules;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 use tokio::sync::broadcast;

@@ -33,7 +33,7 @@ pub enum Error {
     #[error(transparent)]
     NotResized(#[from] ResizeRefusal),
     #[error(transparent)]
-    UnknownPolicy(#[from] gpuslice_arbiter::UnknownPolicy),
+    UnknownPolicy(#[from] gpuslice_timeshare::UnknownPolicy),
     #[error("there is no card {0:?}; give an index or UUID from `gpuslice status`")]
     NoSuchCard(String),
     #[error("only the daemon's user or root may {0}")]

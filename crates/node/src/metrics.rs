@@ -1,7 +1,7 @@
 //! The status as Prometheus reads it. Series come and go with what they describe.
 
 use crate::api::{Card, Container, Slice, StatusResponse, Tenant};
-use gpuslice_arbiter::Policy;
+use gpuslice_timeshare::Policy;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use std::collections::BTreeMap;
 

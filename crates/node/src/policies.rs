@@ -5,7 +5,7 @@ use crate::home::{Home, write_atomically};
 use crate::node::{Caller, Node};
 use crate::stored::read_stored;
 use gpuslice_abi::FORMAT_VERSION;
-use gpuslice_arbiter::{Policy, Rules};
+use gpuslice_timeshare::{Policy, Rules};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fs};
 

@@ -4,7 +4,7 @@ use super::Seat;
 use crate::folder::{Folder, Snapshot};
 use crate::os::{now, wake_all};
 use gpuslice_abi::{MILLIS, Nanos, SliceLimits, Usage, Window};
-use gpuslice_arbiter::{Arbiter, Lead, Observed, Policy, Rate, Rules, Terms, WHOLE_CARD};
+use gpuslice_timeshare::{Arbiter, Lead, Observed, Policy, Rate, Rules, Terms, WHOLE_CARD};
 use std::sync::atomic::Ordering::{Relaxed, Release};
 use std::{cell::Cell, rc::Rc, sync::Arc};
 

@@ -7,7 +7,7 @@ use crate::folder::{Folder, Snapshot};
 use crate::os::now;
 use card::CardGates;
 use gpuslice_abi::{Limits, Nanos};
-use gpuslice_arbiter::{Rules, Terms};
+use gpuslice_timeshare::{Rules, Terms};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use std::collections::BTreeMap;

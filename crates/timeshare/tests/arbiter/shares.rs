@@ -1,5 +1,5 @@
 use crate::model::*;
-use gpuslice_arbiter::{Arbiter, Lead, Nanos, Observed, Policy, Terms};
+use gpuslice_timeshare::{Arbiter, Lead, Nanos, Observed, Policy, Terms};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 fn asked(tenants: &[Tenant]) -> Vec<f64> {

@@ -1,5 +1,5 @@
 use crate::model::*;
-use gpuslice_arbiter::{Nanos, Terms};
+use gpuslice_timeshare::{Nanos, Terms};
 
 fn server(percent: u32, high_priority: bool, request: Nanos, pause: Nanos) -> Tenant {
     Tenant { terms: Terms { percent: Some(percent), high_priority }, pause, ..burner(None, request) }

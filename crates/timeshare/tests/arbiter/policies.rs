@@ -1,5 +1,5 @@
 use crate::model::*;
-use gpuslice_arbiter::{Policy, Policy::*, Terms};
+use gpuslice_timeshare::{Policy, Policy::*, Terms};
 use proptest::{prelude::*, test_runner::RngSeed};
 
 fn burners(percents: &[u32]) -> Vec<Tenant> {

@@ -1,6 +1,6 @@
 //! Model tenants on a model clock.
 
-use gpuslice_arbiter::{Arbiter, Decision, Nanos, Observed, Policy, Rules, Terms};
+use gpuslice_timeshare::{Arbiter, Decision, Nanos, Observed, Policy, Rules, Terms};
 use proptest::prelude::*;
 
 pub const TICK: Nanos = 100_000;
