@@ -21,6 +21,7 @@ pub use condition::Condition;
 pub use models::{MIB, Model, UnknownModel};
 pub use namespaces::{DEVICE_STAND_IN, may_open};
 pub use os::now;
+pub use timeline::Timeline;
 
 pub type Nanos = u64;
 

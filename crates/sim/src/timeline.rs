@@ -2,18 +2,33 @@
 
 use crate::{Nanos, SEATS};
 
-/// Assumed. With `PREEMPTION` it gives the measured total of 89 to 90% for two busy contexts.
-const TIME_SLICE: Nanos = 2_000_000;
-const PREEMPTION: Nanos = 235_000;
+/// What CUDA asks of the kernel driver for its channels.
+const TIME_SLICE: Nanos = 2_048_000;
+/// Fitted to the measured total of 89 to 90% for two busy contexts.
+const PREEMPTION: Nanos = 240_000;
 /// From a context with no running kernel to save. Assumed, to fit the measured overlapping turns.
 const SWITCH: Nanos = 50_000;
+/// The card time that a timed event takes. Assumed.
+const STAMP: Nanos = 1_500;
+/// So many of the card's last spells of work are remembered, to date events by.
+const SPELLS: usize = 4096;
 
 /// A process's work is one queue, measured in card time since the card was made.
 #[repr(C)]
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy)]
 struct Queue {
     submitted: Nanos,
     served: Nanos,
+}
+
+/// A stretch of one process's work without a gap.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct Spell {
+    seat: usize,
+    /// The queue's `served` at its start, and how far the clock was ahead of that.
+    served: Nanos,
+    lag: Nanos,
 }
 
 #[repr(C)]
@@ -24,10 +39,23 @@ pub struct Timeline {
     slice_left: Nanos,
     seats: usize,
     busy_total: Nanos,
+    /// Zero for `SWITCH`.
+    switch: Nanos,
     queues: [Queue; SEATS],
+    spell_count: usize,
+    spells: [Spell; SPELLS],
 }
 
 impl Timeline {
+    /// An idle card of its own, on which a switch from a drained context takes `switch`.
+    pub fn with_switch(switch: Nanos) -> Box<Self> {
+        // SAFETY: it is made of integers, and too large for a stack.
+        #[allow(unsafe_code)]
+        let mut timeline = unsafe { Box::<Self>::new_zeroed().assume_init() };
+        timeline.switch = switch;
+        timeline
+    }
+
     pub fn advance(&mut self, now: Nanos) {
         while self.clock < now {
             let span = now - self.clock;
@@ -37,6 +65,7 @@ impl Timeline {
                 self.switch_left -= spent;
                 self.clock += spent;
             } else if run > 0 {
+                self.note_spell();
                 self.queues[self.current].served += run;
                 self.slice_left -= run;
                 self.busy_total += run;
@@ -47,13 +76,30 @@ impl Timeline {
         }
     }
 
+    /// The newest first.
+    fn spells(&self) -> impl Iterator<Item = &Spell> {
+        (self.spell_count.saturating_sub(SPELLS)..self.spell_count)
+            .rev()
+            .map(|spell| &self.spells[spell % SPELLS])
+    }
+
+    fn note_spell(&mut self) {
+        let (seat, served) = (self.current, self.served(self.current));
+        let lag = self.clock.wrapping_sub(served);
+        if self.spells().next().is_none_or(|last| (last.seat, last.lag) != (seat, lag)) {
+            self.spells[self.spell_count % SPELLS] = Spell { seat, served, lag };
+            self.spell_count += 1;
+        }
+    }
+
     /// Round robin. A context that runs dry gives up the rest of its slice.
     fn start_slice(&mut self) -> bool {
         let mut order = (1..=self.seats).map(|step| (self.current + step) % self.seats);
         let Some(next) = order.find(|&seat| self.backlog(seat) > 0) else { return false };
         self.switch_left = match self.backlog(self.current) {
             _ if next == self.current => 0,
-            0 => SWITCH,
+            0 if self.switch == 0 => SWITCH,
+            0 => self.switch,
             _ => PREEMPTION,
         };
         self.slice_left = TIME_SLICE;
@@ -66,6 +112,20 @@ impl Timeline {
         self.seats = self.seats.max(seat + 1);
         self.queues[seat].submitted += work;
         self.queues[seat].submitted
+    }
+
+    /// The position of a timed event on a stream whose work ends at `tail`. Assumed: the card writes
+    /// the time, so the event waits for its process to be switched in, but not for other streams.
+    pub fn submit_stamp(&mut self, seat: usize, tail: Nanos) -> Nanos {
+        let Queue { submitted, served, .. } = self.queues[seat];
+        if tail.max(served) >= submitted { self.submit(seat, STAMP) } else { tail.max(served + 1) }
+    }
+
+    /// When `served` reached `position`. Documented: two events span all the time between them.
+    pub fn reached_at(&self, seat: usize, position: Nanos) -> Option<Nanos> {
+        let spell = || self.spells().find(|spell| spell.seat == seat && spell.served < position);
+        (self.served(seat) >= position)
+            .then(|| spell().map_or(self.clock, |spell| position.wrapping_add(spell.lag)))
     }
 
     pub fn served(&self, seat: usize) -> Nanos {
@@ -94,9 +154,7 @@ mod tests {
 
     /// Percentages of the card, where `feed` says how much each of two processes submits now.
     fn shares(mut feed: impl FnMut(&Timeline, usize) -> Nanos) -> [f64; 2] {
-        let queues = [Queue::default(); SEATS];
-        let mut card =
-            Timeline { clock: 0, current: 0, switch_left: 0, slice_left: 0, seats: 0, busy_total: 0, queues };
+        let mut card = Timeline::with_switch(SWITCH);
         for now in (0..SPAN).step_by(10_000) {
             card.advance(now);
             for seat in 0..2 {
@@ -108,6 +166,23 @@ mod tests {
     }
 
     const KERNELS: [Nanos; 2] = [20_000 * MICROS, 200 * MICROS];
+
+    #[test]
+    fn a_pair_of_events_spans_its_own_cost_and_the_time_switched_out() {
+        let span = |neighbours_work| {
+            let mut card = Timeline::with_switch(SWITCH);
+            let start = card.submit_stamp(0, 0);
+            let tail = card.submit(0, 3000 * MICROS);
+            let end = card.submit_stamp(0, tail);
+            card.advance(MICROS);
+            card.submit(1, neighbours_work);
+            assert_eq!(card.reached_at(0, end), None);
+            card.advance(SPAN);
+            card.reached_at(0, end).unwrap() - card.reached_at(0, start).unwrap()
+        };
+        assert_eq!(span(0), 3000 * MICROS + STAMP);
+        assert_eq!(span(500 * MICROS), 3500 * MICROS + STAMP + PREEMPTION + SWITCH);
+    }
 
     #[test]
     fn one_context_gets_the_whole_card() {

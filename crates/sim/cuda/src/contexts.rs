@@ -122,6 +122,24 @@ fn create(made: Ptr<Handle>, ordinal: i32) -> Outcome {
     made.set(handle)
 }
 
+pub fn retain_primary(ordinal: i32) -> Outcome<Handle> {
+    let (device, contexts) = (device(ordinal)?, &mut driver()?.contexts);
+    let handle = contexts.primary(device).handle;
+    contexts.activate(handle, device)?;
+    contexts.primary(device).retained += 1;
+    Ok(handle)
+}
+
+pub fn release_primary(ordinal: i32) -> Outcome {
+    let mut driver = driver()?;
+    let primary = driver.contexts.primary(device(ordinal)?);
+    primary.retained = primary.retained.checked_sub(1).ok_or(Error::InvalidContext)?;
+    if let Primary { handle, retained: 0 } = *primary {
+        driver.destroy_context(handle);
+    }
+    Ok(())
+}
+
 api! {
     3020 fn cuCtxCreate_v2(made: Ptr<Handle>, _flags: u32, ordinal: i32) {
         create(made, ordinal)
@@ -138,20 +156,10 @@ api! {
         change_stack(|stack| stack.pop_if(|top| *top == context)).map(drop)
     }
     7000 fn cuDevicePrimaryCtxRetain(found: Ptr<Handle>, ordinal: i32) {
-        let (device, contexts) = (device(ordinal)?, &mut driver()?.contexts);
-        let handle = contexts.primary(device).handle;
-        contexts.activate(handle, device)?;
-        contexts.primary(device).retained += 1;
-        found.set(handle)
+        found.set(retain_primary(ordinal)?)
     }
     11000 fn cuDevicePrimaryCtxRelease_v2(ordinal: i32) {
-        let mut driver = driver()?;
-        let primary = driver.contexts.primary(device(ordinal)?);
-        primary.retained = primary.retained.checked_sub(1).ok_or(Error::InvalidContext)?;
-        if let Primary { handle, retained: 0 } = *primary {
-            driver.destroy_context(handle);
-        }
-        Ok(())
+        release_primary(ordinal)
     }
     11000 fn cuDevicePrimaryCtxReset_v2(ordinal: i32) {
         let mut driver = driver()?;

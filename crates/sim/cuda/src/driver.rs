@@ -97,6 +97,7 @@ pub struct Driver {
     pub pools: pools::Pools,
     pub vmm: vmm::Vmm,
     pub modules: modules::Modules,
+    pub greens: Table<crate::green::Green>,
     pub streams: Table<streams::Stream>,
     pub events: Table<streams::Event>,
     pub captures: Table<capture::Capture>,

@@ -94,11 +94,13 @@ impl Driver {
                     effects.push_back((stream.tail, effect.clone()));
                 }
                 Op::Signal(fence) => {
-                    let _ = fence.position.set(stream.tail);
                     if fence.timed {
+                        stream.tail =
+                            device.card(|card| card.timeline.submit_stamp(device.seat, stream.tail));
                         let place = effects.partition_point(|(position, _)| *position <= stream.tail);
                         effects.insert(place, (stream.tail, Effect::Stamp(fence.clone())));
                     }
+                    let _ = fence.position.set(stream.tail);
                 }
                 Op::Await(fence) => match fence.position.get() {
                     Some(&position) if fence.device.ordinal == device.ordinal => {
@@ -144,7 +146,7 @@ impl Driver {
             let served = served(device);
             while let Some((position, effect)) = effects.pop_front_if(|(position, _)| *position <= served) {
                 // As on a card, work on memory that has been freed is the program's own fault.
-                let _ = apply(&self.regions, effect, served - position);
+                let _ = apply(&self.regions, effect, position);
             }
         }
         self.held_streams().into_iter().for_each(|stream| _ = self.issue(stream));
@@ -180,7 +182,7 @@ impl Driver {
     }
 }
 
-fn apply(regions: &crate::regions::Regions, effect: Effect, ago: Nanos) -> Outcome {
+fn apply(regions: &crate::regions::Regions, effect: Effect, position: Nanos) -> Outcome {
     match effect {
         Effect::None => Ok(()),
         Effect::Count { total, mirror, rounds } => {
@@ -196,7 +198,10 @@ fn apply(regions: &crate::regions::Regions, effect: Effect, ago: Nanos) -> Outco
             unsafe { std::ptr::copy(from as *const u8, to as *mut u8, bytes as usize) };
             Ok(())
         }
-        Effect::Stamp(fence) => fence.reached_at.set(now() - ago).map_err(|_| Error::IllegalState),
+        Effect::Stamp(fence) => {
+            let time = fence.device.card(|card| card.timeline.reached_at(fence.device.seat, position));
+            fence.reached_at.set(time.unwrap_or_else(now)).map_err(|_| Error::IllegalState)
+        }
     }
 }
 

@@ -13,6 +13,7 @@ mod devices;
 mod driver;
 mod engine;
 mod graphs;
+mod green;
 mod kernels;
 mod modules;
 mod pools;

@@ -20,6 +20,8 @@ pub struct Function {
     pub name: String,
     pub local_bytes: u64,
     pub uses_heap: bool,
+    /// Known only for PTX.
+    argument_sizes: Vec<u64>,
 }
 
 #[derive(Default)]
@@ -45,6 +47,16 @@ fn byte_arrays<'a>(ptx: &'a str, space: &'a str) -> impl Iterator<Item = (&'a st
         let (name, size) = statement.rsplit_once(".b8 ")?.1.split_once('[')?;
         Some((name, size.split(']').next()?.parse().ok()?))
     })
+}
+
+/// From a list such as `name(.param .u32 rounds, .param .u64 total)`.
+fn argument_sizes(entry: &str) -> Vec<u64> {
+    let bytes = |argument: &str| {
+        let bits =
+            argument.split_whitespace().next()?.trim_start_matches(|letter: char| !letter.is_ascii_digit());
+        Some(bits.parse::<u64>().ok()? / 8)
+    };
+    entry.split(')').next().unwrap_or_default().split(".param").skip(1).map_while(bytes).collect()
 }
 
 impl Driver {
@@ -84,7 +96,8 @@ fn find_function(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>) -> Outco
         body => body.unwrap_or_default(),
     };
     let local_bytes = byte_arrays(body, ".local .align").map(|(_, size)| size).sum();
-    let function = Function { module, name, local_bytes, uses_heap: body.contains("malloc") };
+    let (uses_heap, argument_sizes) = (body.contains("malloc"), argument_sizes(body));
+    let function = Function { module, name, local_bytes, uses_heap, argument_sizes };
     found.set(modules.functions.add(function))
 }
 
@@ -134,6 +147,14 @@ api! {
             address += size;
         }
         Err(Error::NotFound)
+    }
+    12040 fn cuFuncGetParamInfo(function: Handle, index: usize, offset: Ptr<u64>, size: Ptr<u64>) {
+        let mut driver = driver()?;
+        let sizes = &driver.modules.functions.get(function)?.argument_sizes;
+        let own = *sizes.get(index).ok_or(Error::InvalidValue)?;
+        let end_of = |end: u64, size: &u64| end.next_multiple_of(*size) + size;
+        offset.set(sizes[..=index].iter().fold(0, end_of) - own)?;
+        if size.is_null() { Ok(()) } else { size.set(own) }
     }
     2020 fn cuFuncGetAttribute(value: Ptr<i32>, attribute: u32, function: Handle) {
         let local_bytes = driver()?.modules.functions.get(function)?.local_bytes;

@@ -10,7 +10,7 @@ use std::{collections::VecDeque, sync::Arc};
 
 const LEGACY: Handle = 1;
 const PER_THREAD: Handle = 2;
-const NON_BLOCKING: u32 = 1;
+pub const NON_BLOCKING: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 /// Measured.
 const QUERY_COST: Nanos = 1_400;
@@ -35,6 +35,7 @@ pub struct Stream {
     /// Where its last work ends in the card's queue.
     pub tail: Nanos,
     pub capture: Option<Handle>,
+    pub green: Option<Handle>,
 }
 
 pub struct Event {
@@ -45,9 +46,17 @@ pub struct Event {
 }
 
 impl Driver {
-    fn add_stream(&mut self, kind: Kind) -> Outcome<Handle> {
-        let (context, device) = (contexts::current(), self.contexts.current()?.device);
-        Ok(self.streams.add(Stream { context, device, kind, held: VecDeque::new(), tail: 0, capture: None }))
+    pub fn add_stream(&mut self, context: Handle, kind: Kind) -> Outcome<Handle> {
+        let device = self.contexts.get(context)?.device;
+        Ok(self.streams.add(Stream {
+            context,
+            device,
+            kind,
+            held: VecDeque::new(),
+            tail: 0,
+            capture: None,
+            green: None,
+        }))
     }
 
     /// The stream that a caller's handle means, in this thread and this form of the call.
@@ -63,7 +72,7 @@ impl Driver {
         let context = contexts::current();
         let known =
             self.streams.0.iter().find(|(_, stream)| stream.kind == kind && stream.context == context);
-        known.map(|(&handle, _)| handle).map_or_else(|| self.add_stream(kind), Ok)
+        known.map(|(&handle, _)| handle).map_or_else(|| self.add_stream(context, kind), Ok)
     }
 
     fn event_fence(&mut self, event: Handle) -> Outcome<Option<Arc<Fence>>> {
@@ -74,7 +83,9 @@ impl Driver {
 }
 
 fn create(made: Ptr<Handle>, flags: u32) -> Outcome {
-    made.set(driver()?.add_stream(Kind::Created { blocking: flags & NON_BLOCKING == 0 })?)
+    made.set(
+        driver()?.add_stream(contexts::current(), Kind::Created { blocking: flags & NON_BLOCKING == 0 })?,
+    )
 }
 
 fn record(event: Handle, stream: Handle) -> Outcome {
@@ -87,6 +98,21 @@ fn record(event: Handle, stream: Handle) -> Outcome {
     let fence = Fence::on(stream.device, event.timed);
     (event.fence, event.capture) = (Some(fence.clone()), stream.capture);
     driver.enqueue(handle, Node::Op(Op::Signal(fence)))
+}
+
+fn elapsed(start: Handle, end: Handle) -> Outcome<f32> {
+    // Assumed: as costly as a query.
+    costing(QUERY_COST, || {
+        let mut driver = driver()?;
+        let [start, end] = [start, end].map(|event| {
+            let fence = driver.event_fence(event)?.filter(|fence| fence.timed).ok_or(Error::InvalidHandle)?;
+            if fence.reached_at.get().is_none() {
+                driver.remaining(&fence);
+            }
+            fence.reached_at.get().map(|&time| time as f64).ok_or(Error::NotReady)
+        });
+        Ok(((end? - start?) / 1e6) as f32)
+    })
 }
 
 fn ready(done: bool) -> Outcome {
@@ -111,7 +137,16 @@ api! {
     9020 fn cuStreamGetCtx | cuStreamGetCtx_ptsz(stream: Handle, context: Ptr<Handle>) {
         let mut driver = driver()?;
         let stream = driver.resolve(stream)?;
-        context.set(driver.streams.get(stream)?.context)
+        // Documented for CUDA 12.6 to 12.9.
+        let stream = Some(driver.streams.get(stream)?).filter(|stream| stream.green.is_none());
+        context.set(stream.ok_or(Error::NotSupported)?.context)
+    }
+    12050 fn cuStreamGetCtx_v2 | cuStreamGetCtx_v2_ptsz(stream: Handle, context: Ptr<Handle>, green: Ptr<Handle>) {
+        let mut driver = driver()?;
+        let stream = driver.resolve(stream)?;
+        let stream = driver.streams.get(stream)?;
+        green.set(stream.green.unwrap_or(0))?;
+        context.set(stream.context)
     }
     5050 fn cuStreamGetFlags | cuStreamGetFlags_ptsz(stream: Handle, flags: Ptr<u32>) {
         let mut driver = driver()?;
@@ -170,13 +205,10 @@ api! {
         let fence = driver()?.event_fence(event)?;
         engine::wait_for(fence.as_slice())
     }
+    2000 fn cuEventElapsedTime(milliseconds: Ptr<f32>, start: Handle, end: Handle) {
+        milliseconds.set(elapsed(start, end)?)
+    }
     12080 fn cuEventElapsedTime_v2(milliseconds: Ptr<f32>, start: Handle, end: Handle) {
-        let mut driver = driver()?;
-        let [start, end] = [start, end].map(|event| {
-            let fence = driver.event_fence(event)?.filter(|fence| fence.timed).ok_or(Error::InvalidHandle)?;
-            driver.remaining(&fence);
-            fence.reached_at.get().map(|&time| time as f64).ok_or(Error::NotReady)
-        });
-        milliseconds.set(((end? - start?) / 1e6) as f32)
+        milliseconds.set(elapsed(start, end)?)
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::ffi::{ERROR_TEXTS, Error, Export, Outcome, Ptr, require};
 use crate::{
-    arrays, blocks, capture, contexts, copies, devices, graphs, kernels, modules, pools, streams, vmm,
+    arrays, blocks, capture, contexts, copies, devices, graphs, green, kernels, modules, pools, streams, vmm,
 };
 use gpuslice_sim::CUDA_VERSION;
 use std::ffi::{CStr, c_char};
@@ -21,6 +21,7 @@ const ALL: &[&[Export]] = &[
     copies::EXPORTS,
     devices::EXPORTS,
     graphs::EXPORTS,
+    green::EXPORTS,
     kernels::EXPORTS,
     modules::EXPORTS,
     pools::EXPORTS,

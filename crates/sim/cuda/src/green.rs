@@ -1,0 +1,38 @@
+//! Green contexts. Documented: each holds its card's primary context. The division of the card is not simulated.
+
+use crate::contexts;
+use crate::driver::{device, driver};
+use crate::ffi::{Handle, Ptr, require};
+use crate::streams::{Kind, NON_BLOCKING};
+
+pub struct Green {
+    ordinal: i32,
+    primary: Handle,
+}
+
+api! {
+    // A resource begins with its kind.
+    12040 fn cuDeviceGetDevResource(ordinal: i32, resource: Ptr<u32>, kind: u32) {
+        device(ordinal).and_then(|_| resource.set(kind))
+    }
+    12040 fn cuDevResourceGenerateDesc(made: Ptr<Handle>, resources: Ptr<u32>, count: u32) {
+        require(count > 0)?;
+        made.set(resources.get()? as Handle)
+    }
+    12040 fn cuGreenCtxCreate(made: Ptr<Handle>, _resources: Handle, ordinal: i32, _flags: u32) {
+        let primary = contexts::retain_primary(ordinal)?;
+        made.set(driver()?.greens.add(Green { ordinal, primary }))
+    }
+    12040 fn cuGreenCtxDestroy(green: Handle) {
+        let Green { ordinal, .. } = driver()?.greens.remove(green)?;
+        contexts::release_primary(ordinal)
+    }
+    12050 fn cuGreenCtxStreamCreate(made: Ptr<Handle>, green: Handle, flags: u32, _priority: i32) {
+        require(flags == NON_BLOCKING)?;
+        let mut driver = driver()?;
+        let primary = driver.greens.get(green)?.primary;
+        let stream = driver.add_stream(primary, Kind::Created { blocking: false })?;
+        driver.streams.get(stream)?.green = Some(green);
+        made.set(stream)
+    }
+}
