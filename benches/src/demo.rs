@@ -1,18 +1,22 @@
 //! `gpuslice demo`: the main job, with real processes through the real shim.
 
+use crate::bench::HEADLINE;
 use crate::gpu::OUT_OF_MEMORY;
+use crate::host::on_host;
 use crate::process::Process;
 use crate::progress::Progress;
-use crate::shares::{bare_rate, start_all};
+use crate::shares::{bare_rate, rates, start_all};
 use crate::stage::Stage;
 use crate::workers::Refusal;
 use anyhow::{Result, ensure};
 use comfy_table::{Table, presets::NOTHING};
 use indicatif::{ProgressBar, ProgressDrawTarget};
-use std::{io::Write, thread, time::Duration};
+use std::{io::Write, process::Command, thread, time::Duration};
 
 const SHARES: [u32; 3] = [10, 30, 60];
-const SECONDS: u64 = 10;
+const SECONDS: u64 = 6;
+const SERVERS: usize = 4;
+const SERVING: Duration = Duration::from_secs(2);
 const LARGEST_SLICE_MIB: usize = 2048;
 
 /// A line that is redrawn on a terminal, and repeated now and then elsewhere.
@@ -27,6 +31,16 @@ impl Ticker {
         self.0.set_message(text);
         Ok(())
     }
+}
+
+/// The work that partly idle programs do in slices, in percent of what they do on the bare card.
+fn of_driver(stage: &Stage, is_host_busy: bool) -> Result<f64> {
+    let (words, mib) = (["worker", "load", "sparse"], (stage.free_mib() / SERVERS).min(LARGEST_SLICE_MIB));
+    let total = |command: &dyn Fn() -> Command| -> Result<f64> {
+        stage.settle()?;
+        Ok(on_host(is_host_busy, || rates((0..SERVERS).map(|_| command()), SERVING))?.iter().sum())
+    };
+    Ok(total(&|| stage.own_in_slice(mib, Some(25), &words))? * 100.0 / total(&|| stage.own_bare(&words))?)
 }
 
 /// Writes what happens to `out`. Fails if memory was not held to the quota or a result was wrong.
@@ -44,16 +58,16 @@ pub fn demo(stage: &Stage, out: &mut dyn Write) -> Result<()> {
             "The card is SIMULATED: the figures show the logic, not a GPU's speed. The daemon, the shim\nand the processes are real."
         )?;
     }
-    writeln!(out, "\n1/3 One burner alone on the bare card, as the measure of 100%")?;
+    writeln!(out, "\n1/4 One burner alone on the bare card, as the measure of 100%")?;
     let bare = bare_rate(stage.own_bare(&burner(&bare_mib)))?;
 
-    writeln!(out, "2/3 A program in a slice of {mib} MiB asks for {} MiB", 2 * mib)?;
+    writeln!(out, "2/4 A program in a slice of {mib} MiB asks for {} MiB", 2 * mib)?;
     let mut greedy =
         Process::start(&mut stage.own_in_slice(mib, None, &["worker", "greedy", &(2 * mib).to_string()]))?;
     let refusal: Refusal = greedy.answer(Duration::from_secs(20))?;
     writeln!(out, "    {}", greedy.errors())?;
 
-    writeln!(out, "3/3 Three burners at 10%, 30% and 60%, each in a slice of {mib} MiB")?;
+    writeln!(out, "3/4 Three burners at 10%, 30% and 60%, each in a slice of {mib} MiB")?;
     let whole_mib = mib.to_string();
     let (mut burners, since) =
         start_all(SHARES.map(|share| stage.own_in_slice(mib, Some(share), &burner(&whole_mib))))?;
@@ -74,6 +88,10 @@ pub fn demo(stage: &Stage, out: &mut dyn Write) -> Result<()> {
     ticker.0.finish_and_clear();
 
     let last: Vec<Progress> = burners.iter().filter_map(|burner| burner.reports().pop()).collect();
+    drop(burners);
+
+    writeln!(out, "4/4 Four programs that leave the card mostly idle, with and without slices of 25%")?;
+    let [calm, busy] = [false, true].map(|is_busy| of_driver(stage, is_busy));
     let mut table = Table::new();
     table.load_style(NOTHING).set_header([
         "TENANT",
@@ -100,6 +118,7 @@ pub fn demo(stage: &Stage, out: &mut dyn Write) -> Result<()> {
         "\n{}\n\nTime got is work done, in percent of the bare card. The rest of each quota holds a CUDA context.",
         table.trim_fmt()
     )?;
+    writeln!(out, "\n{HEADLINE}:\n  {:5.1}% on an idle host\n  {:5.1}% on a busy one", calm?, busy?)?;
     ensure!(refusal.error == Some(OUT_OF_MEMORY) && refusal.held_mib <= mib, "the memory quota did not hold");
     ensure!(last.iter().all(|progress| progress.faults == 0), "a burner computed wrong results");
     Ok(())

@@ -126,6 +126,21 @@ pub fn launch(function: CUfunction, blocks: u32, stream: CUstream, arguments: &m
     ))
 }
 
+/// By the call's first form, which every driver has, and the shim uses.
+#[allow(clippy::not_unsafe_ptr_arg_deref, reason = "they are the driver's handles")]
+pub fn millis_between(start: sys::CUevent, end: sys::CUevent) -> Outcome<f32> {
+    type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> i32;
+    const NOT_FOUND: i32 = 500;
+    let mut millis = 0.0;
+    // SAFETY: this is the call's type, and the events are the driver's handles.
+    let code = unsafe {
+        sys::culib()
+            .get::<Elapsed>(b"cuEventElapsedTime")
+            .map_or(NOT_FOUND, |call| call(&mut millis, start, end))
+    };
+    outcome("cuEventElapsedTime", code).map(|()| millis)
+}
+
 pub fn initialize() -> Result<()> {
     // SAFETY: it only loads the driver. Without this check, cudarc would panic.
     ensure!(unsafe { sys::is_culib_present() }, "libcuda.so.1 cannot be loaded");

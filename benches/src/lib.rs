@@ -4,6 +4,7 @@ pub mod bench;
 mod demo;
 #[allow(unsafe_code)]
 pub mod gpu;
+mod host;
 pub mod process;
 pub mod progress;
 pub mod shares;

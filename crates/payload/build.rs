@@ -4,7 +4,8 @@
 use std::{env, path::PathBuf, process::Command};
 
 const LIBRARIES: [&str; 3] = ["gpuslice-shim", "gpuslice-sim-cuda", "gpuslice-sim-nvml"];
-const SOURCES: [&str; 5] = ["shim", "crates/abi", "crates/sim", "Cargo.toml", "Cargo.lock"];
+const SOURCES: [&str; 6] =
+    ["shim", "crates/abi", "crates/sim", "crates/timeshare/src", "Cargo.toml", "Cargo.lock"];
 
 fn variable(name: &str) -> String {
     env::var(name).unwrap_or_else(|_| panic!("Cargo sets {name}"))

@@ -152,27 +152,38 @@ pub fn retain_primary(made: Ptr<CUcontext>, device: CUdevice, call: impl FnOnce(
 /// For a call that may end the `doomed` contexts. `has_ended` is asked once it has succeeded.
 fn end(
     doomed: impl FnOnce(&Tenant) -> Vec<CUcontext>,
-    has_ended: impl Fn() -> bool,
+    has_ended: impl Fn(&Tenant, CUcontext) -> bool,
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
     let Some(tenant) = tenant::joined() else { return call() };
     let _alone = tenant.contexts.changing.lock();
     let doomed = doomed(tenant);
-    if tenant.compute.while_ending(&doomed, || call().map(|()| has_ended()), |ended| *ended == Ok(true))? {
-        doomed.into_iter().for_each(|context| tenant.forget(context));
-    }
+    tenant.while_ending(&doomed, call, |context| has_ended(tenant, context))?;
+    doomed
+        .into_iter()
+        .filter(|&context| has_ended(tenant, context))
+        .for_each(|context| tenant.forget(context));
     Ok(())
 }
 
 pub fn destroy(context: CUcontext, call: impl FnOnce() -> Outcome) -> Outcome {
-    end(|_| vec![context], || true, call)
+    end(|_| vec![context], |_, _| true, call)
 }
 
+/// A green context holds its card's primary one, and may be the last to do so.
 pub fn destroy_green(green: usize, call: impl FnOnce() -> Outcome) -> Outcome {
-    end(|_| driver::context_from_green(green).into_iter().collect(), || true, call)
+    let own = driver::context_from_green(green).ok();
+    let doomed = |tenant: &Tenant| {
+        tenant.slices.iter().flat_map(|slice| tenant.primaries(slice.device)).chain(own).collect()
+    };
+    let has_ended = |tenant: &Tenant, context| {
+        Some(context) == own
+            || tenant.slice_of(context).is_ok_and(|slice| !driver::primary_is_active(slice.device))
+    };
+    end(doomed, has_ended, call)
 }
 
 /// For a release or a reset.
 pub fn drop_primary(device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
-    end(|tenant| tenant.primaries(device), || !driver::primary_is_active(device), call)
+    end(|tenant| tenant.primaries(device), |_, _| !driver::primary_is_active(device), call)
 }

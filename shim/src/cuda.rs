@@ -36,7 +36,7 @@ aliases! {
     // Its first field, which says what kind of node it is for.
     c_uint: CUgraphNodeParams;
     [u8; 16]: CUuuid;
-    c_void: CUDA_MEMCPY3D_BATCH_OP CUDA_MEMCPY3D_PEER CUctxCreateParams CUexecAffinityParam CUexternalSemaphore
+    c_void: CUDA_MEMCPY3D_BATCH_OP CUctxCreateParams CUexecAffinityParam CUexternalSemaphore
         CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS CUgraphEdgeData CUmemcpyAttributes CUstreamBatchMemOpParams
         CUarrayMapInfo CUDA_GRAPH_INSTANTIATE_PARAMS CUDA_MEM_ALLOC_NODE_PARAMS;
     [c_int; 2]: CUmemLocation;
@@ -82,7 +82,7 @@ pub struct CUDA_LAUNCH_PARAMS {
     pub function: CUfunction,
     pub sizes: [c_uint; 7],
     pub stream: CUstream,
-    pub arguments: usize,
+    pub arguments: Ptr<*mut c_void>,
 }
 
 #[repr(C)]
@@ -111,8 +111,17 @@ pub struct CopySide<const BEFORE: usize, const AFTER: usize> {
     pub rest: [usize; AFTER],
 }
 
-pub type CUDA_MEMCPY2D = [CopySide<2, 2>; 2];
-pub type CUDA_MEMCPY3D = [CopySide<4, 4>; 2];
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CopyArea<const BEFORE: usize, const AFTER: usize, const SIDES: usize> {
+    pub ends: [CopySide<BEFORE, AFTER>; 2],
+    pub extent: [usize; SIDES],
+}
+
+pub type CUDA_MEMCPY2D = CopyArea<2, 2, 2>;
+pub type CUDA_MEMCPY3D = CopyArea<4, 4, 3>;
+/// It has contexts where the other has reserved fields.
+pub type CUDA_MEMCPY3D_PEER = CUDA_MEMCPY3D;
 
 /// A pointer argument of a hook. Only the C caller makes one, and promises that it is null or valid.
 #[repr(transparent)]
@@ -129,7 +138,17 @@ impl<T> Clone for Ptr<T> {
 
 impl<T> Copy for Ptr<T> {}
 
+impl Ptr<*mut c_void> {
+    /// One of a kernel's arguments, which the driver has said to be of this size.
+    #[inline]
+    pub fn argument<T: Copy>(self, index: usize) -> Option<T> {
+        Ptr(self.offset(index).get()?.cast()).get()
+    }
+}
+
 impl<T: Copy> Ptr<T> {
+    pub const NULL: Self = Self(core::ptr::null_mut());
+
     pub fn is_null(self) -> bool {
         self.0.is_null()
     }

@@ -2,7 +2,7 @@
 
 use crate::cuda::*;
 use crate::library::imports;
-use core::ffi::{c_int, c_uint, c_void};
+use core::ffi::{c_float, c_int, c_uint, c_void};
 
 imports! {
     CUDA, NOT_FOUND;
@@ -25,12 +25,16 @@ imports! {
     fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
     fn cuDeviceSetMemPool(device: CUdevice, pool: CUmemoryPool);
     fn cuEventCreate(event: *mut CUevent, flags: c_uint);
+    fn cuEventDestroy_v2(event: CUevent);
+    fn cuEventElapsedTime(milliseconds: *mut c_float, start: CUevent, end: CUevent);
     fn cuEventQuery(event: CUevent);
     fn cuEventRecord(event: CUevent, stream: CUstream);
     fn cuFuncGetAttribute(value: *mut c_int, attribute: CUfunction_attribute, function: CUfunction);
+    fn cuFuncGetParamInfo(function: CUfunction, index: usize, offset: *mut usize, size: *mut usize);
     fn cuGraphExecDestroy(graph: CUgraphExec);
     fn cuGraphUpload(graph: CUgraphExec, stream: CUstream);
     fn cuKernelGetAttribute(value: *mut c_int, attribute: CUfunction_attribute, kernel: CUkernel, device: CUdevice);
+    fn cuKernelGetParamInfo(kernel: CUkernel, index: usize, offset: *mut usize, size: *mut usize);
     fn cuLibraryUnload(library: CUlibrary);
     fn cuMemFreeAsync(address: CUdeviceptr, stream: CUstream);
     fn cuMemFree_v2(address: CUdeviceptr);
@@ -41,8 +45,9 @@ imports! {
     fn cuMipmappedArrayDestroy(array: CUmipmappedArray);
     fn cuModuleUnload(module: CUmodule);
     fn cuPointerGetAttribute(value: *mut c_void, attribute: CUpointer_attribute, address: CUdeviceptr);
+    fn cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
-    fn cuStreamGetFlags(stream: CUstream, flags: *mut c_uint);
+    fn cuStreamGetCtx_v2(stream: CUstream, context: *mut CUcontext, green: *mut CUgreenCtx);
     fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
     fn cuStreamQuery(stream: CUstream);
     fn cuStreamSynchronize(stream: CUstream);
@@ -81,12 +86,13 @@ pub fn current_context() -> Outcome<CUcontext> {
         .and_then(|context| (context != 0).then_some(context).ok_or(INVALID_CONTEXT))
 }
 
+/// For a green context's stream it is the primary context, which any thread may make current. Some
+/// drivers refuse such a stream in the older call.
 pub fn context_of(stream: CUstream) -> Outcome<CUcontext> {
-    if stream <= PER_THREAD_STREAM {
-        current_context()
-    } else {
-        ask!(context => cuStreamGetCtx(stream, context))
-    }
+    ask!(context => cuStreamGetCtx_v2(stream, context, &mut 0)).or_else(|_| match stream {
+        ..=PER_THREAD_STREAM => current_context(),
+        _ => ask!(context => cuStreamGetCtx(stream, context)),
+    })
 }
 
 pub fn context_from_green(green: CUgreenCtx) -> Outcome<CUcontext> {
@@ -146,10 +152,10 @@ pub fn is_captured(stream: CUstream) -> bool {
     ask!(status => cuStreamIsCapturing(stream, status)) != Ok(0)
 }
 
-/// Whether the stream takes turns with the legacy stream.
-pub fn is_blocking(stream: CUstream) -> bool {
-    stream == PER_THREAD_STREAM
-        || ask!(flags => cuStreamGetFlags(stream, flags)).is_ok_and(|flags| flags & 1 == 0)
+/// It does not take turns with the legacy stream.
+pub fn create_side_stream() -> Outcome<CUstream> {
+    const NON_BLOCKING: c_uint = 1;
+    ask!(stream => cuStreamCreate(stream, NON_BLOCKING))
 }
 
 /// Returns whether the stream has run out. Pools give memory back only at a synchronisation.
@@ -158,8 +164,17 @@ pub fn synchronize_if_done(stream: CUstream) -> bool {
 }
 
 pub fn create_event() -> Outcome<CUevent> {
-    const DISABLE_TIMING: c_uint = 2;
-    ask!(event => cuEventCreate(event, DISABLE_TIMING))
+    ask!(event => cuEventCreate(event, 0))
+}
+
+pub fn destroy_event(event: CUevent) -> Outcome {
+    tell!(cuEventDestroy_v2(event))
+}
+
+/// In nanoseconds, and below zero if `end` was reached first.
+pub fn elapsed(start: CUevent, end: CUevent) -> Outcome<i64> {
+    ask!(milliseconds => cuEventElapsedTime(milliseconds, start, end))
+        .map(|time| (f64::from(time) * 1e6) as i64)
 }
 
 pub fn record(event: CUevent, stream: CUstream) -> Outcome {
@@ -265,6 +280,14 @@ pub fn local_bytes(function: CUfunction, device: CUdevice) -> u64 {
     let of_kernel = |_| ask!(bytes => cuKernelGetAttribute(bytes, LOCAL_SIZE, function, device));
     ask!(bytes => cuFuncGetAttribute(bytes, LOCAL_SIZE, function)).or_else(of_kernel).unwrap_or(0).max(0)
         as u64
+}
+
+/// The size of each argument, as far as the driver says.
+pub fn argument_sizes(function: CUfunction) -> impl Iterator<Item = usize> {
+    let of_function = move |index| ask!(size => cuFuncGetParamInfo(function, index, &mut 0, size));
+    let of_kernel = move |index| ask!(size => cuKernelGetParamInfo(function, index, &mut 0, size));
+    let is_function = of_function(0).is_ok();
+    (0..).map_while(move |index| if is_function { of_function(index) } else { of_kernel(index) }.ok())
 }
 
 pub fn graph_reserve(device: CUdevice) -> Outcome<u64> {

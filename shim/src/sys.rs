@@ -172,16 +172,16 @@ impl Drop for File {
 }
 
 /// Starts a thread that takes none of the program's signals.
-pub fn spawn(run: extern "C" fn(*mut c_void) -> *mut c_void) -> bool {
+pub fn spawn(run: extern "C" fn(usize) -> *mut c_void, argument: usize) -> bool {
     type Create =
-        unsafe extern "C" fn(*mut usize, usize, extern "C" fn(*mut c_void) -> *mut c_void, usize) -> c_int;
+        unsafe extern "C" fn(*mut usize, usize, extern "C" fn(usize) -> *mut c_void, usize) -> c_int;
     let Some(create) = library::threads(c"pthread_create") else { return false };
     // SAFETY: `Create` is the type of `pthread_create`, and the masks are initialised before use.
     unsafe {
         let (mut all, mut before) = mem::zeroed();
         libc::sigfillset(&mut all);
         libc::sigprocmask(libc::SIG_SETMASK, &all, &mut before);
-        let started = mem::transmute::<usize, Create>(create)(&mut 0, 0, run, 0) == 0;
+        let started = mem::transmute::<usize, Create>(create)(&mut 0, 0, run, argument) == 0;
         libc::sigprocmask(libc::SIG_SETMASK, &before, ptr::null_mut());
         started
     }
@@ -207,10 +207,10 @@ pub fn in_forked_child(handler: extern "C" fn()) {
     }
 }
 
-pub fn at_exit(handler: extern "C" fn(usize)) {
+pub fn at_exit(handler: extern "C" fn(usize), argument: usize) {
     unsafe extern "C" {
         fn __cxa_atexit(handler: extern "C" fn(usize), argument: usize, owner: usize) -> c_int;
     }
     // SAFETY: this library is never unloaded.
-    unsafe { __cxa_atexit(handler, 0, 0) };
+    unsafe { __cxa_atexit(handler, argument, 0) };
 }

@@ -32,7 +32,7 @@ pub struct Slice {
     pub own: &'static Presence,
     pub folder: &'static Folder,
     pub books: memory::Books,
-    pub activity: compute::Activity,
+    pub pacing: compute::Pacing,
 }
 
 static TENANT: AtomicPtr<Tenant> = AtomicPtr::new(ptr::null_mut());
@@ -100,8 +100,8 @@ impl Slice {
         let uuid = driver::device_uuid(device).ok()?;
         let (number, limits) = folder.limits.granted().enumerate().find(|(_, slice)| slice.uuid() == uuid)?;
         let (usage, own) = (folder.usage.slices.get(number)?, slot.slices.get(number)?);
-        let (books, activity) = Default::default();
-        Some(Self { number, device, limits, usage, own, folder, books, activity })
+        let (books, pacing) = Default::default();
+        Some(Self { number, device, limits, usage, own, folder, books, pacing })
     }
 }
 

@@ -1,20 +1,50 @@
-//! The gate holds. A slow machine only does less work, so these bounds do not depend on speed;
-//! how near a share comes to its target is a benchmark.
+//! The shim and the daemon hold real processes to their shares. The bounds are wide, so that they do
+//! not depend on the machine's speed. The close ones are in `crates/timeshare`, in virtual time.
 
 use crate::support::*;
 use nix::sys::signal::Signal;
 
 #[test]
 fn no_shape_of_work_gets_past_its_share() {
+    // Few at a time, or the driver's own time-slicing would hold them just as well.
+    for shapes in [["long", "mid", "tiny"], ["graph", "mixed", "eager"], ["streams", "callbacks", "step"]] {
+        let node = Node::with("h100");
+        let mut workers = shapes
+            .map(|shape| node.own("--memory 1Gi --core 8", &format!("worker load {shape}")).background());
+        std::thread::scope(|scope| {
+            for (worker, shape) in workers.iter_mut().zip(shapes) {
+                // The first kernels go before their time is known, and are then paid for.
+                scope.spawn(move || (share(worker), assert_held(worker, 8.0, shape)));
+            }
+        });
+    }
+}
+
+#[test]
+fn a_program_that_leaves_the_card_idle_is_charged_only_for_its_kernels() {
     let node = Node::with("h100");
-    let shapes = ["long", "mid", "tiny", "graph", "mixed", "streams", "callbacks"];
-    let mut workers =
-        shapes.map(|shape| node.own("--memory 1Gi --core 10", &format!("worker load {shape}")).background());
-    std::thread::scope(|scope| {
-        for (worker, shape) in workers.iter_mut().zip(shapes) {
-            // One burst of `mixed` is 4% of the span.
-            scope.spawn(move || assert_held(worker, 18.0, shape));
-        }
+    let mut worker = node.own("--memory 1Gi --core 25", "worker load sparse").background();
+    share(&mut worker);
+    let got = share(&mut worker);
+    let slice = &node.tenants()[0]["slices"][0];
+    let shown = slice["core_used_percent"].as_f64().unwrap();
+    assert!((got / 2.0..got * 2.0).contains(&shown), "{got} is shown as {shown}");
+    assert!(slice["throttled_seconds"].as_f64() < Some(0.5), "{slice}");
+}
+
+#[test]
+fn time_that_a_program_outside_takes_is_not_shown_as_the_slices() {
+    let node = Node::with("h100");
+    let _outside = node
+        .gpuslice(&format!("sim exec -- {GPUSLICE} worker load long"))
+        .stdout(std::process::Stdio::null())
+        .background();
+    let mut worker = node.own("--memory 1Gi --core 80", "worker load long").background();
+    share(&mut worker);
+    eventually("the use that is shown is near the 45 that the driver leaves it", || {
+        node.tenants()[0]["slices"][0]["core_used_percent"]
+            .as_f64()
+            .is_some_and(|shown| (38.0..52.0).contains(&shown))
     });
 }
 
@@ -40,9 +70,9 @@ fn without_a_daemon_a_slice_neither_stalls_nor_runs_free() {
     worker.json();
     node.daemon = None;
     share(&mut worker);
-    assert_held(&mut worker, 30.0, "a slice with no daemon");
+    assert_held(&mut worker, 20.0, "a slice with no daemon");
     node.start("--simulate h100");
-    assert_held(&mut worker, 30.0, "a slice with a new daemon");
+    assert_held(&mut worker, 20.0, "a slice with a new daemon");
 }
 
 #[test]
@@ -57,33 +87,29 @@ fn a_stopped_or_killed_holder_does_not_keep_the_card() {
         } else {
             holder.signal(signal);
         }
-        assert_held(&mut neighbour, 20.0, "the neighbour");
+        assert_held(&mut neighbour, 10.0, "the neighbour");
     }
 }
 
 #[test]
-fn pacing_is_off_only_while_a_slice_has_the_card_to_itself() {
+fn a_slice_without_a_share_has_the_card_only_until_another_books_it() {
     let node = Node::with("h100");
-    let is_timed = || !node.tenants()[0]["slices"][0]["core_used_percent"].is_null();
-    let mut worker = node.own("--memory 1Gi", "worker load mid").background();
-    worker.json();
-    eventually("pacing is off", || !is_timed());
-    let owner = node.idler("--memory 1Gi --core 80");
-    share(&mut worker);
-    assert_held(&mut worker, 30.0, "a slice with the rest");
-    drop(owner);
-    eventually("pacing is off again", || !is_timed());
+    let mut worker = node.own("--memory 1Gi", "worker load long").background();
+    assert_held(&mut worker, 100.0, "a slice alone");
+    assert!(node.tenants()[0]["slices"][0]["core_used_percent"].as_f64() > Some(30.0));
+    let _owner = node.idler("--memory 1Gi --core 80");
+    assert_held(&mut worker, 20.0, "a slice with the rest");
 }
 
 #[test]
 fn no_use_of_streams_gets_a_deep_queue_past_the_gate() {
     let node = Node::with("h100");
     let program = node.compile_client("queues");
-    for mode in ["callbacks", "parked", "streams", "churn", "warm"] {
+    for mode in ["callbacks", "parked", "streams", "churn", "warm", "green", "threads"] {
         let launched: u32 =
             node.run("--memory 1Gi --core 10").arg(&program).arg(mode).succeeds().parse().unwrap();
         // A tenth of half a second is three kernels.
-        assert!(launched <= 16, "{mode}: {launched}");
+        assert!((1..=16).contains(&launched), "{mode}: {launched}");
     }
 }
 
@@ -119,6 +145,11 @@ fn count_of(node: &Node, options: &str, mode: &str) -> u32 {
 }
 
 #[test]
+fn launches_that_a_spinning_kernel_waits_for_are_not_held_back() {
+    assert_eq!(count_of(&Node::with("h100"), "--memory 1Gi --core 20", "delay"), 0);
+}
+
+#[test]
 fn a_first_kernel_of_seconds_lets_no_long_queue_build_up() {
     let launched = count_of(&Node::with("h100"), "--memory 1Gi --core 10", "seconds");
     // Taken for a deadlock, the stall would let dozens through.
@@ -142,7 +173,7 @@ fn a_persistent_kernel_is_reported_and_blocks_nobody() {
     eventually("it is reported", || {
         node.gpuslice("status").succeeds().contains("! spin has run a kernel on card 0 for")
     });
-    assert_held(&mut neighbour, 30.0, "the neighbour");
+    assert_held(&mut neighbour, 20.0, "the neighbour");
     let reported = |tenant: &&serde_json::Value| !tenant["slices"][0]["persistent_seconds"].is_null();
     assert_eq!(node.tenants().iter().filter(reported).count(), 1);
 }

@@ -55,6 +55,8 @@ const LAYOUTS: &str = "
     _Static_assert(offsetof(CUmemPoolProps, location) == 8 && offsetof(CUmemAllocationProp, location) == 8, \"\");
     _Static_assert(offsetof(CUDA_MEMCPY2D, srcMemoryType) == 16 && offsetof(CUDA_MEMCPY2D, dstDevice) == 88, \"\");
     _Static_assert(offsetof(CUDA_MEMCPY3D, srcMemoryType) == 32 && offsetof(CUDA_MEMCPY3D, dstDevice) == 136, \"\");
+    _Static_assert(offsetof(CUDA_MEMCPY2D, WidthInBytes) == 112 && offsetof(CUDA_MEMCPY3D, WidthInBytes) == 176, \"\");
+    _Static_assert(offsetof(CUDA_MEMCPY3D_PEER, dstDevice) == 136 && offsetof(CUDA_MEMCPY3D_PEER, Depth) == 192, \"\");
     _Static_assert(offsetof(CUDA_ARRAY_DESCRIPTOR, Format) == 16 && offsetof(CUDA_ARRAY3D_DESCRIPTOR, Flags) == 32, \"\");
     _Static_assert(sizeof(CUmemAllocationProp) == 32 && offsetof(CUgraphNodeParams, type) == 0, \"\");
     _Static_assert(sizeof(nvmlMemory_t) == 24 && offsetof(nvmlMemory_v2_t, used) == 32, \"\");

@@ -43,7 +43,7 @@ fn a_hung_call_stops_neither_the_arbiter_nor_the_other_cards() {
     let refusal = on_card(&node, "1", "--memory 1Gi", "worker greedy 2000").succeeds();
     assert!(refusal.contains(r#""held_mib":448"#), "{refusal}");
     eventually("it is out", || fault(&node, 0) == "NVML does not answer for it");
-    assert_held(&mut worker, 23.0, "a slice of a card that hangs");
+    assert_held(&mut worker, 20.0, "a slice of a card that hangs");
     assert!(
         fault(&node, 1).is_null() && node.tenants()[0]["slices"][0]["core_used_percent"].as_f64() > Some(0.0)
     );
@@ -68,7 +68,7 @@ fn cards_that_are_lost_or_in_mig_mode_at_the_start_are_named_and_taken_in_later(
     node.gpuslice("sim fault 1 none").succeeds();
     eventually("it is taken in", || node.status()["cards"][0]["index"] == 1);
     on_card(&node, "1", "--memory 70Gi", "--version").refuses();
-    assert_held(&mut worker, 23.0, "a slice whose card is back");
+    assert_held(&mut worker, 20.0, "a slice whose card is back");
     assert!(node.gpuslice("sim fault 3 79").refuses().contains("no card 3"));
 }
 

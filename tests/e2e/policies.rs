@@ -46,13 +46,13 @@ fn each_policy_takes_hold_under_running_tenants() {
 fn a_running_tenant_is_let_go_and_held_again() {
     let node = Node::with("h100");
     let mut worker = node.own("--memory 1Gi --core 2", "worker load mid").background();
-    assert_held(&mut worker, 5.0, "at first");
+    assert_held(&mut worker, 2.0, "at first");
     for policy in ["native", "weighted"] {
         node.gpuslice(&format!("policy {policy}")).succeeds();
         eventually("it passes its share", || share(&mut worker) > 10.0);
         node.gpuslice("policy fixed").succeeds();
         share(&mut worker);
-        assert_held(&mut worker, 5.0, policy);
+        assert_held(&mut worker, 2.0, policy);
     }
 }
 
@@ -86,6 +86,6 @@ fn high_priority_is_no_way_past_the_share() {
     let node = Node::with("h100");
     let mut neighbour = node.own("--memory 1Gi --core 50", "worker load long").background();
     let mut urgent = node.own("--memory 1Gi --core 10 --priority high", "worker load mid").background();
-    assert_held(&mut urgent, 16.0, "the high slice");
-    assert_held(&mut neighbour, 56.0, "its neighbour");
+    assert_held(&mut urgent, 10.0, "the high slice");
+    assert_held(&mut neighbour, 50.0, "its neighbour");
 }

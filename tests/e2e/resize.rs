@@ -30,7 +30,7 @@ fn a_running_program_meets_its_new_share() {
         eventually("it passes its old share", || share(&mut worker) > 10.0);
         node.gpuslice("resize job --core 3%").succeeds();
         share(&mut worker);
-        assert_held(&mut worker, 6.0, larger);
+        assert_held(&mut worker, 3.0, larger);
     }
 }
 

@@ -105,7 +105,7 @@ fn a_full_disk_stops_only_new_tenants() {
     assert!(
         tenant.command(GPUSLICE).args(["worker", "greedy", "9999"]).succeeds().contains(r#""held_mib":896"#)
     );
-    assert_held(&mut tenant.own("worker load mid"), 23.0, "a slice on a full disk");
+    assert_held(&mut tenant.own("worker load mid"), 20.0, "a slice on a full disk");
     fs::remove_file(node.path("ballast")).unwrap();
     node.run("--memory 1Gi").arg("true").succeeds();
     Command::new("umount").arg("--lazy").arg(node.home.path()).succeeds();

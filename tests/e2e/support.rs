@@ -1,9 +1,11 @@
 use gpuslice_sim::{BOARD_FILE, Board};
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
 use nix::unistd::Pid;
 use serde_json::Value;
 use std::io::{BufRead, BufReader, Write};
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, Output, Stdio};
 use std::time::{Duration, Instant};
@@ -76,7 +78,12 @@ pub struct Background {
 }
 
 impl Background {
+    #[track_caller]
     pub fn line(&mut self) -> String {
+        if self.stdout.buffer().is_empty() {
+            let mut output = [PollFd::new(self.stdout.get_ref().as_fd(), PollFlags::POLLIN)];
+            assert_eq!(poll(&mut output, 60_000u16), Ok(1), "no line came for a minute");
+        }
         let mut line = String::new();
         self.stdout.read_line(&mut line).unwrap();
         line.trim().into()
@@ -286,8 +293,9 @@ pub fn share(worker: &mut Background) -> f64 {
     (last[1] - first[1]) / 15.0 * 1e3 / (last[0] - first[0]) * 100.0
 }
 
+/// A slow machine only does less work, so the lower bound is generous: it tells a share from starvation.
 #[track_caller]
-pub fn assert_held(worker: &mut Background, most: f64, what: &str) {
+pub fn assert_held(worker: &mut Background, due: f64, what: &str) {
     let got = share(worker);
-    assert!(got > 0.0 && got <= most, "{what} got {got}");
+    assert!((due / 2.0..=due * 1.2 + 3.0).contains(&got), "{what} got {got} of {due}");
 }

@@ -10,7 +10,9 @@ pub enum Goal {
     NoneAbove(f64),
     EverySecond(f64),
     Sum(f64),
-    NoLessThanDriver,
+    /// The work that all do, in percent of what they do under the driver's own time-slicing.
+    OfDriver(f64),
+    FirstOfDriver(f64),
     NoFaults,
     /// The busy tenants divide the whole card by their shares while another is idle.
     Lent(f64),
@@ -50,6 +52,11 @@ fn each(tenants: &[Got], accepts: impl Fn(f64) -> bool) -> (String, bool) {
     (list(&got), tenants.iter().all(|tenant| tenant.due.is_none_or(|due| accepts(tenant.got - due))))
 }
 
+fn of_driver(tenants: &[Got], under_driver: &[Got], least: f64) -> Option<(String, bool)> {
+    let percent = Some(sum(tenants) * 100.0 / sum(under_driver)).filter(|percent| percent.is_finite())?;
+    Some((format!("{percent:.1}%"), percent >= least))
+}
+
 fn lent(tenants: &[Got], points: f64) -> Option<(String, bool)> {
     let weight = |tenant: &Got| tenant.due.filter(|_| tenant.most_behind_ms.is_none()).unwrap_or(0.0);
     let whole: f64 = tenants.iter().map(weight).sum();
@@ -66,7 +73,10 @@ impl Goal {
             Self::NoneAbove(points) => format!("none more than {points} above its share"),
             Self::EverySecond(points) => format!("every 1 s window within {points}"),
             Self::Sum(least) => format!("{least} or more in all"),
-            Self::NoLessThanDriver => "no less in all than the driver's time-slicing".into(),
+            Self::OfDriver(least) => format!("{least}% of the work done under the driver's time-slicing"),
+            Self::FirstOfDriver(least) => {
+                format!("the first tenant at {least}% of its speed under the driver's time-slicing")
+            }
             Self::NoFaults => "no wrong results".into(),
             Self::Lent(points) => format!("all lent while one is idle, within {points}"),
             Self::BackWithin(millis) => format!("its share back within {millis} ms"),
@@ -97,9 +107,9 @@ impl Goal {
                 Some((format!("{worst:.1} off at worst"), worst <= points))
             }
             Self::Sum(least) => tenants().map(sum).map(|sum| (format!("{sum:.1}"), sum >= least)),
-            Self::NoLessThanDriver => {
-                let (own, driver) = (sum(tenants()?), sum(&baseline.driver?.tenants));
-                Some((format!("{own:.1}"), own >= driver))
+            Self::OfDriver(least) => of_driver(tenants()?, &baseline.driver?.tenants, least),
+            Self::FirstOfDriver(least) => {
+                of_driver(&tenants()?[..1], baseline.driver?.tenants.get(..1)?, least)
             }
             Self::NoFaults => {
                 let faults = tenants()?.iter().map(|tenant| tenant.faults).fold(0, u64::saturating_add);
@@ -159,6 +169,10 @@ mod tests {
             Sum(98.1),
         ];
         assert_eq!(goals.map(met), [false, true, false, false, true, true, false].map(Some));
-        assert_eq!([P99Added(9.0), NoLessThanDriver, WithinQuota].map(met), [None; 3]);
+        assert_eq!([P99Added(9.0), OfDriver(1.0), WithinQuota].map(met), [None; 3]);
+        let driver = Run { tenants: vec![tenant(0.0, 40.0); 2], ..Default::default() };
+        let judged = |goal: Goal| goal.judge(&run, &Baseline { driver: Some(&driver), latency_alone: None });
+        assert_eq!(judged(OfDriver(100.0)), Some(("122.5%".into(), true)));
+        assert_eq!(judged(FirstOfDriver(90.0)), Some(("76.2%".into(), false)));
     }
 }

@@ -30,6 +30,7 @@ impl Load {
     pub fn yardstick(self) -> Self {
         match self {
             Self::Late | Self::Processes | Self::Server { .. } => Self::Shape(Shape::Mid),
+            Self::Shape(shape) if shape.rests() => Self::Shape(Shape::Mid),
             load => load,
         }
     }

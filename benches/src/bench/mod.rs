@@ -10,7 +10,7 @@ mod runner;
 mod scenarios;
 mod systems;
 
-pub use results::Results;
+pub use results::{HEADLINE, Results};
 pub use runner::measure;
 pub use scenarios::Scenario;
 
@@ -107,6 +107,14 @@ pub fn run(Options { plan, out, simulate }: Options) -> Result<()> {
     let (page, [met, missed]) = (results.save(&out)?, results.tally());
     for (scenario, reason) in &results.skipped {
         let _ = writeln!(io::stdout(), "\n{scenario}: left out, as {reason}");
+    }
+    let own = results
+        .headline()
+        .into_iter()
+        .filter_map(|(title, figure)| Some(format!("\n  {:>7}  {title}", figure.own()?.measured)));
+    let lines: String = own.collect();
+    if !lines.is_empty() {
+        let _ = writeln!(io::stdout(), "\n{HEADLINE}:{lines}");
     }
     let _ = writeln!(io::stdout(), "\nTargets met: {met}. Missed: {missed}. See {}", page.display());
     let failed =

@@ -1,7 +1,7 @@
 //! The results as one HTML page, which needs no other file and runs no script.
 
 use super::plots;
-use super::results::{Figure, Latency, Outcome, Results};
+use super::results::{Figure, HEADLINE, Latency, Outcome, Results};
 use super::systems::System;
 use anyhow::Result;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
@@ -101,6 +101,13 @@ pub fn render(results: &Results) -> Result<String> {
             @if let Some(prefix) = &results.compared { p { "The compared system runs each tenant behind " code { (prefix) } } }
             @if let Some(command) = &results.command { p { "The command is " code { (command) } } }
             @for (scenario, reason) in &results.skipped { p.aside { "The " (scenario) " scenario was left out: " (reason) "." } }
+            @if !results.headline().is_empty() {
+                h2 { (HEADLINE) }
+                table {
+                    tr { th { "Tenants" } @for system in &systems { th { (system) } } }
+                    @for (title, figure) in results.headline() { tr { td { (title) } @for system in &systems { (cell(figure, system)) } } }
+                }
+            }
             @if has_shares {
                 h2 { "Asked against got" }
                 div.plots { @for system in &systems { (captioned(system, plots::asked_against_got(&results.trials, system)?)) } }

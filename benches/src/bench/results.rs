@@ -6,6 +6,8 @@ use crate::workers::launch_cost::LaunchCost;
 use serde::Serialize;
 use std::fmt;
 
+pub const HEADLINE: &str = "Work done on the shared card, against the driver's own time-slicing";
+
 #[derive(Debug, Serialize)]
 pub struct Results {
     pub version: String,
@@ -106,6 +108,15 @@ impl Results {
     pub fn tally(&self) -> [usize; 2] {
         let own = || self.trials.iter().flat_map(|trial| &trial.figures).filter_map(Figure::own);
         [true, false].map(|met| own().filter(|verdict| verdict.met == met).count())
+    }
+
+    /// The figure that users choose by, for each trial of the `sharing` scenario whose tenants are alike.
+    pub fn headline(&self) -> Vec<(&str, &Figure)> {
+        let shared = self.trials.iter().filter(|trial| trial.scenario == Scenario::Sharing);
+        let of_trial = |trial: &'_ Outcome| {
+            trial.figures.len() == 1 && trial.runs.iter().any(|run| run.tenants.len() > 1)
+        };
+        shared.filter(|trial| of_trial(trial)).map(|trial| (&trial.title[..], &trial.figures[0])).collect()
     }
 
     pub fn failures(&self) -> usize {

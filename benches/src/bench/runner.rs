@@ -6,6 +6,7 @@ use super::results::{Figure, Got, Latency, MemoryGot, Outcome, Results, Run, Ver
 use super::scenarios::{Scenario, Setup, Tenant, Trial};
 use super::systems::{Seat, System};
 use super::{Plan, Words, figures};
+use crate::host::on_host;
 use crate::process::Process;
 use crate::progress::Progress;
 use crate::shares::start_all;
@@ -109,7 +110,8 @@ impl Runner<'_> {
             tenants.iter().map(|tenant| self.alone(tenant.load.yardstick())).collect::<Result<Vec<_>>>()?;
         self.bar.set_message(format!("{}, under {}", trial.title, system.name()));
         let span = Duration::from_secs(self.plan.seconds) * stretch;
-        let (reports, span) = self.observe(system, trial.policy, tenants, span)?;
+        let (reports, span) =
+            on_host(trial.is_host_busy, || self.observe(system, trial.policy, tenants, span))?;
         let turn = reports.iter().find_map(|reports| reports.first()?.rests_until);
         let got = |((tenant, reports), whole): ((&Tenant, &Vec<Progress>), Alone)| Got {
             label: tenant.load.to_string(),
@@ -158,9 +160,11 @@ impl Runner<'_> {
         let first = if let Setup::Together(tenants, _) = &trial.setup { Some(tenants[0].load) } else { None };
         let server = first.filter(|load| matches!(load, Load::Server { .. }));
         let latency_alone = server.and_then(|server| self.alone(server).ok()?.latency);
-        // One tenant on the bare card is the yardstick itself.
+        // One tenant that fills the bare card is the yardstick itself.
         let needs_bare = match &trial.setup {
-            Setup::Together(tenants, _) => tenants.len() > 1,
+            Setup::Together(tenants, _) => {
+                tenants.len() > 1 || matches!(trial.goals[..], [Goal::OfDriver(_)])
+            }
             setup => matches!(setup, Setup::Greedy),
         };
         let other = self.plan.extras.compare.as_ref().map(System::Other);

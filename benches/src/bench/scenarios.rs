@@ -11,8 +11,12 @@ use std::fmt;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
 #[serde(rename_all = "lowercase")]
 pub enum Scenario {
+    /// Work done on a shared card, against the driver's own time-slicing
+    Sharing,
     /// Shares, for each shape of work, alone and together
     Accuracy,
+    /// Shares and work done while other programs want all the host's processors
+    Busy,
     /// xGPU's examples of its policies
     Policies,
     /// Twenty busy tenants
@@ -64,6 +68,7 @@ pub struct Trial {
     pub title: String,
     pub policy: Policy,
     pub setup: Setup,
+    pub is_host_busy: bool,
     pub goals: Vec<Goal>,
 }
 
@@ -78,7 +83,13 @@ fn shape(shape: Shape, core: u32) -> Tenant {
 fn named(title: String, policy: Policy, tenants: &[Tenant], goals: &[Goal]) -> Trial {
     // A few of the longest kernels must end within the trial.
     let stretch = if tenants.iter().any(|tenant| tenant.load == Load::Shape(Huge)) { 6 } else { 1 };
-    Trial { title, policy, setup: Setup::Together(tenants.into(), stretch), goals: goals.into() }
+    Trial {
+        title,
+        policy,
+        setup: Setup::Together(tenants.into(), stretch),
+        is_host_busy: false,
+        goals: goals.into(),
+    }
 }
 
 fn trial(tenants: &[Tenant], goals: &[Goal]) -> Trial {
@@ -104,10 +115,44 @@ fn serving(request_millis: u32, high_priority: bool, core: u32, goals: &[Goal]) 
     named(title, Policy::Hybrid, &[server, burner, burner, burner], goals)
 }
 
+/// A tenant that needs less than its share is due only what it needs.
+fn modest(shape: Shape, core: u32) -> Tenant {
+    Tenant { due: None, ..at(Load::Shape(shape), core) }
+}
+
+fn alike(count: usize, tenant: Tenant, goals: &[Goal]) -> Trial {
+    let title = format!("{count} of {} at {}", tenant.load, tenant.core.unwrap_or(0));
+    named(title, Policy::Hybrid, &vec![tenant; count], goals)
+}
+
+fn sharing() -> Vec<Trial> {
+    vec![
+        alike(4, modest(Sparse, 25), &[OfDriver(97.0)]),
+        alike(4, modest(Eager, 25), &[OfDriver(90.0)]),
+        alike(3, modest(Token, 33), &[OfDriver(95.0)]),
+        alike(2, shape(Step, 50), &[OfDriver(100.0)]),
+        alike(2, shape(Mid, 50), &[OfDriver(100.0)]),
+        trial(&[modest(Sparse, 50), shape(Long, 50)], &[FirstOfDriver(90.0), Within(2.0)]),
+        trial(&[modest(Sparse, 25)], &[OfDriver(97.0)]),
+    ]
+}
+
+fn on_busy_host() -> Vec<Trial> {
+    let trials = [
+        trial(&[shape(Long, 10), shape(Mid, 30), shape(Graph, 60)], &[Within(2.0)]),
+        alike(2, shape(Mid, 50), &[Within(2.0), OfDriver(100.0)]),
+        alike(4, modest(Sparse, 25), &[OfDriver(90.0)]),
+    ];
+    trials.map(|trial| Trial { is_host_busy: true, ..trial }).into()
+}
+
 fn accuracy(burner: Load) -> Vec<Trial> {
     let mut trials = vec![trial(&[shape(Mid, 25)], &[Within(1.0), EverySecond(3.0)])];
     trials.extend([Long, Tiny, Graph, Mixed].map(|alone| trial(&[shape(alone, 25)], &[Within(1.0)])));
     trials.extend([
+        trial(&[shape(Eager, 10)], &[Within(1.5)]),
+        trial(&[shape(Step, 90)], &[Within(2.0)]),
+        trial(&[shape(Step, 70), shape(Long, 30)], &[Within(2.0)]),
         trial(&[shape(Mid, 30), shape(Streams, 70)], &[Within(1.5), EverySecond(3.0)]),
         trial(&[shape(Long, 10), shape(Mid, 30), shape(Graph, 60)], &[Within(1.5)]),
         trial(&[shape(Long, 70), shape(Mid, 30)], &[Within(1.5), Sum(97.0)]),
@@ -122,6 +167,7 @@ fn overhead() -> Vec<Trial> {
         title: title.into(),
         policy: Policy::Hybrid,
         setup: Setup::LaunchCost { core },
+        is_host_busy: false,
         goals: vec![goal],
     };
     vec![
@@ -138,6 +184,8 @@ impl Scenario {
         let alone = |load| trial(&[at(load, 100)], &[Sum(99.0)]);
         let pair = |small, large| trial(&[at(small, 25), at(large, 75)], &[Within(2.0)]);
         match self {
+            Self::Sharing => sharing(),
+            Self::Busy => on_busy_host(),
             Self::Accuracy => {
                 accuracy(if plan.extras.gpu_burn.is_some() { Load::GpuBurn } else { Load::Burner })
             }
@@ -147,7 +195,7 @@ impl Scenario {
                 example(Policy::Average, mid, [5.0; 3], &[Within(2.0)]),
             ],
             Self::Twenty => {
-                let goals = [Within(1.0), EverySecond(3.0), Sum(97.0), NoLessThanDriver];
+                let goals = [Within(1.0), EverySecond(3.0), Sum(97.0), OfDriver(100.0)];
                 vec![named("twenty of mid at 5".into(), Policy::Hybrid, &[shape(Mid, 5); 20], &goals)]
             }
             Self::Neighbour => {
@@ -174,7 +222,13 @@ impl Scenario {
             ],
             Self::Memory => {
                 let title = "a program asks for twice its quota".into();
-                vec![Trial { title, policy: Policy::Hybrid, setup: Setup::Greedy, goals: vec![WithinQuota] }]
+                vec![Trial {
+                    title,
+                    policy: Policy::Hybrid,
+                    setup: Setup::Greedy,
+                    is_host_busy: false,
+                    goals: vec![WithinQuota],
+                }]
             }
             Self::Overhead => overhead(),
             Self::Models => {

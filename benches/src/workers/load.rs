@@ -34,6 +34,21 @@ pub enum Shape {
     Callbacks,
     /// Copies within the card
     Copies,
+    /// A small model's requests: short kernels with the host's work between, on a card that is 93% idle
+    Sparse,
+    /// Bursts of ten kernels of 5 us, as with small batches; three quarters idle
+    Eager,
+    /// 2 ms of kernels, then 4 ms on the host, as in decoding with sampling there
+    Token,
+    /// 40 ms of kernels, and 25 ms on the host while they run, as in training
+    Step,
+}
+
+impl Shape {
+    /// Whether its host side can leave the card idle.
+    pub fn rests(self) -> bool {
+        matches!(self, Self::Sparse | Self::Eager | Self::Token | Self::Step)
+    }
 }
 
 impl fmt::Display for Shape {
@@ -66,6 +81,9 @@ pub fn run(gpu: &Gpu, shape: Shape, rest: Duration) -> Result<()> {
             thread::sleep(if rests_until.is_some() { FINE_REPORT_PERIOD } else { REPORT_PERIOD });
         }
     });
+    nix::sys::prctl::set_timerslack(1000)?;
+    // Slept, so that several such tenants need no core each.
+    let host = |micros| thread::sleep(Duration::from_micros(micros));
     thread::sleep(rest);
     while !reporter.is_finished() {
         match shape {
@@ -82,6 +100,12 @@ pub fn run(gpu: &Gpu, shape: Shape, rest: Duration) -> Result<()> {
                 .try_for_each(|&stream| gpu.burn_on(stream, 1, 1000, Some(tally))),
             Shape::Callbacks => (0..20).try_for_each(|_| burn(10, 200).and_then(|()| call_host())),
             Shape::Copies => (0..100).try_for_each(|_| copy().and_then(|()| burn(1, 1))),
+            Shape::Sparse => (0..20).try_for_each(|_| {
+                [2, 4, 10].into_iter().try_for_each(|micros| burn(1, micros)).map(|()| host(210))
+            }),
+            Shape::Eager => (0..100).try_for_each(|_| burn(10, 5).map(|()| host(150))),
+            Shape::Token => burn(20, 100).and_then(|()| gpu.synchronize()).map(|()| host(4000)),
+            Shape::Step => burn(200, 200).map(|()| host(25_000)),
         }?;
         streams.iter().try_for_each(|&stream| cu!(cuStreamSynchronize(stream)))?;
         gpu.synchronize()?;

@@ -12,7 +12,7 @@ mod usage;
 
 pub use ledger::{Claim, Holdings, Shortfall, tenant_total};
 pub use limits::{Limits, SliceLimits, Window};
-pub use usage::{Presence, SliceUsage, Slot, Stalls, Usage};
+pub use usage::{Presence, SliceUsage, Slot, Usage};
 
 // The model check puts loom's in their place.
 use core::sync::atomic;

@@ -11,7 +11,8 @@ pub struct Limits {
     pub slice_count: AtomicU32,
     /// One bit per slice whose launches are gated and paced. At zero a launch goes straight through.
     pub paced: AtomicU32,
-    pub heartbeat: AtomicU64,
+    /// When any daemon was last alive.
+    heartbeat: AtomicU64,
     pub slices: [SliceLimits; MAX_SLICES],
 }
 
@@ -22,7 +23,7 @@ pub struct SliceLimits {
     pub quota: AtomicU64,
     /// What a context is charged where NVML cannot measure it.
     pub context_estimate: AtomicU64,
-    /// Non-zero while the slice may submit work. A shared futex word.
+    /// Non-zero while the slice may fill the card. A shared futex word.
     pub gate: AtomicU32,
     /// The slice's part of the card's time in the last second, in thousandths.
     pub recent_use: AtomicU32,
@@ -30,17 +31,27 @@ pub struct SliceLimits {
     correction_mark: AtomicU64,
     /// Non-zero while the slice is far ahead of its share.
     pub overdrawn: AtomicU32,
+    /// How many other slices and outside programs may be using the card.
+    pub company: AtomicU32,
+    /// The slice may launch while `SliceUsage::charged` is below this. Zero while it yields to a high slice.
+    pub budget: AtomicU64,
+    /// How much card time it may have queued.
+    pub depth: AtomicU64,
+    /// When a daemon that writes the three fields above was last alive.
+    granted_at: AtomicU64,
 }
 
 const _: () = assert!(size_of::<Limits>() == 2176 && offset_of!(Limits, heartbeat) == 16);
 const _: () = assert!(offset_of!(SliceLimits, gate) == 32 && offset_of!(SliceLimits, window) == 40);
+const _: () = assert!(offset_of!(SliceLimits, overdrawn) == 72 && offset_of!(SliceLimits, budget) == 80);
 
 impl Limits {
     pub const HEARTBEAT_PERIOD: Nanos = 100 * MILLIS;
-    const HEARTBEAT_LOST: Nanos = 350 * MILLIS;
 
-    pub fn daemon_is_alive(&self, now: Nanos) -> bool {
-        now.saturating_sub(self.heartbeat.load(Relaxed)) < Self::HEARTBEAT_LOST
+    /// Says that the daemon is alive and looks after `slice`.
+    pub fn beat(&self, slice: usize, now: Nanos) {
+        self.heartbeat.store(now, Relaxed);
+        self.slices.get(slice).inspect(|slice| slice.granted_at.store(now, Relaxed));
     }
 
     #[inline]
@@ -54,8 +65,14 @@ impl Limits {
 }
 
 impl SliceLimits {
-    /// A gate that stands open for an idle slice with priority, whose first launch should ring at once.
+    /// The open gate of a slice with priority, whose first launch after a rest should ring at once.
     pub const ON_CALL: u32 = 2;
+    const HEARTBEAT_LOST: Nanos = 350 * MILLIS;
+
+    #[inline]
+    pub fn is_granted(&self, now: Nanos) -> bool {
+        now.saturating_sub(self.granted_at.load(Relaxed)) < Self::HEARTBEAT_LOST
+    }
 
     pub fn uuid(&self) -> [u8; 16] {
         self.uuid.each_ref().map(|byte| byte.load(Relaxed))

@@ -9,36 +9,25 @@ use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
 pub struct Usage {
     /// Slots from this one on have never been taken.
     pub slot_count: AtomicU32,
-    pub stalls: Stalls,
+    _reserved: [AtomicU64; 4],
+    /// When work on one of the tenant's cards was last found waiting for another.
+    pub coupled_at: AtomicU64,
     pub slices: [SliceUsage; MAX_SLICES],
     pub slots: [Slot; MAX_PROCESSES],
-}
-
-/// When each last happened, in any process and on any card.
-#[repr(C)]
-pub struct Stalls {
-    /// A launch was let through because the work in flight had stalled.
-    pub forced_at: AtomicU64,
-    /// Work began on a stream that had none.
-    pub started_at: AtomicU64,
-    /// Stalled work turned out to be waiting for other work.
-    pub dependency_at: AtomicU64,
-    /// The first launch was let through for a stall on another card.
-    pub helped_at: AtomicU64,
-    /// Such a stall ended soon after.
-    pub coupled_at: AtomicU64,
 }
 
 /// What all processes know together about one slice.
 #[repr(C, align(64))]
 #[derive(Default)]
 pub struct SliceUsage {
-    /// The time for which any process has had work on the card.
-    pub busy_total: AtomicU64,
-    covered_until: AtomicU64,
-    /// When work last finished, or began on an idle slice.
-    pub progress_at: AtomicU64,
-    pub longest_batch: AtomicU64,
+    /// The card time that the slice has been charged. It falls when an estimate proves too high.
+    pub charged: AtomicU64,
+    /// While the slice is busy: since when its work has been overdue, or zero.
+    pub stalled_since: AtomicU64,
+    /// While the slice is busy: when its queued work should end.
+    pub ends_at: AtomicU64,
+    /// The time for which its work was queued but off the card, and so was not charged.
+    pub excused: AtomicU64,
     /// What the last context cost, to be claimed before the next is made.
     pub context_bytes: AtomicU64,
     /// All that was ever charged after the driver had taken it. See `SliceLimits::correction`.
@@ -62,7 +51,7 @@ pub struct Slot {
 #[derive(Default)]
 pub struct Presence {
     pub memory: Holdings,
-    /// A lease, renewed while the process has work on the card; otherwise zero.
+    /// A lease, renewed while the process fills the card; otherwise zero.
     pub busy_at: AtomicU64,
     /// A lease, renewed while a thread waits at the gate; otherwise zero.
     pub waiting_at: AtomicU64,
@@ -103,29 +92,31 @@ impl Usage {
     }
 
     pub fn is_busy(&self, slice: usize, now: Nanos) -> bool {
-        self.presences(slice).any(|process| lease_holds(&process.busy_at, now))
+        self.busy_at(slice, now).is_some()
     }
 
-    pub fn is_waiting(&self, slice: usize, now: Nanos) -> bool {
-        self.presences(slice).any(|process| lease_holds(&process.waiting_at, now))
+    pub fn busy_at(&self, slice: usize, now: Nanos) -> Option<Nanos> {
+        self.presences(slice).filter_map(|process| within(&process.busy_at, Self::LEASE, now)).max()
+    }
+
+    pub fn waiting_at(&self, slice: usize, now: Nanos) -> Option<Nanos> {
+        self.presences(slice).filter_map(|process| within(&process.waiting_at, Self::LEASE, now)).max()
+    }
+
+    pub fn is_coupled(&self, now: Nanos, memory: Nanos) -> bool {
+        within(&self.coupled_at, memory, now).is_some()
     }
 }
 
-fn lease_holds(renewed_at: &AtomicU64, now: Nanos) -> bool {
-    let renewed_at = renewed_at.load(Acquire);
-    renewed_at != 0 && renewed_at.abs_diff(now) < Usage::LEASE
+/// The time in `word`, if it is set and lies within `span` of `now`.
+fn within(word: &AtomicU64, span: Nanos, now: Nanos) -> Option<Nanos> {
+    Some(word.load(Acquire)).filter(|&time| time != 0 && time.abs_diff(now) < span)
 }
 
 impl SliceUsage {
     pub fn report_refusal(&self, bytes: u64) {
         self.last_refused.store(bytes, Relaxed);
         self.refusals.fetch_add(1, Release);
-    }
-
-    /// Time that several processes report counts once.
-    pub fn report_busy(&self, from: Nanos, until: Nanos) {
-        let covered = self.covered_until.fetch_max(until, Relaxed);
-        self.busy_total.fetch_add(until.saturating_sub(from.max(covered)), Release);
     }
 }
 
@@ -148,15 +139,6 @@ impl Slot {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn overlapping_reports_count_once_and_gaps_not_at_all() {
-        let slice = SliceUsage::default();
-        for (from, until) in [(100, 200), (150, 250), (160, 240), (400, 450)] {
-            slice.report_busy(from, until);
-        }
-        assert_eq!(slice.busy_total.load(Relaxed), 200);
-    }
 
     #[test]
     fn a_lease_lapses_and_cannot_be_dated_ahead() {

@@ -8,17 +8,21 @@ use gpuslice_abi::{
     BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, USAGE_FILE, Usage,
 };
 use gpuslice_model::Bytes;
+use gpuslice_timeshare::Gauge;
 use nix::sys::eventfd::{EfdFlags, EventFd};
 use nix::{libc, sys::stat::Mode, unistd::mkfifo};
 use std::fs::{self, File, FileType, OpenOptions};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 /// Most tenants have no more processes than this, so one read is enough.
 const USUAL_SLOTS: usize = 4;
+
+/// Longer than ordinary kernels take.
+const PERSISTENT: Duration = Duration::from_secs(5);
 
 /// The files stay open, so nothing that later takes their names reaches the daemon.
 pub struct Folder {
@@ -27,28 +31,6 @@ pub struct Folder {
     usage: File,
     pub bell: File,
     pub gauges: [Gauge; MAX_SLICES],
-}
-
-/// What the arbiter tells the rest of the daemon about a slice.
-#[derive(Default)]
-pub struct Gauge {
-    /// What the policy gives it, in millionths of the card.
-    pub rate: AtomicU64,
-    /// For how many nanoseconds its work has gone on behind a closed gate.
-    pub overrun: AtomicU64,
-    /// Nanoseconds, while it was paced.
-    pub busy: AtomicU64,
-    pub throttled: AtomicU64,
-    pub idle: AtomicU64,
-}
-
-impl Gauge {
-    /// Longer than ordinary kernels take.
-    const PERSISTENT: Duration = Duration::from_secs(5);
-
-    pub fn persistent_for(&self) -> Option<Duration> {
-        Some(Duration::from_nanos(self.overrun.load(Relaxed))).filter(|overrun| *overrun >= Self::PERSISTENT)
-    }
 }
 
 /// A copy of a `usage` file. It is large, so one serves for many reads.
@@ -111,7 +93,7 @@ impl Folder {
         }
         folder.limits.slice_count.store(slices.len() as u32, Relaxed);
         folder.limits.paced.store((1 << slices.len()) - 1, Relaxed);
-        folder.limits.heartbeat.store(os::now(), Relaxed);
+        (0..slices.len()).for_each(|slice| folder.limits.beat(slice, os::now()));
         folder.limits.version.store(FORMAT_VERSION, Relaxed);
         let _ = draft.keep();
         Ok(folder)
@@ -150,6 +132,12 @@ impl Folder {
             .filter(|(slot, _)| !os::is_locked(&self.usage, Usage::slot_offset(*slot), 1));
         ended.for_each(|(_, slot)| slot.clear());
         usage
+    }
+
+    /// For how long a slice's work has gone on behind its closed gate, if that is remarkable.
+    pub fn persistent_for(&self, slice: usize) -> Option<Duration> {
+        Some(Duration::from_nanos(self.gauges[slice].overrun.load(Relaxed)))
+            .filter(|overrun| *overrun >= PERSISTENT)
     }
 
     pub fn has_gpu_processes(&self) -> bool {

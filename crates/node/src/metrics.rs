@@ -110,8 +110,8 @@ impl Page {
         self.gauge("gpuslice_slice_time_granted_ratio", "What the policy gives it", labels, ratio(slice.core_granted_percent));
         self.gauge("gpuslice_slice_time_used_ratio", "Over the last second", labels, core_used.map(ratio));
         self.counter("gpuslice_slice_refused_allocations_total", "Refused for the quota", labels, slice.refusals as f64);
-        self.counter("gpuslice_slice_busy_seconds_total", "Paced time with work on the card", labels, slice.busy_seconds);
-        self.counter("gpuslice_slice_throttled_seconds_total", "Paced time spent waiting for a turn", labels, slice.throttled_seconds);
+        self.counter("gpuslice_slice_busy_seconds_total", "Paced time that its kernels took on the card", labels, slice.busy_seconds);
+        self.counter("gpuslice_slice_throttled_seconds_total", "Paced time spent waiting for the card", labels, slice.throttled_seconds);
         self.counter("gpuslice_slice_idle_seconds_total", "Paced time with nothing to run", labels, slice.idle_seconds);
         if let Some(container) = &tenant.container {
             self.pod(container, slice.card, (quota, Some(used)), (share, core_used));

@@ -1,7 +1,7 @@
 //! The books: which tenants hold what.
 
 use crate::api::Container;
-use crate::arbitration::{Arbitration, Seat};
+use crate::arbitration::Arbitration;
 use crate::audit::Audit;
 use crate::cards::{Card, Cards};
 use crate::devices::CDI_FOLDER;
@@ -110,7 +110,11 @@ impl Node {
     /// On those of its cards that are there.
     pub fn seat(&self, tenant: &Tenant) {
         let seat = |(slice, Booking { card_uuid, .. }): (usize, &Booking)| {
-            Some(Seat { card: self.cards.with_uuid(card_uuid)?.index, slice, terms: tenant.record.terms() })
+            Some(gpuslice_timeshare::Booking {
+                card: self.cards.with_uuid(card_uuid)?.index,
+                slice,
+                terms: tenant.record.terms(),
+            })
         };
         self.arbitration
             .join(tenant.folder.clone(), tenant.record.slices.iter().enumerate().filter_map(seat).collect());

@@ -116,7 +116,7 @@ impl Node {
             unchecked: findings[slice].unchecked().map(String::from),
             core_percent: record.core.map(Share::percent),
             core_granted_percent: (folder.gauges[slice].rate.load(Relaxed) as f64 / 1e3).round() / 10.0,
-            persistent_seconds: folder.gauges[slice].persistent_for().map(|time| time.as_secs()),
+            persistent_seconds: folder.persistent_for(slice).map(|time| time.as_secs()),
             core_used_percent: (folder.limits.is_paced(slice) && !record.without_shim)
                 .then(|| f64::from(folder.limits.slices[slice].recent_use.load(Relaxed)) / 10.0),
         });

@@ -1,24 +1,22 @@
-//! Who may use a card now, given the time and what was observed. No I/O and no clock.
+//! How a card's time is measured and divided. There is no clock here and no I/O, so that both sides
+//! can be tested together in virtual time.
 //!
-//! Each slice earns credit at its rate and pays for its busy time. One slice holds the card at a
-//! time, and the next turn starts only when the holder's work has drained: a card that switches
-//! between contexts by itself loses a tenth of its time and favours long kernels.
+//! The [`launcher`] runs in a tenant's process: it prices each launch, holds it back where it must,
+//! and corrects the charge by what the card took. The [`Scheduler`] runs in the daemon: it pays each
+//! slice its share, and gives turns to those that would fill the card.
+#![cfg_attr(not(test), no_std)]
 
-mod credit;
-mod policy;
-mod seat;
-mod turns;
+extern crate alloc;
 
-pub use policy::{Policy, Rules, Terms, UnknownPolicy};
-pub use seat::{Lead, Observed};
-pub use turns::{Arbiter, Decision, MOST_SEATS};
+#[cfg_attr(
+    not(test),
+    deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used, clippy::panic)
+)]
+pub mod launcher;
+mod scheduler;
+mod tuning;
 
-/// A time on a monotonic clock, or a duration.
-pub type Nanos = u64;
-const MILLIS: Nanos = 1_000_000;
-const LONGEST_TURN: Nanos = 20 * MILLIS;
-/// More debt than any ordinary overshoot.
-const OVERDRAFT: i64 = 5 * LONGEST_TURN as i64;
+pub use scheduler::{Booking, Files, Gauge, MOST_SEATS, Policy, Rules, Scheduler, Terms, UnknownPolicy};
 
 /// A part of a card's time, in millionths.
 pub type Rate = u64;

@@ -9,7 +9,6 @@ extern crate alloc;
 
 pub mod blocks;
 pub mod handles;
-pub mod pacing;
 pub mod seen;
 pub mod visible;
 

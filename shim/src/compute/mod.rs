@@ -1,100 +1,57 @@
-//! The compute quota: a launch waits for room in the queue, then for the gate, and is then timed.
+//! The compute quota. `gpuslice_timeshare::launcher` decides; this is its way to the driver.
 //!
-//! A launch that need not wait takes no lock and allocates nothing, except the first on a stream,
-//! the first of a kernel or graph, and graph launches in a process whose graphs allocate.
+//! A launch that need not wait takes two locks for a moment, and makes no system call.
 
-mod activity;
-mod gate;
-mod lane;
-mod lanes;
-mod stalls;
+mod port;
+mod routes;
+mod shapes;
 mod watcher;
 
-pub use activity::Activity;
+pub use gpuslice_timeshare::launcher::{Break, Shape};
+pub use port::Pacing;
+pub use shapes::Kernel;
 
-use crate::cuda::{
-    CUDA_LAUNCH_PARAMS, CUcontext, CUdeviceptr, CUfunction, CUgraphExec, CUstream, CopySide, Outcome, Ptr,
-};
-use crate::driver;
-use crate::lock::{Guard, Mutex};
-use crate::memory::code;
-use crate::tenant::{self, Tenant};
-use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
-use lane::Lane;
+use crate::cuda::*;
+use crate::lock::Mutex;
+use crate::tenant::{self, Slice, Tenant};
+use crate::{driver, sys};
+use core::sync::atomic::{AtomicU32, Ordering::*};
+use gpuslice_timeshare::launcher::{Stream, Wait};
+use routes::Route;
 
 #[derive(Default)]
 pub struct Compute {
-    lanes: lanes::Lanes,
-    watcher: watcher::Watcher,
-    /// Held by the watcher while it uses streams and events, and by whoever ends or captures them.
-    fence: Mutex<()>,
+    routes: Mutex<routes::Routes>,
+    /// Held to destroy a stream, and to mark one that the calling thread has not named.
+    closing: Mutex<()>,
     captures: AtomicU32,
-    has_blocking_stream: AtomicBool,
-}
-
-struct Fence<'a> {
-    compute: &'a Compute,
-    _held: Guard<'a, ()>,
 }
 
 impl Compute {
-    /// Keeps the watcher off the contexts that `call` may end, and forgets those that `ended` names.
-    /// The fence is not held meanwhile: the call may wait for the card.
-    pub fn while_ending<T>(
-        &self,
-        doomed: &[CUcontext],
-        call: impl FnOnce() -> T,
-        ended: impl FnOnce(&T) -> bool,
-    ) -> T {
-        let lanes = || self.lanes.iter().filter(|lane| doomed.contains(&lane.context));
-        let fence = self.fence();
-        lanes().for_each(|lane| lane.suspend(true));
-        drop(fence);
-        let result = call();
-        let (has_ended, _fence) = (ended(&result), self.fence());
-        lanes().for_each(|lane| if has_ended { lane.retire() } else { lane.suspend(false) });
-        result
-    }
-
-    fn fence(&self) -> Fence<'_> {
-        Fence { compute: self, _held: self.fence.lock() }
-    }
-
+    #[inline]
     pub fn is_captured(&self, stream: CUstream) -> bool {
         self.captures.load(SeqCst) > 0 && driver::is_captured(stream)
     }
 }
 
-impl Fence<'_> {
-    /// For when the watcher is about to lose the right to mark some streams.
-    fn mark_tails(&self) {
-        for lane in self.compute.lanes.iter().filter(|lane| self.compute.watcher_may_mark(lane)) {
-            let _ = driver::within(lane.context, || {
-                lane.mark_tail();
-                Ok(())
-            });
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Work {
-    Single,
-    Kernel(CUfunction),
-    /// These two may hold any amount, so they end their batch.
-    Batch,
-    Graph(CUgraphExec),
-}
-
-impl Work {
-    /// One bit, the same for launches of the same code, and none where there is no code.
-    fn identity(self) -> u64 {
-        match self {
-            Self::Kernel(handle) | Self::Graph(handle) => {
-                1 << ((handle as u64).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 58)
+impl Tenant {
+    /// Keeps the watchers off the contexts that `call` may end, and forgets those that `has_ended` names.
+    pub fn while_ending(
+        &self,
+        doomed: &[CUcontext],
+        call: impl FnOnce() -> Outcome,
+        has_ended: impl Fn(CUcontext) -> bool,
+    ) -> Outcome {
+        self.slices.iter().for_each(|slice| slice.pacing.suspend(doomed));
+        let result = call();
+        for &context in doomed {
+            let has_ended = result.is_ok() && has_ended(context);
+            self.slices.iter().for_each(|slice| slice.pacing.resume(context, has_ended));
+            if has_ended {
+                self.compute.routes.lock().forget_streams();
             }
-            Self::Single | Self::Batch => 0,
         }
+        result
     }
 }
 
@@ -103,87 +60,137 @@ pub fn is_unlimited() -> bool {
     tenant::joined().is_some_and(|tenant| tenant.folder.limits.paced.load(Relaxed) == 0)
 }
 
+#[derive(Clone, Copy)]
+pub enum Work {
+    Kernel(Kernel),
+    Other(Shape),
+}
+
+/// A fill or a copy on the card, of `count` elements.
+#[inline(always)]
+pub fn transfer(count: usize) -> Work {
+    Work::Other(Shape::of(0).sized(count as u64))
+}
+
 #[inline(always)]
 pub fn launch(stream: CUstream, work: Work, call: impl Fn() -> Outcome) -> Outcome {
     if is_unlimited() { call() } else { paced_launch(stream, work, &call) }
 }
 
 /// None where the work is not limited: it goes into a capture, or the driver is about to refuse it.
-fn paced_lane(tenant: &'static Tenant, stream: CUstream) -> Outcome<Option<&'static Lane>> {
+#[inline]
+fn paced_route(tenant: &'static Tenant, stream: CUstream) -> Outcome<Option<Route>> {
     if tenant.compute.is_captured(stream) {
         return Ok(None);
     }
-    Ok(tenant.lane_of(stream)?.filter(|lane| tenant.folder.limits.is_paced(lane.slice.number)))
+    Ok(tenant.route(stream)?.filter(|route| tenant.folder.limits.is_paced(route.slice.number)))
 }
 
 #[inline(never)]
 fn paced_launch(stream: CUstream, work: Work, call: &dyn Fn() -> Outcome) -> Outcome {
     let tenant = tenant::get()?;
-    let Some(lane) = paced_lane(tenant, stream)? else { return call() };
-    let is_new = matches!(work, Work::Kernel(function) if code::is_new(tenant, function));
-    if is_new {
-        lane.start_small();
-    }
-    let _waiter = gate::pass(tenant, lane, work);
-    call()?;
-    lane.note_identity(work.identity());
-    lane.count_launch(
-        is_new || matches!(work, Work::Batch | Work::Graph(_)),
-        !tenant.compute.watcher_may_mark(lane),
-    );
-    lane.slice.turn_busy(tenant);
-    Ok(())
+    let Some(Route { slice, stream }) = paced_route(tenant, stream)? else { return call() };
+    let shape = match work {
+        Work::Kernel(kernel) => tenant.shape_of(kernel),
+        Work::Other(shape) => shape,
+    };
+    let (launcher, mut wait) = (slice.launcher(), Wait::default());
+    let ticket = loop {
+        let gate = slice.limits.gate.load(Acquire);
+        match launcher.admit(stream, shape, &mut wait) {
+            Ok(ticket) => break ticket,
+            Err(nap) => sys::wait(&slice.limits.gate, gate, Some(nap)),
+        }
+    };
+    let result = call();
+    launcher.launched(stream, ticket, result.is_ok());
+    result
 }
 
 pub fn launch_on_each(list: Ptr<CUDA_LAUNCH_PARAMS>, count: u32, call: &dyn Fn() -> Outcome) -> Outcome {
-    match count.checked_sub(1).and_then(|last| list.offset(last as usize).get()) {
-        Some(entry) => launch(entry.stream, Work::Single, || launch_on_each(list, count - 1, call)),
-        None => call(),
+    let Some(entry) = count.checked_sub(1).and_then(|last| list.offset(last as usize).get()) else {
+        return call();
+    };
+    let kernel = Kernel { function: entry.function, sizes: entry.sizes, arguments: entry.arguments };
+    launch(entry.stream, Work::Kernel(kernel), || launch_on_each(list, count - 1, call))
+}
+
+/// For a call that ends a burst of launches on `stream`.
+#[inline(always)]
+pub fn interrupt(stream: CUstream, reason: Break, call: impl FnOnce() -> Outcome) -> Outcome {
+    if let Some(tenant) = tenant::joined().filter(|_| !is_unlimited()) {
+        mark(tenant, stream, reason);
     }
+    call()
+}
+
+#[inline(never)]
+fn mark(tenant: &'static Tenant, stream: CUstream, reason: Break) {
+    if let Ok(Some(Route { slice, stream })) = paced_route(tenant, stream) {
+        slice.launcher().interrupt(stream, reason);
+    }
+}
+
+/// For a wait on all streams of `context`, or of the current one.
+pub fn synchronize(context: CUcontext, call: impl FnOnce() -> Outcome) -> Outcome {
+    let tenant =
+        tenant::joined().filter(|tenant| !is_unlimited() && tenant.compute.captures.load(SeqCst) == 0);
+    let context = || if context == 0 { driver::current_context().unwrap_or(0) } else { context };
+    // Another thread that holds the lock is marking the same streams, or waits for the card.
+    if let Some((tenant, _alone)) =
+        tenant.and_then(|tenant| Some((tenant, tenant.compute.closing.try_lock()?)))
+    {
+        let mark_all = |slice: &'static Slice| {
+            let is_usable = |stream: &Stream| tenant.compute.routes.lock().is_usable(*stream);
+            let unmarked = slice.pacing.unmarked(context()).into_iter().filter(is_usable);
+            unmarked.for_each(|stream| slice.launcher().interrupt(stream, Break::Synchronisation));
+        };
+        tenant.slices.iter().for_each(mark_all);
+    }
+    call()
 }
 
 /// Copies over the bus use the copy engines, not the time that is shared out.
-pub fn copy(ends: [CUdeviceptr; 2], stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
-    if is_unlimited() || !ends.into_iter().all(driver::is_on_card) {
-        call()
-    } else {
-        launch(stream, Work::Single, call)
+fn copy_if(
+    is_on_card: impl FnOnce() -> bool,
+    bytes: usize,
+    stream: CUstream,
+    call: impl Fn() -> Outcome,
+) -> Outcome {
+    match () {
+        _ if is_unlimited() => call(),
+        _ if is_on_card() => launch(stream, transfer(bytes), call),
+        _ => interrupt(stream, Break::Obstacle, call),
     }
 }
 
-pub fn copy_area<const BEFORE: usize, const AFTER: usize>(
-    sides: Ptr<[CopySide<BEFORE, AFTER>; 2]>,
+pub fn copy(ends: [CUdeviceptr; 2], bytes: usize, stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
+    copy_if(|| ends.into_iter().all(driver::is_on_card), bytes, stream, call)
+}
+
+pub fn copy_area<const BEFORE: usize, const AFTER: usize, const SIDES: usize>(
+    area: Ptr<CopyArea<BEFORE, AFTER, SIDES>>,
     stream: CUstream,
     call: impl Fn() -> Outcome,
 ) -> Outcome {
     const HOST: u32 = 1;
     const UNIFIED: u32 = 4;
+    let Some(CopyArea { ends, extent }) = area.get() else { return call() };
     let on_card = |side: &CopySide<BEFORE, AFTER>| match side.memory_kind {
         UNIFIED => driver::is_on_card(side.device),
         kind => kind != HOST,
     };
-    let gated = !is_unlimited() && sides.get().is_some_and(|sides| sides.iter().all(on_card));
-    if gated { launch(stream, Work::Single, call) } else { call() }
+    copy_if(|| ends.iter().all(on_card), extent.into_iter().fold(1, usize::saturating_mul), stream, call)
 }
 
-/// For host functions and waits on values, which hold up a stream without using the card.
-pub fn obstacle(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
-    if is_unlimited() {
-        return call();
-    }
-    let tenant = tenant::get()?;
-    let Some(lane) = paced_lane(tenant, stream)? else { return call() };
-    lane.add_obstacle(call)?;
-    tenant.compute.watcher.wake();
-    Ok(())
+pub fn copy_batch(sizes: Ptr<usize>, count: usize, stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
+    let bytes = (0..count).map_while(|index| sizes.offset(index).get()).fold(0, usize::saturating_add);
+    launch(stream, Work::Other(Shape::of(1).sized(bytes as u64)), call)
 }
 
 pub fn begin_capture(call: impl FnOnce() -> Outcome) -> Outcome {
     let compute = &tenant::get()?.compute;
-    let fence = compute.fence();
-    fence.mark_tails();
     compute.captures.fetch_add(1, SeqCst);
-    drop(fence);
     call().inspect_err(|_| _ = compute.captures.fetch_sub(1, SeqCst))
 }
 
@@ -198,17 +205,31 @@ pub fn end_capture(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome 
     result
 }
 
+/// A destroyed stream runs on, so its last launches get their mark first.
 pub fn destroy_stream(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
     if let Some(tenant) = tenant::joined() {
-        tenant.close_lane(stream);
+        let alone = tenant.compute.closing.lock();
+        let route = tenant.compute.routes.lock().forget_stream(stream);
+        drop(alone);
+        if let Some(route) = route.filter(|_| !tenant.compute.is_captured(stream)) {
+            route.slice.launcher().interrupt(route.stream, Break::Synchronisation);
+        }
     }
     call()
 }
 
-/// How many launches of this process have passed the gate, in contexts that still exist. With a
-/// profiler's count of kernels, it shows whether a library has a way round the gate.
+/// The driver gives the handle to the next graph, which may take far longer.
+pub fn destroy_graph(graph: CUgraphExec, call: impl FnOnce() -> Outcome) -> Outcome {
+    tenant::joined()
+        .iter()
+        .flat_map(|tenant| &tenant.slices)
+        .for_each(|slice| slice.pacing.forget(Shape::of(graph)));
+    call()
+}
+
+/// How many launches of this process have passed the gate. With a profiler's count of kernels, it
+/// shows whether a library has a way round the gate.
 #[unsafe(no_mangle)]
 extern "C" fn gpuslice_gated_launches() -> u64 {
-    let lanes = tenant::joined().into_iter().flat_map(|tenant| tenant.compute.lanes.iter());
-    lanes.filter(|lane| !lane.is_retired()).map(Lane::launched).sum()
+    tenant::joined().iter().flat_map(|tenant| &tenant.slices).map(|slice| slice.pacing.launches()).sum()
 }

@@ -1,5 +1,6 @@
 //! The driver's entry points, and its calls that take or give back memory.
 
+use crate::compute::{self, Break};
 use crate::cuda::*;
 use crate::memory::{self, arrays, blocks, code, graphs, limits, measure, pools, vmm};
 use crate::{contexts, driver, route, tenant};
@@ -51,10 +52,11 @@ hooks! {
     fn cuMemSetMemPool(location: Ptr<CUmemLocation>, kind: CUmemAllocationType, pool: CUmemoryPool)
         => pools::change_current(call);
     fn cuMemPoolTrimTo(pool: CUmemoryPool, keep: usize) => pools::may_shrink(call);
-    fn cuCtxSynchronize() => pools::may_shrink(call);
-    fn cuCtxSynchronize_v2(context: CUcontext) => pools::may_shrink(call);
+    fn cuCtxSynchronize() => compute::synchronize(0, || pools::may_shrink(call));
+    fn cuCtxSynchronize_v2(context: CUcontext) => compute::synchronize(context, || pools::may_shrink(call));
     fn cuEventSynchronize(event: CUevent) => pools::may_shrink(call);
-    fn cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: CUstream) => pools::may_shrink(call);
+    fn cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: CUstream)
+        => compute::interrupt(on(stream), Break::Synchronisation, || pools::may_shrink(call));
     fn cuMemCreate(made: Ptr<CUmemGenericAllocationHandle>, bytes: usize, properties: Const<CUmemAllocationProp>,
         flags: c_ulonglong) => vmm::create(made, bytes, properties, call);
     fn cuMemRelease(handle: CUmemGenericAllocationHandle) => vmm::release(handle, call);
@@ -119,7 +121,7 @@ hooks! {
         => graphs::instantiate(made, call);
     fn cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(made: Ptr<CUgraphExec>, graph: CUgraph,
         parameters: Ptr<CUDA_GRAPH_INSTANTIATE_PARAMS>) => graphs::instantiate(made, call);
-    fn cuGraphExecDestroy(graph: CUgraphExec) => measure::released(graph, call);
+    fn cuGraphExecDestroy(graph: CUgraphExec) => measure::released(graph, || compute::destroy_graph(graph, call));
     fn cuGraphUpload | cuGraphUpload_ptsz(graph: CUgraphExec, stream: CUstream) => graphs::upload(on(stream), call);
     fn cuDeviceGraphMemTrim(device: CUdevice) => pools::may_shrink(call);
 }

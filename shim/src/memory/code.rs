@@ -5,6 +5,7 @@ use super::{here, limits};
 use crate::cuda::{CUdeviceptr, CUfunction, CUlibrary, CUmodule, CUstream, Outcome, Ptr};
 use crate::driver::{self, Relaxed};
 use crate::tenant::{self, Tenant};
+use core::sync::atomic::{AtomicU64, Ordering::SeqCst};
 use gpuslice_shim_logic::seen::Seen;
 
 /// The handles whose cost has been measured.
@@ -12,6 +13,7 @@ use gpuslice_shim_logic::seen::Seen;
 pub struct Code {
     pub(super) launched: Seen,
     fetched: Seen,
+    unloads: AtomicU64,
 }
 
 impl Code {
@@ -19,6 +21,15 @@ impl Code {
     pub(super) fn forget_all(&self) {
         self.launched.clear();
         self.fetched.clear();
+        self.unloads.fetch_add(1, SeqCst);
+    }
+}
+
+impl Tenant {
+    /// It changes whenever a kernel's handle may have come to mean another.
+    #[inline]
+    pub fn unloads(&self) -> u64 {
+        self.memory.code.unloads.load(SeqCst)
     }
 }
 
@@ -90,7 +101,7 @@ pub fn is_surely_known(function: CUfunction) -> bool {
 }
 
 #[inline(always)]
-pub fn is_new(tenant: &Tenant, function: CUfunction) -> bool {
+fn is_new(tenant: &Tenant, function: CUfunction) -> bool {
     !tenant.memory.code.launched.contains(key(tenant, function))
 }
 

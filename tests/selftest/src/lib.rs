@@ -53,6 +53,7 @@ pub enum Probe {
         name: String,
     },
     Facts,
+    Controls,
     Puppet,
     Import,
     /// Holds this much memory until stdin closes
@@ -66,6 +67,7 @@ impl Probe {
         match self {
             Self::Check { name } => checks::run_here(&name),
             Self::Facts => tell(&facts::measure_here()?),
+            Self::Controls => tell(&facts::controls::measure_here()?),
             Self::Hold { mib } => puppet::hold(mib),
             Self::Puppet => puppet::run(),
             Self::Import => checks::sharing::import(),

@@ -59,11 +59,13 @@ pub struct Audit {
     /// By pid, for as long as NVML lists it. None for a process that is no tenant's.
     known: BTreeMap<i32, Option<Known>>,
     rounds: u32,
+    /// By card, as the arbiter was last told.
+    outsiders: BTreeMap<u32, u32>,
 }
 
 impl Audit {
     pub fn new(on_violation: OnViolation) -> Self {
-        Self { on_violation, known: BTreeMap::new(), rounds: 0 }
+        Self { on_violation, known: BTreeMap::new(), rounds: 0, outsiders: BTreeMap::new() }
     }
 
     pub fn bypassing(&self, folder: &Path) -> Vec<i32> {
@@ -137,6 +139,7 @@ impl Node {
         let lists: BTreeMap<u32, Option<Vec<CardProcess>>> =
             self.cards.list.iter().map(|card| (card.index, self.cards.processes(card))).collect();
         self.identify_all(&lists);
+        self.count_outsiders(&lists);
         for (tenant, before) in self.tenants.iter_mut().zip(before) {
             self.notices.tell_refusals(tenant, &mut self.snapshot);
             let is_own = |process: &&CardProcess| {
@@ -175,8 +178,7 @@ impl Node {
                     blind,
                 });
                 tenant.folder.limits.slices[slice].set_correction(correction, before.found);
-                if findings.has_just_turned_persistent(tenant.folder.gauges[slice].persistent_for().is_some())
-                {
+                if findings.has_just_turned_persistent(tenant.folder.persistent_for(slice).is_some()) {
                     self.notices.of_tenant(
                         tenant,
                         "GPUKernelPersists",
@@ -198,6 +200,17 @@ impl Node {
                         .filter_map(|process| self.audit.known[&process.pid].as_ref());
                     holders.for_each(|known| known.member.signal(tenant.record.uid, Signal::SIGKILL));
                 }
+            }
+        }
+    }
+
+    /// Tells the arbiter of the processes that share a card's time without being paced.
+    fn count_outsiders(&mut self, lists: &BTreeMap<u32, Option<Vec<CardProcess>>>) {
+        for (&card, list) in lists {
+            let is_paced = |pid| self.audit.known[pid].as_ref().is_some_and(|known| known.has_slot);
+            let count = list.iter().flatten().filter(|process| !is_paced(&process.pid)).count() as u32;
+            if self.audit.outsiders.insert(card, count) != Some(count) {
+                self.arbitration.set_outsiders(card, count);
             }
         }
     }

@@ -19,6 +19,9 @@ checks![
     a_kernel_may_wait_for_one_not_yet_launched,
     a_stream_may_wait_for_a_value,
     streams_and_threads_come_and_go,
+    a_green_contexts_stream_passes_the_gate,
+    the_driver_gives_the_sizes_of_arguments,
+    events_on_two_streams_share_a_clock,
     exit_with_work_in_flight,
 ];
 
@@ -211,6 +214,53 @@ fn streams_and_threads_come_and_go(gpu: &Gpu) -> Result<()> {
         threads.into_iter().try_for_each(|thread| thread.join().expect("it does not panic"))
     })?;
     tallies.into_iter().try_for_each(|tally| expect_done(tally, 50, 20))
+}
+
+/// Older drivers lack some calls, and the shim then does without them.
+fn driver_has(name: &CStr) -> bool {
+    // SAFETY: the symbol is only looked up.
+    unsafe { sys::culib().get::<*const c_void>(name.to_bytes()).is_ok() }
+}
+
+/// The shim marks such a stream with events of the primary context.
+fn a_green_contexts_stream_passes_the_gate(gpu: &Gpu) -> Result<()> {
+    if !driver_has(c"cuGreenCtxStreamCreate") {
+        println!("This driver has no green contexts.");
+        return Ok(());
+    }
+    let mut processors = std::mem::MaybeUninit::zeroed();
+    cu!(cuDeviceGetDevResource(0, processors.as_mut_ptr(), sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM))?;
+    let resources = cu!(made => cuDevResourceGenerateDesc(made, processors.as_mut_ptr(), 1))?;
+    let green = cu!(made => cuGreenCtxCreate(made, resources, 0, 1))?;
+    let stream = cu!(made => cuGreenCtxStreamCreate(made, green, 1, 0))?;
+    expect_gated("green", 20, || gpu.burn_on(stream, 20, 100, None))?;
+    cu!(cuEventRecord(cu!(event => cuEventCreate(event, 0))?, stream))?;
+    cu!(cuStreamSynchronize(stream)).and_then(|()| cu!(cuStreamDestroy_v2(stream)))?;
+    cu!(cuGreenCtxDestroy(green))?;
+    expect_gated("after it", 1, || gpu.burn(1, 100, None))
+}
+
+fn the_driver_gives_the_sizes_of_arguments(gpu: &Gpu) -> Result<()> {
+    if !driver_has(c"cuFuncGetParamInfo") {
+        println!("This driver does not, so kernels are told apart by their grids alone.");
+        return Ok(());
+    }
+    let size = |index| cu!(size => cuFuncGetParamInfo(gpu.burn, index, &mut 0, size)).ok();
+    let sizes: Vec<usize> = (0..9).map_while(size).collect();
+    ensure!(sizes == [4, 8, 8], "they are {sizes:?}");
+    Ok(())
+}
+
+/// The meter reads events in any order, and from a thread of its own.
+fn events_on_two_streams_share_a_clock(gpu: &Gpu) -> Result<()> {
+    let (first, second) = (cu!(event => cuEventCreate(event, 0))?, cu!(event => cuEventCreate(event, 0))?);
+    cu!(cuEventRecord(first, gpu::new_stream()?)).and_then(|()| cu!(cuEventSynchronize(first)))?;
+    gpu.burn(1, 2000, None)
+        .and_then(|()| cu!(cuEventRecord(second, gpu.stream)))
+        .and_then(|()| gpu.synchronize())?;
+    let (forth, back) = (gpu::millis_between(first, second)?, gpu::millis_between(second, first)?);
+    ensure!(forth > 0.0 && (forth + back).abs() < 0.002, "{forth} ms one way, and {back} ms the other");
+    Ok(())
 }
 
 /// Passes if the process then ends cleanly, from a thread other than the first.

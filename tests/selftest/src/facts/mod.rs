@@ -1,5 +1,8 @@
 //! What the bare card does, beside what the simulator was built from.
 
+pub mod controls;
+mod switching;
+
 use crate::checks::used_on_card;
 use crate::report::Report;
 use anyhow::Result;
@@ -15,6 +18,8 @@ use std::time::{Duration, Instant};
 
 /// The fact, its value here, and its value on an H200 with driver 580.
 type Fact = [String; 3];
+
+const UNMEASURED: &str = "not measured";
 
 fn fact(name: &str, here: impl ToString, on_h200: &str) -> Fact {
     [name.into(), here.to_string(), on_h200.into()]
@@ -82,7 +87,7 @@ fn times(gpu: &Gpu, card: &Device) -> Result<Vec<Fact>> {
         fact(
             "An event record, us",
             micros_per_call(200, || cu!(cuEventRecord(event, gpu.stream)), drain)?,
-            "not measured",
+            UNMEASURED,
         ),
         fact("An event query, us", micros_per_call(400, || cu!(cuEventQuery(event)), drain)?, "1.4"),
         fact("`cuMemGetInfo`, us", micros_per_call(20, || gpu::memory_info().map(drop), drain)?, "6.6"),
@@ -124,7 +129,7 @@ pub fn measure_here() -> Result<Vec<Fact>> {
         fact("Looking up too old a version", look_up(c"cuMemAllocAsync", 10000), "null, status 2"),
         fact("Looking up too new a version", look_up(c"cuInit", 99000), "error 1"),
     ];
-    let mut facts = [start, memory(&gpu, &card)?, times(&gpu, &card)?].concat();
+    let mut facts = [start, memory(&gpu, &card)?, times(&gpu, &card)?, switching::measure(&gpu)?].concat();
     facts.push(fact(
         "Until a killed process's memory is free, ms",
         time_to_free()?.as_millis(),
@@ -159,5 +164,10 @@ pub fn record(stage: &Stage, report: &mut Report) -> Result<()> {
         format!("{:.1} + {:.1}", both[0], both[1]),
         "equal, 89 to 90 in all",
     ));
+    // Last, and apart, so that nothing else is lost if an undocumented call goes wrong.
+    let tried = Process::start(&mut stage.own_bare(&["probe", "controls"]))?.answer(Duration::from_secs(30));
+    facts.extend(
+        tried.unwrap_or_else(|error| vec![fact("Experiments with the driver's controls", error, UNMEASURED)]),
+    );
     facts.iter().try_for_each(|fact| report.row(fact.each_ref().map(String::as_str)))
 }

@@ -1,7 +1,8 @@
 //! What each slice of a card is entitled to.
 
 use crate::{Rate, WHOLE_CARD};
-use std::{fmt, str::FromStr};
+use alloc::{format, string::ToString, vec::Vec};
+use core::{fmt, str::FromStr};
 
 const PERCENT: Rate = WHOLE_CARD / 100;
 
@@ -39,7 +40,7 @@ impl Default for Rules {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Entitlement {
+pub(super) struct Entitlement {
     /// Never zero.
     pub rate: Rate,
     /// The time that it leaves unused goes to those that borrow.
@@ -59,7 +60,7 @@ fn bookings(slices: &[(Terms, bool)]) -> Vec<Rate> {
 
 impl Rules {
     /// Each slice comes with whether any of its processes has the card open.
-    pub(crate) fn entitlements(self, slices: &[(Terms, bool)]) -> Vec<Entitlement> {
+    pub(super) fn entitlements(self, slices: &[(Terms, bool)]) -> Vec<Entitlement> {
         let bookings = bookings(slices);
         let booked: Rate = bookings.iter().sum();
         let attached = slices.iter().filter(|(_, is_attached)| *is_attached).count() as Rate;
@@ -117,7 +118,7 @@ impl fmt::Display for UnknownPolicy {
     }
 }
 
-impl std::error::Error for UnknownPolicy {}
+impl core::error::Error for UnknownPolicy {}
 
 impl FromStr for Policy {
     type Err = UnknownPolicy;

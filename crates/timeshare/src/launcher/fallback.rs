@@ -1,0 +1,42 @@
+//! What a slice grants itself while there is no daemon: its share, in a window that overlaps no other.
+
+use super::shared::{Grant, Shared};
+use crate::tuning::{LOOK, TICK};
+use gpuslice_abi::Nanos;
+
+#[derive(Default)]
+pub(super) struct Fallback {
+    /// A budget, and when it was last raised. Debt carries over from one window to the next.
+    earned: Option<(Nanos, Nanos)>,
+}
+
+impl Fallback {
+    #[inline]
+    pub fn grant(&mut self, shared: &Shared, now: Nanos) -> Grant {
+        match shared.grant(now) {
+            Some(grant) => {
+                self.earned = None;
+                grant
+            }
+            None => self.own_grant(shared, now),
+        }
+    }
+
+    #[cold]
+    fn own_grant(&mut self, shared: &Shared, now: Nanos) -> Grant {
+        let (window, charged) = (shared.limits.window(), shared.charged());
+        let (before, since) = self.earned.unwrap_or((charged, now));
+        let income = now.saturating_sub(since).saturating_mul(window.length) / window.period.max(1);
+        let budget =
+            before.saturating_add(income).min(charged.saturating_add(window.length.saturating_mul(2)));
+        self.earned = Some((budget, now));
+        let opens_in = window.opens_in(now);
+        Grant {
+            // What light neighbours took from its window is made up outside it.
+            gate: (opens_in == 0 || budget.saturating_sub(charged) > window.length).into(),
+            budget,
+            depth: window.length,
+            changes_in: Some(if opens_in == 0 { LOOK } else { opens_in.min(TICK) }),
+        }
+    }
+}

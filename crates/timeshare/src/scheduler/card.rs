@@ -1,0 +1,94 @@
+//! One card's arbiter, wired to its tenants' files.
+
+use super::arbiter::Arbiter;
+use super::gate::Gate;
+use super::{Files, Policy};
+use crate::tuning::{LATELY, SLOWEST_ROUND};
+use crate::{Rate, WHOLE_CARD};
+use alloc::vec::Vec;
+use core::sync::atomic::Ordering::{Relaxed, Release};
+use gpuslice_abi::{Nanos, Usage, Window};
+
+pub struct Card<F> {
+    pub arbiter: Arbiter,
+    /// One for each seat.
+    pub gates: Vec<Gate<F>>,
+    pub next_step: Nanos,
+    /// Empty when the terms have changed since they were written out.
+    published: Vec<Rate>,
+    locks_checked_at: Nanos,
+    use_shown_at: Nanos,
+}
+
+impl<F: Files> Card<F> {
+    pub fn new(now: Nanos) -> Self {
+        let (arbiter, gates, published) = Default::default();
+        Self { arbiter, gates, next_step: Nanos::MAX, published, locks_checked_at: 0, use_shown_at: now }
+    }
+
+    pub fn seat_of(&self, files: &F) -> Option<usize> {
+        self.gates.iter().position(|gate| gate.files == *files)
+    }
+
+    pub fn change(&mut self, change: impl FnOnce(&mut Arbiter)) {
+        change(&mut self.arbiter);
+        self.published.clear();
+        self.next_step = 0;
+    }
+
+    pub fn observe(&mut self, now: Nanos) {
+        // It costs a system call for each slice, and only one policy asks.
+        let check_locks =
+            self.arbiter.rules().policy == Policy::Preemptive && now - self.locks_checked_at >= Usage::LEASE;
+        if check_locks {
+            self.locks_checked_at = now;
+        }
+        let observed: Vec<_> = self.gates.iter_mut().map(|gate| gate.observe(now, check_locks)).collect();
+        self.arbiter.observe(now, &observed);
+    }
+
+    pub fn decide(&mut self, now: Nanos) {
+        let grants = self.arbiter.decide(now);
+        if !self.arbiter.rates().eq(self.published.iter().copied()) {
+            self.publish_terms();
+        }
+        // Closing comes first, so that two turns are never open together.
+        for is_open in [false, true] {
+            let all = self.gates.iter().zip(&grants).zip(&self.arbiter.seats).enumerate();
+            for (number, ((gate, grant), seat)) in all.filter(|(_, ((_, grant), _))| grant.is_open == is_open)
+            {
+                gate.limits().overdrawn.store(self.arbiter.is_overdrawn(number).into(), Relaxed);
+                gate.limits().company.store(self.arbiter.company(number, now), Relaxed);
+                gate.gauge().overrun.store(seat.overrun(now), Relaxed);
+                gate.set(*grant, seat.terms.high_priority);
+            }
+        }
+        let look_again = now + LATELY / 2;
+        let planned = self.arbiter.next_step(now).map_or(look_again, |at| at.min(look_again));
+        self.next_step = if self.gates.is_empty() { Nanos::MAX } else { planned };
+        let span = now - self.use_shown_at;
+        if span >= LATELY {
+            self.gates.iter_mut().for_each(|gate| gate.show_use(span));
+            self.use_shown_at = now;
+        }
+    }
+
+    /// Tells each slice whether it is paced, and gives it a fallback window that overlaps no other.
+    fn publish_terms(&mut self) {
+        self.published = self.arbiter.rates().collect();
+        let whole = self.published.iter().sum::<u64>().max(WHOLE_CARD);
+        let mut offset = 0;
+        for (gate, &rate) in self.gates.iter().zip(&self.published) {
+            let length = SLOWEST_ROUND * rate / whole;
+            gate.limits().set_window(Window { period: SLOWEST_ROUND, offset, length });
+            offset += length;
+            gate.gauge().rate.store(rate, Relaxed);
+            let (paced, bit) = (&gate.files.limits().paced, 1 << gate.slice);
+            _ = if self.arbiter.limits_anyone() {
+                paced.fetch_or(bit, Release)
+            } else {
+                paced.fetch_and(!bit, Release)
+            };
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! One seat, wired to its tenant's files.
+
+use super::arbiter::Grant;
+use super::seat::Observed;
+use super::{Files, Gauge};
+use crate::tuning::{DEEPEST_DEBT, LATELY, SHORTEST_LEAD};
+use core::sync::atomic::Ordering::{Relaxed, Release};
+use gpuslice_abi::{Nanos, SliceLimits};
+
+pub struct Gate<F> {
+    pub files: F,
+    pub slice: usize,
+    pub is_coupled: bool,
+    seen: Observed,
+    seen_at: Nanos,
+    charged: Option<Nanos>,
+    excused: Option<Nanos>,
+    /// Charged, but not yet shown as use: the card cannot have done it yet.
+    ahead: i64,
+    /// Shown as use since `show_use` was last called.
+    used: Nanos,
+}
+
+impl<F: Files> Gate<F> {
+    pub fn new(files: F, slice: usize, now: Nanos) -> Self {
+        let seen = Observed::default();
+        Self {
+            files,
+            slice,
+            is_coupled: false,
+            seen,
+            seen_at: now,
+            charged: None,
+            excused: None,
+            ahead: 0,
+            used: 0,
+        }
+    }
+
+    pub fn limits(&self) -> &SliceLimits {
+        &self.files.limits().slices[self.slice]
+    }
+
+    pub fn gauge(&self) -> &Gauge {
+        self.files.gauge(self.slice)
+    }
+
+    pub fn observe(&mut self, now: Nanos, check_locks: bool) -> Observed {
+        let was = self.seen;
+        self.seen = self.files.read_usage(|usage| {
+            if usage.taken_slots().next().is_none() {
+                self.charged.get_or_insert(0);
+                return Observed::default();
+            }
+            let slice = &usage.slices[self.slice];
+            let (charged, ends_at) = (slice.charged.load(Relaxed), slice.ends_at.load(Relaxed));
+            let spent = charged.wrapping_sub(self.charged.replace(charged).unwrap_or(charged)) as i64;
+            let excused = slice.excused.load(Relaxed);
+            let busy_at = usage.busy_at(self.slice, now);
+            // Work is late only if it was seen running. A process that has lost its CPU says nothing.
+            let is_late = ends_at <= now && busy_at.is_some_and(|seen_at| seen_at + SHORTEST_LEAD >= ends_at);
+            self.is_coupled = usage.is_coupled(now, LATELY);
+            Observed {
+                attached: was.attached,
+                busy: busy_at.is_some(),
+                ends_at: (!is_late).then_some(ends_at),
+                asked_at: usage.waiting_at(self.slice, now),
+                spent: spent.clamp(-(DEEPEST_DEBT as i64), DEEPEST_DEBT as i64),
+                excused: excused.saturating_sub(self.excused.replace(excused).unwrap_or(excused)).min(LATELY),
+            }
+        });
+        if self.seen.busy || self.seen.asked_at.is_some() || self.seen.spent > 0 {
+            self.seen.attached = true;
+        } else if check_locks {
+            self.seen.attached = self.files.has_gpu_processes();
+        }
+        self.count_time(was, now);
+        self.seen
+    }
+
+    /// The time since the last look is use as far as it was charged. The rest is what was seen then.
+    fn count_time(&mut self, was: Observed, now: Nanos) {
+        let span = now.saturating_sub(core::mem::replace(&mut self.seen_at, now));
+        let queued = self.seen.ends_at.filter(|_| self.seen.busy).map_or(0, |end| end.saturating_sub(now));
+        self.ahead = (self.ahead + self.seen.spent).clamp(-(LATELY as i64), DEEPEST_DEBT as i64);
+        let used = (self.ahead.saturating_sub_unsigned(queued).max(0) as Nanos).min(span);
+        (self.ahead, self.used) = (self.ahead - used as i64, self.used + used);
+        if self.files.limits().is_paced(self.slice) {
+            let gauge = self.gauge();
+            gauge.busy.fetch_add(used, Relaxed);
+            if was.asked_at.is_some() || was.busy { &gauge.throttled } else { &gauge.idle }
+                .fetch_add(span - used, Relaxed);
+        }
+    }
+
+    /// Tells the tenant what it used in the `span` since the last call.
+    pub fn show_use(&mut self, span: Nanos) {
+        let thousandths = (core::mem::take(&mut self.used) * 1000 / span).min(1000);
+        self.limits().recent_use.store(thousandths as u32, Relaxed);
+    }
+
+    pub fn set(&self, grant: Grant, is_high: bool) {
+        let limits = self.limits();
+        let budget = grant
+            .allowance
+            .map_or(0, |allowance| self.charged.unwrap_or(0).saturating_add_signed(allowance).max(1));
+        limits.budget.store(budget, Relaxed);
+        limits.depth.store(grant.depth, Relaxed);
+        limits.gate.store(
+            if grant.is_open && is_high { SliceLimits::ON_CALL } else { grant.is_open.into() },
+            Release,
+        );
+        if grant.wakes {
+            self.files.wake(&limits.gate);
+        }
+    }
+}

@@ -1,0 +1,145 @@
+//! The daemon's side: who may use each card now.
+
+mod arbiter;
+mod card;
+mod credit;
+mod gang;
+mod gate;
+mod losses;
+mod policy;
+mod seat;
+mod turns;
+
+pub use policy::{Policy, Rules, Terms, UnknownPolicy};
+
+use alloc::{collections::BTreeMap, vec::Vec};
+use card::Card;
+use core::sync::atomic::{AtomicU32, AtomicU64};
+use gate::Gate;
+use gpuslice_abi::{Limits, Nanos, Usage};
+
+/// More than a card has slices, since an init container and its successor have a seat each.
+pub const MOST_SEATS: usize = 64;
+
+/// A handle on a tenant's files. Handles on the same tenant are equal.
+pub trait Files: Clone + PartialEq {
+    fn limits(&self) -> &Limits;
+    /// Nothing in it is trusted.
+    fn read_usage<T>(&self, read: impl FnOnce(&Usage) -> T) -> T;
+    fn has_gpu_processes(&self) -> bool;
+    fn gauge(&self, slice: usize) -> &Gauge;
+    /// Wakes all threads that sleep on a gate.
+    fn wake(&self, gate: &AtomicU32);
+}
+
+/// What the scheduler tells the rest of the daemon about a slice.
+#[derive(Default)]
+pub struct Gauge {
+    /// What the policy gives it, in millionths of the card.
+    pub rate: AtomicU64,
+    /// For how many nanoseconds its work has gone on behind a closed gate.
+    pub overrun: AtomicU64,
+    /// Nanoseconds, while it was paced.
+    pub busy: AtomicU64,
+    pub throttled: AtomicU64,
+    pub idle: AtomicU64,
+}
+
+pub struct Booking {
+    pub card: u32,
+    /// Its place in the tenant's files.
+    pub slice: usize,
+    pub terms: Terms,
+}
+
+pub struct Scheduler<F> {
+    cards: BTreeMap<u32, Card<F>>,
+    /// The tenants with several cards.
+    gangs: Vec<F>,
+    next_heartbeat: Nanos,
+}
+
+impl<F> Default for Scheduler<F> {
+    fn default() -> Self {
+        Self { cards: BTreeMap::new(), gangs: Vec::new(), next_heartbeat: 0 }
+    }
+}
+
+impl<F: Files> Scheduler<F> {
+    /// A card is known once it has rules.
+    pub fn set_rules(&mut self, card: u32, rules: Rules, now: Nanos) {
+        self.cards.entry(card).or_insert_with(|| Card::new(now)).change(|arbiter| arbiter.set_rules(rules));
+    }
+
+    /// How many processes on a card are held by no slice.
+    pub fn set_outsiders(&mut self, card: u32, count: u32) {
+        if let Some(card) = self.cards.get_mut(&card) {
+            card.change(|arbiter| arbiter.outsiders = count);
+        }
+    }
+
+    pub fn join(&mut self, files: F, bookings: &[Booking], now: Nanos) {
+        for booking in bookings {
+            if let Some(card) = self.cards.get_mut(&booking.card) {
+                card.gates.push(Gate::new(files.clone(), booking.slice, now));
+                card.change(|arbiter| arbiter.join(booking.terms));
+            }
+        }
+        self.gangs.extend((bookings.len() > 1).then_some(files));
+        self.next_heartbeat = 0;
+    }
+
+    pub fn leave(&mut self, files: &F) {
+        for (card, seat) in self.seats_of(files) {
+            card.gates.remove(seat);
+            card.change(|arbiter| arbiter.leave(seat));
+        }
+        self.gangs.retain(|gang| gang != files);
+    }
+
+    pub fn set_terms(&mut self, files: &F, terms: Terms) {
+        self.seats_of(files).for_each(|(card, seat)| card.change(|arbiter| arbiter.set_terms(seat, terms)));
+    }
+
+    /// The tenant has news.
+    pub fn ring(&mut self, files: &F) {
+        self.seats_of(files).for_each(|(card, _)| card.next_step = 0);
+    }
+
+    fn seats_of<'a>(&'a mut self, files: &'a F) -> impl Iterator<Item = (&'a mut Card<F>, usize)> {
+        self.cards.values_mut().filter_map(|card| card.seat_of(files).map(|seat| (card, seat)))
+    }
+
+    /// Does what is due. Returns when to step again if nobody rings, unless there is no tenant.
+    pub fn step(&mut self, now: Nanos) -> Option<Nanos> {
+        let is_linked = |card: &Card<F>| self.gangs.iter().any(|gang| card.seat_of(gang).is_some());
+        let gangs_are_due = self.cards.values().any(|card| card.next_step <= now && is_linked(card));
+        for card in self.cards.values_mut().filter(|card| gangs_are_due && is_linked(card)) {
+            card.next_step = 0;
+        }
+        self.cards.values_mut().filter(|card| card.next_step <= now).for_each(|card| card.observe(now));
+        for gang in self.gangs.iter().filter(|_| gangs_are_due) {
+            let seats: Vec<_> = self
+                .cards
+                .values_mut()
+                .filter_map(|card| card.seat_of(gang).map(|seat| (card, seat)))
+                .collect();
+            let is_coupled = seats.iter().any(|(card, seat)| card.gates[*seat].is_coupled);
+            gang::align(
+                seats.into_iter().map(|(card, seat)| (&mut card.arbiter, seat)).collect(),
+                is_coupled,
+                now,
+            );
+        }
+        self.cards.values_mut().filter(|card| card.next_step <= now).for_each(|card| card.decide(now));
+        if self.next_heartbeat <= now {
+            self.cards
+                .values()
+                .flat_map(|card| &card.gates)
+                .for_each(|gate| gate.files.limits().beat(gate.slice, now));
+            self.next_heartbeat = now + Limits::HEARTBEAT_PERIOD;
+        }
+        let in_use = self.cards.values().filter(|card| !card.gates.is_empty());
+        in_use.map(|card| card.next_step.min(self.next_heartbeat)).min()
+    }
+}

@@ -1,6 +1,0 @@
-//! The arbiter against model tenants.
-
-mod model;
-mod policies;
-mod ranks;
-mod shares;

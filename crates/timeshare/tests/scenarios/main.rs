@@ -1,0 +1,11 @@
+//! Launchers and the scheduler together, on the simulator's timeline, in virtual time.
+
+mod cards;
+mod hosts;
+mod meter;
+mod policies;
+mod priority;
+mod programs;
+mod shares;
+mod stalls;
+mod world;

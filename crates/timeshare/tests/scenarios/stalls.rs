@@ -1,0 +1,86 @@
+//! Work that waits for a later launch, and work that only looks as if it did.
+
+use crate::programs::*;
+use crate::world::*;
+use gpuslice_abi::{MICROS, MILLIS, Nanos};
+use std::rc::Rc;
+use std::sync::atomic::Ordering::Relaxed;
+
+fn spin(code: usize, flag: u64, limit: Nanos) -> Step {
+    launch(0, code, Command::Spin { flag: (0, flag), limit })
+}
+
+/// Times each candidate behind a kernel that spins until the candidate has been launched.
+fn autotuner(launches: usize, time: Nanos) -> Program {
+    Rc::new(move |round, _| {
+        let candidate = (0..launches)
+            .map(|part| launch(0, 100 + 10 * (round as usize / 3) + part % 3, Command::Work(time)));
+        let end = [Step::Event(0), Step::SetFromHost(round), SYNC];
+        [spin(1, round, SPIN_LIMIT), Step::Event(0)].into_iter().chain(candidate).chain(end).collect()
+    })
+}
+
+#[test]
+fn an_autotuners_delay_kernel_does_not_time_out() {
+    for (share, neighbour) in [(5, idle()), (25, long()), (90, small_model())] {
+        for (launches, time) in [(1, 50 * MICROS), (1, 30 * MILLIS), (12, 200 * MICROS), (3, 10 * MILLIS)] {
+            let mut world = World::new(
+                SWITCHES[1],
+                &[tenant(share, autotuner(launches, time)), tenant(10, neighbour.clone())],
+            );
+            let got = world.run(5 * SECOND);
+            assert_eq!(world.driver.borrow().timeouts, 0, "{launches} of {time} at {share}");
+            assert!(
+                world.rounds(0) >= 5 && got[0] < f64::from(share) + 2.0,
+                "{} rounds, {got:?}",
+                world.rounds(0)
+            );
+        }
+    }
+}
+
+#[test]
+fn a_kernel_may_wait_for_one_on_another_stream() {
+    let pair: Program = Rc::new(|round, _| {
+        [
+            vec![spin(1, round, Nanos::MAX)],
+            kernels(12, 200 * MICROS),
+            vec![launch(1, 2, Command::Set((0, round))), SYNC],
+        ]
+        .concat()
+    });
+    assert_near(
+        &World::new(SWITCHES[1], &[tenant(30, pair), tenant(60, long())]).settled(),
+        &[28.0, 60.0],
+        2.5,
+    );
+}
+
+#[test]
+fn a_first_kernel_of_seconds_lets_no_long_queue_build_up() {
+    let mut world = World::new(SWITCHES[1], &[tenant(10, repeating([kernels(1, 4 * SECOND)]))]);
+    world.run(30 * SECOND);
+    assert!((2..=8).contains(&world.rounds(0)), "{}", world.rounds(0));
+}
+
+#[test]
+fn a_kernel_that_never_ends_is_known_and_holds_up_the_others_only_once() {
+    let forever = repeating([vec![spin(1, 0, Nanos::MAX), Step::Host(1000 * SECOND)]]);
+    let beside_it = Tenant { processes: vec![(0, vec![forever, after(SECOND, mid())])], ..tenant(10, mid()) };
+    let mut world = World::new(SWITCHES[1], &[beside_it, tenant(30, mid())]);
+    world.run(6 * SECOND);
+    assert_near(&world.run(4 * SECOND), &[0.0, 30.0], 2.0);
+    assert!(world.folder(0).gauges[0].overrun.load(Relaxed) > 9 * SECOND);
+}
+
+#[test]
+fn debt_has_an_end() {
+    let once: Program = Rc::new(|round, _| {
+        if round == 0 { vec![kernel_on(0, 100 * SECOND), SYNC] } else { vec![kernel_on(0, MILLIS), SYNC] }
+    });
+    let mut world = World::new(SWITCHES[1], &[tenant(50, once)]);
+    world.run(110 * SECOND);
+    assert_near(&world.run(15 * SECOND), &[0.0], 0.1);
+    world.run(6 * SECOND);
+    assert_near(&world.run(2 * SECOND), &[50.0], 3.0);
+}

@@ -1,0 +1,117 @@
+//! A slice's launcher, with the driver's events, the clock and the bell behind it.
+
+use super::watcher::Watcher;
+use crate::cuda::{CUcontext, CUstream, Outcome};
+use crate::driver::{self, Relaxed};
+use crate::lock::Mutex;
+use crate::sys;
+use crate::tenant::Slice;
+use alloc::{collections::BTreeMap, vec::Vec};
+use gpuslice_abi::{MICROS, Nanos};
+use gpuslice_timeshare::launcher::{Books, Context, Event, Launcher, Port, Shape, Shared, Stream};
+
+#[derive(Default)]
+pub struct Pacing {
+    books: Mutex<Books>,
+    side_streams: Mutex<BTreeMap<CUcontext, Option<CUstream>>>,
+    pub(super) watcher: Watcher,
+}
+
+impl Pacing {
+    /// Returns once no thread of ours is using the events of `contexts`.
+    pub(super) fn suspend(&self, contexts: &[CUcontext]) {
+        contexts.iter().for_each(|&context| self.books.lock().suspend(context, true));
+        while self.books.lock().is_reading() {
+            sys::sleep(50 * MICROS);
+        }
+    }
+
+    pub(super) fn resume(&self, context: CUcontext, has_ended: bool) {
+        if has_ended {
+            self.side_streams.lock().remove(&context);
+            self.books.lock().retire(context);
+        } else {
+            self.books.lock().suspend(context, false);
+        }
+    }
+
+    pub(super) fn unmarked(&self, context: CUcontext) -> Vec<Stream> {
+        self.books.lock().unmarked(context)
+    }
+
+    pub(super) fn forget(&self, shape: Shape) {
+        self.books.lock().forget(shape);
+    }
+
+    pub(super) fn launches(&self) -> u64 {
+        self.books.lock().launches()
+    }
+}
+
+impl Slice {
+    #[inline]
+    pub(super) fn launcher(&'static self) -> Launcher<'static, &'static Self> {
+        let Self { number, limits, usage, own, folder, .. } = *self;
+        Launcher {
+            port: self,
+            shared: Shared { all_limits: folder.limits, all_usage: folder.usage, number, limits, usage, own },
+        }
+    }
+}
+
+/// In relaxed mode, so that the call cannot break another thread's capture.
+fn quietly<T>(context: CUcontext, call: impl FnOnce() -> Outcome<T>) -> Option<T> {
+    let _relaxed = Relaxed::enter();
+    driver::within(context, call).ok()
+}
+
+impl Port for &Slice {
+    #[inline]
+    fn now(&self) -> Nanos {
+        sys::now()
+    }
+
+    #[inline]
+    fn books<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T {
+        change(&mut self.pacing.books.lock())
+    }
+
+    fn record(&self, stream: Stream, spare: Option<Event>) -> Option<Event> {
+        let event = spare.or_else(|| quietly(stream.context, driver::create_event))?;
+        if driver::record(event, stream.handle).is_err() {
+            quietly(stream.context, || driver::destroy_event(event));
+            return None;
+        }
+        Some(event)
+    }
+
+    fn side_stream(&self, context: Context) -> Option<Stream> {
+        let known = self.pacing.side_streams.lock().get(&context).copied();
+        let handle = known.unwrap_or_else(|| {
+            let made = quietly(context, driver::create_side_stream);
+            self.pacing.side_streams.lock().insert(context, made);
+            made
+        });
+        Some(Stream { context, handle: handle?, thread: 0 })
+    }
+
+    fn reading<T>(&self, context: Context, read: impl FnOnce() -> T) -> Option<T> {
+        quietly(context, || Ok(read()))
+    }
+
+    fn is_reached(&self, event: Event) -> bool {
+        driver::is_reached(event)
+    }
+
+    fn elapsed(&self, from: Event, to: Event) -> Option<i64> {
+        driver::elapsed(from, to).ok()
+    }
+
+    fn ring(&self) {
+        self.folder.ring();
+    }
+
+    fn wake_watcher(&self) {
+        self.pacing.watcher.wake();
+    }
+}
