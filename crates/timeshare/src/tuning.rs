@@ -49,6 +49,11 @@ pub const REST: Nanos = 5 * MILLIS;
 pub const TICK: Nanos = 20 * MILLIS;
 /// For how long a slice counts as active, and a tenant's cards as coupled.
 pub const LATELY: Nanos = 1000 * MILLIS;
+/// The percentage of its time that a card has shown to be left when it switches between busy contexts.
+pub const SWITCHING_YIELD: u64 = 89;
+/// For how long turns are tried against that, and for how long they are suspended if they do worse.
+pub const TRIAL: Nanos = 500 * MILLIS;
+pub const LONGEST_TRUCE: Nanos = 8000 * MILLIS;
 
 // Queues
 

@@ -65,7 +65,7 @@ pub struct Books {
     pub(super) residency: Residency,
     /// Up to here, time has been counted. Streams that run side by side pay for it once.
     pub(super) counted_until: Nanos,
-    /// What a pair of marks shows with nothing between them, on an idle stream and behind work.
+    /// What a mark adds to the time before it: from its call on an idle stream, and from the mark ahead of it.
     pub(super) idle_pair_cost: Option<Nanos>,
     pub(super) queued_pair_cost: Option<Nanos>,
     /// Of the last 32 samples, those that were queued whole before the card began them.

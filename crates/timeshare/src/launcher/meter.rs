@@ -209,9 +209,11 @@ impl Books {
     fn learn(&mut self, Run { batch, began_at, until, .. }: &Run, overtook: bool) {
         let span = until.saturating_sub(*began_at);
         let is_sheltered = *began_at >= batch.recorded_at;
-        let pair_cost = if is_sheltered { &mut self.queued_pair_cost } else { &mut self.idle_pair_cost };
+        let is_queued = if batch.is_sample() { *began_at > batch.opened_at } else { is_sheltered };
+        let pair_cost = if is_queued { &mut self.queued_pair_cost } else { &mut self.idle_pair_cost };
         if batch.kind == Kind::Blank {
             // It follows the median, since a switch can fall between the two marks.
+            let span = until.saturating_sub(batch.recorded_at.max(*began_at));
             let cost = pair_cost.unwrap_or(span.min(2 * MICROS));
             *pair_cost = Some(span.clamp(cost - cost / 16, cost + cost / 16 + 50));
         }

@@ -4,6 +4,7 @@ use super::credit::{self, Purse};
 use super::gang::Booked;
 use super::losses::Losses;
 use super::seat::{Observed, Rank, Seat};
+use super::truce::Truce;
 use super::turns::Turn;
 use super::{Policy, Rules, Terms};
 use crate::tuning::{DEPTH, LIGHT_DEPTH, OVERDRAFT, SHORT_DEPTH, TICK};
@@ -26,6 +27,7 @@ pub struct Arbiter {
     /// How far beyond `SHORTEST_LEAD` turns open early.
     pub(super) extra_lead: Nanos,
     losses: Losses,
+    truce: Truce,
     observed_at: Option<Nanos>,
 }
 
@@ -76,6 +78,7 @@ impl Arbiter {
     }
 
     fn entitle(&mut self) {
+        self.truce = Truce::default();
         let slices: Vec<_> = self.seats.iter().map(|seat| (seat.terms, seat.seen.attached)).collect();
         let entitlements = self.rules.entitlements(&slices);
         for ((purse, (terms, _)), entitlement) in self.purses.iter_mut().zip(slices).zip(entitlements) {
@@ -117,6 +120,7 @@ impl Arbiter {
         let elapsed = self.observed_at.replace(now).map_or(0, |before| now.saturating_sub(before));
         let fees =
             self.losses.share_out(&self.seats, &self.purses, observed, self.outsiders, now - elapsed..now);
+        self.truce.observe(&self.seats, &self.purses, observed, now - elapsed..now);
         credit::settle(
             &mut self.purses,
             elapsed,
@@ -136,26 +140,30 @@ impl Arbiter {
     }
 
     pub fn decide(&mut self, now: Nanos) -> Vec<Grant> {
-        let started = self.move_turn(now);
-        let (holder, rank) = self.turn.map(|turn| (turn.seat, turn.rank)).unzip();
         let is_high_and_active = |seat: &Seat| seat.terms.high_priority && seat.is_active(now);
         let high_seats = self.seats.iter().filter(|seat| is_high_and_active(seat)).count();
+        let is_truce = self.truce.holds(now);
+        self.turn.take_if(|_| is_truce);
+        let started = if is_truce { None } else { self.move_turn(now) };
+        let (holder, rank) = self.turn.map(|turn| (turn.seat, turn.rank)).unzip();
         let grant = |(number, (seat, purse)): (usize, (&mut Seat, &Purse))| {
             let (is_high, holds) = (seat.terms.high_priority, holder == Some(number));
             let yields = !is_high && rank >= Some(Rank::High);
             // A high slice at rest finds its gate open, which spares its request a round trip.
             let is_on_call =
                 is_high && purse.credit >= 0 && !purse.wants_card && rank != Some(Rank::HighAndRested);
+            let needs_no_turn = is_on_call || (is_truce && purse.credit >= 0);
             if !holds {
                 seat.depth = DEPTH;
-                let slack = if is_on_call { purse.turn_length() } else { LIGHT_DEPTH };
+                let slack = if needs_no_turn { purse.turn_length() } else { LIGHT_DEPTH };
                 seat.allowance = purse.credit.saturating_add(slack as i64);
             }
             if high_seats > usize::from(is_high_and_active(seat)) {
                 seat.depth = SHORT_DEPTH;
             }
-            let wakes = started == Some(number) || (seat.yields && !yields && seat.seen.asked_at.is_some());
-            seat.set_gate(holds || is_on_call, now);
+            let is_freed = (seat.yields && !yields) || (is_truce && needs_no_turn);
+            let wakes = started == Some(number) || (is_freed && seat.seen.asked_at.is_some());
+            seat.set_gate(holds || needs_no_turn, now);
             seat.yields = yields;
             Grant {
                 is_open: seat.is_open,

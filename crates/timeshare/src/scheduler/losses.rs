@@ -6,7 +6,7 @@
 
 use super::credit::Purse;
 use super::seat::{Observed, Seat};
-use crate::tuning::{DEEPEST_DEBT, LIGHT_DEPTH, TURN};
+use crate::tuning::{LIGHT_DEPTH, TURN};
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 use gpuslice_abi::Nanos;
@@ -27,10 +27,6 @@ pub struct Losses {
     was_crowded: bool,
     /// What each seat was charged while it was light, or had cut into a turn.
     interruptions: Vec<i64>,
-}
-
-fn queued(seen: &Observed, at: Nanos) -> i64 {
-    seen.ends_at.filter(|_| seen.busy).map_or(0, |end| end.saturating_sub(at).min(DEEPEST_DEBT)) as i64
 }
 
 impl Losses {
@@ -70,7 +66,7 @@ impl Losses {
         let occupied = |(before, seen): (&Seat, &Observed)| match seen {
             _ if !before.has_work(span.start) => 0,
             Observed { busy: true, ends_at: None, .. } => elapsed,
-            _ => elapsed.min(queued(seen, span.start).max(queued(&before.seen, span.start))),
+            _ => elapsed.min(seen.queued(span.start).max(before.seen.queued(span.start))),
         };
         let occupied = seats.iter().zip(observed).map(occupied).max().unwrap_or(0);
         (self.occupied, self.lost) = (self.occupied + occupied, self.lost + occupied);
@@ -85,7 +81,7 @@ impl Losses {
                     (i128::from(seen.spent.max(-NOISE / 4)) * i128::from(occupied)
                         / i128::from(elapsed.max(1))) as i64
                 }
-                false => seen.spent + queued(&before.seen, span.start) - queued(seen, span.end),
+                false => seen.done_since(&before.seen, span),
             };
             self.lost -= done;
             self.excused += seen.excused as i64;

@@ -8,6 +8,7 @@ mod gate;
 mod losses;
 mod policy;
 mod seat;
+mod truce;
 mod turns;
 
 pub use policy::{Policy, Rules, Terms, UnknownPolicy};

@@ -2,7 +2,8 @@
 
 use super::Terms;
 use super::credit::Purse;
-use crate::tuning::{DRAIN_LIMIT, LATELY, LOOK, REST, STOPPED};
+use crate::tuning::{DEEPEST_DEBT, DRAIN_LIMIT, LATELY, LOOK, REST, STOPPED};
+use core::ops::Range;
 use gpuslice_abi::Nanos;
 
 /// What a slice reports.
@@ -20,6 +21,17 @@ pub struct Observed {
     pub spent: i64,
     /// The time since then for which it says that it was kept off the card.
     pub excused: Nanos,
+}
+
+impl Observed {
+    pub fn queued(&self, at: Nanos) -> i64 {
+        self.ends_at.filter(|_| self.busy).map_or(0, |end| end.saturating_sub(at).min(DEEPEST_DEBT)) as i64
+    }
+
+    /// The work that the card did in `span`. Launches are charged before that.
+    pub fn done_since(&self, before: &Self, span: &Range<Nanos>) -> i64 {
+        self.spent + before.queued(span.start) - self.queued(span.end)
+    }
 }
 
 /// A higher rank goes first, and does not wait for the turn of a lower one to end.
@@ -130,7 +142,7 @@ impl Seat {
 
     /// How long its queued work should take, as far as anyone waits for it.
     pub fn queued(&self, now: Nanos) -> Nanos {
-        self.seen.ends_at.filter(|_| self.seen.busy).map_or(0, |end| end.saturating_sub(now).min(DRAIN_LIMIT))
+        (self.seen.queued(now) as Nanos).min(DRAIN_LIMIT)
     }
 
     /// Until when the next turn waits for this slice's work, if it does.

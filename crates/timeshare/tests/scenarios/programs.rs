@@ -106,6 +106,16 @@ pub fn trainer() -> Program {
     framework(1500, 240 * MICROS, 258 * MICROS)
 }
 
+/// Needs 73% too, but in stretches: now the host holds it up, and now the card.
+pub fn uneven_trainer() -> Program {
+    let stretch = |count, time: Nanos, host: Nanos| {
+        vec![[kernels(2, time * MICROS), vec![Step::Host(host * MICROS)]].concat(); count].concat()
+    };
+    let load = vec![Step::Host(10 * MILLIS)];
+    let (forward, backward) = (stretch(200, 75, 190), stretch(250, 125, 190));
+    repeating([load, forward, stretch(80, 3, 120), backward, stretch(200, 3, 110), vec![SYNC]])
+}
+
 /// Requests of `work`, about 20 ms apart.
 pub fn server(work: Nanos) -> Program {
     Rc::new(move |_, random| {

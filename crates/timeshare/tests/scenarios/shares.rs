@@ -21,7 +21,7 @@ fn a_program_that_needs_more_gets_its_share() {
     for (share, program) in
         [(90, step()), (5, medium_model()), (10, eager()), (30, trainer())].into_iter().chain(heavy)
     {
-        assert_near(&World::new(SWITCHES[1], &[tenant(share, program)]).settled(), &[share.into()], 1.0);
+        assert_near(&World::new(SWITCHES[1], &[tenant(share, program)]).settled(), &[share.into()], 0.6);
     }
 }
 
@@ -39,6 +39,19 @@ fn partly_idle_programs_together_do_what_the_driver_lets_them() {
             let tenants = vec![tenant(share, program); count];
             assert_reaches(&World::new(switch, &tenants).settled(), &by_driver(switch, &tenants), percent);
         }
+    }
+}
+
+#[test]
+fn turns_are_given_up_while_the_driver_would_do_better() {
+    for switch in SWITCHES {
+        let tenants = vec![tenant(50, uneven_trainer()); 2];
+        let mut world = World::new(switch, &tenants);
+        world.run(2 * SECOND);
+        assert_reaches(&world.run(8 * SECOND), &by_driver(switch, &tenants), 98.0);
+        let mut world = World::new(switch, &[tenant(60, uneven_trainer()), tenant(30, uneven_trainer())]);
+        world.run(2 * SECOND);
+        assert_near(&world.run(8 * SECOND), &[57.0, 29.0], 3.0);
     }
 }
 
