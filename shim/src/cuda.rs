@@ -39,7 +39,6 @@ aliases! {
     c_void: CUDA_MEMCPY3D_BATCH_OP CUctxCreateParams CUexecAffinityParam CUexternalSemaphore
         CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS CUgraphEdgeData CUmemcpyAttributes CUstreamBatchMemOpParams
         CUarrayMapInfo CUDA_GRAPH_INSTANTIATE_PARAMS CUDA_MEM_ALLOC_NODE_PARAMS;
-    [c_int; 2]: CUmemLocation;
     ArrayShape<2>: CUDA_ARRAY_DESCRIPTOR;
     MemoryProperties: CUmemAllocationProp CUmemPoolProps;
 }
@@ -58,13 +57,20 @@ pub struct MemoryProperties {
     pub location_id: c_int,
 }
 
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct CUmemLocation {
+    pub kind: c_uint,
+    pub id: c_int,
+}
+
 impl MemoryProperties {
     pub fn at(location: Ptr<CUmemLocation>, kind: CUmemAllocationType) -> Option<Self> {
-        location.get().map(|[place, location_id]| Self {
+        location.get().map(|location| Self {
             kind,
             handle_kinds: 0,
-            location_kind: place as c_uint,
-            location_id,
+            location_kind: location.kind,
+            location_id: location.id,
         })
     }
 }
@@ -137,6 +143,13 @@ impl<T> Clone for Ptr<T> {
 }
 
 impl<T> Copy for Ptr<T> {}
+
+impl<T> Ptr<T> {
+    /// For an argument whose type the call's other arguments, or the driver's version, decide.
+    pub fn cast<U>(self) -> Ptr<U> {
+        Ptr(self.0.cast())
+    }
+}
 
 impl Ptr<*mut c_void> {
     /// One of a kernel's arguments, which the driver has said to be of this size.

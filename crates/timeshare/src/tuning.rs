@@ -99,3 +99,5 @@ pub const PATIENCE: Nanos = 2 * MILLIS;
 /// The stalled kernel itself may be merely long, so its repeats pass only this often.
 pub const TRICKLE: Nanos = 1000 * MILLIS;
 pub const FIRST_TRICKLE: Nanos = 50 * MILLIS;
+/// A kernel cannot be timed behind a stall or an obstacle. After so many launches, it passes once in `FIRST_TRICKLE`.
+pub const UNTIMED_REPEATS: u32 = 4;

@@ -29,26 +29,37 @@ pub struct Compute {
 
 impl Compute {
     #[inline]
+    pub fn has_captures(&self) -> bool {
+        self.captures.load(SeqCst) > 0
+    }
+
+    #[inline]
     pub fn is_captured(&self, stream: CUstream) -> bool {
-        self.captures.load(SeqCst) > 0 && driver::is_captured(stream)
+        self.has_captures() && driver::is_captured(stream)
     }
 }
 
 impl Tenant {
     /// Keeps the watchers off the contexts that `call` may end, and forgets those that `has_ended` names.
     pub fn while_ending(
-        &self,
+        &'static self,
         doomed: &[CUcontext],
         call: impl FnOnce() -> Outcome,
         has_ended: impl Fn(CUcontext) -> bool,
     ) -> Outcome {
-        self.slices.iter().for_each(|slice| slice.pacing.suspend(doomed));
-        let result = call();
+        for slice in &self.slices {
+            slice.launcher().look();
+            slice.pacing.suspend(doomed);
+        }
+        let (began, result) = (sys::now(), call());
+        let waited = sys::now() - began;
         for &context in doomed {
             let has_ended = result.is_ok() && has_ended(context);
-            self.slices.iter().for_each(|slice| slice.pacing.resume(context, has_ended));
             if has_ended {
+                self.slices.iter().for_each(|slice| slice.retire(context, waited));
                 self.compute.routes.lock().forget_streams();
+            } else {
+                self.slices.iter().for_each(|slice| slice.pacing.resume(context));
             }
         }
         result
@@ -133,8 +144,7 @@ fn mark(tenant: &'static Tenant, stream: CUstream, reason: Break) {
 
 /// For a wait on all streams of `context`, or of the current one.
 pub fn synchronize(context: CUcontext, call: impl FnOnce() -> Outcome) -> Outcome {
-    let tenant =
-        tenant::joined().filter(|tenant| !is_unlimited() && tenant.compute.captures.load(SeqCst) == 0);
+    let tenant = tenant::joined().filter(|tenant| !is_unlimited() && !tenant.compute.has_captures());
     let context = || if context == 0 { driver::current_context().unwrap_or(0) } else { context };
     // Another thread that holds the lock is marking the same streams, or waits for the card.
     if let Some((tenant, _alone)) =
@@ -183,9 +193,17 @@ pub fn copy_area<const BEFORE: usize, const AFTER: usize, const SIDES: usize>(
     copy_if(|| ends.iter().all(on_card), extent.into_iter().fold(1, usize::saturating_mul), stream, call)
 }
 
-pub fn copy_batch(sizes: Ptr<usize>, count: usize, stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
+/// A batch is charged whole if any of its copies stays on the card.
+pub fn copy_batch(
+    ends: [Ptr<CUdeviceptr>; 2],
+    sizes: Ptr<usize>,
+    count: usize,
+    stream: CUstream,
+    call: impl Fn() -> Outcome,
+) -> Outcome {
     let bytes = (0..count).map_while(|index| sizes.offset(index).get()).fold(0, usize::saturating_add);
-    launch(stream, Work::Other(Shape::of(1).sized(bytes as u64)), call)
+    let stays = |index| ends.iter().all(|end| end.offset(index).get().is_some_and(driver::is_on_card));
+    copy_if(|| (0..count).any(stays), bytes, stream, call)
 }
 
 pub fn begin_capture(call: impl FnOnce() -> Outcome) -> Outcome {

@@ -26,13 +26,8 @@ impl Pacing {
         }
     }
 
-    pub(super) fn resume(&self, context: CUcontext, has_ended: bool) {
-        if has_ended {
-            self.side_streams.lock().remove(&context);
-            self.books.lock().retire(context);
-        } else {
-            self.books.lock().suspend(context, false);
-        }
+    pub(super) fn resume(&self, context: CUcontext) {
+        self.books.lock().suspend(context, false);
     }
 
     pub(super) fn unmarked(&self, context: CUcontext) -> Vec<Stream> {
@@ -49,6 +44,11 @@ impl Pacing {
 }
 
 impl Slice {
+    pub(super) fn retire(&'static self, context: CUcontext, waited: Nanos) {
+        self.pacing.side_streams.lock().remove(&context);
+        self.pacing.books.lock().retire(&self.launcher().shared, context, waited);
+    }
+
     #[inline]
     pub(super) fn launcher(&'static self) -> Launcher<'static, &'static Self> {
         let Self { number, limits, usage, own, folder, .. } = *self;

@@ -81,6 +81,6 @@ impl Tenant {
             };
             (shape, left) = (shape.sized(size.unwrap_or(0)), left & (left - 1));
         }
-        shape
+        if [x, y, z] == [1; 3] { shape.of_one_block() } else { shape }
     }
 }

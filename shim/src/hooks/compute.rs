@@ -129,10 +129,10 @@ hooks! {
         flags: c_ulonglong, stream: CUstream) => launch(on(stream), transfer(0), call);
     fn cuMemcpyBatchAsync | cuMemcpyBatchAsync_ptsz(to: Ptr<CUdeviceptr>, from: Ptr<CUdeviceptr>, sizes: Ptr<usize>,
         count: usize, attributes: Ptr<CUmemcpyAttributes>, indices: Ptr<usize>, attribute_count: usize,
-        failed: Ptr<usize>, stream: CUstream) => copy_batch(sizes, count, on(stream), call);
+        failed: Ptr<usize>, stream: CUstream) => copy_batch([to, from], sizes, count, on(stream), call);
     fn cuMemcpyBatchAsync_v2 | cuMemcpyBatchAsync_v2_ptsz(to: Ptr<CUdeviceptr>, from: Ptr<CUdeviceptr>,
         sizes: Ptr<usize>, count: usize, attributes: Ptr<CUmemcpyAttributes>, indices: Ptr<usize>,
-        attribute_count: usize, stream: CUstream) => copy_batch(sizes, count, on(stream), call);
+        attribute_count: usize, stream: CUstream) => copy_batch([to, from], sizes, count, on(stream), call);
     fn cuMemcpy3DBatchAsync | cuMemcpy3DBatchAsync_ptsz(count: usize, areas: Ptr<CUDA_MEMCPY3D_BATCH_OP>,
         failed: Ptr<usize>, flags: c_ulonglong, stream: CUstream) => launch(on(stream), transfer(count), call);
     fn cuMemcpy3DBatchAsync_v2 | cuMemcpy3DBatchAsync_v2_ptsz(count: usize, areas: Ptr<CUDA_MEMCPY3D_BATCH_OP>,
@@ -145,6 +145,14 @@ hooks! {
         stream: CUstream) => obstacle(on(stream), call);
     fn cuMemcpyDtoHAsync_v2 | cuMemcpyDtoHAsync_v2_ptsz(to: *mut c_void, from: CUdeviceptr, bytes: usize,
         stream: CUstream) => obstacle(on(stream), call);
+    fn cuMemcpyHtoAAsync_v2 | cuMemcpyHtoAAsync_v2_ptsz(to: CUarray, offset: usize, from: *const c_void, bytes: usize,
+        stream: CUstream) => obstacle(on(stream), call);
+    fn cuMemcpyAtoHAsync_v2 | cuMemcpyAtoHAsync_v2_ptsz(to: *mut c_void, from: CUarray, offset: usize, bytes: usize,
+        stream: CUstream) => obstacle(on(stream), call);
+    fn cuMemPrefetchAsync | cuMemPrefetchAsync_ptsz(address: CUdeviceptr, bytes: usize, to: CUdevice, stream: CUstream)
+        => obstacle(on(stream), call);
+    fn cuMemPrefetchAsync_v2 | cuMemPrefetchAsync_v2_ptsz(address: CUdeviceptr, bytes: usize, to: CUmemLocation,
+        flags: c_uint, stream: CUstream) => obstacle(on(stream), call);
     fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: CUstream, function: CUhostFn, data: *mut c_void)
         => obstacle(on(stream), call);
     fn cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz(stream: CUstream, function: CUhostFn, data: *mut c_void,

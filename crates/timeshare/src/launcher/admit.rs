@@ -3,6 +3,7 @@
 use super::batch::{Batch, Kind};
 use super::books::Books;
 use super::shared::{Grant, Shared};
+use super::stall::Stall;
 use super::{Shape, Stream};
 use crate::tuning::*;
 use core::mem;
@@ -59,13 +60,17 @@ impl Books {
         self.company = self.company.max(shared.limits.company.load(Relaxed).into());
         let grant = self.fallback.grant(shared, now);
         let kernel = self.kernels.get(shape);
-        let (price, is_timed) = (kernel.price(), kernel.is_timed());
+        let (price, is_timed, is_piling_up) = (kernel.price(), kernel.is_timed(), kernel.is_piling_up(now));
+        let is_piling_up = is_piling_up && !self.stall.as_ref().is_some_and(Stall::looks_like_a_wait);
         self.weigh(now, price, grant, wait);
-        let lack = self.lack(shared, now, stream, is_timed, grant, wait).filter(|&lack| {
-            shared.all_limits.is_paced(shared.number)
-                && !(lack == Lack::Grant && self.follows_peer(shared, now, price))
-                && !self.released.lets_pass(self.stall.as_ref(), shared, now, shape, price)
-        });
+        let lack =
+            self.lack(shared, now, stream, is_timed, grant, wait).or(is_piling_up.then_some(Lack::Mark));
+        let mut is_waived = |lack| {
+            (lack == Lack::Grant && self.follows_peer(shared, now, price))
+                || self.released.lets_pass(self.stall.as_ref(), shared, now, shape, price)
+        };
+        let lack = lack
+            .filter(|&lack| shared.all_limits.is_paced(shared.number) && (is_piling_up || !is_waived(lack)));
         if lack.is_some() || wait.since.is_some() {
             self.note_wait(shared, now, lack, wait);
         }
@@ -197,6 +202,7 @@ impl Books {
         if is_sample {
             lane.open.kind = Kind::Sample { shape, is_untimed: !kernel.is_timed() };
             self.untimed += u32::from(!kernel.is_timed());
+            (kernel.untimed, kernel.launched_at) = (kernel.untimed + u32::from(!kernel.is_timed()), now);
             ticket.blank = (self.idle_pair_cost.or(self.queued_pair_cost).is_none()
                 || self.batches.is_multiple_of(BLANK_EVERY))
             .then(|| empty(Kind::Blank));
@@ -207,14 +213,18 @@ impl Books {
         (lane.open.launches, lane.open.price) =
             (lane.open.launches + 1, lane.open.price.saturating_add(price));
         // Unmarked work on one stream would be counted again in the marks of the others.
-        let has_switched =
-            self.last_stream.replace(stream) != Some(stream) && self.is_heavy && price >= WORTH_A_MARK;
+        let is_another = self.last_stream.replace(stream) != Some(stream);
+        let has_switched = is_another && self.is_heavy && price >= WORTH_A_MARK;
         if is_sample || has_switched || lane.open.is_full(now) || lane.open.launches >= MOST_IN_FLIGHT / 2 {
             ticket.after = Some(mem::take(&mut lane.open));
         }
         shared.charge(price);
         (self.launches, self.launched_at) = (self.launches + 1, now);
         (self.ends_at, self.is_late) = (self.ends_at.max(now).saturating_add(price), false);
+        if is_another {
+            self.unmarked_until = [0, self.unmarked_until[0].max(self.unmarked_until[1])];
+        }
+        self.unmarked_until[0] = if ticket.after.is_none() { self.ends_at } else { 0 };
         self.publish(shared, now);
         ticket.has_news = self.news.for_daemon || ticket.before.is_some();
         ticket

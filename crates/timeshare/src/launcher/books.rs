@@ -43,6 +43,8 @@ pub struct Books {
     pub(super) launches: u64,
     pub(super) launched_at: Nanos,
     pub(super) last_stream: Option<Stream>,
+    /// When the launches that were left without a mark should end: on that stream, and on any other.
+    pub(super) unmarked_until: [Nanos; 2],
     pub(super) untimed: u32,
     pub(super) random: u64,
 
@@ -105,8 +107,13 @@ impl Books {
         self.readers > 0
     }
 
-    /// The context has ended, and its events with it.
-    pub fn retire(&mut self, context: Context) {
+    /// The context has ended, and its events with it. If it had work left, the driver `waited` for that.
+    pub fn retire(&mut self, shared: &Shared, context: Context, waited: Nanos) {
+        let lanes = self.lanes.iter().filter(|(stream, _)| stream.context == context);
+        let left = lanes.flat_map(|(_, lane)| lane.running()).filter(|batch| batch.launches > 0);
+        left.map(Batch::remaining)
+            .reduce(Nanos::saturating_add)
+            .inspect(|&paid| shared.charge(waited.saturating_sub(paid)));
         self.events.remove(&context);
         self.lanes.retain(|stream, _| stream.context != context);
     }
@@ -141,7 +148,7 @@ impl Books {
         event: Option<Event>,
         recorded_at: Nanos,
     ) {
-        let Some(event) = event else { return };
+        let Some(event) = event else { return self.note_end_of_untimed(&batch) };
         (batch.event, batch.recorded_at, batch.solid_from) = (event, recorded_at, recorded_at);
         if let Kind::Sample { shape, .. } = batch.kind {
             // Calls that are slow every time are waiting for the kernel, as under `CUDA_LAUNCH_BLOCKING`.
@@ -150,6 +157,10 @@ impl Books {
                 batch.solid_from = batch.opened_at;
             }
         }
+        // Until then the card may be running another stream's work, which pays for itself.
+        let [own, others] = self.unmarked_until;
+        let beside = if self.last_stream == Some(stream) { others } else { others.max(own) };
+        batch.solid_from = batch.solid_from.max(if batch.is_untimed() { 0 } else { beside });
         let queued = self.ends_at.saturating_sub(recorded_at);
         batch.is_clocked =
             self.company == 0 || self.is_heavy || (queued >= INTERRUPTIBLE && !batch.is_untimed());
@@ -162,6 +173,14 @@ impl Books {
         lane.marked_launches += batch.launches;
         lane.marked.push_back(batch);
         self.news.for_watcher |= !self.watcher_is_awake || starts_probes;
+    }
+
+    pub(super) fn note_end_of_untimed(&mut self, batch: &Batch) {
+        if let Kind::Sample { shape, is_untimed: true } = batch.kind {
+            let kernel = self.kernels.get(shape);
+            (self.untimed, kernel.untimed) =
+                (self.untimed.saturating_sub(1), kernel.untimed.saturating_sub(1));
+        }
     }
 
     /// Tells the daemon whether this process fills the card, and until when.

@@ -1,6 +1,6 @@
 //! How long each kernel takes, and which launches are timed to find out.
 
-use crate::tuning::{MEMORY, RAREST_SAMPLE, SAMPLE_PERIOD, UNTIMED_PRICE};
+use crate::tuning::{FIRST_TRICKLE, MEMORY, RAREST_SAMPLE, SAMPLE_PERIOD, UNTIMED_PRICE, UNTIMED_REPEATS};
 use alloc::collections::BTreeMap;
 use gpuslice_abi::Nanos;
 
@@ -26,9 +26,19 @@ impl Shape {
         self.mixed(u64::from(shift) << 2 | size >> shift)
     }
 
+    /// The last step, for a kernel of one block. If that runs long, it is most likely waiting for something.
+    #[inline]
+    pub fn of_one_block(self) -> Self {
+        Self(self.0 | 1)
+    }
+
+    pub(super) fn is_of_one_block(self) -> bool {
+        self.0 & 1 == 1
+    }
+
     #[inline]
     fn mixed(self, word: u64) -> Self {
-        Self((self.0.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15))
+        Self((self.0.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15) & !1)
     }
 }
 
@@ -43,6 +53,9 @@ pub(super) struct Kernel {
     pub batch: u64,
     /// Its last timed launch kept the host long.
     pub was_slow: bool,
+    /// Its untimed launches in flight, and when the last was made.
+    pub untimed: u32,
+    pub launched_at: Nanos,
 }
 
 impl Kernel {
@@ -57,6 +70,13 @@ impl Kernel {
     #[inline]
     pub fn price(&self) -> Nanos {
         if self.is_timed() { self.mean / 1000 } else { UNTIMED_PRICE }
+    }
+
+    #[inline]
+    pub fn is_piling_up(&self, now: Nanos) -> bool {
+        !self.is_timed()
+            && self.untimed >= UNTIMED_REPEATS
+            && now.saturating_sub(self.launched_at) < FIRST_TRICKLE
     }
 
     /// The chance that a launch is timed, out of `SAMPLE_PERIOD`.

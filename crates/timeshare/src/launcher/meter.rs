@@ -218,8 +218,8 @@ impl Books {
             *pair_cost = Some(span.clamp(cost - cost / 16, cost + cost / 16 + 50));
         }
         let pair_cost = pair_cost.or(self.idle_pair_cost).unwrap_or(0);
-        let Kind::Sample { shape, is_untimed } = batch.kind else { return };
-        self.untimed = self.untimed.saturating_sub(is_untimed.into());
+        let Kind::Sample { shape, .. } = batch.kind else { return };
+        self.note_end_of_untimed(batch);
         // A context that runs dry between two of the sample's calls may be switched out there. So where
         // enough samples were queued whole, only those count.
         self.sheltered = self.sheltered << 1 | u32::from(is_sheltered);
@@ -258,6 +258,13 @@ impl Books {
         let tails = self.lanes.values().filter(is_queued).map(|lane| lane.open.price);
         let work = running().map(Batch::remaining).chain(tails).fold(0, Nanos::saturating_add);
         let is_running = running().any(|batch| batch.launches > 0);
+        // Marks say little of how far the card is while unmarked work lies on several streams.
+        if self.unmarked_until[1] > now
+            && self.lanes.values().filter(|lane| lane.open.launches > 0).count() > 1
+        {
+            (self.ends_at, self.is_late) = (self.ends_at.max(now.saturating_add(work)), false);
+            return;
+        }
         self.is_late = is_running && work == 0;
         self.ends_at = match last_end {
             _ if self.is_late => self.ends_at.min(now),

@@ -15,6 +15,12 @@ pub(super) struct Stall {
     pub shapes: Vec<Shape>,
 }
 
+impl Stall {
+    pub fn looks_like_a_wait(&self) -> bool {
+        self.shapes.iter().all(|shape| shape.is_of_one_block())
+    }
+}
+
 /// What has been let through for the stall that began at `since`.
 #[derive(Default)]
 pub(super) struct Released {

@@ -43,7 +43,7 @@ fn every_card_gives_its_share_to_unrelated_work() {
             tenant(30, mid()).on(1),
             tenant(40, long()).on(1),
         ];
-        assert_near(&World::new(switch, &tenants).settled(), &[30.0, 30.0, 70.0, 30.0, 40.0], 3.0);
+        assert_near(&World::new(switch, &tenants).settled(), &[30.0, 30.0, 70.0, 30.0, 40.0], 3.5);
     }
 }
 

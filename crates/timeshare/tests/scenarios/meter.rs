@@ -96,3 +96,27 @@ fn the_wait_for_a_host_copy_is_not_charged() {
         assert_near(&World::new(SWITCHES[1], &[tenant(share, program.clone())]).settled(), &[expected], 1.5);
     }
 }
+
+#[test]
+fn short_kernels_on_several_streams_are_charged_once() {
+    for (streams, rounds) in [(8, 250), (8, 1), (100, 1)] {
+        let round: Vec<_> = (0..streams).map(|on| kernel_on(on, 10 * MICROS)).collect();
+        let program = repeating([round.repeat(rounds), (0..streams).rev().map(Step::Synchronise).collect()]);
+        assert_near(&World::new(SWITCHES[1], &[tenant(25, program)]).settled(), &[25.0], 2.0);
+    }
+}
+
+#[test]
+fn a_kernel_on_several_streams_that_turns_slow_is_paid_for() {
+    for slow in [30 * MICROS, 500 * MICROS] {
+        let program: Program = Rc::new(move |round, _| {
+            let time = if round < 10 { 10 * MICROS } else { slow };
+            (0..2000)
+                .map(|number| launch(number % 8, 1, Command::Work(time)))
+                .chain([Step::Synchronise(7)])
+                .collect()
+        });
+        let mut world = World::new(SWITCHES[1], &[tenant(25, program), tenant(50, mid())]);
+        assert_near(&world.run(20 * SECOND), &[24.0, 50.0], 2.0);
+    }
+}

@@ -84,3 +84,12 @@ fn debt_has_an_end() {
     world.run(6 * SECOND);
     assert_near(&world.run(2 * SECOND), &[50.0], 3.0);
 }
+
+#[test]
+fn no_long_queue_of_untimed_kernels_builds_up_behind_a_wait() {
+    for wait in [launch(0, 1, Command::Work(300 * MILLIS)), Step::HostCopy(0, 300 * MILLIS)] {
+        let program = repeating([vec![wait], vec![launch(0, 2, Command::Work(100 * MILLIS)); 1000]]);
+        let mut world = World::new(SWITCHES[1], &[tenant(25, program), tenant(75, mid())]);
+        assert_near(&world.run(10 * SECOND), &[25.0, 75.0], 5.0);
+    }
+}
