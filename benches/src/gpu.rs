@@ -10,11 +10,13 @@ use sys::{CUcontext, CUdevice_attribute, CUdeviceptr, CUfunction, CUgraphExec, C
 
 pub const MIB: usize = 1 << 20;
 pub const OUT_OF_MEMORY: i32 = 2;
+/// Not one of the driver's codes.
+pub const ABSENT: i32 = -1;
 pub const THREADS_PER_BLOCK: u32 = 256;
 const KERNELS: &str = concat!(include_str!("kernels.ptx"), "\0");
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
-#[error("{call} gave CUDA error {code}")]
+#[error("{call} {}", if *code == ABSENT { "is not in this driver".into() } else { format!("gave CUDA error {code}") })]
 pub struct Failure {
     pub call: &'static str,
     pub code: i32,
@@ -24,6 +26,22 @@ pub type Outcome<T = ()> = Result<T, Failure>;
 
 pub fn outcome(call: &'static str, code: i32) -> Outcome {
     if code == 0 { Ok(()) } else { Err(Failure { call, code }) }
+}
+
+/// Older drivers lack some calls, and cudarc would panic.
+pub fn driver_has(name: &str) -> bool {
+    // SAFETY: the symbol is only looked up.
+    unsafe { sys::culib().get::<*const c_void>(name.as_bytes()).is_ok() }
+}
+
+/// A call that fails only because the driver is too old gives None.
+pub fn if_present<T>(outcome: Result<T>) -> Result<Option<T>> {
+    match outcome {
+        Err(error) if error.downcast_ref().is_some_and(|failure: &Failure| failure.code == ABSENT) => {
+            Ok(None)
+        }
+        outcome => outcome.map(Some),
+    }
 }
 
 /// Calls the driver. In `cu!(out => cuThing(out))`, `out` points to the result.
@@ -36,10 +54,14 @@ macro_rules! cu {
         $crate::cu!($name($($argument),*)).map(|()| unsafe { value.assume_init() })
     }};
     ($name:ident($($argument:expr),* $(,)?)) => {{
-        // SAFETY: callers pass pointers to live values, and handles that the driver gave them.
+        static IS_THERE: std::sync::OnceLock<bool> = std::sync::OnceLock::new();
         #[allow(clippy::macro_metavars_in_unsafe)]
-        let code = unsafe { $crate::gpu::sys::$name($($argument),*) };
-        $crate::gpu::outcome(stringify!($name), code as i32)
+        let code = match IS_THERE.get_or_init(|| $crate::gpu::driver_has(stringify!($name))) {
+            // SAFETY: callers pass pointers to live values, and handles that the driver gave them.
+            true => (unsafe { $crate::gpu::sys::$name($($argument),*) }) as i32,
+            false => $crate::gpu::ABSENT,
+        };
+        $crate::gpu::outcome(stringify!($name), code)
     }};
 }
 

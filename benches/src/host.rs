@@ -1,7 +1,10 @@
-//! A host whose processors are all wanted by other programs.
+//! The host's processors: how much others use them, and making them busy on purpose.
 
+use anyhow::Result;
+use procfs::{CurrentSI, KernelStats};
+use serde::Serialize;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
-use std::thread;
+use std::{fmt, thread, time::Duration};
 
 const SPINNERS_PER_CORE: usize = 2;
 
@@ -21,4 +24,72 @@ pub fn on_host<T>(is_busy: bool, measure: impl FnOnce() -> T) -> T {
         is_over.store(true, Relaxed);
         result
     })
+}
+
+/// Means over the trials so far.
+#[derive(Debug, Default, Serialize)]
+pub struct HostLoad {
+    pub cores: usize,
+    /// The cores' worth that other programs used in the pauses between trials.
+    pub cores_used_by_others: f64,
+    /// The percentage of their time that a hypervisor took during the trials.
+    pub stolen_percent: f64,
+    #[serde(skip)]
+    trials: u32,
+}
+
+/// All ticks since the boot, those in use, and those stolen.
+fn ticks() -> Result<[f64; 3]> {
+    let time = KernelStats::current()?.total;
+    let (used, stolen) = (time.user + time.nice + time.system, time.steal.unwrap_or(0));
+    Ok([used + stolen + time.idle + time.iowait.unwrap_or(0), used, stolen].map(|ticks| ticks as f64))
+}
+
+impl HostLoad {
+    /// Nothing of ours may be running when this is called.
+    pub fn watch<T>(&mut self, trial: impl FnOnce() -> T) -> Result<T> {
+        let before = ticks()?;
+        thread::sleep(Duration::from_millis(300));
+        let (at_start, outcome, at_end) = (ticks()?, trial(), ticks()?);
+        let part =
+            |from: [f64; 3], to: [f64; 3], kind: usize| (to[kind] - from[kind]) / (to[0] - from[0]).max(1.0);
+        (self.cores, self.trials) = (KernelStats::current()?.cpu_time.len(), self.trials + 1);
+        let add = |mean: &mut f64, value: f64| *mean += (value - *mean) / f64::from(self.trials);
+        add(&mut self.cores_used_by_others, part(before, at_start, 1) * self.cores as f64);
+        add(&mut self.stolen_percent, part(at_start, at_end, 2) * 100.0);
+        Ok(outcome)
+    }
+
+    /// The trials want four cores to themselves, or all that there are.
+    pub fn spoils_the_run(&self) -> bool {
+        self.cores_used_by_others > self.cores.saturating_sub(4) as f64 + 0.3 || self.stolen_percent >= 5.0
+    }
+}
+
+impl fmt::Display for HostLoad {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self { cores, cores_used_by_others: used, stolen_percent: stolen, .. } = self;
+        write!(
+            f,
+            "Other programs used {used:.1} of the host's {cores} cores, and a hypervisor took {stolen:.0}% of their time."
+        )?;
+        let spoilt = " That spoils this run: the speeds that shares are measured against vary too much. Run it again on a quieter host.";
+        f.write_str(if self.spoils_the_run() { spoilt } else { "" })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::HostLoad;
+
+    #[test]
+    fn a_load_spoils_a_run_only_where_it_leaves_too_little() {
+        let spoils = |(cores, cores_used_by_others, stolen_percent)| {
+            HostLoad { cores, cores_used_by_others, stolen_percent, trials: 1 }.to_string().contains("spoils")
+        };
+        assert_eq!(
+            [(2, 0.1, 1.0), (2, 1.0, 0.0), (64, 20.0, 0.0), (64, 0.0, 19.0)].map(spoils),
+            [false, true, false, true]
+        );
+    }
 }

@@ -3,18 +3,22 @@
 use crate::process::{POLL, Process};
 use anyhow::{Result, bail, ensure};
 use gpuslice_node::{self as node, Client, Home, api};
-use std::process::Command;
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{path::PathBuf, thread};
 
 const LONGEST_SETTLING: Duration = Duration::from_secs(10);
+/// Removes the folder once our end of its stdin closes, however we end. A dying daemon may still be writing there.
+const JANITOR: &str = r#"read -r _; rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#;
 
 pub struct Stage {
     pub daemon: Process,
     home: tempfile::TempDir,
+    _janitor: Child,
     pub program: PathBuf,
     pub status: api::StatusResponse,
-    /// The one with the most free memory.
+    /// Of those that the user allows, the one with the most free memory.
     pub card: api::Card,
 }
 
@@ -28,6 +32,9 @@ impl Stage {
         let simulate = simulate.or_else(|| (!node::has_driver()).then_some("h100"));
         let (home, program) =
             (tempfile::Builder::new().prefix("gpuslice-").tempdir()?, std::env::current_exe()?);
+        let mut janitor = Command::new("sh");
+        janitor.args(["-c", JANITOR, "sh"]).arg(home.path()).process_group(0);
+        let _janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
         let mut command = Command::new(&program);
         node::leave_slice(command.env(Home::VARIABLE, home.path()).arg("daemon"));
         let mut daemon =
@@ -39,10 +46,24 @@ impl Stage {
                 client => break client?.status()?,
             }
         };
-        let Some(card) = status.cards.iter().rev().max_by_key(|card| free_memory(card)).cloned() else {
-            bail!("there is no card")
+        let allowed = node::candidate_cards().filter(|_| simulate.is_none());
+        let is_usable = |card: &&api::Card| {
+            card.fault.is_none()
+                && allowed.as_ref().is_none_or(|list| node::place_in(list, card.index, &card.uuid).is_some())
         };
-        Ok(Self { daemon, home, program, status, card })
+        let Some(card) =
+            status.cards.iter().rev().filter(is_usable).max_by_key(|card| free_memory(card)).cloned()
+        else {
+            let troubles: String = status.remarks().map(|remark| format!("; {}", remark.finding)).collect();
+            let among = allowed.map_or(String::new(), |list| format!(" among CUDA_VISIBLE_DEVICES={list:?}"));
+            bail!("no card can be used{among}{troubles}")
+        };
+        Ok(Self { daemon, home, _janitor, program, status, card })
+    }
+
+    /// An empty folder that does not outlast this process.
+    pub fn folder(&self) -> Result<tempfile::TempDir> {
+        Ok(tempfile::tempdir_in(self.home.path())?)
     }
 
     pub fn free_mib(&self) -> usize {

@@ -141,6 +141,11 @@ impl Relaxed {
     }
 }
 
+/// For a query that is frequent, and would break a capture.
+fn beside_captures() -> Option<Relaxed> {
+    crate::tenant::joined().is_some_and(|tenant| tenant.compute.has_captures()).then(Relaxed::enter)
+}
+
 impl Drop for Relaxed {
     fn drop(&mut self) {
         let _ = tell!(cuThreadExchangeStreamCaptureMode(&mut self.0));
@@ -211,11 +216,13 @@ pub fn default_pool(device: CUdevice) -> Outcome<CUmemoryPool> {
 
 pub fn pool_reserved(pool: CUmemoryPool) -> Outcome<u64> {
     const RESERVED_NOW: CUmemPool_attribute = 5;
+    let _relaxed = beside_captures();
     ask!(bytes => cuMemPoolGetAttribute(pool, RESERVED_NOW, <*mut u64>::cast(bytes)))
 }
 
 pub fn pool_used(pool: CUmemoryPool) -> Outcome<u64> {
     const USED_NOW: CUmemPool_attribute = 7;
+    let _relaxed = beside_captures();
     ask!(bytes => cuMemPoolGetAttribute(pool, USED_NOW, <*mut u64>::cast(bytes)))
 }
 
@@ -292,6 +299,7 @@ pub fn argument_sizes(function: CUfunction) -> impl Iterator<Item = usize> {
 
 pub fn graph_reserve(device: CUdevice) -> Outcome<u64> {
     const RESERVED_NOW: CUgraphMem_attribute = 2;
+    let _relaxed = beside_captures();
     ask!(bytes => cuDeviceGetGraphMemAttribute(device, RESERVED_NOW, <*mut u64>::cast(bytes)))
 }
 

@@ -1,4 +1,4 @@
-//! Finds the `dlsym` that ours hides, by reading the loader's own lists.
+//! Finds the `dlsym` and `dlopen` that ours hide, by reading the loader's own lists.
 //!
 //! Sanitizers call `dlsym` before they are ready, so the usual path calls nothing that they
 //! intercept, not even `strlen`.
@@ -101,15 +101,17 @@ impl Object {
 }
 
 /// Looks only past the shim: a library before it that hooks `dlsym` too would call us back.
-#[derive(Default)]
 struct Search {
+    name: &'static [u8],
     past_shim: bool,
     found: Option<usize>,
 }
 
 impl Search {
     fn visit(&mut self, object: Object) -> bool {
-        self.found = if self.past_shim { object.function(b"dlsym") } else { None };
+        // While its file is being put back, the shim may be loaded twice.
+        let is_twin = || object.function(b"gpuslice_gated_launches").is_some();
+        self.found = if self.past_shim && !is_twin() { object.function(self.name) } else { None };
         self.past_shim |= ptr::eq(object.dynamic, &raw const _DYNAMIC);
         self.found.is_some()
     }
@@ -134,18 +136,19 @@ fn link_maps() -> Option<impl Iterator<Item = Object>> {
 }
 
 unsafe extern "C" fn visit_header(info: *mut libc::dl_phdr_info, _: usize, search: *mut c_void) -> c_int {
-    // SAFETY: the loader describes a loaded object, and `search` is the one that `next_dlsym` passed.
+    // SAFETY: the loader describes a loaded object, and `search` is the one that `next` passed.
     unsafe {
         let object = Object::of((*info).dlpi_addr as usize, (*info).dlpi_phdr, (*info).dlpi_phnum.into());
         object.is_some_and(|object| (*search.cast::<Search>()).visit(object)).into()
     }
 }
 
-pub fn next_dlsym() -> Option<usize> {
-    let mut search = Search::default();
+pub fn next(name: &'static [u8]) -> Option<usize> {
+    let afresh = || Search { name, past_shim: false, found: None };
+    let mut search = afresh();
     if !link_maps().is_some_and(|mut objects| objects.any(|object| search.visit(object))) {
         // There is no list to walk when a loader is run as a command.
-        search = Search::default();
+        search = afresh();
         // SAFETY: the callback takes a `Search`.
         unsafe { libc::dl_iterate_phdr(Some(visit_header), (&raw mut search).cast()) };
     }

@@ -2,13 +2,13 @@
 
 use crate::lock::Mutex;
 use crate::sys::{self, Errno, File};
-use crate::{nvml, tenant};
+use crate::{memory::descriptors, nvml, tenant};
 use alloc::{boxed::Box, ffi::CString, string::String};
 use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
 use core::{ffi::CStr, fmt, ptr};
 use gpuslice_abi::{
-    BELL_FILE, CONTAINER_FOLDER, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, Slot,
-    USAGE_FILE, Usage,
+    BELL_FILE, CONTAINER_FOLDER, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES,
+    OUTSIDERS_FILE, Slot, USAGE_FILE, Usage,
 };
 
 /// Small enough to share a page with the shim's other data. The daemon's folders have shorter paths.
@@ -81,6 +81,7 @@ pub struct Folder {
     pub usage: &'static Usage,
     usage_path: CString,
     bell_path: CString,
+    outsiders_path: CString,
 }
 
 /// # Safety
@@ -131,7 +132,13 @@ impl Folder {
         }
         // SAFETY: `Usage` is made of atomics.
         let usage = unsafe { map(&usage_path, libc::O_RDWR, libc::PROT_READ | libc::PROT_WRITE) }?;
-        Ok(Self { limits, usage, usage_path, bell_path: path(BELL_FILE) })
+        Ok(Self {
+            limits,
+            usage,
+            usage_path,
+            bell_path: path(BELL_FILE),
+            outsiders_path: path(OUTSIDERS_FILE),
+        })
     }
 
     pub fn card_names(&self) -> alloc::vec::Vec<String> {
@@ -163,7 +170,8 @@ impl Folder {
         let locks = |(number, _): &(usize, _)| file.try_lock(Usage::slot_offset(*number));
         let (number, slot) = slots.find(locks).ok_or(Problem::Crowded)?;
         file.pin_locks().map_err(failed)?;
-        slot.clear();
+        slot.clear(|_| 0);
+        slot.opener.store(sys::thread_number(), SeqCst);
         slot.pid.store(sys::pid(), SeqCst);
         self.usage.slot_count.fetch_max(number as u32 + 1, SeqCst);
         Ok(slot)
@@ -181,12 +189,11 @@ impl Folder {
         let mut sweep = Sweep::Done;
         for (byte, slot) in others.map(|(number, slot)| (Usage::slot_offset(number), slot)) {
             if file.is_locked(byte) {
-                continue;
-            }
-            if self.is_on_a_card(slot.pid.load(SeqCst)) {
+                slot.keep_at_most(|slice| descriptors::open_pages(slot, slice));
+            } else if self.is_on_a_card(slot) {
                 sweep = Sweep::MemoryLingers;
             } else if file.try_lock(byte) {
-                slot.clear();
+                slot.clear(|slice| descriptors::open_pages(slot, slice));
                 file.unlock(byte);
             }
         }
@@ -194,9 +201,18 @@ impl Folder {
     }
 
     /// After `exec`, the pid may be on the card again, with a new slot and new memory.
-    fn is_on_a_card(&self, pid: u32) -> bool {
-        self.usage.taken_slots().filter(|slot| slot.pid.load(SeqCst) == pid).count() == 1
-            && self.limits.granted().any(|slice| nvml::memory_of(pid, slice.uuid()).is_some())
+    fn is_on_a_card(&self, slot: &Slot) -> bool {
+        let pid = slot.pid.load(SeqCst);
+        pid != 0
+            && self.usage.taken_slots().filter(|slot| slot.pid.load(SeqCst) == pid).count() == 1
+            && self.limits.granted().any(|slice| nvml::lists(slot, slice.uuid()))
+    }
+
+    pub fn outsiders(&self) -> Option<String> {
+        Some(
+            String::from_utf8_lossy(&File::open(&self.outsiders_path, libc::O_RDONLY).ok()?.beginning())
+                .into(),
+        )
     }
 
     /// Opened for reading too, so that the write cannot raise SIGPIPE.

@@ -11,6 +11,7 @@ extern crate alloc;
 #[cfg(panic = "unwind")]
 extern crate std;
 
+mod binding;
 mod compute;
 mod contexts;
 mod cuda;
@@ -25,6 +26,7 @@ mod nvml;
 mod route;
 #[cfg(panic = "abort")]
 mod runtime;
+mod sanitizers;
 mod sys;
 mod tenant;
 mod view;

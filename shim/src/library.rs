@@ -1,6 +1,6 @@
 //! Looks up functions in other libraries, past our own `dlsym`.
 
-use crate::elf;
+use crate::{driver, elf, hooks, nvml};
 use core::ffi::{CStr, c_char, c_int};
 use core::mem::transmute;
 use core::sync::atomic::{AtomicUsize, Ordering::Relaxed};
@@ -12,7 +12,8 @@ pub type Dlsym = unsafe extern "C" fn(usize, *const c_char) -> usize;
 
 fn cached(cache: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
     match cache.load(Relaxed) {
-        0 => find().inspect(|&found| cache.store(found, Relaxed)),
+        // The first answer stands: a later one may be our own hook, from `binding`.
+        0 => find().map(|found| cache.compare_exchange(0, found, Relaxed, Relaxed).err().unwrap_or(found)),
         known => Some(known),
     }
 }
@@ -20,7 +21,19 @@ fn cached(cache: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> Option<u
 pub fn real_dlsym() -> Option<Dlsym> {
     static ADDRESS: AtomicUsize = AtomicUsize::new(0);
     // SAFETY: the address is that of a function named `dlsym`.
-    cached(&ADDRESS, elf::next_dlsym).map(|address| unsafe { transmute::<usize, Dlsym>(address) })
+    cached(&ADDRESS, || elf::next(b"dlsym")).map(|address| unsafe { transmute::<usize, Dlsym>(address) })
+}
+
+pub fn real_dlopen() -> Option<usize> {
+    static ADDRESS: AtomicUsize = AtomicUsize::new(0);
+    cached(&ADDRESS, || elf::next(b"dlopen"))
+}
+
+/// A lookup takes the loader's lock, and a library's constructor may call the driver with that held.
+/// So all are made before any lock of ours is taken.
+pub fn resolve_all() {
+    let imports = driver::IMPORTS.iter().chain(nvml::IMPORTS).copied();
+    imports.chain(hooks::all().map(|hook| hook.real)).for_each(|symbol| _ = symbol.address());
 }
 
 /// Our own misses must not turn up in the program's next `dlerror`.
@@ -67,12 +80,17 @@ impl Library {
         type Dlopen = unsafe extern "C" fn(*const c_char, c_int) -> usize;
         // SAFETY: `Dlopen` is the type of `dlopen`, and the name is a C string.
         let open = |dlopen| unsafe { transmute::<usize, Dlopen>(dlopen)(self.name.as_ptr(), flags) };
-        cached(&self.handle, || or_forget_error(open(global(c"dlopen")?)))
+        cached(&self.handle, || or_forget_error(open(real_dlopen()?)))
     }
 
     /// Only if it is loaded already: where the program has no driver, its functions stay absent.
     fn handle(&self) -> Option<usize> {
         self.open(libc::RTLD_LAZY | libc::RTLD_NOLOAD)
+    }
+
+    /// Without a call to the loader.
+    pub fn is_open(&self) -> bool {
+        self.handle.load(Relaxed) != 0
     }
 
     pub fn load(&self) -> bool {
@@ -118,16 +136,23 @@ impl Symbol {
 
 /// Declares functions of a library that the shim calls. An absent one fails with `$absent`.
 macro_rules! imports {
-    ($library:ident, $absent:expr; $(fn $name:ident($($argument:ident: $type:ty),* $(,)?);)*) => {$(
+    ($library:ident, $absent:expr; $(fn $name:ident($($argument:ident: $type:ty),* $(,)?);)*) => {
+        pub static IMPORTS: &[&$crate::library::Symbol] = &[$(&$name::SYMBOL),*];
+        $(
+        #[allow(non_snake_case)]
+        mod $name {
+            use $crate::library::{$library, Symbol};
+            pub static SYMBOL: Symbol = Symbol::new(&$library, concat!(stringify!($name), "\0"));
+        }
+
         #[allow(non_snake_case)]
         unsafe fn $name($($argument: $type),*) -> Result<(), core::ffi::c_int> {
-            use $crate::library::Symbol;
-            static SYMBOL: Symbol = Symbol::new(&$crate::library::$library, concat!(stringify!($name), "\0"));
             type Function = unsafe extern "C" fn($($type),*) -> core::ffi::c_int;
-            let address = SYMBOL.address().ok_or($absent)?;
+            let address = $name::SYMBOL.address().ok_or($absent)?;
             // SAFETY: a test holds the declaration against the header; the arguments are the caller's promise.
             $crate::cuda::outcome(unsafe { core::mem::transmute::<usize, Function>(address)($($argument),*) })
         }
-    )*};
+        )*
+    };
 }
 pub(crate) use imports;

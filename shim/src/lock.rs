@@ -37,11 +37,14 @@ impl<T> Mutex<T> {
             Guard(self)
         })
     }
-}
 
-impl Mutex<()> {
     /// For a forked child, in which the holder no longer exists.
-    pub fn reset(&self) {
+    ///
+    /// # Safety
+    /// No thread of this process may hold it.
+    pub unsafe fn reset(&self, value: T) {
+        // SAFETY: the caller's promise. The old value may be half changed, so it is not dropped.
+        unsafe { self.value.get().write(value) };
         self.state.store(FREE, Release);
     }
 }

@@ -2,11 +2,12 @@
 #![allow(non_camel_case_types)]
 
 use crate::cuda::Outcome;
-use crate::library::imports;
+use crate::library::{NVML, imports};
 use crate::sys;
 use alloc::{ffi::CString, vec::Vec};
-use core::ffi::{c_char, c_int, c_uint, c_ulonglong};
+use core::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong};
 use core::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use gpuslice_abi::Slot;
 use gpuslice_shim_logic::visible::uuid_text;
 
 pub const INVALID_ARGUMENT: c_int = 2;
@@ -35,6 +36,14 @@ pub struct nvmlProcessInfo_v1_t {
 pub struct nvmlProcessInfo_t {
     pub process: nvmlProcessInfo_v1_t,
     pub instances: [u32; 2],
+}
+
+/// See `has_wide_entries`.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct WideProcessInfo {
+    pub info: nvmlProcessInfo_t,
+    pub protected: u64,
 }
 
 #[repr(C)]
@@ -73,6 +82,9 @@ pub struct nvmlProcessUtilizationSample_t {
 imports! {
     NVML, FUNCTION_NOT_FOUND;
     fn nvmlInit_v2();
+    fn nvmlSystemGetDriverVersion(version: *mut c_char, room: c_uint);
+    fn nvmlDeviceGetMemoryInfo(device: nvmlDevice_t, memory: *mut nvmlMemory_t);
+    fn nvmlDeviceGetComputeRunningProcesses_v2(device: nvmlDevice_t, count: *mut c_uint, list: *mut nvmlProcessInfo_t);
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, device: *mut nvmlDevice_t);
     fn nvmlDeviceGetComputeRunningProcesses_v3(device: nvmlDevice_t, count: *mut c_uint, list: *mut nvmlProcessInfo_t);
     fn nvmlDeviceGetProcessUtilization(device: nvmlDevice_t, list: *mut nvmlProcessUtilizationSample_t,
@@ -100,22 +112,71 @@ pub fn utilization_samples(device: nvmlDevice_t, since: u64) -> Outcome<Vec<nvml
     unsafe { list(|count, entries| nvmlDeviceGetProcessUtilization(device, entries, count, since)) }
 }
 
-/// None where NVML is missing, knows the process by another pid, or has no figure for it.
-pub fn memory_of(pid: u32, uuid: [u8; 16]) -> Option<u64> {
+pub fn has_wide_entries() -> bool {
+    let mut version = [0u8; 80];
+    // SAFETY: NVML writes no more than the room.
+    let _ = unsafe { nvmlSystemGetDriverVersion(version.as_mut_ptr().cast(), version.len() as c_uint) };
+    CStr::from_bytes_until_nul(&version)
+        .is_ok_and(|version| gpuslice_abi::has_wide_process_entries(&version.to_string_lossy()))
+}
+
+/// Only once NVML is loaded.
+pub fn initialize() -> Option<()> {
     static INITIALIZED_IN: AtomicU32 = AtomicU32::new(0);
-    if !crate::library::NVML.load() {
-        return None;
+    if INITIALIZED_IN.load(Relaxed) != sys::pid() {
+        // SAFETY: it takes nothing.
+        NVML.is_open().then(|| unsafe { nvmlInit_v2() })?.ok()?;
+        INITIALIZED_IN.store(sys::pid(), Relaxed);
     }
-    // SAFETY: NVML fills in the list, for a device that it has just named.
-    let processes = unsafe {
-        if INITIALIZED_IN.load(Relaxed) != sys::pid() {
-            nvmlInit_v2().ok()?;
-            INITIALIZED_IN.store(sys::pid(), Relaxed);
+    Some(())
+}
+
+fn card(uuid: [u8; 16]) -> Option<nvmlDevice_t> {
+    initialize()?;
+    // SAFETY: it takes nothing. The program may have shut NVML down once too often.
+    device(uuid).or_else(|_| unsafe { nvmlInit_v2() }.and_then(|()| device(uuid))).ok()
+}
+
+pub fn free_memory(uuid: [u8; 16]) -> Option<u64> {
+    let mut memory = nvmlMemory_t { total: 0, free: 0, used: 0 };
+    // SAFETY: `memory` is writable, and NVML has just named the device.
+    unsafe { nvmlDeviceGetMemoryInfo(card(uuid)?, &mut memory) }.ok().map(|()| memory.free)
+}
+
+/// Those that NVML has a figure for.
+fn processes(uuid: [u8; 16]) -> Option<Vec<nvmlProcessInfo_v1_t>> {
+    let device = card(uuid)?;
+    // SAFETY: NVML fills in the list with entries of that size, for a device that it has just named.
+    let entries = unsafe {
+        let third = |count, entries| nvmlDeviceGetComputeRunningProcesses_v3(device, count, entries);
+        if has_wide_entries() {
+            list(|count, entries: *mut WideProcessInfo| third(count, entries.cast()))
+                .ok()?
+                .iter()
+                .map(|wide| wide.info)
+                .collect()
+        } else {
+            list(|count, entries| match third(count, entries) {
+                Err(FUNCTION_NOT_FOUND) => nvmlDeviceGetComputeRunningProcesses_v2(device, count, entries),
+                outcome => outcome,
+            })
+            .ok()?
         }
-        // The program may have shut NVML down once too often.
-        let device = device(uuid).or_else(|_| nvmlInit_v2().and_then(|()| device(uuid))).ok()?;
-        list(|count, entries| nvmlDeviceGetComputeRunningProcesses_v3(device, count, entries)).ok()?
     };
-    let own = processes.iter().find(|entry| entry.process.pid == pid)?;
-    Some(own.process.used).filter(|&used| used != 0 && used != NOT_AVAILABLE)
+    let has_figure = |process: &nvmlProcessInfo_v1_t| process.used != 0 && process.used != NOT_AVAILABLE;
+    Some(entries.iter().map(|entry| entry.process).filter(has_figure).collect())
+}
+
+pub fn lists(slot: &Slot, uuid: [u8; 16]) -> bool {
+    processes(uuid).is_some_and(|all| all.iter().any(|process| slot.is_known_as(process.pid)))
+}
+
+/// None where NVML is missing, knows the process by another namespace's pid, or has no figure for it.
+pub fn own_memory(slot: &Slot, uuid: [u8; 16]) -> Option<u64> {
+    let all = processes(uuid)?;
+    // Of threads that raced into `cuInit`, another may have been the one to open the driver.
+    let by_thread = || {
+        all.iter().find(|own| sys::is_own_thread(own.pid)).inspect(|own| slot.opener.store(own.pid, Relaxed))
+    };
+    all.iter().find(|own| slot.is_known_as(own.pid)).or_else(by_thread).map(|own| own.used)
 }

@@ -1,7 +1,9 @@
 //! System calls.
 
 use crate::library;
+use alloc::{format, vec, vec::Vec};
 use core::ffi::{CStr, c_int, c_long, c_void};
+use core::ops::Range;
 use core::sync::atomic::AtomicU32;
 use core::{fmt, mem, ptr};
 use gpuslice_abi::Nanos;
@@ -47,9 +49,20 @@ pub fn thread_id() -> usize {
     unsafe { libc::pthread_self() as usize }
 }
 
+/// The kernel's number for the calling thread.
+pub fn thread_number() -> u32 {
+    // SAFETY: it takes nothing and cannot fail.
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
+}
+
+pub fn is_own_thread(number: u32) -> bool {
+    // SAFETY: signal zero is never delivered.
+    unsafe { libc::syscall(libc::SYS_tgkill, pid(), number, 0) == 0 }
+}
+
 /// One line on stderr, in one write.
 pub fn warn(message: fmt::Arguments) {
-    let line = alloc::format!("gpuslice: {message}\n");
+    let line = format!("gpuslice: {message}\n");
     // SAFETY: the kernel only reads the line.
     unsafe { libc::syscall(libc::SYS_write, 2, line.as_ptr(), line.len()) };
 }
@@ -106,6 +119,12 @@ impl File {
         unsafe { libc::syscall(libc::SYS_lseek, self.0, 0 as c_long, libc::SEEK_END) }.max(0) as usize
     }
 
+    /// Enough for a line.
+    pub fn beginning(&self) -> Vec<u8> {
+        // SAFETY: the kernel writes no more than the room.
+        filled(|room| unsafe { libc::syscall(libc::SYS_read, self.0, room.as_mut_ptr(), room.len()) })
+    }
+
     pub fn write_byte(&self) {
         // SAFETY: the kernel only reads the byte.
         unsafe { libc::syscall(libc::SYS_write, self.0, c"!".as_ptr(), 1usize) };
@@ -142,25 +161,76 @@ impl File {
     }
 
     pub fn try_lock(&self, byte: usize) -> bool {
-        self.lock_command(libc::F_OFD_SETLK, byte, libc::F_WRLCK).is_some()
+        lock_command(self.0, libc::F_OFD_SETLK, libc::F_WRLCK, &only(byte)).is_some()
     }
 
     pub fn unlock(&self, byte: usize) {
-        self.lock_command(libc::F_OFD_SETLK, byte, libc::F_UNLCK);
+        lock_command(self.0, libc::F_OFD_SETLK, libc::F_UNLCK, &only(byte));
     }
 
     pub fn is_locked(&self, byte: usize) -> bool {
-        self.lock_command(libc::F_OFD_GETLK, byte, libc::F_WRLCK) != Some(libc::F_UNLCK)
+        lock_command(self.0, libc::F_OFD_GETLK, libc::F_WRLCK, &only(byte)).is_none_or(|lock| is_held(&lock))
     }
 
-    /// Returns the kind of lock that the kernel leaves in the request.
-    fn lock_command(&self, command: c_int, byte: usize, kind: c_int) -> Option<c_int> {
-        // SAFETY: zero is a valid `flock`, and both commands take a pointer to one.
-        unsafe {
-            let mut lock: libc::flock = mem::zeroed();
-            (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as _, 1);
-            (libc::syscall(libc::SYS_fcntl, self.0, command, &raw mut lock) == 0).then(|| lock.l_type.into())
-        }
+    /// The part of `range` that some one lock covers. It is never empty.
+    pub fn lock_within(&self, range: &Range<u64>) -> Option<Range<u64>> {
+        let lock = lock_command(self.0, libc::F_OFD_GETLK, libc::F_WRLCK, range).filter(is_held)?;
+        let (start, length) = (lock.l_start as u64, lock.l_len as u64);
+        Some(start.max(range.start)..start.saturating_add(length).min(range.end))
+            .filter(|part| !part.is_empty())
+    }
+}
+
+fn only(byte: usize) -> Range<u64> {
+    byte as u64..byte as u64 + 1
+}
+
+fn is_held(lock: &libc::flock) -> bool {
+    c_int::from(lock.l_type) != libc::F_UNLCK
+}
+
+/// Returns the request as the kernel leaves it.
+fn lock_command(descriptor: c_int, command: c_int, kind: c_int, range: &Range<u64>) -> Option<libc::flock> {
+    let length = range.end.checked_sub(range.start).filter(|&length| length > 0)?;
+    // SAFETY: zero is a valid `flock`, and both commands take a pointer to one.
+    unsafe {
+        let mut lock: libc::flock = mem::zeroed();
+        (lock.l_type, lock.l_start, lock.l_len) = (kind as _, range.start as _, length as _);
+        (libc::syscall(libc::SYS_fcntl, descriptor, command, &raw mut lock) == 0).then_some(lock)
+    }
+}
+
+/// A lock that others may hold too. It lasts until the last copy of the descriptor is closed.
+pub fn share_lock(descriptor: c_int, range: &Range<u64>) {
+    lock_command(descriptor, libc::F_OFD_SETLK, libc::F_RDLCK, range);
+}
+
+/// `fill` returns how much of the room it has written.
+fn filled(fill: impl FnOnce(&mut [u8]) -> c_long) -> Vec<u8> {
+    let mut bytes = vec![0; 1024];
+    let length = fill(&mut bytes);
+    bytes.truncate(length.max(0) as usize);
+    bytes
+}
+
+/// Empty where the kernel does not say.
+pub fn path_of(descriptor: c_int) -> Vec<u8> {
+    let link = format!("/proc/self/fd/{descriptor}\0");
+    // SAFETY: `link` is a C string, and the kernel writes no more than the room.
+    filled(|room| unsafe {
+        libc::syscall(libc::SYS_readlinkat, libc::AT_FDCWD, link.as_ptr(), room.as_mut_ptr(), room.len())
+    })
+}
+
+/// Returns whether the pages that hold these bytes now have that protection.
+///
+/// # Safety
+/// It must leave them all the access that their users need.
+pub unsafe fn protect(bytes: Range<usize>, protection: c_int) -> bool {
+    // SAFETY: the caller's promise.
+    unsafe {
+        let start = bytes.start & !(libc::getauxval(libc::AT_PAGESZ) as usize - 1);
+        libc::syscall(libc::SYS_mprotect, start, bytes.end - start, protection) == 0
     }
 }
 
@@ -189,10 +259,10 @@ pub fn spawn(run: extern "C" fn(usize) -> *mut c_void, argument: usize) -> bool 
 
 /// Names the calling thread, and makes its short sleeps exact.
 pub fn become_timekeeper(name: &CStr) {
-    // SAFETY: the kernel only reads the name.
+    // SAFETY: the kernel only reads the name. Valgrind wants the unused arguments set too.
     unsafe {
-        libc::syscall(libc::SYS_prctl, libc::PR_SET_NAME, name.as_ptr());
-        libc::syscall(libc::SYS_prctl, libc::PR_SET_TIMERSLACK, 1000usize);
+        libc::syscall(libc::SYS_prctl, libc::PR_SET_NAME, name.as_ptr(), 0usize, 0usize, 0usize);
+        libc::syscall(libc::SYS_prctl, libc::PR_SET_TIMERSLACK, 1000usize, 0usize, 0usize, 0usize);
     }
 }
 

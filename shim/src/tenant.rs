@@ -3,7 +3,7 @@
 use crate::cuda::{CUdevice, INVALID_DEVICE, NOT_INITIALIZED, OPERATING_SYSTEM, Outcome};
 use crate::folder::{self, Folder};
 use crate::lock::Mutex;
-use crate::{compute, contexts, driver, memory, sys};
+use crate::{compute, contexts, driver, library, memory, nvml, sys};
 use alloc::{boxed::Box, ffi::CString, vec::Vec};
 use core::ffi::CStr;
 use core::ptr;
@@ -37,6 +37,8 @@ pub struct Slice {
 
 static TENANT: AtomicPtr<Tenant> = AtomicPtr::new(ptr::null_mut());
 static JOINING: Mutex<()> = Mutex::new(());
+/// How many threads are in `cuInit`, and the program's own choice of cards meanwhile.
+static INITIALIZING: Mutex<(u32, Option<CString>)> = Mutex::new((0, None));
 
 #[inline]
 pub fn joined() -> Option<&'static Tenant> {
@@ -57,7 +59,8 @@ pub fn initialize(call: impl Fn() -> Outcome) -> Outcome {
 /// A child starts with nothing: the parent's slot, books and locks stay the parent's.
 extern "C" fn forget_parent() {
     TENANT.store(ptr::null_mut(), Release);
-    JOINING.reset();
+    // SAFETY: the child has one thread, which holds neither.
+    unsafe { (JOINING.reset(()), INITIALIZING.reset((0, None))) };
 }
 
 #[cold]
@@ -66,12 +69,16 @@ fn join(initialize_driver: impl FnOnce() -> Outcome) -> Outcome<&'static Tenant>
     if !WATCHING_FORKS.swap(true, SeqCst) {
         sys::in_forked_child(forget_parent);
     }
+    let folder = folder::get().ok_or(OPERATING_SYSTEM)?;
+    // All of these may wait for the loader, so no lock is held.
+    with_own_cards_visible(folder, initialize_driver)?;
+    library::NVML.load();
+    library::resolve_all();
+    nvml::initialize();
     let _alone = JOINING.lock();
     if let Some(tenant) = joined() {
         return Ok(tenant);
     }
-    let folder = folder::get().ok_or(OPERATING_SYSTEM)?;
-    with_own_cards_visible(folder, initialize_driver)?;
     let slot = folder.take_slot().ok_or(OPERATING_SYSTEM)?;
     let slices = (0..driver::device_count()?).filter_map(|device| Slice::on(device, folder, slot)).collect();
     let (contexts, memory, compute) = Default::default();
@@ -82,17 +89,27 @@ fn join(initialize_driver: impl FnOnce() -> Outcome) -> Outcome<&'static Tenant>
 
 /// Launchers set `CUDA_VISIBLE_DEVICES=0` and mean the tenant's first card, not the machine's.
 fn with_own_cards_visible(folder: &Folder, call: impl FnOnce() -> Outcome) -> Outcome {
-    let asked = sys::variable(VISIBLE_DEVICES).map(CString::from);
-    let shown =
-        visible::translate(asked.as_deref().map(CStr::to_string_lossy).as_deref(), &folder.card_names());
-    let shown = CString::new(shown).ok();
-    if shown == asked {
-        return call();
+    let mut initializing = INITIALIZING.lock();
+    initializing.0 += 1;
+    if initializing.0 == 1 {
+        initializing.1 = sys::variable(VISIBLE_DEVICES).map(CString::from);
+        let asked = initializing.1.as_deref().map(CStr::to_string_lossy);
+        show(CString::new(visible::translate(asked.as_deref(), &folder.card_names())).ok().as_deref());
     }
-    sys::set_variable(VISIBLE_DEVICES, shown.as_deref());
+    drop(initializing);
     let result = call();
-    sys::set_variable(VISIBLE_DEVICES, asked.as_deref());
+    let mut initializing = INITIALIZING.lock();
+    initializing.0 = initializing.0.saturating_sub(1);
+    if initializing.0 == 0 {
+        show(initializing.1.as_deref());
+    }
     result
+}
+
+fn show(cards: Option<&CStr>) {
+    if sys::variable(VISIBLE_DEVICES) != cards {
+        sys::set_variable(VISIBLE_DEVICES, cards);
+    }
 }
 
 impl Slice {

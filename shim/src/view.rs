@@ -15,12 +15,16 @@ fn folder() -> Outcome<&'static Folder> {
 /// NVML gives one handle for a card, however it is asked.
 fn slice_on(device: nvmlDevice_t) -> Outcome<(&'static Folder, usize, &'static SliceLimits)> {
     let folder = folder()?;
+    let mut error = INVALID_ARGUMENT;
     for (number, limits) in folder.limits.granted().enumerate() {
-        if nvml::device(limits.uuid())? == device {
-            return Ok((folder, number, limits));
+        match nvml::device(limits.uuid()) {
+            Ok(own) if own == device => return Ok((folder, number, limits)),
+            Ok(_) => {}
+            // One lost card must not take the others with it.
+            Err(cause) => error = cause,
         }
     }
-    Err(INVALID_ARGUMENT)
+    Err(error)
 }
 
 pub fn count(count: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
@@ -48,17 +52,21 @@ pub fn index(device: nvmlDevice_t, index: Ptr<c_uint>, call: impl FnOnce() -> Ou
     Ok(())
 }
 
-fn memory_of(device: nvmlDevice_t) -> Outcome<nvmlMemory_t> {
+/// What an outsider has taken of the slice is neither free nor the tenant's.
+fn memory_of(device: nvmlDevice_t, free_on_card: Option<u64>) -> Outcome<nvmlMemory_t> {
     let (folder, number, limits) = slice_on(device)?;
     folder.sweep();
     let total = limits.quota.load(Relaxed);
     let used = folder.used(number).min(total);
-    Ok(nvmlMemory_t { total, free: total - used, used })
+    Ok(nvmlMemory_t { total, free: (total - used).min(free_on_card.unwrap_or(total)), used })
 }
 
 pub fn memory(device: nvmlDevice_t, info: Ptr<nvmlMemory_t>, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
-    memory_of(device).map(|memory| info.set(memory))
+    // This version counts as used all that is not free.
+    let memory = memory_of(device, info.get().map(|card| card.free))?;
+    info.set(nvmlMemory_t { used: memory.total - memory.free, ..memory });
+    Ok(())
 }
 
 pub fn memory_v2(
@@ -68,8 +76,8 @@ pub fn memory_v2(
 ) -> Outcome {
     call()?;
     let (nvmlMemory_t { total, free, used }, version) =
-        (memory_of(device)?, info.get().map_or(0, |info| info.version));
-    info.set(nvmlMemory_v2_t { version, total, reserved: 0, free, used });
+        (memory_of(device, info.get().map(|card| card.free))?, info.get().map_or(0, |info| info.version));
+    info.set(nvmlMemory_v2_t { version, total, reserved: total - used - free, free, used });
     Ok(())
 }
 
@@ -93,6 +101,20 @@ impl From<nvmlProcessInfo_v1_t> for nvmlProcessInfo_t {
     }
 }
 
+impl From<nvmlProcessInfo_v1_t> for WideProcessInfo {
+    fn from(process: nvmlProcessInfo_v1_t) -> Self {
+        Self { info: process.into(), protected: 0 }
+    }
+}
+
+/// In the driver's own layout, which programs tell from its version.
+pub fn processes_v3(device: nvmlDevice_t, count: Ptr<c_uint>, list: Ptr<nvmlProcessInfo_t>) -> Outcome {
+    match nvml::has_wide_entries() {
+        true => processes(device, count, list.cast::<WideProcessInfo>()),
+        false => processes(device, count, list),
+    }
+}
+
 /// From the ledger, so the pids are this namespace's and the figures agree with the slice's use.
 pub fn processes<T: Copy + From<nvmlProcessInfo_v1_t>>(
     device: nvmlDevice_t,
@@ -106,7 +128,7 @@ pub fn processes<T: Copy + From<nvmlProcessInfo_v1_t>>(
             pid: slot.pid.load(Relaxed),
             used: slot.slices.get(number)?.memory.held(),
         };
-        (process.used > 0).then(|| process.into())
+        (process.used > 0 && process.pid != 0).then(|| process.into())
     };
     give(count, list, &folder.usage.taken_slots().filter_map(describe).collect::<Vec<T>>())
 }
@@ -139,8 +161,9 @@ pub fn samples(
 ) -> Outcome {
     let (folder, ..) = slice_on(device)?;
     let mut samples = nvml::utilization_samples(device, since)?;
-    samples.retain(|sample| {
-        sample.pid != 0 && folder.usage.taken_slots().any(|slot| slot.pid.load(Relaxed) == sample.pid)
+    samples.retain_mut(|sample| {
+        let own = folder.usage.taken_slots().find(|slot| slot.is_known_as(sample.pid));
+        own.inspect(|slot| sample.pid = slot.pid.load(Relaxed)).is_some()
     });
     if list.is_null() {
         count.set(0);

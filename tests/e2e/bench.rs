@@ -24,6 +24,12 @@ fn a_system_that_limits_nothing_is_shown_to_miss_and_its_name_stays_text() {
     let verdicts: Vec<_> =
         verdicts.map(|verdict| (verdict["system"].as_str().unwrap(), verdict["met"] == true)).collect();
     assert_eq!(verdicts, [("gpuslice", true), ("bare card", false), ("compared", false)]);
+    let survived = |run: usize| json["trials"][1]["runs"][run]["memory"]["neighbour_survived"] == true;
+    assert_eq!([0, 1, 2].map(survived), [true, false, false]);
+    assert!(
+        page.contains("Does memory hold?</dt><dd class=\"\">Yes.") && page.contains("<dt>mid</dt>"),
+        "{page}"
+    );
     let late = &json["trials"][0]["runs"][0]["tenants"][2];
     assert!(late["got_before"] == 0.0 && late["got"].as_f64() > Some(0.0), "{late}");
     assert!(json["simulated"] == true && page.contains("(simulated)") && page.contains("<svg"));
@@ -55,4 +61,24 @@ fn what_cannot_run_is_named() {
     let output = bench(&node, "--command no-such-program").output().unwrap();
     assert!(!output.status.success() && text(&output.stdout).contains("no-such-program: not found"));
     assert!(text(&bench(&node, "models").output().unwrap().stderr).contains("needs a real card"));
+}
+
+#[test]
+fn ctrl_c_leaves_nothing_behind() {
+    let node = Node::empty();
+    fs::create_dir(node.path("tmp")).unwrap();
+    let mut running = bench(&node, "memory lending policies").env("TMPDIR", node.path("tmp")).background();
+    let progress = std::iter::repeat_with(|| running.line()).find(|line| line.starts_with("trial")).unwrap();
+    assert!(progress.starts_with("trial 1 of 5, about ") && progress.ends_with(" s left"), "{progress}");
+    let marker = format!("TMPDIR={}", node.path("tmp").display());
+    let processes = || {
+        let environments = fs::read_dir("/proc")
+            .unwrap()
+            .filter_map(|entry| fs::read(entry.ok()?.path().join("environ")).ok());
+        environments.filter(|environment| text(environment).contains(&marker)).count()
+    };
+    eventually("tenants run", || processes() > 6);
+    running.signal(nix::sys::signal::Signal::SIGINT);
+    eventually("all has gone", || processes() == 0 && fs::read_dir(node.path("tmp")).unwrap().count() == 0);
+    assert!(results(&node).1.contains("This run is not complete"));
 }

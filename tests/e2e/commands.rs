@@ -155,7 +155,10 @@ fn the_driver_checks_pass_and_the_simulator_shows_the_measured_facts() {
         .arg(node.path("report"))
         .succeeds();
     let report = std::fs::read_to_string(node.path("report")).unwrap();
-    assert!(report.contains("simulated") && report.matches("| ok").count() >= 40, "{report}");
+    assert!(
+        report.contains("simulated") && report.matches("| ok").count() >= 40 && !report.contains("| skipped"),
+        "{report}"
+    );
     for fact in [
         "`cuInit`",
         "A context, MiB",

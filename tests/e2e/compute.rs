@@ -83,7 +83,7 @@ fn a_stopped_or_killed_holder_does_not_keep_the_card() {
         let mut holder = node.own("--memory 1Gi --core 90", "worker load long").background();
         while holder.json()["work"] == 0 {}
         if signal == Signal::SIGSTOP {
-            holder.stop(&node.board());
+            holder.stop();
         } else {
             holder.signal(signal);
         }
@@ -154,6 +154,13 @@ fn a_first_kernel_of_seconds_lets_no_long_queue_build_up() {
     let launched = count_of(&Node::with("h100"), "--memory 1Gi --core 10", "seconds");
     // Taken for a deadlock, the stall would let dozens through.
     assert!((1..=8).contains(&launched), "{launched}");
+}
+
+#[test]
+fn work_that_a_context_ends_on_is_paid_for() {
+    let contexts = count_of(&Node::with("h100"), "--memory 2Gi --core 10", "contexts");
+    // Unpaid, there would be eight.
+    assert!((1..=3).contains(&contexts), "{contexts}");
 }
 
 #[test]

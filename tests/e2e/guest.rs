@@ -56,6 +56,62 @@ fn another_preload_keeps_working_and_leads_to_the_shim() {
 }
 
 #[test]
+#[ignore = "needs gdb, valgrind, strace and three allocators"]
+fn a_program_runs_under_the_usual_tools_as_it_does_bare() {
+    let node = Node::with("t4");
+    let check = |tool: &str, preload: &str, flag: &str| {
+        let program = node.compile("cc", "tests/e2e/programs/ordinary.c", &["-std=gnu17", "-ldl", flag]);
+        let mut command = node.run("--memory 2Gi --core 50");
+        command
+            .args(tool.split_whitespace())
+            .arg(program)
+            .env("LD_PRELOAD", preload)
+            .current_dir(node.home.path());
+        let output = command.output().unwrap();
+        assert!(output.status.success() && output.stderr.is_empty(), "{tool} {preload} {flag}: {output:?}");
+        assert!(text(&output.stdout).contains("sees 1942 MiB"), "{tool} {preload} {flag}: {output:?}");
+    };
+    for flag in ["-fsanitize=address", "-fsanitize=thread", "-fsanitize=undefined", "-fsanitize=leak", "-pg"]
+    {
+        check("", "", flag);
+    }
+    for tool in
+        ["gdb -batch -ex run", "valgrind -q", "valgrind -q --tool=callgrind", "strace -f -o /dev/null"]
+    {
+        check(tool, "", "-g");
+    }
+    for allocator in ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"] {
+        check("", allocator, "-g");
+    }
+}
+
+#[test]
+fn a_constructor_may_start_cuda_while_another_thread_does() {
+    let node = Node::with("t4");
+    let library = node.compile_library("constructor", &[]);
+    let program = node.compile(
+        "cc",
+        "tests/e2e/programs/constructor.c",
+        &["-std=gnu17", "-rdynamic", "-ldl", "-lpthread"],
+    );
+    node.run("--memory 1Gi").arg(program).arg(library).succeeds();
+}
+
+#[test]
+fn each_tenant_is_a_host_of_its_own_to_nccl_unless_the_user_says_otherwise() {
+    let node = Node::with("t4");
+    let host = |given: Option<&str>| {
+        node.run("--memory 1Gi")
+            .args(["printenv", "NCCL_HOSTID"])
+            .envs(given.map(|id| ("NCCL_HOSTID", id)))
+            .succeeds()
+    };
+    let first = host(None);
+    assert!(first != host(None) && first != host(Some(&first)));
+    assert_eq!(host(Some("mine")), "mine");
+}
+
+#[test]
 fn a_process_that_never_touches_a_gpu_gets_no_thread_descriptor_or_handler() {
     let node = Node::with("t4");
     let look = |prefix| {
@@ -114,9 +170,9 @@ fn it_loads_on_musl() {
 }
 
 #[test]
-#[ignore = "needs tests/fetch"]
+#[ignore = "needs deploy/toolchain"]
 fn it_loads_on_glibc_2_17() {
-    let root = fetched("old-glibc/x86_64-conda-linux-gnu/sysroot").canonicalize().unwrap();
+    let root = old_glibc();
     let (root, libraries) = (root.display(), format!("{}/lib64", root.display()));
     let flags = [
         format!("--sysroot={root}"),

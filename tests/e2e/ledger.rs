@@ -56,7 +56,7 @@ proptest! {
 
 #[test]
 fn a_process_killed_or_stopped_at_any_instant_delays_nobody_and_leaks_nothing() {
-    let (node, board) = quick_card("t4");
+    let (node, _) = quick_card("t4");
     let tenant = node.open_tenant("--memory 12Gi --core 90");
     let (mut sibling, mut neighbour) =
         (tenant.own("probe puppet"), node.own("--memory 1Gi --core 10", "probe puppet").background());
@@ -70,7 +70,7 @@ fn a_process_killed_or_stopped_at_any_instant_delays_nobody_and_leaks_nothing() 
         victim.tell("churn");
         std::thread::sleep(Duration::from_micros(round * 7919 % 6000));
         if round % 2 == 0 {
-            victim.stop(&board)
+            victim.stop()
         } else {
             victim.signal(Signal::SIGKILL)
         }

@@ -23,7 +23,19 @@ fn the_shim_imports_only_what_every_libc_has_and_exports_only_its_hooks() {
     assert_eq!(names(false).difference(&allowed).collect::<Vec<_>>(), [""; 0]);
     assert_eq!(
         names(true),
-        hook_names().into_iter().chain(["dlsym".into(), "gpuslice_gated_launches".into()]).collect()
+        hook_names()
+            .into_iter()
+            .chain(
+                [
+                    "__asan_default_options",
+                    "__tsan_default_suppressions",
+                    "dlopen",
+                    "dlsym",
+                    "gpuslice_gated_launches"
+                ]
+                .map(String::from)
+            )
+            .collect()
     );
 
     let strings = object::ObjectSection::data(&shim.section_by_name(".dynstr").unwrap()).unwrap();
@@ -72,4 +84,21 @@ fn every_answer_of_the_real_driver_is_its_own_or_our_hook_for_that_symbol() {
     }
     let unreached = hooks.difference(&reached).filter(|name| name.starts_with("cu"));
     assert_eq!(unreached.collect::<Vec<_>>(), [""; 0], "hooks that no answer led to");
+}
+
+#[test]
+#[ignore = "needs a build under deploy/toolchain, and tests/fetch"]
+fn the_whole_binary_runs_on_glibc_2_17() {
+    let (mut node, libraries) = (Node::empty(), old_glibc().join("lib64"));
+    let (home, search) = (node.home.path().to_owned(), [libraries.clone(), fetched("old-libgcc/lib")]);
+    let gpuslice = |words: &str| {
+        let mut command = Command::new(libraries.join("ld-linux-x86-64.so.2"));
+        command.arg("--library-path").arg(std::env::join_paths(&search).unwrap());
+        command.arg(GPUSLICE).args(words.split(' ')).env("GPUSLICE_HOME", &home);
+        command
+    };
+    assert!(gpuslice("--version").succeeds().starts_with("gpuslice "));
+    node.daemon = Some(gpuslice("daemon --simulate t4").stderr(std::process::Stdio::null()).background());
+    eventually("the daemon answers", || gpuslice("status").output().unwrap().status.success());
+    assert_eq!(gpuslice("run --memory 1Gi -- echo in").succeeds(), "in");
 }

@@ -24,6 +24,10 @@ pub fn fetched(path: &str) -> PathBuf {
     path
 }
 
+pub fn old_glibc() -> PathBuf {
+    project("target/sysroot/x86_64-conda-linux-gnu/sysroot").canonicalize().expect("run deploy/toolchain")
+}
+
 pub fn headers() -> PathBuf {
     fetched("headers/nvidia/cu13/include")
 }
@@ -117,18 +121,9 @@ impl Background {
         waitid(Id::Pid(self.pid()), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();
     }
 
-    /// A process stopped inside the simulator halts the simulated card, which no real one would do.
-    /// Such a stop is tried again a moment later.
-    pub fn stop(&self, board: &Board) {
-        loop {
-            self.signal(Signal::SIGSTOP);
-            waitpid(self.pid(), Some(WaitPidFlag::WUNTRACED)).unwrap();
-            if board.is_free_within(20_000_000) {
-                return;
-            }
-            self.signal(Signal::SIGCONT);
-            std::thread::sleep(Duration::from_micros(200));
-        }
+    pub fn stop(&self) {
+        self.signal(Signal::SIGSTOP);
+        waitpid(self.pid(), Some(WaitPidFlag::WUNTRACED)).unwrap();
     }
 }
 
@@ -146,6 +141,10 @@ pub struct OpenTenant {
 impl OpenTenant {
     pub fn folder(&self) -> &Path {
         self.environment[2].1.as_ref()
+    }
+
+    pub fn shims(&self) -> impl Iterator<Item = &Path> {
+        self.environment[0].1.split(':').map(Path::new)
     }
 
     /// One of the binary's own workers or probes.
@@ -259,6 +258,15 @@ impl Node {
     /// One of the programs that load the driver by themselves.
     pub fn compile_client(&self, name: &str) -> PathBuf {
         self.compile("cc", &format!("tests/e2e/programs/{name}.c"), &["-std=gnu17", "-ldl", "-lpthread"])
+    }
+
+    /// The same file's other half, as a shared library.
+    pub fn compile_library(&self, name: &str, flags: &[&str]) -> PathBuf {
+        let flags = [&["-std=gnu17", "-DLIBRARY", "-shared", "-fPIC", "-ldl"], flags].concat();
+        let library = self.path(&format!("lib{name}.so"));
+        std::fs::rename(self.compile("cc", &format!("tests/e2e/programs/{name}.c"), &flags), &library)
+            .unwrap();
+        library
     }
 
     /// As `compile`, with NVIDIA's headers and linked to the driver by name.

@@ -62,7 +62,7 @@ fn a_slices_series_are_there_from_its_booking_to_its_end() {
     assert!(of_job("gpuslice_slice_busy_seconds_total") < of_job("gpuslice_slice_throttled_seconds_total"));
 
     assert!(of_card("gpuslice_card_temperature_celsius").is_some());
-    node.board().set_quirks(Quirks { no_thermometer: true, ..Quirks::default() });
+    node.board().set_quirks(Quirks::default().failing("nvmlDeviceGetTemperature", 999));
     eventually("one figure is missing", || of_card("gpuslice_card_temperature_celsius").is_none());
     assert!(of_card("gpuslice_card_power_watts").is_some() && of_card("xgpu_device_health") == Some(0.0));
     drop((worker, tenant));
@@ -70,6 +70,21 @@ fn a_slices_series_are_there_from_its_booking_to_its_end() {
     let taken =
         Node::empty().gpuslice(&format!("daemon --simulate t4 --metrics {address}")).output().unwrap();
     assert!(text(&taken.stderr).contains("choose another address"));
+}
+
+#[test]
+fn time_counts_for_slices_that_are_not_paced() {
+    for (policy, options) in [("hybrid", "--core 100"), ("native", ""), ("hybrid", "--without-shim")] {
+        let (node, address) = watched(&format!("--simulate t4,t4 --policy {policy}"));
+        let seconds = |kind, tenant| {
+            metric(&address, &format!("gpuslice_slice_{kind}_seconds_total"), tenant).unwrap_or(0.0)
+        };
+        let _tenants = [("busy", "worker load long"), ("idle", "probe hold 1")].map(|(name, words)| {
+            node.own(&format!("--memory 1Gi --name {name} {options}"), words).background()
+        });
+        eventually("both count", || seconds("busy", "\"busy\"") > 2.0 && seconds("idle", "\"idle\"") > 2.0);
+        assert!(seconds("busy", "\"idle\"") < 1.5, "{policy} {options}");
+    }
 }
 
 #[test]
@@ -105,8 +120,10 @@ fn doctor_gives_a_fix_for_each_failure_and_its_bundle_has_no_secret() {
         bundle.contains("\"job\"")
             && !bundle.contains(tenant.folder().file_name().unwrap().to_str().unwrap())
     );
-    fs::remove_dir_all(node.path("lib")).unwrap();
-    assert_eq!(failures(&node), ["shim"]);
+    drop(tenant);
+    eventually("it has ended", || node.tenants().is_empty());
+    fs::remove_dir_all(node.path("lib")).and_then(|()| fs::write(node.path("lib"), "")).unwrap();
+    assert_eq!(failures(&node), ["run", "shim"]);
 }
 
 #[test]

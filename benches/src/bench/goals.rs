@@ -22,6 +22,7 @@ pub enum Goal {
     /// The percentage of what the first tenant leaves that the others use.
     Fill(f64),
     WithinQuota,
+    NeighbourSurvives,
     LaunchNanos(f64),
     LaunchPercent(f64),
 }
@@ -32,6 +33,17 @@ pub struct Baseline<'a> {
     /// The same tenants with no sharing system.
     pub driver: Option<&'a Run>,
     pub latency_alone: Option<&'a Latency>,
+    /// Each tenant's work is measured by a load that leaves the bare card no time, so the shares add up.
+    pub fill_the_card: bool,
+}
+
+/// Two measurements of the same speed can differ by this much.
+const MOST_OF_A_CARD: f64 = 102.0;
+
+/// More than a whole card means that the speed on the bare card was measured too low.
+fn impossible(run: &Run, fill_the_card: bool) -> Option<f64> {
+    let most = run.tenants.iter().map(|tenant| tenant.got).fold(0.0, f64::max);
+    Some(if fill_the_card { sum(&run.tenants) } else { most }).filter(|&percent| percent > MOST_OF_A_CARD)
 }
 
 fn list(values: &[f64]) -> String {
@@ -84,6 +96,7 @@ impl Goal {
             Self::P99Ratio(ratio) => format!("p99 within {ratio}x of alone"),
             Self::Fill(percent) => format!("the others fill {percent}% of the time left"),
             Self::WithinQuota => "no more than the quota".into(),
+            Self::NeighbourSurvives => "the neighbour then gets its own memory".into(),
             Self::LaunchNanos(nanos) => format!("at most {nanos} ns added"),
             Self::LaunchPercent(percent) => format!("at most {percent}% added"),
         }
@@ -91,6 +104,17 @@ impl Goal {
 
     /// What was measured and whether that meets the target, unless the run does not tell.
     pub fn judge(self, run: &Run, baseline: &Baseline) -> Option<(String, bool)> {
+        let (measured, met) = self.measure(run, baseline)?;
+        let driver = baseline.driver.filter(|_| matches!(self, Self::OfDriver(_) | Self::FirstOfDriver(_)));
+        Some(match [run].into_iter().chain(driver).find_map(|run| impossible(run, baseline.fill_the_card)) {
+            Some(percent) => {
+                (format!("{measured}, which cannot be true: it makes {percent:.0}% of a card"), false)
+            }
+            None => (measured, met),
+        })
+    }
+
+    fn measure(self, run: &Run, baseline: &Baseline) -> Option<(String, bool)> {
         let tenants = || Some(&run.tenants[..]).filter(|tenants| !tenants.is_empty());
         let p99 = || Some((tenants()?[0].latency.as_ref()?.p99_ms, baseline.latency_alone?.p99_ms));
         let launch = || run.launch_nanos.as_ref().map(|cost| (cost.hooked - cost.bare, cost.bare));
@@ -131,8 +155,11 @@ impl Goal {
                 let percent = sum(others) * 100.0 / (100.0 - first.got);
                 Some((format!("{percent:.1}%"), percent >= least))
             }
-            Self::WithinQuota => run.memory.map(|got| {
+            Self::WithinQuota => run.memory.as_ref().map(|got| {
                 (format!("{} MiB of {}", got.held_mib, got.quota_mib), got.held_mib <= got.quota_mib)
+            }),
+            Self::NeighbourSurvives => run.memory.as_ref().map(|got| {
+                (if got.neighbour_survived { "yes" } else { "refused" }.into(), got.neighbour_survived)
             }),
             Self::LaunchNanos(most) => {
                 launch().map(|(added, bare)| (format!("{added:.0} ns to {bare:.0}"), added <= most))
@@ -147,6 +174,20 @@ impl Goal {
 #[cfg(test)]
 mod tests {
     use super::{Goal::*, *};
+
+    #[test]
+    fn more_than_a_whole_card_meets_no_target() {
+        let met = |shares: &[f64], fill_the_card| {
+            let run = Run {
+                tenants: shares.iter().map(|&got| Got { got, ..Default::default() }).collect(),
+                ..Default::default()
+            };
+            Sum(99.0).judge(&run, &Baseline { fill_the_card, ..Default::default() }).unwrap().1
+        };
+        let verdicts =
+            [met(&[100.5], true), met(&[111.0], false), met(&[60.0, 51.0], true), met(&[60.0, 51.0], false)];
+        assert_eq!(verdicts, [true, false, false, true]);
+    }
 
     #[test]
     fn a_target_is_missed_when_any_tenant_misses_it() {
@@ -171,7 +212,7 @@ mod tests {
         assert_eq!(goals.map(met), [false, true, false, false, true, true, false].map(Some));
         assert_eq!([P99Added(9.0), OfDriver(1.0), WithinQuota].map(met), [None; 3]);
         let driver = Run { tenants: vec![tenant(0.0, 40.0); 2], ..Default::default() };
-        let judged = |goal: Goal| goal.judge(&run, &Baseline { driver: Some(&driver), latency_alone: None });
+        let judged = |goal: Goal| goal.judge(&run, &Baseline { driver: Some(&driver), ..Default::default() });
         assert_eq!(judged(OfDriver(100.0)), Some(("122.5%".into(), true)));
         assert_eq!(judged(FirstOfDriver(90.0)), Some(("76.2%".into(), false)));
     }

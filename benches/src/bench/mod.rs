@@ -1,5 +1,6 @@
 //! `gpuslice bench`: the same tenants on the bare card, under gpuslice, and under any other system.
 
+mod answers;
 mod figures;
 mod goals;
 mod loads;
@@ -9,6 +10,7 @@ mod results;
 mod runner;
 mod scenarios;
 mod systems;
+mod words;
 
 pub use results::{HEADLINE, Results};
 pub use runner::measure;
@@ -100,9 +102,10 @@ pub fn run(Options { plan, out, simulate }: Options) -> Result<()> {
     let _ = writeln!(io::stdout(), "Card: {}", stage.hardware());
     // Saved after each trial, so that a run that is cut short is not lost.
     let results = measure(&stage, &plan, |results| {
-        let _ =
-            write!(io::stdout(), "{}", results.trials.last().map(ToString::to_string).unwrap_or_default());
-        results.save(&out).map(drop)
+        results.save(&out)?;
+        let last = results.trials.last().map(ToString::to_string).unwrap_or_default();
+        let _ = write!(io::stdout(), "\n{}\n{last}", results.progress(results.trials.len()));
+        Ok(())
     })?;
     let (page, [met, missed]) = (results.save(&out)?, results.tally());
     for (scenario, reason) in &results.skipped {
@@ -116,6 +119,8 @@ pub fn run(Options { plan, out, simulate }: Options) -> Result<()> {
     if !lines.is_empty() {
         let _ = writeln!(io::stdout(), "\n{HEADLINE}:{lines}");
     }
+    let answers: String = answers::answers(&results).iter().map(|answer| format!("\n{answer}")).collect();
+    let _ = writeln!(io::stdout(), "{answers}\n{}", results.host);
     let _ = writeln!(io::stdout(), "\nTargets met: {met}. Missed: {missed}. See {}", page.display());
     let failed =
         results.trials.iter().flat_map(|trial| &trial.runs).filter(|run| run.error.is_some()).count();

@@ -1,9 +1,11 @@
 //! The results as one HTML page, which needs no other file and runs no script.
 
-use super::plots;
 use super::results::{Figure, HEADLINE, Latency, Outcome, Results};
 use super::systems::System;
+use super::{answers::answers, plots, words};
+use crate::workers::Shape;
 use anyhow::Result;
+use clap::ValueEnum;
 use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 fn captioned(caption: &str, svg: String) -> Markup {
@@ -59,6 +61,33 @@ fn latencies(trial: &Outcome) -> Result<Markup> {
     } })
 }
 
+fn memory(results: &Results) -> Result<Markup> {
+    let runs = results.trials.iter().flat_map(|trial| &trial.runs);
+    let runs: Vec<_> = runs.filter_map(|run| Some((run.system, run.memory.as_ref()?))).collect();
+    Ok(html! { @if !runs.is_empty() {
+        h2 { "Memory" }
+        p { "One program asks for the whole card. Two seconds later, its neighbour asks for half its own quota. Dashes mark the quota." }
+        (legend(["the greedy program", "its neighbour"].map(String::from).into_iter()))
+        div.plots { @for (system, got) in runs {
+            @let fate = if got.neighbour_survived { "runs on" } else { "is refused" };
+            (captioned(&format!("{system}: the neighbour {fate}"), plots::memory_over_time(got)?))
+        } }
+    } })
+}
+
+fn glossary() -> Markup {
+    let shapes = Shape::value_variants().iter().filter_map(ValueEnum::to_possible_value);
+    html! {
+        h2 #words { "Words" }
+        dl { @for (word, meaning) in words::TERMS { dt { (word) } dd { (meaning) } } }
+        h3 { "The programs" }
+        dl {
+            @for shape in shapes { dt { (shape.get_name()) } dd { (shape.get_help().cloned().unwrap_or_default()) "." } }
+            @for (name, work) in words::PROGRAMS { dt { (name) } dd { (work) "." } }
+        }
+    }
+}
+
 fn details(number: usize, trial: &Outcome) -> Result<Markup> {
     let shown: Vec<_> = trial.runs.iter().filter(|run| !run.tenants.is_empty()).collect();
     let tenants =
@@ -94,6 +123,15 @@ pub fn render(results: &Results) -> Result<String> {
             @if results.simulated {
                 p.simulated { "The card is " b { "simulated" } ". These figures show the logic, not a GPU's speed." }
             }
+            @if results.host.spoils_the_run() { p.simulated { (results.host) } }
+            @if results.trials.len() < results.planned { p.simulated { "This run is not complete: it has got to " (results.progress(results.trials.len())) "." } }
+            dl.answers { @for answer in answers(results) {
+                dt { (answer.question) }
+                dd.missed[answer.is_good == Some(false)].aside[answer.is_good.is_none()] { (answer.text) }
+            } }
+            p.aside { "Run on " (results.date) ", with driver " (results.driver) ". "
+                @if !results.host.spoils_the_run() { (results.host) " " }
+                a href="#words" { "The words on this page" } " are explained below." }
             p { "gpuslice met " (met) " of " (met + missed) " targets. "
                 @if results.failures() > 0 { span.failed { (results.failures()) " trials could not be run. " } }
                 "A share is work done in " (results.seconds) " s or more, in percent of the same work alone on the bare "
@@ -108,12 +146,15 @@ pub fn render(results: &Results) -> Result<String> {
                     @for (title, figure) in results.headline() { tr { td { (title) } @for system in &systems { (cell(figure, system)) } } }
                 }
             }
+            (memory(results)?)
             @if has_shares {
                 h2 { "Asked against got" }
+                p { "Each dot is a tenant. One on the dashed line got exactly its share." }
                 div.plots { @for system in &systems { (captioned(system, plots::asked_against_got(&results.trials, system)?)) } }
             }
             h2 { "Targets" }
             (summary(results, &systems))
+            (glossary())
             h2 { "Trials" }
             p.aside { "Lines are means over 0.4 s. Dashes mark what each tenant is due." }
             @for (number, trial) in results.trials.iter().enumerate() { (details(number, trial)?) }

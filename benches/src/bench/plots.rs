@@ -1,6 +1,6 @@
 //! The page's plots, as SVG.
 
-use super::results::{Latency, Outcome, Run};
+use super::results::{Latency, MemoryGot, Outcome, Run};
 use anyhow::Result;
 use plotters::coord::types::RangedCoordf64;
 use plotters::prelude::*;
@@ -68,6 +68,20 @@ pub fn share_over_time(trial: &Outcome, run: &Run) -> Result<String> {
                     colour(number).into(),
                 ))?;
             }
+        }
+        Ok(())
+    })
+}
+
+/// What the greedy program and its neighbour hold, and dashed their quota. A line may leave the plot at the top.
+pub fn memory_over_time(got: &MemoryGot) -> Result<String> {
+    let (end, quota) = (3.5, got.quota_mib as f64 / 1024.0);
+    plot((340, 220), [("seconds", 0.0..end), ("GiB held", 0.0..2.0 * quota)], |chart| {
+        chart.draw_series(DashedLineSeries::new([(0.0, quota), (end, quota)], 4, 4, BLACK.into()))?;
+        for (number, points) in got.over_time.iter().enumerate() {
+            let points = points.iter().map(|&[seconds, mib]| (seconds, mib / 1024.0));
+            let points = points.take_while(|&(seconds, held)| seconds <= end && held <= 2.0 * quota);
+            chart.draw_series(LineSeries::new(points, colour(number).stroke_width(2)))?;
         }
         Ok(())
     })

@@ -2,6 +2,7 @@
 
 use super::scenarios::Scenario;
 use super::systems::System;
+use crate::host::HostLoad;
 use crate::workers::launch_cost::LaunchCost;
 use serde::Serialize;
 use std::fmt;
@@ -13,6 +14,13 @@ pub struct Results {
     pub version: String,
     pub hardware: String,
     pub simulated: bool,
+    pub driver: String,
+    /// When the run began, in UTC.
+    pub date: String,
+    pub host: HostLoad,
+    /// How many trials there are to be, and about how long the rest will take.
+    pub planned: usize,
+    pub seconds_left: u64,
     pub seconds: u64,
     /// The prefix of the system named "compared".
     pub compared: Option<String>,
@@ -43,10 +51,14 @@ pub struct Run {
     pub launch_nanos: Option<LaunchCost>,
 }
 
-#[derive(Debug, Clone, Copy, Serialize)]
+#[derive(Debug, Clone, Serialize)]
 pub struct MemoryGot {
     pub quota_mib: usize,
     pub held_mib: usize,
+    /// It got its memory afterwards, and went on working.
+    pub neighbour_survived: bool,
+    /// Seconds and MiB, of the greedy program and of its neighbour.
+    pub over_time: [Vec<[f64; 2]>; 2],
 }
 
 /// Shares are work done, in percent of the same work on the bare card.
@@ -110,13 +122,24 @@ impl Results {
         [true, false].map(|met| own().filter(|verdict| verdict.met == met).count())
     }
 
-    /// The figure that users choose by, for each trial of the `sharing` scenario whose tenants are alike.
-    pub fn headline(&self) -> Vec<(&str, &Figure)> {
+    /// The trials of the `sharing` scenario whose tenants are alike.
+    pub fn headline_trials(&self) -> impl Iterator<Item = &Outcome> + Clone {
         let shared = self.trials.iter().filter(|trial| trial.scenario == Scenario::Sharing);
-        let of_trial = |trial: &'_ Outcome| {
-            trial.figures.len() == 1 && trial.runs.iter().any(|run| run.tenants.len() > 1)
+        shared.filter(|trial| trial.figures.len() == 1 && trial.runs.iter().any(|run| run.tenants.len() > 1))
+    }
+
+    /// The figure that users choose by, for each of those.
+    pub fn headline(&self) -> Vec<(&str, &Figure)> {
+        self.headline_trials().map(|trial| (&trial.title[..], &trial.figures[0])).collect()
+    }
+
+    pub fn progress(&self, trial: usize) -> String {
+        let left = match self.seconds_left {
+            0 => String::new(),
+            seconds @ ..100 => format!(", about {seconds} s left"),
+            seconds => format!(", about {} min left", (seconds + 30) / 60),
         };
-        shared.filter(|trial| of_trial(trial)).map(|trial| (&trial.title[..], &trial.figures[0])).collect()
+        format!("trial {trial} of {}{left}", self.planned)
     }
 
     pub fn failures(&self) -> usize {
@@ -136,7 +159,7 @@ impl fmt::Display for Figure {
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        writeln!(f, "\n{}: {}", self.scenario, self.title)?;
+        writeln!(f, "{}: {}", self.scenario, self.title)?;
         for (run, error) in self.runs.iter().filter_map(|run| Some((run, run.error.as_ref()?))) {
             writeln!(f, "  FAILED  {}: {}", run.system, error.replace(char::is_control, "?"))?;
         }

@@ -6,19 +6,20 @@ use super::results::{Figure, Got, Latency, MemoryGot, Outcome, Results, Run, Ver
 use super::scenarios::{Scenario, Setup, Tenant, Trial};
 use super::systems::{Seat, System};
 use super::{Plan, Words, figures};
-use crate::host::on_host;
+use crate::host::{HostLoad, on_host};
 use crate::process::Process;
 use crate::progress::Progress;
 use crate::shares::start_all;
 use crate::stage::Stage;
-use crate::workers::{Refusal, Shape};
+use crate::workers::{Shape, launch_cost::LaunchCost};
 use anyhow::{Context, Result, ensure};
 use clap::ValueEnum;
 use gpuslice_node::now;
 use gpuslice_timeshare::Policy;
 use indicatif::{ProgressBar, ProgressStyle};
 use std::collections::BTreeMap;
-use std::{ops::Range, thread, time::Duration};
+use std::time::Duration;
+use std::{ops::Range, path::Path, process::Command, thread};
 
 const QUOTA_MIB: usize = 2048;
 const LONGEST_PROBE: Duration = Duration::from_secs(60);
@@ -49,7 +50,7 @@ impl Runner<'_> {
         span: Duration,
     ) -> Result<(Vec<Vec<Progress>>, Range<u64>)> {
         self.stage.settle()?;
-        let (folder, computes) = (tempfile::tempdir()?, !self.stage.status.simulated);
+        let (folder, computes) = (self.stage.folder()?, !self.stage.status.simulated);
         let command = |(number, &Tenant { load, core, high_priority, .. }): (usize, &Tenant)| {
             let mib = load.mib().min(self.stage.free_mib() / tenants.len().max(2));
             let seat = Seat { number, mib, core, high_priority, policy, folder: folder.path() };
@@ -120,21 +121,52 @@ impl Runner<'_> {
         Ok(tenants.iter().zip(&reports).zip(wholes).map(got).collect())
     }
 
-    fn probe<T: serde::de::DeserializeOwned>(&self, system: System, core: u32, words: &[&str]) -> Result<T> {
-        self.stage.settle()?;
-        let (folder, policy) = (tempfile::tempdir()?, Policy::Hybrid);
+    /// One of our own workers, in a small slice.
+    fn worker(&self, system: System, number: usize, core: u32, folder: &Path, words: &str) -> Command {
         let seat = Seat {
-            number: 0,
+            number,
             mib: QUOTA_MIB,
             core: Some(core),
             high_priority: false,
-            policy,
-            folder: folder.path(),
+            policy: Policy::Hybrid,
+            folder,
         };
         let words = [self.stage.program.clone().into(), "worker".into()]
             .into_iter()
-            .chain(words.iter().map(Into::into));
-        Process::start(&mut system.command(self.stage, &seat, words.collect()))?.answer(LONGEST_PROBE)
+            .chain(words.split(' ').map(Into::into));
+        system.command(self.stage, &seat, words.collect())
+    }
+
+    fn launch_cost(&self, system: System, core: u32) -> Result<Option<LaunchCost>> {
+        self.stage.settle()?;
+        let folder = self.stage.folder()?;
+        Process::start(&mut self.worker(system, 0, core, folder.path(), "launch-cost"))?.answer(LONGEST_PROBE)
+    }
+
+    /// One program takes all that it can. Two seconds later, its neighbour asks for half its own quota.
+    fn greed(&self, system: System) -> Result<MemoryGot> {
+        const SECOND: u64 = 1_000_000_000;
+        self.stage.settle()?;
+        let (folder, start) = (self.stage.folder()?, now() + 3 * SECOND);
+        let asks = [(start, self.stage.free_mib()), (start + 2 * SECOND, QUOTA_MIB / 2)];
+        let grower = |(number, (from, mib))| {
+            self.worker(system, number, 50, folder.path(), &format!("grower {from} {mib}"))
+        };
+        let (mut running, _) = start_all(asks.into_iter().enumerate().map(grower))?;
+        thread::sleep(Duration::from_nanos((start + 3 * SECOND).saturating_sub(now()).max(SECOND)));
+        let is_working = running[1].rate(now() - SECOND / 2).is_ok_and(|rate| rate > 0.0);
+        let reports = [0, 1].map(|number| running[number].reports());
+        Process::end_gently(running.into_iter().map(|worker| worker.process));
+        let held = reports.each_ref().map(|reports| reports.last().map_or(0, |last| last.held_mib));
+        let point = |report: &Progress| {
+            Some([report.at.checked_sub(start - SECOND / 2)? as f64 / SECOND as f64, report.held_mib as f64])
+        };
+        Ok(MemoryGot {
+            quota_mib: QUOTA_MIB,
+            held_mib: held[0],
+            neighbour_survived: is_working && held[1] >= asks[1].1,
+            over_time: reports.map(|reports| reports.iter().filter_map(point).collect()),
+        })
     }
 
     fn run(&mut self, system: System, trial: &Trial) -> Run {
@@ -143,14 +175,8 @@ impl Runner<'_> {
             Setup::Together(tenants, stretch) => {
                 self.together(system, trial, tenants, *stretch).map(|got| run.tenants = got)
             }
-            Setup::Greedy => {
-                self.probe(system, 100, &["greedy", &(2 * QUOTA_MIB).to_string()]).map(|refusal: Refusal| {
-                    run.memory = Some(MemoryGot { quota_mib: QUOTA_MIB, held_mib: refusal.held_mib });
-                })
-            }
-            Setup::LaunchCost { core } => {
-                self.probe(system, *core, &["launch-cost"]).map(|cost| run.launch_nanos = cost)
-            }
+            Setup::Greedy => self.greed(system).map(|got| run.memory = Some(got)),
+            Setup::LaunchCost { core } => self.launch_cost(system, *core).map(|cost| run.launch_nanos = cost),
         };
         Run { error: outcome.err().map(|error| format!("{error:#}")), ..run }
     }
@@ -160,18 +186,12 @@ impl Runner<'_> {
         let first = if let Setup::Together(tenants, _) = &trial.setup { Some(tenants[0].load) } else { None };
         let server = first.filter(|load| matches!(load, Load::Server { .. }));
         let latency_alone = server.and_then(|server| self.alone(server).ok()?.latency);
-        // One tenant that fills the bare card is the yardstick itself.
-        let needs_bare = match &trial.setup {
-            Setup::Together(tenants, _) => {
-                tenants.len() > 1 || matches!(trial.goals[..], [Goal::OfDriver(_)])
-            }
-            setup => matches!(setup, Setup::Greedy),
-        };
         let other = self.plan.extras.compare.as_ref().map(System::Other);
-        let systems = [Some(System::Gpuslice), needs_bare.then_some(System::Bare), other];
+        let systems = [Some(System::Gpuslice), trial.needs_bare_run().then_some(System::Bare), other];
         let runs: Vec<Run> = systems.into_iter().flatten().map(|system| self.run(system, trial)).collect();
         let driver = runs.iter().find(|run| run.system == System::BARE && run.error.is_none());
-        let baseline = Baseline { driver, latency_alone: latency_alone.as_ref() };
+        let fill_the_card = !matches!(first, Some(Load::Model(_) | Load::Command));
+        let baseline = Baseline { driver, latency_alone: latency_alone.as_ref(), fill_the_card };
         let figure = |goal: &Goal| {
             let verdict = |run: &Run| {
                 goal.judge(run, &baseline).map(|(measured, met)| Verdict {
@@ -232,6 +252,11 @@ pub fn measure(
         version: stage.status.version.clone(),
         hardware: stage.hardware(),
         simulated: stage.status.simulated,
+        driver: stage.status.driver_version.clone(),
+        date: jiff::Timestamp::now().strftime("%Y-%m-%d %H:%M UTC").to_string(),
+        host: HostLoad::default(),
+        planned: 0,
+        seconds_left: 0,
         seconds: plan.seconds,
         compared: plan.extras.compare.as_ref().map(line),
         command: plan.command.as_ref().map(line),
@@ -249,12 +274,19 @@ pub fn measure(
     if let ([], [(scenario, reason), ..]) = (&trials[..], &results.skipped[..]) {
         anyhow::bail!("the {scenario} scenario cannot run: {reason}");
     }
-    let style = ProgressStyle::with_template("{bar:20} {pos}/{len} {elapsed} {wide_msg}")?;
+    let style = ProgressStyle::with_template("{bar:20} {prefix}: {wide_msg}")?;
     let bar = ProgressBar::new(trials.len() as u64).with_style(style);
     bar.enable_steady_tick(Duration::from_secs(1));
     let mut runner = Runner { stage, plan, alone: BTreeMap::new(), bar: bar.clone() };
-    for (scenario, trial) in &trials {
-        results.trials.push(runner.trial(*scenario, trial)?);
+    let seconds =
+        |trials: &[(Scenario, Trial)]| trials.iter().map(|(_, trial)| trial.seconds(plan)).sum::<u64>();
+    (results.planned, results.seconds_left) = (trials.len(), seconds(&trials));
+    for (number, (scenario, trial)) in trials.iter().enumerate() {
+        bar.set_prefix(results.progress(number + 1));
+        stage.settle()?;
+        let outcome = results.host.watch(|| runner.trial(*scenario, trial))??;
+        results.trials.push(outcome);
+        results.seconds_left = seconds(&trials[number + 1..]);
         bar.inc(1);
         bar.suspend(|| so_far(&results))?;
     }

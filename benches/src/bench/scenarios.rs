@@ -28,7 +28,7 @@ pub enum Scenario {
     Lending,
     /// A server's latency beside three burners
     Priority,
-    /// A program asks for twice its quota
+    /// A program asks for the whole card, beside a neighbour
     Memory,
     /// What a slice costs a program that has the card to itself
     Overhead,
@@ -70,6 +70,23 @@ pub struct Trial {
     pub setup: Setup,
     pub is_host_busy: bool,
     pub goals: Vec<Goal>,
+}
+
+impl Trial {
+    /// One tenant that fills the bare card is the yardstick itself.
+    pub fn needs_bare_run(&self) -> bool {
+        match &self.setup {
+            Setup::Together(tenants, _) => tenants.len() > 1 || matches!(self.goals[..], [OfDriver(_)]),
+            setup => matches!(setup, Setup::Greedy),
+        }
+    }
+
+    /// Roughly, with the start of its tenants.
+    pub fn seconds(&self, plan: &Plan) -> u64 {
+        let stretch = if let Setup::Together(_, stretch) = self.setup { stretch.into() } else { 1 };
+        (plan.seconds * stretch + 2)
+            * (1 + u64::from(self.needs_bare_run()) + u64::from(plan.extras.compare.is_some()))
+    }
 }
 
 fn at(load: Load, core: u32) -> Tenant {
@@ -221,13 +238,13 @@ impl Scenario {
                 serving(1, false, 20, &[P99Added(5.0)]),
             ],
             Self::Memory => {
-                let title = "a program asks for twice its quota".into();
+                let title = "a program asks for the whole card".into();
                 vec![Trial {
                     title,
                     policy: Policy::Hybrid,
                     setup: Setup::Greedy,
                     is_host_busy: false,
-                    goals: vec![WithinQuota],
+                    goals: vec![WithinQuota, NeighbourSurvives],
                 }]
             }
             Self::Overhead => overhead(),

@@ -3,6 +3,7 @@
 mod allocation_cost;
 mod burner;
 mod greedy;
+mod grower;
 pub mod launch_cost;
 mod load;
 mod server;
@@ -27,6 +28,8 @@ pub enum Worker {
     },
     /// Tries to hold this much memory
     Greedy { mib: usize },
+    /// Takes this much memory from a time on the monotonic clock, and works throughout
+    Grower { from: u64, mib: usize },
     /// Keeps the card busy with one shape of work
     Load {
         shape: Shape,
@@ -53,6 +56,7 @@ impl Worker {
         match self {
             Self::Burner { most_mib, check } => burner::run(&gpu, most_mib, check),
             Self::Greedy { mib } => report(&greedy::run(&gpu, mib)?),
+            Self::Grower { from, mib } => grower::run(&gpu, from, mib),
             Self::Load { shape, rest_millis } => load::run(&gpu, shape, Duration::from_millis(rest_millis)),
             Self::Server { request_millis } => server::run(&gpu, request_millis),
             Self::AllocationCost { live_blocks } => report(&allocation_cost::run(&gpu, live_blocks)?),

@@ -53,6 +53,12 @@ pub fn tenant_total<'a>(all: impl Iterator<Item = &'a Holdings>, with_claims: bo
     total.saturating_add(imported.saturating_sub(exported))
 }
 
+/// The part of that total which only importers keep alive.
+pub fn orphaned<'a>(all: impl Iterator<Item = &'a Holdings> + Clone) -> u64 {
+    let exported = all.clone().map(Holdings::exported).fold(0, u64::saturating_add);
+    all.map(Holdings::imported).max().unwrap_or(0).saturating_sub(exported)
+}
+
 fn shift(counter: &AtomicU64, before: u64, after: u64) {
     if before != after {
         let _ = counter
@@ -115,6 +121,10 @@ impl Holdings {
         self.claimed.load(SeqCst)
     }
 
+    pub fn exported(&self) -> u64 {
+        self.exported.load(SeqCst)
+    }
+
     pub fn imported(&self) -> u64 {
         self.imported.load(SeqCst)
     }
@@ -123,10 +133,10 @@ impl Holdings {
         self.granted.load(SeqCst)
     }
 
-    pub(crate) fn clear(&self) {
-        for counter in [&self.held, &self.claimed, &self.off_card, &self.exported, &self.imported] {
-            counter.store(0, SeqCst);
-        }
+    /// Leaves nothing but so much of its exports.
+    pub(crate) fn clear(&self, exports: u64) {
+        [&self.claimed, &self.off_card, &self.imported].iter().for_each(|counter| counter.store(0, SeqCst));
+        [&self.held, &self.exported].iter().for_each(|counter| counter.store(exports, SeqCst));
     }
 }
 

@@ -6,11 +6,13 @@
 
 extern crate alloc;
 
+mod drivers;
 mod ledger;
 mod limits;
 mod usage;
 
-pub use ledger::{Claim, Holdings, Shortfall, tenant_total};
+pub use drivers::has_wide_process_entries;
+pub use ledger::{Claim, Holdings, Shortfall, orphaned, tenant_total};
 pub use limits::{Limits, SliceLimits, Window};
 pub use usage::{Presence, SliceUsage, Slot, Usage};
 
@@ -35,3 +37,5 @@ pub const LIMITS_FILE: &str = "limits";
 pub const USAGE_FILE: &str = "usage";
 /// A FIFO. A byte in it wakes the arbiter; a lost byte only delays it until its next look.
 pub const BELL_FILE: &str = "bell";
+/// One line from the daemon, while programs outside gpuslice hold memory that the tenant has booked.
+pub const OUTSIDERS_FILE: &str = "outsiders";

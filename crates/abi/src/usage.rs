@@ -3,7 +3,7 @@
 use crate::ledger::{Holdings, tenant_total};
 use crate::{MAX_PROCESSES, MAX_SLICES, MILLIS, Nanos};
 use core::mem::offset_of;
-use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::*};
+use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::*};
 
 #[repr(C)]
 pub struct Usage {
@@ -43,6 +43,15 @@ pub struct SliceUsage {
 pub struct Slot {
     /// In the process's own namespace, so only a hint. Zero in a free slot.
     pub pid: AtomicU32,
+    /// The thread that opened the driver, under whose id older drivers list the process.
+    pub opener: AtomicU32,
+    /// One bit for each slice on which NVML gives it no figure, so that estimates stand in.
+    pub estimating: AtomicU32,
+    /// Where the locks on its exported descriptors are: a number for their range, and the device node.
+    pub descriptor_tag: AtomicU32,
+    pub descriptor_device: [AtomicU8; 16],
+    /// For each slice, the pages of its exports that it has let go of while a descriptor was open.
+    kept: [AtomicU16; MAX_SLICES],
     pub slices: [Presence; MAX_SLICES],
 }
 
@@ -121,18 +130,53 @@ impl SliceUsage {
 }
 
 impl Slot {
+    /// The unit in which the driver exports memory.
+    pub const PAGE: u64 = 2 << 20;
+
+    /// Whether NVML means this process by `id`.
+    pub fn is_known_as(&self, id: u32) -> bool {
+        id != 0 && (id == self.pid.load(Relaxed) || id == self.opener.load(Relaxed))
+    }
+
     pub fn holds_memory(&self) -> bool {
         tenant_total(self.slices.iter().map(|process| &process.memory), true) > 0
     }
 
+    pub fn kept(&self, slice: usize) -> u64 {
+        self.kept.get(slice).map_or(0, |pages| u64::from(pages.load(SeqCst)) * Self::PAGE)
+    }
+
+    /// False if there is no room to count so many.
+    pub fn keep(&self, slice: usize, pages: u64) -> bool {
+        let more = |kept: u16| kept.checked_add(pages.try_into().ok()?);
+        self.kept.get(slice).is_some_and(|kept| kept.fetch_update(SeqCst, SeqCst, more).is_ok())
+    }
+
+    /// Refunds what is kept beyond `pages` of each slice. Any process may do this.
+    pub fn keep_at_most(&self, pages: impl Fn(usize) -> u64) {
+        for (slice, (kept, process)) in self.kept.iter().zip(&self.slices).enumerate() {
+            let before = kept.load(SeqCst);
+            let after = if before == 0 { continue } else { pages(slice).min(before.into()) as u16 };
+            if kept.compare_exchange(before, after, SeqCst, SeqCst).is_ok() {
+                let refund = u64::from(before - after) * Self::PAGE;
+                process.memory.adjust_exported(refund, 0);
+                process.memory.adjust(refund, 0);
+            }
+        }
+    }
+
+    /// For a process that has ended. Up to `pages` of its exports on each slice stay charged.
     /// Only for the holder of the slot's lock.
-    pub fn clear(&self) {
-        for process in &self.slices {
-            process.memory.clear();
+    pub fn clear(&self, pages: impl Fn(usize) -> u64) {
+        for (slice, (kept, process)) in self.kept.iter().zip(&self.slices).enumerate() {
+            let exported = (process.memory.exported() / Self::PAGE).min(u16::MAX.into());
+            let left = if exported == 0 { 0 } else { pages(slice).min(exported) };
+            kept.store(left as u16, SeqCst);
+            process.memory.clear(left * Self::PAGE);
             process.busy_at.store(0, SeqCst);
             process.waiting_at.store(0, SeqCst);
         }
-        self.pid.store(0, SeqCst);
+        [&self.estimating, &self.opener, &self.pid].iter().for_each(|word| word.store(0, SeqCst));
     }
 }
 

@@ -55,7 +55,7 @@ proptest! {
                     held[slot] = held[slot].saturating_sub(bytes);
                 }
                 _ => {
-                    usage.slots[slot].clear();
+                    usage.slots[slot].clear(|_| 0);
                     held[slot] = 0;
                 }
             }

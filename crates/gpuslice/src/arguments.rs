@@ -5,7 +5,7 @@ use crate::faults::Fault;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser, Subcommand};
 use gpuslice_model::{Memory, Share, TenantName};
-use gpuslice_sim::Model;
+use gpuslice_sim::Simulated;
 use gpuslice_timeshare::Policy;
 use std::{ffi::OsString, net::SocketAddr, path::Path, path::PathBuf};
 
@@ -79,9 +79,9 @@ pub enum Action {
     },
     /// Run the node daemon in the foreground
     Daemon {
-        /// Simulate these cards in place of the machine's own: t4, v100, a100, h100
+        /// Simulate these cards in place of the machine's own: t4, v100, a100, h100. With h100@535, on an older driver
         #[arg(long, value_name = "CARDS", value_delimiter = ',')]
-        simulate: Vec<&'static Model>,
+        simulate: Vec<Simulated>,
         /// How each card's time is divided; see `gpuslice policy`
         #[arg(long, value_name = "NAME", default_value_t)]
         policy: Policy,

@@ -3,6 +3,7 @@
 use comfy_table::{Table, presets::NOTHING};
 use gpuslice_model::Bytes;
 use gpuslice_node::api::{Card, Slice, StatusResponse, Tenant};
+use gpuslice_node::checks::Check;
 use gpuslice_timeshare::Policy;
 
 /// Text from elsewhere must not steer the terminal.
@@ -52,48 +53,11 @@ fn slice_row(tenant: &Tenant, slice: &Slice) -> [String; 7] {
     ]
 }
 
-fn warnings(tenant: &Tenant) -> impl Iterator<Item = String> {
-    let of_slice = |slice: &Slice| {
-        let (card, unseen) = (slice.card, Bytes(slice.memory_unseen_bytes));
-        [
-            (slice.refusals > 0)
-                .then(|| format!("has been refused memory on card {card}; refusals: {}", slice.refusals)),
-            slice.over_quota.then(|| format!("is over its quota on card {card}")),
-            (unseen >= Bytes::mib(1))
-                .then(|| format!("holds {unseen} on card {card} that only the audit saw")),
-            slice.persistent_seconds.map(|seconds| {
-                format!(
-                    "has run a kernel on card {card} for {seconds} s past its turn; it cannot be interrupted"
-                )
-            }),
-            slice.unchecked.as_ref().map(|reason| format!("is not audited on card {card}: {reason}")),
-        ]
-    };
-    let bypassing =
-        tenant.bypassing_pids.iter().map(|pid| format!("uses a card past the shim, in process {pid}"));
-    let stray = Some(Bytes(tenant.memory_stray_bytes)).filter(|bytes| bytes.0 > 0);
-    bypassing
-        .chain(tenant.without_shim.then(|| "runs without the shim, by an operator's choice".into()))
-        .chain(stray.map(|bytes| format!("holds {bytes} on cards where it has no slice")))
-        .chain(tenant.slices.iter().flat_map(of_slice).flatten())
-        .map(|text| format!("{} {text}", tenant.name))
-}
-
 fn remarks(status: &StatusResponse) -> String {
-    let of_card = |card: &Card| {
-        let holder = card
-            .holder
-            .as_ref()
-            .map(|of| format!("is held whole by {}/{}/{}", of.namespace, of.pod, of.name));
-        let (fault, index) =
-            (card.fault.as_ref().map(|fault| format!("is out of service: {fault}")), card.index);
-        fault.into_iter().chain(holder).map(move |text| format!("card {index} {text}"))
+    let line = |Check { finding, fix, .. }| {
+        format!("\n {} {}", if fix.is_some() { '!' } else { '-' }, plain(&finding))
     };
-    let left_out =
-        status.left_out.iter().map(|card| format!("card {} is left alone: {}", card.index, card.reason));
-    let all =
-        status.cards.iter().flat_map(of_card).chain(left_out).chain(status.tenants.iter().flat_map(warnings));
-    all.map(|remark| format!("\n ! {}", plain(&remark))).collect()
+    status.remarks().map(line).collect()
 }
 
 pub fn cluster(statuses: &gpuslice_control::Statuses) -> String {

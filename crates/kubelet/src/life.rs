@@ -9,7 +9,7 @@ use crate::{dra, publish};
 use anyhow::{Context, Result};
 use gpuslice_cluster::names::RELEASE_CARDS;
 use gpuslice_node::{Daemon, Driver, Error, Home, Settings, until_signal};
-use gpuslice_sim::Model;
+use gpuslice_sim::Simulated;
 use kube::ResourceExt;
 use std::net::SocketAddr;
 use std::path::{Path, PathBuf};
@@ -26,7 +26,7 @@ pub struct Options {
     pub name: String,
     /// Simulate these cards in place of the machine's own
     #[arg(long, value_name = "CARDS", value_delimiter = ',')]
-    pub simulate: Vec<&'static Model>,
+    pub simulate: Vec<Simulated>,
     /// How containers get the driver
     #[arg(long, value_name = "WAY", default_value = "mounts")]
     pub handover: Way,

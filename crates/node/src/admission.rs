@@ -1,6 +1,6 @@
 //! Takes in a new tenant.
 
-use crate::cards::Card;
+use crate::cards::{Card, place_in};
 use crate::error::Error;
 use crate::folder::Folder;
 use crate::node::{Caller, Node, TENANTS};
@@ -88,8 +88,10 @@ impl Node {
         };
         let granted =
             |card: &Card| grants.iter().find(|grant| grant.card == card.index).map(|grant| grant.memory);
-        let slices: Vec<(&Card, Bytes)> =
+        let mut slices: Vec<(&Card, Bytes)> =
             self.cards.list.iter().filter_map(|card| Some((card, granted(card)?))).collect();
+        // The program numbers its cards as it would on the bare machine.
+        slices.sort_by_key(|(card, _)| place_in(application.candidates.as_ref()?, card.index, &card.uuid));
         let starves = |book: &CardBook, card: &Card| {
             card.index == book.index && book.core_free() == 0 && self.policies.of(&card.uuid).heeds_shares()
         };
@@ -133,9 +135,11 @@ impl Node {
             ))
         };
         let slices = record.slices.iter().map(on_card).collect::<Result<Vec<_>, _>>()?;
+        self.keep_shims(false);
         let shim = Some(libraries::install_shim(&self.home)?).filter(|_| !record.without_shim);
         let tenant = Tenant::new(record, Folder::create(&self.home.subfolder(TENANTS)?, &slices)?);
         let folder = tenant.folder.path.clone();
+        libraries::restore_shim(&self.home, &folder);
         tenant
             .save()
             .and_then(|()| self.write_spec(&tenant))

@@ -3,9 +3,9 @@
 use crate::error::Error;
 use crate::health::Health;
 use crate::libraries::NVML_FILE;
-use crate::probe::{IN_MIG_MODE, Probe, in_words, is_in_mig_mode, memory_of};
+use crate::probe::{IN_MIG_MODE, NO_OWN_MEMORY, Probe, in_words, is_in_mig_mode, memory_of, optional};
+use crate::{os, processes};
 use gpuslice_model::Bytes;
-use nvml_wrapper::enums::device::UsedGpuMemory;
 use nvml_wrapper::{Device, Nvml, error::NvmlError};
 use std::collections::BTreeMap;
 use std::{path::PathBuf, sync::Arc, time::Duration};
@@ -29,6 +29,10 @@ pub struct Card {
     pub health: Health,
     /// How often each has been raised.
     pub xids: BTreeMap<u64, u64>,
+    /// The processes that no booking covered when the books were last made up.
+    pub strangers: Vec<CardProcess>,
+    /// As it was last logged.
+    pub unwatched: Vec<String>,
 }
 
 pub struct CardProcess {
@@ -46,25 +50,36 @@ pub struct Cards {
     pub left_out: BTreeMap<u32, String>,
 }
 
+/// Whether or not it can be used.
 pub fn has_driver() -> bool {
-    Cards::discover(None).is_ok()
+    let loads =
+        !matches!(Nvml::builder().lib_path(NVML_FILE.as_ref()).init(), Err(NvmlError::LibloadingError(_)));
+    loads || std::path::Path::new("/dev/nvidiactl").exists()
 }
 
-fn describe(index: u32, device: &Device) -> Result<Option<Card>, NvmlError> {
-    if is_in_mig_mode(device) {
-        return Ok(None);
+/// Where a card is named in a list that is written as `CUDA_VISIBLE_DEVICES` is.
+pub fn place_in(list: &str, index: u32, uuid: &str) -> Option<usize> {
+    let names =
+        |entry: &str| entry.parse() == Ok(index) || entry.starts_with("GPU-") && uuid.starts_with(entry);
+    list.split(',').map(str::trim).position(names)
+}
+
+/// The card, or why it cannot be sliced.
+fn describe(index: u32, device: &Device) -> Result<Result<Card, &'static str>, NvmlError> {
+    if is_in_mig_mode(device)? {
+        return Ok(Err(IN_MIG_MODE));
     }
-    let memory = memory_of(device)?;
+    let Some(memory) = optional(memory_of(device))? else { return Ok(Err(NO_OWN_MEMORY)) };
     let context_mib = match device.cuda_compute_capability()?.major {
         ..=7 => 384,
         8 => 512,
         _ => 640,
     };
-    Ok(Some(Card {
+    Ok(Ok(Card {
         index,
         uuid: device.uuid()?,
         name: device.name()?,
-        minor: device.minor_number().unwrap_or(index),
+        minor: optional(device.minor_number())?.unwrap_or(index),
         total: Bytes(memory.total),
         bookable: Bytes(memory.total)
             .saturating_sub(Bytes(memory.reserved))
@@ -73,6 +88,8 @@ fn describe(index: u32, device: &Device) -> Result<Option<Card>, NvmlError> {
         context_estimate: Bytes::mib(context_mib),
         health: Health::default(),
         xids: BTreeMap::new(),
+        strangers: Vec::new(),
+        unwatched: Vec::new(),
     }))
 }
 
@@ -97,7 +114,10 @@ impl Cards {
         };
         cards.take_in(WAKING_PATIENCE);
         let reasons = cards.left_out.iter().map(|(index, reason)| format!("; card {index}: {reason}"));
-        if cards.list.is_empty() { Err(Error::NoCards(reasons.collect())) } else { Ok(cards) }
+        let is_explained =
+            !cards.left_out.is_empty() && cards.left_out.values().all(|reason| reason == NO_OWN_MEMORY);
+        let advice = (!is_explained).then(|| "; check `nvidia-smi`".to_string());
+        if cards.list.is_empty() { Err(Error::NoCards(reasons.chain(advice).collect())) } else { Ok(cards) }
     }
 
     /// Returns the indices of the cards that were left out, and now answer.
@@ -119,11 +139,11 @@ impl Cards {
         });
         for (index, answer) in answers {
             match answer {
-                Ok(Some(card)) => {
+                Ok(Ok(card)) => {
                     self.list.push(card);
                     new.push(index);
                 }
-                Ok(None) => _ = self.left_out.insert(index, IN_MIG_MODE.into()),
+                Ok(Err(reason)) => _ = self.left_out.insert(index, reason.into()),
                 Err(cause) => _ = self.left_out.insert(index, in_words(&cause)),
             }
         }
@@ -144,30 +164,37 @@ impl Cards {
         self.probe(card).ask(PATIENCE, |device| Ok(Bytes(memory_of(device)?.used))).ok()
     }
 
-    pub fn processes(&self, card: &Card) -> Option<Vec<CardProcess>> {
-        let list = |device: &Device| match device.running_compute_processes() {
-            Err(NvmlError::FailedToLoadSymbol(_)) => device.running_compute_processes_v2(),
-            list => list,
+    /// Older drivers list a process under the thread that opened the driver. Once that has ended, only
+    /// `by_opener` can tell whose it was.
+    pub fn processes(
+        &self,
+        card: &Card,
+        mut by_opener: impl FnMut(i32) -> Option<i32>,
+    ) -> Option<Vec<CardProcess>> {
+        let listed = self.probe(card).ask(PATIENCE, os::running_processes).ok()?;
+        let describe = |(id, bytes)| CardProcess {
+            pid: processes::process_of(id).or_else(|| by_opener(id)).unwrap_or(id),
+            memory: Bytes(bytes),
         };
-        let processes = self.probe(card).ask(PATIENCE, list).ok()?;
-        let describe = |process: nvml_wrapper::struct_wrappers::device::ProcessInfo| CardProcess {
-            pid: process.pid as i32,
-            memory: match process.used_gpu_memory {
-                UsedGpuMemory::Used(bytes) => Bytes(bytes),
-                UsedGpuMemory::Unavailable => Bytes(0),
-            },
-        };
-        Some(processes.into_iter().map(describe).collect())
+        Some(listed.into_iter().map(describe).collect())
+    }
+
+    /// Pids with their part of the card's time, from the samples after `newest`, which moves on.
+    pub fn busy_processes(&self, card: &Card, newest: &mut u64) -> Vec<(i32, u32)> {
+        let since = *newest;
+        let samples = self.probe(card).ask(PATIENCE, move |device| device.process_utilization_stats(since));
+        let samples = samples.unwrap_or_default();
+        *newest = samples.iter().map(|sample| sample.timestamp).fold(since, u64::max);
+        samples
+            .iter()
+            .filter_map(|sample| Some((processes::process_of(sample.pid as i32)?, sample.sm_util)))
+            .collect()
     }
 }
 
 impl Card {
-    /// `list` is written as `CUDA_VISIBLE_DEVICES` is.
     pub fn is_named_in(&self, list: &str) -> bool {
-        let names = |entry: &str| {
-            entry.parse() == Ok(self.index) || entry.starts_with("GPU-") && self.uuid.starts_with(entry)
-        };
-        list.split(',').map(str::trim).any(names)
+        place_in(list, self.index, &self.uuid).is_some()
     }
 
     pub fn uuid_bytes(&self) -> [u8; 16] {

@@ -29,25 +29,12 @@ impl Check {
 }
 
 pub fn check_cards(status: &StatusResponse) -> Vec<Check> {
-    let fix = "see `dmesg | grep Xid`; if it stays out, end its programs and reset it, or reboot";
-    let faults = status.cards.iter().filter_map(|card| Some((card.index, card.fault.as_ref()?)));
-    let faults = faults.map(|(index, fault)| {
-        Check::failed("cards", format!("card {index} is out of service: {fault}"), fix)
-    });
-    let left_out = status.left_out.iter().map(|card| {
-        let finding = format!("card {} is left alone: {}", card.index, card.reason);
-        if card.is_in_mig_mode() {
-            Check::passed("cards", finding)
-        } else {
-            Check::failed("cards", finding, fix)
-        }
-    });
     let simulated = if status.simulated { ", simulated" } else { "" };
     let driver = Check::passed(
         "driver",
         format!("{} with {} card(s){simulated}", status.driver_version, status.cards.len()),
     );
-    [driver].into_iter().chain(faults).chain(left_out).collect()
+    [driver].into_iter().chain(status.remarks()).collect()
 }
 
 /// `folder` is the host's `/dev`. With `opens`, the caller must be able to use them too.
@@ -116,6 +103,27 @@ pub fn check_space(home: &Home) -> Check {
     }
 }
 
+/// The smallest tenant there is, from its admission to the driver's start.
+fn check_run(home: &Home) -> Check {
+    let run = |program: std::path::PathBuf| {
+        let mut command = Command::new(&program);
+        command.env(Home::VARIABLE, home.path()).args(["run", "--memory=1Mi", "--"]);
+        command.arg(&program).args(["probe", "start"]).output()
+    };
+    let fix = "no new tenant starts until that is mended";
+    match std::env::current_exe().and_then(run) {
+        Ok(output) if output.status.success() => {
+            Check::passed("run", "a new tenant starts, and finds its card")
+        }
+        Ok(output) => Check::failed(
+            "run",
+            String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("gpuslice: "),
+            fix,
+        ),
+        Err(cause) => Check::failed("run", cause, fix),
+    }
+}
+
 /// For a machine without Kubernetes. Also gives the daemon's status, if one runs.
 pub fn check_machine(home: &Home) -> (Vec<Check>, Option<StatusResponse>) {
     let status = Client::connect(home).and_then(|client| client.status());
@@ -137,6 +145,7 @@ pub fn check_machine(home: &Home) -> (Vec<Check>, Option<StatusResponse>) {
         Ok(status) => checks.extend([
             Check::passed("daemon", format!("version {}", status.version)),
             check_space(home),
+            check_run(home),
             check_shim(home),
         ]),
         Err(cause) => checks.push(Check::failed(

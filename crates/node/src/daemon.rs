@@ -9,7 +9,7 @@ use crate::home::{Home, SocketPath, set_mode};
 use crate::metrics;
 use crate::node::Node;
 use crate::processes::Member;
-use gpuslice_sim::Model;
+use gpuslice_sim::Simulated;
 use gpuslice_timeshare::Rules;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use parking_lot::Mutex;
@@ -27,7 +27,7 @@ const LARGEST_REQUEST: usize = 64 << 10;
 #[derive(Debug, Clone, Default)]
 pub struct Settings {
     /// Empty for the machine's own cards.
-    pub simulate: Vec<&'static Model>,
+    pub simulate: Vec<Simulated>,
     /// NVML's file, where the loader would not find it.
     pub nvml: Option<PathBuf>,
     /// Where the host's file system is mounted, if not at the root.
@@ -161,6 +161,7 @@ async fn keep_house(service: &Service, exit_when_idle: bool) {
             if round == 0 {
                 node.look_for_cards();
             }
+            node.keep_shims(round == 0);
             node.audit();
             if round == 0
                 || node.tenants.iter().any(|tenant| {

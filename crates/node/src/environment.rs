@@ -1,7 +1,7 @@
 //! The environment that puts a command into a slice, or on simulated cards.
 
 use crate::api::AdmitResponse;
-use crate::libraries::SHIM_PREFIX;
+use crate::libraries::{SHIM_PREFIX, spare_path};
 use crate::processes::folder_variable;
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
@@ -10,6 +10,8 @@ use std::{env, path::Path, process::Command};
 const PRELOAD: &str = "LD_PRELOAD";
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+const NCCL_HOST: &str = "NCCL_HOSTID";
+const HOST_PREFIX: &str = "gpuslice-";
 
 /// What the user preloads, without the shim of an enclosing slice.
 fn other_preloads() -> Vec<OsString> {
@@ -43,10 +45,17 @@ pub fn enter_slice(command: &mut Command, admitted: &AdmitResponse) {
         command.env(VISIBLE_DEVICES, admitted.card_uuids.join(","));
     } else {
         // Last, so that another preload's `RTLD_NEXT` leads to the shim and not past it.
-        let preloads = [other_preloads(), vec![admitted.shim.clone().into()]].concat();
+        let spare =
+            Some(spare_path(admitted.shim.as_ref(), admitted.folder.as_ref())).filter(|spare| spare.exists());
+        let shims = [admitted.shim.clone().into()].into_iter().chain(spare.map(OsString::from));
+        let preloads: Vec<_> = other_preloads().into_iter().chain(shims).collect();
         // Numbers, because programs parse them. The shim turns them into the tenant's cards.
         let numbers: Vec<String> = (0..admitted.card_uuids.len()).map(|number| number.to_string()).collect();
         command.env(PRELOAD, preloads.join(OsStr::new(":"))).env(VISIBLE_DEVICES, numbers.join(","));
+        // NCCL up to 2.21 looks in NVML for the card of each peer on its host, and other tenants' are hidden.
+        if env::var(NCCL_HOST).ok().is_none_or(|host| host.starts_with(HOST_PREFIX)) {
+            command.env(NCCL_HOST, format!("{HOST_PREFIX}{}", uuid::Uuid::new_v4()));
+        }
     }
     command.env(folder_variable(), &admitted.folder);
     if let Some(simulator) = &admitted.simulator {

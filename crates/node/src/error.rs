@@ -14,10 +14,12 @@ pub enum Error {
     NoDaemon(PathBuf),
     #[error("no usable NVIDIA driver ({0}); install one, or first start `gpuslice daemon --simulate h100`")]
     NoDriver(String),
-    #[error("the driver shows no card that can be sliced{0}; check `nvidia-smi`")]
+    #[error("the driver shows no card that can be sliced{0}")]
     NoCards(String),
     #[error("at most {} cards can be simulated; name fewer", gpuslice_sim::MAX_CARDS)]
     TooManyCards,
+    #[error("a machine has one driver; name only one after @")]
+    TwoDrivers,
     #[error(
         "tenant {0} still runs on card {1}, which this daemon lacks; end it, or start with the same cards"
     )]

@@ -5,7 +5,7 @@ use crate::error::{Error, OnPath};
 use crate::home::set_mode;
 use crate::os::{self, MappedLimits};
 use gpuslice_abi::{
-    BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, USAGE_FILE, Usage,
+    BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, Slot, USAGE_FILE, Usage,
 };
 use gpuslice_model::Bytes;
 use gpuslice_timeshare::Gauge;
@@ -130,7 +130,7 @@ impl Folder {
             .taken_slots()
             .enumerate()
             .filter(|(slot, _)| !os::is_locked(&self.usage, Usage::slot_offset(*slot), 1));
-        ended.for_each(|(_, slot)| slot.clear());
+        ended.for_each(|(_, slot)| slot.clear(|slice| slot.kept(slice) / Slot::PAGE));
         usage
     }
 

@@ -23,9 +23,11 @@ mod node;
 mod notices;
 #[allow(unsafe_code)]
 mod os;
+mod outsiders;
 mod policies;
 mod probe;
 mod processes;
+mod remarks;
 mod resize;
 mod status;
 mod stored;
@@ -33,7 +35,7 @@ mod tenant;
 
 pub use admission::{Admitted, Application};
 pub use audit::OnViolation;
-pub use cards::has_driver;
+pub use cards::{has_driver, place_in};
 pub use client::Client;
 pub use containers::{CardFacts, Door, Inventory, Opening, Reservations};
 pub use daemon::{Daemon, Settings, serve, until_signal};
@@ -43,7 +45,8 @@ pub use environment::{candidate_cards, enter_simulator, enter_slice, leave_slice
 pub use error::Error;
 pub use home::{Home, write_atomically};
 pub use notices::Notice;
-pub use os::{keep_ignoring_sigpipe, now};
+pub use os::{keep_ignoring_sigpipe, now, running_processes};
+pub use probe::memory_of;
 pub use stored::read_stored;
 
 pub mod api {

@@ -67,6 +67,7 @@ impl Page {
         self.gauge("xgpu_device_health", "0 in service, 1 out of service", labels, flag(card.fault.is_some()));
         self.gauge("gpu_schedule_policy", "0 memory is limited, 1 memory and time are, 2 there is no slice", labels, mode);
         self.gauge("gpuslice_card_info", "Always 1", &with(&about), 1.0);
+        self.gauge("gpuslice_card_unwatched", "How many of its signs of health cannot be read", labels, card.unwatched.len() as f64);
         self.gauge("gpuslice_card_slices", "Slices booked", labels, f64::from(card.slices));
         self.gauge("gpuslice_card_memory_bookable_bytes", "What the card offers", labels, card.memory_bookable_bytes as f64);
         self.gauge("gpuslice_card_memory_booked_bytes", "The sum of the quotas", labels, card.memory_booked_bytes as f64);
@@ -110,9 +111,9 @@ impl Page {
         self.gauge("gpuslice_slice_time_granted_ratio", "What the policy gives it", labels, ratio(slice.core_granted_percent));
         self.gauge("gpuslice_slice_time_used_ratio", "Over the last second", labels, core_used.map(ratio));
         self.counter("gpuslice_slice_refused_allocations_total", "Refused for the quota", labels, slice.refusals as f64);
-        self.counter("gpuslice_slice_busy_seconds_total", "Paced time that its kernels took on the card", labels, slice.busy_seconds);
-        self.counter("gpuslice_slice_throttled_seconds_total", "Paced time spent waiting for the card", labels, slice.throttled_seconds);
-        self.counter("gpuslice_slice_idle_seconds_total", "Paced time with nothing to run", labels, slice.idle_seconds);
+        self.counter("gpuslice_slice_busy_seconds_total", "Time that its kernels took on the card", labels, slice.busy_seconds);
+        self.counter("gpuslice_slice_throttled_seconds_total", "Time spent waiting for the card", labels, slice.throttled_seconds);
+        self.counter("gpuslice_slice_idle_seconds_total", "Time with nothing to run", labels, slice.idle_seconds);
         if let Some(container) = &tenant.container {
             self.pod(container, slice.card, (quota, Some(used)), (share, core_used));
         }

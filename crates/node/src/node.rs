@@ -12,7 +12,7 @@ use crate::libraries::NVML_FILE;
 use crate::notices::Notices;
 use crate::policies::Policies;
 use crate::processes::{self, Member};
-use crate::tenant::{Booking, Record, Tenant};
+use crate::tenant::{Booking, Record, Tenant, by_opener};
 use crate::{Settings, libraries};
 use gpuslice_abi::tenant_total;
 use gpuslice_model::{Bytes, CardBook, SLICES_PER_CARD};
@@ -120,6 +120,15 @@ impl Node {
             .join(tenant.folder.clone(), tenant.record.slices.iter().enumerate().filter_map(seat).collect());
     }
 
+    /// Puts back each name of a shim that tenants preload. Only `thoroughly` looks at all of them.
+    pub fn keep_shims(&self, thoroughly: bool) {
+        if self.tenants.is_empty() || (!thoroughly && libraries::shim_path(&self.home).exists()) {
+            return;
+        }
+        self.tenants.iter().for_each(|tenant| libraries::restore_shim(&self.home, &tenant.folder.path));
+        let _ = libraries::install_shim(&self.home);
+    }
+
     /// Frees the slices of tenants whose last process has ended.
     pub fn reap(&mut self) {
         // Twice, because a process in the middle of `exec` shows no environment.
@@ -187,16 +196,21 @@ impl Node {
                 on_ledgers = [on_ledgers, held.min(booking.memory)].into_iter().sum();
             }
             // Two estimates, since NVML's pids may be another namespace's and a ledger lags a new context.
-            let mut strangers = self.cards.processes(card).unwrap_or_default();
+            let mut strangers = self
+                .cards
+                .processes(card, |id| by_opener(&self.tenants, id, &mut self.snapshot))
+                .unwrap_or_default();
             strangers.retain(|process| {
                 !own.contains(&process.pid) && !self.audit.is_charged(process.pid, card, &self.tenants)
             });
             lingering |= strangers.iter().any(|process| Member::running(process.pid).is_none());
             let unexplained = self.cards.used(card).unwrap_or_default().saturating_sub(on_ledgers);
             book.foreign = unexplained.min(strangers.iter().map(|process| process.memory).sum()).whole_mib();
-            book
+            (book, strangers)
         };
-        (self.cards.list.iter().map(book).collect(), lingering)
+        let (books, strangers): (_, Vec<_>) = self.cards.list.iter().map(book).unzip();
+        self.cards.list.iter_mut().zip(strangers).for_each(|(card, strangers)| card.strangers = strangers);
+        (books, lingering)
     }
 
     /// The position of a tenant that the caller may change.

@@ -103,6 +103,16 @@ impl Node {
                     );
                 }
             }
+            if card.unwatched != reading.unwatched {
+                for what in reading.unwatched.iter().filter(|what| !card.unwatched.contains(what)) {
+                    self.notices.of_node(
+                        "GPUUnwatched",
+                        format!("card {index} may have a fault that goes unseen: {what}"),
+                        true,
+                    );
+                }
+                card.unwatched = reading.unwatched;
+            }
             if !card.health.update(&reading.sign, silence, now) {
                 continue;
             }

@@ -138,3 +138,33 @@ pub fn memory_by_first_query(
         Ok((memory.total, memory.used))
     }
 }
+
+/// Each one's pid and bytes. NVML's wrapper would misread a driver with wide entries, and overrun its list.
+pub fn running_processes(
+    device: &nvml_wrapper::Device,
+) -> Result<Vec<(i32, u64)>, nvml_wrapper::error::NvmlError> {
+    const MOST: usize = 1024;
+    let (library, version) = (device.nvml().lib(), device.nvml().sys_driver_version()?);
+    let third = library.nvmlDeviceGetComputeRunningProcesses_v3.as_ref();
+    let query =
+        nvml_wrapper::error::nvml_sym(third.or(library.nvmlDeviceGetComputeRunningProcesses_v2.as_ref()))?;
+    let words = if gpuslice_abi::has_wide_process_entries(&version) { 4 } else { 3 };
+    let (mut count, mut list) = (MOST as u32, vec![0u64; MOST * 4]);
+    // SAFETY: the handle is a live device's, and the list has room for entries of either size.
+    nvml_wrapper::error::nvml_try(unsafe { query(device.handle(), &mut count, list.as_mut_ptr().cast()) })?;
+    let not_available = |bytes| if bytes == u64::MAX { 0 } else { bytes };
+    Ok(list
+        .chunks(words)
+        .take(count as usize)
+        .map(|entry| (entry[0] as i32, not_available(entry[1])))
+        .collect())
+}
+
+/// False for any other thread than a process's first, and for an id that nothing has.
+pub fn is_process(id: i32) -> bool {
+    // SAFETY: signal zero is never delivered.
+    unsafe {
+        libc::syscall(libc::SYS_tgkill, id, id, 0) == 0
+            || nix::errno::Errno::last() == nix::errno::Errno::EPERM
+    }
+}

@@ -13,6 +13,8 @@ use std::time::{Duration, Instant};
 use std::{io, thread};
 
 pub const IN_MIG_MODE: &str = "it is in MIG mode";
+pub const NO_OWN_MEMORY: &str =
+    "NVML gives no size for its memory, as on a GB10, and gpuslice does not support that";
 const READING_PERIOD: Duration = Duration::from_secs(1);
 const UNKNOWN_XID: u64 = 999;
 
@@ -31,6 +33,8 @@ pub struct Reading {
     pub busy_percent: Option<u32>,
     pub celsius: Option<u32>,
     pub milliwatts: Option<u32>,
+    /// What could not be read, and why.
+    pub unwatched: Vec<String>,
 }
 
 struct Latest {
@@ -66,14 +70,35 @@ pub fn memory_of(device: &Device) -> Result<Memory, NvmlError> {
     }
 }
 
-pub fn is_in_mig_mode(device: &Device) -> bool {
-    device.mig_mode().is_ok_and(|mode| mode.current != 0)
+pub fn is_in_mig_mode(device: &Device) -> Result<bool, NvmlError> {
+    optional(device.mig_mode()).map(|mode| mode.is_some_and(|mode| mode.current != 0))
 }
 
-fn sign_of(device: &Device) -> Sign {
+/// For what a card or its driver may simply not have.
+pub fn optional<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
+    match answer {
+        Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {
+            Ok(None)
+        }
+        answer => answer.map(Some),
+    }
+}
+
+impl Reading {
+    fn note<T>(&mut self, what: &str, answer: Result<T, NvmlError>) -> Option<T> {
+        answer
+            .inspect_err(|cause| {
+                self.unwatched.push(format!("its {what} cannot be read; {}", in_words(cause)))
+            })
+            .ok()
+    }
+}
+
+fn sign_of(device: &Device, reading: &mut Reading) -> Sign {
     let fields =
         [UNCORRECTED_ERRORS, RETIREMENT_PENDING, REMAPPING_PENDING, REMAPPING_FAILED, RECOVERY_ACTION];
-    let samples = device.field_values_for(&fields.map(FieldId)).unwrap_or_default();
+    let samples =
+        reading.note("error counts", device.field_values_for(&fields.map(FieldId))).unwrap_or_default();
     let is_set =
         |sample: &Result<SampleValue, _>| matches!(sample, Ok(SampleValue::U32(1..) | SampleValue::U64(1..)));
     let set: Vec<u32> = samples
@@ -83,7 +108,9 @@ fn sign_of(device: &Device) -> Sign {
         .map(|sample| sample.field.0)
         .collect();
     match () {
-        () if is_in_mig_mode(device) => Sign::Unfit(IN_MIG_MODE.into()),
+        () if reading.note("MIG mode", is_in_mig_mode(device)) == Some(true) => {
+            Sign::Unfit(IN_MIG_MODE.into())
+        }
         () if set.contains(&REMAPPING_FAILED) => Sign::Unfit("it has failed to remap its memory".into()),
         () if set.contains(&RECOVERY_ACTION) => Sign::Unfit("the driver asks for a reset".into()),
         () if set.is_empty() => Sign::Well,
@@ -94,14 +121,14 @@ fn sign_of(device: &Device) -> Sign {
 fn read(nvml: &Nvml, index: u32) -> Result<Reading, NvmlError> {
     let device = nvml.device_by_index(index)?;
     // A card that cannot tell even this is not well.
-    let used_bytes = Some(memory_of(&device)?.used);
-    Ok(Reading {
-        sign: sign_of(&device),
-        used_bytes,
-        busy_percent: device.utilization_rates().ok().map(|rates| rates.gpu),
-        celsius: device.temperature(TemperatureSensor::Gpu).ok(),
-        milliwatts: device.power_usage().ok(),
-    })
+    let mut reading = Reading { used_bytes: Some(memory_of(&device)?.used), ..Reading::default() };
+    reading.sign = sign_of(&device, &mut reading);
+    reading.busy_percent = reading.note("utilisation", device.utilization_rates()).map(|rates| rates.gpu);
+    reading.celsius =
+        reading.note("temperature", optional(device.temperature(TemperatureSensor::Gpu))).flatten();
+    reading.milliwatts = reading.note("power", optional(device.power_usage())).flatten();
+    reading.note("processes", crate::os::running_processes(&device));
+    Ok(reading)
 }
 
 pub fn in_words(cause: &NvmlError) -> String {
@@ -111,19 +138,21 @@ pub fn in_words(cause: &NvmlError) -> String {
     }
 }
 
-fn subscribe(nvml: &Nvml, index: u32) -> Option<EventSet<'_>> {
-    nvml.device_by_index(index)
-        .ok()?
-        .register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set().ok()?)
-        .ok()
+fn subscribe(nvml: &Nvml, index: u32) -> Result<EventSet<'_>, NvmlError> {
+    let device = nvml.device_by_index(index)?;
+    device
+        .register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set()?)
+        .map_err(|failed| failed.error)
 }
 
 fn watch(nvml: &Nvml, index: u32, latest: &Weak<Mutex<Latest>>) {
-    let mut events = None;
+    let (mut events, mut waited) = (None, Ok(()));
     while let Some(latest) = latest.upgrade() {
-        events = events.or_else(|| subscribe(nvml, index));
         let unfit = |cause| Reading { sign: Sign::Unfit(in_words(&cause)), ..Reading::default() };
-        let (reading, read_at) = (read(nvml, index).unwrap_or_else(unfit), Instant::now());
+        let subscription = events.take().map_or_else(|| subscribe(nvml, index), Ok);
+        let (mut reading, read_at) = (read(nvml, index).unwrap_or_else(unfit), Instant::now());
+        events = reading.note("Xids", subscription);
+        reading.note("Xids", std::mem::replace(&mut waited, Ok(())));
         let mut shared = latest.lock();
         (shared.reading, shared.read_at) = (reading, read_at);
         drop(shared);
@@ -134,8 +163,8 @@ fn watch(nvml: &Nvml, index: u32, latest: &Weak<Mutex<Latest>>) {
             })),
             Some(Err(NvmlError::Timeout)) => {}
             // A subscription may not outlast the card's loss.
-            _ => {
-                events = None;
+            failed => {
+                (events, waited) = (None, failed.map_or(Ok(()), |failed| failed.map(drop)));
                 thread::sleep(READING_PERIOD);
             }
         }

@@ -25,6 +25,14 @@ pub fn identity(path: impl AsRef<Path>) -> Option<(u64, u64)> {
     std::fs::symlink_metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
+/// The process that a live thread belongs to.
+pub fn process_of(thread: i32) -> Option<i32> {
+    if crate::os::is_process(thread) {
+        return Some(thread);
+    }
+    Some(Process::new(thread).ok()?.status().ok()?.tgid)
+}
+
 pub fn folder_variable() -> &'static OsStr {
     OsStr::from_bytes(FOLDER_VARIABLE.to_bytes())
 }

@@ -4,7 +4,8 @@ use crate::api;
 use crate::cards::Card;
 use crate::folder::Snapshot;
 use crate::node::Node;
-use crate::probe::{IN_MIG_MODE, Reading};
+use crate::outsiders;
+use crate::probe::Reading;
 use crate::tenant::Tenant;
 use gpuslice_model::{CardBook, SLICES_PER_CARD, Share};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -13,14 +14,8 @@ use std::time::Duration;
 /// An older reading is of a card that hangs, and is not shown.
 const OLDEST_READING: Duration = Duration::from_secs(5);
 
-fn seconds(nanos: &AtomicU64) -> f64 {
-    (nanos.load(Relaxed) / 1_000_000) as f64 / 1e3
-}
-
-impl api::LeftOut {
-    pub fn is_in_mig_mode(&self) -> bool {
-        self.reason == IN_MIG_MODE
-    }
+fn seconds(nanos: u64) -> f64 {
+    (nanos / 1_000_000) as f64 / 1e3
 }
 
 impl api::StatusResponse {
@@ -70,7 +65,8 @@ impl Node {
 
     fn describe_card(&self, card: &Card, book: CardBook) -> api::Card {
         let (reading, age) = self.cards.probe(card).reading();
-        let reading = if age < OLDEST_READING { reading } else { Reading::default() };
+        let silent = Reading { unwatched: vec!["NVML is slow to answer".into()], ..Reading::default() };
+        let reading = if age < OLDEST_READING { reading } else { silent };
         api::Card {
             index: card.index,
             uuid: card.uuid.clone(),
@@ -86,6 +82,8 @@ impl Node {
             exclusive: book.withheld == SLICES_PER_CARD,
             holder: self.holders.get(&card.uuid).cloned(),
             fault: card.health.fault().map(String::from),
+            unwatched: reading.unwatched.into_iter().filter(|_| card.health.fault().is_none()).collect(),
+            outsiders: outsiders::describe(card.strangers.iter().filter(|_| book.foreign.0 > 0)),
             xids: card.xids.clone(),
             memory_used_bytes: reading.used_bytes,
             core_used_percent: reading.busy_percent,
@@ -96,19 +94,22 @@ impl Node {
 
     fn describe_tenant(
         &self,
-        Tenant { record, folder, findings, stray_memory, .. }: &Tenant,
+        Tenant { record, folder, findings, observed, stray_memory, .. }: &Tenant,
         snapshot: &mut Snapshot,
     ) -> api::Tenant {
         let usage = folder.live_usage(snapshot);
         let unseen =
             |slice: usize| folder.limits.slices[slice].correction(usage.slices[slice].found.load(Relaxed));
+        let timed = |nanos: &AtomicU64| if record.without_shim { 0 } else { nanos.load(Relaxed) };
         let slices = record.slices.iter().enumerate().map(|(slice, booking)| api::Slice {
             card: self.cards.with_uuid(&booking.card_uuid).map_or(booking.card, |card| card.index),
             number: booking.number,
             refusals: usage.slices[slice].refusals.load(Relaxed),
-            busy_seconds: seconds(&folder.gauges[slice].busy),
-            throttled_seconds: seconds(&folder.gauges[slice].throttled),
-            idle_seconds: seconds(&folder.gauges[slice].idle),
+            busy_seconds: seconds(timed(&folder.gauges[slice].busy) + observed[slice].busy),
+            throttled_seconds: seconds(timed(&folder.gauges[slice].throttled)),
+            idle_seconds: seconds(timed(&folder.gauges[slice].idle) + observed[slice].idle),
+            core_ungated_percent: observed[slice].ungated(),
+            memory_estimated: usage.taken_slots().any(|slot| slot.estimating.load(Relaxed) >> slice & 1 == 1),
             memory_quota_bytes: booking.memory.0,
             memory_used_bytes: usage.held(slice).saturating_add(unseen(slice)),
             memory_unseen_bytes: unseen(slice),

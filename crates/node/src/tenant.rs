@@ -1,7 +1,7 @@
 //! A tenant, and the record by which a later daemon takes it over.
 
 use crate::api::Container;
-use crate::audit::Findings;
+use crate::audit::{Findings, Observed};
 use crate::error::{Error, OnPath};
 use crate::folder::{Folder, Snapshot};
 use crate::home::write_atomically;
@@ -123,13 +123,25 @@ pub struct Tenant {
     pub folder: Arc<Folder>,
     /// Enough of its processes to tell that it is alive.
     pub members: Vec<Member>,
-    /// One for each slice.
+    /// One of each for each slice.
     pub findings: Vec<Findings>,
+    pub observed: Vec<Observed>,
     /// Held on cards where it has no slice.
     pub stray_memory: Bytes,
     pub is_released: bool,
     /// How many there were at the last notice, and when that was.
     pub told_of_refusals: (u64, Option<Instant>),
+    /// What its folder says of them. None until this daemon has set that.
+    pub told_of_outsiders: Option<Option<String>>,
+}
+
+/// The process of a tenant's whose thread `id` opened the driver.
+pub fn by_opener(tenants: &[Tenant], id: i32, snapshot: &mut Snapshot) -> Option<i32> {
+    tenants.iter().filter(|tenant| !tenant.record.is_for_containers()).find_map(|tenant| {
+        let slot =
+            tenant.folder.live_usage(snapshot).taken_slots().find(|slot| slot.is_known_as(id as u32))?;
+        Some(slot.pid.load(Relaxed) as i32)
+    })
 }
 
 impl Tenant {
@@ -139,6 +151,8 @@ impl Tenant {
             members: (!record.is_for_containers()).then_some(record.first_process).into_iter().collect(),
             is_released: false,
             told_of_refusals: (0, None),
+            told_of_outsiders: None,
+            observed: vec![Observed::default(); findings.len()],
             findings,
             stray_memory: Bytes(0),
             record,

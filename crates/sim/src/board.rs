@@ -1,7 +1,7 @@
 //! The file that holds the cards, beside the stand-in libraries.
 
 use crate::lock::Lock;
-use crate::{Card, Model, Nanos, SEATS, namespaces, os};
+use crate::{Card, DRIVERS, Descriptors, Driver, Model, Nanos, SEATS, namespaces, os};
 use std::fs::{File, OpenOptions};
 use std::path::{Path, PathBuf};
 use std::{io, mem};
@@ -21,6 +21,8 @@ pub type Seat = usize;
 #[derive(Clone, Copy)]
 struct Process {
     pid: u32,
+    /// The thread that opened the driver.
+    thread: u32,
     pid_namespace: u64,
     seen_alive_at: Nanos,
 }
@@ -34,13 +36,31 @@ pub struct Quirks {
     /// Added to NVML's pids, as when they are another namespace's.
     pub pid_offset: u32,
     pub instant_contexts: bool,
-    /// NVML fails to read the temperature.
-    pub no_thermometer: bool,
+    /// The NVML call that fails, by `call_number`, and its error.
+    pub failure: (u64, u32),
+}
+
+fn call_number(name: &str) -> u64 {
+    name.bytes().fold(1, |number, byte| number.wrapping_mul(131).wrapping_add(byte.into()))
+}
+
+impl Quirks {
+    pub fn failing(self, call: &str, error: u32) -> Self {
+        Self { failure: (call_number(call), error), ..self }
+    }
+
+    pub fn error_of(&self, call: &str) -> Option<u32> {
+        (self.failure.0 == call_number(call)).then_some(self.failure.1)
+    }
 }
 
 #[repr(C)]
 struct State {
     quirks: Quirks,
+    driver: usize,
+    /// The one in which the board was made stands for the machine's.
+    pid_namespace: u64,
+    descriptors: Descriptors,
     card_count: usize,
     reaped_at: Nanos,
     processes: [Process; SEATS],
@@ -69,12 +89,13 @@ fn open(path: &Path) -> io::Result<File> {
 
 impl Board {
     /// Makes a board of up to `MAX_CARDS` cards at a path that nobody else uses yet.
-    pub fn create(path: &Path, models: &[&Model]) -> io::Result<Self> {
+    pub fn create(path: &Path, models: &[&Model], driver: &Driver) -> io::Result<Self> {
         // Not sparse: a page that a full disk cannot supply later would kill the program.
         io::Write::write_all(&mut File::create_new(path)?, &vec![0; size_of::<Shared>()])?;
         let board = Self::open(path)?;
-        board.lock().initialise();
         board.locked(|state| {
+            state.driver = DRIVERS.iter().position(|known| known == driver).unwrap_or(0);
+            (state.pid_namespace, state.descriptors) = (namespaces::own(), Descriptors::apart());
             state.card_count = models.len().min(MAX_CARDS);
             for (index, (card, model)) in state.cards.iter_mut().zip(models).enumerate() {
                 (card.index, card.model) = (index, model.number());
@@ -99,8 +120,8 @@ impl Board {
     }
 
     fn locked<T>(&self, action: impl FnOnce(&mut State) -> T) -> T {
-        // SAFETY: the lock makes the reference exclusive. The state is plain numbers, so it stays valid
-        // even if a holder died.
+        // SAFETY: the lock makes the reference exclusive, except against a holder that has lost it. The
+        // state is plain numbers, and any of them is valid.
         self.lock().hold(|| action(unsafe { &mut (*self.shared).state }))
     }
 
@@ -112,9 +133,16 @@ impl Board {
         self.locked(|state| state.quirks = quirks);
     }
 
-    /// Whether the board comes free within `wait`. Unlike a card, it stands still while its user is stopped.
-    pub fn is_free_within(&self, wait: Nanos) -> bool {
-        self.lock().is_free_within(wait)
+    pub fn driver(&self) -> &'static Driver {
+        &DRIVERS[self.locked(|state| state.driver)]
+    }
+
+    pub fn descriptors(&self) -> Descriptors {
+        self.locked(|state| state.descriptors)
+    }
+
+    pub fn is_in_container(&self) -> bool {
+        self.locked(|state| state.pid_namespace) != namespaces::own()
     }
 
     pub fn card_count(&self) -> usize {
@@ -138,8 +166,12 @@ impl Board {
 
     /// Measured: NVML gives pids as the caller's namespace has them, and leaves out those that it lacks.
     pub fn pid(&self, seat: Seat) -> Option<u32> {
-        let Process { pid, pid_namespace, .. } = self.locked(|state| state.processes[seat]);
-        namespaces::translate(pid_namespace, pid)
+        let Process { pid, thread, pid_namespace, .. } = self.locked(|state| state.processes[seat]);
+        let process = namespaces::translate(pid_namespace, pid)?;
+        match self.driver().lists_threads() && thread != pid {
+            true => namespaces::translate_thread(pid_namespace, process, thread),
+            false => Some(process),
+        }
     }
 
     /// Gives the calling process a seat, which falls free when the process ends.
@@ -152,8 +184,9 @@ impl Board {
             self.reap(state, now);
             let seat =
                 (0..SEATS).find(|&seat| state.processes[seat].pid == 0 && os::lock_for_life(&file, seat))?;
+            let (pid, thread) = (std::process::id(), os::thread_id());
             state.processes[seat] =
-                Process { pid: std::process::id(), pid_namespace: namespaces::own(), seen_alive_at: now };
+                Process { pid, thread, pid_namespace: namespaces::own(), seen_alive_at: now };
             if os::is_on_overlay(&file) {
                 mem::forget(file);
             }
@@ -169,7 +202,8 @@ impl Board {
         let Ok(file) = open(&self.path) else { return };
         for (seat, process) in state.processes.iter_mut().enumerate().filter(|(_, process)| process.pid != 0)
         {
-            if os::is_locked(&file, seat) {
+            // With the seat's own lock held, nobody can take it meanwhile.
+            if !os::lock(&file, seat) {
                 process.seen_alive_at = now;
                 continue;
             }
@@ -180,7 +214,11 @@ impl Board {
                 cards.iter_mut().for_each(|card| card.vacate(seat));
                 process.pid = 0;
             }
+            os::unlock(&file, seat);
         }
+        state.cards[..state.card_count]
+            .iter_mut()
+            .for_each(|card| card.drop_unused_exports(state.descriptors));
     }
 }
 
@@ -193,7 +231,8 @@ mod tests {
     fn two_mappings_share_one_set_of_mixed_cards() {
         let folder = tempfile::tempdir().unwrap();
         let path = folder.path().join(BOARD_FILE);
-        let first = Board::create(&path, &["t4", "H100"].map(|key| key.parse().unwrap())).unwrap();
+        let first =
+            Board::create(&path, &["t4", "H100"].map(|key| key.parse().unwrap()), &DRIVERS[0]).unwrap();
         let second = Board::open(&path).unwrap();
         let seats = [first.join().unwrap(), second.join().unwrap()];
         assert_ne!(seats[0], seats[1]);
@@ -205,13 +244,18 @@ mod tests {
     #[test]
     fn a_newcomer_finds_the_memory_of_a_process_that_has_just_ended() {
         let folder = tempfile::tempdir().unwrap();
-        let board = Board::create(&folder.path().join(BOARD_FILE), &["t4".parse().unwrap()]).unwrap();
+        let board =
+            Board::create(&folder.path().join(BOARD_FILE), &["t4".parse().unwrap()], &DRIVERS[0]).unwrap();
         let mut ended = std::process::Command::new("true").spawn().unwrap();
         ended.wait().unwrap();
         board.locked(|state| {
             state.reaped_at = os::now();
-            state.processes[1] =
-                Process { pid: ended.id(), pid_namespace: namespaces::own(), seen_alive_at: state.reaped_at };
+            state.processes[1] = Process {
+                pid: ended.id(),
+                thread: 0,
+                pid_namespace: namespaces::own(),
+                seen_alive_at: state.reaped_at,
+            };
             assert!(state.cards[0].take(1, 10_000 * MIB));
         });
         let seat = board.join().unwrap();

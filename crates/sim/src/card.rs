@@ -1,9 +1,10 @@
 //! One card's state. All-zero bytes are an idle, empty card.
 
+use crate::os::raise;
 use crate::timeline::Timeline;
-use crate::{Condition, Model, Nanos, SEATS};
+use crate::{Condition, Descriptors, Model, Nanos, SEATS};
 
-const EXPORTS: usize = 64;
+pub(crate) const EXPORTS: usize = 64;
 const UTILIZATION_PERIOD: Nanos = 200_000_000;
 
 #[repr(C)]
@@ -13,7 +14,7 @@ pub struct ProcessMemory {
     pub contexts: u64,
 }
 
-/// Memory that has been exported, and lives until its last holder lets go.
+/// Memory that has been exported. It lives until its last holder lets go and its last descriptor is closed.
 #[repr(C)]
 struct Export {
     bytes: u64,
@@ -28,7 +29,8 @@ pub struct Card {
     pub timeline: Timeline,
     pub memory: [ProcessMemory; SEATS],
     exports: [Export; EXPORTS],
-    used: u64,
+    /// Seats from this one on have never held memory.
+    seats: u64,
     sampled_at: Nanos,
     sampled_busy: Nanos,
     utilization: u64,
@@ -56,11 +58,12 @@ impl Card {
     }
 
     pub fn used(&self) -> u64 {
-        self.used
+        let exported: u64 = self.exports.iter().map(|export| export.bytes).sum();
+        exported + self.memory[..self.seats as usize].iter().map(|process| process.bytes).sum::<u64>()
     }
 
     pub fn free(&self) -> u64 {
-        self.model().usable().saturating_sub(self.used)
+        self.model().usable().saturating_sub(self.used())
     }
 
     #[must_use]
@@ -68,56 +71,54 @@ impl Card {
         let fits = bytes <= self.free();
         if fits {
             self.memory[seat].bytes += bytes;
-            self.used += bytes;
+            raise(&mut self.seats, seat as u64 + 1);
         }
         fits
     }
 
     pub fn give_back(&mut self, seat: usize, bytes: u64) {
         self.memory[seat].bytes -= bytes;
-        self.used -= bytes;
     }
 
-    /// Also mends the sum, in case the process died halfway through `take`.
     pub(crate) fn vacate(&mut self, seat: usize) {
         self.memory[seat] = ProcessMemory::default();
         self.exports.iter_mut().for_each(|export| export.holders[seat] = 0);
-        self.recount();
     }
 
-    fn recount(&mut self) {
-        for export in
-            self.exports.iter_mut().filter(|export| export.bytes > 0 && export.holders == [0; SEATS])
-        {
-            export.bytes = 0;
+    pub fn drop_unused_exports(&mut self, descriptors: Descriptors) {
+        for (id, export) in self.exports.iter_mut().enumerate().filter(|(_, export)| export.bytes > 0) {
+            if export.holders == [0; SEATS] && !descriptors.is_open(self.index, id) {
+                export.bytes = 0;
+            }
         }
-        let exported: u64 = self.exports.iter().map(|export| export.bytes).sum();
-        self.used = exported + self.memory.iter().map(|process| process.bytes).sum::<u64>();
     }
 
     /// Makes an export that `seat` holds. The caller gives back the same bytes of its own.
     pub fn export(&mut self, seat: usize, bytes: u64) -> Option<usize> {
         let id = self.exports.iter().position(|export| export.bytes == 0)?;
-        (self.exports[id].bytes, self.exports[id].creator) = (bytes, seat);
-        self.import(id, seat).map(|_| id)
+        (self.exports[id].holders[seat], self.exports[id].creator, self.exports[id].bytes) = (1, seat, bytes);
+        Some(id)
     }
 
     /// Returns the export's size.
     pub fn import(&mut self, id: usize, seat: usize) -> Option<u64> {
         self.exports.get_mut(id).filter(|export| export.bytes > 0)?.holders[seat] += 1;
-        self.recount();
         Some(self.exports[id].bytes)
     }
 
-    pub fn let_go(&mut self, id: usize, seat: usize) {
+    pub fn let_go(&mut self, id: usize, seat: usize, descriptors: Descriptors) {
         self.exports[id].holders[seat] -= 1;
-        self.recount();
+        self.drop_unused_exports(descriptors);
     }
 
-    /// Assumed: NVML counts an export for its creator, and for nobody once that has let go.
-    pub fn exported_by(&self, seat: usize) -> u64 {
-        let own = self.exports.iter().filter(|export| export.creator == seat && export.holders[seat] > 0);
-        own.map(|export| export.bytes).sum()
+    /// From the open kernel modules: an export is its creator's, and then its next holder's.
+    /// Assumed: NVML shows it for nobody while only a descriptor is left.
+    pub fn exports_of(&self, seat: usize) -> u64 {
+        let owner = |export: &Export| {
+            [export.creator].into_iter().chain(0..SEATS).find(|&seat| export.holders[seat] > 0)
+        };
+        let live = self.exports.iter().filter(|export| export.bytes > 0);
+        live.filter(|export| owner(export) == Some(seat)).map(|export| export.bytes).sum()
     }
 
     /// The time of the latest sample and its percentage. Measured: a new one every 200 ms.

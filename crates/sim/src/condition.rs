@@ -10,6 +10,8 @@ pub struct Condition {
     /// Every NVML call about the card blocks.
     pub hangs: bool,
     pub is_in_mig_mode: bool,
+    /// It has no memory of its own, as a GB10, and NVML gives no figure for that.
+    pub shares_host_memory: bool,
     pub xid_count: usize,
     xids: [u64; KEPT_XIDS],
 }

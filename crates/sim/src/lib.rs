@@ -7,7 +7,8 @@
 mod board;
 mod card;
 mod condition;
-#[allow(unsafe_code)]
+mod descriptors;
+mod drivers;
 mod lock;
 mod models;
 mod namespaces;
@@ -18,6 +19,8 @@ mod timeline;
 pub use board::{BOARD_FILE, Board, MAX_CARDS, Quirks, Seat};
 pub use card::{Card, ProcessMemory};
 pub use condition::Condition;
+pub use descriptors::Descriptors;
+pub use drivers::{DRIVERS, Driver, Simulated};
 pub use models::{MIB, Model, UnknownModel};
 pub use namespaces::{DEVICE_STAND_IN, may_open};
 pub use os::now;
@@ -27,9 +30,6 @@ pub type Nanos = u64;
 
 /// How many processes can use the cards at once.
 const SEATS: usize = 512;
-
-pub const CUDA_VERSION: i32 = 13000;
-pub const DRIVER_VERSION: &str = "580.00.00";
 
 /// Makes a call cost its caller what it was measured to cost.
 pub fn costing<T>(cost: Nanos, call: impl FnOnce() -> T) -> T {

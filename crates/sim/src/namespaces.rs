@@ -21,26 +21,38 @@ pub fn own() -> u64 {
     pid_namespace("self").unwrap_or(0)
 }
 
+fn numbered_in(folder: &str) -> impl Iterator<Item = u32> + use<> {
+    fs::read_dir(folder)
+        .into_iter()
+        .flatten()
+        .flatten()
+        .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// What a process or thread is called in its own namespace.
+fn innermost(outer: u32) -> Option<u32> {
+    let status = fs::read_to_string(format!("/proc/{outer}/status")).ok()?;
+    status.lines().find(|line| line.starts_with("NSpid:"))?.split_whitespace().last()?.parse().ok()
+}
+
+/// As `translate`, for a thread of the process that the caller knows as `process`.
+pub fn translate_thread(namespace: u64, process: u32, thread: u32) -> Option<u32> {
+    if namespace == own() {
+        return Some(thread);
+    }
+    numbered_in(&format!("/proc/{process}/task")).find(|&outer| innermost(outer) == Some(thread))
+}
+
 /// The caller's number for the process that is `pid` in its own `namespace`.
 pub fn translate(namespace: u64, pid: u32) -> Option<u32> {
     static FOUND: Mutex<BTreeMap<(u64, u32), u32>> = Mutex::new(BTreeMap::new());
     if namespace == own() {
         return Some(pid);
     }
-    let innermost = |outer: u32| {
-        let status = fs::read_to_string(format!("/proc/{outer}/status")).ok()?;
-        status.lines().find(|line| line.starts_with("NSpid:"))?.split_whitespace().last()?.parse().ok()
-    };
     let is_it = |&outer: &u32| pid_namespace(outer) == Some(namespace) && innermost(outer) == Some(pid);
     // A fork may have caught the lock held, and the list only saves time.
     let known = FOUND.try_lock().ok().and_then(|found| found.get(&(namespace, pid)).copied());
-    let outer = known.filter(is_it).or_else(|| {
-        fs::read_dir("/proc")
-            .ok()?
-            .flatten()
-            .filter_map(|entry| entry.file_name().to_str()?.parse().ok())
-            .find(is_it)
-    })?;
+    let outer = known.filter(is_it).or_else(|| numbered_in("/proc").find(is_it))?;
     let _ = FOUND.try_lock().map(|mut found| found.insert((namespace, pid), outer));
     Some(outer)
 }

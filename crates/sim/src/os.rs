@@ -3,7 +3,8 @@
 use crate::Nanos;
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::{fd::AsRawFd, unix::ffi::OsStrExt};
-use std::{fs::File, io, mem, path::PathBuf, ptr, sync::atomic::AtomicU32};
+use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
+use std::{fs::File, io, mem, path::PathBuf, ptr};
 
 pub fn now() -> Nanos {
     let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
@@ -31,11 +32,11 @@ pub fn map(file: &File, length: usize) -> io::Result<*mut c_void> {
     if address == libc::MAP_FAILED { Err(io::Error::last_os_error()) } else { Ok(address) }
 }
 
-fn byte_lock(file: &File, command: i32, byte: usize) -> Option<libc::flock> {
+fn byte_lock(file: &impl AsRawFd, command: i32, kind: i32, byte: usize) -> Option<libc::flock> {
     // SAFETY: zero is a valid `flock`, and both lock commands take a pointer to one.
     unsafe {
         let mut lock: libc::flock = mem::zeroed();
-        (lock.l_type, lock.l_start, lock.l_len) = (libc::F_WRLCK as _, byte as _, 1);
+        (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as _, 1);
         (libc::fcntl(file.as_raw_fd(), command, &mut lock) == 0).then_some(lock)
     }
 }
@@ -51,13 +52,28 @@ pub fn is_on_overlay(file: &File) -> bool {
 
 /// Holds a lock on one byte until this process dies or calls `exec`.
 pub fn lock_for_life(file: &File, byte: usize) -> bool {
-    byte_lock(file, libc::F_OFD_SETLK, byte).is_some()
+    lock(file, byte)
         // SAFETY: the advice applies to the mapping that was just made.
         && map(file, 1).is_ok_and(|pin| unsafe { libc::madvise(pin, 1, libc::MADV_DONTFORK) } == 0)
 }
 
-pub fn is_locked(file: &File, byte: usize) -> bool {
-    byte_lock(file, libc::F_OFD_GETLK, byte).is_none_or(|lock| i32::from(lock.l_type) != libc::F_UNLCK)
+pub fn lock(file: &File, byte: usize) -> bool {
+    byte_lock(file, libc::F_OFD_SETLK, libc::F_WRLCK, byte).is_some()
+}
+
+pub fn unlock(file: &File, byte: usize) {
+    byte_lock(file, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
+}
+
+/// Whether another opening of the file holds a lock on the byte.
+pub fn is_locked(file: &impl AsRawFd, byte: usize) -> bool {
+    let lock = byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte);
+    lock.is_none_or(|lock| i32::from(lock.l_type) != libc::F_UNLCK)
+}
+
+pub fn thread_id() -> u32 {
+    // SAFETY: it takes nothing and cannot fail.
+    unsafe { libc::syscall(libc::SYS_gettid) as u32 }
 }
 
 /// True for a zombie too.
@@ -79,4 +95,10 @@ pub fn wait_for_change(word: &AtomicU32, value: u32, limit: Nanos) -> bool {
 pub fn wake_one(word: &AtomicU32) {
     // SAFETY: the kernel uses only the word's address.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, 1) };
+}
+
+/// For a count that only grows. A process that has lost the board's lock must not set it back.
+pub fn raise(count: &mut u64, to: u64) {
+    // SAFETY: the reference is valid and aligned.
+    unsafe { AtomicU64::from_ptr(count) }.fetch_max(to, Ordering::Relaxed);
 }

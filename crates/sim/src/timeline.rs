@@ -1,11 +1,12 @@
 //! How a card divides its time between processes. Time is computed from the clock, not burned.
 
+use crate::os::raise;
 use crate::{Nanos, SEATS};
 
 /// What CUDA asks of the kernel driver for its channels.
 const TIME_SLICE: Nanos = 2_048_000;
-/// Fitted to the measured total of 89 to 90% for two busy contexts.
-const PREEMPTION: Nanos = 240_000;
+/// Fitted to the measured total of 89 to 90% for two busy contexts, and to the measured overlapping turns.
+const PREEMPTION: Nanos = 228_000;
 /// From a context with no running kernel to save. Assumed, to fit the measured overlapping turns.
 const SWITCH: Nanos = 50_000;
 /// The card time that a timed event takes. Assumed.
@@ -37,12 +38,12 @@ pub struct Timeline {
     current: usize,
     switch_left: Nanos,
     slice_left: Nanos,
-    seats: usize,
+    seats: u64,
     busy_total: Nanos,
     /// Zero for `SWITCH`.
     switch: Nanos,
     queues: [Queue; SEATS],
-    spell_count: usize,
+    spell_count: u64,
     spells: [Spell; SPELLS],
 }
 
@@ -58,43 +59,44 @@ impl Timeline {
 
     pub fn advance(&mut self, now: Nanos) {
         while self.clock < now {
-            let span = now - self.clock;
-            let run = self.slice_left.min(self.backlog(self.current)).min(span);
-            if self.switch_left > 0 {
-                let spent = self.switch_left.min(span);
-                self.switch_left -= spent;
-                self.clock += spent;
+            let Self { clock, current, switch_left, slice_left, busy_total, .. } = *self;
+            let (span, Queue { submitted, served }) = (now.saturating_sub(clock), self.queues[current]);
+            let run = slice_left.min(submitted.saturating_sub(served)).min(span);
+            if switch_left > 0 {
+                self.switch_left = switch_left.saturating_sub(span);
+                raise(&mut self.clock, clock + switch_left.min(span));
             } else if run > 0 {
                 self.note_spell();
-                self.queues[self.current].served += run;
-                self.slice_left -= run;
-                self.busy_total += run;
-                self.clock += run;
+                self.slice_left = slice_left - run;
+                raise(&mut self.queues[current].served, served + run);
+                raise(&mut self.busy_total, busy_total + run);
+                raise(&mut self.clock, clock + run);
             } else if !self.start_slice() {
-                self.clock = now;
+                raise(&mut self.clock, now);
             }
         }
     }
 
     /// The newest first.
     fn spells(&self) -> impl Iterator<Item = &Spell> {
-        (self.spell_count.saturating_sub(SPELLS)..self.spell_count)
-            .rev()
-            .map(|spell| &self.spells[spell % SPELLS])
+        let count = self.spell_count as usize;
+        (count.saturating_sub(SPELLS)..count).rev().map(|spell| &self.spells[spell % SPELLS])
     }
 
     fn note_spell(&mut self) {
         let (seat, served) = (self.current, self.served(self.current));
         let lag = self.clock.wrapping_sub(served);
         if self.spells().next().is_none_or(|last| (last.seat, last.lag) != (seat, lag)) {
-            self.spells[self.spell_count % SPELLS] = Spell { seat, served, lag };
-            self.spell_count += 1;
+            let count = self.spell_count;
+            self.spells[count as usize % SPELLS] = Spell { seat, served, lag };
+            raise(&mut self.spell_count, count + 1);
         }
     }
 
     /// Round robin. A context that runs dry gives up the rest of its slice.
     fn start_slice(&mut self) -> bool {
-        let mut order = (1..=self.seats).map(|step| (self.current + step) % self.seats);
+        let seats = self.seats as usize;
+        let mut order = (1..=seats).map(|step| (self.current + step) % seats);
         let Some(next) = order.find(|&seat| self.backlog(seat) > 0) else { return false };
         self.switch_left = match self.backlog(self.current) {
             _ if next == self.current => 0,
@@ -109,7 +111,7 @@ impl Timeline {
 
     /// Returns the value that `served` has once this work is done.
     pub fn submit(&mut self, seat: usize, work: Nanos) -> Nanos {
-        self.seats = self.seats.max(seat + 1);
+        raise(&mut self.seats, seat as u64 + 1);
         self.queues[seat].submitted += work;
         self.queues[seat].submitted
     }

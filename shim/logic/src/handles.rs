@@ -14,6 +14,8 @@ pub struct Charge {
     pub slice: usize,
     pub bytes: u64,
     pub sharing: Sharing,
+    /// Where the lock on its exported descriptors begins.
+    pub lock: Option<u64>,
 }
 
 struct Allocation {
@@ -117,7 +119,7 @@ impl Handles {
 mod tests {
     use super::*;
 
-    const CHARGE: Charge = Charge { slice: 1, bytes: 100, sharing: Sharing::Private };
+    const CHARGE: Charge = Charge { slice: 1, bytes: 100, sharing: Sharing::Private, lock: None };
 
     fn release(handles: &mut Handles, handle: u64) -> Option<Charge> {
         handles.close(handle).and_then(|pin| handles.unpin(pin))

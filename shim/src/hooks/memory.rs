@@ -68,8 +68,8 @@ hooks! {
     fn cuMemMapArrayAsync | cuMemMapArrayAsync_ptsz(list: Ptr<CUarrayMapInfo>, count: c_uint, stream: CUstream)
         => vmm::bind(call);
     fn cuMulticastAddDevice(group: CUmemGenericAllocationHandle, device: CUdevice) => vmm::bind(call);
-    fn cuMemExportToShareableHandle(made: *mut c_void, handle: CUmemGenericAllocationHandle,
-        kind: CUmemAllocationHandleType, flags: c_ulonglong) => vmm::export(handle, call);
+    fn cuMemExportToShareableHandle(made: Ptr<c_void>, handle: CUmemGenericAllocationHandle,
+        kind: CUmemAllocationHandleType, flags: c_ulonglong) => vmm::export(made, handle, kind, call);
     fn cuMemImportFromShareableHandle(made: Ptr<CUmemGenericAllocationHandle>, shared: *mut c_void,
         kind: CUmemAllocationHandleType) => vmm::import(made, call);
 

@@ -26,8 +26,10 @@ hooks! {
 
     fn nvmlDeviceGetComputeRunningProcesses(device: nvmlDevice_t, count: Ptr<c_uint>, list: Ptr<nvmlProcessInfo_v1_t>)
         => view::processes(device, count, list);
-    fn nvmlDeviceGetComputeRunningProcesses_v2 | nvmlDeviceGetComputeRunningProcesses_v3(device: nvmlDevice_t,
-        count: Ptr<c_uint>, list: Ptr<nvmlProcessInfo_t>) => view::processes(device, count, list);
+    fn nvmlDeviceGetComputeRunningProcesses_v2(device: nvmlDevice_t, count: Ptr<c_uint>, list: Ptr<nvmlProcessInfo_t>)
+        => view::processes(device, count, list);
+    fn nvmlDeviceGetComputeRunningProcesses_v3(device: nvmlDevice_t, count: Ptr<c_uint>, list: Ptr<nvmlProcessInfo_t>)
+        => view::processes_v3(device, count, list);
     fn nvmlDeviceGetGraphicsRunningProcesses | nvmlDeviceGetMPSComputeRunningProcesses(device: nvmlDevice_t,
         count: Ptr<c_uint>, list: Ptr<nvmlProcessInfo_v1_t>) => view::no_processes(device, count, list);
     fn nvmlDeviceGetGraphicsRunningProcesses_v2 | nvmlDeviceGetGraphicsRunningProcesses_v3

@@ -2,8 +2,8 @@
 
 use crate::cuda::{CUresult, OUT_OF_MEMORY, Outcome};
 use crate::folder::Sweep;
-use crate::sys;
-use crate::tenant::{Slice, Tenant};
+use crate::tenant::{self, Slice, Tenant};
+use crate::{nvml, sys};
 use core::sync::atomic::Ordering::Relaxed;
 use gpuslice_abi::{Claim, MICROS, MILLIS, Nanos, Shortfall};
 
@@ -46,6 +46,7 @@ impl Tenant {
     /// Brings the ledger up to date with memory that went back unseen.
     pub(super) fn tidy(&self) -> Sweep {
         self.refresh_pools();
+        self.refund_closed_descriptors();
         let handles_are_bound = self.memory.handles_are_bound.load(Relaxed);
         for slice in
             self.slices.iter().filter(|slice| handles_are_bound || slice.books.measured.lock().is_doubtful)
@@ -127,4 +128,28 @@ impl Tenant {
         }
         OUT_OF_MEMORY
     }
+}
+
+/// For when the driver itself is out of memory, although the quota has room.
+#[cold]
+pub fn explain_refusal() {
+    let Some(tenant) = tenant::joined().filter(|tenant| !tenant.has_refused()) else { return };
+    let squeezed = |slice: &Slice| {
+        let (free, left) =
+            (nvml::free_memory(slice.limits.uuid())?, slice.quota().saturating_sub(slice.used()));
+        (free < left).then_some([free >> 20, left >> 20])
+    };
+    let Some([free, left]) = tenant.slices.iter().find_map(squeezed).filter(|_| tenant.first_refusal())
+    else {
+        return;
+    };
+    // The daemon may need its next look to know who it is.
+    let deadline = sys::now() + PATIENCE;
+    while tenant.folder.outsiders().is_none() && sys::now() < deadline {
+        sys::sleep(20 * MILLIS);
+    }
+    let cause = tenant.folder.outsiders().unwrap_or_else(|| "see `gpuslice status`".into());
+    sys::warn(format_args!(
+        "out of memory: the slice has {left} MiB left, but the card only {free} MiB; {cause}"
+    ));
 }

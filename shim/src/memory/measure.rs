@@ -7,7 +7,7 @@ use crate::nvml;
 use crate::tenant::{self, Slice, Tenant};
 use alloc::collections::BTreeMap;
 use core::sync::atomic::Ordering::{Relaxed, SeqCst};
-use gpuslice_abi::Claim;
+use gpuslice_abi::{Claim, orphaned};
 
 /// NVML's figure for a process leaves out 5 MiB of each context on an H200.
 const UNATTRIBUTED: u64 = 6 << 20;
@@ -59,6 +59,13 @@ fn sum(amounts: &BTreeMap<(CUcontext, Item), u64>) -> u64 {
 }
 
 impl Slice {
+    /// When an exporter lets go, NVML shows the memory for an importer. This much of that is charged already.
+    fn inheritable(&self) -> u64 {
+        let usage = self.folder.usage;
+        let kept = usage.taken_slots().map(|slot| slot.kept(self.number));
+        kept.fold(orphaned(usage.holdings(self.number)), u64::saturating_add).min(self.own.memory.imported())
+    }
+
     pub(super) fn estimate(&self, context: CUcontext, item: Item, bytes: u64) {
         self.books.measured.lock().estimates.insert((context, item), bytes);
     }
@@ -75,11 +82,12 @@ impl Tenant {
         let own = &slice.own.memory;
         let state = || (own.granted(), own.on_card(), own.claimed(), self.memory.releasing.load(SeqCst));
         let before @ (granted, on_card, ..) = state();
-        let figure = nvml::memory_of(crate::sys::pid(), slice.limits.uuid())?;
+        let figure = nvml::own_memory(self.slot, slice.limits.uuid())?;
         self.refresh_pools();
         let is_exact = state() == before && before == (granted, on_card, claimed, 0);
-        let explained =
-            on_card.saturating_add(own.granted().wrapping_sub(granted)).saturating_sub(taken + claimed);
+        let explained = on_card
+            .saturating_add(own.granted().wrapping_sub(granted))
+            .saturating_sub(taken + claimed + self.slot.kept(slice.number));
         Some((figure.saturating_sub(explained), is_exact))
     }
 
@@ -99,10 +107,18 @@ impl Tenant {
         let estimated = sum(&books.estimates);
         let released = core::mem::replace(&mut books.estimated, estimated).saturating_sub(estimated);
         let expected = (books.taken + claimed).saturating_sub(released);
+        let own_part = |bytes: u64| {
+            let all = bytes + contexts * UNATTRIBUTED;
+            all - slice.inheritable().min(all.saturating_sub(expected))
+        };
         let taken = match sample {
-            Some((bytes, true)) => bytes + contexts * UNATTRIBUTED,
-            Some((bytes, false)) => (bytes + contexts * UNATTRIBUTED).max(expected),
+            Some((bytes, true)) => own_part(bytes),
+            Some((bytes, false)) => own_part(bytes).max(expected),
             None => (contexts * slice.limits.context_estimate.load(Relaxed)).saturating_add(estimated),
+        };
+        match sample.is_none() && contexts > 0 {
+            true => self.slot.estimating.fetch_or(1 << slice.number, Relaxed),
+            false => self.slot.estimating.fetch_and(!(1 << slice.number), Relaxed),
         };
         books.is_doubtful = matches!(sample, Some((_, false)));
         if sample.is_some() {

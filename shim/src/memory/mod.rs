@@ -5,6 +5,7 @@
 pub mod arrays;
 pub mod blocks;
 pub mod code;
+pub mod descriptors;
 pub mod graphs;
 mod ledger;
 pub mod limits;
@@ -12,7 +13,7 @@ pub mod measure;
 pub mod pools;
 pub mod vmm;
 
-pub use ledger::mib;
+pub use ledger::{explain_refusal, mib};
 
 use crate::cuda::{CUcontext, CUdevice, MANAGED, MemoryProperties, Outcome, Ptr};
 use crate::driver;
@@ -26,6 +27,7 @@ use gpuslice_shim_logic::{blocks::Blocks, handles::Handles};
 pub struct Memory {
     pools: pools::Pools,
     handles: Mutex<Handles>,
+    descriptors: Mutex<descriptors::Descriptors>,
     code: code::Code,
     graphs_allocate: AtomicBool,
     /// Sparse arrays or multicast objects may keep a released handle's memory.

@@ -3,11 +3,17 @@
 use crate::cuda::{CUdeviceptr, CUmemAllocationProp, CUmemGenericAllocationHandle as Handle, Outcome, Ptr};
 use crate::driver;
 use crate::tenant::{self, Tenant};
+use core::ffi::{c_uint, c_void};
 use core::sync::atomic::Ordering::Relaxed;
 use gpuslice_shim_logic::handles::{Charge, Pin, Sharing};
 
 fn unpin(tenant: &Tenant, pin: Pin) {
-    let Some(Charge { slice, bytes, sharing }) = tenant.memory.handles.lock().unpin(pin) else { return };
+    let charge = tenant.memory.handles.lock().unpin(pin);
+    let Some(Charge { slice, bytes, sharing, .. }) =
+        charge.filter(|charge| !tenant.keep_for_descriptor(charge))
+    else {
+        return;
+    };
     let Some(own) = tenant.slice_numbered(slice).map(|slice| &slice.own.memory) else { return };
     if sharing == Sharing::Imported {
         return own.adjust_imported(bytes, 0);
@@ -29,21 +35,26 @@ pub fn create(
     let claim = tenant.claim(slice, bytes)?;
     call()?;
     claim.commit(bytes);
-    let charge = Charge { slice: slice.number, bytes, sharing: Sharing::Private };
+    let charge = Charge { slice: slice.number, bytes, sharing: Sharing::Private, lock: None };
     tenant.memory.handles.lock().create(made.get().unwrap_or(0), charge);
     Ok(())
 }
 
-pub fn export(handle: Handle, call: impl FnOnce() -> Outcome) -> Outcome {
+pub fn export(made: Ptr<c_void>, handle: Handle, kind: c_uint, call: impl FnOnce() -> Outcome) -> Outcome {
+    const DESCRIPTOR: c_uint = 1;
     call()?;
     let tenant = tenant::get()?;
-    if let Some(charge) =
-        tenant.memory.handles.lock().charge(handle).filter(|charge| charge.sharing == Sharing::Private)
-    {
-        charge.sharing = Sharing::Exported;
+    let mut handles = tenant.memory.handles.lock();
+    let Some(charge) = handles.charge(handle).filter(|charge| charge.sharing != Sharing::Imported) else {
+        return Ok(());
+    };
+    if core::mem::replace(&mut charge.sharing, Sharing::Exported) == Sharing::Private {
         tenant
             .slice_numbered(charge.slice)
             .inspect(|slice| slice.own.memory.adjust_exported(0, charge.bytes));
+    }
+    if let Some(descriptor) = (kind == DESCRIPTOR).then(|| made.cast().get()).flatten() {
+        tenant.lock_descriptor(descriptor, charge);
     }
     Ok(())
 }
@@ -59,7 +70,7 @@ pub fn import(made: Ptr<Handle>, call: impl FnOnce() -> Outcome) -> Outcome {
             .memory
             .handles
             .lock()
-            .create(handle, Charge { slice: slice.number, bytes: 0, sharing: Sharing::Imported });
+            .create(handle, Charge { slice: slice.number, bytes: 0, sharing: Sharing::Imported, lock: None });
     }
     Ok(())
 }

@@ -13,13 +13,17 @@
 
 static void *driver, *context, *burn;
 
-static inline void start(int flags) {
+static inline void load_burn(void) {
   void *module;
-  MUST(driver = dlopen("libcuda.so.1", RTLD_NOW | flags));
-  MUST(!CU(cuInit, 0l) && !CU(cuDevicePrimaryCtxRetain, &context, 0l) && !CU(cuCtxSetCurrent, context));
   // The simulator reads no more of a kernel than this.
   MUST(!CU(cuModuleLoadData, &module, ".entry burn(.param .u32 rounds, .param .u64 total, .param .u64 mirror)"));
   MUST(!CU(cuModuleGetFunction, &burn, module, "burn"));
+}
+
+static inline void start(int flags) {
+  MUST(driver = dlopen("libcuda.so.1", RTLD_NOW | flags));
+  MUST(!CU(cuInit, 0l) && !CU(cuDevicePrimaryCtxRetain, &context, 0l) && !CU(cuCtxSetCurrent, context));
+  load_burn();
 }
 
 static inline int take(size_t mib) {

@@ -47,7 +47,7 @@ static void exec_drops_the_charge(void) {
 static void dlclose_and_open_again(void) {
   start(0);
   work(NULL, 100);
-  MUST(!dlclose(driver) && !dlclose(dlopen(getenv("LD_PRELOAD"), RTLD_NOW)));
+  MUST(!dlclose(driver) && !dlclose(dlopen(strrchr(getenv("LD_PRELOAD"), ':') + 1, RTLD_NOW)));
   start(0);
   work(NULL, 100);
   MUST(take(1000) == 2);

@@ -5,6 +5,7 @@
 //   huge        kernels of 300 ms launched in 4 s
 //   seconds     kernels of 4 s launched in 5 s
 //   copies      copies of 1 ms made in 2 s
+//   contexts    contexts in 3 s that are destroyed while a kernel of 200 ms runs
 //   persistent  nothing: it starts a kernel of 200 s, and then a few short ones
 #include "client.h"
 #include <pthread.h>
@@ -99,6 +100,12 @@ int main(int argc, char **argv) {
     // Onto itself, which takes the simulated card its full time and the host none.
     for (alarm(2);; count++) MUST(!CU(cuMemcpyDtoDAsync_v2, block, block, 1000000000l, stream));
   }
+  if (!strcmp(argv[1], "contexts"))
+    for (alarm(3);; count++) {
+      MUST(!CU(cuCtxCreate_v2, &context, 0l, 0l));
+      load_burn(), work(NULL, 200000);
+      MUST(!CU(cuCtxDestroy_v2, context));
+    }
   if (!strcmp(argv[1], "persistent")) {
     work(stream, 200000000);
     // Work on another stream must still get through, once the gate has long been shut.

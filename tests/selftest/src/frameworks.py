@@ -216,10 +216,12 @@ def numba_kernel() -> Answer:
 
 
 def llm_server() -> Answer:
-    """Sizes its cache as vLLM does: 90% of the total, less what a profiling run shows to be needed."""
+    """As vLLM: 90% of the total must be free, and the cache is that less what a profiling run needs."""
     import torch
 
     free_before, total = torch.cuda.mem_get_info()
+    if free_before < total * 0.9:
+        raise RuntimeError(f"vLLM would not start: {free_before // MIB} of {total // MIB} MiB are free")
     layer = torch.nn.TransformerEncoderLayer(1024, 16, 4096, batch_first=True)
     model = torch.nn.TransformerEncoder(layer, 8).to("cuda").half().eval()
     tokens = torch.randn(8, 512, 1024, device="cuda").half()

@@ -1,6 +1,6 @@
 //! Frameworks in a slice, against the same framework on the bare card.
 
-use crate::report::Report;
+use crate::report::{Report, SKIPPED};
 use anyhow::{Context, Result, ensure};
 use gpuslice_bench::process::Process;
 use gpuslice_bench::stage::Stage;
@@ -9,6 +9,8 @@ use std::{path::Path, process::Command, time::Duration};
 
 const SCRIPT: &str = include_str!("frameworks.py");
 const QUOTA_MIB: usize = 4096;
+/// vLLM's default needs ten times what a context takes.
+const SERVER_MIB: usize = 7168;
 const LIMIT: Duration = Duration::from_secs(60);
 /// So many run at once, each beside its bare twin, to keep the whole run short.
 const LARGEST_WAVE: usize = 4;
@@ -37,28 +39,36 @@ struct Runner<'a> {
 }
 
 impl Runner<'_> {
-    fn start(&self, mut command: Command, (case, allocator): (&str, &str)) -> Result<Process> {
+    fn start(&self, mut command: Command, (case, allocator): (&str, &str), mib: usize) -> Result<Process> {
         command.env("PYTORCH_CUDA_ALLOC_CONF", allocator).arg(self.script.path()).arg(case);
-        Process::start(command.arg(QUOTA_MIB.to_string()))
+        Process::start(command.arg(mib.to_string()))
     }
 
-    fn sliced(&self, case: (&str, &str)) -> Result<Process> {
-        let mut command = self.stage.slice(QUOTA_MIB, Some(20));
+    fn sliced(&self, case: (&str, &str), mib: usize) -> Result<Process> {
+        let mut command = self.stage.slice(mib, Some(20));
         command.arg(self.python);
-        self.start(command, case)
+        self.start(command, case, mib)
     }
 
     fn bare(&self, case: (&str, &str)) -> Result<Process> {
         let mut command = self.stage.bare(self.python);
         command.env("XLA_PYTHON_CLIENT_PREALLOCATE", "false");
-        self.start(command, case)
+        self.start(command, case, QUOTA_MIB)
+    }
+}
+
+/// What does not work on the bare card says nothing about a slice.
+fn verdict(bare: Result<Value>, sliced: impl FnOnce() -> Result<Value>) -> Result<String> {
+    match bare {
+        Err(error) => Ok(format!("{SKIPPED}, as it fails on the bare card: {error:#}")),
+        Ok(bare) => match bare["missing"].as_str() {
+            Some(module) => Ok(format!("{SKIPPED}, as {module} is not installed")),
+            None => judge(&bare, &sliced()?),
+        },
     }
 }
 
 fn judge(bare: &Value, sliced: &Value) -> Result<String> {
-    if let Some(module) = bare["missing"].as_str() {
-        return Ok(format!("skipped, as {module} is not installed"));
-    }
     let results = sliced["results"].as_object().context("it gave no results")?;
     for (name, got) in results {
         let (got, expected) =
@@ -83,16 +93,20 @@ fn judge(bare: &Value, sliced: &Value) -> Result<String> {
 
 /// Each must size its cache as it would alone, and be able to fill it.
 fn two_servers(runner: &Runner) -> Result<String> {
-    let mut servers = [runner.sliced(("llm_server", ""))?, runner.sliced(("llm_server", ""))?];
-    let [first, second]: [Result<Value>; 2] = servers.each_mut().map(|server| server.answer(LIMIT));
-    let (first, second) = (first?, second?);
-    if let Some(module) = first["missing"].as_str() {
-        return Ok(format!("skipped, as {module} is not installed"));
+    let bare = runner.bare(("torch_graphs", "")).and_then(|mut bare| bare.answer::<Value>(LIMIT));
+    if !bare.as_ref().is_ok_and(|bare| bare["missing"].is_null()) || runner.stage.free_mib() < 2 * SERVER_MIB
+    {
+        return Ok(format!("{SKIPPED}, as it needs a working PyTorch and {} MiB", 2 * SERVER_MIB));
     }
+    runner.stage.settle()?;
+    let start = || runner.sliced(("llm_server", ""), SERVER_MIB);
+    let [first, second]: [Result<Value>; 2] =
+        [start()?, start()?].each_mut().map(|server| server.answer(LIMIT));
+    let (first, second) = (first?, second?);
     let (a, b) =
         first["cache_mib"].as_u64().zip(second["cache_mib"].as_u64()).context("a server gave no size")?;
     ensure!(
-        a.abs_diff(b) <= 16 && (1024..QUOTA_MIB as u64).contains(&a),
+        a.abs_diff(b) <= 16 && (1024..SERVER_MIB as u64).contains(&a),
         "the caches are of {a} and {b} MiB"
     );
     Ok(format!("caches of {a} and {b} MiB"))
@@ -114,11 +128,11 @@ pub fn record(stage: &Stage, python: &Path, report: &mut Report) -> Result<()> {
     std::fs::write(&runner.script, SCRIPT)?;
     for wave in CASES.chunks((stage.free_mib() / (2 * QUOTA_MIB)).clamp(1, LARGEST_WAVE)) {
         stage.settle()?;
-        let pairs: Vec<_> = wave.iter().map(|&case| (runner.sliced(case), runner.bare(case))).collect();
+        let pairs: Vec<_> =
+            wave.iter().map(|&case| (runner.sliced(case, QUOTA_MIB), runner.bare(case))).collect();
         for ((case, allocator), (sliced, bare)) in wave.iter().zip(pairs) {
-            let verdict =
-                || judge(&bare?.answer(LIMIT).context("on the bare card")?, &sliced?.answer(LIMIT)?);
-            report.check(format!("{case} {allocator}").trim(), verdict())?;
+            let verdict = verdict(bare.and_then(|mut bare| bare.answer(LIMIT)), || sliced?.answer(LIMIT));
+            report.check(format!("{case} {allocator}").trim(), verdict)?;
         }
     }
     stage.settle()?;
@@ -127,8 +141,16 @@ pub fn record(stage: &Stage, python: &Path, report: &mut Report) -> Result<()> {
 
 #[cfg(test)]
 mod tests {
-    use super::judge;
+    use super::{judge, verdict};
+    use anyhow::anyhow;
     use serde_json::json;
+
+    #[test]
+    fn a_framework_that_fails_is_our_failure_only_if_it_works_on_the_bare_card() {
+        let broken = || Err(anyhow!("no kernel image"));
+        assert!(verdict(broken(), broken).unwrap().starts_with("skipped, as it fails on the bare card"));
+        assert!(verdict(Ok(json!({"results": {}})), broken).is_err());
+    }
 
     #[test]
     fn a_wrong_result_a_missing_error_or_an_ungated_kernel_fails() {

@@ -52,6 +52,8 @@ pub enum Probe {
     Check {
         name: String,
     },
+    /// Only starts the driver
+    Start,
     Facts,
     Controls,
     Puppet,
@@ -66,6 +68,7 @@ impl Probe {
     pub fn run(self) -> Result<()> {
         match self {
             Self::Check { name } => checks::run_here(&name),
+            Self::Start => gpuslice_bench::gpu::initialize(),
             Self::Facts => tell(&facts::measure_here()?),
             Self::Controls => tell(&facts::controls::measure_here()?),
             Self::Hold { mib } => puppet::hold(mib),

@@ -5,6 +5,9 @@ use gpuslice_bench::stage::Stage;
 use std::io::{self, Write};
 use std::{fs::File, path::Path, time::Instant};
 
+/// How the note of a check that did not run begins.
+pub const SKIPPED: &str = "skipped";
+
 pub struct Report {
     file: File,
     began: Instant,
@@ -54,6 +57,7 @@ impl Report {
         self.failures += u32::from(result.is_err());
         let text = match result {
             Ok(note) if note.is_empty() => "ok".into(),
+            Ok(note) if note.starts_with(SKIPPED) => note,
             Ok(note) => format!("ok: {note}"),
             Err(error) => format!("**FAILED**: {error:#}"),
         };

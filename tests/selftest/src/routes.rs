@@ -138,7 +138,13 @@ fn vmm_released(_: &Gpu) -> Outcome<Undo> {
 }
 
 fn context(_: &Gpu) -> Outcome<Undo> {
-    cu!(made => cuCtxCreate_v4(made, std::ptr::null_mut(), 0, 0))?;
+    // SAFETY: this is the type of the form that every driver has, and that the bindings leave out.
+    let code = unsafe {
+        let create =
+            culib().get::<unsafe extern "C" fn(*mut CUcontext, u32, CUdevice) -> i32>(b"cuCtxCreate_v2");
+        create.map_or(gpu::ABSENT, |create| create(&mut std::ptr::null_mut(), 0, 0))
+    };
+    gpu::outcome("cuCtxCreate_v2", code)?;
     let context = cu!(popped => cuCtxPopCurrent_v2(popped))?;
     Ok(undo(move || cu!(cuCtxDestroy_v2(context))))
 }

@@ -1,16 +1,20 @@
 //! Holds the ledgers against NVML, which also sees what never passed the shim.
 
 mod findings;
+mod time;
 
 pub use findings::Findings;
+pub use time::Observed;
 
 use crate::cards::CardProcess;
 use crate::folder::Snapshot;
 use crate::node::Node;
+use crate::outsiders;
 use crate::processes::{Member, identity};
-use crate::tenant::Tenant;
+use crate::tenant::{Tenant, by_opener};
 use findings::Sample;
-use gpuslice_abi::Holdings;
+use gpuslice_abi::{Holdings, orphaned};
+use gpuslice_model::Bytes;
 use nix::sys::signal::Signal;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -39,6 +43,9 @@ impl FromStr for OnViolation {
     }
 }
 
+/// By card.
+type Lists = BTreeMap<u32, Option<Vec<CardProcess>>>;
+
 /// A process that NVML lists, confirmed to be a tenant's.
 struct Known {
     member: Member,
@@ -61,11 +68,18 @@ pub struct Audit {
     rounds: u32,
     /// By card, as the arbiter was last told.
     outsiders: BTreeMap<u32, u32>,
+    clock: time::Clock,
 }
 
 impl Audit {
     pub fn new(on_violation: OnViolation) -> Self {
-        Self { on_violation, known: BTreeMap::new(), rounds: 0, outsiders: BTreeMap::new() }
+        Self {
+            on_violation,
+            known: BTreeMap::new(),
+            rounds: 0,
+            outsiders: BTreeMap::new(),
+            clock: Default::default(),
+        }
     }
 
     pub fn bypassing(&self, folder: &Path) -> Vec<i32> {
@@ -122,7 +136,7 @@ fn read(tenant: &Tenant, snapshot: &mut Snapshot) -> Vec<Reading> {
     let usage = tenant.folder.live_usage(snapshot);
     let sum = |slice, of: fn(&Holdings) -> u64| usage.holdings(slice).map(of).fold(0, u64::saturating_add);
     let of_slice = |slice| Reading {
-        on_card: sum(slice, |process| process.on_card().saturating_add(process.imported())),
+        on_card: sum(slice, Holdings::on_card).saturating_add(orphaned(usage.holdings(slice))),
         granted: sum(slice, Holdings::granted),
         held: usage.held(slice),
         found: usage.slices[slice].found.load(Relaxed),
@@ -136,10 +150,13 @@ impl Node {
             return self.audit.known.clear();
         }
         let before: Vec<_> = self.tenants.iter().map(|tenant| read(tenant, &mut self.snapshot)).collect();
-        let lists: BTreeMap<u32, Option<Vec<CardProcess>>> =
-            self.cards.list.iter().map(|card| (card.index, self.cards.processes(card))).collect();
+        let mut list =
+            |card| self.cards.processes(card, |id| by_opener(&self.tenants, id, &mut self.snapshot));
+        let lists: Lists = self.cards.list.iter().map(|card| (card.index, list(card))).collect();
         self.identify_all(&lists);
         self.count_outsiders(&lists);
+        self.name_outsiders(&lists);
+        self.audit_time(&lists);
         for (tenant, before) in self.tenants.iter_mut().zip(before) {
             self.notices.tell_refusals(tenant, &mut self.snapshot);
             let is_own = |process: &&CardProcess| {
@@ -205,7 +222,7 @@ impl Node {
     }
 
     /// Tells the arbiter of the processes that share a card's time without being paced.
-    fn count_outsiders(&mut self, lists: &BTreeMap<u32, Option<Vec<CardProcess>>>) {
+    fn count_outsiders(&mut self, lists: &Lists) {
         for (&card, list) in lists {
             let is_paced = |pid| self.audit.known[pid].as_ref().is_some_and(|known| known.has_slot);
             let count = list.iter().flatten().filter(|process| !is_paced(&process.pid)).count() as u32;
@@ -215,7 +232,25 @@ impl Node {
         }
     }
 
-    fn identify_all(&mut self, lists: &BTreeMap<u32, Option<Vec<CardProcess>>>) {
+    /// Tells each tenant of those that hold memory which it has booked.
+    fn name_outsiders(&mut self, lists: &Lists) {
+        let squeezers = |card: &crate::cards::Card| {
+            let strangers = lists[&card.index]
+                .iter()
+                .flatten()
+                .filter(|process| self.audit.known[&process.pid].is_none());
+            let booked = self.tenants.iter().filter_map(|tenant| Some(tenant.slice_on(&card.uuid)?.1.memory));
+            let wanted: Bytes = strangers.clone().map(|process| process.memory).chain(booked).sum();
+            (wanted > card.bookable).then(|| (card.uuid.clone(), outsiders::describe(strangers)))
+        };
+        let by_card: Vec<_> = self.cards.list.iter().filter_map(squeezers).collect();
+        for tenant in &mut self.tenants {
+            let own = by_card.iter().find(|(uuid, _)| tenant.slice_on(uuid).is_some());
+            tenant.tell_of_outsiders(own.map_or(&[], |(_, outsiders)| outsiders));
+        }
+    }
+
+    fn identify_all(&mut self, lists: &Lists) {
         let listed: Vec<&CardProcess> = lists.values().flatten().flatten().collect();
         // A process can `exec` between two samples, so now and then each is looked at afresh.
         self.audit.rounds = self.audit.rounds.wrapping_add(1);

@@ -77,7 +77,7 @@ impl Driver {
         let has_chores = self.pending_effects() > 0 || !self.streams.get(stream)?.held.is_empty();
         if has_chores && (self.engine.parked || self.engine.thread.is_none()) {
             self.engine.parked = false;
-            self.engine.thread.get_or_insert_with(|| thread::spawn(run).thread().clone()).unpark();
+            self.engine.thread.get_or_insert_with(spawn).unpark();
         }
         Ok(())
     }
@@ -202,6 +202,19 @@ fn apply(regions: &crate::regions::Regions, effect: Effect, position: Nanos) -> 
             let time = fence.device.card(|card| card.timeline.reached_at(fence.device.seat, position));
             fence.reached_at.set(time.unwrap_or_else(now)).map_err(|_| Error::IllegalState)
         }
+    }
+}
+
+/// As a driver's own threads, it takes none of the program's signals.
+fn spawn() -> Thread {
+    // SAFETY: the masks are initialised before use.
+    unsafe {
+        let (mut all, mut before) = std::mem::zeroed();
+        libc::sigfillset(&mut all);
+        libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
+        let thread = thread::spawn(run).thread().clone();
+        libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
+        thread
     }
 }
 

@@ -168,6 +168,8 @@ api! {
     }
     11020 fn cuMemPoolGetAttribute(pool: Handle, attribute: u32, value: Ptr<u64>) {
         let mut driver = driver()?;
+        // Reported by NVIDIA's own CCCL.
+        driver.refuse_during_capture()?;
         let pool = driver.pools.table.get(pool)?;
         match attribute {
             _ if pool.destroyed => Err(Error::InvalidValue),

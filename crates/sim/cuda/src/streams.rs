@@ -137,8 +137,7 @@ api! {
     9020 fn cuStreamGetCtx | cuStreamGetCtx_ptsz(stream: Handle, context: Ptr<Handle>) {
         let mut driver = driver()?;
         let stream = driver.resolve(stream)?;
-        // Documented for CUDA 12.6 to 12.9.
-        let stream = Some(driver.streams.get(stream)?).filter(|stream| stream.green.is_none());
+        let stream = Some(driver.streams.get(stream)?).filter(|stream| stream.green.is_none() || !crate::driver::release().hides_green_streams());
         context.set(stream.ok_or(Error::NotSupported)?.context)
     }
     12050 fn cuStreamGetCtx_v2 | cuStreamGetCtx_v2_ptsz(stream: Handle, context: Ptr<Handle>, green: Ptr<Handle>) {

@@ -1,10 +1,10 @@
 //! `cuGetProcAddress`, and the texts of errors.
 
+use crate::driver::release;
 use crate::ffi::{ERROR_TEXTS, Error, Export, Outcome, Ptr, require};
 use crate::{
     arrays, blocks, capture, contexts, copies, devices, graphs, green, kernels, modules, pools, streams, vmm,
 };
-use gpuslice_sim::CUDA_VERSION;
 use std::ffi::{CStr, c_char};
 
 const PER_THREAD_DEFAULT_STREAM: u64 = 2;
@@ -31,10 +31,11 @@ const ALL: &[&[Export]] = &[
 
 /// Measured: a miss is a success with a null pointer, and too new a version writes nothing.
 fn look_up(name: Ptr<c_char>, found: Ptr<usize>, version: i32, flags: u64) -> Outcome<u32> {
-    require(version <= CUDA_VERSION)?;
+    require(version <= release().cuda)?;
     let name = name.text()?;
-    let forms =
-        || ALL.iter().copied().flatten().filter(|export| export.name.split('_').next() == Some(&name));
+    let cuda = release().cuda;
+    let exports = || ALL.iter().copied().flatten().filter(|export| export.since <= cuda);
+    let forms = || exports().filter(|export| export.name.split('_').next() == Some(&name));
     let Some(export) = forms().filter(|export| export.since <= version).max_by_key(|export| export.since)
     else {
         found.set(0)?;
@@ -57,12 +58,26 @@ api! {
         if status.is_null() { Ok(()) } else { status.set(answer) }
     }
     2020 fn cuDriverGetVersion(version: Ptr<i32>) {
-        version.set(CUDA_VERSION)
+        version.set(release().cuda)
     }
     6000 fn cuGetErrorName(code: i32, name: Ptr<*const c_char>) {
         name.set(texts(code)?.1.as_ptr())
     }
     6000 fn cuGetErrorString(code: i32, text: Ptr<*const c_char>) {
         text.set(texts(code)?.2.as_ptr())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    #[test]
+    fn each_driver_lacks_the_exports_that_came_after_it() {
+        for driver in &gpuslice_sim::DRIVERS {
+            let later = super::ALL.iter().copied().flatten().filter(|export| export.since > driver.cuda);
+            let lacking: BTreeSet<_> = driver.lacking().filter(|name| name.starts_with("cu")).collect();
+            assert_eq!(lacking, later.map(|export| export.name).collect(), "{driver:?}");
+        }
     }
 }

@@ -1,8 +1,7 @@
 //! Virtual memory management. Contents follow the address, not the handle.
 
-use crate::driver::{Holding, PAGE, Table, device_at, devices, driver};
+use crate::driver::{Device, Holding, PAGE, Table, device_at, devices, driver};
 use crate::ffi::{Address, Error, Handle, Location, MemoryProperties, Outcome, Ptr, require};
-use gpuslice_sim::MAX_CARDS;
 use std::collections::BTreeMap;
 
 const FILE_DESCRIPTOR: u32 = 1;
@@ -19,7 +18,8 @@ struct Physical {
 impl Drop for Physical {
     fn drop(&mut self) {
         if let (Some(Holding { device, .. }), Some(id)) = (&self.holding, self.export) {
-            device.card(|card| card.let_go(id, device.seat));
+            let descriptors = device.board.descriptors();
+            device.card(|card| card.let_go(id, device.seat, descriptors));
         }
     }
 }
@@ -59,7 +59,6 @@ api! {
         let holding = device_at(properties.get()?.location)?.map(|device| device.hold(bytes)).transpose()?;
         made.set(driver()?.vmm.physical.add(Physical { holding, export: None, bytes, references: 1 }))
     }
-    // The descriptor names the memory. Unlike a real one, it does not keep it alive.
     10020 fn cuMemExportToShareableHandle(made: Ptr<i32>, handle: Handle, kind: u32, _flags: u64) {
         require(kind == FILE_DESCRIPTOR)?;
         let mut driver = driver()?;
@@ -69,19 +68,12 @@ api! {
         let id = physical.export.or_else(|| device.card(|card| card.export(device.seat, physical.bytes))).ok_or(Error::OutOfMemory)?;
         physical.export = Some(id);
         holding.resize(0)?;
-        // SAFETY: the name is a C string, and the rest are numbers.
-        unsafe {
-            let descriptor = libc::memfd_create(c"export".as_ptr(), libc::MFD_CLOEXEC);
-            libc::lseek(descriptor, (id * MAX_CARDS + device.index) as _, libc::SEEK_SET);
-            made.set(descriptor)
-        }
+        made.set(device.board.descriptors().open(device.index, id).ok_or(Error::OutOfMemory)?)
     }
     10020 fn cuMemImportFromShareableHandle(made: Ptr<Handle>, descriptor: usize, kind: u32) {
         require(kind == FILE_DESCRIPTOR)?;
-        // SAFETY: it takes only numbers.
-        let name = unsafe { libc::lseek(descriptor as i32, 0, libc::SEEK_CUR) } as usize;
-        let (id, device) = (name / MAX_CARDS, devices()?.iter().find(|device| device.index == name % MAX_CARDS));
-        let device = device.ok_or(Error::InvalidDevice)?;
+        let export_on = |device: &'static Device| Some((device.board.descriptors().export_of(device.index, descriptor as i32)?, device));
+        let (id, device) = devices()?.iter().find_map(export_on).ok_or(Error::InvalidValue)?;
         let bytes = device.card(|card| card.import(id, device.seat)).ok_or(Error::InvalidValue)?;
         made.set(driver()?.vmm.physical.add(Physical { holding: Some(device.hold(0)?), export: Some(id), bytes, references: 1 }))
     }

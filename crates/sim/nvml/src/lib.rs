@@ -4,7 +4,7 @@
 mod events;
 mod types;
 
-use gpuslice_sim::{Board, CUDA_VERSION, Card, DRIVER_VERSION, MIB, Nanos, ProcessMemory, costing, now};
+use gpuslice_sim::{Board, Card, MIB, Nanos, ProcessMemory, costing, now};
 use std::ffi::{CStr, c_char};
 use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
@@ -55,7 +55,14 @@ fn card<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> {
 fn find(matches: impl Fn(&Card) -> bool) -> Outcome<Device> {
     let board = board()?;
     let index = (0..board.card_count()).find(|&index| board.card(index, |card| matches(card)));
-    index.map(|index| FIRST_HANDLE + index).ok_or(NOT_FOUND)
+    let index = index.ok_or(NOT_FOUND)?;
+    // Documented.
+    if board.card(index, |card| card.condition.is_lost) { Err(GPU_IS_LOST) } else { Ok(FIRST_HANDLE + index) }
+}
+
+fn memory<T>(device: Device, read: impl FnOnce(&Card) -> T) -> Outcome<T> {
+    let read = |card: &mut Card| (!card.condition.shares_host_memory).then(|| read(card));
+    costing(MEMORY_COST, || card(device, read))?.ok_or(NOT_SUPPORTED)
 }
 
 fn bus_id(card: &Card) -> String {
@@ -66,16 +73,18 @@ fn processes(device: Device) -> Outcome<Vec<ProcessInfo>> {
     let figures = |card: &mut Card| {
         let present = card.memory.iter().enumerate().filter(|(_, process)| process.bytes > 0);
         let figure = |seat, process: &ProcessMemory| {
-            process.bytes.saturating_sub(process.contexts * UNATTRIBUTED) + card.exported_by(seat)
+            process.bytes.saturating_sub(process.contexts * UNATTRIBUTED) + card.exports_of(seat)
         };
         present.map(|(seat, process)| (seat, figure(seat, process))).collect::<Vec<_>>()
     };
     let (figures, board) = (costing(PROCESS_LIST_COST, || card(device, figures))?, board()?);
     let quirks = board.quirks();
+    let is_blind =
+        quirks.no_process_memory || (board.driver().hides_memory_in_containers() && board.is_in_container());
     let describe = |(seat, used)| {
         Some(ProcessInfo {
             pid: board.pid(seat)? + quirks.pid_offset,
-            used: if quirks.no_process_memory { 0 } else { used },
+            used: if is_blind { 0 } else { used },
             instances: [u32::MAX; 2],
         })
     };
@@ -87,7 +96,9 @@ macro_rules! api {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> Code {
             fn body($($argument: $type),*) -> Outcome $body
-            body($($argument),*).err().unwrap_or(0)
+            let board = BOARD.get_or_init(Board::beside_library).as_ref();
+            let failure = board.and_then(|board| board.quirks().error_of(stringify!($name)));
+            failure.or_else(|| body($($argument),*).err()).unwrap_or(0)
         }
     )*};
 }
@@ -120,16 +131,17 @@ api! {
         USERS.fetch_update(Relaxed, Relaxed, |users| users.checked_sub(1)).map(drop).map_err(|_| UNINITIALIZED)
     }
     fn nvmlSystemGetDriverVersion(text: Out<c_char>, room: u32) {
-        text.set_text(room, DRIVER_VERSION)
+        text.set_text(room, board()?.driver().version)
     }
     fn nvmlSystemGetNVMLVersion(text: Out<c_char>, room: u32) {
-        text.set_text(room, &format!("13.{DRIVER_VERSION}"))
+        let driver = board()?.driver();
+        text.set_text(room, &format!("{}.{}", driver.cuda / 1000, driver.version))
     }
     fn nvmlSystemGetCudaDriverVersion(version: Out<i32>) {
-        version.set(CUDA_VERSION)
+        version.set(board()?.driver().cuda)
     }
     fn nvmlSystemGetCudaDriverVersion_v2(version: Out<i32>) {
-        version.set(CUDA_VERSION)
+        version.set(board()?.driver().cuda)
     }
     fn nvmlDeviceGetCount_v2(count: Out<u32>) {
         count.set(board()?.card_count() as u32)
@@ -173,18 +185,23 @@ api! {
     }
     // Measured: the first version counts the driver's reserve as used.
     fn nvmlDeviceGetMemoryInfo(device: Device, info: Out<Memory>) {
-        let (total, free) = costing(MEMORY_COST, || card(device, |card| (card.model().total, card.free())))?;
+        let (model, free) = memory(device, |card| (card.model(), card.free()))?;
+        // Assumed: a driver without the second version leaves the reserve out.
+        let total = if board()?.driver().cuda < 11060 { model.usable() } else { model.total };
         info.set(Memory { total, free, used: total - free })
     }
     fn nvmlDeviceGetMemoryInfo_v2(device: Device, info: Out<MemoryV2>) {
-        let (model, free, used) = costing(MEMORY_COST, || card(device, |card| (card.model(), card.free(), card.used())))?;
+        let (model, free, used) = memory(device, |card| (card.model(), card.free(), card.used()))?;
         info.set(MemoryV2 { version: info.get()?.version, total: model.total, reserved: model.reserved, free, used })
     }
     fn nvmlDeviceGetComputeRunningProcesses_v2(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
         list.set_list(count, &processes(device)?)
     }
     fn nvmlDeviceGetComputeRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
-        list.set_list(count, &processes(device)?)
+        match processes(device)? {
+            all if board()?.driver().has_wide_process_entries() => list.cast().set_list(count, &Vec::from_iter(all.into_iter().map(|process| WideProcessInfo(process, 0)))),
+            all => list.set_list(count, &all),
+        }
     }
     fn nvmlDeviceGetGraphicsRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
         index(device)?;
@@ -205,9 +222,6 @@ api! {
     }
     // Assumed: both rise with the load.
     fn nvmlDeviceGetTemperature(device: Device, _sensor: u32, degrees: Out<u32>) {
-        if board()?.quirks().no_thermometer {
-            return Err(UNKNOWN);
-        }
         degrees.set(35 + card(device, |card| card.utilization(now()).1)? * 2 / 5)
     }
     fn nvmlDeviceGetPowerUsage(device: Device, milliwatts: Out<u32>) {

@@ -14,7 +14,6 @@ pub const INSUFFICIENT_SIZE: Code = 7;
 pub const DRIVER_NOT_LOADED: Code = 9;
 pub const TIMEOUT: Code = 10;
 pub const GPU_IS_LOST: Code = 15;
-pub const UNKNOWN: Code = 999;
 
 /// A pointer argument. Only the C caller makes one, and promises that it is null or valid.
 #[repr(transparent)]
@@ -30,6 +29,10 @@ impl<T: Copy> Out<T> {
     /// In an array that the caller promises to be long enough.
     pub fn at(self, position: usize) -> Self {
         Self(self.0.wrapping_add(position))
+    }
+
+    pub fn cast<U>(self) -> Out<U> {
+        Out(self.0.cast())
     }
 
     pub fn set(self, value: T) -> Outcome {
@@ -94,6 +97,11 @@ pub struct ProcessInfo {
     pub used: u64,
     pub instances: [u32; 2],
 }
+
+/// With the process's protected memory.
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct WideProcessInfo(pub ProcessInfo, pub u64);
 
 #[repr(C)]
 #[derive(Clone, Copy)]

@@ -1,10 +1,11 @@
 //! The gate, and what it must not disturb.
 
 use super::checks;
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use gpuslice_bench::cu;
 use gpuslice_bench::gpu::{self, Burn, Gpu, MIB, Outcome, Tally, argument, sys};
-use gpuslice_bench::workers::launch_cost::Launch;
+use gpuslice_bench::workers::launch_cost::{Launch, past_shim};
+use nix::libc;
 use std::ffi::{CStr, c_char, c_void};
 use std::ptr::null_mut;
 use std::sync::Mutex;
@@ -14,7 +15,9 @@ use std::thread;
 checks![
     every_launch_path_passes_the_gate,
     every_lookup_leads_to_the_gate,
+    a_deep_binding_leads_to_the_gate,
     a_capture_is_not_disturbed,
+    allocating_does_not_disturb_a_capture,
     a_host_function_may_need_the_launchers_lock,
     a_kernel_may_wait_for_one_not_yet_launched,
     a_stream_may_wait_for_a_value,
@@ -79,7 +82,8 @@ fn every_launch_path_passes_the_gate(gpu: &Gpu) -> Result<()> {
     for stream in [stream, LEGACY, PER_THREAD] {
         expect_gated("plain", 1, || gpu.burn_on(stream, 1, 5, None))?;
     }
-    expect_gated("extended", 1, || cu!(cuLaunchKernelEx(&configuration, gpu.burn, arguments, null_mut())))?;
+    let extended = || cu!(cuLaunchKernelEx(&configuration, gpu.burn, arguments, null_mut()));
+    gpu::if_present(expect_gated("extended", 1, extended))?;
     expect_gated("cooperative", 1, || {
         cu!(cuLaunchCooperativeKernel(gpu.burn, 1, 1, 1, 32, 1, 1, 0, stream, arguments))
     })?;
@@ -95,19 +99,24 @@ fn every_launch_path_passes_the_gate(gpu: &Gpu) -> Result<()> {
 
 fn every_lookup_leads_to_the_gate(gpu: &Gpu) -> Result<()> {
     type LookUp = unsafe extern "C" fn(*const c_char, *mut Option<Launch>, i32, u64, *mut u32) -> i32;
-    let by_version = |version| {
-        let mut found = null_mut();
-        cu!(cuGetProcAddress_v2(c"cuGetProcAddress".as_ptr(), &mut found, version, 0, null_mut()))
-            .map(|()| found)
-    };
+    let newest = cu!(version => cuDriverGetVersion(version))?;
+    let asks: Vec<_> =
+        [(11030, 0), (11030, 2), (12000, 1), (12000, 2)].into_iter().filter(|ask| ask.0 <= newest).collect();
     let burn = Burn::new(5, None);
     // SAFETY: the types are the driver's; the first form of the lookup ignores the last argument.
     unsafe {
         let by_name = |name: &CStr| sys::culib().get::<Launch>(name.to_bytes()).map(|symbol| *symbol);
         let mut launches = vec![by_name(c"cuLaunchKernel")?, by_name(c"cuLaunchKernel_ptsz")?];
-        for (version, flags) in [(11030, 0), (11030, 2), (12000, 1), (12000, 2)] {
-            let mut found = None;
-            std::mem::transmute::<*mut c_void, LookUp>(by_version(version)?)(
+        for &(version, flags) in &asks {
+            let (mut form, mut found) = (None, None);
+            sys::culib().get::<LookUp>(b"cuGetProcAddress")?(
+                c"cuGetProcAddress".as_ptr(),
+                &mut form,
+                version,
+                0,
+                null_mut(),
+            );
+            std::mem::transmute::<Launch, LookUp>(form.context("the lookup does not find itself")?)(
                 c"cuLaunchKernel".as_ptr(),
                 &mut found,
                 version,
@@ -116,7 +125,7 @@ fn every_lookup_leads_to_the_gate(gpu: &Gpu) -> Result<()> {
             );
             launches.extend(found);
         }
-        ensure!(launches.len() == 6, "a lookup found nothing");
+        ensure!(launches.len() == 2 + asks.len(), "a lookup found nothing");
         for (number, launch) in launches.into_iter().enumerate() {
             let call = || {
                 launch(gpu.burn, 1, 1, 1, 32, 1, 1, 0, null_mut(), burn.arguments().as_mut_ptr(), null_mut())
@@ -124,6 +133,31 @@ fn every_lookup_leads_to_the_gate(gpu: &Gpu) -> Result<()> {
             expect_gated(&format!("lookup {number}"), 1, || gpu::outcome("cuLaunchKernel", call()))?;
         }
     }
+    Ok(())
+}
+
+/// After any such `dlopen`, even the C library's own `dlsym` must give the hook.
+fn a_deep_binding_leads_to_the_gate(gpu: &Gpu) -> Result<()> {
+    let burn = Burn::new(5, None);
+    // SAFETY: the C library is loaded already, and `Launch` is the driver's type.
+    unsafe {
+        let _libc =
+            libloading::os::unix::Library::open(Some("libc.so.6"), libc::RTLD_LAZY | libc::RTLD_DEEPBIND)?;
+        let launch = past_shim::<Launch>(c"cuLaunchKernel")?;
+        let call =
+            || launch(gpu.burn, 1, 1, 1, 32, 1, 1, 0, null_mut(), burn.arguments().as_mut_ptr(), null_mut());
+        expect_gated("bound deeply", 1, || gpu::outcome("cuLaunchKernel", call()))
+    }
+}
+
+/// The shim asks for a pool's size at each allocation, which a capture in another thread forbids.
+fn allocating_does_not_disturb_a_capture(gpu: &Gpu) -> Result<()> {
+    let allocate = || {
+        cu!(cuCtxSetCurrent(gpu.context))?;
+        cu!(made => cuMemAllocAsync(made, 64 * MIB, PER_THREAD)).map(drop)
+    };
+    allocate()?;
+    gpu.capture(|| thread::scope(|scope| scope.spawn(allocate).join().expect("it does not panic")))?;
     Ok(())
 }
 
@@ -216,18 +250,8 @@ fn streams_and_threads_come_and_go(gpu: &Gpu) -> Result<()> {
     tallies.into_iter().try_for_each(|tally| expect_done(tally, 50, 20))
 }
 
-/// Older drivers lack some calls, and the shim then does without them.
-fn driver_has(name: &CStr) -> bool {
-    // SAFETY: the symbol is only looked up.
-    unsafe { sys::culib().get::<*const c_void>(name.to_bytes()).is_ok() }
-}
-
 /// The shim marks such a stream with events of the primary context.
 fn a_green_contexts_stream_passes_the_gate(gpu: &Gpu) -> Result<()> {
-    if !driver_has(c"cuGreenCtxStreamCreate") {
-        println!("This driver has no green contexts.");
-        return Ok(());
-    }
     let mut processors = std::mem::MaybeUninit::zeroed();
     cu!(cuDeviceGetDevResource(0, processors.as_mut_ptr(), sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM))?;
     let resources = cu!(made => cuDevResourceGenerateDesc(made, processors.as_mut_ptr(), 1))?;
@@ -241,10 +265,7 @@ fn a_green_contexts_stream_passes_the_gate(gpu: &Gpu) -> Result<()> {
 }
 
 fn the_driver_gives_the_sizes_of_arguments(gpu: &Gpu) -> Result<()> {
-    if !driver_has(c"cuFuncGetParamInfo") {
-        println!("This driver does not, so kernels are told apart by their grids alone.");
-        return Ok(());
-    }
+    cu!(size => cuFuncGetParamInfo(gpu.burn, 0, &mut 0, size))?;
     let size = |index| cu!(size => cuFuncGetParamInfo(gpu.burn, index, &mut 0, size)).ok();
     let sizes: Vec<usize> = (0..9).map_while(size).collect();
     ensure!(sizes == [4, 8, 8], "they are {sizes:?}");

@@ -5,6 +5,7 @@ use crate::routes::{self, PIECE, Route};
 use anyhow::{Result, bail, ensure};
 use gpuslice_bench::cu;
 use gpuslice_bench::gpu::{self, Gpu, MIB, OUT_OF_MEMORY, Outcome, sys};
+use gpuslice_node::{memory_of, running_processes};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use nvml_wrapper::Nvml;
@@ -12,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 checks![
     the_card_looks_like_the_slice,
+    vllm_starts_with_the_setting_that_the_manual_gives,
     small_blocks_are_charged_by_the_page,
     failed_calls_cost_nothing,
     stream_ordered_loops_are_never_refused,
@@ -75,6 +77,14 @@ fn the_card_looks_like_the_slice(_: &Gpu) -> Result<()> {
     Ok(())
 }
 
+/// Once it has its context, vLLM demands that its `--gpu-memory-utilization` of the total be free.
+fn vllm_starts_with_the_setting_that_the_manual_gives(_: &Gpu) -> Result<()> {
+    let (free, total) = gpu::memory_info()?;
+    ensure!(free >= total - 1024 * MIB, "only {} of {} MiB are free", free / MIB, total / MIB);
+    print!("its default of 0.9 needs a slice of at least {} MiB here", (total - free) * 10 / MIB);
+    Ok(())
+}
+
 fn small_blocks_are_charged_by_the_page(_: &Gpu) -> Result<()> {
     let (free_before, used_before) = (free()?, used_on_card()?);
     let blocks = (0..400).map(|_| gpu::allocate(MIB / 2)).collect::<Outcome<Vec<_>>>()?;
@@ -124,7 +134,9 @@ fn stream_ordered_loops_are_never_refused(gpu: &Gpu) -> Result<()> {
 fn host_memory_is_charged_to_no_card(_: &Gpu) -> Result<()> {
     let (before, mut properties) = (free()?, routes::handle_properties());
     properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
-    cu!(made => cuMemCreate(made, 64 * MIB, &properties, 0))?;
+    if cu!(version => cuDriverGetVersion(version))? >= 12020 {
+        cu!(made => cuMemCreate(made, 64 * MIB, &properties, 0))?;
+    }
     cu!(made => cuMemHostAlloc(made, 64 * MIB, 0))?;
     ensure!(free()? + 4 * MIB > before, "host memory was charged");
     Ok(())
@@ -257,12 +269,9 @@ fn nvml_agrees_with_cuda(_: &Gpu) -> Result<()> {
         nvml.device_count()? == 1 && card.index()? == 0 && nvml.device_by_index(1).is_err(),
         "other cards show"
     );
-    let memory = card.memory_info()?;
-    ensure!(
-        [memory.total, memory.free, memory.used] == [total, free, total - free].map(|bytes| bytes as u64),
-        "{memory:?}"
-    );
-    let pids: Vec<u32> = card.running_compute_processes()?.iter().map(|process| process.pid).collect();
+    let shown = memory_of(&card).map(|memory| [memory.total, memory.used])?;
+    ensure!(shown == [total, total - free].map(|bytes| bytes as u64), "the total and the use are {shown:?}");
+    let pids: Vec<u32> = running_processes(&card)?.iter().map(|(pid, _)| *pid as u32).collect();
     ensure!(pids == [std::process::id(), sibling.child.id()], "the processes are {pids:?}");
     let query = ["--query-gpu=memory.total,memory.free", "--format=csv,noheader,nounits"];
     let Ok(output) = std::process::Command::new("nvidia-smi").args(query).output() else {

@@ -4,9 +4,10 @@ mod compute;
 mod memory;
 pub mod sharing;
 
+use crate::report::SKIPPED;
 use crate::routes::ROUTES;
 use anyhow::{Context, Result};
-use gpuslice_bench::gpu::{Gpu, MIB};
+use gpuslice_bench::gpu::{self, Gpu, MIB};
 use gpuslice_bench::process::Process;
 use gpuslice_bench::workers::launch_cost::past_shim;
 use nvml_wrapper::Nvml;
@@ -39,7 +40,11 @@ pub fn run_here(name: &str) -> Result<()> {
         let before = used_on_card()?;
         return memory::quota_holds(&Gpu::open()?, route, before);
     }
-    all().find(|check| check.0 == name).context("no such check")?.1(&Gpu::open()?)
+    let (check, gpu) = (all().find(|check| check.0 == name).context("no such check")?.1, Gpu::open()?);
+    if gpu::if_present(check(&gpu))?.is_none() {
+        print!("{SKIPPED}, as this driver is too old to have the calls");
+    }
+    Ok(())
 }
 
 /// The truth that the ledger is held against. It assumes that nothing else on the card changes.

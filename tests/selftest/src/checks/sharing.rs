@@ -2,7 +2,7 @@
 
 use super::memory::free;
 use super::{checks, used_on_card};
-use crate::routes::{PIECE, handle_properties};
+use crate::routes::{self, PIECE, handle_properties};
 use anyhow::{Result, ensure};
 use gpuslice_bench::cu;
 use gpuslice_bench::gpu::{self, Gpu, MIB, sys::*};
@@ -11,17 +11,23 @@ use gpuslice_bench::workers::report;
 use std::io::{Write, stdin};
 use std::process::Command;
 
-checks![an_ipc_block_is_charged_once, an_exported_handle_is_charged_once_and_until_its_last_mapping];
+checks![
+    an_ipc_block_is_charged_once,
+    an_exported_handle_is_charged_once_and_until_its_last_mapping,
+    memory_that_only_a_descriptor_keeps_is_charged,
+    an_importer_that_outlasts_its_exporter_is_charged_once
+];
 
 const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
-/// The other process. It reads what to open: a descriptor's number, or the bytes of an IPC handle.
+/// The other process. It reads what to open: a descriptor's number, the bytes of an IPC handle, or nothing.
 pub fn import() -> Result<()> {
-    let _gpu = Gpu::open()?;
+    let gpu = Gpu::open()?;
     report(&true)?;
     for line in stdin().lines() {
         match serde_json::from_str::<Vec<i32>>(&line?)?[..] {
+            [] => {}
             [descriptor] => {
                 let handle =
                     cu!(made => cuMemImportFromShareableHandle(made, descriptor as usize as _, DESCRIPTOR))?;
@@ -34,6 +40,8 @@ pub fn import() -> Result<()> {
                 cu!(made => cuIpcOpenMemHandle_v2(made, handle, 1))?;
             }
         }
+        // An array makes the shim measure this process.
+        routes::array(&gpu).and_then(|undo| undo())?;
         report(&true)?;
     }
     Ok(())
@@ -55,14 +63,53 @@ fn an_ipc_block_is_charged_once(_: &Gpu) -> Result<()> {
     share(&cu!(made => cuIpcGetMemHandle(made, block))?.reserved.map(i32::from)).map(drop)
 }
 
-fn an_exported_handle_is_charged_once_and_until_its_last_mapping(_: &Gpu) -> Result<()> {
-    let (at_start, properties) =
-        (free()?, CUmemAllocationProp { requestedHandleTypes: DESCRIPTOR, ..handle_properties() });
+/// A new piece of memory, and a descriptor of it that children inherit.
+fn export() -> Result<(CUmemGenericAllocationHandle, i32)> {
+    let properties = CUmemAllocationProp { requestedHandleTypes: DESCRIPTOR, ..handle_properties() };
     let handle = cu!(made => cuMemCreate(made, PIECE, &properties, 0))?;
     let descriptor: i32 =
         cu!(made => cuMemExportToShareableHandle(<*mut i32>::cast(made), handle, DESCRIPTOR, 0))?;
     // SAFETY: it only lets the descriptor pass to the child.
     unsafe { nix::libc::fcntl(descriptor, nix::libc::F_SETFD, 0) };
+    Ok((handle, descriptor))
+}
+
+fn memory_that_only_a_descriptor_keeps_is_charged(gpu: &Gpu) -> Result<()> {
+    let (at_start, (handle, descriptor)) = (free()?, export()?);
+    let keeper = Process::start(&mut Command::new("cat"))?;
+    let on_card = used_on_card()?;
+    nix::unistd::close(descriptor)?;
+    cu!(cuMemRelease(handle))?;
+    routes::array(gpu).and_then(|undo| undo())?;
+    ensure!(used_on_card()? + PIECE / 2 > on_card, "the descriptor does not keep the memory");
+    ensure!(
+        (at_start - free()?).abs_diff(PIECE) <= 4 * MIB,
+        "{} MiB are charged",
+        (at_start - free()?) / MIB
+    );
+    drop(keeper);
+    ensure!(at_start.abs_diff(free()?) <= 4 * MIB, "it is still charged once the descriptor is closed");
+    Ok(())
+}
+
+/// NVML then shows the memory as the importer's own.
+fn an_importer_that_outlasts_its_exporter_is_charged_once(_: &Gpu) -> Result<()> {
+    let (handle, descriptor) = export()?;
+    let (mut importer, shared) = share(&[descriptor])?;
+    nix::unistd::close(descriptor)?;
+    cu!(cuMemRelease(handle))?;
+    writeln!(importer.child.stdin.as_ref().expect("it is piped"), "[]")?;
+    importer.first_line::<bool>()?;
+    ensure!(
+        shared.abs_diff(free()?) <= 4 * MIB,
+        "the charge changed by {} MiB",
+        shared.abs_diff(free()?) / MIB
+    );
+    Ok(())
+}
+
+fn an_exported_handle_is_charged_once_and_until_its_last_mapping(_: &Gpu) -> Result<()> {
+    let (at_start, (handle, descriptor)) = (free()?, export()?);
     let (importer, shared) = share(&[descriptor])?;
     let on_card = used_on_card()?;
     nix::unistd::close(descriptor)?;

@@ -12,7 +12,8 @@ use gpuslice_bench::process::Process;
 use gpuslice_bench::shares::Meter;
 use gpuslice_bench::stage::Stage;
 use gpuslice_bench::workers::{Shape, launch_cost::median};
-use nvml_wrapper::{Device, Nvml, enums::device::UsedGpuMemory};
+use gpuslice_node::{memory_of, running_processes};
+use nvml_wrapper::{Device, Nvml};
 use std::ffi::CStr;
 use std::time::{Duration, Instant};
 
@@ -40,9 +41,9 @@ fn micros_per_call<E>(
 
 /// The MiB by which `change` raises the card's use.
 fn growth<T>(card: &Device, change: impl FnOnce() -> Result<T>) -> Result<(i64, T)> {
-    let before = card.memory_info()?.used as i64;
+    let before = memory_of(card)?.used as i64;
     let result = change()?;
-    Ok(((card.memory_info()?.used as i64 - before) / MIB as i64, result))
+    Ok(((memory_of(card)?.used as i64 - before) / MIB as i64, result))
 }
 
 fn memory(gpu: &Gpu, card: &Device) -> Result<Vec<Fact>> {
@@ -71,8 +72,12 @@ fn look_up(name: &CStr, version: i32) -> String {
     let (mut found, mut status) = (std::ptr::dangling_mut(), 9u32);
     let outcome = cu!(cuGetProcAddress_v2(name.as_ptr(), &mut found, version, 0, (&raw mut status).cast()));
     let pointer = if found.is_null() { "null" } else { "not null" };
-    outcome
-        .map_or_else(|failure| format!("error {}", failure.code), |()| format!("{pointer}, status {status}"))
+    outcome.map_or_else(
+        |failure| {
+            if failure.code == gpu::ABSENT { failure.to_string() } else { format!("error {}", failure.code) }
+        },
+        |()| format!("{pointer}, status {status}"),
+    )
 }
 
 fn times(gpu: &Gpu, card: &Device) -> Result<Vec<Fact>> {
@@ -91,11 +96,11 @@ fn times(gpu: &Gpu, card: &Device) -> Result<Vec<Fact>> {
         ),
         fact("An event query, us", micros_per_call(400, || cu!(cuEventQuery(event)), drain)?, "1.4"),
         fact("`cuMemGetInfo`, us", micros_per_call(20, || gpu::memory_info().map(drop), drain)?, "6.6"),
-        fact("NVML's memory query, us", micros_per_call(5, || card.memory_info().map(drop), drain)?, "10"),
+        fact("NVML's memory query, us", micros_per_call(5, || memory_of(card).map(drop), drain)?, "10"),
         fact(
-            "NVML's process count and list, us",
-            micros_per_call(5, || card.running_compute_processes().map(drop), drain)?,
-            "46 to 89 each",
+            "NVML's list of processes, us",
+            micros_per_call(5, || running_processes(card).map(drop), drain)?,
+            "46 to 89",
         ),
     ])
 }
@@ -103,17 +108,13 @@ fn times(gpu: &Gpu, card: &Device) -> Result<Vec<Fact>> {
 pub fn measure_here() -> Result<Vec<Fact>> {
     let nvml = Nvml::init()?;
     let card = nvml.device_by_uuid(std::env::var("CUDA_VISIBLE_DEVICES")?)?;
-    let whole = card.memory_info()?;
+    let whole = memory_of(&card)?;
     let (initialized, ()) = growth(&card, gpu::initialize)?;
     let began = Instant::now();
     let (context, _) = growth(&card, || Ok(cu!(context => cuDevicePrimaryCtxRetain(context, 0))?))?;
     let took = began.elapsed().as_millis();
-    let listed =
-        card.running_compute_processes()?.into_iter().find(|process| process.pid == std::process::id());
-    let own = match listed.map(|process| process.used_gpu_memory) {
-        Some(UsedGpuMemory::Used(bytes)) => (bytes >> 20).to_string(),
-        other => format!("{other:?}"),
-    };
+    let listed = running_processes(&card)?.into_iter().find(|(pid, _)| *pid as u32 == std::process::id());
+    let own = listed.map_or("not listed".into(), |(_, bytes)| (bytes >> 20).to_string());
     let gpu = Gpu::open()?;
     let start = vec![
         fact(

@@ -133,12 +133,13 @@ fn beside_waiting(gpu: &Gpu, neighbour: &mut Neighbour) -> Result<f64> {
 }
 
 pub fn measure(gpu: &Gpu) -> Result<Vec<Fact>> {
-    let (pairs, opening, prompt_alone) = (event_pairs(gpu)?, gate_opening(gpu)?, prompt_probes(gpu)?);
+    let (pairs, opening, prompt_alone) =
+        (event_pairs(gpu)?, gpu::if_present(gate_opening(gpu))?, prompt_probes(gpu)?);
     let mut neighbour = Neighbour::start()?;
     let (kept, visits) = neighbour.beside(|| {
         gpu.burn(1, 0, None).and_then(|()| gpu.synchronize()).map(|()| sleep(Duration::from_micros(500)))
     })?;
-    let waiting = beside_waiting(gpu, &mut neighbour)?;
+    let waiting = gpu::if_present(beside_waiting(gpu, &mut neighbour))?;
     let others = vec![
         fact(
             "What a busy context loses when another runs an empty kernel: two switches, us",
@@ -152,12 +153,12 @@ pub fn measure(gpu: &Gpu) -> Result<Vec<Fact>> {
         ),
         fact(
             "Experiment, a gate on the card: until work behind it has run, us",
-            format!("{opening:.0}"),
+            opening.map_or(UNMEASURED.into(), |opening| format!("{opening:.0}")),
             UNMEASURED,
         ),
         fact(
             "Experiment, a gate on the card: a neighbour's speed while a context waits there, percent",
-            format!("{:.1}", waiting * 100.0),
+            waiting.map_or(UNMEASURED.into(), |waiting| format!("{:.1}", waiting * 100.0)),
             UNMEASURED,
         ),
     ];

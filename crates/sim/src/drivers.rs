@@ -1,0 +1,116 @@
+//! The drivers that can be simulated, and how they differ.
+
+use crate::Model;
+use std::str::FromStr;
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Driver {
+    pub branch: u32,
+    /// A release of the branch that has all the faults below.
+    pub version: &'static str,
+    pub cuda: i32,
+}
+
+/// The first is the measured one.
+pub static DRIVERS: [Driver; 5] = [
+    Driver { branch: 580, version: "580.00.00", cuda: 13000 },
+    Driver { branch: 570, version: "570.86.15", cuda: 12080 },
+    Driver { branch: 550, version: "550.54.15", cuda: 12040 },
+    Driver { branch: 535, version: "535.54.03", cuda: 12020 },
+    Driver { branch: 470, version: "470.256.02", cuda: 11040 },
+];
+
+/// Documented: the CUDA version that brought each export that the oldest driver lacks.
+const ADDED: [(i32, &[&str]); 8] = [
+    (11060, &["cuLaunchKernelEx", "nvmlDeviceGetMemoryInfo_v2"]),
+    (11060, &["nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"]),
+    (11070, &["cuStreamWaitValue32_v2"]),
+    (
+        12000,
+        &[
+            "cuGetProcAddress_v2",
+            "cuLibraryGetKernel",
+            "cuLibraryGetModule",
+            "cuLibraryLoadData",
+            "cuLibraryUnload",
+        ],
+    ),
+    (
+        12040,
+        &[
+            "cuDevResourceGenerateDesc",
+            "cuDeviceGetDevResource",
+            "cuFuncGetParamInfo",
+            "cuGreenCtxCreate",
+            "cuGreenCtxDestroy",
+        ],
+    ),
+    (12050, &["cuCtxCreate_v4", "cuGreenCtxStreamCreate", "cuStreamGetCtx_v2"]),
+    (12080, &["cuEventElapsedTime_v2"]),
+    (13000, &["cuCtxSynchronize_v2"]),
+];
+
+impl Driver {
+    pub fn lacking(&self) -> impl Iterator<Item = &'static str> {
+        ADDED.iter().filter(|(since, _)| *since > self.cuda).flat_map(|(_, names)| names.iter().copied())
+    }
+
+    /// A stand-in library without the exports that this driver lacks: each gets a name that nobody asks for.
+    pub fn fit(&self, library: &[u8]) -> Vec<u8> {
+        let lacking: Vec<&str> = self.lacking().collect();
+        let mut fitted = library.to_vec();
+        for text in fitted.split_mut(|&byte| byte == 0).filter(|_| !lacking.is_empty()) {
+            let name = text.strip_suffix(b"_ptsz").unwrap_or(text);
+            if lacking.iter().any(|lacking| lacking.as_bytes() == name) {
+                text[0] = b'_';
+            }
+        }
+        fitted
+    }
+
+    /// From the open kernel modules: inside a pid namespace, NVML gives zero for each process's memory.
+    pub fn hides_memory_in_containers(&self) -> bool {
+        self.branch <= 560
+    }
+
+    /// From the same: NVML lists a process under the id of the thread that opened the driver.
+    pub fn lists_threads(&self) -> bool {
+        self.branch <= 570
+    }
+
+    /// From its header: each entry of the third list of processes has eight more bytes.
+    pub fn has_wide_process_entries(&self) -> bool {
+        self.branch == 535
+    }
+
+    /// Documented: `cuStreamGetCtx` refuses a green context's stream.
+    pub fn hides_green_streams(&self) -> bool {
+        (12060..=12090).contains(&self.cuda)
+    }
+}
+
+/// A card to simulate, as in `h100` or `h100@535`. A machine has one driver, so naming it once is enough.
+#[derive(Debug, Clone, Copy)]
+pub struct Simulated {
+    pub model: &'static Model,
+    pub driver: Option<&'static Driver>,
+}
+
+impl FromStr for Simulated {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let (model, branch) =
+            text.split_once('@').map_or((text, None), |(model, branch)| (model, Some(branch)));
+        let driver = |branch: &str| {
+            DRIVERS.iter().find(|driver| branch.trim().parse() == Ok(driver.branch)).ok_or_else(|| {
+                let branches = DRIVERS.each_ref().map(|driver| driver.branch.to_string());
+                format!("no such driver; choose from {}", branches.join(", "))
+            })
+        };
+        Ok(Self {
+            model: model.parse().map_err(|cause| format!("{cause}"))?,
+            driver: branch.map(driver).transpose()?,
+        })
+    }
+}
