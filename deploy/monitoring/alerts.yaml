@@ -19,6 +19,14 @@ groups:
           description: |
             `gpuslice status` gives the fault. The card takes no new slice, and returns by itself once it is well.
             Delete its pods, which have a GPULost event, so that they move. If it stays out, reset it or reboot the node.
+      - alert: GpusliceCardUnwatched
+        expr: gpuslice_card_unwatched > 0
+        for: 10m
+        labels: {severity: warning}
+        annotations:
+          summary: "The health of card {{ $labels.gpu_index }} of {{ or $labels.node $labels.instance }} cannot be read"
+          description: |
+            The card stays in service, but a fault may go unseen. `gpuslice status` says which call of NVML fails.
       - alert: GpusliceCardFlaps
         expr: changes(xgpu_device_health[15m]) > 1
         labels: {severity: warning}
