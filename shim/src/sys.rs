@@ -172,12 +172,10 @@ impl File {
         lock_command(self.0, libc::F_OFD_GETLK, libc::F_WRLCK, &only(byte)).is_none_or(|lock| is_held(&lock))
     }
 
-    /// The part of `range` that some one lock covers. It is never empty.
+    /// Any one lock that meets `range`.
     pub fn lock_within(&self, range: &Range<u64>) -> Option<Range<u64>> {
         let lock = lock_command(self.0, libc::F_OFD_GETLK, libc::F_WRLCK, range).filter(is_held)?;
-        let (start, length) = (lock.l_start as u64, lock.l_len as u64);
-        Some(start.max(range.start)..start.saturating_add(length).min(range.end))
-            .filter(|part| !part.is_empty())
+        Some(lock.l_start as u64..(lock.l_start as u64).saturating_add(lock.l_len as u64))
     }
 }
 

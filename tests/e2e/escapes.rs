@@ -31,16 +31,17 @@ fn a_deep_binding_leads_to_the_hooks_in_the_real_driver_too() {
 #[test]
 fn work_past_the_gate_is_named_and_an_honest_neighbour_is_not() {
     let node = Node::with("h100");
+    let _honest = node.holder("--memory 1Gi --core 20 --name honest", 1);
     let _ungated = node
         .run("--memory 1Gi --core 20 --name past")
         .arg(node.compile_client("escapes"))
         .arg("ungated")
         .background();
-    let _honest = node.holder("--memory 1Gi --core 20 --name honest", 1);
+    let _outsider = node.gpuslice("sim exec --").args([GPUSLICE, "probe", "hold", "1"]).background();
     eventually("it is named", || {
         node.gpuslice("status").succeeds().contains("! past computes past the gate on card 0")
     });
-    assert!(node.tenants()[1]["slices"][0]["core_ungated_percent"].is_null());
+    assert!(node.tenants()[0]["slices"][0]["core_ungated_percent"].is_null());
 }
 
 #[test]
@@ -83,4 +84,30 @@ fn memory_that_outlives_its_exporter_is_charged_for_as_long_as_it_lives() {
         drop(keepers);
         eventually("it is refunded", || sibling.ask("look").1 == at_start);
     }
+}
+
+#[test]
+fn an_import_is_charged_before_it_is_mapped_and_after_it_is_exported_again() {
+    let node = Node::with("t4");
+    for mode in ["unmapped", "again"] {
+        assert_eq!(
+            node.run("--memory 2Gi").arg(node.compile_client("escapes")).arg(mode).succeeds(),
+            "3",
+            "{mode}"
+        );
+    }
+}
+
+#[test]
+fn status_follows_a_descriptor_that_is_all_that_is_left() {
+    let node = Node::with("t4");
+    let tenant = node.open_tenant("--memory 2Gi");
+    let mut keeper = tenant.command(node.compile_client("escapes")).arg("exporter").background();
+    assert_eq!(keeper.line(), "true");
+    let shows = |mib| node.tenants()[0]["slices"][0]["memory_used_bytes"] == mib * MIB;
+    eventually("it is shown", || shows(512));
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    node.gpuslice("doctor").succeeds();
+    keeper.child.stdin = None;
+    eventually("it is gone", || shows(0));
 }

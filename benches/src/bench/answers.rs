@@ -35,7 +35,8 @@ fn memory(results: &Results) -> Option<(bool, String)> {
         "was refused its own memory"
     };
     let text = format!(
-        "{}. A program with a quota of {} MiB asked for the whole card, and got {} MiB besides its context. Its neighbour {neighbour}.",
+        "{}. A program with a quota of {} MiB asked for the whole card, and got {} MiB besides its \
+         context. Its neighbour {neighbour}.",
         if is_met(trial) { "Yes" } else { "No" },
         got.quota_mib,
         got.held_mib,
@@ -55,14 +56,25 @@ fn shares(results: &Results) -> Option<(bool, String)> {
     }
     let &(worst, title) = offs.iter().max_by(|a, b| a.0.abs().total_cmp(&b.0.abs()))?;
     let near = offs.iter().filter(|(off, _)| off.abs() <= NEAR).count();
-    let text = format!(
-        "{}. {near} of {} tenants got their share of the card to within {NEAR} points. The furthest was {:.1} points {}, in \"{title}\".",
-        if near == offs.len() { "Yes" } else { "Not always" },
-        offs.len(),
-        worst.abs(),
-        if worst > 0.0 { "over" } else { "under" },
-    );
-    Some((near == offs.len(), text))
+    let has_dues = |trial: &&Outcome| {
+        own_run(trial).is_some_and(|run| run.tenants.iter().any(|tenant| tenant.due.is_some()))
+    };
+    let missed = results.trials.iter().filter(has_dues).filter(|trial| !is_met(trial)).count();
+    let is_good = near == offs.len() && missed == 0;
+    let sentences = [
+        Some(if is_good { "Yes." } else { "Not always." }.into()),
+        Some(format!(
+            "{near} of {} tenants got their share of the card to within {NEAR} points.",
+            offs.len()
+        )),
+        Some(format!(
+            "The furthest was {:.1} points {}, in \"{title}\".",
+            worst.abs(),
+            if worst > 0.0 { "over" } else { "under" }
+        )),
+        (missed > 0).then(|| format!("A target was missed in {missed} of their trials.")),
+    ];
+    Some((is_good, Vec::from_iter(sentences.into_iter().flatten()).join(" ")))
 }
 
 fn cost(results: &Results) -> Option<(bool, String)> {

@@ -156,7 +156,10 @@ impl Goal {
                 Some((format!("{percent:.1}%"), percent >= least))
             }
             Self::WithinQuota => run.memory.as_ref().map(|got| {
-                (format!("{} MiB of {}", got.held_mib, got.quota_mib), got.held_mib <= got.quota_mib)
+                (
+                    format!("{} MiB, with a quota of {}", got.held_mib, got.quota_mib),
+                    got.held_mib <= got.quota_mib,
+                )
             }),
             Self::NeighbourSurvives => run.memory.as_ref().map(|got| {
                 (if got.neighbour_survived { "yes" } else { "refused" }.into(), got.neighbour_survived)

@@ -6,6 +6,7 @@
 
 extern crate alloc;
 
+mod descriptors;
 mod drivers;
 mod ledger;
 mod limits;

@@ -65,6 +65,15 @@ fn open_or_blank(path: &Path, is_right_kind: fn(&FileType) -> bool) -> Result<Fi
     Ok(OwnedFd::from(blank).into())
 }
 
+/// The tenant names the device, so only the driver's and the simulator's are opened.
+fn open_pages(slot: &Slot, slice: usize) -> u64 {
+    let path = ["/dev/nvidiactl", gpuslice_sim::DEVICE_STAND_IN]
+        .into_iter()
+        .find(|path| path.as_bytes() == slot.device());
+    let device = path.and_then(|path| File::open(path).ok());
+    device.map_or(0, |device| slot.open_pages(slice, |range| os::lock_within(&device, range)))
+}
+
 impl Folder {
     /// Gates start closed, until the arbiter has seen the tenant.
     pub fn create(parent: &Path, slices: &[(&Card, Bytes)]) -> Result<Self, Error> {
@@ -130,7 +139,7 @@ impl Folder {
             .taken_slots()
             .enumerate()
             .filter(|(slot, _)| !os::is_locked(&self.usage, Usage::slot_offset(*slot), 1));
-        ended.for_each(|(_, slot)| slot.clear(|slice| slot.kept(slice) / Slot::PAGE));
+        ended.for_each(|(_, slot)| slot.clear(|slice| open_pages(slot, slice)));
         usage
     }
 

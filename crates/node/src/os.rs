@@ -10,7 +10,7 @@ use std::os::unix::fs::FileExt;
 use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::{fs::File, io, num::NonZeroUsize, ops::Deref, ptr, ptr::NonNull, slice};
+use std::{fs::File, io, num::NonZeroUsize, ops::Deref, ops::Range, ptr, ptr::NonNull, slice};
 
 /// The clock of the shared files.
 pub fn now() -> Nanos {
@@ -80,6 +80,13 @@ pub fn lock(file: &File) -> nix::Result<()> {
 pub fn is_locked(file: &File, start: usize, length: usize) -> bool {
     let mut lock = write_lock(start, length);
     fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_ok() && i32::from(lock.l_type) != libc::F_UNLCK
+}
+
+/// Any one lock that meets `range`.
+pub fn lock_within(file: &File, range: &Range<u64>) -> Option<Range<u64>> {
+    let mut lock = write_lock(range.start as usize, (range.end - range.start) as usize);
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).ok().filter(|_| i32::from(lock.l_type) != libc::F_UNLCK)?;
+    Some(lock.l_start as u64..(lock.l_start as u64).saturating_add(lock.l_len as u64))
 }
 
 /// Forks a child in a session of its own, and returns true in it. Only before any thread is started.

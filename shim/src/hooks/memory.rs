@@ -71,7 +71,7 @@ hooks! {
     fn cuMemExportToShareableHandle(made: Ptr<c_void>, handle: CUmemGenericAllocationHandle,
         kind: CUmemAllocationHandleType, flags: c_ulonglong) => vmm::export(made, handle, kind, call);
     fn cuMemImportFromShareableHandle(made: Ptr<CUmemGenericAllocationHandle>, shared: *mut c_void,
-        kind: CUmemAllocationHandleType) => vmm::import(made, call);
+        kind: CUmemAllocationHandleType) => vmm::import(made, shared as usize, kind, call);
 
     // Arrays
     fn cuArrayCreate_v2(made: Ptr<CUarray>, shape: Const<CUDA_ARRAY_DESCRIPTOR>) => arrays::flat(made, shape, call);

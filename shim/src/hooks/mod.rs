@@ -48,7 +48,8 @@ macro_rules! hooks {
                 let $call = || crate::cuda::outcome(real(address)($($argument),*));
                 let $on = |stream| if stream == 0 { const { super::default_stream(stringify!($name)) } } else { stream };
                 let outcome: crate::cuda::Outcome = $body;
-                if outcome == Err(crate::cuda::OUT_OF_MEMORY) && core::ptr::eq(&crate::library::$library, &crate::library::CUDA) {
+                let is_cuda = core::ptr::eq(&crate::library::$library, &crate::library::CUDA);
+                if is_cuda && outcome == Err(crate::cuda::OUT_OF_MEMORY) {
                     crate::memory::explain_refusal();
                 }
                 outcome.err().unwrap_or(0)

@@ -1,23 +1,17 @@
 //! Exported memory that only a descriptor keeps alive.
 //!
 //! A descriptor can be copied, inherited and sent away, and no hook sees its last copy closed. So the
-//! shim puts a lock on it, which the kernel drops at that moment. The lock covers one byte for each
-//! page of the memory, in a range that belongs to the process and the slice. Any process of the tenant
+//! shim puts a lock on it, which the kernel drops at that moment. Any process of the tenant
 //! can then count what is left, also after the exporter has ended.
 
 use crate::sys::{self, File};
 use crate::tenant::Tenant;
-use alloc::{ffi::CString, vec, vec::Vec};
+use alloc::{ffi::CString, format, string::String, vec::Vec};
 use core::ffi::c_int;
 use core::ops::Range;
 use core::sync::atomic::Ordering::SeqCst;
 use gpuslice_abi::Slot;
 use gpuslice_shim_logic::handles::Charge;
-
-/// A lock's position has a bit that keeps it apart from others', then the process's tag, the slice and the page.
-const PAGE_BITS: u32 = 30;
-const SLICE_BITS: u32 = 4;
-const TAG_BITS: u32 = 28;
 
 #[derive(Default)]
 pub struct Descriptors {
@@ -26,37 +20,33 @@ pub struct Descriptors {
     kept: Vec<(usize, Range<u64>)>,
 }
 
-fn range_of(slot: &Slot, slice: usize) -> Range<u64> {
-    let tag = u64::from(slot.descriptor_tag.load(SeqCst)) % (1 << TAG_BITS);
-    let start = ((1 << TAG_BITS | tag) << SLICE_BITS | slice as u64) << PAGE_BITS;
-    start..start + (1 << PAGE_BITS)
-}
-
 fn lock_of(Charge { lock, bytes, .. }: &Charge) -> Option<Range<u64>> {
     lock.map(|start| start..start + bytes.div_ceil(Slot::PAGE))
 }
 
-/// The device node that the slot's descriptors are openings of.
 fn device_of(slot: &Slot) -> Option<File> {
-    let path = slot.descriptor_device.iter().map(|byte| byte.load(SeqCst)).take_while(|&byte| byte != 0);
-    File::open(&CString::new(path.collect::<Vec<_>>()).ok().filter(|path| !path.is_empty())?, libc::O_RDONLY)
-        .ok()
+    File::open(&CString::new(slot.device()).ok().filter(|path| !path.is_empty())?, libc::O_RDONLY).ok()
 }
 
-fn locked_pages(device: &File, range: Range<u64>) -> u64 {
-    let (mut pages, mut left) = (0, vec![range]);
-    while let Some(range) = left.pop() {
-        if let Some(lock) = device.lock_within(&range) {
-            pages += lock.end - lock.start;
-            left.extend([range.start..lock.start, lock.end..range.end]);
-        }
-    }
-    pages
-}
-
-/// The pages of a slot's exports that have an open descriptor.
 pub fn open_pages(slot: &Slot, slice: usize) -> u64 {
-    device_of(slot).map_or(0, |device| locked_pages(&device, range_of(slot, slice)))
+    device_of(slot).map_or(0, |device| slot.open_pages(slice, |range| device.lock_within(range)))
+}
+
+/// The bytes behind a descriptor that some shim has locked, or else zero.
+pub fn size_of(descriptor: c_int) -> u64 {
+    let path = CString::new(format!("/proc/self/fdinfo/{descriptor}")).unwrap_or_default();
+    let facts = File::open(&path, libc::O_RDONLY).map(|file| file.beginning()).unwrap_or_default();
+    // A lock's line ends with its first and its last byte.
+    let pages = |line: &str| {
+        let mut ends =
+            line.strip_prefix("lock:")?.split_whitespace().rev().map(|word| word.parse::<u64>().ok());
+        let (last, first) = (ends.next()??, ends.next()??);
+        last.checked_sub(first).filter(|_| first >= Slot::FIRST_LOCK)
+    };
+    String::from_utf8_lossy(&facts)
+        .lines()
+        .find_map(pages)
+        .map_or(0, |more| (more + 1).saturating_mul(Slot::PAGE))
 }
 
 impl Tenant {
@@ -74,7 +64,7 @@ impl Tenant {
             self.slot.descriptor_tag.store(sys::now() as u32 ^ sys::pid().rotate_left(12), SeqCst);
         }
         if charge.lock.is_none() {
-            charge.lock = Some(range_of(self.slot, charge.slice).start + books.next_page % (1 << PAGE_BITS));
+            charge.lock = Some(self.slot.lock_position(charge.slice, books.next_page));
             books.next_page += charge.bytes.div_ceil(Slot::PAGE);
         }
         lock_of(charge).inspect(|lock| sys::share_lock(descriptor, lock));

@@ -1,25 +1,34 @@
 //! Virtual memory management.
 
+use super::descriptors;
 use crate::cuda::{CUdeviceptr, CUmemAllocationProp, CUmemGenericAllocationHandle as Handle, Outcome, Ptr};
 use crate::driver;
 use crate::tenant::{self, Tenant};
-use core::ffi::{c_uint, c_void};
+use core::ffi::{c_int, c_uint, c_void};
 use core::sync::atomic::Ordering::Relaxed;
 use gpuslice_shim_logic::handles::{Charge, Pin, Sharing};
 
+const DESCRIPTOR: c_uint = 1;
+
 fn unpin(tenant: &Tenant, pin: Pin) {
-    let charge = tenant.memory.handles.lock().unpin(pin);
-    let Some(Charge { slice, bytes, sharing, .. }) =
-        charge.filter(|charge| !tenant.keep_for_descriptor(charge))
-    else {
+    let Some(charge @ Charge { slice, bytes, sharing, .. }) = tenant.memory.handles.lock().unpin(pin) else {
         return;
     };
     let Some(own) = tenant.slice_numbered(slice).map(|slice| &slice.own.memory) else { return };
     if sharing == Sharing::Imported {
-        return own.adjust_imported(bytes, 0);
+        // One that was exported again is this process's to answer for, as long as that descriptor is open.
+        let exported = if charge.lock.is_some() { bytes } else { 0 };
+        own.adjust(0, exported);
+        own.adjust_exported(0, exported);
+        own.adjust_imported(bytes, 0);
+        if exported == 0 {
+            return;
+        }
     }
-    own.adjust_exported(if sharing == Sharing::Exported { bytes } else { 0 }, 0);
-    own.adjust(bytes, 0);
+    if !tenant.keep_for_descriptor(&charge) {
+        own.adjust_exported(if sharing == Sharing::Private { 0 } else { bytes }, 0);
+        own.adjust(bytes, 0);
+    }
 }
 
 pub fn create(
@@ -41,14 +50,12 @@ pub fn create(
 }
 
 pub fn export(made: Ptr<c_void>, handle: Handle, kind: c_uint, call: impl FnOnce() -> Outcome) -> Outcome {
-    const DESCRIPTOR: c_uint = 1;
     call()?;
     let tenant = tenant::get()?;
     let mut handles = tenant.memory.handles.lock();
-    let Some(charge) = handles.charge(handle).filter(|charge| charge.sharing != Sharing::Imported) else {
-        return Ok(());
-    };
-    if core::mem::replace(&mut charge.sharing, Sharing::Exported) == Sharing::Private {
+    let Some(charge) = handles.charge(handle).filter(|charge| charge.bytes > 0) else { return Ok(()) };
+    if charge.sharing == Sharing::Private {
+        charge.sharing = Sharing::Exported;
         tenant
             .slice_numbered(charge.slice)
             .inspect(|slice| slice.own.memory.adjust_exported(0, charge.bytes));
@@ -59,20 +66,28 @@ pub fn export(made: Ptr<c_void>, handle: Handle, kind: c_uint, call: impl FnOnce
     Ok(())
 }
 
-/// Its size shows only when it is mapped.
-pub fn import(made: Ptr<Handle>, call: impl FnOnce() -> Outcome) -> Outcome {
+/// Unless a shim has exported it, its size shows only when it is mapped.
+pub fn import(made: Ptr<Handle>, shared: usize, kind: c_uint, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
     let (tenant, handle) = (tenant::get()?, made.get().unwrap_or(0));
-    if let Ok(Some(slice)) =
+    let Ok(Some(slice)) =
         driver::handle_properties(handle).and_then(|properties| tenant.slice_at(properties))
-    {
-        tenant
-            .memory
-            .handles
-            .lock()
-            .create(handle, Charge { slice: slice.number, bytes: 0, sharing: Sharing::Imported, lock: None });
-    }
+    else {
+        return Ok(());
+    };
+    let bytes = if kind == DESCRIPTOR { descriptors::size_of(shared as c_int) } else { 0 };
+    let mut handles = tenant.memory.handles.lock();
+    handles.create(handle, Charge { slice: slice.number, bytes: 0, sharing: Sharing::Imported, lock: None });
+    handles.charge(handle).iter_mut().for_each(|charge| note_size(tenant, charge, bytes));
     Ok(())
+}
+
+/// The memory exists whether or not this process has it, so refusing would free nothing.
+fn note_size(tenant: &Tenant, charge: &mut Charge, bytes: u64) {
+    if charge.sharing == Sharing::Imported && charge.bytes < bytes {
+        let before = core::mem::replace(&mut charge.bytes, bytes);
+        tenant.slice_numbered(charge.slice).inspect(|slice| slice.own.memory.adjust_imported(before, bytes));
+    }
 }
 
 /// For calls that give a handle's memory to a sparse array or a multicast object.
@@ -108,13 +123,7 @@ pub fn map(address: CUdeviceptr, bytes: usize, handle: Handle, call: impl FnOnce
     let (tenant, bytes) = (tenant::get()?, bytes as u64);
     let mut handles = tenant.memory.handles.lock();
     handles.map(address, bytes, handle);
-    if let Some(charge) =
-        handles.charge(handle).filter(|charge| charge.sharing == Sharing::Imported && charge.bytes < bytes)
-    {
-        // The memory exists whether or not it is mapped here, so refusing would free nothing.
-        let before = core::mem::replace(&mut charge.bytes, bytes);
-        tenant.slice_numbered(charge.slice).inspect(|slice| slice.own.memory.adjust_imported(before, bytes));
-    }
+    handles.charge(handle).iter_mut().for_each(|charge| note_size(tenant, charge, bytes));
     Ok(())
 }
 

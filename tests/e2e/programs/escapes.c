@@ -2,6 +2,8 @@
 //   ungated   launches through a pointer that the shim never gave out, for ever
 //   exporter  exports 512 MiB and ends, while a child keeps the descriptor until stdin closes
 //   importer  the same, but the child is a new program that maps the memory and closes the descriptor
+//   unmapped  passes pieces of 512 MiB to itself, keeps only the imports, and prints how many it got
+//   again     the same, but keeps only a new descriptor of each import
 //   thread    opens the driver on a thread that then ends, and holds a context
 //   signals   blocks SIGUSR1 once work is queued, raises it, and prints that it is pending
 #include "client.h"
@@ -37,6 +39,17 @@ int main(int argc, char **argv) {
     sigemptyset(&set), sigaddset(&set, SIGUSR1), sigprocmask(SIG_BLOCK, &set, NULL);
     kill(getpid(), SIGUSR1), usleep(100000), sigpending(&set);
     return printf("%d\n", sigismember(&set, SIGUSR1)), 0;
+  }
+  if (!strcmp(argv[1], "unmapped") || !strcmp(argv[1], "again")) {
+    size_t handle, import;
+    int count, descriptor, on_first_card[8] = {1, 1, 1, 0};
+    for (count = 0; count < 12 && !CU(cuMemCreate, &handle, 512 * MIB, on_first_card, 0l); count++) {
+      MUST(!CU(cuMemExportToShareableHandle, &descriptor, handle, 1l, 0l));
+      MUST(!CU(cuMemImportFromShareableHandle, &import, (long)descriptor, 1l));
+      MUST(!close(descriptor) && !CU(cuMemRelease, handle));
+      if (*argv[1] == 'a') MUST(!CU(cuMemExportToShareableHandle, &descriptor, import, 1l, 0l) && !CU(cuMemRelease, import));
+    }
+    return printf("%d\n", count), 0;
   }
   if (!strcmp(argv[1], "import")) {
     size_t handle, range;

@@ -128,6 +128,7 @@ fn identify(pid: i32, tenants: &mut [Tenant]) -> Option<Known> {
 struct Reading {
     on_card: u64,
     granted: u64,
+    /// By processes, and not only by descriptors.
     held: u64,
     found: u64,
 }
@@ -138,7 +139,7 @@ fn read(tenant: &Tenant, snapshot: &mut Snapshot) -> Vec<Reading> {
     let of_slice = |slice| Reading {
         on_card: sum(slice, Holdings::on_card).saturating_add(orphaned(usage.holdings(slice))),
         granted: sum(slice, Holdings::granted),
-        held: usage.held(slice),
+        held: usage.taken_slots().map(|slot| slot.kept(slice)).fold(usage.held(slice), u64::saturating_sub),
         found: usage.slices[slice].found.load(Relaxed),
     };
     (0..tenant.record.slices.len()).map(of_slice).collect()

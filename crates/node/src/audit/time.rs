@@ -8,10 +8,9 @@ use std::sync::atomic::Ordering::Relaxed;
 
 /// In percent of the card. Less may be switches, or two clocks that differ.
 const SUSPICIOUS: u32 = 30;
-/// A slice that is charged less than this is not launching through the gate.
-const IDLE: u32 = 2;
 /// About three seconds. NVML's figure and the charges are each up to a second old.
 const STRIKES: u32 = 10;
+const SECOND: Nanos = 1_000_000_000;
 
 /// What NVML has shown of one slice's time.
 #[derive(Debug, Clone, Copy, Default)]
@@ -60,8 +59,8 @@ fn part_of(busy: u32, own: &[i32], pids: &[i32], samples: &[(i32, u32)]) -> u32 
 impl Node {
     pub(super) fn audit_time(&mut self, lists: &Lists) {
         let now = crate::os::now();
-        let span = now
-            - self.audit.clock.looked_at.replace(now).unwrap_or(now).max(now.saturating_sub(1_000_000_000));
+        let span =
+            now - self.audit.clock.looked_at.replace(now).unwrap_or(now).max(now.saturating_sub(SECOND));
         for card in &self.cards.list {
             let pids: Vec<i32> = lists[&card.index].iter().flatten().map(|process| process.pid).collect();
             let Some(busy) = self.cards.probe(card).reading().0.busy_percent else { continue };
@@ -70,21 +69,19 @@ impl Node {
                 .iter_mut()
                 .filter_map(|tenant| Some((tenant.slice_on(&card.uuid)?.0, tenant)))
                 .collect();
+            // In thousandths of the card. None for a slice that is not timed.
             let charge = |slice: usize, tenant: &crate::tenant::Tenant| {
                 let limits = &tenant.folder.limits;
                 (limits.is_paced(slice) && !tenant.record.without_shim)
-                    .then(|| limits.slices[slice].recent_use.load(Relaxed) / 10)
+                    .then(|| limits.slices[slice].recent_use.load(Relaxed))
             };
-            let charged: Option<u32> = slices.iter().map(|(slice, tenant)| charge(*slice, tenant)).sum();
-            let has_outsiders = self.audit.outsiders.get(&card.index) != Some(&0);
-            let unexplained =
-                charged.filter(|_| !has_outsiders).map_or(0, |charged| busy.saturating_sub(charged));
+            let charges = || slices.iter().map(|(slice, tenant)| charge(*slice, tenant));
+            let unexplained = busy.saturating_sub(charges().flatten().sum::<u32>() / 10);
+            let divides = pids.len() > 1 && charges().any(|charge| charge.is_none());
+            let suspects = unexplained >= SUSPICIOUS && charges().any(|charge| charge.is_some());
             let samples = self.audit.clock.samples.entry(card.index).or_default();
             // The question takes milliseconds.
-            if pids.len() > 1
-                && (charged.is_none() || unexplained >= SUSPICIOUS)
-                && now - samples.asked_at > 1_000_000_000
-            {
+            if (divides || suspects) && now - samples.asked_at > SECOND {
                 samples.percents = self.cards.busy_processes(card, &mut samples.newest);
                 samples.asked_at = now;
             }
@@ -99,8 +96,12 @@ impl Node {
                     let used = span * u64::from(part.min(100)) / 100;
                     (observed.busy, observed.idle) = (observed.busy + used, observed.idle + span - used);
                 }
-                let is_only_suspect = own.len() == pids.len() || (charge < Some(IDLE) && part > busy / 2);
-                let is_struck = unexplained >= SUSPICIOUS && !own.is_empty() && is_only_suspect;
+                // NVML may put a neighbour's time down to it, but not if it has launched nothing.
+                let is_beyond_doubt = charge == Some(0) || (charge.is_some() && own.len() == pids.len());
+                let is_sampled = samples.percents.iter().any(|(pid, percent)| {
+                    own.contains(pid) && percent.saturating_sub(charge.unwrap_or(0) / 10) >= SUSPICIOUS
+                });
+                let is_struck = suspects && is_beyond_doubt && is_sampled;
                 observed.strikes = if is_struck { observed.strikes.saturating_add(1) } else { 0 };
                 observed.unexplained = unexplained;
                 if observed.strikes == STRIKES {

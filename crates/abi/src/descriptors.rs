@@ -1,0 +1,60 @@
+//! The locks on a process's exported descriptors.
+//!
+//! Each covers one byte for each page of its memory. Its position has a bit that keeps it apart from
+//! other programs' locks, then the process's tag, the slice and the page.
+
+use crate::Slot;
+use alloc::{vec, vec::Vec};
+use core::ops::Range;
+use core::sync::atomic::Ordering::SeqCst;
+
+const PAGE_BITS: u32 = 30;
+const SLICE_BITS: u32 = 4;
+const TAG_BITS: u32 = 28;
+
+impl Slot {
+    /// All such locks lie from here on.
+    pub const FIRST_LOCK: u64 = 1 << (TAG_BITS + SLICE_BITS + PAGE_BITS);
+
+    pub fn lock_position(&self, slice: usize, page: u64) -> u64 {
+        let tag = u64::from(self.descriptor_tag.load(SeqCst)) % (1 << TAG_BITS);
+        Self::FIRST_LOCK | (tag << SLICE_BITS | slice as u64) << PAGE_BITS | (page % (1 << PAGE_BITS))
+    }
+
+    /// The path of the device node that its descriptors are openings of. Empty if it has exported none.
+    pub fn device(&self) -> Vec<u8> {
+        self.descriptor_device.iter().map(|byte| byte.load(SeqCst)).take_while(|&byte| byte != 0).collect()
+    }
+
+    /// The pages of its exports that have an open descriptor. `find` gives any one lock that meets a range.
+    pub fn open_pages(&self, slice: usize, find: impl Fn(&Range<u64>) -> Option<Range<u64>>) -> u64 {
+        let start = self.lock_position(slice, 0);
+        let (mut pages, mut left) = (0, vec![Range { start, end: start + (1 << PAGE_BITS) }]);
+        while let Some(range) = left.pop().filter(|_| pages <= u16::MAX.into()) {
+            let lock = (!range.is_empty()).then(|| find(&range)).flatten();
+            let part = lock.map(|lock| lock.start.max(range.start)..lock.end.min(range.end));
+            if let Some(part) = part.filter(|part| !part.is_empty()) {
+                pages += part.end - part.start;
+                left.extend([range.start..part.start, part.end..range.end]);
+            }
+        }
+        pages
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_locked_page_of_the_slice_counts_once_in_whatever_order_locks_are_found() {
+        let slot = Slot::default();
+        let lock =
+            |(slice, page, pages)| slot.lock_position(slice, page)..slot.lock_position(slice, page) + pages;
+        let locks = [(1, 50, 5), (1, 0, 10), (1, 0, 10), (2, 0, 99), (1, 70, 1)].map(lock);
+        let find = |range: &Range<u64>| {
+            locks.iter().find(|lock| lock.start < range.end && range.start < lock.end).cloned()
+        };
+        assert_eq!([0, 1, 2].map(|slice| slot.open_pages(slice, find)), [0, 16, 99]);
+    }
+}
