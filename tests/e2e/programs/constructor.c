@@ -19,6 +19,8 @@ int main(int argc, char **argv) {
   void *library;
   int (*initialize)(unsigned) = dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuInit");
   alarm(20);
+  // A refused call first, so that the next gets further before it needs the loader.
+  MUST(initialize(1));
   MUST(!pthread_create(&thread, NULL, load, argv[1]));
   while (!is_loading) usleep(1000);
   MUST(!initialize(0) && !pthread_join(thread, &library) && library);
