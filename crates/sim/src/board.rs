@@ -4,7 +4,7 @@ use crate::lock::Lock;
 use crate::{Card, DRIVERS, Descriptors, Driver, Model, Nanos, SEATS, namespaces, os};
 use std::fs::{File, OpenOptions};
 use std::path::{Path, PathBuf};
-use std::{io, mem};
+use std::{io, mem, sync::OnceLock};
 
 pub const BOARD_FILE: &str = "board";
 pub const MAX_CARDS: usize = 16;
@@ -110,8 +110,13 @@ impl Board {
     }
 
     /// The board in the folder of the calling library.
-    pub fn beside_library() -> Option<Self> {
-        Self::open(&os::own_path()?.with_file_name(BOARD_FILE)).ok()
+    pub fn beside_library() -> Option<&'static Self> {
+        static BOARD: OnceLock<Board> = OnceLock::new();
+        // The path comes from the loader, whose lock a thread that waits for `BOARD` may hold.
+        BOARD.get().or_else(|| {
+            let board = Self::open(&os::own_path()?.with_file_name(BOARD_FILE)).ok()?;
+            Some(BOARD.get_or_init(|| board))
+        })
     }
 
     fn lock(&self) -> &Lock {

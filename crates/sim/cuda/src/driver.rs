@@ -128,18 +128,12 @@ fn visible_cards(board: &Board) -> Vec<usize> {
     list.split(',').map_while(|entry| all.clone().find(|&index| named(entry.trim(), index))).collect()
 }
 
-fn board() -> Option<&'static Board> {
-    static BOARD: OnceLock<Option<Board>> = OnceLock::new();
-    BOARD.get_or_init(Board::beside_library).as_ref()
-}
-
 /// Which driver this is. It can be asked before `cuInit`.
 pub fn release() -> &'static gpuslice_sim::Driver {
-    board().map_or(&gpuslice_sim::DRIVERS[0], Board::driver)
+    Board::beside_library().map_or(&gpuslice_sim::DRIVERS[0], Board::driver)
 }
 
-fn start() -> Option<Process> {
-    let board = board()?;
+fn start(board: &'static Board) -> Option<Process> {
     let cards = Some(visible_cards(board)).filter(|cards| !cards.is_empty())?;
     let seat = board.join()?;
     // SAFETY: the handler only stores a flag, and this library is never unloaded.
@@ -155,7 +149,8 @@ fn start() -> Option<Process> {
 }
 
 pub fn initialize() -> Outcome {
-    PROCESS.get_or_init(start).as_ref().ok_or(Error::NoDevice)?;
+    let board = Board::beside_library().ok_or(Error::NoDevice)?;
+    PROCESS.get_or_init(|| start(board)).as_ref().ok_or(Error::NoDevice)?;
     process().map(drop)
 }
 

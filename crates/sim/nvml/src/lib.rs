@@ -6,7 +6,6 @@ mod types;
 
 use gpuslice_sim::{Board, Card, MIB, Nanos, ProcessMemory, costing, now};
 use std::ffi::{CStr, c_char};
-use std::sync::OnceLock;
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 use types::*;
@@ -21,17 +20,16 @@ const FIRST_HANDLE: usize = 0x1000;
 const POLL: Duration = Duration::from_millis(250);
 const RECOVERY_ACTION: u32 = 230;
 
-static BOARD: OnceLock<Option<Board>> = OnceLock::new();
 static USERS: AtomicU32 = AtomicU32::new(0);
 
 fn initialize() -> Outcome {
-    BOARD.get_or_init(Board::beside_library).as_ref().ok_or(DRIVER_NOT_LOADED)?;
+    Board::beside_library().ok_or(DRIVER_NOT_LOADED)?;
     USERS.fetch_add(1, Relaxed);
     Ok(())
 }
 
 fn board() -> Outcome<&'static Board> {
-    BOARD.get().and_then(Option::as_ref).filter(|_| USERS.load(Relaxed) > 0).ok_or(UNINITIALIZED)
+    Board::beside_library().filter(|_| USERS.load(Relaxed) > 0).ok_or(UNINITIALIZED)
 }
 
 fn index(device: Device) -> Outcome<usize> {
@@ -96,7 +94,7 @@ macro_rules! api {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> Code {
             fn body($($argument: $type),*) -> Outcome $body
-            let board = BOARD.get_or_init(Board::beside_library).as_ref();
+            let board = Board::beside_library();
             let failure = board.and_then(|board| board.quirks().error_of(stringify!($name)));
             failure.or_else(|| body($($argument),*).err()).unwrap_or(0)
         }
