@@ -120,3 +120,16 @@ fn a_kernel_on_several_streams_that_turns_slow_is_paid_for() {
         assert_near(&world.run(20 * SECOND), &[24.0, 50.0], 2.0);
     }
 }
+
+#[test]
+fn a_light_program_that_waits_for_each_kernel_pays_when_they_turn_slow() {
+    for slow in [MILLIS, 20 * MILLIS] {
+        let program: Program = Rc::new(move |round, _| {
+            let time = if round < 500 { 5 * MICROS } else { slow };
+            vec![launch(0, 1, Command::Work(time)), SYNC, Step::Host(2 * MILLIS)]
+        });
+        let mut world = World::new(SWITCHES[1], &[tenant(15, program), tenant(30, small_model())]);
+        world.run(SECOND);
+        assert_near(&world.run(5 * SECOND), &[15.0], 1.5);
+    }
+}
