@@ -66,7 +66,8 @@ fn memory(results: &Results) -> Result<Markup> {
     let runs: Vec<_> = runs.filter_map(|run| Some((run.system, run.memory.as_ref()?))).collect();
     Ok(html! { @if !runs.is_empty() {
         h2 { "Memory" }
-        p { "One program asks for the whole card. Two seconds later, its neighbour asks for half its own quota. Dashes mark the quota." }
+        p { "One program asks for the whole card. Two seconds later, its neighbour asks for half its own quota. "
+            "Dashes mark the quota." }
         (legend(["the greedy program", "its neighbour"].map(String::from).into_iter()))
         div.plots { @for (system, got) in runs {
             @let fate = if got.neighbour_survived { "runs on" } else { "is refused" };

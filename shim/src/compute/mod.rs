@@ -230,7 +230,7 @@ pub fn destroy_stream(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outco
         let route = tenant.compute.routes.lock().forget_stream(stream);
         drop(alone);
         if let Some(route) = route.filter(|_| !tenant.compute.is_captured(stream)) {
-            route.slice.launcher().interrupt(route.stream, Break::Synchronisation);
+            route.slice.launcher().interrupt(route.stream, Break::Destruction);
         }
     }
     call()

@@ -8,7 +8,7 @@ use super::residency::Residency;
 use super::shared::Shared;
 use super::stall::{Released, Stall};
 use super::{Break, Context, Event, Shape, Stream};
-use crate::tuning::{INTERRUPTIBLE, LINGER, LOOK, NEIGHBOURS_SLICE, SLOW_CALL};
+use crate::tuning::{BATCH, INTERRUPTIBLE, LINGER, LOOK, NEIGHBOURS_SLICE, SLOW_CALL};
 use alloc::collections::{BTreeMap, VecDeque};
 use alloc::vec::Vec;
 use core::ops::Range;
@@ -133,7 +133,14 @@ impl Books {
             _ => self.lanes.get_mut(&stream)?,
         };
         lane.is_obstructed = reason == Break::Obstacle || (reason == Break::Event && lane.is_obstructed);
-        (lane.open.launches > 0).then(|| core::mem::take(&mut lane.open))
+        // Beside others, the context may be off the card by now, and the program would wait for it to
+        // be switched in for the mark alone. So a light slice's small remainder mostly goes into the next batch.
+        let can_wait = reason == Break::Synchronisation
+            && self.company > 0
+            && !self.is_heavy
+            && lane.open.price < BATCH / 4
+            && !lane.open.number.is_multiple_of(4);
+        (lane.open.launches > 0 && !can_wait).then(|| core::mem::take(&mut lane.open))
     }
 
     pub(super) fn spare_event(&mut self, context: Context) -> Option<Event> {

@@ -89,9 +89,14 @@ impl Kernel {
         !self.is_settled() || self.outliers > 0 || random % SAMPLE_PERIOD < self.chance()
     }
 
+    /// Has its next launch timed.
+    pub fn suspect(&mut self) {
+        self.outliers = self.outliers.max(self.is_settled().into());
+    }
+
     pub fn learn(&mut self, time: Nanos) {
         // The launches after an outlier are timed to see whether it lasts. They are no random sample.
-        let is_outlier = self.is_settled() && time >= SAMPLE_PERIOD && time / 4 > self.price();
+        let is_outlier = self.is_settled() && time >= SAMPLE_PERIOD / 4 && time / 4 > self.price();
         let before = self.outliers;
         self.outliers = if is_outlier { before + 1 } else { 0 };
         if self.outliers == FIRST_SAMPLES {

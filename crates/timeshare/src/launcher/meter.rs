@@ -218,6 +218,9 @@ impl Books {
             *pair_cost = Some(span.clamp(cost - cost / 16, cost + cost / 16 + 50));
         }
         let pair_cost = pair_cost.or(self.idle_pair_cost).unwrap_or(0);
+        if !batch.is_sample() && batch.surcharge > (4 * batch.price).max(SAMPLE_PERIOD) {
+            batch.shapes.iter().for_each(|&shape| self.kernels.get(shape).suspect());
+        }
         let Kind::Sample { shape, .. } = batch.kind else { return };
         self.note_end_of_untimed(batch);
         // A context that runs dry between two of the sample's calls may be switched out there. So where

@@ -64,6 +64,8 @@ pub enum Break {
     Event,
     /// The program waits for the stream.
     Synchronisation,
+    /// No launch will follow.
+    Destruction,
     /// The stream is about to wait, or to copy over the bus, which takes none of the card's time.
     Obstacle,
 }

@@ -130,6 +130,6 @@ fn a_light_program_that_waits_for_each_kernel_pays_when_they_turn_slow() {
         });
         let mut world = World::new(SWITCHES[1], &[tenant(15, program), tenant(30, small_model())]);
         world.run(SECOND);
-        assert_near(&world.run(5 * SECOND), &[15.0], 1.5);
+        assert_near(&world.run(10 * SECOND), &[15.0], 1.0);
     }
 }
