@@ -47,7 +47,7 @@ pub enum Shape {
 impl Shape {
     /// Whether its host side can leave the card idle.
     pub fn rests(self) -> bool {
-        matches!(self, Self::Sparse | Self::Eager | Self::Token | Self::Step)
+        matches!(self, Self::Callbacks | Self::Sparse | Self::Eager | Self::Token | Self::Step)
     }
 }
 
