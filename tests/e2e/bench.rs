@@ -67,7 +67,11 @@ fn what_cannot_run_is_named() {
 fn ctrl_c_leaves_nothing_behind() {
     let node = Node::empty();
     fs::create_dir(node.path("tmp")).unwrap();
-    let mut running = bench(&node, "memory lending policies").env("TMPDIR", node.path("tmp")).background();
+    // A shell has its background jobs ignore the signal, and the tests may be one.
+    let mut command = std::process::Command::new("env");
+    command.args(["--default-signal=INT", GPUSLICE]).current_dir(node.home.path());
+    command.args(bench(&node, "memory lending policies").get_args());
+    let mut running = command.env("TMPDIR", node.path("tmp")).background();
     let progress = std::iter::repeat_with(|| running.line()).find(|line| line.starts_with("trial")).unwrap();
     assert!(progress.starts_with("trial 1 of 5, about ") && progress.ends_with(" s left"), "{progress}");
     let marker = format!("TMPDIR={}", node.path("tmp").display());
