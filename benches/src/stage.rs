@@ -15,7 +15,8 @@ const JANITOR: &str = r#"read -r _; rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#;
 pub struct Stage {
     pub daemon: Process,
     home: tempfile::TempDir,
-    _janitor: Child,
+    /// None where there is no shell, as in the image, whose files end with its container.
+    _janitor: Option<Child>,
     pub program: PathBuf,
     pub status: api::StatusResponse,
     /// Of those that the user allows, the one with the most free memory.
@@ -34,7 +35,7 @@ impl Stage {
             (tempfile::Builder::new().prefix("gpuslice-").tempdir()?, std::env::current_exe()?);
         let mut janitor = Command::new("sh");
         janitor.args(["-c", JANITOR, "sh"]).arg(home.path()).process_group(0);
-        let _janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn()?;
+        let _janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok();
         let mut command = Command::new(&program);
         node::leave_slice(command.env(Home::VARIABLE, home.path()).arg("daemon"));
         let mut daemon =
