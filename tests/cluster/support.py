@@ -89,11 +89,11 @@ def on(uuid):
     return {"gpuslice.io/uuids": uuid}
 
 
-def share_in(log):
+def share_in(log, least_seconds=6):
     reports = [json.loads(line) for line in log.splitlines()[:-1] if '"work"' in line]
     seconds = (reports[-1]["at"] - reports[0]["at"]) / 1e9 if reports else 0
     # The simulated card does 15 rounds in a microsecond.
-    return seconds > 6 and (reports[-1]["work"] - reports[0]["work"]) / 15e6 / seconds * 100
+    return seconds > least_seconds and (reports[-1]["work"] - reports[0]["work"]) / 15e6 / seconds * 100
 
 
 class Cluster:

@@ -40,7 +40,8 @@ def burst(cluster, cards, rejects=0):
         log = cluster.log(name)
         assert_quota(log, blocks)
         assert re.findall(r"has /dev/nvidia(\d)", log) == [str(cards[card])]
-        assert 0 < eventually("it has run for a while", lambda name=name: share_in(cluster.log(name))) < cores + 1
+        # A tenant may be a few kernels of 20 ms ahead of its share, which must stay under one point.
+        assert 0 < eventually("it has run for a while", lambda name=name: share_in(cluster.log(name), 12)) < cores + 1
     got = {tenant["name"].split(".")[1]: tenant["slices"][0] for tenant in cluster.status()["tenants"]}
     assert {name: (one["memory_quota_bytes"] >> 27, one["core_percent"], one["card"]) for name, one in got.items()} == {
         name: (blocks, cores, cards[card]) for name, (blocks, cores, card) in asks.items()}
