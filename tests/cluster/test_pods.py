@@ -227,7 +227,9 @@ def test_preemption_takes_its_victims_from_one_card(cluster):
         cluster.running(f"low-{number}")
     cluster.create(pod("important", container({BLOCKS: 70}), priorityClassName="important"))
     card = cluster.uuids().index(placed(cluster.running("important"))["main"]["cards"][0]["uuid"])
-    gone = [number for number in range(6) if f"low-{number}" not in cluster.pods()]
+    # A victim's room is free once it has ended, which is before it leaves the list.
+    staying = [name for name, stored in cluster.pods().items() if "deletionTimestamp" not in stored["metadata"]]
+    gone = [number for number in range(6) if f"low-{number}" not in staying]
     assert [number % 2 for number in gone] == [card, card]
 
 
