@@ -31,7 +31,7 @@ pub struct Slice {
     pub usage: &'static SliceUsage,
     pub own: &'static Presence,
     pub folder: &'static Folder,
-    pub books: memory::Books,
+    pub memory: memory::SliceMemory,
     pub pacing: compute::Pacing,
 }
 
@@ -117,8 +117,8 @@ impl Slice {
         let uuid = driver::device_uuid(device).ok()?;
         let (number, limits) = folder.limits.granted().enumerate().find(|(_, slice)| slice.uuid() == uuid)?;
         let (usage, own) = (folder.usage.slices.get(number)?, slot.slices.get(number)?);
-        let (books, pacing) = Default::default();
-        Some(Self { number, device, limits, usage, own, folder, books, pacing })
+        let (memory, pacing) = Default::default();
+        Some(Self { number, device, limits, usage, own, folder, memory, pacing })
     }
 }
 

@@ -142,7 +142,7 @@ fn a_deep_state_folder_works_and_one_that_the_loader_cannot_take_is_refused() {
 #[test]
 fn the_demo_shows_asked_against_got() {
     let output = Node::empty().gpuslice("demo").succeeds();
-    assert_eq!(output.contains("SIMULATED"), !gpuslice_node::has_driver());
+    assert_eq!(output.contains("SIMULATED"), !gpuslice_daemon::has_driver());
     assert_eq!(output.lines().filter(|line| line.trim_start().starts_with("burner")).count(), 3, "{output}");
     assert!(output.contains("% on an idle host") && output.contains("% on a busy one"), "{output}");
     assert!(output.contains("CUDA error 2, then went on"), "{output}");

@@ -97,7 +97,7 @@ fn the_kernels_assemble() {
         Command::new(&ptxas)
             .args(["-arch", card, "-o"])
             .arg(node.path("out"))
-            .arg(project("benches/src/kernels.ptx"))
+            .arg(project("crates/bench/src/kernels.ptx"))
             .succeeds();
     }
 }

@@ -11,11 +11,11 @@ fn three_busy_tenants_outlast_ten_seconds_without_a_daemon() {
     let mut workers = tenants.each_ref().map(|tenant| tenant.own("worker load mid"));
     workers.iter_mut().for_each(|worker| _ = worker.json());
     node.daemon = None;
-    let began = gpuslice_node::now() as f64;
+    let began = gpuslice_daemon::now() as f64;
     let refusal = tenants[0].command(GPUSLICE).args(["worker", "greedy", "9999"]).succeeds();
     assert!(refusal.contains(r#""held_mib":960"#), "{refusal}");
     thread::sleep(Duration::from_secs(10));
-    let ended = gpuslice_node::now() as f64;
+    let ended = gpuslice_daemon::now() as f64;
     node.start("--simulate h100");
     for (worker, share) in workers.iter_mut().zip(shares) {
         let reports = std::iter::repeat_with(|| worker.json())

@@ -292,7 +292,7 @@ pub fn share(worker: &mut Background) -> f64 {
         let report = worker.json();
         ["at", "work"].map(|key| report[key].as_f64().unwrap())
     };
-    let began = gpuslice_node::now() as f64;
+    let began = gpuslice_daemon::now() as f64;
     let first = std::iter::repeat_with(&mut report).find(|[at, _]| *at >= began).unwrap();
     let last = std::iter::repeat_with(&mut report)
         .find(|[at, work]| *at >= first[0] + 2e9 && *work > first[1] || *at > began + 20e9)

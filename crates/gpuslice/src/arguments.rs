@@ -4,7 +4,7 @@ use crate::asking::Asking;
 use crate::faults::Fault;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser, Subcommand};
-use gpuslice_model::{Memory, Share, TenantName};
+use gpuslice_allocation::{Memory, Share, TenantName};
 use gpuslice_sim::Simulated;
 use gpuslice_timeshare::Policy;
 use std::{ffi::OsString, net::SocketAddr, path::Path, path::PathBuf};
@@ -87,12 +87,12 @@ pub enum Action {
         policy: Policy,
         /// What happens to a process that passes the shim by, or a tenant that stays over its quota: report or end
         #[arg(long, value_name = "ACTION", default_value = "report")]
-        on_violation: gpuslice_node::OnViolation,
+        on_violation: gpuslice_daemon::OnViolation,
         /// Serve metrics for Prometheus, by default on 127.0.0.1:2112
         #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "127.0.0.1:2112")]
         metrics: Option<SocketAddr>,
         /// Where `create` writes its specs for container runtimes
-        #[arg(long, value_name = "FOLDER", default_value = gpuslice_node::CDI_FOLDER)]
+        #[arg(long, value_name = "FOLDER", default_value = gpuslice_daemon::CDI_FOLDER)]
         cdi_folder: PathBuf,
         #[command(flatten)]
         log: Log,
@@ -100,18 +100,18 @@ pub enum Action {
         detach: bool,
     },
     /// List and change node pools in Kubernetes
-    Pool(gpuslice_control::PoolCommand),
+    Pool(gpuslice_control_plane::PoolCommand),
     /// Run the daemon with its device plugin; the Helm chart does this
     Node {
         #[command(flatten)]
-        options: gpuslice_kubelet::Options,
+        options: gpuslice_node_agent::Options,
         #[command(flatten)]
         log: Log,
     },
     /// Run the webhook and the scheduler extender; the Helm chart does this
     Control {
         #[command(flatten)]
-        options: gpuslice_control::Options,
+        options: gpuslice_control_plane::Options,
         #[command(flatten)]
         log: Log,
     },

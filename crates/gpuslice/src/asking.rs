@@ -1,8 +1,8 @@
 //! What `run` and `create` ask for: by options, or else by xGPU's variables.
 
 use anyhow::{Context, Result, anyhow};
-use gpuslice_model::{CardCount, Memory, Priority, Request, Share, TenantName};
-use gpuslice_node::{Application, Client, api::AdmitResponse, candidate_cards};
+use gpuslice_allocation::{CardCount, Memory, Priority, Request, Share, TenantName};
+use gpuslice_daemon::{Application, Client, api::AdmitResponse, candidate_cards};
 use gpuslice_timeshare::Policy;
 
 #[derive(clap::Args)]

@@ -3,8 +3,8 @@
 use crate::arguments::Scope;
 use crate::tables::plain;
 use anyhow::{Context, Result};
-use gpuslice_control::Checks;
-use gpuslice_node::{Home, checks::Check, checks::check_machine};
+use gpuslice_control_plane::Checks;
+use gpuslice_daemon::{Home, checks::Check, checks::check_machine};
 use serde_json::{Value, json};
 use std::io::{self, Write};
 use std::{fs, path::Path, process::Command, process::ExitCode};
@@ -45,7 +45,7 @@ fn line(Check { part, finding, fix }: &Check) -> String {
 
 pub fn run(scope: &Scope, bundle: Option<&Path>) -> Result<ExitCode> {
     let (checks, evidence) = match scope.is_cluster() {
-        true => gpuslice_control::check_cluster(scope.namespace.as_deref(), bundle.is_some())?,
+        true => gpuslice_control_plane::check_cluster(scope.namespace.as_deref(), bundle.is_some())?,
         false => of_machine()?,
     };
     for (node, checks) in &checks {

@@ -11,9 +11,9 @@ use anyhow::{Context, Result};
 use arguments::{Action, Arguments, Log, Run, Scope, Sim};
 use asking::Asked;
 use clap::{CommandFactory, Parser, error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand};
+use gpuslice_allocation::Change;
 use gpuslice_bench::stage::Stage;
-use gpuslice_model::Change;
-use gpuslice_node::{self as node, Application, Client, Home, Settings, api::AdmitResponse};
+use gpuslice_daemon::{self as node, Application, Client, Home, Settings, api::AdmitResponse};
 use gpuslice_timeshare::Rules;
 use serde_json::json;
 use std::io::{self, IsTerminal, Write};
@@ -60,7 +60,7 @@ fn status(json: bool, scope: &Scope) -> Result<String> {
         let status = Client::connect(&Home::locate()?)?.status()?;
         return Ok(if json { serde_json::to_string_pretty(&status)? } else { tables::status(&status) });
     }
-    let statuses = gpuslice_control::cluster_status(scope.namespace.as_deref())?;
+    let statuses = gpuslice_control_plane::cluster_status(scope.namespace.as_deref())?;
     let entry = |(node, status): (_, &Result<_, _>)| json!({"node": node, "status": status.as_ref().ok(), "error": status.as_ref().err()});
     Ok(if json {
         serde_json::to_string_pretty(&Vec::from_iter(statuses.iter().map(entry)))?
@@ -78,7 +78,7 @@ fn perform(action: Action) -> Result<ExitCode> {
             let _ = writeln!(io::stdout(), "{}", created.device());
         }
         Action::Delete { name } => Client::connect(&Home::locate()?)?.delete(name)?,
-        Action::NestedRuntime { words } => gpuslice_kubelet::run_nested(&words)?,
+        Action::NestedRuntime { words } => gpuslice_node_agent::run_nested(&words)?,
         Action::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "gpuslice", &mut script);
@@ -113,15 +113,15 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Pool(command) => _ = writeln!(io::stdout(), "{}", command.run()?),
         Action::Node { options, log } => {
             start_log(log);
-            gpuslice_kubelet::run(options)?;
+            gpuslice_node_agent::run(options)?;
         }
         Action::Control { options, log } => {
             start_log(log);
-            gpuslice_control::run(options, async || node::until_signal().await)?;
+            gpuslice_control_plane::run(options, async || node::until_signal().await)?;
         }
         Action::PrepareUninstall => {
             start_log(Log::default());
-            gpuslice_control::prepare_uninstall()?;
+            gpuslice_control_plane::prepare_uninstall()?;
         }
         Action::Bench(options) => gpuslice_bench::bench::run(options)?,
         Action::Daemon { simulate, policy, on_violation, metrics, cdi_folder, log, detach } => {

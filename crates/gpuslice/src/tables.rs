@@ -1,9 +1,9 @@
 //! `gpuslice status` for people.
 
 use comfy_table::{Table, presets::NOTHING};
-use gpuslice_model::Bytes;
-use gpuslice_node::api::{Card, Slice, StatusResponse, Tenant};
-use gpuslice_node::checks::Check;
+use gpuslice_allocation::Bytes;
+use gpuslice_daemon::api::{Card, Slice, StatusResponse, Tenant};
+use gpuslice_daemon::checks::Check;
 use gpuslice_timeshare::Policy;
 
 /// Text from elsewhere must not steer the terminal.
@@ -60,7 +60,7 @@ fn remarks(status: &StatusResponse) -> String {
     status.remarks().map(line).collect()
 }
 
-pub fn cluster(statuses: &gpuslice_control::Statuses) -> String {
+pub fn cluster(statuses: &gpuslice_control_plane::Statuses) -> String {
     let of_node = |(node, answer): (&String, &Result<StatusResponse, String>)| {
         format!(
             "Node {}\n{}",

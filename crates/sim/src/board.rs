@@ -15,7 +15,7 @@ const REAP_PERIOD: Nanos = 10_000_000;
 const MEMORY_LINGERS: Nanos = 60_000_000;
 
 /// A process's place on the board.
-pub type Seat = usize;
+pub type Client = usize;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -170,8 +170,8 @@ impl Board {
     }
 
     /// Measured: NVML gives pids as the caller's namespace has them, and leaves out those that it lacks.
-    pub fn pid(&self, seat: Seat) -> Option<u32> {
-        let Process { pid, thread, pid_namespace, .. } = self.locked(|state| state.processes[seat]);
+    pub fn pid(&self, client: Client) -> Option<u32> {
+        let Process { pid, thread, pid_namespace, .. } = self.locked(|state| state.processes[client]);
         let process = namespaces::translate(pid_namespace, pid)?;
         match self.driver().lists_threads() && thread != pid {
             true => namespaces::translate_thread(pid_namespace, process, thread),
@@ -179,23 +179,23 @@ impl Board {
         }
     }
 
-    /// Gives the calling process a seat, which falls free when the process ends.
-    pub fn join(&self) -> Option<Seat> {
+    /// Makes the calling process a client of the driver, until it ends.
+    pub fn join(&self) -> Option<Client> {
         let file = open(&self.path).ok()?;
         self.locked(|state| {
             let now = os::now();
             // A predecessor may have ended since the last look.
             state.reaped_at = 0;
             self.reap(state, now);
-            let seat =
-                (0..SEATS).find(|&seat| state.processes[seat].pid == 0 && os::lock_for_life(&file, seat))?;
+            let client = (0..SEATS)
+                .find(|&client| state.processes[client].pid == 0 && os::lock_for_life(&file, client))?;
             let (pid, thread) = (std::process::id(), os::thread_id());
-            state.processes[seat] =
+            state.processes[client] =
                 Process { pid, thread, pid_namespace: namespaces::own(), seen_alive_at: now };
             if os::is_on_overlay(&file) {
                 mem::forget(file);
             }
-            Some(seat)
+            Some(client)
         })
     }
 
@@ -205,21 +205,22 @@ impl Board {
         }
         state.reaped_at = now;
         let Ok(file) = open(&self.path) else { return };
-        for (seat, process) in state.processes.iter_mut().enumerate().filter(|(_, process)| process.pid != 0)
+        for (client, process) in
+            state.processes.iter_mut().enumerate().filter(|(_, process)| process.pid != 0)
         {
-            // With the seat's own lock held, nobody can take it meanwhile.
-            if !os::lock(&file, seat) {
+            // With the client's own lock held, nobody can take it meanwhile.
+            if !os::lock(&file, client) {
                 process.seen_alive_at = now;
                 continue;
             }
             let cards = &mut state.cards[..state.card_count];
-            cards.iter_mut().for_each(|card| card.timeline.abandon(seat));
+            cards.iter_mut().for_each(|card| card.timeline.abandon(client));
             let is_gone = process.pid_namespace == namespaces::own() && !os::exists(process.pid);
             if now.abs_diff(process.seen_alive_at) >= MEMORY_LINGERS || is_gone {
-                cards.iter_mut().for_each(|card| card.vacate(seat));
+                cards.iter_mut().for_each(|card| card.vacate(client));
                 process.pid = 0;
             }
-            os::unlock(&file, seat);
+            os::unlock(&file, client);
         }
         state.cards[..state.card_count]
             .iter_mut()
@@ -239,11 +240,11 @@ mod tests {
         let first =
             Board::create(&path, &["t4", "H100"].map(|key| key.parse().unwrap()), &DRIVERS[0]).unwrap();
         let second = Board::open(&path).unwrap();
-        let seats = [first.join().unwrap(), second.join().unwrap()];
-        assert_ne!(seats[0], seats[1]);
-        assert!(first.card(0, |card| card.take(seats[0], 10_000 * MIB)));
-        assert!(!second.card(0, |card| card.take(seats[1], 10_000 * MIB)));
-        assert!(second.card(1, |card| card.take(seats[1], 10_000 * MIB)));
+        let clients = [first.join().unwrap(), second.join().unwrap()];
+        assert_ne!(clients[0], clients[1]);
+        assert!(first.card(0, |card| card.take(clients[0], 10_000 * MIB)));
+        assert!(!second.card(0, |card| card.take(clients[1], 10_000 * MIB)));
+        assert!(second.card(1, |card| card.take(clients[1], 10_000 * MIB)));
     }
 
     #[test]
@@ -263,7 +264,7 @@ mod tests {
             };
             assert!(state.cards[0].take(1, 10_000 * MIB));
         });
-        let seat = board.join().unwrap();
-        assert!(board.card(0, |card| card.take(seat, 10_000 * MIB)));
+        let client = board.join().unwrap();
+        assert!(board.card(0, |card| card.take(client, 10_000 * MIB)));
     }
 }

@@ -29,8 +29,8 @@ pub struct Card {
     pub timeline: Timeline,
     pub memory: [ProcessMemory; SEATS],
     exports: [Export; EXPORTS],
-    /// Seats from this one on have never held memory.
-    seats: u64,
+    /// Clients from this one on have never held memory.
+    clients: u64,
     sampled_at: Nanos,
     sampled_busy: Nanos,
     utilization: u64,
@@ -59,7 +59,7 @@ impl Card {
 
     pub fn used(&self) -> u64 {
         let exported: u64 = self.exports.iter().map(|export| export.bytes).sum();
-        exported + self.memory[..self.seats as usize].iter().map(|process| process.bytes).sum::<u64>()
+        exported + self.memory[..self.clients as usize].iter().map(|process| process.bytes).sum::<u64>()
     }
 
     pub fn free(&self) -> u64 {
@@ -67,22 +67,22 @@ impl Card {
     }
 
     #[must_use]
-    pub fn take(&mut self, seat: usize, bytes: u64) -> bool {
+    pub fn take(&mut self, client: usize, bytes: u64) -> bool {
         let fits = bytes <= self.free();
         if fits {
-            self.memory[seat].bytes += bytes;
-            raise(&mut self.seats, seat as u64 + 1);
+            self.memory[client].bytes += bytes;
+            raise(&mut self.clients, client as u64 + 1);
         }
         fits
     }
 
-    pub fn give_back(&mut self, seat: usize, bytes: u64) {
-        self.memory[seat].bytes -= bytes;
+    pub fn give_back(&mut self, client: usize, bytes: u64) {
+        self.memory[client].bytes -= bytes;
     }
 
-    pub(crate) fn vacate(&mut self, seat: usize) {
-        self.memory[seat] = ProcessMemory::default();
-        self.exports.iter_mut().for_each(|export| export.holders[seat] = 0);
+    pub(crate) fn vacate(&mut self, client: usize) {
+        self.memory[client] = ProcessMemory::default();
+        self.exports.iter_mut().for_each(|export| export.holders[client] = 0);
     }
 
     pub fn drop_unused_exports(&mut self, descriptors: Descriptors) {
@@ -93,32 +93,33 @@ impl Card {
         }
     }
 
-    /// Makes an export that `seat` holds. The caller gives back the same bytes of its own.
-    pub fn export(&mut self, seat: usize, bytes: u64) -> Option<usize> {
+    /// Makes an export that `client` holds. The caller gives back the same bytes of its own.
+    pub fn export(&mut self, client: usize, bytes: u64) -> Option<usize> {
         let id = self.exports.iter().position(|export| export.bytes == 0)?;
-        (self.exports[id].holders[seat], self.exports[id].creator, self.exports[id].bytes) = (1, seat, bytes);
+        (self.exports[id].holders[client], self.exports[id].creator, self.exports[id].bytes) =
+            (1, client, bytes);
         Some(id)
     }
 
     /// Returns the export's size.
-    pub fn import(&mut self, id: usize, seat: usize) -> Option<u64> {
-        self.exports.get_mut(id).filter(|export| export.bytes > 0)?.holders[seat] += 1;
+    pub fn import(&mut self, id: usize, client: usize) -> Option<u64> {
+        self.exports.get_mut(id).filter(|export| export.bytes > 0)?.holders[client] += 1;
         Some(self.exports[id].bytes)
     }
 
-    pub fn let_go(&mut self, id: usize, seat: usize, descriptors: Descriptors) {
-        self.exports[id].holders[seat] -= 1;
+    pub fn let_go(&mut self, id: usize, client: usize, descriptors: Descriptors) {
+        self.exports[id].holders[client] -= 1;
         self.drop_unused_exports(descriptors);
     }
 
     /// From the open kernel modules: an export is its creator's, and then its next holder's.
     /// Assumed: NVML shows it for nobody while only a descriptor is left.
-    pub fn exports_of(&self, seat: usize) -> u64 {
+    pub fn exports_of(&self, client: usize) -> u64 {
         let owner = |export: &Export| {
-            [export.creator].into_iter().chain(0..SEATS).find(|&seat| export.holders[seat] > 0)
+            [export.creator].into_iter().chain(0..SEATS).find(|&client| export.holders[client] > 0)
         };
         let live = self.exports.iter().filter(|export| export.bytes > 0);
-        live.filter(|export| owner(export) == Some(seat)).map(|export| export.bytes).sum()
+        live.filter(|export| owner(export) == Some(client)).map(|export| export.bytes).sum()
     }
 
     /// The time of the latest sample and its percentage. Measured: a new one every 200 ms.

@@ -26,7 +26,7 @@ struct Queue {
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct Spell {
-    seat: usize,
+    client: usize,
     /// The queue's `served` at its start, and how far the clock was ahead of that.
     served: Nanos,
     lag: Nanos,
@@ -38,7 +38,7 @@ pub struct Timeline {
     current: usize,
     switch_left: Nanos,
     slice_left: Nanos,
-    seats: u64,
+    clients: u64,
     busy_total: Nanos,
     /// Zero for `SWITCH`.
     switch: Nanos,
@@ -84,20 +84,20 @@ impl Timeline {
     }
 
     fn note_spell(&mut self) {
-        let (seat, served) = (self.current, self.served(self.current));
+        let (client, served) = (self.current, self.served(self.current));
         let lag = self.clock.wrapping_sub(served);
-        if self.spells().next().is_none_or(|last| (last.seat, last.lag) != (seat, lag)) {
+        if self.spells().next().is_none_or(|last| (last.client, last.lag) != (client, lag)) {
             let count = self.spell_count;
-            self.spells[count as usize % SPELLS] = Spell { seat, served, lag };
+            self.spells[count as usize % SPELLS] = Spell { client, served, lag };
             raise(&mut self.spell_count, count + 1);
         }
     }
 
     /// Round robin. A context that runs dry gives up the rest of its slice.
     fn start_slice(&mut self) -> bool {
-        let seats = self.seats as usize;
-        let mut order = (1..=seats).map(|step| (self.current + step) % seats);
-        let Some(next) = order.find(|&seat| self.backlog(seat) > 0) else { return false };
+        let clients = self.clients as usize;
+        let mut order = (1..=clients).map(|step| (self.current + step) % clients);
+        let Some(next) = order.find(|&client| self.backlog(client) > 0) else { return false };
         self.switch_left = match self.backlog(self.current) {
             _ if next == self.current => 0,
             0 if self.switch == 0 => SWITCH,
@@ -110,40 +110,40 @@ impl Timeline {
     }
 
     /// Returns the value that `served` has once this work is done.
-    pub fn submit(&mut self, seat: usize, work: Nanos) -> Nanos {
-        raise(&mut self.seats, seat as u64 + 1);
-        self.queues[seat].submitted += work;
-        self.queues[seat].submitted
+    pub fn submit(&mut self, client: usize, work: Nanos) -> Nanos {
+        raise(&mut self.clients, client as u64 + 1);
+        self.queues[client].submitted += work;
+        self.queues[client].submitted
     }
 
     /// The position of a timed event on a stream whose work ends at `tail`. Assumed: the card writes
     /// the time, so the event waits for its process to be switched in, but not for other streams.
-    pub fn submit_stamp(&mut self, seat: usize, tail: Nanos) -> Nanos {
-        let Queue { submitted, served, .. } = self.queues[seat];
-        if tail.max(served) >= submitted { self.submit(seat, STAMP) } else { tail.max(served + 1) }
+    pub fn submit_stamp(&mut self, client: usize, tail: Nanos) -> Nanos {
+        let Queue { submitted, served, .. } = self.queues[client];
+        if tail.max(served) >= submitted { self.submit(client, STAMP) } else { tail.max(served + 1) }
     }
 
     /// When `served` reached `position`. Documented: two events span all the time between them.
-    pub fn reached_at(&self, seat: usize, position: Nanos) -> Option<Nanos> {
-        let spell = || self.spells().find(|spell| spell.seat == seat && spell.served < position);
-        (self.served(seat) >= position)
+    pub fn reached_at(&self, client: usize, position: Nanos) -> Option<Nanos> {
+        let spell = || self.spells().find(|spell| spell.client == client && spell.served < position);
+        (self.served(client) >= position)
             .then(|| spell().map_or(self.clock, |spell| position.wrapping_add(spell.lag)))
     }
 
-    pub fn served(&self, seat: usize) -> Nanos {
-        self.queues[seat].served
+    pub fn served(&self, client: usize) -> Nanos {
+        self.queues[client].served
     }
 
-    pub fn backlog(&self, seat: usize) -> Nanos {
-        self.queues[seat].submitted.saturating_sub(self.queues[seat].served)
+    pub fn backlog(&self, client: usize) -> Nanos {
+        self.queues[client].submitted.saturating_sub(self.queues[client].served)
     }
 
     pub fn busy_total(&self) -> Nanos {
         self.busy_total
     }
 
-    pub fn abandon(&mut self, seat: usize) {
-        self.queues[seat].served = self.queues[seat].submitted;
+    pub fn abandon(&mut self, client: usize) {
+        self.queues[client].served = self.queues[client].submitted;
     }
 }
 
@@ -159,12 +159,12 @@ mod tests {
         let mut card = Timeline::with_switch(SWITCH);
         for now in (0..SPAN).step_by(10_000) {
             card.advance(now);
-            for seat in 0..2 {
-                let work = feed(&card, seat);
-                card.submit(seat, work);
+            for client in 0..2 {
+                let work = feed(&card, client);
+                card.submit(client, work);
             }
         }
-        [0, 1].map(|seat| card.served(seat) as f64 * 100.0 / SPAN as f64)
+        [0, 1].map(|client| card.served(client) as f64 * 100.0 / SPAN as f64)
     }
 
     const KERNELS: [Nanos; 2] = [20_000 * MICROS, 200 * MICROS];
@@ -189,14 +189,16 @@ mod tests {
     #[test]
     fn one_context_gets_the_whole_card() {
         let [got, _] =
-            shares(|card, seat| if seat == 0 && card.backlog(0) < KERNELS[1] { KERNELS[1] } else { 0 });
+            shares(|card, client| if client == 0 && card.backlog(0) < KERNELS[1] { KERNELS[1] } else { 0 });
         assert!(got > 99.9, "{got}");
     }
 
     #[test]
     fn two_busy_contexts_get_equal_time_and_lose_a_tenth() {
         let [long, mid] =
-            shares(|card, seat| if card.backlog(seat) < 50 * KERNELS[seat] { KERNELS[seat] } else { 0 });
+            shares(
+                |card, client| if card.backlog(client) < 50 * KERNELS[client] { KERNELS[client] } else { 0 },
+            );
         assert!((long - mid).abs() < 0.5 && (89.0..=90.0).contains(&(long + mid)), "{long} and {mid}");
     }
 
@@ -205,13 +207,13 @@ mod tests {
     #[test]
     fn turns_that_overlap_fail_as_on_a_card() {
         let mut credit = [0.0; 2];
-        let [long, mid] = shares(|card, seat| {
-            let busy = (0..2).filter(|&seat| card.backlog(seat) > 0).count() as f64;
-            credit[seat] += [0.7, 0.3][seat] - if card.backlog(seat) > 0 { 1.0 / busy } else { 0.0 };
+        let [long, mid] = shares(|card, client| {
+            let busy = (0..2).filter(|&client| card.backlog(client) > 0).count() as f64;
+            credit[client] += [0.7, 0.3][client] - if card.backlog(client) > 0 { 1.0 / busy } else { 0.0 };
             // One long kernel in flight, or two batches of two short ones.
-            let batch = KERNELS[seat] * [1, 2][seat];
-            let has_room = card.backlog(seat) <= [0, batch][seat];
-            if credit[seat] > 0.0 && has_room { batch } else { 0 }
+            let batch = KERNELS[client] * [1, 2][client];
+            let has_room = card.backlog(client) <= [0, batch][client];
+            if credit[client] > 0.0 && has_room { batch } else { 0 }
         });
         assert!((long - 75.6).abs() < 4.0 && (mid - 17.0).abs() < 1.0, "{long} and {mid}");
     }

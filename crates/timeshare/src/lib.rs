@@ -16,7 +16,7 @@ pub mod launcher;
 mod scheduler;
 mod tuning;
 
-pub use scheduler::{Booking, Files, Gauge, MOST_SEATS, Policy, Rules, Scheduler, Terms, UnknownPolicy};
+pub use scheduler::{Booking, Files, Gauge, MOST_CONTENDERS, Policy, Rules, Scheduler, Terms, UnknownPolicy};
 
 /// A part of a card's time, in millionths.
 pub type Rate = u64;

@@ -8,11 +8,11 @@ use crate::sys;
 use crate::tenant::Slice;
 use alloc::{collections::BTreeMap, vec::Vec};
 use gpuslice_abi::{MICROS, Nanos};
-use gpuslice_timeshare::launcher::{Books, Context, Event, Launcher, Port, Shape, Shared, Stream};
+use gpuslice_timeshare::launcher::{Charges, Context, Event, Launcher, Port, Shape, Shared, Stream};
 
 #[derive(Default)]
 pub struct Pacing {
-    books: Mutex<Books>,
+    charges: Mutex<Charges>,
     side_streams: Mutex<BTreeMap<CUcontext, Option<CUstream>>>,
     pub(super) watcher: Watcher,
 }
@@ -20,33 +20,33 @@ pub struct Pacing {
 impl Pacing {
     /// Returns once no thread of ours is using the events of `contexts`.
     pub(super) fn suspend(&self, contexts: &[CUcontext]) {
-        contexts.iter().for_each(|&context| self.books.lock().suspend(context, true));
-        while self.books.lock().is_reading() {
+        contexts.iter().for_each(|&context| self.charges.lock().suspend(context, true));
+        while self.charges.lock().is_reading() {
             sys::sleep(50 * MICROS);
         }
     }
 
     pub(super) fn resume(&self, context: CUcontext) {
-        self.books.lock().suspend(context, false);
+        self.charges.lock().suspend(context, false);
     }
 
     pub(super) fn unmarked(&self, context: CUcontext) -> Vec<Stream> {
-        self.books.lock().unmarked(context)
+        self.charges.lock().unmarked(context)
     }
 
     pub(super) fn forget(&self, shape: Shape) {
-        self.books.lock().forget(shape);
+        self.charges.lock().forget(shape);
     }
 
     pub(super) fn launches(&self) -> u64 {
-        self.books.lock().launches()
+        self.charges.lock().launches()
     }
 }
 
 impl Slice {
     pub(super) fn retire(&'static self, context: CUcontext, waited: Nanos) {
         self.pacing.side_streams.lock().remove(&context);
-        self.pacing.books.lock().retire(&self.launcher().shared, context, waited);
+        self.pacing.charges.lock().retire(&self.launcher().shared, context, waited);
     }
 
     #[inline]
@@ -72,8 +72,8 @@ impl Port for &Slice {
     }
 
     #[inline]
-    fn books<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T {
-        change(&mut self.pacing.books.lock())
+    fn charges<T>(&self, change: impl FnOnce(&mut Charges) -> T) -> T {
+        change(&mut self.pacing.charges.lock())
     }
 
     fn record(&self, stream: Stream, spare: Option<Event>) -> Option<Event> {

@@ -17,7 +17,7 @@ fn allocate(
     let claim = tenant.claim(slice, certain_cost(least))?;
     call()?;
     let (address, block) = (made.get().unwrap_or(0), Block { context, bytes: size(), managed });
-    let cost = slice.books.blocks.lock().add(address, block);
+    let cost = slice.memory.blocks.lock().add(address, block);
     slice.own.memory.adjust_off_card(0, if managed { cost } else { 0 });
     let unclaimed = cost > claim.bytes();
     claim.commit(cost);
@@ -59,11 +59,11 @@ pub(super) fn refund(slice: &Slice, cost: u64, managed: bool) {
 pub fn free(address: CUdeviceptr, call: impl FnOnce() -> Outcome) -> Outcome {
     let Some(tenant) = tenant::joined() else { return call() };
     let found =
-        tenant.slices.iter().find_map(|slice| Some((slice, slice.books.blocks.lock().detach(address)?)));
+        tenant.slices.iter().find_map(|slice| Some((slice, slice.memory.blocks.lock().detach(address)?)));
     let Some((slice, block)) = found else { return call() };
     tenant.releasing(|| {
         let freed = call();
-        let mut blocks = slice.books.blocks.lock();
+        let mut blocks = slice.memory.blocks.lock();
         match freed {
             Ok(()) => refund(slice, blocks.release(address, block), block.managed),
             Err(_) => blocks.reattach(address, block),

@@ -23,7 +23,7 @@ impl Tenant {
 impl Slice {
     /// Returns the reserve before and after.
     pub(super) fn recharge_graphs(&self) -> (u64, u64) {
-        let mut charged = self.books.graph_reserve.lock();
+        let mut charged = self.memory.graph_reserve.lock();
         let reserved = driver::graph_reserve(self.device).unwrap_or(*charged);
         let before = core::mem::replace(&mut *charged, reserved);
         self.follow(before, reserved);

@@ -49,7 +49,7 @@ impl Tenant {
         self.refund_closed_descriptors();
         let handles_are_bound = self.memory.handles_are_bound.load(Relaxed);
         for slice in
-            self.slices.iter().filter(|slice| handles_are_bound || slice.books.measured.lock().is_doubtful)
+            self.slices.iter().filter(|slice| handles_are_bound || slice.memory.measured.lock().is_doubtful)
         {
             self.measure(slice, None);
         }
@@ -80,7 +80,7 @@ impl Tenant {
             if !may_clear || bytes > slice.quota() || sys::now() > deadline {
                 return None;
             }
-            // Uneven pauses, so that two rivals do not keep withdrawing together.
+            // Uneven pauses, so that two claimants do not keep withdrawing together.
             sys::sleep(sys::now() % (1000 * MICROS));
         }
     }

@@ -67,11 +67,11 @@ impl Slice {
     }
 
     pub(super) fn estimate(&self, context: CUcontext, item: Item, bytes: u64) {
-        self.books.measured.lock().estimates.insert((context, item), bytes);
+        self.memory.measured.lock().estimates.insert((context, item), bytes);
     }
 
     pub(super) fn promise(&self, context: CUcontext, item: Item, bytes: u64) {
-        self.books.measured.lock().promises.insert((context, item), bytes);
+        self.memory.measured.lock().promises.insert((context, item), bytes);
     }
 }
 
@@ -96,7 +96,7 @@ impl Tenant {
         self.refresh_pools();
         let (contexts, own, claimed) =
             (self.context_count(slice), &slice.own.memory, claim.as_ref().map_or(0, Claim::bytes));
-        let mut books = slice.books.measured.lock();
+        let mut books = slice.memory.measured.lock();
         let mut sample = None;
         for _ in 0..TRIES {
             sample = self.sample(slice, books.taken, claimed);
@@ -169,7 +169,7 @@ pub fn released(object: usize, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
     let Some(tenant) = tenant::joined() else { return Ok(()) };
     for slice in tenant.active_slices() {
-        slice.books.measured.lock().estimates.retain(
+        slice.memory.measured.lock().estimates.retain(
             |(_, item), _| !matches!(*item, Item::Object(owner) | Item::Global(owner, _) if owner == object),
         );
         tenant.measure(slice, None);

@@ -38,7 +38,7 @@ pub struct Memory {
 
 /// What this process holds on one slice.
 #[derive(Default)]
-pub struct Books {
+pub struct SliceMemory {
     blocks: Mutex<Blocks>,
     measured: Mutex<measure::Measured>,
     graph_reserve: Mutex<u64>,
@@ -61,10 +61,10 @@ impl Tenant {
 
     /// Refunds all that ended with a context.
     pub fn release_context(&self, slice: &Slice, context: CUcontext) {
-        for (cost, managed) in slice.books.blocks.lock().release_context(context) {
+        for (cost, managed) in slice.memory.blocks.lock().release_context(context) {
             blocks::refund(slice, cost, managed);
         }
-        slice.books.measured.lock().forget_context(context);
+        slice.memory.measured.lock().forget_context(context);
         self.memory.code.forget_all();
         self.measure(slice, None);
     }

@@ -111,11 +111,11 @@ impl Tenant {
             [only] => only,
             _ => self.slice_of(driver::context_of(stream)?)?,
         };
-        let mut pool = slice.books.current_pool.load(Ordering::Acquire);
+        let mut pool = slice.memory.current_pool.load(Ordering::Acquire);
         if pool == 0 {
             pool = driver::current_pool(slice.device)?;
             self.note_pool(pool, || Some(slice.number));
-            slice.books.current_pool.store(pool, Ordering::Release);
+            slice.memory.current_pool.store(pool, Ordering::Release);
         }
         Ok((pool, slice))
     }
@@ -197,7 +197,7 @@ pub fn note(
 /// For calls after which a card may have another current pool.
 pub fn change_current(call: impl FnOnce() -> Outcome) -> Outcome {
     let result = call();
-    tenant::get()?.slices.iter().for_each(|slice| slice.books.current_pool.store(0, Ordering::Release));
+    tenant::get()?.slices.iter().for_each(|slice| slice.memory.current_pool.store(0, Ordering::Release));
     result
 }
 

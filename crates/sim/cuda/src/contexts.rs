@@ -42,7 +42,7 @@ impl Context {
 
 impl Drop for Context {
     fn drop(&mut self) {
-        self.device.card(|card| card.memory[self.device.seat].contexts -= 1);
+        self.device.card(|card| card.memory[self.device.client].contexts -= 1);
     }
 }
 
@@ -86,7 +86,7 @@ impl Contexts {
             return Ok(());
         }
         let (_base, stack, heap) = (device.hold(device.model.context)?, device.hold(0)?, device.hold(0)?);
-        device.card(|card| card.memory[device.seat].contexts += 1);
+        device.card(|card| card.memory[device.client].contexts += 1);
         let (stack_per_thread, heap_limit, arrays) = (DEFAULT_STACK, DEFAULT_HEAP, Table::default());
         self.live
             .insert(handle, Context { device, _base, stack_per_thread, stack, heap_limit, heap, arrays });

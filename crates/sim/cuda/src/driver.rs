@@ -2,7 +2,7 @@
 
 use crate::ffi::{Error, Handle, Location, Outcome};
 use crate::{blocks, capture, contexts, engine, graphs, modules, pools, regions, streams, vmm};
-use gpuslice_sim::{Board, Card, Model, Seat};
+use gpuslice_sim::{Board, Card, Client, Model};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -14,7 +14,7 @@ pub struct Device {
     pub board: &'static Board,
     pub index: usize,
     pub ordinal: usize,
-    pub seat: Seat,
+    pub client: Client,
     pub model: &'static Model,
 }
 
@@ -42,10 +42,10 @@ impl Holding {
     }
 
     pub fn resize(&mut self, bytes: u64) -> Outcome {
-        let seat = self.device.seat;
+        let client = self.device.client;
         if bytes < self.bytes {
-            self.device.card(|card| card.give_back(seat, self.bytes - bytes));
-        } else if bytes > self.bytes && !self.device.card(|card| card.take(seat, bytes - self.bytes)) {
+            self.device.card(|card| card.give_back(client, self.bytes - bytes));
+        } else if bytes > self.bytes && !self.device.card(|card| card.take(client, bytes - self.bytes)) {
             return Err(Error::OutOfMemory);
         }
         self.bytes = bytes;
@@ -135,14 +135,14 @@ pub fn release() -> &'static gpuslice_sim::Driver {
 
 fn start(board: &'static Board) -> Option<Process> {
     let cards = Some(visible_cards(board)).filter(|cards| !cards.is_empty())?;
-    let seat = board.join()?;
+    let client = board.join()?;
     // SAFETY: the handler only stores a flag, and this library is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
     let device = |(ordinal, index)| Device {
         board,
         index,
         ordinal,
-        seat,
+        client,
         model: board.card(index, |card| card.model()),
     };
     Some(Process { devices: cards.into_iter().enumerate().map(device).collect(), driver: Mutex::default() })

@@ -60,7 +60,7 @@ pub struct Engine {
 }
 
 fn served(device: &Device) -> Nanos {
-    device.card(|card| card.timeline.served(device.seat))
+    device.card(|card| card.timeline.served(device.client))
 }
 
 impl Driver {
@@ -90,13 +90,13 @@ impl Driver {
         while let Some(op) = stream.held.front() {
             match op {
                 Op::Work(time, effect) => {
-                    stream.tail = device.card(|card| card.timeline.submit(device.seat, *time));
+                    stream.tail = device.card(|card| card.timeline.submit(device.client, *time));
                     effects.push_back((stream.tail, effect.clone()));
                 }
                 Op::Signal(fence) => {
                     if fence.timed {
                         stream.tail =
-                            device.card(|card| card.timeline.submit_stamp(device.seat, stream.tail));
+                            device.card(|card| card.timeline.submit_stamp(device.client, stream.tail));
                         let place = effects.partition_point(|(position, _)| *position <= stream.tail);
                         effects.insert(place, (stream.tail, Effect::Stamp(fence.clone())));
                     }
@@ -199,7 +199,7 @@ fn apply(regions: &crate::regions::Regions, effect: Effect, position: Nanos) -> 
             Ok(())
         }
         Effect::Stamp(fence) => {
-            let time = fence.device.card(|card| card.timeline.reached_at(fence.device.seat, position));
+            let time = fence.device.card(|card| card.timeline.reached_at(fence.device.client, position));
             fence.reached_at.set(time.unwrap_or_else(now)).map_err(|_| Error::IllegalState)
         }
     }
@@ -278,7 +278,7 @@ pub fn synchronize_context(context: Handle) -> Outcome {
     let device = state.contexts.get(context)?.device;
     // This one also covers streams that have been destroyed.
     let mut fences = vec![Fence::on(device, false)];
-    let _ = fences[0].position.set(device.card(|card| card.timeline.submit(device.seat, 0)));
+    let _ = fences[0].position.set(device.card(|card| card.timeline.submit(device.client, 0)));
     for stream in
         state.streams.0.values_mut().filter(|stream| stream.context == context && !stream.held.is_empty())
     {

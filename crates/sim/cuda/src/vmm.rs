@@ -19,7 +19,7 @@ impl Drop for Physical {
     fn drop(&mut self) {
         if let (Some(Holding { device, .. }), Some(id)) = (&self.holding, self.export) {
             let descriptors = device.board.descriptors();
-            device.card(|card| card.let_go(id, device.seat, descriptors));
+            device.card(|card| card.let_go(id, device.client, descriptors));
         }
     }
 }
@@ -65,7 +65,7 @@ api! {
         let physical = driver.vmm.physical.get(handle)?;
         let holding = physical.holding.as_mut().ok_or(Error::NotSupported)?;
         let device = holding.device;
-        let id = physical.export.or_else(|| device.card(|card| card.export(device.seat, physical.bytes))).ok_or(Error::OutOfMemory)?;
+        let id = physical.export.or_else(|| device.card(|card| card.export(device.client, physical.bytes))).ok_or(Error::OutOfMemory)?;
         physical.export = Some(id);
         holding.resize(0)?;
         made.set(device.board.descriptors().open(device.index, id).ok_or(Error::OutOfMemory)?)
@@ -74,7 +74,7 @@ api! {
         require(kind == FILE_DESCRIPTOR)?;
         let export_on = |device: &'static Device| Some((device.board.descriptors().export_of(device.index, descriptor as i32)?, device));
         let (id, device) = devices()?.iter().find_map(export_on).ok_or(Error::InvalidValue)?;
-        let bytes = device.card(|card| card.import(id, device.seat)).ok_or(Error::InvalidValue)?;
+        let bytes = device.card(|card| card.import(id, device.client)).ok_or(Error::InvalidValue)?;
         made.set(driver()?.vmm.physical.add(Physical { holding: Some(device.hold(0)?), export: Some(id), bytes, references: 1 }))
     }
     10020 fn cuMemGetAllocationPropertiesFromHandle(found: Ptr<MemoryProperties>, handle: Handle) {

@@ -70,18 +70,18 @@ fn bus_id(card: &Card) -> String {
 fn processes(device: Device) -> Outcome<Vec<ProcessInfo>> {
     let figures = |card: &mut Card| {
         let present = card.memory.iter().enumerate().filter(|(_, process)| process.bytes > 0);
-        let figure = |seat, process: &ProcessMemory| {
-            process.bytes.saturating_sub(process.contexts * UNATTRIBUTED) + card.exports_of(seat)
+        let figure = |client, process: &ProcessMemory| {
+            process.bytes.saturating_sub(process.contexts * UNATTRIBUTED) + card.exports_of(client)
         };
-        present.map(|(seat, process)| (seat, figure(seat, process))).collect::<Vec<_>>()
+        present.map(|(client, process)| (client, figure(client, process))).collect::<Vec<_>>()
     };
     let (figures, board) = (costing(PROCESS_LIST_COST, || card(device, figures))?, board()?);
     let quirks = board.quirks();
     let is_blind =
         quirks.no_process_memory || (board.driver().hides_memory_in_containers() && board.is_in_container());
-    let describe = |(seat, used)| {
+    let describe = |(client, used)| {
         Some(ProcessInfo {
-            pid: board.pid(seat)? + quirks.pid_offset,
+            pid: board.pid(client)? + quirks.pid_offset,
             used: if is_blind { 0 } else { used },
             instances: [u32::MAX; 2],
         })
@@ -213,10 +213,10 @@ api! {
         std::thread::sleep(UTILIZATION_COST);
         let (sampled_at, percent, busy) = card(device, |card| {
             let (sampled_at, percent) = card.utilization(now());
-            (sampled_at / 1000, percent.min(99), (0..card.memory.len()).find(|&seat| card.timeline.backlog(seat) > 0))
+            (sampled_at / 1000, percent.min(99), (0..card.memory.len()).find(|&client| card.timeline.backlog(client) > 0))
         })?;
-        let seat = busy.filter(|_| sampled_at > since_micros).ok_or(NOT_FOUND)?;
-        list.set_list(count, &[Sample { pid: board()?.pid(seat).ok_or(NOT_FOUND)?, micros: sampled_at, percents: [percent, 0, 0, 0] }])
+        let client = busy.filter(|_| sampled_at > since_micros).ok_or(NOT_FOUND)?;
+        list.set_list(count, &[Sample { pid: board()?.pid(client).ok_or(NOT_FOUND)?, micros: sampled_at, percents: [percent, 0, 0, 0] }])
     }
     // Assumed: both rise with the load.
     fn nvmlDeviceGetTemperature(device: Device, _sensor: u32, degrees: Out<u32>) {

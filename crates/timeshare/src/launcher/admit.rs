@@ -1,7 +1,7 @@
 //! Whether a launch may go now.
 
 use super::batch::{Batch, Kind};
-use super::books::Books;
+use super::charges::Charges;
 use super::shared::{Grant, Shared};
 use super::stall::Stall;
 use super::{Shape, Stream};
@@ -47,7 +47,7 @@ enum Lack {
     Mark,
 }
 
-impl Books {
+impl Charges {
     #[inline]
     pub(super) fn admit(
         &mut self,

@@ -1,7 +1,7 @@
 //! Turns the marks that the card has reached into charges and estimates.
 
 use super::batch::{Batch, Kind, Lane};
-use super::books::Books;
+use super::charges::Charges;
 use super::residency::REACH;
 use super::shared::Shared;
 use super::stall::Stall;
@@ -43,7 +43,7 @@ struct Run {
     solid: Nanos,
 }
 
-impl Books {
+impl Charges {
     /// `end_look` must follow, unless it gives None.
     pub(super) fn begin_look(&mut self) -> Option<Vec<Reading>> {
         if self.readers > 0 {

@@ -7,7 +7,7 @@
 
 mod admit;
 mod batch;
-mod books;
+mod charges;
 mod clock;
 mod fallback;
 mod kernels;
@@ -17,7 +17,7 @@ mod shared;
 mod stall;
 
 pub use admit::{Ticket, Wait};
-pub use books::Books;
+pub use charges::Charges;
 pub use kernels::Shape;
 pub use shared::Shared;
 
@@ -39,10 +39,10 @@ pub struct Stream {
     pub thread: usize,
 }
 
-/// The clock, the driver and the other threads. The driver is never called from within `books`.
+/// The clock, the driver and the other threads. The driver is never called from within `charges`.
 pub trait Port {
     fn now(&self) -> Nanos;
-    fn books<T>(&self, change: impl FnOnce(&mut Books) -> T) -> T;
+    fn charges<T>(&self, change: impl FnOnce(&mut Charges) -> T) -> T;
     /// Records the `spare` event, or a new one.
     fn record(&self, stream: Stream, spare: Option<Event>) -> Option<Event>;
     /// A stream in `context` that the program does not know.
@@ -82,7 +82,7 @@ impl<P: Port> Launcher<'_, P> {
     pub fn admit(&self, stream: Stream, shape: Shape, wait: &mut Wait) -> Result<Ticket, Nanos> {
         let ask = |wait: &mut Wait| {
             let now = self.port.now();
-            self.port.books(|books| books.admit(&self.shared, now, stream, shape, wait))
+            self.port.charges(|charges| charges.admit(&self.shared, now, stream, shape, wait))
         };
         let mut verdict = ask(wait);
         if matches!(verdict, Verdict::Hold { .. }) {
@@ -124,7 +124,7 @@ impl<P: Port> Launcher<'_, P> {
 
     /// Marks the end of a burst. Only for a thread that is using the stream, outside any capture.
     pub fn interrupt(&self, stream: Stream, reason: Break) {
-        if let Some(batch) = self.port.books(|books| books.interrupt(stream, reason)) {
+        if let Some(batch) = self.port.charges(|charges| charges.interrupt(stream, reason)) {
             self.mark(stream, batch);
             self.tell();
         }
@@ -134,13 +134,14 @@ impl<P: Port> Launcher<'_, P> {
     pub fn watch(&self) -> Option<Nanos> {
         self.look();
         let now = self.port.now();
-        let (probe, pause) = self.port.books(|books| (books.probe_due(now), books.watchers_pause(now)));
+        let (probe, pause) =
+            self.port.charges(|charges| (charges.probe_due(now), charges.watchers_pause(now)));
         if let Some((context, spare)) = probe {
             let stream = self.port.side_stream(context);
             let before = self.port.now();
             let event = stream.and_then(|stream| self.port.record(stream, spare));
             let after = self.port.now();
-            self.port.books(|books| books.add_probe(context, event, before..after));
+            self.port.charges(|charges| charges.add_probe(context, event, before..after));
         }
         self.tell();
         pause
@@ -149,7 +150,7 @@ impl<P: Port> Launcher<'_, P> {
     /// Reads the marks that the card has reached, unless another thread is doing so.
     pub fn look(&self) {
         let began = self.port.now();
-        let Some(readings) = self.port.books(Books::begin_look) else { return };
+        let Some(readings) = self.port.charges(Charges::begin_look) else { return };
         let mut answers = Vec::new();
         for Reading { context, mut anchor, queues } in readings {
             self.port.reading(context, || {
@@ -163,19 +164,19 @@ impl<P: Port> Launcher<'_, P> {
             });
         }
         let now = self.port.now();
-        self.port.books(|books| books.end_look(&self.shared, began..now, &answers));
+        self.port.charges(|charges| charges.end_look(&self.shared, began..now, &answers));
     }
 
     fn mark(&self, stream: Stream, batch: Batch) {
-        let spare = self.port.books(|books| books.spare_event(stream.context));
+        let spare = self.port.charges(|charges| charges.spare_event(stream.context));
         let recorded_at = self.port.now();
         let event = self.port.record(stream, spare);
-        self.port.books(|books| books.add_marked(stream, batch, event, recorded_at));
+        self.port.charges(|charges| charges.add_marked(stream, batch, event, recorded_at));
     }
 
     /// Apart from the marks, since a system call within a timed launch would be timed with it.
     fn tell(&self) {
-        let news = self.port.books(|books| core::mem::take(&mut books.news));
+        let news = self.port.charges(|charges| core::mem::take(&mut charges.news));
         if news.for_daemon {
             self.port.ring();
         }

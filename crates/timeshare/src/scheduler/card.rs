@@ -11,7 +11,7 @@ use gpuslice_abi::{Nanos, Usage, Window};
 
 pub struct Card<F> {
     pub arbiter: Arbiter,
-    /// One for each seat.
+    /// One for each contender.
     pub gates: Vec<Gate<F>>,
     pub next_step: Nanos,
     /// Empty when the terms have changed since they were written out.
@@ -26,7 +26,7 @@ impl<F: Files> Card<F> {
         Self { arbiter, gates, next_step: Nanos::MAX, published, locks_checked_at: 0, use_shown_at: now }
     }
 
-    pub fn seat_of(&self, files: &F) -> Option<usize> {
+    pub fn contender_of(&self, files: &F) -> Option<usize> {
         self.gates.iter().position(|gate| gate.files == *files)
     }
 
@@ -54,13 +54,14 @@ impl<F: Files> Card<F> {
         }
         // Closing comes first, so that two turns are never open together.
         for is_open in [false, true] {
-            let all = self.gates.iter().zip(&grants).zip(&self.arbiter.seats).enumerate();
-            for (number, ((gate, grant), seat)) in all.filter(|(_, ((_, grant), _))| grant.is_open == is_open)
+            let all = self.gates.iter().zip(&grants).zip(&self.arbiter.contenders).enumerate();
+            for (number, ((gate, grant), contender)) in
+                all.filter(|(_, ((_, grant), _))| grant.is_open == is_open)
             {
                 gate.limits().overdrawn.store(self.arbiter.is_overdrawn(number).into(), Relaxed);
                 gate.limits().company.store(self.arbiter.company(number, now), Relaxed);
-                gate.gauge().overrun.store(seat.overrun(now), Relaxed);
-                gate.set(*grant, seat.terms.high_priority);
+                gate.gauge().overrun.store(contender.overrun(now), Relaxed);
+                gate.set(*grant, contender.terms.high_priority);
             }
         }
         let look_again = now + LATELY / 2;

@@ -6,7 +6,7 @@ use crate::{Rate, WHOLE_CARD};
 use gpuslice_abi::Nanos;
 
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Purse {
+pub(super) struct TokenBucket {
     pub entitlement: Entitlement,
     /// Card time in nanoseconds; below zero it is debt.
     pub credit: i64,
@@ -14,7 +14,7 @@ pub(super) struct Purse {
     pub high_priority: bool,
 }
 
-impl Purse {
+impl TokenBucket {
     pub fn income(&self, elapsed: Nanos) -> i64 {
         scale(elapsed as i64, self.entitlement.rate, WHOLE_CARD)
     }
@@ -48,51 +48,54 @@ fn scale(value: i64, times: Rate, over: Rate) -> i64 {
     (i128::from(value) * i128::from(times) / i128::from(over)).clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }
 
-fn sum_of_rates(purses: &[Purse], among: impl Fn(&Purse) -> bool) -> Rate {
-    purses.iter().filter(|purse| among(purse)).map(|purse| purse.entitlement.rate).sum()
+fn sum_of_rates(buckets: &[TokenBucket], among: impl Fn(&TokenBucket) -> bool) -> Rate {
+    buckets.iter().filter(|bucket| among(bucket)).map(|bucket| bucket.entitlement.rate).sum()
 }
 
 /// Pays each slice for `elapsed` and takes what it `spent`, by what it wanted during that time.
-pub(super) fn settle(purses: &mut [Purse], elapsed: Nanos, spent: impl Iterator<Item = i64>) {
+pub(super) fn settle(buckets: &mut [TokenBucket], elapsed: Nanos, spent: impl Iterator<Item = i64>) {
     let mut spare = 0;
-    for (purse, spent) in purses.iter_mut().zip(spent) {
-        let income = purse.income(elapsed);
-        purse.credit = purse.credit.saturating_add(income).saturating_sub(spent).max(-(DEEPEST_DEBT as i64));
-        if !purse.wants_card {
+    for (bucket, spent) in buckets.iter_mut().zip(spent) {
+        let income = bucket.income(elapsed);
+        bucket.credit =
+            bucket.credit.saturating_add(income).saturating_sub(spent).max(-(DEEPEST_DEBT as i64));
+        if !bucket.wants_card {
             // Arrears fade rather than vanish: a short pause between two steps must not cost them.
-            let excess = (purse.credit - purse.savings()).clamp(0, income + elapsed as i64);
-            purse.credit -= excess;
-            spare += if purse.entitlement.lends { excess } else { 0 };
+            let excess = (bucket.credit - bucket.savings()).clamp(0, income + elapsed as i64);
+            bucket.credit -= excess;
+            spare += if bucket.entitlement.lends { excess } else { 0 };
         }
     }
-    let takers = sum_of_rates(purses, Purse::takes_spare_time);
-    for purse in purses.iter_mut().filter(|purse| purse.takes_spare_time()) {
-        purse.credit += scale(spare, purse.entitlement.rate, takers);
+    let takers = sum_of_rates(buckets, TokenBucket::takes_spare_time);
+    for bucket in buckets.iter_mut().filter(|bucket| bucket.takes_spare_time()) {
+        bucket.credit += scale(spare, bucket.entitlement.rate, takers);
     }
-    forgive(purses);
+    forgive(buckets);
 }
 
 /// Hand-overs cost time, so on a full card everyone falls behind. Writing off the lag that all
 /// have in common keeps the ratios. The wait for one long turn is no such lag.
-fn forgive(purses: &mut [Purse]) {
-    let beyond_savings =
-        |purse: &Purse| purse.time_to_earn(purse.credit - purse.savings().max(purse.income(LONGEST_TURN)));
-    let common = purses.iter().filter(|purse| purse.wants_card).map(beyond_savings).min().unwrap_or(0).max(0);
-    for purse in purses.iter_mut().filter(|purse| purse.wants_card) {
-        let most = purse.income(ARREARS).max(purse.savings());
-        purse.credit = (purse.credit - purse.income(common as Nanos)).min(most);
+fn forgive(buckets: &mut [TokenBucket]) {
+    let beyond_savings = |bucket: &TokenBucket| {
+        bucket.time_to_earn(bucket.credit - bucket.savings().max(bucket.income(LONGEST_TURN)))
+    };
+    let common =
+        buckets.iter().filter(|bucket| bucket.wants_card).map(beyond_savings).min().unwrap_or(0).max(0);
+    for bucket in buckets.iter_mut().filter(|bucket| bucket.wants_card) {
+        let most = bucket.income(ARREARS).max(bucket.savings());
+        bucket.credit = (bucket.credit - bucket.income(common as Nanos)).min(most);
     }
 }
 
 /// The least time until a slice that is in debt is out of it.
-pub(super) fn next_solvency(purses: &[Purse]) -> Option<Nanos> {
+pub(super) fn next_solvency(buckets: &[TokenBucket]) -> Option<Nanos> {
     let spare =
-        sum_of_rates(purses, |purse| purse.entitlement.lends && !purse.wants_card && purse.credit >= 0);
-    let takers = sum_of_rates(purses, Purse::takes_spare_time);
-    let reached_in = |purse: &Purse| {
-        let own = purse.entitlement.rate;
-        let rate = own + if purse.takes_spare_time() { spare * own / takers } else { 0 };
-        (purse.credit < 0).then(|| scale(-purse.credit, WHOLE_CARD, rate) as Nanos)
+        sum_of_rates(buckets, |bucket| bucket.entitlement.lends && !bucket.wants_card && bucket.credit >= 0);
+    let takers = sum_of_rates(buckets, TokenBucket::takes_spare_time);
+    let reached_in = |bucket: &TokenBucket| {
+        let own = bucket.entitlement.rate;
+        let rate = own + if bucket.takes_spare_time() { spare * own / takers } else { 0 };
+        (bucket.credit < 0).then(|| scale(-bucket.credit, WHOLE_CARD, rate) as Nanos)
     };
-    purses.iter().filter_map(reached_in).min()
+    buckets.iter().filter_map(reached_in).min()
 }

@@ -1,7 +1,7 @@
 //! A tenant's cards take their turns together, because a kernel may wait for its peer on another card.
 
 use super::arbiter::Arbiter;
-use super::seat::Standing;
+use super::contender::Standing;
 use crate::tuning::{LIGHT_DEPTH, LONGEST_TURN, TURN};
 use alloc::vec::Vec;
 use gpuslice_abi::Nanos;
@@ -9,7 +9,7 @@ use gpuslice_abi::Nanos;
 /// A turn that starts on several cards at once.
 #[derive(Debug, Clone, Copy)]
 pub struct Booked {
-    pub seat: usize,
+    pub contender: usize,
     /// Others may use the card until then.
     pub at: Nanos,
     /// It moves when a neighbour's kernel runs on, but not past this.
@@ -18,39 +18,40 @@ pub struct Booked {
     pub is_due: bool,
 }
 
-/// Each of a tenant's slices comes as its card and its seat there. Call it between `observe` and `decide`.
+/// Each of a tenant's slices comes as its card and its position there. Call it between `observe` and `decide`.
 pub fn align(slices: Vec<(&mut Arbiter, usize)>, is_coupled: bool, now: Nanos) {
-    let (mut gang, mut single): (Vec<_>, Vec<_>) = slices.into_iter().partition(|(card, seat)| {
-        let own = &card.seats[*seat];
+    let (mut gang, mut single): (Vec<_>, Vec<_>) = slices.into_iter().partition(|(card, contender)| {
+        let own = &card.contenders[*contender];
         card.limits_anyone() && (own.wanted_within(LONGEST_TURN, now) || (is_coupled && own.is_active(now)))
     });
     if gang.len() < 2 {
         single.append(&mut gang);
     }
-    for (card, seat) in single {
-        card.seats[seat].standing = Standing::Single;
-        card.booked.take_if(|booked| booked.seat == seat);
+    for (card, contender) in single {
+        card.contenders[contender].standing = Standing::Single;
+        card.booked.take_if(|booked| booked.contender == contender);
     }
-    let is_ready = gang.iter().all(|(card, seat)| card.booked.is_none() && card.is_solvent(*seat, now));
-    for (card, seat) in &mut gang {
+    let is_ready =
+        gang.iter().all(|(card, contender)| card.booked.is_none() && card.is_solvent(*contender, now));
+    for (card, contender) in &mut gang {
         // Where one card gives more than another, the difference is not wasted, unless it would only be spent waiting.
-        let has_surplus = card.purses[*seat].credit >= card.purses[*seat].savings() * 9 / 10;
-        let is_booked = card.booked.is_some_and(|booked| booked.seat == *seat);
-        card.seats[*seat].standing = match () {
+        let has_surplus = card.buckets[*contender].credit >= card.buckets[*contender].savings() * 9 / 10;
+        let is_booked = card.booked.is_some_and(|booked| booked.contender == *contender);
+        card.contenders[*contender].standing = match () {
             _ if is_ready => Standing::Ready,
             _ if has_surplus && !is_coupled && !is_booked => Standing::Single,
             _ => Standing::HeldBack,
         };
     }
-    let free_at = gang.iter().filter_map(|(card, seat)| card.free_at(*seat, now)).max();
-    let is_unused = gang.iter().all(|(card, seat)| card.turn.is_none() || card.holds(*seat));
-    let books = is_ready && gang.iter().any(|(card, seat)| card.next_holder(now) == Some(*seat));
-    for (card, seat) in &mut gang {
-        if books {
+    let free_at = gang.iter().filter_map(|(card, contender)| card.free_at(*contender, now)).max();
+    let is_unused = gang.iter().all(|(card, contender)| card.turn.is_none() || card.holds(*contender));
+    let charges = is_ready && gang.iter().any(|(card, contender)| card.next_holder(now) == Some(*contender));
+    for (card, contender) in &mut gang {
+        if charges {
             let at = free_at.unwrap_or(now);
-            card.booked = Some(Booked { seat: *seat, at, latest: at + TURN, is_due: false });
+            card.booked = Some(Booked { contender: *contender, at, latest: at + TURN, is_due: false });
         }
-        if let Some(booked) = card.booked.as_mut().filter(|booked| booked.seat == *seat) {
+        if let Some(booked) = card.booked.as_mut().filter(|booked| booked.contender == *contender) {
             booked.at = booked.at.max(free_at.unwrap_or(0)).min(booked.latest);
             booked.is_due = free_at.is_none() && (booked.at <= now + LIGHT_DEPTH / 2 || is_unused);
         }

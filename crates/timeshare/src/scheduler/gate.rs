@@ -1,7 +1,7 @@
-//! One seat, wired to its tenant's files.
+//! One contender, wired to its tenant's files.
 
 use super::arbiter::Grant;
-use super::seat::Observed;
+use super::contender::Observed;
 use super::{Files, Gauge};
 use crate::tuning::{DEEPEST_DEBT, LATELY, SHORTEST_LEAD};
 use core::sync::atomic::Ordering::{Relaxed, Release};

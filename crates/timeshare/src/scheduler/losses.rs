@@ -4,8 +4,8 @@
 //! Programs outside gpuslice explain their own part of the card. The slice itself pays for the rest:
 //! it is switching between its own processes, or its probes mislead it.
 
-use super::credit::Purse;
-use super::seat::{Observed, Seat};
+use super::contender::{Contender, Observed};
+use super::credit::TokenBucket;
 use crate::tuning::{LIGHT_DEPTH, TURN};
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
@@ -25,34 +25,35 @@ pub struct Losses {
     excused: i64,
     /// Two heavy slices had work queued at once.
     was_crowded: bool,
-    /// What each seat was charged while it was light, or had cut into a turn.
+    /// What each contender was charged while it was light, or had cut into a turn.
     interruptions: Vec<i64>,
 }
 
 impl Losses {
-    /// Each seat's fee for `span`. `seats` are as they were at its start.
+    /// Each contender's fee for `span`. `contenders` are as they were at its start.
     pub fn share_out(
         &mut self,
-        seats: &[Seat],
-        purses: &[Purse],
+        contenders: &[Contender],
+        buckets: &[TokenBucket],
         observed: &[Observed],
         outsiders: u32,
         span: Range<Nanos>,
     ) -> Vec<i64> {
-        let mut fees = vec![0; seats.len()];
-        self.count(seats, observed, &span);
-        let holder = (0..seats.len())
-            .filter(|&number| seats[number].has_work(span.start))
-            .max_by_key(|&number| seats[number].dry_at());
+        let mut fees = vec![0; contenders.len()];
+        self.count(contenders, observed, &span);
+        let holder = (0..contenders.len())
+            .filter(|&number| contenders[number].has_work(span.start))
+            .max_by_key(|&number| contenders[number].dry_at());
         let Some(holder) = holder.filter(|_| self.lost > NOISE) else { return fees };
         let Self { occupied, lost, was_crowded, interruptions, .. } = core::mem::take(self);
         let all: i64 = interruptions.iter().sum();
         let left = occupied * PERCENT_LEFT / 100 / (i64::from(outsiders) + 1);
         let explained = if outsiders > 0 || all > 0 { lost.min(occupied - left) } else { 0 };
-        let is_short = |(seat, purse): (&Seat, &Purse)| {
-            purse.wants_card && purse.credit + purse.income(seat.queued(span.start)) >= purse.savings() / 2
+        let is_short = |(contender, bucket): (&Contender, &TokenBucket)| {
+            bucket.wants_card
+                && bucket.credit + bucket.income(contender.queued(span.start)) >= bucket.savings() / 2
         };
-        if outsiders == 0 && seats.iter().zip(purses).any(is_short) {
+        if outsiders == 0 && contenders.iter().zip(buckets).any(is_short) {
             for (fee, own) in fees.iter_mut().zip(interruptions) {
                 *fee = (i128::from(explained) * i128::from(own) / i128::from(all.max(1))) as i64;
             }
@@ -61,19 +62,19 @@ impl Losses {
         fees
     }
 
-    fn count(&mut self, seats: &[Seat], observed: &[Observed], span: &Range<Nanos>) {
+    fn count(&mut self, contenders: &[Contender], observed: &[Observed], span: &Range<Nanos>) {
         let elapsed = (span.end - span.start) as i64;
-        let occupied = |(before, seen): (&Seat, &Observed)| match seen {
+        let occupied = |(before, seen): (&Contender, &Observed)| match seen {
             _ if !before.has_work(span.start) => 0,
             Observed { busy: true, ends_at: None, .. } => elapsed,
             _ => elapsed.min(seen.queued(span.start).max(before.seen.queued(span.start))),
         };
-        let occupied = seats.iter().zip(observed).map(occupied).max().unwrap_or(0);
+        let occupied = contenders.iter().zip(observed).map(occupied).max().unwrap_or(0);
         (self.occupied, self.lost) = (self.occupied + occupied, self.lost + occupied);
         self.was_crowded |=
-            seats.iter().filter(|seat| seat.has_work(span.start + NOISE as Nanos)).count() > 1;
-        self.interruptions.resize(seats.len(), 0);
-        for ((before, seen), interruptions) in seats.iter().zip(observed).zip(&mut self.interruptions) {
+            contenders.iter().filter(|contender| contender.has_work(span.start + NOISE as Nanos)).count() > 1;
+        self.interruptions.resize(contenders.len(), 0);
+        for ((before, seen), interruptions) in contenders.iter().zip(observed).zip(&mut self.interruptions) {
             let is_light = !before.seen.busy && !seen.busy;
             let done = match is_light {
                 // A large refund is garbage, and must not be put down to the holder.

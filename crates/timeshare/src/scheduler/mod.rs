@@ -2,12 +2,12 @@
 
 mod arbiter;
 mod card;
+mod contender;
 mod credit;
 mod gang;
 mod gate;
 mod losses;
 mod policy;
-mod seat;
 mod truce;
 mod turns;
 
@@ -19,8 +19,8 @@ use core::sync::atomic::{AtomicU32, AtomicU64};
 use gate::Gate;
 use gpuslice_abi::{Limits, Nanos, Usage};
 
-/// More than a card has slices, since an init container and its successor have a seat each.
-pub const MOST_SEATS: usize = 64;
+/// More than a card has slices, since an init container and its successor count each.
+pub const MOST_CONTENDERS: usize = 64;
 
 /// A handle on a tenant's files. Handles on the same tenant are equal.
 pub trait Files: Clone + PartialEq {
@@ -91,43 +91,44 @@ impl<F: Files> Scheduler<F> {
     }
 
     pub fn leave(&mut self, files: &F) {
-        for (card, seat) in self.seats_of(files) {
-            card.gates.remove(seat);
-            card.change(|arbiter| arbiter.leave(seat));
+        for (card, contender) in self.contenders_of(files) {
+            card.gates.remove(contender);
+            card.change(|arbiter| arbiter.leave(contender));
         }
         self.gangs.retain(|gang| gang != files);
     }
 
     pub fn set_terms(&mut self, files: &F, terms: Terms) {
-        self.seats_of(files).for_each(|(card, seat)| card.change(|arbiter| arbiter.set_terms(seat, terms)));
+        self.contenders_of(files)
+            .for_each(|(card, contender)| card.change(|arbiter| arbiter.set_terms(contender, terms)));
     }
 
     /// The tenant has news.
     pub fn ring(&mut self, files: &F) {
-        self.seats_of(files).for_each(|(card, _)| card.next_step = 0);
+        self.contenders_of(files).for_each(|(card, _)| card.next_step = 0);
     }
 
-    fn seats_of<'a>(&'a mut self, files: &'a F) -> impl Iterator<Item = (&'a mut Card<F>, usize)> {
-        self.cards.values_mut().filter_map(|card| card.seat_of(files).map(|seat| (card, seat)))
+    fn contenders_of<'a>(&'a mut self, files: &'a F) -> impl Iterator<Item = (&'a mut Card<F>, usize)> {
+        self.cards.values_mut().filter_map(|card| card.contender_of(files).map(|contender| (card, contender)))
     }
 
     /// Does what is due. Returns when to step again if nobody rings, unless there is no tenant.
     pub fn step(&mut self, now: Nanos) -> Option<Nanos> {
-        let is_linked = |card: &Card<F>| self.gangs.iter().any(|gang| card.seat_of(gang).is_some());
+        let is_linked = |card: &Card<F>| self.gangs.iter().any(|gang| card.contender_of(gang).is_some());
         let gangs_are_due = self.cards.values().any(|card| card.next_step <= now && is_linked(card));
         for card in self.cards.values_mut().filter(|card| gangs_are_due && is_linked(card)) {
             card.next_step = 0;
         }
         self.cards.values_mut().filter(|card| card.next_step <= now).for_each(|card| card.observe(now));
         for gang in self.gangs.iter().filter(|_| gangs_are_due) {
-            let seats: Vec<_> = self
+            let contenders: Vec<_> = self
                 .cards
                 .values_mut()
-                .filter_map(|card| card.seat_of(gang).map(|seat| (card, seat)))
+                .filter_map(|card| card.contender_of(gang).map(|contender| (card, contender)))
                 .collect();
-            let is_coupled = seats.iter().any(|(card, seat)| card.gates[*seat].is_coupled);
+            let is_coupled = contenders.iter().any(|(card, contender)| card.gates[*contender].is_coupled);
             gang::align(
-                seats.into_iter().map(|(card, seat)| (&mut card.arbiter, seat)).collect(),
+                contenders.into_iter().map(|(card, contender)| (&mut card.arbiter, contender)).collect(),
                 is_coupled,
                 now,
             );

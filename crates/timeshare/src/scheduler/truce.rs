@@ -4,8 +4,8 @@
 //! leave the card idler in turns than its own switching would. Turns are then suspended, and tried
 //! again later. Credit holds the shares meanwhile.
 
-use super::credit::Purse;
-use super::seat::{Observed, Seat, Standing};
+use super::contender::{Contender, Observed, Standing};
+use super::credit::TokenBucket;
 use crate::tuning::{LONGEST_TRUCE, SWITCHING_YIELD, TRIAL};
 use core::ops::Range;
 use gpuslice_abi::Nanos;
@@ -31,24 +31,36 @@ impl Truce {
         now < self.until
     }
 
-    /// `seats` are as they were at the start of `span`.
-    pub fn observe(&mut self, seats: &[Seat], purses: &[Purse], observed: &[Observed], span: Range<Nanos>) {
+    /// `contenders` are as they were at the start of `span`.
+    pub fn observe(
+        &mut self,
+        contenders: &[Contender],
+        buckets: &[TokenBucket],
+        observed: &[Observed],
+        span: Range<Nanos>,
+    ) {
         // Priority, and a tenant's cards that work together, rest on turns.
-        let needs_turns = |seat: &Seat| {
-            seat.standing != Standing::Single || (seat.terms.high_priority && seat.is_active(span.end))
+        let needs_turns = |contender: &Contender| {
+            contender.standing != Standing::Single
+                || (contender.terms.high_priority && contender.is_active(span.end))
         };
-        if seats.iter().any(needs_turns) {
+        if contenders.iter().any(needs_turns) {
             *self = Self::default();
         }
         if self.holds(span.start) {
             return;
         }
-        let waits = |(seat, purse): (&Seat, &Purse)| seat.is_asking() && purse.credit >= purse.savings() / 2;
+        let waits = |(contender, bucket): (&Contender, &TokenBucket)| {
+            contender.is_asking() && bucket.credit >= bucket.savings() / 2
+        };
         let (trial, elapsed) = (&mut self.trial, span.end - span.start);
         trial.elapsed += elapsed;
-        trial.waited += if seats.iter().zip(purses).any(waits) { elapsed } else { 0 };
-        trial.done +=
-            seats.iter().zip(observed).map(|(seat, seen)| seen.done_since(&seat.seen, &span)).sum::<i64>();
+        trial.waited += if contenders.iter().zip(buckets).any(waits) { elapsed } else { 0 };
+        trial.done += contenders
+            .iter()
+            .zip(observed)
+            .map(|(contender, seen)| seen.done_since(&contender.seen, &span))
+            .sum::<i64>();
         if trial.elapsed < TRIAL {
             return;
         }

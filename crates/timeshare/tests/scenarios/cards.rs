@@ -1,7 +1,7 @@
 //! Tenants with two cards.
 
 use crate::programs::*;
-use crate::world::*;
+use crate::simulation::*;
 use gpuslice_abi::{MICROS, MILLIS, Nanos};
 use std::rc::Rc;
 
@@ -43,14 +43,14 @@ fn every_card_gives_its_share_to_unrelated_work() {
             tenant(30, mid()).on(1),
             tenant(40, long()).on(1),
         ];
-        assert_near(&World::new(switch, &tenants).settled(), &[30.0, 30.0, 70.0, 30.0, 40.0], 3.5);
+        assert_near(&Simulation::new(switch, &tenants).settled(), &[30.0, 30.0, 70.0, 30.0, 40.0], 3.5);
     }
 }
 
 #[test]
 fn cards_that_give_different_rates_each_give_their_own() {
     let tenants = [on_both(0, [mid(), mid()]), tenant(80, mid()), tenant(30, mid()).on(1)];
-    assert_near(&World::new(SWITCHES[1], &tenants).settled(), &[20.0, 70.0, 80.0, 30.0], 3.0);
+    assert_near(&Simulation::new(SWITCHES[1], &tenants).settled(), &[20.0, 70.0, 80.0, 30.0], 3.0);
 }
 
 #[test]
@@ -63,9 +63,9 @@ fn ranks_that_wait_for_each_other_run_at_their_share() {
                 tenant(20, mid()).on(1),
                 tenant(40, burner(2 * MILLIS)).on(1),
             ];
-            let mut world = World::new(switch, &tenants);
-            world.run(2 * SECOND);
-            assert_near(&world.run(4 * SECOND), &[40.0, 40.0, 60.0, 20.0, 40.0], 4.0);
+            let mut simulation = Simulation::new(switch, &tenants);
+            simulation.run(2 * SECOND);
+            assert_near(&simulation.run(4 * SECOND), &[40.0, 40.0, 60.0, 20.0, 40.0], 4.0);
         }
     }
 }
@@ -73,7 +73,7 @@ fn ranks_that_wait_for_each_other_run_at_their_share() {
 #[test]
 fn two_collectives_take_turns() {
     assert_near(
-        &World::new(SWITCHES[1], &[collective(40, MILLIS, 0), collective(40, MILLIS, 0)]).settled(),
+        &Simulation::new(SWITCHES[1], &[collective(40, MILLIS, 0), collective(40, MILLIS, 0)]).settled(),
         &[40.0; 4],
         4.0,
     );

@@ -7,5 +7,5 @@ mod policies;
 mod priority;
 mod programs;
 mod shares;
+mod simulation;
 mod stalls;
-mod world;

@@ -1,15 +1,15 @@
 use crate::programs::*;
 use crate::shares::booked_burners;
-use crate::world::*;
+use crate::simulation::*;
 use gpuslice_abi::MILLIS;
 use gpuslice_timeshare::{Policy, Policy::*, Terms};
 use proptest::{prelude::*, test_runner::RngSeed};
 use std::sync::atomic::Ordering::Relaxed;
 
-fn under(policy: Policy, shares: &[u32], last: Program) -> World {
+fn under(policy: Policy, shares: &[u32], last: Program) -> Simulation {
     let mut tenants: Vec<_> = shares.iter().map(|&share| tenant(share, mid())).collect();
     tenants.last_mut().unwrap().processes[0].1 = vec![last];
-    World::under(policy, SWITCHES[1], &tenants)
+    Simulation::under(policy, SWITCHES[1], &tenants)
 }
 
 #[test]
@@ -35,22 +35,22 @@ fn the_policies_differ_in_who_gets_an_idle_slices_time() {
         (Elastic, true, 50.0),
         (Native, true, 44.7),
     ] {
-        let mut world = under(policy, &[5, 5, 10], idle());
-        world.folder(2).is_attached.set(attached);
-        assert_near(&world.settled(), &[each, each, 0.0], 1.2);
+        let mut simulation = under(policy, &[5, 5, 10], idle());
+        simulation.folder(2).is_attached.set(attached);
+        assert_near(&simulation.settled(), &[each, each, 0.0], 1.2);
     }
     for (policy, expected) in [(Fixed, 40.0), (Hybrid, 80.0)] {
         let tenants = [tenant(0, mid()), tenant(0, idle()), tenant(20, idle())];
-        assert_near(&World::under(policy, SWITCHES[1], &tenants).settled(), &[expected], 1.0);
+        assert_near(&Simulation::under(policy, SWITCHES[1], &tenants).settled(), &[expected], 1.0);
     }
 }
 
 #[test]
 fn only_a_slice_that_has_booked_the_whole_card_goes_unpaced() {
     for (share, is_paced) in [(0, true), (10, true), (100, false)] {
-        let mut world = under(Elastic, &[share], mid());
-        assert_near(&world.settled(), &[100.0], 1.0);
-        assert_eq!(world.folder(0).limits.is_paced(0), is_paced);
+        let mut simulation = under(Elastic, &[share], mid());
+        assert_near(&simulation.settled(), &[100.0], 1.0);
+        assert_eq!(simulation.folder(0).limits.is_paced(0), is_paced);
     }
 }
 
@@ -63,7 +63,7 @@ fn lent_time_is_divided_by_the_shares() {
 fn a_light_slice_borrows_and_lends() {
     let tenants = [tenant(5, token()), tenant(95, small_model())];
     assert_reaches(
-        &World::under(Elastic, SWITCHES[1], &tenants).settled(),
+        &Simulation::under(Elastic, SWITCHES[1], &tenants).settled(),
         &by_driver(SWITCHES[1], &tenants),
         97.0,
     );
@@ -72,11 +72,11 @@ fn a_light_slice_borrows_and_lends() {
 #[test]
 fn a_lender_has_its_share_back_within_50_ms() {
     for rest in [1000, 1013, 1027] {
-        let mut world = under(Elastic, &[5, 5, 10], after(rest * MILLIS, mid()));
-        world.run(rest * MILLIS);
+        let mut simulation = under(Elastic, &[5, 5, 10], after(rest * MILLIS, mid()));
+        simulation.run(rest * MILLIS);
         let mut millis_got = 0.0;
         for millis in (10..=1000).step_by(10) {
-            millis_got += world.run(10 * MILLIS)[2] / 10.0;
+            millis_got += simulation.run(10 * MILLIS)[2] / 10.0;
             assert!(
                 (millis_got * 2.0 - f64::from(millis)).abs() <= 90.0
                     && millis_got * 2.0 >= f64::from(millis - 50),
@@ -98,11 +98,11 @@ fn names_and_numbers_are_read_as_people_type_them() {
 
 #[test]
 fn a_resized_slice_has_its_new_share_in_the_next_second() {
-    let mut world = under(Hybrid, &[80, 20], mid());
+    let mut simulation = under(Hybrid, &[80, 20], mid());
     for percent in [10, 70, 1] {
-        world.run(SECOND);
-        world.set_terms(0, Terms { percent: Some(percent), high_priority: false });
-        assert_near(&world.run(SECOND), &[percent.into(), 20.0], 4.0);
+        simulation.run(SECOND);
+        simulation.set_terms(0, Terms { percent: Some(percent), high_priority: false });
+        assert_near(&simulation.run(SECOND), &[percent.into(), 20.0], 4.0);
     }
 }
 
@@ -117,27 +117,27 @@ proptest! {
         let mut tenants: Vec<_> = asks.iter().take(19).map(|&(share, time)| tenant(share, burner(time / 4))).collect();
         tenants[0].terms.high_priority = true;
         tenants.push(tenant(0, mid()));
-        let mut world = World::new(SWITCHES[1], &tenants);
+        let mut simulation = Simulation::new(SWITCHES[1], &tenants);
         for policy in policies {
-            world.set_policy(policy);
-            let got = world.run(4 * SECOND);
+            simulation.set_policy(policy);
+            let got = simulation.run(4 * SECOND);
             prop_assert!(got.iter().all(|&got| got > 0.3), "{policy}: {got:?}");
         }
     }
 
     #[test]
     fn garbage_in_one_tenants_file_leaves_the_others_their_shares(words in prop::collection::vec(any::<u64>(), 200)) {
-        let mut world = under(Hybrid, &[30, 20, 10], idle());
+        let mut simulation = under(Hybrid, &[30, 20, 10], idle());
         for pair in words.chunks(2) {
-            let (usage, now) = (&world.folder(2).usage, world.now());
+            let (usage, now) = (&simulation.folder(2).usage, simulation.now());
             let (slice, own) = (&usage.slices[0], &usage.slots[0].slices[0]);
             let fields = [&slice.charged, &slice.ends_at, &slice.stalled_since, &slice.excused, &usage.coupled_at, &own.busy_at, &own.waiting_at];
             let value = [pair[1], u64::MAX, now, now + pair[1] % SECOND][pair[0] as usize / 7 % 4];
             fields[pair[0] as usize % 7].store(value, Relaxed);
-            world.run(10 * MILLIS);
+            simulation.run(10 * MILLIS);
         }
-        world.remove(2);
-        world.run(2 * SECOND);
-        assert_near(&world.run(4 * SECOND), &[30.0, 20.0], 1.0);
+        simulation.remove(2);
+        simulation.run(2 * SECOND);
+        assert_near(&simulation.run(4 * SECOND), &[30.0, 20.0], 1.0);
     }
 }

@@ -1,6 +1,6 @@
 //! The ways in which programs use a card.
 
-use crate::world::{Command, Random};
+use crate::simulation::{Command, Random};
 use gpuslice_abi::{MICROS, MILLIS, Nanos};
 use gpuslice_timeshare::launcher::Shape;
 use std::rc::Rc;

@@ -1,7 +1,7 @@
 //! Each slice gets what it needs or its share, whichever is less, and the card does not idle for it.
 
 use crate::programs::*;
-use crate::world::*;
+use crate::simulation::*;
 use gpuslice_abi::{MICROS, MILLIS};
 use proptest::{prelude::*, test_runner::RngSeed};
 
@@ -11,7 +11,11 @@ fn a_program_that_needs_less_than_its_share_runs_at_full_speed() {
         [(25, small_model()), (25, medium_model()), (50, eager()), (90, trainer()), (0, step()), (0, long())]
     {
         let tenants = [tenant(share, program)];
-        assert_reaches(&World::new(SWITCHES[1], &tenants).settled(), &by_driver(SWITCHES[1], &tenants), 97.0);
+        assert_reaches(
+            &Simulation::new(SWITCHES[1], &tenants).settled(),
+            &by_driver(SWITCHES[1], &tenants),
+            97.0,
+        );
     }
 }
 
@@ -21,7 +25,7 @@ fn a_program_that_needs_more_gets_its_share() {
     for (share, program) in
         [(90, step()), (5, medium_model()), (10, eager()), (30, trainer())].into_iter().chain(heavy)
     {
-        assert_near(&World::new(SWITCHES[1], &[tenant(share, program)]).settled(), &[share.into()], 0.6);
+        assert_near(&Simulation::new(SWITCHES[1], &[tenant(share, program)]).settled(), &[share.into()], 0.6);
     }
 }
 
@@ -37,7 +41,11 @@ fn partly_idle_programs_together_do_what_the_driver_lets_them() {
     for switch in SWITCHES {
         for (share, program, count, percent) in mixes.clone() {
             let tenants = vec![tenant(share, program); count];
-            assert_reaches(&World::new(switch, &tenants).settled(), &by_driver(switch, &tenants), percent);
+            assert_reaches(
+                &Simulation::new(switch, &tenants).settled(),
+                &by_driver(switch, &tenants),
+                percent,
+            );
         }
     }
 }
@@ -46,12 +54,13 @@ fn partly_idle_programs_together_do_what_the_driver_lets_them() {
 fn turns_are_given_up_while_the_driver_would_do_better() {
     for switch in SWITCHES {
         let tenants = vec![tenant(50, uneven_trainer()); 2];
-        let mut world = World::new(switch, &tenants);
-        world.run(2 * SECOND);
-        assert_reaches(&world.run(8 * SECOND), &by_driver(switch, &tenants), 98.0);
-        let mut world = World::new(switch, &[tenant(60, uneven_trainer()), tenant(30, uneven_trainer())]);
-        world.run(2 * SECOND);
-        assert_near(&world.run(8 * SECOND), &[57.0, 29.0], 3.0);
+        let mut simulation = Simulation::new(switch, &tenants);
+        simulation.run(2 * SECOND);
+        assert_reaches(&simulation.run(8 * SECOND), &by_driver(switch, &tenants), 98.0);
+        let mut simulation =
+            Simulation::new(switch, &[tenant(60, uneven_trainer()), tenant(30, uneven_trainer())]);
+        simulation.run(2 * SECOND);
+        assert_near(&simulation.run(8 * SECOND), &[57.0, 29.0], 3.0);
     }
 }
 
@@ -60,7 +69,7 @@ fn a_light_program_runs_beside_a_heavy_one_and_neither_pays_for_the_other() {
     for switch in SWITCHES {
         for (light, heavy) in [(medium_model(), long()), (small_model(), mid()), (token(), mid())] {
             let tenants = [tenant(50, light), tenant(50, heavy)];
-            let got = World::new(switch, &tenants).settled();
+            let got = Simulation::new(switch, &tenants).settled();
             assert_reaches(&got[..1], &by_driver(switch, &tenants)[..1], 97.0);
             assert_near(&got[1..], &[50.0], 2.0);
         }
@@ -70,7 +79,7 @@ fn a_light_program_runs_beside_a_heavy_one_and_neither_pays_for_the_other() {
 #[test]
 fn a_light_program_pays_for_its_switches_when_a_neighbour_goes_short() {
     for switch in SWITCHES {
-        let got = World::new(switch, &[tenant(82, long()), tenant(18, medium_model())]).settled();
+        let got = Simulation::new(switch, &[tenant(82, long()), tenant(18, medium_model())]).settled();
         assert_near(&got, &[82.0], 2.0);
         assert!((5.0..15.0).contains(&got[1]), "{got:?}");
     }
@@ -87,11 +96,11 @@ fn heavy_programs_fill_the_card_in_their_ratio() {
         for mix in mixes.clone() {
             let asked: Vec<f64> = mix.iter().map(|(share, _)| f64::from(*share)).collect();
             let tenants: Vec<_> = mix.into_iter().map(|(share, program)| tenant(share, program)).collect();
-            assert_near(&World::new(switch, &tenants).settled(), &asked, 2.0);
+            assert_near(&Simulation::new(switch, &tenants).settled(), &asked, 2.0);
         }
         // Its queue is too short to hide a hand-over.
         assert_near(
-            &World::new(switch, &[tenant(30, long()), tenant(70, tiny())]).settled(),
+            &Simulation::new(switch, &[tenant(30, long()), tenant(70, tiny())]).settled(),
             &[30.0, 70.0],
             3.0,
         );
@@ -101,9 +110,9 @@ fn heavy_programs_fill_the_card_in_their_ratio() {
 #[test]
 fn twenty_fill_the_card() {
     for switch in SWITCHES {
-        let mut world = World::new(switch, &vec![tenant(5, mid()); 20]);
-        world.run(SECOND);
-        let got = world.run(8 * SECOND);
+        let mut simulation = Simulation::new(switch, &vec![tenant(5, mid()); 20]);
+        simulation.run(SECOND);
+        let got = simulation.run(8 * SECOND);
         assert_near(&got, &[5.0; 20], 0.7);
         assert_near(&[got.iter().sum()], &[100.0], 3.0);
     }
@@ -112,10 +121,10 @@ fn twenty_fill_the_card() {
 #[test]
 fn every_second_is_near_the_share_even_after_a_long_rest() {
     for share in [1, 10, 50, 75, 99] {
-        let mut world = World::new(SWITCHES[1], &[tenant(share, after(3 * SECOND, mid()))]);
-        world.run(3 * SECOND);
-        assert_near(&world.run(SECOND), &[share.into()], 5.0);
-        (0..3).for_each(|_| assert_near(&world.run(SECOND), &[share.into()], 3.0));
+        let mut simulation = Simulation::new(SWITCHES[1], &[tenant(share, after(3 * SECOND, mid()))]);
+        simulation.run(3 * SECOND);
+        assert_near(&simulation.run(SECOND), &[share.into()], 5.0);
+        (0..3).for_each(|_| assert_near(&simulation.run(SECOND), &[share.into()], 3.0));
     }
 }
 
@@ -124,20 +133,20 @@ fn a_newcomer_has_its_share_within_100_ms_beside_a_slice_that_had_the_whole_card
     for (first, delay) in
         [long(), mid()].into_iter().flat_map(|first| [0, 7, 13].map(|delay| (first.clone(), delay)))
     {
-        let mut world = World::new(SWITCHES[1], &[tenant(0, first)]);
-        assert_near(&world.run(SECOND + delay * MILLIS), &[100.0], 1.5);
-        world.add(tenant(80, mid()));
-        world.run(100 * MILLIS);
+        let mut simulation = Simulation::new(SWITCHES[1], &[tenant(0, first)]);
+        assert_near(&simulation.run(SECOND + delay * MILLIS), &[100.0], 1.5);
+        simulation.add(tenant(80, mid()));
+        simulation.run(100 * MILLIS);
         // It makes up for those 100 ms too.
-        assert_near(&world.run(500 * MILLIS), &[15.0, 85.0], 7.0);
-        assert_near(&world.run(2 * SECOND), &[20.0, 80.0], 2.0);
+        assert_near(&simulation.run(500 * MILLIS), &[15.0, 85.0], 7.0);
+        assert_near(&simulation.run(2 * SECOND), &[20.0, 80.0], 2.0);
     }
 }
 
 #[test]
 fn nobody_starves_on_a_fully_booked_card() {
     assert_near(
-        &World::new(SWITCHES[1], &[tenant(100, mid()), tenant(0, mid())]).settled(),
+        &Simulation::new(SWITCHES[1], &[tenant(100, mid()), tenant(0, mid())]).settled(),
         &[98.0, 1.0],
         0.9,
     );
@@ -154,32 +163,33 @@ fn the_number_of_threads_streams_and_processes_does_not_matter() {
         )
     };
     for many in [threads(100), threads(1000), streams(20 * MILLIS), streams(200 * MICROS)] {
-        let mut world = World::new(SWITCHES[1], &[tenant(75, mid()), many]);
-        assert_near(&world.run(SECOND), &[75.0, 25.0], 8.0);
-        assert_near(&world.run(4 * SECOND), &[75.0, 25.0], 2.0);
+        let mut simulation = Simulation::new(SWITCHES[1], &[tenant(75, mid()), many]);
+        assert_near(&simulation.run(SECOND), &[75.0, 25.0], 8.0);
+        assert_near(&simulation.run(4 * SECOND), &[75.0, 25.0], 2.0);
     }
     let processes = Tenant { processes: vec![(0, vec![mid()]); 3], ..tenant(25, mid()) };
-    let got = World::new(SWITCHES[1], &[tenant(75, mid()), processes]).settled();
+    let got = Simulation::new(SWITCHES[1], &[tenant(75, mid()), processes]).settled();
     assert_near(&[got[0], got[1..].iter().sum()], &[75.0, 24.0], 2.0);
 }
 
 #[test]
 fn kernels_of_seconds_are_exact_on_average() {
-    let mut world = World::new(SWITCHES[1], &[tenant(20, burner(2 * SECOND)), tenant(40, burner(MILLIS))]);
-    world.run(50 * SECOND);
-    assert_near(&world.run(100 * SECOND), &[20.0, 40.0], 2.0);
+    let mut simulation =
+        Simulation::new(SWITCHES[1], &[tenant(20, burner(2 * SECOND)), tenant(40, burner(MILLIS))]);
+    simulation.run(50 * SECOND);
+    assert_near(&simulation.run(100 * SECOND), &[20.0, 40.0], 2.0);
 }
 
 #[test]
 fn an_idle_card_costs_the_daemon_only_its_heartbeat() {
-    let mut world = World::new(
+    let mut simulation = Simulation::new(
         SWITCHES[1],
         &[tenant(50, repeating([kernels(100, MILLIS), vec![SYNC, Step::Host(100 * SECOND)]]))],
     );
-    world.run(2 * SECOND);
-    let steps = world.daemon_steps;
-    world.run(SECOND);
-    assert!((9..=13).contains(&(world.daemon_steps - steps)), "{}", world.daemon_steps - steps);
+    simulation.run(2 * SECOND);
+    let steps = simulation.daemon_steps;
+    simulation.run(SECOND);
+    assert!((9..=13).contains(&(simulation.daemon_steps - steps)), "{}", simulation.daemon_steps - steps);
 }
 
 /// Up to 20 shares that sum to 95 or less, each with a kernel of 0.1 to 30 ms.
@@ -201,9 +211,9 @@ proptest! {
     #[test]
     fn each_gets_its_share_whatever_the_kernels(asks in booked_burners(), switch in prop::sample::select(&SWITCHES[..])) {
         let tenants: Vec<_> = asks.iter().map(|&(share, time)| tenant(share, burner(time))).collect();
-        let mut world = World::new(switch, &tenants);
-        world.run(4 * SECOND);
-        assert_near(&world.run(10 * SECOND), &asks.iter().map(|(share, _)| f64::from(*share)).collect::<Vec<_>>(), 1.0);
+        let mut simulation = Simulation::new(switch, &tenants);
+        simulation.run(4 * SECOND);
+        assert_near(&simulation.run(10 * SECOND), &asks.iter().map(|(share, _)| f64::from(*share)).collect::<Vec<_>>(), 1.0);
     }
 
     #[test]
@@ -212,8 +222,8 @@ proptest! {
         tenants.extend(tenths.iter().map(|tenths| tenant(0, burner(tenths * 100 * MICROS))));
         let mut expected = vec![f64::from(share), 0.0];
         expected.resize(tenants.len(), f64::from(100 - share) / tenths.len() as f64);
-        let mut world = World::new(SWITCHES[1], &tenants);
-        world.run(4 * SECOND);
-        assert_near(&world.run(6 * SECOND), &expected, 1.5);
+        let mut simulation = Simulation::new(SWITCHES[1], &tenants);
+        simulation.run(4 * SECOND);
+        assert_near(&simulation.run(6 * SECOND), &expected, 1.5);
     }
 }

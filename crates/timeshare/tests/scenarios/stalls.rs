@@ -1,7 +1,7 @@
 //! Work that waits for a later launch, and work that only looks as if it did.
 
 use crate::programs::*;
-use crate::world::*;
+use crate::simulation::*;
 use gpuslice_abi::{MICROS, MILLIS, Nanos};
 use std::rc::Rc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -24,16 +24,16 @@ fn autotuner(launches: usize, time: Nanos) -> Program {
 fn an_autotuners_delay_kernel_does_not_time_out() {
     for (share, neighbour) in [(5, idle()), (25, long()), (90, small_model())] {
         for (launches, time) in [(1, 50 * MICROS), (1, 30 * MILLIS), (12, 200 * MICROS), (3, 10 * MILLIS)] {
-            let mut world = World::new(
+            let mut simulation = Simulation::new(
                 SWITCHES[1],
                 &[tenant(share, autotuner(launches, time)), tenant(10, neighbour.clone())],
             );
-            let got = world.run(5 * SECOND);
-            assert_eq!(world.driver.borrow().timeouts, 0, "{launches} of {time} at {share}");
+            let got = simulation.run(5 * SECOND);
+            assert_eq!(simulation.driver.borrow().timeouts, 0, "{launches} of {time} at {share}");
             assert!(
-                world.rounds(0) >= 5 && got[0] < f64::from(share) + 2.0,
+                simulation.rounds(0) >= 5 && got[0] < f64::from(share) + 2.0,
                 "{} rounds, {got:?}",
-                world.rounds(0)
+                simulation.rounds(0)
             );
         }
     }
@@ -50,7 +50,7 @@ fn a_kernel_may_wait_for_one_on_another_stream() {
         .concat()
     });
     assert_near(
-        &World::new(SWITCHES[1], &[tenant(30, pair), tenant(60, long())]).settled(),
+        &Simulation::new(SWITCHES[1], &[tenant(30, pair), tenant(60, long())]).settled(),
         &[28.0, 60.0],
         2.5,
     );
@@ -58,19 +58,19 @@ fn a_kernel_may_wait_for_one_on_another_stream() {
 
 #[test]
 fn a_first_kernel_of_seconds_lets_no_long_queue_build_up() {
-    let mut world = World::new(SWITCHES[1], &[tenant(10, repeating([kernels(1, 4 * SECOND)]))]);
-    world.run(30 * SECOND);
-    assert!((2..=8).contains(&world.rounds(0)), "{}", world.rounds(0));
+    let mut simulation = Simulation::new(SWITCHES[1], &[tenant(10, repeating([kernels(1, 4 * SECOND)]))]);
+    simulation.run(30 * SECOND);
+    assert!((2..=8).contains(&simulation.rounds(0)), "{}", simulation.rounds(0));
 }
 
 #[test]
 fn a_kernel_that_never_ends_is_known_and_holds_up_the_others_only_once() {
     let forever = repeating([vec![spin(1, 0, Nanos::MAX), Step::Host(1000 * SECOND)]]);
     let beside_it = Tenant { processes: vec![(0, vec![forever, after(SECOND, mid())])], ..tenant(10, mid()) };
-    let mut world = World::new(SWITCHES[1], &[beside_it, tenant(30, mid())]);
-    world.run(6 * SECOND);
-    assert_near(&world.run(4 * SECOND), &[0.0, 30.0], 2.0);
-    assert!(world.folder(0).gauges[0].overrun.load(Relaxed) > 9 * SECOND);
+    let mut simulation = Simulation::new(SWITCHES[1], &[beside_it, tenant(30, mid())]);
+    simulation.run(6 * SECOND);
+    assert_near(&simulation.run(4 * SECOND), &[0.0, 30.0], 2.0);
+    assert!(simulation.folder(0).gauges[0].overrun.load(Relaxed) > 9 * SECOND);
 }
 
 #[test]
@@ -78,18 +78,18 @@ fn debt_has_an_end() {
     let once: Program = Rc::new(|round, _| {
         if round == 0 { vec![kernel_on(0, 100 * SECOND), SYNC] } else { vec![kernel_on(0, MILLIS), SYNC] }
     });
-    let mut world = World::new(SWITCHES[1], &[tenant(50, once)]);
-    world.run(110 * SECOND);
-    assert_near(&world.run(15 * SECOND), &[0.0], 0.1);
-    world.run(6 * SECOND);
-    assert_near(&world.run(2 * SECOND), &[50.0], 3.0);
+    let mut simulation = Simulation::new(SWITCHES[1], &[tenant(50, once)]);
+    simulation.run(110 * SECOND);
+    assert_near(&simulation.run(15 * SECOND), &[0.0], 0.1);
+    simulation.run(6 * SECOND);
+    assert_near(&simulation.run(2 * SECOND), &[50.0], 3.0);
 }
 
 #[test]
 fn no_long_queue_of_untimed_kernels_builds_up_behind_a_wait() {
     for wait in [launch(0, 1, Command::Work(300 * MILLIS)), Step::HostCopy(0, 300 * MILLIS)] {
         let program = repeating([vec![wait], vec![launch(0, 2, Command::Work(100 * MILLIS)); 1000]]);
-        let mut world = World::new(SWITCHES[1], &[tenant(25, program), tenant(75, mid())]);
-        assert_near(&world.run(10 * SECOND), &[25.0, 75.0], 5.0);
+        let mut simulation = Simulation::new(SWITCHES[1], &[tenant(25, program), tenant(75, mid())]);
+        assert_near(&simulation.run(10 * SECOND), &[25.0, 75.0], 5.0);
     }
 }

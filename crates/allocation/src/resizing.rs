@@ -1,0 +1,83 @@
+//! Whether a slice may change its size.
+
+use crate::{Bytes, CardLoad, InvalidValue, Memory, Share};
+
+/// What is left out stays as it is.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Change {
+    pub memory: Option<Memory>,
+    pub core: Option<Option<Share>>,
+}
+
+impl Change {
+    pub fn new(memory: Option<Memory>, core: Option<Option<Share>>) -> Result<Self, InvalidValue> {
+        let nothing = InvalidValue("nothing to change; give --memory, --core or both");
+        (memory.is_some() || core.is_some()).then_some(Self { memory, core }).ok_or(nothing)
+    }
+}
+
+/// A slice as it is.
+#[derive(Debug, Clone, Copy)]
+pub struct Held {
+    pub memory: Bytes,
+    pub core: Option<Share>,
+    pub used: Bytes,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
+pub enum ResizeRefusal {
+    #[error(
+        "the tenant holds {used} on card {card}, more than {asked}; free some first, or ask for {used} or more"
+    )]
+    BelowUse { card: u32, asked: Bytes, used: Bytes },
+    #[error("card {card} has {free} free, so the slice can grow to {most} but not to {asked}; ask for less")]
+    NoMemory { card: u32, asked: Bytes, free: Bytes, most: Bytes },
+    #[error(
+        "card {card} has {free}% of its time free, so the share can be {most}% but not {asked}%; shrink another tenant first"
+    )]
+    NoTime { card: u32, asked: u32, free: u32, most: u32 },
+}
+
+/// The new memory quota. `book` includes the slice as it is.
+pub fn resize(book: &CardLoad, held: Held, change: Change) -> Result<Bytes, ResizeRefusal> {
+    let (card, asked) =
+        (book.index, change.memory.map_or(held.memory, |memory| memory.on_card(book.bookable)));
+    let most: Bytes = [held.memory, book.free()].into_iter().sum();
+    if asked > most {
+        return Err(ResizeRefusal::NoMemory { card, asked, free: book.free(), most });
+    }
+    if asked < held.memory && asked < held.used {
+        return Err(ResizeRefusal::BelowUse { card, asked, used: Bytes::mib(held.used.0.div_ceil(1 << 20)) });
+    }
+    let [percent, wanted] =
+        [held.core, change.core.unwrap_or(held.core)].map(|core| core.map_or(0, Share::percent));
+    let (free, most) = (book.core_free(), percent + book.core_free());
+    if wanted > most { Err(ResizeRefusal::NoTime { card, asked: wanted, free, most }) } else { Ok(asked) }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use proptest::{prelude::*, test_runner::RngSeed};
+
+    proptest! {
+        #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn a_change_is_granted_just_when_the_card_and_the_use_allow_it(
+            [others, own, asked] in [0..500u64, 1..500u64, 1..1200u64],
+            [others_core, own_core, asked_core] in [0..=50u32, 0..=50u32, 0..=100u32],
+            used_percent in 0..=100u64,
+        ) {
+            let share = |percent: u32| Share::try_from(percent).ok();
+            let mut book = CardLoad { bookable: Bytes::mib(1000), ..Default::default() };
+            book.book(Bytes::mib(others), share(others_core));
+            book.book(Bytes::mib(own), share(own_core));
+            let used = own * used_percent / 100;
+            let held = Held { memory: Bytes::mib(own), core: share(own_core), used: Bytes::mib(used) };
+            let change = Change { memory: Some(Memory::Amount(Bytes::mib(asked))), core: Some(share(asked_core)) };
+            let fits = others + asked <= 1000 && asked >= used && others_core + asked_core <= 100;
+            prop_assert_eq!(resize(&book, held, change).ok(), fits.then_some(Bytes::mib(asked)));
+        }
+    }
+}

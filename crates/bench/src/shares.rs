@@ -1,0 +1,61 @@
+//! Shares as work done, against the same work on the bare card in the same run.
+
+use crate::process::Running;
+use crate::stage::Stage;
+use crate::workers::Shape;
+use anyhow::Result;
+use gpuslice_daemon::now;
+use std::{collections::BTreeMap, process::Command, thread, time::Duration};
+
+const SETTLE: Duration = Duration::from_millis(700);
+const BARE_SPAN: Duration = Duration::from_millis(2000);
+const LARGEST_SLICE_MIB: usize = 2048;
+
+/// Starts workers, and returns them once all have settled, with the time.
+pub fn start_all(commands: impl IntoIterator<Item = Command>) -> Result<(Vec<Running>, u64)> {
+    let mut running =
+        commands.into_iter().map(|mut command| Running::start(&mut command)).collect::<Result<Vec<_>>>()?;
+    running.iter_mut().try_for_each(Running::wait_until_ready)?;
+    thread::sleep(SETTLE);
+    Ok((running, now()))
+}
+
+/// Each worker's work per second while all run together.
+pub fn rates(commands: impl IntoIterator<Item = Command>, span: Duration) -> Result<Vec<f64>> {
+    let (mut running, since) = start_all(commands)?;
+    thread::sleep(span);
+    running.iter_mut().map(|worker| worker.rate(since)).collect()
+}
+
+pub fn bare_rate(command: Command) -> Result<f64> {
+    Ok(rates([command], BARE_SPAN)?[0])
+}
+
+pub struct Meter<'a> {
+    stage: &'a Stage,
+    bare: BTreeMap<Shape, f64>,
+}
+
+impl<'a> Meter<'a> {
+    pub fn new(stage: &'a Stage) -> Self {
+        Self { stage, bare: BTreeMap::new() }
+    }
+
+    /// A load at a share, or with none on the bare card.
+    pub fn load(&self, shape: Shape, core: Option<u32>) -> Command {
+        let words = ["worker", "load", &shape.to_string()];
+        let mib = (self.stage.free_mib() / 20).min(LARGEST_SLICE_MIB);
+        if core.is_some() { self.stage.own_in_slice(mib, core, &words) } else { self.stage.own_bare(&words) }
+    }
+
+    /// What each gets while all run together, in percent of the bare card.
+    pub fn measure(&mut self, loads: &[(Shape, Option<u32>)], span: Duration) -> Result<Vec<f64>> {
+        for &(shape, _) in loads {
+            if !self.bare.contains_key(&shape) {
+                self.bare.insert(shape, bare_rate(self.load(shape, None))?);
+            }
+        }
+        let rates = rates(loads.iter().map(|&(shape, core)| self.load(shape, core)), span)?;
+        Ok(rates.iter().zip(loads).map(|(rate, (shape, _))| rate * 100.0 / self.bare[shape]).collect())
+    }
+}

@@ -1,0 +1,135 @@
+//! A daemon of our own in a temporary folder, and commands on one of its cards.
+
+use crate::process::{POLL, Process};
+use anyhow::{Result, bail, ensure};
+use gpuslice_daemon::{self as node, Client, Home, api};
+use std::os::unix::process::CommandExt;
+use std::process::{Child, Command, Stdio};
+use std::time::{Duration, Instant};
+use std::{path::PathBuf, thread};
+
+const LONGEST_SETTLING: Duration = Duration::from_secs(10);
+/// Removes the folder once our end of its stdin closes, however we end. A dying daemon may still be writing there.
+const JANITOR: &str = r#"read -r _; rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#;
+
+pub struct Stage {
+    pub daemon: Process,
+    home: tempfile::TempDir,
+    /// None where there is no shell, as in the image, whose files end with its container.
+    _janitor: Option<Child>,
+    pub program: PathBuf,
+    pub status: api::StatusResponse,
+    /// Of those that the user allows, the one with the most free memory.
+    pub card: api::Card,
+}
+
+fn free_memory(card: &api::Card) -> u64 {
+    card.memory_bookable_bytes.saturating_sub(card.memory_foreign_bytes)
+}
+
+impl Stage {
+    /// On the machine's cards, unless there is no driver or a card to simulate is named.
+    pub fn new(simulate: Option<&str>) -> Result<Self> {
+        let simulate = simulate.or_else(|| (!node::has_driver()).then_some("h100"));
+        let (home, program) =
+            (tempfile::Builder::new().prefix("gpuslice-").tempdir()?, std::env::current_exe()?);
+        let mut janitor = Command::new("sh");
+        janitor.args(["-c", JANITOR, "sh"]).arg(home.path()).process_group(0);
+        let _janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok();
+        let mut command = Command::new(&program);
+        node::leave_slice(command.env(Home::VARIABLE, home.path()).arg("daemon"));
+        let mut daemon =
+            Process::start(command.args(simulate.iter().flat_map(|cards| ["--simulate", cards])))?;
+        let status = loop {
+            daemon.ensure_running()?;
+            match Client::connect(&Home::at(home.path())?) {
+                Err(node::Error::NoDaemon(_)) => {}
+                client => break client?.status()?,
+            }
+        };
+        let allowed = node::candidate_cards().filter(|_| simulate.is_none());
+        let is_usable = |card: &&api::Card| {
+            card.fault.is_none()
+                && allowed.as_ref().is_none_or(|list| node::place_in(list, card.index, &card.uuid).is_some())
+        };
+        let Some(card) =
+            status.cards.iter().rev().filter(is_usable).max_by_key(|card| free_memory(card)).cloned()
+        else {
+            let troubles: String = status.remarks().map(|remark| format!("; {}", remark.finding)).collect();
+            let among = allowed.map_or(String::new(), |list| format!(" among CUDA_VISIBLE_DEVICES={list:?}"));
+            bail!("no card can be used{among}{troubles}")
+        };
+        Ok(Self { daemon, home, _janitor, program, status, card })
+    }
+
+    /// An empty folder that does not outlast this process.
+    pub fn folder(&self) -> Result<tempfile::TempDir> {
+        Ok(tempfile::tempdir_in(self.home.path())?)
+    }
+
+    pub fn free_mib(&self) -> usize {
+        (free_memory(&self.card) >> 20) as usize
+    }
+
+    pub fn hardware(&self) -> String {
+        if self.status.simulated {
+            self.card.name.clone()
+        } else {
+            format!("{}, driver {}", self.card.name, self.status.driver_version)
+        }
+    }
+
+    pub fn client(&self) -> Result<Client> {
+        Ok(Client::connect(&Home::at(self.home.path())?)?)
+    }
+
+    /// Waits until the card is as it was at the start: memory outlasts the process that held it.
+    pub fn settle(&self) -> Result<()> {
+        let (client, began) = (self.client()?, Instant::now());
+        let is_clear = |card: &api::Card| {
+            card.uuid != self.card.uuid
+                || (card.slices == 0 && card.memory_foreign_bytes <= self.card.memory_foreign_bytes)
+        };
+        while !client.status()?.cards.iter().all(is_clear) {
+            ensure!(
+                began.elapsed() < LONGEST_SETTLING,
+                "other programs use the card; run this on an idle one"
+            );
+            thread::sleep(POLL);
+        }
+        Ok(())
+    }
+
+    /// A command on the card, with no shim.
+    pub fn bare(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
+        let mut command = Command::new(program);
+        node::leave_slice(&mut command);
+        command.env(Home::VARIABLE, self.home.path()).env("CUDA_VISIBLE_DEVICES", &self.card.uuid);
+        self.status.simulator.iter().for_each(|simulator| node::enter_simulator(&mut command, simulator));
+        command
+    }
+
+    /// `gpuslice run`, up to the command.
+    pub fn slice(&self, mib: usize, core: Option<u32>) -> Command {
+        let mut command = self.bare(&self.program);
+        command
+            .args(["run", &format!("--memory={mib}Mi")])
+            .args(core.map(|core| format!("--core={core}")))
+            .arg("--");
+        command
+    }
+
+    /// One of this binary's hidden commands, on the bare card.
+    pub fn own_bare(&self, words: &[&str]) -> Command {
+        let mut command = self.bare(&self.program);
+        command.args(words);
+        command
+    }
+
+    /// One of this binary's hidden commands, in a slice.
+    pub fn own_in_slice(&self, mib: usize, core: Option<u32>, words: &[&str]) -> Command {
+        let mut command = self.slice(mib, core);
+        command.arg(&self.program).args(words);
+        command
+    }
+}

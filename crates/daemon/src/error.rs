@@ -1,0 +1,92 @@
+use gpuslice_allocation::{InvalidValue, Refusal, ResizeRefusal, TenantName};
+use std::{io, path::Path, path::PathBuf};
+
+/// Each is one line, with the cause and the way out.
+#[derive(Debug, thiserror::Error)]
+pub enum Error {
+    #[error("cannot {action} {path:?}: {cause}")]
+    File { action: &'static str, path: PathBuf, cause: io::Error },
+    #[error("{path:?} cannot be the state folder: {reason}; set GPUSLICE_HOME to another")]
+    UnfitHome { path: PathBuf, reason: &'static str },
+    #[error("a daemon already runs in {0:?}; use it, or set GPUSLICE_HOME to another folder")]
+    AlreadyRunning(PathBuf),
+    #[error("no daemon runs in {0:?}; start one with `gpuslice daemon`, or set GPUSLICE_HOME")]
+    NoDaemon(PathBuf),
+    #[error("no usable NVIDIA driver ({0}); install one, or first start `gpuslice daemon --simulate h100`")]
+    NoDriver(String),
+    #[error("the driver shows no card that can be sliced{0}")]
+    NoCards(String),
+    #[error("at most {} cards can be simulated; name fewer", gpuslice_sim::MAX_CARDS)]
+    TooManyCards,
+    #[error("a machine has one driver; name only one after @")]
+    TwoDrivers,
+    #[error(
+        "tenant {0} still runs on card {1}, which this daemon lacks; end it, or start with the same cards"
+    )]
+    CardGone(TenantName, String),
+    #[error(
+        "{0:?} is from a newer gpuslice; run that version, or end the tenants and remove the state folder"
+    )]
+    NewerState(PathBuf),
+    #[error(transparent)]
+    Invalid(#[from] InvalidValue),
+    #[error(transparent)]
+    Refused(#[from] Refusal),
+    #[error(transparent)]
+    NotResized(#[from] ResizeRefusal),
+    #[error(transparent)]
+    UnknownPolicy(#[from] gpuslice_timeshare::UnknownPolicy),
+    #[error("there is no card {0:?}; give an index or UUID from `gpuslice status`")]
+    NoSuchCard(String),
+    #[error("only the daemon's user or root may {0}")]
+    NotOperator(&'static str),
+    #[error("cannot listen on {0}: {1}; choose another address with --metrics")]
+    Listen(std::net::SocketAddr, io::Error),
+    #[error("tenant {0} is a container of a pod; change or delete the pod")]
+    InPod(TenantName),
+    #[error("{0}; start the daemon as root, or with --cdi-folder")]
+    NoSpec(Box<Error>),
+    #[error(
+        "{0} cannot name a device; use letters from a to z and digits, with '-', '_' or '.' between them"
+    )]
+    UnfitDeviceName(TenantName),
+    #[error("tenant {0} was not made by `create`; end it with `gpuslice stop`")]
+    NoDevice(TenantName),
+    #[error("tenant {0} was made by `create`; stop its containers, and free it with `gpuslice delete`")]
+    IsDevice(TenantName),
+    #[error("processes still use the GPU in {0}; stop its containers first")]
+    InUse(TenantName),
+    #[error("card {0} still has pods that asked by resources; the claim waits until they have ended")]
+    OtherDoor(u32),
+    #[error("card {0} has too many containers that are starting; it will be tried again")]
+    Crowded(String),
+    #[error(
+        "{0:?} names none of the cards in `gpuslice status`; correct or unset CUDA_VISIBLE_DEVICES or GPU_IDX"
+    )]
+    NoCandidates(String),
+    #[error("a tenant named {0} runs already; choose another name")]
+    NameTaken(TenantName),
+    #[error("no tenant is named {0:?}; see `gpuslice status`")]
+    NoSuchTenant(String),
+    #[error("tenant {0} belongs to user {1}; only that user, the daemon's user or root may end or resize it")]
+    NotOwner(TenantName, u32),
+    #[error("tenant {0} has processes that the daemon cannot end; end them as their owner")]
+    Survived(TenantName),
+    #[error("the daemon cannot see the calling process; run both in one pid namespace")]
+    UnseenCaller,
+    #[error("the daemon is shutting down; try again")]
+    Closing,
+    /// The daemon's own words, or why it could not be reached.
+    #[error("{0}")]
+    Remote(String),
+}
+
+pub(crate) trait OnPath<T> {
+    fn on(self, action: &'static str, path: &Path) -> Result<T, Error>;
+}
+
+impl<T, E: Into<io::Error>> OnPath<T> for Result<T, E> {
+    fn on(self, action: &'static str, path: &Path) -> Result<T, Error> {
+        self.map_err(|cause| Error::File { action, path: path.into(), cause: cause.into() })
+    }
+}

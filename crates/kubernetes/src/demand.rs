@@ -1,0 +1,229 @@
+//! What a pod asks for, whatever its dialect.
+
+use crate::amounts::{containers, count, named, names_any};
+use crate::dialects::{Asked, Conversions, Dialect, from_annotations, from_resources};
+use crate::filters::Filters;
+use crate::names::*;
+use gpuslice_allocation::{Bytes, CardCount, Priority, Share};
+use k8s_openapi::api::core::v1::PodSpec;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// The field, and what to do about it.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{field}: {problem}")]
+pub struct BadRequest {
+    pub field: String,
+    pub problem: String,
+}
+
+impl BadRequest {
+    pub fn in_annotation(name: &str, problem: impl ToString) -> Self {
+        Self { field: format!("metadata.annotations[{name}]"), problem: problem.to_string() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Role {
+    /// It has ended before the next container starts.
+    Init,
+    Sidecar,
+    Main,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Size {
+    Mib(u64),
+    Thousandths(u64),
+}
+
+impl Size {
+    /// A fraction is of what the card offers, in whole blocks, so that two halves fit.
+    pub fn mib_on(self, bookable: Bytes) -> u64 {
+        match self {
+            Self::Mib(mib) => mib,
+            Self::Thousandths(part) => ((bookable.0 >> 20) * part / 1000 / BLOCK_MIB).max(1) * BLOCK_MIB,
+        }
+    }
+
+    pub fn blocks_on(self, bookable: Bytes) -> u64 {
+        self.mib_on(bookable).div_ceil(BLOCK_MIB)
+    }
+}
+
+/// Of each card.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Want {
+    Slice { size: Size, core: Option<Share> },
+    Whole,
+}
+
+impl Want {
+    pub fn size(self) -> Size {
+        if let Self::Slice { size, .. } = self { size } else { Size::Thousandths(1000) }
+    }
+
+    pub fn core(self) -> Option<Share> {
+        if let Self::Slice { core, .. } = self { core } else { None }
+    }
+
+    /// As in xGPU, all of a card's time takes the card.
+    pub fn is_exclusive(self) -> bool {
+        self == Self::Whole || self.core().map(Share::percent) == Some(100)
+    }
+}
+
+/// One container's request.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Need {
+    pub container: String,
+    pub role: Role,
+    pub want: Want,
+    pub cards: u32,
+    pub dialect: Dialect,
+    /// The blocks that the container's resources name, which is what a `ResourceQuota` sees.
+    pub charged_blocks: u64,
+}
+
+impl fmt::Display for Need {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.want.size() {
+            _ if self.want == Want::Whole => return write!(f, "{} whole card(s)", self.cards),
+            Size::Mib(mib) => write!(f, "{}", Bytes::mib(mib)),
+            Size::Thousandths(part) => write!(f, "{} of a card's memory", part as f64 / 1000.0),
+        }?;
+        self.want.core().map_or(Ok(()), |core| write!(f, " and {core} of the time"))?;
+        if self.cards > 1 { write!(f, " on each of {} cards", self.cards) } else { Ok(()) }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Demand {
+    /// In the order in which the kubelet admits them.
+    pub needs: Vec<Need>,
+    pub priority: Priority,
+    pub spread_nodes: Option<bool>,
+    pub spread_cards: Option<bool>,
+    pub filters: Filters,
+}
+
+pub fn annotation<'a>(metadata: &'a ObjectMeta, name: &str) -> Option<&'a str> {
+    Some(metadata.annotations.as_ref()?.get(name)?.trim()).filter(|text| !text.is_empty())
+}
+
+fn spread_by(metadata: &ObjectMeta, name: &str) -> Result<Option<bool>, BadRequest> {
+    let mut ways = annotation(metadata, name).into_iter().flat_map(|list| list.split(','));
+    ways.try_fold(None, |chosen, way| match &*way.trim().to_lowercase() {
+        "spread" => Ok(Some(true)),
+        "binpack" => Ok(Some(false)),
+        // HAMi's other ways: an unused card, and two about links between cards, of which we know nothing.
+        "mutex" if name != PLACEMENT => Ok(Some(true)),
+        "topology-aware" | "numa" if name != PLACEMENT => Ok(chosen),
+        _ => Err(BadRequest::in_annotation(name, "give binpack or spread")),
+    })
+}
+
+fn check_modes(metadata: &ObjectMeta) -> Result<(), BadRequest> {
+    let is_other =
+        |name: &&str| annotation(metadata, name).is_some_and(|mode| !mode.eq_ignore_ascii_case("hami-core"));
+    let other = ["nvidia.com/vgpu-mode", "volcano.sh/vgpu-mode"].into_iter().find(is_other);
+    other.map_or(Ok(()), |name| {
+        Err(BadRequest::in_annotation(name, "gpuslice has no MIG or MPS; remove this"))
+    })
+}
+
+fn priority_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Priority, BadRequest> {
+    match annotation(metadata, PRIORITY) {
+        Some(text) => text.parse().map_err(|problem| BadRequest::in_annotation(PRIORITY, problem)),
+        // HAMi's high is 0.
+        None if containers(spec).any(|(.., container)| named(container, HAMI_PRIORITY) == Ok(Some(0))) => {
+            Ok(Priority::High)
+        }
+        None => Ok(Priority::Normal),
+    }
+}
+
+fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadRequest> {
+    let split = metadata
+        .labels
+        .as_ref()
+        .and_then(|labels| labels.get(CARD_COUNT))
+        .map(|text| text.parse::<CardCount>());
+    let split = split.transpose().map_err(|problem| BadRequest {
+        field: format!("metadata.labels[{CARD_COUNT}]"),
+        problem: problem.to_string(),
+    })?;
+    let conversions = annotation(metadata, CONVERTED).map(serde_json::from_str::<Conversions>).transpose();
+    let conversions = conversions
+        .map_err(|_| BadRequest::in_annotation(CONVERTED, "gpuslice sets this; remove it"))?
+        .unwrap_or_default();
+    // Anyone may change an annotation later, so it has no say once it has been converted.
+    let annotated = if conversions.is_empty() { from_annotations(metadata, spec)? } else { None };
+    let mut needs = Vec::new();
+    for (list, index, container) in containers(spec) {
+        let asked = from_resources(container, split, conversions.get(&container.name)).map_err(
+            |(resource, problem)| BadRequest {
+                field: format!("spec.{list}[{index}].resources.limits[{resource}]"),
+                problem,
+            },
+        )?;
+        let asked = match (asked, annotated.filter(|(name, _)| *name == container.name)) {
+            (Some(_), Some(_)) => {
+                let name =
+                    if annotation(metadata, KAI_FRACTION).is_some() { KAI_FRACTION } else { KAI_MEMORY };
+                let problem = format!("{} names GPU resources too; keep one way of asking", container.name);
+                return Err(BadRequest::in_annotation(name, problem));
+            }
+            (asked, annotated) => asked.or(annotated.map(|(_, asked)| asked)),
+        };
+        let role = match container.restart_policy.as_deref() {
+            _ if list == "containers" => Role::Main,
+            Some("Always") => Role::Sidecar,
+            _ => Role::Init,
+        };
+        needs.extend(asked.map(|Asked { want, cards, dialect }| Need {
+            container: container.name.clone(),
+            role,
+            want,
+            cards,
+            dialect,
+            charged_blocks: count(container, BLOCKS),
+        }));
+    }
+    Ok(needs)
+}
+
+impl Demand {
+    /// None for a pod that asks for no GPU, whatever its other annotations say.
+    pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Option<Self>, BadRequest> {
+        let resources = [&[GPUS, BLOCKS, CORES, HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES][..], &VGPU_RESOURCES];
+        if !resources.iter().any(|resources| names_any(spec, resources)) && !Self::is_annotated(metadata) {
+            return Ok(None);
+        }
+        check_modes(metadata)?;
+        let spread = spread_by(metadata, PLACEMENT)?;
+        let demand = Self {
+            needs: needs_of(metadata, spec)?,
+            priority: priority_of(metadata, spec)?,
+            spread_nodes: spread.or(spread_by(metadata, "hami.io/node-scheduler-policy")?),
+            spread_cards: spread.or(spread_by(metadata, "hami.io/gpu-scheduler-policy")?),
+            filters: Filters::of(metadata),
+        };
+        Ok(Some(demand).filter(|demand| !demand.needs.is_empty()))
+    }
+
+    /// Whether it asks as in KAI.
+    pub fn is_annotated(metadata: &ObjectMeta) -> bool {
+        [KAI_FRACTION, KAI_MEMORY].iter().any(|name| annotation(metadata, name).is_some())
+    }
+
+    pub fn need_of(&self, container: &str) -> Option<&Need> {
+        self.needs.iter().find(|need| need.container == container)
+    }
+
+    pub fn has_slices(&self) -> bool {
+        self.needs.iter().any(|need| need.want != Want::Whole)
+    }
+}

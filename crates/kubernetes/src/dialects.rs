@@ -1,0 +1,239 @@
+//! The ways in which a container asks for a GPU.
+
+use crate::amounts::{containers, named, thousandths};
+use crate::demand::{BadRequest, Size, Want, annotation};
+use crate::names::*;
+use gpuslice_allocation::{CardCount, Memory, Share};
+use k8s_openapi::api::core::v1::{Container, PodSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+
+const MOST_MIB: u64 = 1 << 20;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    Xgpu,
+    /// `nvidia.com/gpu` alone: a fraction, or whole cards.
+    Nvidia,
+    Hami,
+    Kai,
+    Volcano,
+    /// Another, which the webhook has written in xGPU's resources.
+    Converted,
+}
+
+/// What the webhook wrote into a container's resources. It counts only while they still say so.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Conversion {
+    /// What was asked of each card. With neither, the resources only serve a quota.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub thousandths: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mib: Option<u64>,
+    /// Where there are several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub cards: Option<u32>,
+    pub blocks: u64,
+    pub cores: u64,
+}
+
+/// By container.
+pub type Conversions = BTreeMap<String, Conversion>;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Asked {
+    pub want: Want,
+    pub cards: u32,
+    pub dialect: Dialect,
+}
+
+/// The resource that it lies in, and what to do.
+type Problem = (&'static str, String);
+
+fn slice(size: Size, core: u64, cards: u32, dialect: Dialect) -> Asked {
+    Asked {
+        want: Want::Slice {
+            size,
+            core: u32::try_from(core).ok().and_then(|core| Share::try_from(core).ok()),
+        },
+        cards,
+        dialect,
+    }
+}
+
+fn whole_number(container: &Container, resource: &'static str) -> Result<Option<u64>, Problem> {
+    match named(container, resource).map_err(|problem| (resource, problem))? {
+        Some(amount) if amount % 1000 != 0 => Err((resource, "give a whole number".into())),
+        amount => Ok(amount.map(|amount| amount / 1000)),
+    }
+}
+
+impl Conversion {
+    fn asked(self) -> Option<Asked> {
+        let cards = CardCount::try_from(self.cards.unwrap_or(1)).ok()?.get();
+        let (size, core) = (
+            self.mib.map(Size::Mib).or(self.thousandths.map(Size::Thousandths))?,
+            self.cores / u64::from(cards),
+        );
+        let is_sound = match size {
+            Size::Mib(mib) => {
+                (1..=MOST_MIB).contains(&mib) && mib.div_ceil(BLOCK_MIB) * u64::from(cards) <= self.blocks
+            }
+            Size::Thousandths(part) => (1..=1000).contains(&part),
+        };
+        (is_sound && core <= 100).then(|| slice(size, core, cards, Dialect::Converted))
+    }
+}
+
+/// Both numbers are totals.
+fn in_xgpu(blocks: u64, cores: u64, split: Option<CardCount>) -> Result<Asked, Problem> {
+    let cards = u64::from(split.map_or(1, CardCount::get));
+    let uneven = [(BLOCKS, blocks), (CORES, cores)].into_iter().find(|(_, total)| total % cards != 0);
+    match uneven {
+        _ if blocks == 0 => Err((CORES, format!("cores need memory too; add {BLOCKS}"))),
+        _ if blocks / cards > MOST_MIB / BLOCK_MIB => Err((
+            BLOCKS,
+            "no card is that large; give a count of 128 MiB blocks, such as 40 for 5 GiB".into(),
+        )),
+        _ if cores > 100 * cards => Err((
+            CORES,
+            format!(
+                "{cores} is more than 100 a card; ask for less, or for more cards with the label {CARD_COUNT}"
+            ),
+        )),
+        Some((resource, total)) => Err((
+            resource,
+            format!("{total} does not divide over {cards} cards; ask for {}", total.next_multiple_of(cards)),
+        )),
+        None => Ok(slice(Size::Mib(blocks / cards * BLOCK_MIB), cores / cards, cards as u32, Dialect::Xgpu)),
+    }
+}
+
+fn in_nvidia(thousandths: u64) -> Result<Asked, Problem> {
+    match thousandths {
+        ..1000 => Ok(slice(Size::Thousandths(thousandths), 0, 1, Dialect::Nvidia)),
+        _ if !thousandths.is_multiple_of(1000) => {
+            Err((GPUS, "give a fraction below 1, or a whole number of cards".into()))
+        }
+        _ => Ok(Asked {
+            want: Want::Whole,
+            cards: u32::try_from(thousandths / 1000).unwrap_or(u32::MAX),
+            dialect: Dialect::Nvidia,
+        }),
+    }
+}
+
+/// HAMi's and Volcano's. `names` are those of the count, the MiB, the percentage of memory and the cores.
+fn per_card(
+    container: &Container,
+    names: [&'static str; 4],
+    dialect: Dialect,
+) -> Result<Option<Asked>, Problem> {
+    let [count, mib, percent, cores] = names.map(|resource| whole_number(container, resource));
+    let (count, cores) = (count?.unwrap_or(1), cores?);
+    let size = match (mib?.unwrap_or(0), percent?.unwrap_or(0)) {
+        (0, 0) => Size::Thousandths(1000),
+        (0, percent @ ..=100) => Size::Thousandths(percent * 10),
+        (0, _) => return Err((names[2], "give a percentage up to 100".into())),
+        (mib @ ..=MOST_MIB, _) => Size::Mib(mib),
+        _ => {
+            return Err((names[1], "no card is that large; give MiB with no unit, such as 4096".into()));
+        }
+    };
+    // In HAMi, all of the memory takes the card unless cores are given.
+    let takes_card = dialect == Dialect::Hami && size == Size::Thousandths(1000);
+    match (u32::try_from(count).unwrap_or(u32::MAX), cores.unwrap_or(if takes_card { 100 } else { 0 })) {
+        (0, _) => Ok(None),
+        (_, cores @ 101..) => Err((names[3], format!("{cores} is more than 100; it counts for each card"))),
+        (cards, cores) => match CardCount::try_from(cards) {
+            Ok(_) => Ok(Some(slice(size, cores, cards, dialect))),
+            Err(problem) => Err((names[0], problem.to_string())),
+        },
+    }
+}
+
+pub fn from_resources(
+    container: &Container,
+    split: Option<CardCount>,
+    converted: Option<&Conversion>,
+) -> Result<Option<Asked>, Problem> {
+    let totals =
+        (whole_number(container, BLOCKS)?.unwrap_or(0), whole_number(container, CORES)?.unwrap_or(0));
+    let converted =
+        converted.filter(|converted| totals.0 > 0 && (converted.blocks, converted.cores) == totals);
+    let gpus = named(container, GPUS).map_err(|problem| (GPUS, problem))?.unwrap_or(0);
+    let first_of = |resources: &[&'static str]| {
+        resources.iter().copied().find(|resource| named(container, resource) != Ok(None))
+    };
+    let (hami, volcano) = (first_of(&[HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES]), first_of(&VGPU_RESOURCES));
+    let xgpu = (converted.is_none() && totals != (0, 0)).then_some(if totals.0 > 0 { BLOCKS } else { CORES });
+    let spoken: Vec<&str> =
+        [hami.or((gpus > 0).then_some(GPUS)), volcano, xgpu].into_iter().flatten().collect();
+    match spoken[..] {
+        [first, second, ..] => Err((first, format!("it cannot go with {second}; keep one way of asking"))),
+        [] => match converted {
+            Some(converted) => converted
+                .asked()
+                .map(Some)
+                .ok_or((BLOCKS, format!("it disagrees with {CONVERTED}; remove that"))),
+            None => Ok(None),
+        },
+        _ if xgpu.is_some() => in_xgpu(totals.0, totals.1, split).map(Some),
+        [resource] if split.is_some() && converted.is_none() => Err((
+            resource,
+            format!("it cannot go with the label {CARD_COUNT}; remove that, or ask in {BLOCKS}"),
+        )),
+        _ if hami.is_some() => {
+            per_card(container, [GPUS, HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES], Dialect::Hami)
+        }
+        _ if volcano.is_some() => per_card(container, VGPU_RESOURCES, Dialect::Volcano),
+        _ => in_nvidia(gpus).map(Some),
+    }
+}
+
+/// KAI's and Run:ai's, with the name of the container that they are for.
+pub fn from_annotations<'a>(
+    metadata: &ObjectMeta,
+    spec: &'a PodSpec,
+) -> Result<Option<(&'a str, Asked)>, BadRequest> {
+    let size = match (annotation(metadata, KAI_FRACTION), annotation(metadata, KAI_MEMORY)) {
+        (None, None) => return Ok(None),
+        (Some(_), Some(_)) => {
+            return Err(BadRequest::in_annotation(
+                KAI_MEMORY,
+                format!("it cannot go with {KAI_FRACTION}; keep one of them"),
+            ));
+        }
+        (Some(text), None) => match thousandths(text) {
+            Some(part @ 1..=1000) => Size::Thousandths(part),
+            _ => {
+                return Err(BadRequest::in_annotation(
+                    KAI_FRACTION,
+                    "give a fraction from 0.001 to 1, such as \"0.5\"",
+                ));
+            }
+        },
+        (None, Some(text)) => match text.parse().or_else(|_| format!("{text}Mi").parse()) {
+            Ok(Memory::Amount(bytes)) => Size::Mib(bytes.0 >> 20),
+            _ => {
+                return Err(BadRequest::in_annotation(
+                    KAI_MEMORY,
+                    "give MiB, such as \"2000\", or an amount such as 2Gi",
+                ));
+            }
+        },
+    };
+    let cards = annotation(metadata, KAI_CARDS).unwrap_or("1").parse::<CardCount>();
+    let cards = cards.map_err(|problem| BadRequest::in_annotation(KAI_CARDS, problem))?;
+    let container = match annotation(metadata, KAI_CONTAINER) {
+        Some(name) => {
+            containers(spec).map(|(.., container)| container).find(|container| container.name == name)
+        }
+        None => spec.containers.first(),
+    };
+    let container = container
+        .ok_or_else(|| BadRequest::in_annotation(KAI_CONTAINER, "name one of the pod's containers"))?;
+    Ok(Some((&container.name, slice(size, 0, cards.get(), Dialect::Kai))))
+}

@@ -1,0 +1,230 @@
+//! Fits a pod to one node's cards. The extender and the node both decide by it.
+
+use crate::ANNOTATION_VERSION;
+use crate::demand::{Demand, Need, Role, Want};
+use crate::names::MODELS;
+use crate::placement::{CardGrant, Placed, Placement};
+use gpuslice_allocation::{Bytes, CardLoad, Memory, SLICES_PER_CARD};
+use std::fmt;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Card {
+    pub uuid: String,
+    pub model: String,
+    pub book: CardLoad,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Preferences<'a> {
+    /// For a pod that does not say.
+    pub spread: bool,
+    /// No card may give a container more than its resources name, since a quota counts those.
+    pub within_charge: bool,
+    /// Cards that are taken if they have room.
+    pub suggested: Option<&'a Placement>,
+}
+
+/// Cards are given by their position.
+pub struct Fit {
+    /// The need, the card and the memory.
+    grants: Vec<(usize, usize, Bytes)>,
+    /// From 0 to 1: how well the node suits the pod's way of packing.
+    pub score: f64,
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Shortage<'a> {
+    Filtered,
+    TooFewCards(&'a Need, usize),
+    TooSmall(&'a Need, Bytes),
+    Uncharged(&'a Need),
+    /// With the roomiest of the cards that did not do.
+    Full(&'a Need, CardLoad),
+}
+
+impl Shortage<'_> {
+    /// Whether other pods' leaving could help.
+    pub fn may_pass(&self) -> bool {
+        matches!(self, Self::Full(..))
+    }
+}
+
+impl fmt::Display for Shortage<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Filtered => write!(f, "no card passes the pod's model and UUID filters"),
+            Self::TooFewCards(need, cards) => {
+                write!(f, "{} asks for {need}, and the node has {cards} that suit", need.container)
+            }
+            Self::TooSmall(need, largest) => {
+                write!(f, "{} asks for {need}, and the largest card offers {largest}", need.container)
+            }
+            Self::Uncharged(need) => write!(
+                f,
+                "{} was charged {} blocks of the namespace's quota, less than it would get here; name the model in {MODELS}",
+                need.container, need.charged_blocks
+            ),
+            Self::Full(need, book) if need.want.is_exclusive() => {
+                write!(f, "{} asks for {need}, and too few cards are empty: {book}", need.container)
+            }
+            Self::Full(need, book) => write!(f, "{} asks for {need}, and at best {book}", need.container),
+        }
+    }
+}
+
+fn memory_on(need: &Need, book: &CardLoad) -> Bytes {
+    if need.want == Want::Whole { book.bookable } else { Bytes::mib(need.want.size().mib_on(book.bookable)) }
+}
+
+fn has_room(need: &Need, book: &CardLoad) -> bool {
+    book.fits(Memory::Amount(memory_on(need, book)), need.want.core())
+        && (book.slices == 0 || !need.want.is_exclusive())
+}
+
+struct Packer<'a, 'b> {
+    demand: &'a Demand,
+    cards: &'b [Card],
+    preferences: Preferences<'b>,
+    spread: bool,
+    grants: Vec<(usize, usize, Bytes)>,
+}
+
+impl<'a> Packer<'a, '_> {
+    fn is_charged_for(&self, need: &Need, book: &CardLoad) -> bool {
+        !self.preferences.within_charge
+            || need.want.size().blocks_on(book.bookable) * u64::from(need.cards) <= need.charged_blocks
+    }
+
+    /// `books` are those of the cards that pass the filters, each with its position.
+    fn place(&mut self, number: usize, books: &mut [(usize, CardLoad)]) -> Result<(), usize> {
+        let need = &self.demand.needs[number];
+        let suggested =
+            self.preferences.suggested.and_then(|placement| placement.of_container(&need.container));
+        for _ in 0..need.cards {
+            let is_open = |(card, book): &&mut (usize, CardLoad)| {
+                has_room(need, book)
+                    && self.is_charged_for(need, book)
+                    && !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card))
+            };
+            let rank = |(card, book): &&mut (usize, CardLoad)| {
+                let is_suggested = suggested.is_some_and(|placed| {
+                    placed.cards.iter().any(|grant| grant.uuid == self.cards[*card].uuid)
+                });
+                // An init container costs nothing on a card that its pod has anyway.
+                let is_shared = need.role == Role::Init && self.grants.iter().any(|grant| grant.1 == *card);
+                let free = book.free().0 as i64;
+                (!is_suggested, !is_shared, book.core_free() == 0, if self.spread { -free } else { free })
+            };
+            let (card, book) = books.iter_mut().filter(is_open).min_by_key(rank).ok_or(number)?;
+            let memory = memory_on(need, book);
+            self.grants.push((number, *card, memory));
+            book.book(memory, need.want.core());
+            if need.want.is_exclusive() {
+                book.withheld = SLICES_PER_CARD;
+            }
+        }
+        Ok(())
+    }
+
+    fn shortage(&self, number: usize, books: &[(usize, CardLoad)]) -> Shortage<'a> {
+        let need = &self.demand.needs[number];
+        let large = || books.iter().filter(|(_, book)| memory_on(need, book) <= book.bookable);
+        let suited = || large().filter(|(_, book)| self.is_charged_for(need, book));
+        let unused = suited()
+            .filter(|(card, _)| !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card)));
+        let roomiest = unused
+            .map(|(_, book)| *book)
+            .max_by_key(|book| (book.slots_free() > 0, book.free(), book.core_free()));
+        match (books.iter().map(|(_, book)| book.bookable).max(), roomiest) {
+            (None, _) => Shortage::Filtered,
+            (Some(largest), _) if large().next().is_none() => Shortage::TooSmall(need, largest),
+            _ if suited().next().is_none() => Shortage::Uncharged(need),
+            (_, Some(book)) if suited().count() >= need.cards as usize => Shortage::Full(need, book),
+            _ => Shortage::TooFewCards(need, suited().count()),
+        }
+    }
+
+    fn place_all(&mut self, role: Role, books: &mut [(usize, CardLoad)]) -> Result<(), Shortage<'a>> {
+        let mut numbers: Vec<usize> =
+            (0..self.demand.needs.len()).filter(|&number| self.demand.needs[number].role == role).collect();
+        // The largest first, as small ones fill the gaps.
+        let largest =
+            || books.iter().map(|(_, book)| *book).max_by_key(|book| book.bookable).unwrap_or_default();
+        numbers.sort_by_key(|&number| std::cmp::Reverse(memory_on(&self.demand.needs[number], &largest())));
+        for number in numbers {
+            let mut own;
+            let books = if role == Role::Init {
+                own = books.to_vec();
+                &mut own[..]
+            } else {
+                &mut *books
+            };
+            self.place(number, books).map_err(|number| self.shortage(number, books))?;
+        }
+        Ok(())
+    }
+
+    fn pack(mut self) -> Result<Fit, Shortage<'a>> {
+        let accepted = self
+            .cards
+            .iter()
+            .enumerate()
+            .filter(|(_, card)| self.demand.filters.accept(&card.model, &card.uuid));
+        let mut books = Vec::with_capacity(self.cards.len());
+        books.extend(accepted.map(|(position, card)| (position, card.book)));
+        self.place_all(Role::Sidecar, &mut books)?;
+        let has_init = self.demand.needs.iter().any(|need| need.role == Role::Init);
+        let mut before_main = if has_init { books.clone() } else { Vec::new() };
+        self.place_all(Role::Main, &mut books)?;
+        self.place_all(Role::Init, &mut before_main)?;
+        let used = |(_, book): &(usize, CardLoad)| 1.0 - book.free().0 as f64 / book.bookable.0.max(1) as f64;
+        let is_chosen = |(card, _): &&(usize, CardLoad)| self.grants.iter().any(|grant| grant.1 == *card);
+        let of_card = books.iter().filter(is_chosen).map(used).fold(0.0, f64::max);
+        let fullness = of_card.midpoint(books.iter().map(used).sum::<f64>() / books.len() as f64);
+        let spread = self.demand.spread_nodes.unwrap_or(self.preferences.spread);
+        Ok(Fit { grants: self.grants, score: if spread { 1.0 - fullness } else { fullness } })
+    }
+}
+
+pub fn fit<'a>(demand: &'a Demand, cards: &[Card], preferences: Preferences) -> Result<Fit, Shortage<'a>> {
+    let pack = |spread, suggested| {
+        Packer {
+            demand,
+            cards,
+            preferences: Preferences { suggested, ..preferences },
+            spread,
+            grants: Vec::new(),
+        }
+        .pack()
+    };
+    let spread = demand.spread_cards.unwrap_or(preferences.spread);
+    // With several containers, the first one's preference can leave no room for the next.
+    let has_other_way = demand.needs.len() > 1 && (spread || preferences.suggested.is_some());
+    pack(spread, preferences.suggested)
+        .or_else(|shortage| if has_other_way { pack(false, None) } else { Err(shortage) })
+}
+
+impl Fit {
+    /// For the same demand and cards that it was made from.
+    pub fn placement(&self, demand: &Demand, cards: &[Card]) -> Placement {
+        let place = |(number, need): (usize, &Need)| {
+            let mut own: Vec<_> = self.grants.iter().filter(|grant| grant.0 == number).collect();
+            own.sort();
+            let grant = |&(_, card, memory): &(usize, usize, Bytes)| CardGrant {
+                uuid: cards[card].uuid.clone(),
+                mib: (memory.0 >> 20) as u32,
+            };
+            Placed {
+                container: need.container.clone(),
+                role: need.role,
+                cards: own.into_iter().map(grant).collect(),
+                core: need.want.core(),
+                whole: need.want == Want::Whole,
+            }
+        };
+        Placement {
+            version: ANNOTATION_VERSION,
+            containers: demand.needs.iter().enumerate().map(place).collect(),
+        }
+    }
+}

@@ -1,0 +1,63 @@
+//! The size that a running pod's annotation asks for.
+
+use crate::demand::{BadRequest, Demand, Need, Role, Want, annotation};
+use crate::names::RESIZE;
+use gpuslice_allocation::{Memory, Share};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use std::collections::BTreeMap;
+
+/// Of each card. What is left out is as the resources say.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Resize {
+    pub mib: Option<u64>,
+    pub core: Option<Option<Share>>,
+}
+
+impl Need {
+    pub fn may_be_resized(&self) -> bool {
+        self.want != Want::Whole && self.role != Role::Init
+    }
+}
+
+/// By container.
+pub fn resizes(metadata: &ObjectMeta, demand: &Demand) -> Result<BTreeMap<String, Resize>, BadRequest> {
+    let refuse = |problem: &str| BadRequest::in_annotation(RESIZE, problem);
+    let unreadable = || {
+        refuse(
+            "write it as memory=8Gi, core=40; with several containers, put container=NAME before each one's",
+        )
+    };
+    let names: Vec<&str> =
+        demand.needs.iter().filter(|need| need.may_be_resized()).map(|need| &*need.container).collect();
+    let (mut resizes, mut container) =
+        (BTreeMap::<String, Resize>::new(), names.first().copied().filter(|_| names.len() == 1));
+    let settings = annotation(metadata, RESIZE).unwrap_or_default().split([',', ';', '\n']);
+    for setting in settings.filter(|setting| !setting.trim().is_empty()) {
+        if names.is_empty() {
+            return Err(refuse("whole cards and init containers cannot be resized; remove this"));
+        }
+        let (key, value) = setting.split_once('=').ok_or_else(unreadable)?;
+        let (key, value) = (key.trim().to_lowercase(), value.trim());
+        if key == "container" {
+            container = names.iter().copied().find(|name| *name == value);
+            container.ok_or_else(|| {
+                refuse(&format!("{value:?} has no slice; name one of {}", names.join(", ")))
+            })?;
+            continue;
+        }
+        let resize = resizes.entry(container.ok_or_else(unreadable)?.into()).or_default();
+        match &*key {
+            "memory" => match value.parse() {
+                Ok(Memory::Amount(bytes)) => resize.mib = Some(bytes.0 >> 20),
+                _ => return Err(refuse("give the memory with a unit, such as memory=8Gi")),
+            },
+            "core" if value.eq_ignore_ascii_case("none") => resize.core = Some(None),
+            "core" => {
+                resize.core =
+                    Some(Some(value.parse().map_err(|_| refuse("give a core from 1 to 100, or none"))?))
+            }
+            _ => return Err(unreadable()),
+        }
+    }
+    Ok(resizes)
+}

@@ -1,0 +1,164 @@
+//! What the arbiter knows of one slice, and the slice's claim to the next turn.
+
+use super::Terms;
+use super::credit::TokenBucket;
+use crate::tuning::{DEEPEST_DEBT, DRAIN_LIMIT, LATELY, LOOK, REST, STOPPED};
+use core::ops::Range;
+use gpuslice_abi::Nanos;
+
+/// What a slice reports.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct Observed {
+    /// Some process of it has the card open.
+    pub attached: bool,
+    /// It is heavy, and has work on the card. A light slice shows only in `spent`.
+    pub busy: bool,
+    /// When that work should end. None where it is late.
+    pub ends_at: Option<Nanos>,
+    /// When it last asked for the card, while it waits.
+    pub asked_at: Option<Nanos>,
+    /// What it was charged since the previous step, less refunds.
+    pub spent: i64,
+    /// The time since then for which it says that it was kept off the card.
+    pub excused: Nanos,
+}
+
+impl Observed {
+    pub fn queued(&self, at: Nanos) -> i64 {
+        self.ends_at.filter(|_| self.busy).map_or(0, |end| end.saturating_sub(at).min(DEEPEST_DEBT)) as i64
+    }
+
+    /// The work that the card did in `span`. Launches are charged before that.
+    pub fn done_since(&self, before: &Self, span: &Range<Nanos>) -> i64 {
+        self.spent + before.queued(span.start) - self.queued(span.end)
+    }
+}
+
+/// A higher rank goes first, and does not wait for the turn of a lower one to end.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Rank {
+    Ordinary,
+    Rested,
+    High,
+    HighAndRested,
+}
+
+/// Whether a slice takes its turns together with its tenant's other cards.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Standing {
+    #[default]
+    Single,
+    /// Its next turn is booked on all its cards.
+    Ready,
+    /// Another of its cards cannot give it a turn yet.
+    HeldBack,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Contender {
+    pub terms: Terms,
+    pub seen: Observed,
+    pub standing: Standing,
+    /// How much more it may be charged.
+    pub allowance: i64,
+    pub depth: Nanos,
+    pub is_open: bool,
+    /// A high slice keeps it from the card.
+    pub yields: bool,
+    /// It woke with its savings in hand, and has not had a turn since.
+    pub is_rested: bool,
+    /// Its last turn began without waiting for another's work.
+    pub has_cut_in: bool,
+    /// When it let a turn go unused, as a stopped process does.
+    pub missed_at: Option<Nanos>,
+    wanted_at: Option<Nanos>,
+    active_at: Option<Nanos>,
+    busy_behind_gate_since: Option<Nanos>,
+}
+
+fn is_within(time: Option<Nanos>, span: Nanos, now: Nanos) -> bool {
+    time.is_some_and(|time| now.saturating_sub(time) < span)
+}
+
+impl Contender {
+    pub fn new(terms: Terms) -> Self {
+        Self { terms, ..Self::default() }
+    }
+
+    pub fn observe(&mut self, seen: Observed, bucket: &mut TokenBucket, now: Nanos) {
+        let wants_card = seen.busy || seen.asked_at.is_some();
+        let was_stopped = self
+            .seen
+            .asked_at
+            .zip(seen.asked_at)
+            .is_some_and(|(before, at)| at.saturating_sub(before) > STOPPED);
+        let is_back =
+            self.missed_at.take_if(|missed_at| !wants_card || seen.asked_at > Some(*missed_at)).is_some()
+                || was_stopped;
+        let had_work = self.seen.asked_at.is_some() || self.has_work(now.saturating_sub(REST));
+        let has_woken = !had_work && !self.wanted_within(REST, now);
+        let has_savings = bucket.credit.saturating_add(seen.spent) >= bucket.savings() / 2;
+        self.is_rested = wants_card && (self.is_rested || ((has_woken || is_back) && has_savings));
+        if wants_card || seen.spent > 0 {
+            self.active_at = Some(now);
+        }
+        self.allowance = self.allowance.saturating_sub(seen.spent);
+        (self.seen, bucket.wants_card) = (seen, wants_card);
+        if had_work || self.has_work(now) || seen.asked_at.is_some() {
+            self.wanted_at = Some(now);
+        }
+    }
+
+    /// When a busy slice's work has surely run out. A process that has lost its CPU cannot say so itself.
+    pub fn dry_at(&self) -> Option<Nanos> {
+        self.seen.busy.then(|| self.seen.ends_at.map_or(Nanos::MAX, |end| end.saturating_add(LOOK)))
+    }
+
+    pub fn has_work(&self, now: Nanos) -> bool {
+        self.dry_at() > Some(now)
+    }
+
+    pub fn wanted_within(&self, span: Nanos, now: Nanos) -> bool {
+        is_within(self.wanted_at, span, now)
+    }
+
+    pub fn is_active(&self, now: Nanos) -> bool {
+        is_within(self.active_at, LATELY, now)
+    }
+
+    pub fn is_asking(&self) -> bool {
+        self.seen.asked_at.is_some() && self.missed_at.is_none()
+    }
+
+    pub fn set_gate(&mut self, is_open: bool, now: Nanos) {
+        let since = self.busy_behind_gate_since.unwrap_or(now);
+        self.busy_behind_gate_since = (self.seen.busy && !is_open).then_some(since);
+        self.is_open = is_open;
+    }
+
+    pub fn overrun(&self, now: Nanos) -> Nanos {
+        self.busy_behind_gate_since.map_or(0, |since| now.saturating_sub(since))
+    }
+
+    /// How long its queued work should take, as far as anyone waits for it.
+    pub fn queued(&self, now: Nanos) -> Nanos {
+        (self.seen.queued(now) as Nanos).min(DRAIN_LIMIT)
+    }
+
+    /// Until when the next turn waits for this slice's work, if it does.
+    pub fn awaited_until(&self, lead: Nanos, now: Nanos) -> Option<Nanos> {
+        let limit = self.busy_behind_gate_since.unwrap_or(now) + DRAIN_LIMIT;
+        let until =
+            self.seen.ends_at.map_or(limit, |end| end.saturating_sub(lead.min(self.depth / 4)).min(limit));
+        (self.seen.busy && now < until).then_some(until)
+    }
+
+    pub fn rank(&self) -> Rank {
+        match (self.terms.high_priority, self.is_rested) {
+            (true, true) => Rank::HighAndRested,
+            (true, false) => Rank::High,
+            (false, true) => Rank::Rested,
+            (false, false) => Rank::Ordinary,
+        }
+    }
+}
