@@ -1,7 +1,7 @@
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed=../../proto");
     let descriptors = protox::compile(
-        ["deviceplugin.proto", "podresources.proto", "dra.proto", "pluginregistration.proto"],
+        ["deviceplugin.proto", "podresources.proto", "cri.proto", "dra.proto", "pluginregistration.proto"],
         ["../../proto"],
     )?;
     Ok(tonic_prost_build::configure().compile_fds(descriptors)?)

@@ -28,8 +28,9 @@ simulate: ""
 handover: mounts
 # For pods that do not say: binpack or spread.
 placement: binpack
-# For a process that passes the shim by, or stays over its quota: report or end.
-onViolation: report
+# For a process that runs without the shim, or stays over its quota: report it; protect its neighbours, by ending
+# it once it takes memory that they have booked; or end it in any case.
+onViolation: protect
 # One JSON object a line.
 logJson: false
 

@@ -1,4 +1,4 @@
-//! Finds the `dlsym` and `dlopen` that ours hide, by reading the loader's own lists.
+//! Finds the C library's functions that ours hide, by reading the loader's own lists.
 //!
 //! Sanitizers call `dlsym` before they are ready, so the usual path calls nothing that they
 //! intercept, not even `strlen`.
@@ -10,6 +10,7 @@ use libc::{Elf64_Phdr, Elf64_Sym};
 const DT_STRTAB: i64 = 5;
 const DT_SYMTAB: i64 = 6;
 const DT_DEBUG: i64 = 21;
+const DT_VERSYM: i64 = 0x6fff_fff0;
 const DT_GNU_HASH: i64 = 0x6fff_fef5;
 
 #[repr(C)]
@@ -82,6 +83,7 @@ impl Object {
         let (strings, symbols) = (self.table(DT_STRTAB)?, self.table(DT_SYMTAB)? as *const Elf64_Sym);
         let table = self.table(DT_GNU_HASH)? as *const u32;
         let hash = name.iter().fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
+        let versions = self.table(DT_VERSYM).map(|table| table as *const u16);
         // SAFETY: this follows the layout of a GNU hash table that the loader has accepted.
         unsafe {
             let (bucket_count, first_hashed, filter_words) = (*table, *table.add(1), *table.add(2));
@@ -89,7 +91,12 @@ impl Object {
             let mut index = *buckets.add(hash.checked_rem(bucket_count)? as usize);
             while index != 0 {
                 let symbol = &*symbols.add(index as usize);
-                if symbol.st_shndx != 0 && is_named((strings + symbol.st_name as usize) as _, name) {
+                // The top bit marks a version that is kept for old programs.
+                let is_default = versions.is_none_or(|versions| *versions.add(index as usize) < 0x8000);
+                if symbol.st_shndx != 0
+                    && is_default
+                    && is_named((strings + symbol.st_name as usize) as _, name)
+                {
                     return Some(self.base + symbol.st_value as usize);
                 }
                 let link = *buckets.add((bucket_count + index.checked_sub(first_hashed)?) as usize);

@@ -2,13 +2,13 @@
 
 use crate::lock::Mutex;
 use crate::sys::{self, Errno, File};
-use crate::{memory::descriptors, nvml, tenant};
+use crate::{children, memory::descriptors, nvml, tenant};
 use alloc::{boxed::Box, ffi::CString, string::String};
 use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
 use core::{ffi::CStr, fmt, ptr};
 use gpuslice_abi::{
-    BELL_FILE, CONTAINER_FOLDER, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES,
-    OUTSIDERS_FILE, Slot, USAGE_FILE, Usage,
+    BELL_FILE, CONTAINER_FOLDER, DEVICE_VARIABLE_PREFIX, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE,
+    Limits, MAX_PROCESSES, OUTSIDERS_FILE, Slot, USAGE_FILE, Usage,
 };
 
 /// Small enough to share a page with the shim's other data. The daemon's folders have shorter paths.
@@ -25,7 +25,9 @@ static REMEMBER_PATH: extern "C" fn() = {
     extern "C" fn remember() {
         let mut path = PATH_AT_START.lock();
         if !pin(CONTAINER_FOLDER.as_bytes(), &mut path) {
-            pin(sys::variable(FOLDER_VARIABLE).map_or(&[], CStr::to_bytes), &mut path);
+            let folder = sys::variable(FOLDER_VARIABLE).map_or(&[][..], CStr::to_bytes);
+            pin(folder, &mut path);
+            children::remember(folder);
         }
     }
     remember
@@ -50,6 +52,7 @@ enum Problem {
     File(CString, Errno),
     Format(CString),
     Crowded,
+    SeveralDevices,
 }
 
 impl fmt::Display for Problem {
@@ -61,6 +64,12 @@ impl fmt::Display for Problem {
             }
             Self::Format(path) => {
                 write!(f, "{path:?} is damaged or from a newer gpuslice; use `gpuslice run` again")
+            }
+            Self::SeveralDevices => {
+                write!(
+                    f,
+                    "the container was given several slices, and can use only one; give it one that has all its cards"
+                )
             }
             Self::Crowded => {
                 write!(f, "{MAX_PROCESSES} processes of this tenant use the GPU already; end some")
@@ -119,6 +128,13 @@ impl Folder {
         // Another library's constructor may use the GPU before ours has run.
         if PATH_AT_START.lock().first() == Some(&0) {
             REMEMBER_PATH();
+        }
+        // SAFETY: it is the process's own environment.
+        let variables = unsafe { sys::entries(sys::environment()) };
+        if variables.filter(|entry| entry.to_bytes().starts_with(DEVICE_VARIABLE_PREFIX.as_bytes())).count()
+            > 1
+        {
+            return Err(Problem::SeveralDevices);
         }
         let at_start = *PATH_AT_START.lock();
         let remembered = CStr::from_bytes_until_nul(&at_start).ok().filter(|path| !path.is_empty());

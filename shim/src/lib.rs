@@ -1,6 +1,6 @@
 //! The preloaded library that holds a program to its slice.
 //!
-//! It is a guest: it does nothing until the first GPU call, and it never panics, exits or prints
+//! It is a guest: until the first GPU call it only passes itself on to children, and it never panics, exits or prints
 //! without cause. It imports only what glibc 2.17 and musl both have, and looks up the rest.
 #![no_std]
 #![allow(unsafe_code)]
@@ -12,6 +12,7 @@ extern crate alloc;
 extern crate std;
 
 mod binding;
+mod children;
 mod compute;
 mod contexts;
 mod cuda;

@@ -10,7 +10,7 @@ pub const NEXT: usize = usize::MAX;
 
 pub type Dlsym = unsafe extern "C" fn(usize, *const c_char) -> usize;
 
-fn cached(cache: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
+pub fn cached(cache: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
     match cache.load(Relaxed) {
         // The first answer stands: a later one may be our own hook, from `binding`.
         0 => find().map(|found| cache.compare_exchange(0, found, Relaxed, Relaxed).err().unwrap_or(found)),

@@ -2,7 +2,7 @@
 
 use crate::library;
 use alloc::{format, vec, vec::Vec};
-use core::ffi::{CStr, c_int, c_long, c_void};
+use core::ffi::{CStr, c_char, c_int, c_long, c_void};
 use core::ops::Range;
 use core::sync::atomic::AtomicU32;
 use core::{fmt, mem, ptr};
@@ -71,6 +71,50 @@ pub fn warn(message: fmt::Arguments) {
 pub fn variable(name: &CStr) -> Option<&'static CStr> {
     // SAFETY: `getenv` returns null or a C string.
     unsafe { libc::getenv(name.as_ptr()).as_ref().map(|value| CStr::from_ptr(value)) }
+}
+
+/// A list of C strings that ends with a null pointer, as `argv` and `environ` are.
+pub type Strings = *const *const c_char;
+
+pub fn environment() -> Strings {
+    unsafe extern "C" {
+        static environ: Strings;
+    }
+    // SAFETY: it only reads the pointer.
+    unsafe { environ }
+}
+
+/// # Safety
+/// `list` must be null or such a list, and stay so while the entries are used.
+pub unsafe fn entries<'a>(list: Strings) -> impl Iterator<Item = &'a CStr> + Clone {
+    // SAFETY: the caller's promise. Nothing past the null pointer is read.
+    (0..).map_while(move |at| unsafe {
+        (!list.is_null()).then(|| list.add(at).read().as_ref())?.map(|entry| CStr::from_ptr(entry))
+    })
+}
+
+pub fn exists(path: &CStr) -> bool {
+    // SAFETY: `path` is a C string.
+    unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, path.as_ptr(), libc::F_OK) == 0 }
+}
+
+/// Lends `length` zeroed words without `malloc`, which a forked child may not call. Few come from the stack,
+/// since a mapping that a child of `vfork` makes would stay in its parent.
+#[inline(never)]
+pub fn with_scratch<T>(length: usize, borrow: impl FnOnce(&mut [usize]) -> T) -> Option<T> {
+    if let Some(words) = [0; 1024].get_mut(..length) {
+        return Some(borrow(words));
+    }
+    let (bytes, access) = (length.checked_mul(size_of::<usize>())?, libc::PROT_READ | libc::PROT_WRITE);
+    // SAFETY: the mapping is new, long enough, and undone only after the borrow.
+    unsafe {
+        let start =
+            libc::mmap(ptr::null_mut(), bytes, access, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
+        let answer = (start != libc::MAP_FAILED)
+            .then(|| borrow(core::slice::from_raw_parts_mut(start.cast(), length)))?;
+        libc::syscall(libc::SYS_munmap, start, bytes);
+        Some(answer)
+    }
 }
 
 pub fn set_variable(name: &CStr, value: Option<&CStr>) {

@@ -91,7 +91,26 @@ def test_claims_outlast_the_agent_and_the_kubelet(for_claims):
     eventually("both are freed", lambda: not cluster.slices())
 
 
-def test_a_card_is_never_booked_through_both_doors(cluster):
+def test_a_runtime_without_cdi_is_named_and_the_pod_starts_once_it_has_it(for_claims):
+    cluster = for_claims
+
+    def set_cdi(value):
+        cluster.inside("sed", "-i", f"s/^enable_cdi = .*/enable_cdi = {value}/", cluster.folder / "run/containerd.toml")
+        cluster.script("restart", "containerd")
+
+    set_cdi("false")
+    try:
+        claimant(cluster, "early", request("main", memory="1Gi"))
+        cluster.event("early", "has no CDI, so the pod would start with no GPU; set enable_cdi")
+    finally:
+        set_cdi("true")
+    cluster.delete("early")
+    claimant(cluster, "late", request("main", memory="1Gi"))
+    assert_mib(cluster.log("late"), 1024)
+    cluster.clear()
+
+
+def test_a_card_never_serves_claims_and_resources_at_once(cluster):
     cluster.create(pod("old", container({BLOCKS: 8}), annotations=on(cluster.uuids()[0])))
     cluster.running("old")
     cluster.gpuslice(f"pool enable {POOL} --dra")
@@ -114,7 +133,7 @@ def test_a_card_is_never_booked_through_both_doors(cluster):
     cluster.gpuslice(f"pool enable {POOL} --dra=false")
     eventually("no card is offered to claims", lambda: not offered(cluster))
     cluster.create(pod("new", container({BLOCKS: 8}), annotations=on(cluster.uuids()[1])))
-    cluster.event("new", "holds it whole")
+    cluster.event("new", "card 1 serves claims")
     assert cluster.slices() == {"old.main": [(0, 1024, None)], "claims.main": [(1, 1024, None)]}
     cluster.delete("claims")
     cluster.running("new")

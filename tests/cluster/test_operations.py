@@ -128,6 +128,13 @@ def test_doctor_passes_a_sound_cluster_and_collects_the_evidence(cluster):
         cluster.gpuslice("doctor --cluster")
 
 
+def test_a_nodes_status_is_closed_to_those_without_the_key(cluster):
+    agent, = cluster.own_pods("node")
+    for page in ["status", "checks"]:
+        with pytest.raises(Refused, match="Forbidden"):
+            cluster.kubectl(f"get --raw /api/v1/namespaces/{SYSTEM}/pods/{agent}:2112/proxy/{page}")
+
+
 def test_twenty_pods_notice_no_upgrade_rollback_or_restart(cluster):
     # Another build, with another shim in it.
     other = cluster.folder / "run/other/gpuslice"
@@ -166,10 +173,13 @@ def test_pods_that_come_while_the_agent_is_replaced_wait_for_it(cluster):
         cluster.running(f"p{number}")
 
 
-def test_an_agent_that_starts_without_the_api_server_keeps_the_books_and_the_policy(cluster):
+def test_an_agent_that_starts_without_the_api_server_keeps_its_bookings_and_restarts_containers(cluster):
     cluster.gpuslice(f"pool enable {POOL} --policy elastic")
     cluster.create(pod("stays", container({BLOCKS: 100, CORES: 50})))
-    cluster.running("stays")
+    container_id = cluster.running("stays")["status"]["containerStatuses"][0]["containerID"].split("//")[1]
+    cluster.create(pod("whole", container({GPUS: 1})))
+    cluster.running("whole")
+    tasks = lambda: {line.split()[0] for line in cluster.inside("ctr", "-n", "k8s.io", "tasks", "ls").splitlines() if "RUNNING" in line}
     agent, = cluster.inside("cat", "/var/lib/gpuslice/daemon.lock").split()
     server = (cluster.folder / "run/apiserver.pid").read_text().strip()
     cluster.inside("sh", "-c", f"kill -STOP {server}; kill -KILL {agent}")
@@ -177,6 +187,10 @@ def test_an_agent_that_starts_without_the_api_server_keeps_the_books_and_the_pol
         eventually("it is back", lambda: cluster.inside("cat", "/var/lib/gpuslice/daemon.lock").split() not in ([], [agent]))
         card = cluster.status()["cards"][0]
         assert (card["policy"], card["memory_booked_bytes"] >> 27, card["core_booked_percent"]) == ("elastic", 100, 50)
+        assert cluster.status()["cards"][1]["exclusive"]
+        before = tasks()
+        cluster.inside("ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", container_id)
+        eventually("the container runs again", lambda: tasks() - before)
     finally:
         cluster.inside("sh", "-c", f"kill -CONT {server}")
     cluster.gpuslice(f"pool enable {POOL} --policy hybrid")

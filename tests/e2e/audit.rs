@@ -38,10 +38,8 @@ fn a_program_that_passes_the_shim_by_is_charged_and_shown() {
     let holder = node.compile_client("holder").display().to_string();
     assert_charged_and_shown(&node, &format!("{holder} past 500"));
     assert_charged_and_shown(&node, &format!("{holder} past 500 headless"));
-    assert_charged_and_shown(
-        &node,
-        &format!("env -i LD_LIBRARY_PATH=$LD_LIBRARY_PATH {GPUSLICE} probe hold 500"),
-    );
+    let starter = node.compile_client("starter").display().to_string();
+    assert_charged_and_shown(&node, &format!("{starter} kernel {GPUSLICE} probe hold 500"));
 }
 
 #[test]
@@ -57,7 +55,8 @@ fn memory_taken_on_another_card_is_shown_and_not_booked_again() {
     let node = Node::with("t4,h100");
     let mut tenant = node
         .run("--memory 20Gi")
-        .args(["env", "-u", "LD_PRELOAD", GPUSLICE, "probe", "hold", "5000"])
+        .arg(node.compile_client("starter"))
+        .args(["kernel", GPUSLICE, "probe", "hold", "5000"])
         .background();
     assert_eq!(tenant.line(), "true");
     eventually("it is shown", || {
@@ -81,7 +80,27 @@ fn what_only_the_audit_saw_is_denied_to_the_rest_of_the_tenant_until_it_goes() {
 }
 
 #[test]
-fn a_violation_is_only_reported_unless_the_daemon_is_set_to_end_it() {
+fn a_process_is_ended_and_told_why_once_its_excess_is_another_tenants_memory() {
+    let mut node = Node::with("t4 --on-violation report");
+    let _neighbour = node.idler("--memory 8Gi");
+    let tenant = node.open_tenant("--memory 1Gi --name greedy");
+    let (mut honest, holder) = (tenant.own("probe hold 100"), node.compile_client("holder"));
+    assert_eq!(honest.line(), "true");
+    let errors = fs::File::create(node.path("errors")).unwrap();
+    let mut harmful = tenant.command(&holder).args(["past", "8000"]).stderr(errors).background();
+    assert_eq!(harmful.line(), "true");
+    eventually("it is reported", || node.gpuslice("status").succeeds().contains("is over its quota"));
+    assert!(harmful.is_running());
+    node.start("--simulate t4");
+    assert_eq!(harmful.ended().signal(), Some(9));
+    let told = fs::read_to_string(node.path("errors")).unwrap();
+    assert!(told.contains("over a quota of 1 GiB, and others have booked that memory"), "{told}");
+    assert_eq!(node.tenants()[1]["ended_pids"], json!([harmful.child.id()]));
+    assert!(honest.is_running());
+}
+
+#[test]
+fn a_violation_that_harms_nobody_is_only_reported_unless_the_daemon_is_set_to_end_it() {
     let mut node = Node::with("t4");
     let holder = node.compile_client("holder");
     let mut honest = node.holder("--memory 1Gi", 900);

@@ -58,9 +58,9 @@ fn what_cannot_run_is_named() {
     assert!(bench(&node, "command").refuses().contains("--command"));
     assert!(bench(&node, "--out missing/x").refuses().contains("cannot write in \"missing\""));
     assert!(bench(&node, "--compare 'x").refuses().contains("quote"));
-    let output = bench(&node, "--command no-such-program").output().unwrap();
+    let output = bench(&node, "--command no-such-program").finish();
     assert!(!output.status.success() && text(&output.stdout).contains("no-such-program: not found"));
-    assert!(text(&bench(&node, "models").output().unwrap().stderr).contains("needs a real card"));
+    assert!(text(&bench(&node, "models").finish().stderr).contains("needs a real card"));
 }
 
 #[test]

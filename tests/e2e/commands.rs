@@ -78,14 +78,14 @@ fn run_starts_a_daemon_where_there_is_a_driver() {
 #[test]
 fn run_keeps_streams_signals_and_the_exit_code() {
     let node = Node::with("t4");
-    let run = |script: &str| node.run("--memory 1Gi").args(["sh", "-c", script]).output().unwrap();
+    let run = |script: &str| node.run("--memory 1Gi").args(["sh", "-c", script]).finish();
     let output = run("echo out; echo err >&2; exit 42");
     assert_eq!(
         (output.status.code(), text(&output.stdout), text(&output.stderr)),
         (Some(42), "out".into(), "err".into())
     );
-    assert_eq!(node.run("--memory 1Gi").arg("no-such-program").output().unwrap().status.code(), Some(127));
-    assert_eq!(node.run("--memory 1Ti").arg("true").output().unwrap().status.code(), Some(125));
+    assert_eq!(node.run("--memory 1Gi").arg("no-such-program").finish().status.code(), Some(127));
+    assert_eq!(node.run("--memory 1Ti").arg("true").finish().status.code(), Some(125));
 
     let ignoring =
         format!("trap '' PIPE; exec {GPUSLICE} run --memory 1Gi -- sh -c 'kill -PIPE $$; echo alive'");
@@ -96,7 +96,7 @@ fn run_keeps_streams_signals_and_the_exit_code() {
     tenant.tell("hello");
     assert_eq!(tenant.line(), "hello");
     tenant.signal(Signal::SIGUSR1);
-    assert_eq!(tenant.child.wait().unwrap().signal(), Some(Signal::SIGUSR1 as i32));
+    assert_eq!(tenant.ended().signal(), Some(Signal::SIGUSR1 as i32));
 }
 
 #[test]
@@ -134,7 +134,7 @@ fn a_deep_state_folder_works_and_one_that_the_loader_cannot_take_is_refused() {
         .stderr(std::process::Stdio::null())
         .background();
     eventually("it admits", || {
-        node.run("--memory 1Gi").arg("true").env("GPUSLICE_HOME", &deep).output().unwrap().status.success()
+        node.run("--memory 1Gi").arg("true").env("GPUSLICE_HOME", &deep).finish().status.success()
     });
     assert!(node.gpuslice("status").env("GPUSLICE_HOME", node.path("a b")).refuses().contains("space"));
 }

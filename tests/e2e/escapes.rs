@@ -45,6 +45,22 @@ fn work_past_the_gate_is_named_and_an_honest_neighbour_is_not() {
 }
 
 #[test]
+fn a_child_keeps_its_limits_and_its_card_whatever_environment_it_is_given() {
+    let node = Node::with("h100,t4");
+    let starter = node.compile_client("starter");
+    let tenant = node.open_tenant("--memory 1Gi");
+    let ways = "execve large execvpe fexecve execv execvp execl execlp execle vfork posix_spawn posix_spawnp system popen";
+    for way in ways.split(' ') {
+        let output = tenant.command(&starter).args([way, GPUSLICE, "worker", "greedy", "4096"]).succeeds();
+        // On the other card a context is larger, and would leave less.
+        assert!(output.contains(r#""held_mib":896"#), "{way}: {output}");
+    }
+    let script = "export LD_PRELOAD=libm.so.6 GPUSLICE_TENANT=/nowhere; printenv LD_PRELOAD";
+    let shims = Vec::from_iter(tenant.shims().map(|shim| shim.display().to_string())).join(":");
+    assert_eq!(tenant.command("sh").args(["-c", script]).succeeds(), format!("libm.so.6:{shims}"));
+}
+
+#[test]
 fn the_quota_holds_when_the_shims_file_is_removed() {
     let mut node = Node::with("h100");
     let tenant = node.open_tenant("--memory 2Gi");
@@ -75,7 +91,7 @@ fn memory_that_outlives_its_exporter_is_charged_for_as_long_as_it_lives() {
             assert_eq!(keeper.line(), "true");
             // Waiting closes its stdin, which its child still reads.
             let stdin = keeper.child.stdin.take();
-            keeper.child.wait().unwrap();
+            keeper.ended();
             (keeper, stdin)
         });
         eventually(mode, || (at_start - sibling.ask("look").1).abs_diff(charge) <= 18);

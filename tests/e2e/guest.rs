@@ -8,7 +8,7 @@ fn honest_programs_run_as_without_the_shim() {
     let node = Node::with("t4");
     let program = node.compile_client("guest");
     let run = |mode: &'static str| {
-        let output = node.run("--memory 1Gi --core 7").arg(&program).arg(mode).output().unwrap();
+        let output = node.run("--memory 1Gi --core 7").arg(&program).arg(mode).finish();
         assert!(output.status.success() && text(&output.stdout) == "ok", "{mode}: {output:?}");
         text(&output.stderr)
     };
@@ -67,7 +67,7 @@ fn a_program_runs_under_the_usual_tools_as_it_does_bare() {
             .arg(program)
             .env("LD_PRELOAD", preload)
             .current_dir(node.home.path());
-        let output = command.output().unwrap();
+        let output = command.finish();
         assert!(output.status.success() && output.stderr.is_empty(), "{tool} {preload} {flag}: {output:?}");
         assert!(text(&output.stdout).contains("sees 1942 MiB"), "{tool} {preload} {flag}: {output:?}");
     };
@@ -146,12 +146,8 @@ fn assert_lookups_work(compiler: &str, flags: &[&str], loader: &[&str]) {
     let words = [loader, &[program.to_str().unwrap()]].concat();
     for preload in ["".into(), node.shim()] {
         let mut command = Command::new(words[0]);
-        let output = command
-            .args(&words[1..])
-            .env("LD_PRELOAD", &preload)
-            .env("GPUSLICE_TENANT", "/nowhere")
-            .output()
-            .unwrap();
+        let output =
+            command.args(&words[1..]).env("LD_PRELOAD", &preload).env("GPUSLICE_TENANT", "/nowhere").finish();
         let expected = format!("next=1 other=7 absent=1 error=1 clean=1 shim={}", u8::from(preload.exists()));
         assert_eq!((text(&output.stdout), text(&output.stderr)), (expected, String::new()));
     }

@@ -24,7 +24,7 @@ fn only_a_devices_xid_takes_a_card_out_and_it_returns_by_itself() {
     assert!(on_card(&node, "0", "--memory 1Gi", "--version").refuses().contains("out of service"));
     let _other = node.holder("--memory 1Gi", 10);
     assert_eq!(node.tenants()[1]["slices"][0]["card"], 1);
-    let doctor = node.gpuslice("doctor").output().unwrap();
+    let doctor = node.gpuslice("doctor").finish();
     assert!(!doctor.status.success() && text(&doctor.stdout).contains("Fix: see `dmesg"));
 
     node.gpuslice("sim fault 0 none").succeeds();
@@ -32,6 +32,18 @@ fn only_a_devices_xid_takes_a_card_out_and_it_returns_by_itself() {
     on_card(&node, "0", "--memory 1Gi", "--version").succeeds();
     node.gpuslice("sim fault 0 48").succeeds();
     eventually("it is still watched", || fault(&node, 0) == "Xid 48, and the driver asks for a reset");
+}
+
+#[test]
+fn a_restart_does_not_put_a_card_back_in_service() {
+    let mut node = Node::with("t4");
+    node.gpuslice("sim fault 0 48").succeeds();
+    eventually("it is out", || fault(&node, 0).is_string());
+    node.daemon = None;
+    node.start("--simulate t4");
+    assert!(fault(&node, 0).as_str().is_some_and(|fault| fault.starts_with("Xid 48")), "{}", fault(&node, 0));
+    node.gpuslice("sim fault 0 none").succeeds();
+    eventually("it is back", || fault(&node, 0).is_null());
 }
 
 #[test]

@@ -8,9 +8,12 @@ use std::process::Command;
 
 /// All are in glibc 2.17's `libc.so.6` and in musl. The first four are weak and need not be.
 const IMPORTS: &str = "_ITM_deregisterTMCloneTable _ITM_registerTMCloneTable __gmon_start__ __cxa_finalize \
-    __cxa_atexit __errno_location abort bcmp clock_gettime dl_iterate_phdr free getauxval getenv getpid madvise \
+    __cxa_atexit __errno_location abort bcmp clock_gettime dl_iterate_phdr environ __environ free getauxval getenv getpid madvise \
     memcmp memcpy memmove memset mmap posix_memalign pthread_self setenv sigfillset sigprocmask strerror \
     strlen syscall unsetenv";
+
+const OTHER_EXPORTS: &str = "__asan_default_options __tsan_default_suppressions dlopen dlsym gpuslice_gated_launches \
+    execl execle execlp execv execve execveat execvp execvpe fexecve popen posix_spawn posix_spawnp system";
 
 #[test]
 fn the_shim_imports_only_what_every_libc_has_and_exports_only_its_hooks() {
@@ -23,21 +26,8 @@ fn the_shim_imports_only_what_every_libc_has_and_exports_only_its_hooks() {
     assert_eq!(names(false).difference(&allowed).collect::<Vec<_>>(), [""; 0]);
     assert_eq!(
         names(true),
-        hook_names()
-            .into_iter()
-            .chain(
-                [
-                    "__asan_default_options",
-                    "__tsan_default_suppressions",
-                    "dlopen",
-                    "dlsym",
-                    "gpuslice_gated_launches"
-                ]
-                .map(String::from)
-            )
-            .collect()
+        hook_names().into_iter().chain(OTHER_EXPORTS.split_whitespace().map(String::from)).collect()
     );
-
     let strings = object::ObjectSection::data(&shim.section_by_name(".dynstr").unwrap()).unwrap();
     let strings: Vec<String> = strings.split(|&byte| byte == 0).map(text).collect();
     assert_eq!(strings.iter().filter(|name| name.contains(".so")).collect::<Vec<_>>(), ["libc.so.6"]);
@@ -99,6 +89,6 @@ fn the_whole_binary_runs_on_glibc_2_17() {
     };
     assert!(gpuslice("--version").succeeds().starts_with("gpuslice "));
     node.daemon = Some(gpuslice("daemon --simulate t4").stderr(std::process::Stdio::null()).background());
-    eventually("the daemon answers", || gpuslice("status").output().unwrap().status.success());
+    eventually("the daemon answers", || gpuslice("status").finish().status.success());
     assert_eq!(gpuslice("run --memory 1Gi -- echo in").succeeds(), "in");
 }

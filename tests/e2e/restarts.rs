@@ -101,7 +101,7 @@ fn a_full_disk_stops_only_new_tenants() {
     fs::write(node.path("ballast"), vec![1; 8 << 20]).unwrap_err();
     node.start("--simulate t4");
     assert!(node.run("--memory 1Gi").arg("true").refuses().contains("No space left"));
-    assert!(text(&node.gpuslice("doctor").output().unwrap().stdout).contains("is full"));
+    assert!(text(&node.gpuslice("doctor").finish().stdout).contains("is full"));
     assert!(
         tenant.command(GPUSLICE).args(["worker", "greedy", "9999"]).succeeds().contains(r#""held_mib":896"#)
     );

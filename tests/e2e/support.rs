@@ -6,8 +6,10 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, ChildStdout, Command, Output, Stdio};
+use std::process::{Child, ChildStdout, Command, ExitStatus, Output, Stdio};
+use std::sync::mpsc;
 use std::time::{Duration, Instant};
 use tempfile::TempDir;
 
@@ -46,6 +48,8 @@ pub fn text(bytes: &[u8]) -> String {
 }
 
 pub trait Run {
+    /// As `output`, with a deadline.
+    fn finish(&mut self) -> Output;
     /// Its stdout, once it has succeeded.
     fn succeeds(&mut self) -> String;
     /// Its one line on stderr, once it has failed.
@@ -55,15 +59,27 @@ pub trait Run {
 
 impl Run for Command {
     #[track_caller]
+    fn finish(&mut self) -> Output {
+        let (words, (done, outcome)) = (format!("{self:?}"), mpsc::channel());
+        let mut command = std::mem::replace(self, Command::new(""));
+        std::thread::spawn(move || done.send((command.output(), command)));
+        let Ok((output, command)) = outcome.recv_timeout(Duration::from_secs(600)) else {
+            panic!("{words} did not end")
+        };
+        *self = command;
+        output.unwrap()
+    }
+
+    #[track_caller]
     fn succeeds(&mut self) -> String {
-        let Output { status, stdout, stderr } = self.output().unwrap();
+        let Output { status, stdout, stderr } = self.finish();
         assert!(status.success(), "{self:?}: {status}\n{}\n{}", text(&stdout), text(&stderr));
         text(&stdout)
     }
 
     #[track_caller]
     fn refuses(&mut self) -> String {
-        let Output { status, stdout, stderr } = self.output().unwrap();
+        let Output { status, stdout, stderr } = self.finish();
         let line = text(&stderr);
         assert!(!status.success() && stdout.is_empty(), "{self:?}: {status}\n{}", text(&stdout));
         assert!(line.starts_with("gpuslice: ") && line.lines().count() == 1, "{self:?}: {line}");
@@ -91,6 +107,16 @@ impl Background {
         let mut line = String::new();
         self.stdout.read_line(&mut line).unwrap();
         line.trim().into()
+    }
+
+    #[track_caller]
+    pub fn ended(&mut self) -> ExitStatus {
+        eventually("it ends", || !self.is_running());
+        self.child.wait().unwrap()
+    }
+
+    pub fn is_running(&mut self) -> bool {
+        self.child.try_wait().unwrap().is_none()
     }
 
     pub fn json(&mut self) -> Value {
@@ -179,7 +205,7 @@ impl Node {
     pub fn start(&mut self, options: &str) {
         self.daemon = None;
         self.daemon = Some(self.gpuslice(&format!("daemon {options}")).stderr(Stdio::null()).background());
-        eventually("the daemon answers", || self.gpuslice("status").output().unwrap().status.success());
+        eventually("the daemon answers", || self.gpuslice("status").finish().status.success());
     }
 
     pub fn gpuslice(&self, words: &str) -> Command {
@@ -190,6 +216,23 @@ impl Node {
             .env_remove("LD_LIBRARY_PATH");
         command.args(words.split_whitespace());
         command
+    }
+
+    /// Starts the daemon behind a command such as `prlimit`, with its log as given.
+    pub fn start_behind(&mut self, prefix: &str, options: &str, log: Stdio) {
+        let mut words = prefix.split(' ').chain([GPUSLICE, "daemon"]).chain(options.split(' '));
+        let mut daemon = Command::new(words.next().unwrap());
+        self.daemon =
+            Some(daemon.args(words).env("GPUSLICE_HOME", self.home.path()).stderr(log).background());
+        eventually("the daemon answers", || self.gpuslice("status").finish().status.success());
+    }
+
+    /// Lets other users in, and gives them a binary: the build folder may be closed to them.
+    pub fn open_up(&self) -> PathBuf {
+        std::fs::set_permissions(self.home.path(), PermissionsExt::from_mode(0o755)).unwrap();
+        // `cp`, since a file that this process wrote may be busy.
+        Command::new("cp").arg(GPUSLICE).arg(self.path("gpuslice")).succeeds();
+        self.path("gpuslice")
     }
 
     /// `gpuslice run`, up to the command.

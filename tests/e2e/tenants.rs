@@ -2,7 +2,6 @@
 
 use crate::support::*;
 use nix::sys::signal::Signal;
-use std::os::unix::fs::PermissionsExt;
 use std::os::unix::process::CommandExt;
 use std::{fs, process::Command};
 
@@ -31,6 +30,18 @@ fn racing_requests_never_overbook() {
 }
 
 #[test]
+fn slices_are_spread_over_the_cards_unless_the_daemon_is_told_to_pack() {
+    for (options, expected) in [("", [0, 1, 2, 3]), (" --placement binpack", [0; 4])] {
+        let node = Node::with(&format!("t4,t4,t4,t4{options}"));
+        let _tenants = ["", "", "", "--core 100"].map(|core| node.idler(&format!("--memory 1Gi {core}")));
+        assert_eq!(
+            Vec::from_iter(node.tenants().iter().map(|tenant| tenant["slices"][0]["card"].clone())),
+            expected
+        );
+    }
+}
+
+#[test]
 fn a_slice_is_free_at_once_however_its_process_ends() {
     let node = Node::with("t4");
     // The next takes nearly the whole card, so the last one's memory must really be gone.
@@ -48,7 +59,7 @@ fn a_slice_stays_until_the_last_descendant_ends() {
     let node = Node::with("t4");
     let mut tenant = node.run("--memory 1Gi").args(["sh", "-c", "exec 3<&0; setsid cat <&3 &"]).background();
     let input = tenant.child.stdin.take();
-    tenant.child.wait().unwrap();
+    tenant.ended();
     assert_eq!(node.tenants().len(), 1);
     drop(input);
     eventually("the slice is free", || node.tenants().is_empty());
@@ -99,7 +110,7 @@ fn a_tenant_gets_and_sees_only_its_own_cards() {
 
 #[test]
 fn a_slice_too_small_for_a_context_says_so() {
-    let output = Node::with("h100").own("--memory 256Mi", "probe hold 1").output().unwrap();
+    let output = Node::with("h100").own("--memory 256Mi", "probe hold 1").finish();
     let errors = text(&output.stderr);
     assert!(
         errors.contains("every CUDA context takes 524 MiB") && errors.contains("CUDA error 2"),
@@ -110,9 +121,10 @@ fn a_slice_too_small_for_a_context_says_so() {
 #[test]
 fn a_process_that_cannot_find_its_slice_gets_no_gpu() {
     let node = Node::with("t4");
-    for change in ["--unset=GPUSLICE_TENANT", "GPUSLICE_TENANT=/nowhere"] {
+    let tenant = node.open_tenant("--memory 1Gi");
+    for folder in ["", "/nowhere"] {
         let output =
-            node.run("--memory 1Gi").args(["env", change, GPUSLICE, "probe", "hold", "1"]).output().unwrap();
+            tenant.command(GPUSLICE).env("GPUSLICE_TENANT", folder).args(["probe", "hold", "1"]).finish();
         let errors = text(&output.stderr);
         assert!(errors.contains("no GPU for this process") && errors.contains("cuInit gave"), "{errors}");
     }
@@ -139,9 +151,7 @@ fn a_restarted_daemon_takes_over_the_books() {
     let before = node.tenants().remove(0);
     node.daemon = None;
     drop(ended);
-    assert!(
-        text(&node.gpuslice("daemon --simulate v100").output().unwrap().stderr).contains("kept still runs")
-    );
+    assert!(text(&node.gpuslice("daemon --simulate v100").finish().stderr).contains("kept still runs"));
     node.start("--simulate t4");
     let [after] = &node.tenants()[..] else { panic!("{:?}", node.tenants()) };
     assert_eq!(
@@ -169,10 +179,7 @@ fn stop_ends_every_process_of_a_tenant_and_no_other() {
 #[ignore = "needs root, to act as other users"]
 fn only_the_owner_or_root_may_change_a_tenant() {
     let node = Node::with("t4");
-    fs::set_permissions(node.home.path(), fs::Permissions::from_mode(0o755)).unwrap();
-    // The build folder may be closed to other users. `cp`, since a file that this process wrote may be busy.
-    let binary = node.path("gpuslice");
-    Command::new("cp").arg(GPUSLICE).arg(&binary).succeeds();
+    let binary = node.open_up();
     let as_user = |uid: u32, words: &str| {
         let mut command = Command::new(&binary);
         command

@@ -5,7 +5,7 @@ use gpuslice_sim::Quirks;
 use std::fs;
 
 fn doctor(node: &Node) -> Result<(), String> {
-    let output = node.gpuslice("doctor").output().unwrap();
+    let output = node.gpuslice("doctor").finish();
     if output.status.success() { Ok(()) } else { Err(text(&output.stdout)) }
 }
 

@@ -67,8 +67,7 @@ fn a_slices_series_are_there_from_its_booking_to_its_end() {
     assert!(of_card("gpuslice_card_power_watts").is_some() && of_card("xgpu_device_health") == Some(0.0));
     drop((worker, tenant));
     eventually("its series are gone", || of_job("xgpu_memory_total").is_none());
-    let taken =
-        Node::empty().gpuslice(&format!("daemon --simulate t4 --metrics {address}")).output().unwrap();
+    let taken = Node::empty().gpuslice(&format!("daemon --simulate t4 --metrics {address}")).finish();
     assert!(text(&taken.stderr).contains("choose another address"));
 }
 
@@ -101,7 +100,7 @@ fn top_into_a_pipe_prints_one_frame() {
 #[test]
 fn doctor_gives_a_fix_for_each_failure_and_its_bundle_has_no_secret() {
     let failures = |node: &Node| {
-        let output = node.gpuslice("doctor").output().unwrap();
+        let output = node.gpuslice("doctor").finish();
         let shown = text(&output.stdout);
         let parts: Vec<String> =
             shown.split("FAIL ").skip(1).map(|rest| rest.split("  ").next().unwrap().into()).collect();

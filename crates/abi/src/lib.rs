@@ -32,6 +32,12 @@ pub const MAX_PROCESSES: usize = 512;
 
 /// The environment variable that names the tenant's folder.
 pub const FOLDER_VARIABLE: &core::ffi::CStr = c"GPUSLICE_TENANT";
+/// Names a folder whose tenant the process leaves on purpose, so that the shim lets it go.
+pub const LEFT_VARIABLE: &str = "GPUSLICE_LEFT";
+/// A container has one variable that starts so for each of our CDI devices that it was given.
+pub const DEVICE_VARIABLE_PREFIX: &str = "GPUSLICE_DEVICE_";
+/// How the name of the shim's file starts.
+pub const SHIM_PREFIX: &str = "libgpuslice-";
 /// Where a container has its folder. It goes before the variable, which a process can change.
 pub const CONTAINER_FOLDER: &str = "/run/gpuslice/tenant";
 pub const LIMITS_FILE: &str = "limits";

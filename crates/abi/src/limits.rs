@@ -11,6 +11,8 @@ pub struct Limits {
     pub slice_count: AtomicU32,
     /// One bit per slice whose launches are gated and paced. At zero a launch goes straight through.
     pub paced: AtomicU32,
+    /// The booked percentage of each card's time, or zero. With it a daemon can make up for a lost record.
+    pub share: AtomicU32,
     /// When any daemon was last alive.
     heartbeat: AtomicU64,
     pub slices: [SliceLimits; MAX_SLICES],

@@ -1,16 +1,17 @@
-//! What tenants ask for, and where it fits. No I/O.
+//! What tenants ask for, where it fits, and the table of all that a node has given out. No I/O.
 
+mod card;
 mod placement;
+mod pod;
 mod quantity;
 mod request;
 mod resizing;
+mod table;
 
-pub use placement::{CardLoad, Grant, Refusal, SLICES_PER_CARD, place};
-pub use quantity::{Bytes, Memory, Share};
+pub use card::{Amount, Card, CardLoad, Occupancy, SLICES_PER_CARD};
+pub use placement::{Grant, Refusal, Strategy, place};
+pub use pod::{CardGrant, Placed, Placement, Role};
+pub use quantity::{Bytes, InvalidValue, Memory, Share};
 pub use request::{CardCount, Priority, Request, TenantName};
 pub use resizing::{Change, Held, ResizeRefusal, resize};
-
-/// Why a value that a user typed was refused, and what to type instead.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{0}")]
-pub struct InvalidValue(&'static str);
+pub use table::{Allocation, AllocationTable, Arrival, Conflict, Owner, Slices};

@@ -1,81 +1,29 @@
 //! Which cards a request goes to.
 
-use crate::{Bytes, Memory, Request, Share};
-use std::fmt;
+use crate::card::{Amount, CardLoad, Occupancy};
+use crate::quantity::{Bytes, InvalidValue};
+use crate::request::Request;
+use std::{cmp::Reverse, str::FromStr};
 
-pub const SLICES_PER_CARD: u32 = 20;
-
-/// What a card offers and what is taken.
+/// Which of the cards that have room is chosen.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct CardLoad {
-    pub index: u32,
-    pub bookable: Bytes,
-    pub booked: Bytes,
-    /// Held by programs that are not tenants.
-    pub foreign: Bytes,
-    pub core_booked: u32,
-    pub slices: u32,
-    /// Slots that are not on offer: all of them, where one holder has the card to itself.
-    pub withheld: u32,
-    /// It is out of service.
-    pub faulty: bool,
+pub enum Strategy {
+    /// The one where the slice and its neighbours get most time.
+    #[default]
+    Spread,
+    /// The fullest, which keeps whole cards free for large requests.
+    Binpack,
 }
 
-impl CardLoad {
-    pub fn free(&self) -> Bytes {
-        self.bookable.saturating_sub(self.booked).saturating_sub(self.foreign)
-    }
+impl FromStr for Strategy {
+    type Err = InvalidValue;
 
-    pub fn core_free(&self) -> u32 {
-        100u32.saturating_sub(self.core_booked)
-    }
-
-    pub fn book(&mut self, memory: Bytes, core: Option<Share>) {
-        self.booked = [self.booked, memory].into_iter().sum();
-        self.core_booked += core.map_or(0, Share::percent);
-        self.slices += 1;
-    }
-
-    /// Adds what is booked in another book of the same card.
-    pub fn add(&mut self, other: &Self) {
-        self.booked = [self.booked, other.booked].into_iter().sum();
-        self.core_booked += other.core_booked;
-        self.slices += other.slices;
-        self.withheld = self.withheld.max(other.withheld);
-    }
-
-    pub fn slots_free(&self) -> u32 {
-        if self.faulty {
-            0
-        } else {
-            SLICES_PER_CARD.saturating_sub(self.withheld).saturating_sub(self.slices)
+    fn from_str(text: &str) -> Result<Self, InvalidValue> {
+        match text.trim().to_ascii_lowercase().as_str() {
+            "spread" => Ok(Self::Spread),
+            "binpack" => Ok(Self::Binpack),
+            _ => Err(InvalidValue("give spread or binpack")),
         }
-    }
-
-    pub fn fits(&self, memory: Memory, core: Option<Share>) -> bool {
-        self.slots_free() > 0
-            && memory.on_card(self.bookable) <= self.free()
-            && core.map_or(0, Share::percent) <= self.core_free()
-    }
-}
-
-impl fmt::Display for CardLoad {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "card {} has ", self.index)?;
-        if self.faulty {
-            return write!(f, "a fault, and is out of service");
-        }
-        if self.withheld >= SLICES_PER_CARD {
-            return write!(f, "a pod that holds it whole");
-        }
-        if self.slots_free() == 0 {
-            return write!(f, "all {} slices taken", SLICES_PER_CARD - self.withheld);
-        }
-        write!(f, "{} of {} and {}% of its time free", self.free(), self.bookable, self.core_free())?;
-        if self.foreign > Bytes(0) {
-            write!(f, " (programs outside gpuslice hold {})", self.foreign)?;
-        }
-        Ok(())
     }
 }
 
@@ -107,6 +55,8 @@ fn list(cards: &[CardLoad]) -> String {
 fn way_out(request: &Request, cards: &[CardLoad]) -> &'static str {
     if cards.iter().all(|card| card.faulty) {
         "see `gpuslice doctor`"
+    } else if cards.iter().any(|card| matches!(card.occupancy, Occupancy::OtherDaemon { .. })) {
+        "wait for them to end, or have root start one daemon for everyone with `gpuslice daemon`"
     } else if cards.iter().all(|card| card.slots_free() == 0) {
         "wait for a tenant to end"
     } else if cards.iter().all(|card| request.memory.on_card(card.bookable) > card.bookable) {
@@ -116,8 +66,15 @@ fn way_out(request: &Request, cards: &[CardLoad]) -> &'static str {
     }
 }
 
-/// Packs the fullest cards first, which keeps whole cards free for large requests.
-pub fn place(request: &Request, cards: &[CardLoad]) -> Result<Vec<Grant>, Refusal> {
+/// The part of the card, in millionths, that its worst-off slice without a share would get after the request.
+fn least_time_left(request: &Request, card: &CardLoad) -> u32 {
+    let after = card.booked.plus(Amount::slice(Bytes(0), request.core));
+    // A program outside gpuslice takes its turn too.
+    let dividing = after.best_effort + u32::from(card.foreign > Bytes(0));
+    (100u32.saturating_sub(after.core) * 10_000).checked_div(dividing).unwrap_or(u32::MAX)
+}
+
+pub fn place(request: &Request, cards: &[CardLoad], strategy: Strategy) -> Result<Vec<Grant>, Refusal> {
     let asked = request.cards.get();
     if cards.len() < asked as usize {
         return Err(Refusal::TooFewCards { asked, present: cards.len() });
@@ -127,8 +84,13 @@ pub fn place(request: &Request, cards: &[CardLoad]) -> Result<Vec<Grant>, Refusa
     if fitting.len() < asked as usize {
         return Err(Refusal::NoRoom { request: *request, full });
     }
-    // A slice without a share lives on unbooked time, so a card that has none comes last.
-    fitting.sort_by_key(|card| (card.core_free() == 0, card.free(), card.index));
+    match strategy {
+        Strategy::Spread => fitting.sort_by_key(|card| {
+            (Reverse(least_time_left(request, card)), card.booked.core, card.free(), card.index)
+        }),
+        // A slice without a share lives on unbooked time, so a card that has none comes last.
+        Strategy::Binpack => fitting.sort_by_key(|card| (card.core_free() == 0, card.free(), card.index)),
+    }
     fitting.truncate(asked as usize);
     fitting.sort_by_key(|card| card.index);
     Ok(fitting
@@ -139,47 +101,59 @@ pub fn place(request: &Request, cards: &[CardLoad]) -> Result<Vec<Grant>, Refusa
 
 #[cfg(test)]
 mod tests {
-    use super::*;
-    use proptest::{prelude::*, test_runner::RngSeed};
+    use super::{Strategy, *};
+    use crate::quantity::Memory;
+    use proptest::{prelude::*, strategy::Strategy as _, test_runner::RngSeed};
 
     fn cards(sizes_mib: &[u64]) -> Vec<CardLoad> {
-        let card = |(index, &mib)| CardLoad { index, bookable: Bytes::mib(mib), ..Default::default() };
-        (0..).zip(sizes_mib).map(card).collect()
+        (0..).zip(sizes_mib).map(|(index, &mib)| CardLoad::empty(index, Bytes::mib(mib))).collect()
     }
 
-    fn request(memory: &str, core: u32, cards: u32) -> Request {
-        Request {
-            memory: memory.parse().unwrap(),
-            core: core.try_into().ok(),
-            cards: cards.try_into().unwrap(),
-        }
+    fn request(memory: &str, core: u32) -> Request {
+        Request { memory: memory.parse().unwrap(), core: core.try_into().ok(), cards: crate::CardCount::ONE }
+    }
+
+    fn book(card: &mut CardLoad, request: &Request) {
+        card.add(Occupancy::Open, Amount::slice(request.memory.on_card(card.bookable), request.core));
+    }
+
+    /// The cards that slices of 1 GiB with these shares go to, one after the other. Zero is no share.
+    fn chosen(strategy: Strategy, sizes_mib: &[u64], cores: &[u32]) -> Vec<u32> {
+        let mut loads = cards(sizes_mib);
+        let next = |&core| {
+            let card = place(&request("1Gi", core), &loads, strategy).unwrap()[0].card;
+            book(&mut loads[card as usize], &request("1Gi", core));
+            card
+        };
+        cores.iter().map(next).collect()
     }
 
     #[test]
-    fn the_fullest_card_that_fits_is_chosen() {
-        let grants = place(&request("8Gi", 10, 1), &cards(&[80_000, 15_000, 4_000])).unwrap();
-        assert_eq!(grants, [Grant { card: 1, memory: Bytes::mib(8192) }]);
+    fn binpack_takes_the_fullest_card_that_fits_and_has_time_left() {
+        assert_eq!(chosen(Strategy::Binpack, &[80_000, 15_000, 500], &[10, 0, 90, 0]), [1, 1, 1, 0]);
     }
 
     #[test]
-    fn a_slice_without_a_share_avoids_a_card_with_no_time_left() {
-        let mut books = cards(&[15_000, 80_000]);
-        books[0].book(Bytes::mib(1024), 100.try_into().ok());
-        assert_eq!(place(&request("1Gi", 0, 1), &books).unwrap()[0].card, 1);
+    fn spread_takes_the_card_that_leaves_most_time() {
+        assert_eq!(chosen(Strategy::Spread, &[15_000; 4], &[0; 5]), [0, 1, 2, 3, 0]);
+        assert_eq!(chosen(Strategy::Spread, &[15_000; 4], &[20; 4]), [0, 1, 2, 3]);
+        assert_eq!(chosen(Strategy::Spread, &[15_000; 2], &[0, 100]), [0, 1]);
+        // The second share goes beside the first, where it slows nobody.
+        assert_eq!(chosen(Strategy::Spread, &[15_000; 2], &[0, 40, 40]), [0, 1, 1]);
     }
 
     #[test]
     fn a_refusal_gives_the_numbers_and_the_way_out() {
-        let mut books = cards(&[15_000]);
-        books[0].book(Bytes::mib(12_000), 80.try_into().ok());
+        let mut loads = cards(&[15_000]);
+        book(&mut loads[0], &request("12000Mi", 80));
         assert_eq!(
-            place(&request("4Gi", 25, 1), &books).unwrap_err().to_string(),
+            place(&request("4Gi", 25), &loads, Strategy::Spread).unwrap_err().to_string(),
             "no card has room for 4 GiB of memory and 25% of the time: card 0 has 3000 MiB of 15000 MiB \
              and 20% of its time free; ask for less, or wait for a tenant to end"
         );
     }
 
-    fn any_request() -> impl Strategy<Value = Request> {
+    fn any_request() -> impl proptest::strategy::Strategy<Value = Request> {
         let memory = prop_oneof![
             (1..30_000u64).prop_map(|mib| Memory::Amount(Bytes::mib(mib))),
             (1..500u64).prop_map(|mib| Memory::Amount(Bytes::mib(mib))),
@@ -199,23 +173,22 @@ mod tests {
         fn no_card_is_ever_overbooked_and_nothing_that_fits_is_refused(
             sizes in prop::collection::vec(4_000..90_000u64, 1..5),
             requests in prop::collection::vec(any_request(), 0..300),
+            strategy in prop_oneof![Just(Strategy::Spread), Just(Strategy::Binpack)],
         ) {
-            let mut books = cards(&sizes);
-            let sound = |card: &CardLoad| card.booked <= card.bookable && card.core_booked <= 100 && card.slices <= 20;
+            let mut loads = cards(&sizes);
+            let sound = |card: &CardLoad| card.booked.memory <= card.bookable && card.booked.core <= 100 && card.booked.slices <= 20;
             for request in requests {
-                let with_room = books.iter().filter(|card| {
+                let with_room = loads.iter().filter(|card| {
                     let mut after = **card;
-                    after.book(request.memory.on_card(card.bookable), request.core);
+                    book(&mut after, &request);
                     sound(&after)
                 });
                 let possible = with_room.count() >= request.cards.get() as usize;
-                let grants = place(&request, &books).unwrap_or_default();
+                let grants = place(&request, &loads, strategy).unwrap_or_default();
                 prop_assert_eq!(grants.len() as u32, if possible { request.cards.get() } else { 0 });
                 prop_assert!(grants.is_sorted_by(|a, b| a.card < b.card));
-                for grant in grants {
-                    books[grant.card as usize].book(grant.memory, request.core);
-                }
-                prop_assert!(books.iter().all(sound));
+                grants.iter().for_each(|grant| book(&mut loads[grant.card as usize], &request));
+                prop_assert!(loads.iter().all(sound));
             }
         }
     }

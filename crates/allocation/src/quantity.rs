@@ -1,8 +1,12 @@
 //! Amounts of memory and of card time.
 
-use crate::InvalidValue;
 use serde::{Deserialize, Serialize};
 use std::{fmt, iter::Sum, str::FromStr};
+
+/// Why a value that a user typed was refused, and what to type instead.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[error("{0}")]
+pub struct InvalidValue(pub(crate) &'static str);
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Bytes(pub u64);

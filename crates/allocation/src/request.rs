@@ -1,6 +1,6 @@
 //! A tenant's request.
 
-use crate::{InvalidValue, Memory, Share};
+use crate::quantity::{InvalidValue, Memory, Share};
 use serde::{Deserialize, Serialize};
 use std::{fmt, str::FromStr};
 
@@ -78,7 +78,7 @@ impl fmt::Display for Priority {
 }
 
 /// A name that is safe to show in terminals, logs and metrics.
-#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "String")]
 pub struct TenantName(String);
 

@@ -1,6 +1,7 @@
 //! Whether a slice may change its size.
 
-use crate::{Bytes, CardLoad, InvalidValue, Memory, Share};
+use crate::card::CardLoad;
+use crate::quantity::{Bytes, InvalidValue, Memory, Share};
 
 /// What is left out stays as it is.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -38,26 +39,27 @@ pub enum ResizeRefusal {
     NoTime { card: u32, asked: u32, free: u32, most: u32 },
 }
 
-/// The new memory quota. `book` includes the slice as it is.
-pub fn resize(book: &CardLoad, held: Held, change: Change) -> Result<Bytes, ResizeRefusal> {
+/// The new memory quota. `load` includes the slice as it is.
+pub fn resize(load: &CardLoad, held: Held, change: Change) -> Result<Bytes, ResizeRefusal> {
     let (card, asked) =
-        (book.index, change.memory.map_or(held.memory, |memory| memory.on_card(book.bookable)));
-    let most: Bytes = [held.memory, book.free()].into_iter().sum();
+        (load.index, change.memory.map_or(held.memory, |memory| memory.on_card(load.bookable)));
+    let most: Bytes = [held.memory, load.free()].into_iter().sum();
     if asked > most {
-        return Err(ResizeRefusal::NoMemory { card, asked, free: book.free(), most });
+        return Err(ResizeRefusal::NoMemory { card, asked, free: load.free(), most });
     }
     if asked < held.memory && asked < held.used {
         return Err(ResizeRefusal::BelowUse { card, asked, used: Bytes::mib(held.used.0.div_ceil(1 << 20)) });
     }
     let [percent, wanted] =
         [held.core, change.core.unwrap_or(held.core)].map(|core| core.map_or(0, Share::percent));
-    let (free, most) = (book.core_free(), percent + book.core_free());
+    let (free, most) = (load.core_free(), percent + load.core_free());
     if wanted > most { Err(ResizeRefusal::NoTime { card, asked: wanted, free, most }) } else { Ok(asked) }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::card::{Amount, Occupancy};
     use proptest::{prelude::*, test_runner::RngSeed};
 
     proptest! {
@@ -70,14 +72,14 @@ mod tests {
             used_percent in 0..=100u64,
         ) {
             let share = |percent: u32| Share::try_from(percent).ok();
-            let mut book = CardLoad { bookable: Bytes::mib(1000), ..Default::default() };
-            book.book(Bytes::mib(others), share(others_core));
-            book.book(Bytes::mib(own), share(own_core));
+            let mut load = CardLoad::empty(0, Bytes::mib(1000));
+            load.add(Occupancy::Open, Amount::slice(Bytes::mib(others), share(others_core)));
+            load.add(Occupancy::Open, Amount::slice(Bytes::mib(own), share(own_core)));
             let used = own * used_percent / 100;
             let held = Held { memory: Bytes::mib(own), core: share(own_core), used: Bytes::mib(used) };
             let change = Change { memory: Some(Memory::Amount(Bytes::mib(asked))), core: Some(share(asked_core)) };
             let fits = others + asked <= 1000 && asked >= used && others_core + asked_core <= 100;
-            prop_assert_eq!(resize(&book, held, change).ok(), fits.then_some(Bytes::mib(asked)));
+            prop_assert_eq!(resize(&load, held, change).ok(), fits.then_some(Bytes::mib(asked)));
         }
     }
 }

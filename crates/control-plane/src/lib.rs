@@ -1,24 +1,16 @@
 //! The cluster's side of Kubernetes: the webhook and the scheduler extender, and the commands for operators.
 
-mod admission;
-pub mod cache;
-mod certificate;
-pub mod decisions;
-mod eviction;
-mod extender;
-mod inspection;
-mod installation;
+mod commands;
 mod metrics;
-mod ownership;
-mod pool_commands;
-mod pool_template;
-pub mod preemption;
+mod scheduler;
 mod server;
 mod state;
-mod uninstall;
+#[cfg(test)]
+mod tests;
 mod webhook;
 
-pub use inspection::{Checks, Statuses, check_cluster, cluster_status};
-pub use pool_commands::PoolCommand;
+pub use commands::inspection::{Checks, Statuses, check_cluster, cluster_status};
+pub use commands::pool_commands::PoolCommand;
+pub use commands::uninstall::prepare_uninstall;
+pub use scheduler::{cache, decisions, preemption};
 pub use server::{Options, run};
-pub use uninstall::prepare_uninstall;

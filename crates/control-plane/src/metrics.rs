@@ -1,11 +1,6 @@
 //! What Prometheus reads of one replica. Only the leader's extender is called.
 
-use crate::state::Shared;
-use axum::{Router, extract::State, routing::get};
-use prometheus::{
-    Histogram, HistogramOpts, IntCounterVec, IntGauge, Opts, Registry, TEXT_FORMAT, TextEncoder,
-};
-use std::sync::Arc;
+use prometheus::{Histogram, HistogramOpts, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
 
 pub struct Metrics {
     registry: Registry,
@@ -63,16 +58,10 @@ impl Default for Metrics {
     }
 }
 
-async fn page(State(shared): State<Arc<Shared>>) -> ([(&'static str, &'static str); 1], String) {
-    let metrics = &shared.metrics;
-    metrics.booked_pods.set(shared.cache.lock().pod_count() as i64);
-    metrics.waiting_pods.set(shared.candidates.lock().len() as i64);
-    (
-        [("content-type", TEXT_FORMAT)],
-        TextEncoder::new().encode_to_string(&metrics.registry.gather()).unwrap_or_default(),
-    )
-}
-
-pub fn routes() -> Router<Arc<Shared>> {
-    Router::new().route("/metrics", get(page))
+impl Metrics {
+    pub fn page(&self, booked_pods: usize, waiting_pods: usize) -> String {
+        self.booked_pods.set(booked_pods as i64);
+        self.waiting_pods.set(waiting_pods as i64);
+        TextEncoder::new().encode_to_string(&self.registry.gather()).unwrap_or_default()
+    }
 }

@@ -1,10 +1,11 @@
 //! `gpuslice control`: one replica of the webhook and the extender.
 
-use crate::certificate::{self, Identity};
-use crate::{extender, metrics, state::Shared, webhook};
+use crate::webhook::certificate::{self, Identity};
+use crate::{scheduler::extender, state::ControlPlane, webhook::review};
 use anyhow::{Context, Result};
-use axum::extract::DefaultBodyLimit;
+use axum::{extract::DefaultBodyLimit, extract::State, routing::get};
 use axum_server::tls_rustls::RustlsConfig;
+use backon::{ConstantBuilder, Retryable};
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 /// An update brings two objects, and the API server takes none above 3 MiB.
@@ -33,25 +34,28 @@ pub struct Options {
     placement: Packing,
 }
 
-async fn identity(shared: &Shared) -> Identity {
-    loop {
-        match certificate::ensure(&shared.client).await {
-            Ok(identity) => return identity,
-            Err(cause) => tracing::warn!("the webhook's certificate: {cause:#}"),
-        }
-        tokio::time::sleep(Duration::from_secs(1)).await;
-    }
+async fn identity(plane: &ControlPlane) -> Identity {
+    let attempts = (|| certificate::ensure(&plane.client)).retry(ConstantBuilder::new().without_max_times());
+    attempts
+        .notify(|cause, _| tracing::warn!("the webhook's certificate: {cause:#}"))
+        .await
+        .expect("it is tried for ever")
 }
 
-async fn serve_webhook(shared: Arc<Shared>, address: SocketAddr) -> Result<()> {
-    let mut current = identity(&shared).await;
+async fn metrics(State(plane): State<Arc<ControlPlane>>) -> ([(&'static str, &'static str); 1], String) {
+    let booked_pods = plane.cache.lock().pod_count();
+    ([("content-type", prometheus::TEXT_FORMAT)], plane.metrics.page(booked_pods, plane.candidate_count()))
+}
+
+async fn serve_webhook(plane: Arc<ControlPlane>, address: SocketAddr) -> Result<()> {
+    let mut current = identity(&plane).await;
     let tls = RustlsConfig::from_pem(current.certificate.clone(), current.key.clone()).await?;
-    let routes = webhook::routes().layer(DefaultBodyLimit::max(LARGEST_BODY)).with_state(shared.clone());
+    let routes = review::routes().layer(DefaultBodyLimit::max(LARGEST_BODY)).with_state(plane.clone());
     let server = axum_server::bind_rustls(address, tls.clone()).serve(routes.into_make_service());
     let renew = async {
         loop {
             tokio::time::sleep(CERTIFICATE_CHECK).await;
-            if std::mem::replace(&mut current, identity(&shared).await) != current {
+            if std::mem::replace(&mut current, identity(&plane).await) != current {
                 tls.reload_from_pem(current.certificate.clone(), current.key.clone()).await?;
             }
         }
@@ -69,22 +73,19 @@ pub async fn run(options: Options, ended: impl AsyncFnOnce()) -> Result<()> {
     // A disruption budget refuses with 429, and our callers do not wait long.
     config.default_retry = false;
     let client = kube::Client::try_from(config)?;
-    let shared = Arc::new(Shared::new(client, options.placement == Packing::Spread));
-    let serve = async |address, routes: axum::Router<Arc<Shared>>| {
+    let plane = Arc::new(ControlPlane::new(client, options.placement == Packing::Spread));
+    let serve = async |address, routes: axum::Router<Arc<ControlPlane>>| {
         let listener = tokio::net::TcpListener::bind(address)
             .await
             .with_context(|| format!("cannot listen on {address}"))?;
-        Ok(axum::serve(
-            listener,
-            routes.layer(DefaultBodyLimit::max(LARGEST_BODY)).with_state(shared.clone()),
-        )
-        .await?)
+        Ok(axum::serve(listener, routes.layer(DefaultBodyLimit::max(LARGEST_BODY)).with_state(plane.clone()))
+            .await?)
     };
     tokio::select! {
-        failed = serve_webhook(shared.clone(), options.webhook) => failed,
+        failed = serve_webhook(plane.clone(), options.webhook) => failed,
         failed = serve(options.extender, extender::routes()) => failed,
-        failed = serve(options.metrics, metrics::routes()) => failed,
-        () = shared.clone().follow() => Ok(()),
+        failed = serve(options.metrics, axum::Router::new().route("/metrics", get(metrics))) => failed,
+        () = plane.clone().follow() => Ok(()),
         () = ended() => Ok(()),
     }
 }

@@ -1,20 +1,20 @@
 //! Keeps the cache in step with the API server.
 
-use crate::cache::{PodInfo, SchedulerCache};
-use crate::decisions::{Candidate, full_name};
 use crate::metrics::Metrics;
+use crate::scheduler::cache::{PodInfo, SchedulerCache};
+use crate::scheduler::decisions::{Candidate, full_name};
 use anyhow::Result;
 use gpuslice_kubernetes::events::{self, Report};
-use gpuslice_kubernetes::watch::{self, Event, LIVE_PODS};
-use gpuslice_kubernetes::{Allowance, NodeReport, Placement, Pools, names::*};
+use gpuslice_kubernetes::watch::{self, Identity, LIVE_PODS, Update};
+use gpuslice_kubernetes::{Allowance, NodeReport, Pools, names::*, placement_of};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
-use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
+use kube::runtime::reflector::{Store, store::Writer};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
 use std::collections::{HashMap, HashSet};
-use std::hash::{BuildHasher, BuildHasherDefault, DefaultHasher};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::{Notify, watch::Sender};
@@ -22,6 +22,8 @@ use tokio::sync::{Notify, watch::Sender};
 /// Another scheduler cannot have led and lost the lease again in so short a pause.
 const SHORTEST_TERM: Duration = Duration::from_secs(1);
 const HOUSEKEEPING: Duration = Duration::from_secs(30);
+/// Fewer candidates than this wait for the housekeeping to be looked through.
+const FEW_CANDIDATES: usize = 512;
 
 /// What has been listed.
 #[derive(Default)]
@@ -33,25 +35,51 @@ struct Listed {
     pods: Option<u64>,
 }
 
-pub struct Shared {
+/// The pods between filter and bind.
+#[derive(Default)]
+struct Candidates {
+    by_uid: HashMap<String, Candidate>,
+    after_last_sweep: usize,
+}
+
+pub struct ControlPlane {
     pub client: Client,
     pub spread: bool,
     pub cache: Mutex<SchedulerCache>,
     pub pools: Mutex<Option<Pools>>,
-    /// By UID, from filter to bind.
-    pub candidates: Mutex<HashMap<String, Candidate>>,
+    candidates: Mutex<Candidates>,
+    /// Of the pods that have cards or are ours to schedule.
+    live_pods: Store<Identity>,
+    live_pods_writer: tokio::sync::Mutex<Writer<Identity>>,
+    /// Why each waiting pod was last said to wait, by UID.
+    explained: Mutex<HashMap<String, String>>,
     pub released: Notify,
     pub metrics: Metrics,
     listed: Sender<Listed>,
     /// Counts the times that the lease has changed hands.
     term: Sender<u64>,
-    last_call: tokio::sync::Mutex<Option<(Instant, String)>>,
+    last_call: Mutex<Option<(Instant, String)>>,
+}
+
+fn is_ours_to_schedule(pod: &Pod) -> bool {
+    pod.spec.as_ref().is_some_and(|spec| spec.scheduler_name.as_deref() == Some(SCHEDULER))
 }
 
 fn is_unschedulable(pod: &Pod) -> bool {
     let mut conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    pod.spec.as_ref().is_some_and(|spec| spec.scheduler_name.as_deref() == Some(SCHEDULER))
+    is_ours_to_schedule(pod)
         && conditions.any(|condition| condition.reason.as_deref() == Some("Unschedulable"))
+}
+
+async fn lease(client: Client) -> Result<LeaseSpec> {
+    Ok(Api::<Lease>::default_namespaced(client).get(LEASE).await?.spec.unwrap_or_default())
+}
+
+/// A scheduler holds the lease under its pod's name, followed by `_` and an id.
+async fn is_leader(client: Client) -> bool {
+    let (holder, own) =
+        (lease(client).await.ok().and_then(|lease| lease.holder_identity), std::env::var("HOSTNAME"));
+    holder.zip(own.ok()).is_none_or(|(holder, own)| holder.split('_').next() == Some(&own))
 }
 
 fn keep_if(names: &mut HashSet<String>, name: String, is_kept: bool) {
@@ -62,10 +90,55 @@ fn keep_if(names: &mut HashSet<String>, name: String, is_kept: bool) {
     };
 }
 
-impl Shared {
+impl ControlPlane {
     pub fn new(client: Client, spread: bool) -> Self {
         let (cache, pools, candidates, released, metrics, listed, term, last_call) = Default::default();
-        Self { client, spread, cache, pools, candidates, released, metrics, listed, term, last_call }
+        let (writer, explained) = (Writer::default(), Mutex::default());
+        let (live_pods, live_pods_writer) = (writer.as_reader(), writer.into());
+        Self {
+            client,
+            spread,
+            cache,
+            pools,
+            candidates,
+            live_pods,
+            live_pods_writer,
+            explained,
+            released,
+            metrics,
+            listed,
+            term,
+            last_call,
+        }
+    }
+
+    pub fn remember(&self, candidate: Candidate) {
+        let mut candidates = self.candidates.lock();
+        candidates.by_uid.insert(candidate.uid.clone(), candidate);
+        if candidates.by_uid.len() > 2 * candidates.after_last_sweep.max(FEW_CANDIDATES) {
+            self.sweep(&mut candidates);
+        }
+    }
+
+    /// A pod's deletion may come before its filter call, and then nothing else would drop it. One that is
+    /// dropped too early is read again at its bind.
+    fn sweep(&self, candidates: &mut Candidates) {
+        candidates.by_uid.retain(|uid, candidate| {
+            let (namespace, name) = candidate.name.split_once('/').unwrap_or_default();
+            let identity =
+                Identity { namespace: Some(namespace.into()), name: name.into(), ..Identity::default() };
+            self.live_pods.get(&identity.key()).is_some_and(|live| *live.uid == **uid)
+        });
+        candidates.after_last_sweep = candidates.by_uid.len();
+    }
+
+    pub fn take_candidate(&self, uid: &str) -> Option<Candidate> {
+        self.explained.lock().remove(uid);
+        self.candidates.lock().by_uid.remove(uid)
+    }
+
+    pub fn candidate_count(&self) -> usize {
+        self.candidates.lock().by_uid.len()
     }
 
     pub fn is_ready(&self) -> bool {
@@ -79,24 +152,20 @@ impl Shared {
 
     /// Returns once the cache holds all that an earlier leader has bound.
     pub async fn take_over(&self) -> Result<()> {
-        let mut last_call = self.last_call.lock().await;
-        let holder = match last_call.clone() {
+        let last_call = self.last_call.lock().clone();
+        let holder = match last_call {
             Some((at, holder)) if at.elapsed() < SHORTEST_TERM => holder,
-            earlier => {
-                let lease = Api::<Lease>::default_namespaced(self.client.clone())
-                    .get(LEASE)
-                    .await?
-                    .spec
-                    .unwrap_or_default();
-                let holder = json!([lease.holder_identity, lease.acquire_time]).to_string();
-                if earlier.is_none_or(|(_, earlier)| earlier != holder) {
-                    self.term.send_modify(|term| *term += 1);
-                }
-                holder
-            }
+            _ => lease(self.client.clone())
+                .await
+                .map(|lease| json!([lease.holder_identity, lease.acquire_time]).to_string())?,
         };
-        *last_call = Some((Instant::now(), holder));
-        drop(last_call);
+        // The term moves on under the lock, so that no other call sees the new holder with the old term.
+        self.term.send_if_modified(|term| {
+            let earlier = self.last_call.lock().replace((Instant::now(), holder.clone()));
+            let is_new = earlier.is_none_or(|(_, earlier)| earlier != holder);
+            *term += u64::from(is_new);
+            is_new
+        });
         let term = *self.term.borrow();
         self.listed
             .subscribe()
@@ -108,8 +177,8 @@ impl Shared {
     fn note_pod(&self, pod: &Pod) {
         let (uid, Some(spec)) = (pod.uid().unwrap_or_default(), &pod.spec) else { return };
         let Some(node) = &spec.node_name else { return };
-        self.candidates.lock().remove(&uid);
-        if let Some(placement) = Placement::of(&pod.metadata) {
+        self.take_candidate(&uid);
+        if let Some(placement) = placement_of(&pod.metadata) {
             let (name, priority) = (full_name(pod).into(), spec.priority.unwrap_or(0));
             let is_leaving = pod.metadata.deletion_timestamp.is_some();
             let mut cache = self.cache.lock();
@@ -119,7 +188,7 @@ impl Shared {
     }
 
     fn release(&self, uid: &str) {
-        self.candidates.lock().remove(uid);
+        self.take_candidate(uid);
         if self.cache.lock().release(uid) {
             self.released.notify_waiters();
         }
@@ -133,50 +202,47 @@ impl Shared {
         else {
             return;
         };
-        // Both replicas arrive at this, so the event is made once.
-        let identity = BuildHasherDefault::<DefaultHasher>::new().hash_one((pod.uid(), &message));
+        if self.explained.lock().insert(pod.uid().unwrap_or_default(), message.clone()).as_ref()
+            == Some(&message)
+        {
+            return;
+        }
         let about =
             events::pod(pod.namespace().unwrap_or_default(), pod.name_any(), pod.uid().unwrap_or_default());
-        let report = Report { about, is_warning: true, reason: "NoCardFits", message, identity };
-        tokio::spawn(events::record(self.client.clone(), report));
+        let (client, report) =
+            (self.client.clone(), Report { about, is_warning: true, reason: "NoCardFits", message });
+        // Every replica arrives at this, and one event is enough.
+        tokio::spawn(async move {
+            if is_leader(client.clone()).await {
+                events::record(client, report).await;
+            }
+        });
     }
 
+    /// Lists the pods anew for each term.
     async fn follow_pods(&self) {
-        let mut terms = self.term.subscribe();
+        let (mut terms, mut writer) = (self.term.subscribe(), self.live_pods_writer.lock().await);
+        let keep = |pod: &Pod| {
+            (is_ours_to_schedule(pod) || pod.annotations().contains_key(CARDS)).then(|| Identity::of(pod))
+        };
         loop {
-            let (term, mut unseen) = (*terms.borrow_and_update(), HashSet::new());
-            let take = |event: Event<Pod>| match event {
-                Event::Init => unseen = self.cache.lock().bound_pods(),
-                Event::InitApply(pod) => {
-                    unseen.remove(pod.uid().unwrap_or_default().as_str());
-                    self.note_pod(&pod);
-                }
-                Event::InitDone => {
-                    std::mem::take(&mut unseen).iter().for_each(|uid| self.release(uid));
-                    self.listed.send_modify(|listed| listed.pods = Some(term));
-                }
-                Event::Apply(pod) if is_unschedulable(&pod) => self.explain(&pod),
-                Event::Apply(pod) => self.note_pod(&pod),
-                Event::Delete(pod) => self.release(&pod.uid().unwrap_or_default()),
+            let term = *terms.borrow_and_update();
+            let take = |update: Update<Pod>| match update {
+                Update::Applied(pod) if is_unschedulable(pod) => self.explain(pod),
+                Update::Applied(pod) => self.note_pod(pod),
+                Update::Deleted(pod) => self.release(&pod.uid),
+                Update::Listed => self.listed.send_modify(|listed| listed.pods = Some(term)),
             };
             tokio::select! {
-                () = watch::follow(Api::all(self.client.clone()), LIVE_PODS, take) => {}
+                () = watch::reflect(Api::all(self.client.clone()), LIVE_PODS, &mut writer, keep, take) => {}
                 _ = terms.changed() => {}
             }
         }
     }
 
-    async fn follow_nodes(&self) {
-        let mut unseen = HashSet::new();
-        let forget = |name: &str| {
-            let mut cache = self.cache.lock();
-            cache.set_node(name, None, Default::default());
-            cache.hami_nodes.remove(name);
-        };
-        let take = |event: Event<Node>| match event {
-            Event::Init => unseen = self.cache.lock().node_names().cloned().collect(),
-            Event::InitApply(node) | Event::Apply(node) => {
-                unseen.remove(&node.name_any());
+    fn note_node(&self, update: Update<Node>) {
+        match update {
+            Update::Applied(node) => {
                 let mut cache = self.cache.lock();
                 cache.set_node(&node.name_any(), NodeReport::of(&node.metadata), node.labels().clone());
                 keep_if(
@@ -185,56 +251,39 @@ impl Shared {
                     node.annotations().contains_key(HAMI_REGISTER),
                 );
             }
-            Event::InitDone => {
-                unseen.drain().for_each(|name: String| forget(&name));
-                self.listed.send_modify(|listed| listed.nodes = true);
+            Update::Deleted(node) => {
+                let mut cache = self.cache.lock();
+                cache.set_node(&node.name, None, Default::default());
+                cache.hami_nodes.remove(&*node.name);
             }
-            Event::Delete(node) => forget(&node.name_any()),
-        };
-        watch::follow(Api::all(self.client.clone()), "", take).await
+            Update::Listed => self.listed.send_modify(|listed| listed.nodes = true),
+        }
     }
 
-    async fn follow_quotas(&self) {
-        let mut relisted = HashMap::new();
-        let note = |quotas: &mut HashMap<String, Allowance>, quota: ResourceQuota| {
-            match Allowance::of(&quota) {
-                Some(allowance) => quotas.insert(quota.uid().unwrap_or_default(), allowance),
-                None => quotas.remove(&quota.uid().unwrap_or_default()),
-            };
-        };
-        let take = |event: Event<ResourceQuota>| match event {
-            Event::Init => relisted.clear(),
-            Event::InitApply(quota) => note(&mut relisted, quota),
-            Event::InitDone => {
-                self.cache.lock().quotas = std::mem::take(&mut relisted);
-                self.listed.send_modify(|listed| listed.quotas = true);
+    fn note_quota(&self, update: Update<ResourceQuota>) {
+        match update {
+            Update::Applied(quota) => {
+                let (uid, quotas) = (quota.uid().unwrap_or_default(), &mut self.cache.lock().quotas);
+                quotas.remove(&uid);
+                quotas.extend(Allowance::of(quota).map(|allowance| (uid, allowance)));
             }
-            Event::Apply(quota) => note(&mut self.cache.lock().quotas, quota),
-            Event::Delete(quota) => _ = self.cache.lock().quotas.remove(&quota.uid().unwrap_or_default()),
-        };
-        watch::follow(Api::all(self.client.clone()), "", take).await
+            Update::Deleted(quota) => _ = self.cache.lock().quotas.remove(&*quota.uid),
+            Update::Listed => self.listed.send_modify(|listed| listed.quotas = true),
+        }
     }
 
-    async fn follow_webhooks(&self) {
-        let mut relisted = HashSet::new();
-        let note = |names: &mut HashSet<String>, configuration: MutatingWebhookConfiguration| {
-            let is_hamis =
-                configuration.webhooks.iter().flatten().any(|webhook| webhook.name == "vgpu.hami.io");
-            keep_if(names, configuration.name_any(), is_hamis);
-        };
-        let take = |event: Event<MutatingWebhookConfiguration>| match event {
-            Event::Init => relisted.clear(),
-            Event::InitApply(configuration) => note(&mut relisted, configuration),
-            Event::InitDone => {
-                self.cache.lock().hami_webhooks = std::mem::take(&mut relisted);
-                self.listed.send_modify(|listed| listed.webhooks = true);
+    fn note_webhook(&self, update: Update<MutatingWebhookConfiguration>) {
+        match update {
+            Update::Applied(configuration) => {
+                let is_hamis =
+                    configuration.webhooks.iter().flatten().any(|webhook| webhook.name == "vgpu.hami.io");
+                keep_if(&mut self.cache.lock().hami_webhooks, configuration.name_any(), is_hamis);
             }
-            Event::Apply(configuration) => note(&mut self.cache.lock().hami_webhooks, configuration),
-            Event::Delete(configuration) => {
-                _ = self.cache.lock().hami_webhooks.remove(&configuration.name_any())
+            Update::Deleted(configuration) => {
+                _ = self.cache.lock().hami_webhooks.remove(&*configuration.name)
             }
-        };
-        watch::follow(Api::all(self.client.clone()), "", take).await
+            Update::Listed => self.listed.send_modify(|listed| listed.webhooks = true),
+        }
     }
 
     pub async fn follow(self: Arc<Self>) {
@@ -242,14 +291,15 @@ impl Shared {
             loop {
                 tokio::time::sleep(HOUSEKEEPING).await;
                 self.cache.lock().give_up_binds(Instant::now());
+                self.sweep(&mut self.candidates.lock());
             }
         };
         let pools = watch::follow_pools(self.client.clone(), |pools| *self.pools.lock() = Some(pools));
         tokio::join!(
             self.follow_pods(),
-            self.follow_nodes(),
-            self.follow_quotas(),
-            self.follow_webhooks(),
+            watch::follow(Api::all(self.client.clone()), "", |update| self.note_node(update)),
+            watch::follow(Api::all(self.client.clone()), "", |update| self.note_quota(update)),
+            watch::follow(Api::all(self.client.clone()), "", |update| self.note_webhook(update)),
             pools,
             keep_house
         );

@@ -41,7 +41,7 @@ fn node_with(pods: &[(&str, u32, i32)]) -> SchedulerCache {
 }
 
 fn booked(cache: &SchedulerCache, node: &str) -> Vec<u64> {
-    cache.node(node).unwrap().cards.iter().map(|card| card.book.booked.0 >> 27).collect()
+    cache.node(node).unwrap().cards.iter().map(|card| card.load.booked.memory.0 >> 27).collect()
 }
 
 #[test]

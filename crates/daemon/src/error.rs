@@ -1,4 +1,4 @@
-use gpuslice_allocation::{InvalidValue, Refusal, ResizeRefusal, TenantName};
+use gpuslice_allocation::{Conflict, InvalidValue, Refusal, ResizeRefusal, TenantName};
 use std::{io, path::Path, path::PathBuf};
 
 /// Each is one line, with the cause and the way out.
@@ -56,8 +56,18 @@ pub enum Error {
     IsDevice(TenantName),
     #[error("processes still use the GPU in {0}; stop its containers first")]
     InUse(TenantName),
-    #[error("card {0} still has pods that asked by resources; the claim waits until they have ended")]
-    OtherDoor(u32),
+    #[error(transparent)]
+    Conflict(#[from] Conflict),
+    #[error("another daemon has just taken the card; try again")]
+    CardTaken,
+    #[error("container {0} has no booking")]
+    NotBooked(String),
+    #[error(
+        "the daemon's limit of {0} open files allows no more tenants; raise it, or wait for a tenant to end"
+    )]
+    OutOfDescriptors(usize),
+    #[error("NVML has not started within {0} s; check `nvidia-smi` and `dmesg`")]
+    DriverHangs(u64),
     #[error("card {0} has too many containers that are starting; it will be tried again")]
     Crowded(String),
     #[error(
@@ -74,7 +84,7 @@ pub enum Error {
     Survived(TenantName),
     #[error("the daemon cannot see the calling process; run both in one pid namespace")]
     UnseenCaller,
-    #[error("the daemon is shutting down; try again")]
+    #[error("the daemon is shutting down or overloaded; try again")]
     Closing,
     /// The daemon's own words, or why it could not be reached.
     #[error("{0}")]

@@ -1,54 +1,36 @@
 //! The node daemon, which divides this machine's cards between tenants, and its client.
 
-mod admin;
-mod admission;
-mod arbitration;
+pub mod api;
 mod audit;
-mod cards;
-pub mod checks;
 mod client;
-mod containers;
-mod daemon;
-mod devices;
-mod driver;
-pub mod edits;
-mod environment;
+pub mod containers;
 mod error;
-mod folder;
-mod health;
-mod home;
-mod libraries;
-pub mod metrics;
+mod gpu;
 mod node;
 mod notices;
 #[allow(unsafe_code)]
 mod os;
-mod outsiders;
-mod policies;
-mod probe;
-mod processes;
-mod remarks;
-mod resize;
-mod status;
-mod stored;
-mod tenant;
+mod server;
+mod state;
+mod tenants;
 
-pub use admission::{Admitted, Application};
-pub use audit::OnViolation;
-pub use cards::{has_driver, place_in};
-pub use client::Client;
-pub use containers::{CardFacts, Door, Inventory, Opening, Reservations};
-pub use daemon::{Daemon, Settings, serve, until_signal};
-pub use devices::CDI_FOLDER;
-pub use driver::Driver;
-pub use environment::{candidate_cards, enter_simulator, enter_slice, leave_slice};
+pub use api::application::{Application, Tenure};
+pub use api::remarks::Check;
+pub use audit::violations::OnViolation;
+pub use client::checks;
+pub use client::connection::Client;
+pub use client::environment::{candidate_cards, enter_simulator, enter_slice, leave_slice};
 pub use error::Error;
-pub use home::{Home, write_atomically};
+pub use gpu::cards::{has_driver, place_in};
+pub use gpu::probe::memory_of;
+pub use node::orchestration::{CardInfo, ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
+pub use node::settings::{Role, Settings};
 pub use notices::Notice;
-pub use os::{keep_ignoring_sigpipe, now, running_processes};
-pub use probe::memory_of;
-pub use stored::read_stored;
-
-pub mod api {
-    tonic::include_proto!("gpuslice.admin.v1");
-}
+pub use os::nvml::running_processes;
+pub use os::startup::{detach, keep_ignoring_sigpipe};
+pub use os::sync::now;
+pub use server::connections::LimitedListener;
+pub use server::daemon::{Daemon, serve, until_signal};
+pub use server::handle::NodeHandle;
+pub use state::files::{read_stored, write_atomically, write_durably};
+pub use state::home::Home;

@@ -85,14 +85,17 @@ pub enum Action {
         /// How each card's time is divided; see `gpuslice policy`
         #[arg(long, value_name = "NAME", default_value_t)]
         policy: Policy,
-        /// What happens to a process that passes the shim by, or a tenant that stays over its quota: report or end
-        #[arg(long, value_name = "ACTION", default_value = "report")]
+        /// Which card a slice goes to: spread, where it and its neighbours get most time, or binpack, the fullest
+        #[arg(long, value_name = "WAY", default_value = "spread")]
+        placement: gpuslice_allocation::Strategy,
+        /// For a process without the shim, or a tenant over its quota: report it; protect others, by ending it once it takes their memory; or end it
+        #[arg(long, value_name = "ACTION", default_value = "protect")]
         on_violation: gpuslice_daemon::OnViolation,
         /// Serve metrics for Prometheus, by default on 127.0.0.1:2112
         #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "127.0.0.1:2112")]
         metrics: Option<SocketAddr>,
         /// Where `create` writes its specs for container runtimes
-        #[arg(long, value_name = "FOLDER", default_value = gpuslice_daemon::CDI_FOLDER)]
+        #[arg(long, value_name = "FOLDER", default_value = gpuslice_daemon::containers::cdi::CDI_FOLDER)]
         cdi_folder: PathBuf,
         #[command(flatten)]
         log: Log,

@@ -75,6 +75,7 @@ impl Asking {
                 priority,
                 candidates,
                 without_shim: self.without_shim,
+                request_id: None,
             },
             policy: or_variable(None, "GPU_POLICY", "give 0 to 6", |number| {
                 Policy::ALL.get(number as usize).copied()

@@ -4,7 +4,7 @@ use crate::arguments::Scope;
 use crate::tables::plain;
 use anyhow::{Context, Result};
 use gpuslice_control_plane::Checks;
-use gpuslice_daemon::{Home, checks::Check, checks::check_machine};
+use gpuslice_daemon::{Check, Home, checks::check_machine};
 use serde_json::{Value, json};
 use std::io::{self, Write};
 use std::{fs, path::Path, process::Command, process::ExitCode};

@@ -13,13 +13,15 @@ use asking::Asked;
 use clap::{CommandFactory, Parser, error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand};
 use gpuslice_allocation::Change;
 use gpuslice_bench::stage::Stage;
-use gpuslice_daemon::{self as node, Application, Client, Home, Settings, api::AdmitResponse};
+use gpuslice_daemon::{self as daemon, Client, Home, Role, Settings, Tenure, api::AdmitResponse};
 use gpuslice_timeshare::Rules;
 use serde_json::json;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
+const LONGEST_LOG_QUEUE: usize = 2048;
 /// As with `env`: our own failure, a command that cannot be run, and one that is not there.
 const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
@@ -46,13 +48,17 @@ fn say(line: &str) {
     let _ = writeln!(io::stderr(), "gpuslice: {line}");
 }
 
-fn start_log(Log { log_json }: Log) {
-    let log = tracing_subscriber::fmt().with_writer(io::stderr).with_target(false).log_internal_errors(false);
+/// Lines are dropped while nobody reads them, so that a full pipe blocks nothing. The guard writes out the last ones.
+fn start_log(Log { log_json }: Log) -> WorkerGuard {
+    let (writer, guard) =
+        NonBlockingBuilder::default().buffered_lines_limit(LONGEST_LOG_QUEUE).finish(io::stderr());
+    let log = tracing_subscriber::fmt().with_writer(writer).with_target(false).log_internal_errors(false);
     if log_json {
         log.json().flatten_event(true).init()
     } else {
         log.with_ansi(io::stderr().is_terminal()).init()
     }
+    guard
 }
 
 fn status(json: bool, scope: &Scope) -> Result<String> {
@@ -74,7 +80,7 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Run(run) => return run_in_slice(run),
         Action::Create { name, asking } => {
             let created =
-                book(&Home::locate()?, &asking.resolve(Some(name), String::new())?, Client::create)?;
+                book(&Home::locate()?, &asking.resolve(Some(name), String::new())?, Tenure::UntilDeleted)?;
             let _ = writeln!(io::stdout(), "{}", created.device());
         }
         Action::Delete { name } => Client::connect(&Home::locate()?)?.delete(name)?,
@@ -112,22 +118,25 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Policy { policy: None, .. } => _ = writeln!(io::stdout(), "{}", tables::policies()),
         Action::Pool(command) => _ = writeln!(io::stdout(), "{}", command.run()?),
         Action::Node { options, log } => {
-            start_log(log);
+            let _log = start_log(log);
             gpuslice_node_agent::run(options)?;
         }
         Action::Control { options, log } => {
-            start_log(log);
-            gpuslice_control_plane::run(options, async || node::until_signal().await)?;
+            let _log = start_log(log);
+            gpuslice_control_plane::run(options, async || daemon::until_signal().await)?;
         }
         Action::PrepareUninstall => {
-            start_log(Log::default());
+            let _log = start_log(Log::default());
             gpuslice_control_plane::prepare_uninstall()?;
         }
         Action::Bench(options) => gpuslice_bench::bench::run(options)?,
-        Action::Daemon { simulate, policy, on_violation, metrics, cdi_folder, log, detach } => {
-            start_log(log);
+        Action::Daemon { simulate, policy, placement, on_violation, metrics, cdi_folder, log, detach } => {
+            if detach && !daemon::detach().context("cannot start a daemon")? {
+                return Ok(ExitCode::SUCCESS);
+            }
+            let _log = start_log(log);
             let rules = Rules { policy, ..Rules::default() };
-            node::serve(
+            daemon::serve(
                 Home::locate()?,
                 Settings {
                     simulate,
@@ -135,7 +144,8 @@ fn perform(action: Action) -> Result<ExitCode> {
                     rules,
                     on_violation,
                     metrics,
-                    detach,
+                    placement,
+                    role: if detach { Role::OnDemand } else { Role::Foreground },
                     ..Settings::default()
                 },
             )?;
@@ -144,27 +154,16 @@ fn perform(action: Action) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-fn book(
-    home: &Home,
-    asked: &Asked,
-    call: fn(&Client, Application) -> Result<AdmitResponse, node::Error>,
-) -> Result<AdmitResponse> {
-    let attempt = || {
-        let client = Client::connect_or_start(home)?;
-        call(&client, asked.application.clone()).map(|admitted| (client, admitted))
-    };
-    let (client, admitted) = match attempt() {
-        Err(node::Error::Closing) => attempt(),
-        answer => answer,
-    }?;
+fn book(home: &Home, asked: &Asked, tenure: Tenure) -> Result<AdmitResponse> {
+    let (client, admitted) = Client::book(home, asked.application.clone(), tenure)?;
     admitted.notice.iter().chain(&asked.settle(&client, &admitted)).for_each(|notice| say(notice));
     Ok(admitted)
 }
 
 fn run_in_slice(Run { asking, name, command }: Run) -> Result<ExitCode> {
     let (home, program) = (Home::locate()?, command.words[0].to_string_lossy().chars().take(4096).collect());
-    let admitted = book(&home, &asking.resolve(name, program)?, Client::admit)?;
-    Ok(become_command(command, &home, |command| node::enter_slice(command, &admitted)))
+    let admitted = book(&home, &asking.resolve(name, program)?, Tenure::Process)?;
+    Ok(become_command(command, &home, |command| daemon::enter_slice(command, &admitted)))
 }
 
 fn simulator(home: &Home) -> Result<String> {
@@ -176,8 +175,8 @@ fn run_on_simulator(command: arguments::Command) -> Result<ExitCode> {
     let home = Home::locate()?;
     let simulator = simulator(&home)?;
     Ok(become_command(command, &home, |command| {
-        node::leave_slice(command);
-        node::enter_simulator(command, &simulator);
+        daemon::leave_slice(command);
+        daemon::enter_simulator(command, &simulator);
     }))
 }
 
@@ -189,7 +188,7 @@ fn become_command(
 ) -> ExitCode {
     let mut command = Command::new(&words[0]);
     prepare(command.args(&words[1..]).env(Home::VARIABLE, home.path()));
-    node::keep_ignoring_sigpipe(&mut command);
+    daemon::keep_ignoring_sigpipe(&mut command);
     let error = command.exec();
     say(&format!("cannot run {:?}: {error}; check its name and PATH", words[0]));
     if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into()

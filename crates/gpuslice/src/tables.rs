@@ -2,8 +2,8 @@
 
 use comfy_table::{Table, presets::NOTHING};
 use gpuslice_allocation::Bytes;
+use gpuslice_daemon::Check;
 use gpuslice_daemon::api::{Card, Slice, StatusResponse, Tenant};
-use gpuslice_daemon::checks::Check;
 use gpuslice_timeshare::Policy;
 
 /// Text from elsewhere must not steer the terminal.

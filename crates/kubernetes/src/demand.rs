@@ -1,79 +1,15 @@
 //! What a pod asks for, whatever its dialect.
 
 use crate::amounts::{containers, count, named, names_any};
+use crate::annotations::annotation;
 use crate::dialects::{Asked, Conversions, Dialect, from_annotations, from_resources};
 use crate::filters::Filters;
 use crate::names::*;
-use gpuslice_allocation::{Bytes, CardCount, Priority, Share};
+use crate::request::{BadRequest, Size, Want};
+use gpuslice_allocation::{Bytes, CardCount, Priority, Role};
 use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use serde::{Deserialize, Serialize};
 use std::fmt;
-
-/// The field, and what to do about it.
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-#[error("{field}: {problem}")]
-pub struct BadRequest {
-    pub field: String,
-    pub problem: String,
-}
-
-impl BadRequest {
-    pub fn in_annotation(name: &str, problem: impl ToString) -> Self {
-        Self { field: format!("metadata.annotations[{name}]"), problem: problem.to_string() }
-    }
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Role {
-    /// It has ended before the next container starts.
-    Init,
-    Sidecar,
-    Main,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Size {
-    Mib(u64),
-    Thousandths(u64),
-}
-
-impl Size {
-    /// A fraction is of what the card offers, in whole blocks, so that two halves fit.
-    pub fn mib_on(self, bookable: Bytes) -> u64 {
-        match self {
-            Self::Mib(mib) => mib,
-            Self::Thousandths(part) => ((bookable.0 >> 20) * part / 1000 / BLOCK_MIB).max(1) * BLOCK_MIB,
-        }
-    }
-
-    pub fn blocks_on(self, bookable: Bytes) -> u64 {
-        self.mib_on(bookable).div_ceil(BLOCK_MIB)
-    }
-}
-
-/// Of each card.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Want {
-    Slice { size: Size, core: Option<Share> },
-    Whole,
-}
-
-impl Want {
-    pub fn size(self) -> Size {
-        if let Self::Slice { size, .. } = self { size } else { Size::Thousandths(1000) }
-    }
-
-    pub fn core(self) -> Option<Share> {
-        if let Self::Slice { core, .. } = self { core } else { None }
-    }
-
-    /// As in xGPU, all of a card's time takes the card.
-    pub fn is_exclusive(self) -> bool {
-        self == Self::Whole || self.core().map(Share::percent) == Some(100)
-    }
-}
 
 /// One container's request.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -107,10 +43,6 @@ pub struct Demand {
     pub spread_nodes: Option<bool>,
     pub spread_cards: Option<bool>,
     pub filters: Filters,
-}
-
-pub fn annotation<'a>(metadata: &'a ObjectMeta, name: &str) -> Option<&'a str> {
-    Some(metadata.annotations.as_ref()?.get(name)?.trim()).filter(|text| !text.is_empty())
 }
 
 fn spread_by(metadata: &ObjectMeta, name: &str) -> Result<Option<bool>, BadRequest> {

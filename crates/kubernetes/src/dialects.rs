@@ -1,8 +1,9 @@
 //! The ways in which a container asks for a GPU.
 
 use crate::amounts::{containers, named, thousandths};
-use crate::demand::{BadRequest, Size, Want, annotation};
+use crate::annotations::annotation;
 use crate::names::*;
+use crate::request::{BadRequest, Size, Want};
 use gpuslice_allocation::{CardCount, Memory, Share};
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;

@@ -1,9 +1,12 @@
 //! Events on pods and nodes.
 
 use crate::names::SCHEDULER;
-use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
-use kube::{Api, Client};
+use k8s_openapi::api::core::v1::ObjectReference;
+use kube::Client;
+use kube::runtime::events::{Event, EventType, Recorder};
+
+/// The API server refuses a longer one.
+const LONGEST_MESSAGE: usize = 1024;
 
 pub fn pod(namespace: String, name: String, uid: String) -> ObjectReference {
     ObjectReference { namespace: Some(namespace), uid: Some(uid), ..named("Pod", name) }
@@ -28,28 +31,16 @@ pub struct Report {
     pub is_warning: bool,
     pub reason: &'static str,
     pub message: String,
-    /// Reports with the same one make one event.
-    pub identity: u64,
 }
 
-pub async fn record(client: Client, Report { about, is_warning, reason, message, identity }: Report) {
-    let events = Api::namespaced(client, about.namespace.as_deref().unwrap_or("default"));
-    let now = Some(Time(k8s_openapi::jiff::Timestamp::now()));
-    let event = Event {
-        metadata: ObjectMeta { name: Some(format!("gpuslice.{identity:x}")), ..Default::default() },
-        involved_object: about,
-        type_: Some(if is_warning { "Warning" } else { "Normal" }.into()),
-        reason: Some(reason.into()),
-        message: Some(message),
-        source: Some(EventSource { component: Some(SCHEDULER.into()), host: None }),
-        count: Some(1),
-        first_timestamp: now.clone(),
-        last_timestamp: now,
-        ..Default::default()
-    };
-    match events.create(&Default::default(), &event).await {
-        Err(kube::Error::Api(status)) if status.code == 409 => {}
-        Err(cause) => tracing::warn!("cannot record the event {reason}: {cause}"),
-        Ok(_) => {}
+/// One that cannot be recorded is logged.
+pub async fn record(client: Client, Report { about, is_warning, reason, mut message }: Report) {
+    message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
+    let type_ = if is_warning { EventType::Warning } else { EventType::Normal };
+    let event =
+        Event { type_, reason: reason.into(), note: Some(message), action: reason.into(), secondary: None };
+    // A new recorder each time: one that has seen this reason would count the event and drop its message.
+    if let Err(cause) = Recorder::new(client, SCHEDULER.into()).publish(&event, &about).await {
+        tracing::warn!("cannot record the event {reason}: {cause}");
     }
 }

@@ -1,6 +1,6 @@
 //! Which cards a pod's annotations allow.
 
-use crate::demand::annotation;
+use crate::annotations::annotation;
 use crate::names::{EXCLUDED_MODELS, EXCLUDED_UUIDS, MODELS, UUIDS};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 

@@ -59,6 +59,10 @@ pub const CONVERTED: &str = "gpuslice.io/converted";
 pub const CARDS: &str = "gpuslice.io/cards";
 pub const NODE_REPORT: &str = "gpuslice.io/node";
 
+/// On each agent's own pod: the key to its pages that name pods, and the header in which it is given.
+pub const ACCESS_KEY: &str = "gpuslice.io/access-key";
+pub const ACCESS_KEY_HEADER: &str = "x-gpuslice-key";
+
 /// Objects of the chart.
 pub const DRA_DRIVER: &str = "gpuslice.io";
 pub const SCHEDULER: &str = "gpuslice";

@@ -1,18 +1,13 @@
 //! Fits a pod to one node's cards. The extender and the node both decide by it.
 
-use crate::ANNOTATION_VERSION;
-use crate::demand::{Demand, Need, Role, Want};
+use crate::annotations::ANNOTATION_VERSION;
+use crate::demand::{Demand, Need};
 use crate::names::MODELS;
-use crate::placement::{CardGrant, Placed, Placement};
-use gpuslice_allocation::{Bytes, CardLoad, Memory, SLICES_PER_CARD};
+use crate::request::Want;
+use gpuslice_allocation::{
+    Amount, Bytes, Card, CardGrant, CardLoad, Memory, Occupancy, Placed, Placement, Role,
+};
 use std::fmt;
-
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Card {
-    pub uuid: String,
-    pub model: String,
-    pub book: CardLoad,
-}
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Preferences<'a> {
@@ -64,21 +59,27 @@ impl fmt::Display for Shortage<'_> {
                 "{} was charged {} blocks of the namespace's quota, less than it would get here; name the model in {MODELS}",
                 need.container, need.charged_blocks
             ),
-            Self::Full(need, book) if need.want.is_exclusive() => {
-                write!(f, "{} asks for {need}, and too few cards are empty: {book}", need.container)
+            Self::Full(need, load) if load.occupancy == Occupancy::Claims => {
+                write!(f, "{} asks for {need}, and card {} serves claims", need.container, load.index)
             }
-            Self::Full(need, book) => write!(f, "{} asks for {need}, and at best {book}", need.container),
+            Self::Full(need, load) if need.want.is_exclusive() => {
+                write!(f, "{} asks for {need}, and too few cards are empty: {load}", need.container)
+            }
+            Self::Full(need, load) => write!(f, "{} asks for {need}, and at best {load}", need.container),
         }
     }
 }
 
-fn memory_on(need: &Need, book: &CardLoad) -> Bytes {
-    if need.want == Want::Whole { book.bookable } else { Bytes::mib(need.want.size().mib_on(book.bookable)) }
+fn memory_on(need: &Need, load: &CardLoad) -> Bytes {
+    if need.want == Want::Whole { load.bookable } else { Bytes::mib(need.want.size().mib_on(load.bookable)) }
 }
 
-fn has_room(need: &Need, book: &CardLoad) -> bool {
-    book.fits(Memory::Amount(memory_on(need, book)), need.want.core())
-        && (book.slices == 0 || !need.want.is_exclusive())
+fn occupancy_of(need: &Need) -> Occupancy {
+    if need.want.is_exclusive() { Occupancy::Whole } else { Occupancy::Pods }
+}
+
+fn has_room(need: &Need, load: &CardLoad) -> bool {
+    load.fits(Memory::Amount(memory_on(need, load)), need.want.core()) && load.is_open_to(occupancy_of(need))
 }
 
 struct Packer<'a, 'b> {
@@ -90,76 +91,78 @@ struct Packer<'a, 'b> {
 }
 
 impl<'a> Packer<'a, '_> {
-    fn is_charged_for(&self, need: &Need, book: &CardLoad) -> bool {
+    fn is_charged_for(&self, need: &Need, load: &CardLoad) -> bool {
         !self.preferences.within_charge
-            || need.want.size().blocks_on(book.bookable) * u64::from(need.cards) <= need.charged_blocks
+            || need.want.size().blocks_on(load.bookable) * u64::from(need.cards) <= need.charged_blocks
     }
 
-    /// `books` are those of the cards that pass the filters, each with its position.
-    fn place(&mut self, number: usize, books: &mut [(usize, CardLoad)]) -> Result<(), usize> {
+    /// `loads` are those of the cards that pass the filters, each with its position.
+    fn place(&mut self, number: usize, loads: &mut [(usize, CardLoad)]) -> Result<(), usize> {
         let need = &self.demand.needs[number];
         let suggested =
             self.preferences.suggested.and_then(|placement| placement.of_container(&need.container));
         for _ in 0..need.cards {
-            let is_open = |(card, book): &&mut (usize, CardLoad)| {
-                has_room(need, book)
-                    && self.is_charged_for(need, book)
+            let is_open = |(card, load): &&mut (usize, CardLoad)| {
+                has_room(need, load)
+                    && self.is_charged_for(need, load)
                     && !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card))
             };
-            let rank = |(card, book): &&mut (usize, CardLoad)| {
+            let rank = |(card, load): &&mut (usize, CardLoad)| {
                 let is_suggested = suggested.is_some_and(|placed| {
                     placed.cards.iter().any(|grant| grant.uuid == self.cards[*card].uuid)
                 });
                 // An init container costs nothing on a card that its pod has anyway.
                 let is_shared = need.role == Role::Init && self.grants.iter().any(|grant| grant.1 == *card);
-                let free = book.free().0 as i64;
-                (!is_suggested, !is_shared, book.core_free() == 0, if self.spread { -free } else { free })
+                let free = load.free().0 as i64;
+                (!is_suggested, !is_shared, load.core_free() == 0, if self.spread { -free } else { free })
             };
-            let (card, book) = books.iter_mut().filter(is_open).min_by_key(rank).ok_or(number)?;
-            let memory = memory_on(need, book);
+            let (card, load) = loads.iter_mut().filter(is_open).min_by_key(rank).ok_or(number)?;
+            let memory = memory_on(need, load);
             self.grants.push((number, *card, memory));
-            book.book(memory, need.want.core());
-            if need.want.is_exclusive() {
-                book.withheld = SLICES_PER_CARD;
-            }
+            load.add(occupancy_of(need), Amount::slice(memory, need.want.core()));
         }
         Ok(())
     }
 
-    fn shortage(&self, number: usize, books: &[(usize, CardLoad)]) -> Shortage<'a> {
+    fn shortage(&self, number: usize, loads: &[(usize, CardLoad)]) -> Shortage<'a> {
         let need = &self.demand.needs[number];
-        let large = || books.iter().filter(|(_, book)| memory_on(need, book) <= book.bookable);
-        let suited = || large().filter(|(_, book)| self.is_charged_for(need, book));
+        let large = || loads.iter().filter(|(_, load)| memory_on(need, load) <= load.bookable);
+        let suited = || large().filter(|(_, load)| self.is_charged_for(need, load));
         let unused = suited()
             .filter(|(card, _)| !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card)));
-        let roomiest = unused
-            .map(|(_, book)| *book)
-            .max_by_key(|book| (book.slots_free() > 0, book.free(), book.core_free()));
-        match (books.iter().map(|(_, book)| book.bookable).max(), roomiest) {
+        let roomiest = unused.map(|(_, load)| *load).max_by_key(|load| {
+            (load.slots_free() > 0 && load.is_open_to(Occupancy::Pods), load.free(), load.core_free())
+        });
+        match (loads.iter().map(|(_, load)| load.bookable).max(), roomiest) {
             (None, _) => Shortage::Filtered,
             (Some(largest), _) if large().next().is_none() => Shortage::TooSmall(need, largest),
             _ if suited().next().is_none() => Shortage::Uncharged(need),
-            (_, Some(book)) if suited().count() >= need.cards as usize => Shortage::Full(need, book),
+            (_, Some(load)) if suited().count() >= need.cards as usize => Shortage::Full(need, load),
             _ => Shortage::TooFewCards(need, suited().count()),
         }
     }
 
-    fn place_all(&mut self, role: Role, books: &mut [(usize, CardLoad)]) -> Result<(), Shortage<'a>> {
+    fn place_all(&mut self, role: Role, loads: &mut [(usize, CardLoad)]) -> Result<(), Shortage<'a>> {
         let mut numbers: Vec<usize> =
             (0..self.demand.needs.len()).filter(|&number| self.demand.needs[number].role == role).collect();
         // The largest first, as small ones fill the gaps.
-        let largest =
-            || books.iter().map(|(_, book)| *book).max_by_key(|book| book.bookable).unwrap_or_default();
+        let largest = || {
+            loads
+                .iter()
+                .map(|(_, load)| *load)
+                .max_by_key(|load| load.bookable)
+                .unwrap_or(CardLoad::empty(0, Bytes(0)))
+        };
         numbers.sort_by_key(|&number| std::cmp::Reverse(memory_on(&self.demand.needs[number], &largest())));
         for number in numbers {
             let mut own;
-            let books = if role == Role::Init {
-                own = books.to_vec();
+            let loads = if role == Role::Init {
+                own = loads.to_vec();
                 &mut own[..]
             } else {
-                &mut *books
+                &mut *loads
             };
-            self.place(number, books).map_err(|number| self.shortage(number, books))?;
+            self.place(number, loads).map_err(|number| self.shortage(number, loads))?;
         }
         Ok(())
     }
@@ -170,17 +173,17 @@ impl<'a> Packer<'a, '_> {
             .iter()
             .enumerate()
             .filter(|(_, card)| self.demand.filters.accept(&card.model, &card.uuid));
-        let mut books = Vec::with_capacity(self.cards.len());
-        books.extend(accepted.map(|(position, card)| (position, card.book)));
-        self.place_all(Role::Sidecar, &mut books)?;
+        let mut loads = Vec::with_capacity(self.cards.len());
+        loads.extend(accepted.map(|(position, card)| (position, card.load)));
+        self.place_all(Role::Sidecar, &mut loads)?;
         let has_init = self.demand.needs.iter().any(|need| need.role == Role::Init);
-        let mut before_main = if has_init { books.clone() } else { Vec::new() };
-        self.place_all(Role::Main, &mut books)?;
+        let mut before_main = if has_init { loads.clone() } else { Vec::new() };
+        self.place_all(Role::Main, &mut loads)?;
         self.place_all(Role::Init, &mut before_main)?;
-        let used = |(_, book): &(usize, CardLoad)| 1.0 - book.free().0 as f64 / book.bookable.0.max(1) as f64;
+        let used = |(_, load): &(usize, CardLoad)| 1.0 - load.free().0 as f64 / load.bookable.0.max(1) as f64;
         let is_chosen = |(card, _): &&(usize, CardLoad)| self.grants.iter().any(|grant| grant.1 == *card);
-        let of_card = books.iter().filter(is_chosen).map(used).fold(0.0, f64::max);
-        let fullness = of_card.midpoint(books.iter().map(used).sum::<f64>() / books.len() as f64);
+        let of_card = loads.iter().filter(is_chosen).map(used).fold(0.0, f64::max);
+        let fullness = of_card.midpoint(loads.iter().map(used).sum::<f64>() / loads.len() as f64);
         let spread = self.demand.spread_nodes.unwrap_or(self.preferences.spread);
         Ok(Fit { grants: self.grants, score: if spread { 1.0 - fullness } else { fullness } })
     }

@@ -1,10 +1,11 @@
 //! What a `ResourceQuota` cannot see by itself: the part of a pod that its resources do not name.
 
 use crate::amounts::{containers, count, thousandths};
-use crate::demand::{Demand, Role};
+use crate::annotations::placement_of;
+use crate::demand::Demand;
 use crate::names::{BLOCK_MIB, BLOCKS, CORES, RESIZE};
-use crate::placement::Placement;
 use crate::resizing::resizes;
+use gpuslice_allocation::Role;
 use k8s_openapi::api::core::v1::{Pod, PodSpec, ResourceQuota, ScopedResourceSelectorRequirement};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
@@ -44,7 +45,7 @@ impl Charge {
     /// different nodes see each other.
     pub fn growth_of(pod: &Pod) -> Self {
         let Some(spec) = &pod.spec else { return Self::default() };
-        let placement = Placement::of(&pod.metadata);
+        let placement = placement_of(&pod.metadata);
         let demand = pod.annotations().get(RESIZE).and_then(|_| Demand::of(&pod.metadata, spec).ok()?);
         let resizes =
             demand.as_ref().and_then(|demand| resizes(&pod.metadata, demand).ok()).unwrap_or_default();

@@ -1,8 +1,8 @@
 //! What a node tells the cluster about its cards. It is stored in the node's annotation.
 
+use crate::annotations::ANNOTATION_VERSION;
 use crate::names::*;
-use crate::packing::Card;
-use gpuslice_allocation::{Bytes, CardLoad, SLICES_PER_CARD};
+use gpuslice_allocation::{Amount, Bytes, Card, CardLoad, Occupancy, SLICES_PER_CARD};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -29,9 +29,27 @@ pub struct CardReport {
     pub taken_mib: u32,
     pub taken_core: u32,
     pub taken_slices: u32,
-    /// Zero while another plugin's pod holds it.
+    /// Zero while it takes no pod of ours.
     pub most_slices: u32,
     pub faulty: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub serves_claims: bool,
+}
+
+impl From<Card> for CardReport {
+    fn from(Card { uuid, model, load }: Card) -> Self {
+        Self {
+            uuid,
+            model,
+            bookable_mib: (load.bookable.0 >> 20) as u32,
+            taken_mib: (load.bookable.saturating_sub(load.free()).0 >> 20) as u32,
+            taken_core: load.booked.core,
+            taken_slices: load.booked.slices,
+            most_slices: if load.is_open_to(Occupancy::Pods) { load.max_slices } else { 0 },
+            faulty: load.faulty,
+            serves_claims: load.occupancy == Occupancy::Claims,
+        }
+    }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,7 +76,7 @@ pub struct NodeReport {
 impl NodeReport {
     pub fn of(metadata: &ObjectMeta) -> Option<Self> {
         let report: Self = serde_json::from_str(metadata.annotations.as_ref()?.get(NODE_REPORT)?).ok()?;
-        (report.version <= crate::ANNOTATION_VERSION).then_some(report)
+        (report.version <= ANNOTATION_VERSION).then_some(report)
     }
 
     /// The merge patches for a node, and for its status, that take away all that this report stands for.
@@ -78,15 +96,21 @@ impl NodeReport {
         let card = |(index, card): (u32, &CardReport)| Card {
             uuid: card.uuid.clone(),
             model: card.model.clone(),
-            book: CardLoad {
-                index,
-                bookable: Bytes::mib(card.bookable_mib.into()),
-                booked: Bytes::mib(card.taken_mib.into()),
-                foreign: Bytes(0),
-                core_booked: card.taken_core.min(100),
-                slices: card.taken_slices.min(SLICES_PER_CARD),
-                withheld: SLICES_PER_CARD.saturating_sub(card.most_slices),
+            load: CardLoad {
+                max_slices: card.most_slices.min(SLICES_PER_CARD),
+                booked: Amount {
+                    memory: Bytes::mib(card.taken_mib.into()),
+                    core: card.taken_core.min(100),
+                    slices: card.taken_slices.min(SLICES_PER_CARD),
+                    best_effort: 0,
+                },
+                occupancy: match card.most_slices {
+                    _ if card.serves_claims => Occupancy::Claims,
+                    0 => Occupancy::OtherPlugin,
+                    _ => Occupancy::Open,
+                },
                 faulty: card.faulty,
+                ..CardLoad::empty(index, Bytes::mib(card.bookable_mib.into()))
             },
         };
         (0..).zip(&self.cards).map(card).collect()

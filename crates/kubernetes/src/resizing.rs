@@ -1,8 +1,10 @@
 //! The size that a running pod's annotation asks for.
 
-use crate::demand::{BadRequest, Demand, Need, Role, Want, annotation};
+use crate::annotations::annotation;
+use crate::demand::{Demand, Need};
 use crate::names::RESIZE;
-use gpuslice_allocation::{Memory, Share};
+use crate::request::{BadRequest, Want};
+use gpuslice_allocation::{Memory, Role, Share};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::collections::BTreeMap;
 

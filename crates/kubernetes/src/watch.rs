@@ -1,44 +1,130 @@
 //! Follows objects in the API server, through broken watches and restarts.
 
-use crate::{Pools, names};
+use crate::{names, pools::Pools};
 use futures_util::StreamExt;
 use k8s_openapi::api::core::v1::ConfigMap;
+use kube::runtime::reflector::{Lookup, ObjectRef, store::Writer};
+use kube::runtime::watcher::Event;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
-use std::{fmt::Debug, pin::pin};
-
-pub use kube::runtime::watcher::Event;
+use std::{borrow::Cow, fmt::Debug, pin::pin};
 
 pub const LIVE_PODS: &str = "status.phase!=Succeeded,status.phase!=Failed";
 
-/// Never returns. After a gap that cannot be made up, everything is listed afresh.
-pub async fn follow<K>(api: Api<K>, fields: &str, mut take: impl FnMut(Event<K>))
-where
+/// The least that a reflector must store of an object to tell later that it has gone.
+#[derive(Debug, Clone, Default)]
+pub struct Identity {
+    pub namespace: Option<Box<str>>,
+    pub name: Box<str>,
+    pub uid: Box<str>,
+}
+
+impl Identity {
+    pub fn of(object: &impl Lookup) -> Self {
+        let (name, uid) = (object.name().unwrap_or_default(), object.uid().unwrap_or_default());
+        Self { namespace: object.namespace().map(Box::from), name: name.into(), uid: uid.into() }
+    }
+
+    pub fn key<S: Lookup<DynamicType = ()>>(&self) -> ObjectRef<S> {
+        let mut key = ObjectRef::new(&self.name);
+        key.namespace = self.namespace.as_deref().map(String::from);
+        key
+    }
+}
+
+#[rustfmt::skip]
+impl Lookup for Identity {
+    type DynamicType = ();
+
+    fn kind(_: &()) -> Cow<'_, str> { "Identity".into() }
+    fn group(_: &()) -> Cow<'_, str> { "".into() }
+    fn version(_: &()) -> Cow<'_, str> { "".into() }
+    fn plural(_: &()) -> Cow<'_, str> { "identities".into() }
+    fn name(&self) -> Option<Cow<'_, str>> { Some((&*self.name).into()) }
+    fn namespace(&self) -> Option<Cow<'_, str>> { self.namespace.as_deref().map(Cow::from) }
+    fn resource_version(&self) -> Option<Cow<'_, str>> { None }
+    fn uid(&self) -> Option<Cow<'_, str>> { Some((&*self.uid).into()) }
+}
+
+pub enum Update<'a, K> {
+    Applied(&'a K),
+    /// Also for a stored object that went, or gave way to a namesake, while no watch ran.
+    Deleted(Identity),
+    /// All that exists has been told of.
+    Listed,
+}
+
+/// Never returns. `keep` gives what the reflector's store is to hold of an object, if anything.
+pub async fn reflect<K, S>(
+    api: Api<K>,
+    fields: &str,
+    writer: &mut Writer<S>,
+    keep: impl Fn(&K) -> Option<S>,
+    mut take: impl FnMut(Update<K>),
+) where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+    S: Lookup<DynamicType = ()> + Clone + 'static,
 {
-    let mut events = pin!(watcher(api, watcher::Config::default().fields(fields)).default_backoff());
+    let (store, mut events) =
+        (writer.as_reader(), pin!(watcher(api, watcher::Config::default().fields(fields)).default_backoff()));
     while let Some(event) = events.next().await {
-        match event {
-            Ok(event) => take(event),
-            Err(cause) => tracing::warn!("cannot watch {}: {cause}", K::plural(&())),
+        match &event {
+            Ok(Event::Init) => writer.apply_watcher_event(&Event::Init),
+            Ok(Event::InitApply(object) | Event::Apply(object)) => {
+                if let Some(old) =
+                    store.get(&Identity::of(object).key()).filter(|old| old.uid() != Lookup::uid(object))
+                {
+                    writer.apply_watcher_event(&Event::Delete(S::clone(&old)));
+                    take(Update::Deleted(Identity::of(&*old)));
+                }
+                if let Some(kept) = keep(object) {
+                    if matches!(event, Ok(Event::InitApply(_))) {
+                        writer.apply_watcher_event(&Event::InitApply(kept.clone()));
+                    }
+                    // At once, even in a list: that may break off, and the next must know what was told of.
+                    writer.apply_watcher_event(&Event::Apply(kept));
+                }
+                take(Update::Applied(object));
+            }
+            Ok(Event::InitDone) => {
+                let before = store.state();
+                writer.apply_watcher_event(&Event::InitDone);
+                let gone = before
+                    .iter()
+                    .map(|old| Identity::of(&**old))
+                    .filter(|old| store.get(&old.key()).is_none());
+                gone.for_each(|old| take(Update::Deleted(old)));
+                take(Update::Listed);
+            }
+            Ok(Event::Delete(object)) => {
+                store
+                    .get(&Identity::of(object).key())
+                    .inspect(|old| writer.apply_watcher_event(&Event::Delete(S::clone(old))));
+                take(Update::Deleted(Identity::of(object)));
+            }
+            Err(cause) => tracing::warn!("cannot watch {}: {cause}", <K as Resource>::plural(&())),
         }
     }
 }
 
+/// As `reflect`, for a caller that keeps what it needs by itself.
+pub async fn follow<K>(api: Api<K>, fields: &str, take: impl FnMut(Update<K>))
+where
+    K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
+{
+    reflect(api, fields, &mut Writer::default(), |object| Some(Identity::of(object)), take).await
+}
+
 /// Gives each good setting. A bad one is logged and passed over.
 pub async fn follow_pools(client: Client, mut take: impl FnMut(Pools)) {
-    follow(
-        Api::<ConfigMap>::default_namespaced(client),
-        &format!("metadata.name={}", names::POOLS),
-        |event| {
-            if let Event::Apply(map) | Event::InitApply(map) = event {
-                match Pools::read(&map.data.unwrap_or_default()) {
-                    Ok(pools) => take(pools),
-                    Err(cause) => tracing::error!("the pools stay as they were: {cause}"),
-                }
+    let read = |update: Update<ConfigMap>| {
+        if let Update::Applied(map) = update {
+            match Pools::read(&map.data.clone().unwrap_or_default()) {
+                Ok(pools) => take(pools),
+                Err(cause) => tracing::error!("the pools stay as they were: {cause}"),
             }
-        },
-    )
-    .await
+        }
+    };
+    follow(Api::default_namespaced(client), &format!("metadata.name={}", names::POOLS), read).await
 }

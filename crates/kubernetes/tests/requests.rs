@@ -1,6 +1,6 @@
 //! From a pod's manifest to its cards.
 
-use gpuslice_allocation::Bytes;
+use gpuslice_allocation::{Bytes, Card, Placed, Placement};
 use gpuslice_kubernetes::{names::*, *};
 use k8s_openapi::api::core::v1::Pod;
 use proptest::{prelude::*, test_runner::RngSeed};
@@ -164,7 +164,7 @@ fn init_containers_count_by_their_peak_and_sidecars_add() {
         let mut cards = cards(&[("A", 35 * 128), ("A", 99_000)]);
         take(&demand.unwrap().unwrap(), &mut cards).unwrap();
         assert_eq!(
-            cards.iter().map(|card| card.book.booked).collect::<Vec<_>>(),
+            cards.iter().map(|card| card.load.booked.memory).collect::<Vec<_>>(),
             [Bytes::mib(booked * 128), Bytes(0)]
         );
     }
@@ -241,8 +241,8 @@ proptest! {
             placement.book(&mut cards);
             placements.push(placement);
         }
-        for Card { book, uuid, .. } in &cards {
-            prop_assert!(book.booked <= book.bookable && book.core_booked <= 100 && book.slices <= 20, "{book:?}");
+        for Card { load, uuid, .. } in &cards {
+            prop_assert!(load.booked.memory <= load.bookable && load.booked.core <= 100 && load.booked.slices <= 20, "{load:?}");
             let holds = |placed: &Placed| placed.is_exclusive() && placed.cards.iter().any(|grant| grant.uuid == *uuid);
             let is_exclusive = placements.iter().flat_map(|placement| &placement.containers).any(holds);
             prop_assert!(!is_exclusive || placements.iter().filter(|placement| placement.uses(uuid)).count() == 1);

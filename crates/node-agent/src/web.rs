@@ -1,51 +1,124 @@
 //! The agent's pages, for probes, Prometheus, `status --cluster` and `doctor --cluster`. They change nothing.
 
 use crate::agent::Agent;
-use crate::world::World;
-use axum::{Json, Router, extract::State, http::StatusCode, routing::get};
-use gpuslice_daemon::{api::StatusResponse, checks::Check, metrics};
+use crate::checks::check_node;
+use crate::cluster::cache::ClusterCache;
+use crate::options::Options;
+use axum::http::{HeaderMap, StatusCode};
+use axum::{Json, Router, extract::State, routing::get};
+use backon::{ExponentialBuilder, Retryable};
+use gpuslice_daemon::api::{StatusResponse, metrics};
+use gpuslice_daemon::{Check, Home};
+use gpuslice_kubernetes::names::{ACCESS_KEY, ACCESS_KEY_HEADER};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, ResourceExt, api::Patch};
 use parking_lot::Mutex;
-use std::sync::Arc;
+use serde_json::json;
+use std::sync::{Arc, OnceLock};
 
-/// The agent, or why there is none yet.
-pub type Stage = Arc<Mutex<Result<Arc<Agent>, String>>>;
+type Refusal = (StatusCode, String);
+
+pub struct Pages {
+    options: Options,
+    home: Home,
+    cluster: Arc<ClusterCache>,
+    /// The agent, or why there is none yet.
+    agent: Mutex<Result<Arc<Agent>, String>>,
+    key: OnceLock<String>,
+}
+
+impl Pages {
+    pub fn new(options: Options, home: Home, cluster: Arc<ClusterCache>) -> Self {
+        Self {
+            options,
+            home,
+            cluster,
+            agent: Mutex::new(Err("the agent is starting".into())),
+            key: OnceLock::new(),
+        }
+    }
+
+    pub fn agent(&self) -> Result<Arc<Agent>, String> {
+        self.agent.lock().clone()
+    }
+
+    pub fn set_agent(&self, agent: Result<Arc<Agent>, String>) {
+        *self.agent.lock() = agent;
+    }
+
+    /// The API server's proxy passes no credentials on. So a caller shows its right by a key, which only
+    /// those can read who may read this pod.
+    pub async fn publish_key(&self) {
+        let (pods, Some(name)) = (Api::<Pod>::default_namespaced(self.cluster.client()), &self.options.pod)
+        else {
+            return;
+        };
+        let publish = || async {
+            if let Some(key) = pods.get(name).await?.annotations().get(ACCESS_KEY) {
+                return Ok(key.clone());
+            }
+            let key = uuid::Uuid::new_v4().simple().to_string();
+            let patch = Patch::Merge(json!({"metadata": {"annotations": {ACCESS_KEY: key}}}));
+            pods.patch(name, &Default::default(), &patch).await.map(|_| key)
+        };
+        let attempts = publish.retry(ExponentialBuilder::new().without_max_times());
+        if let Ok(key) = attempts
+            .notify(|cause, _| tracing::warn!("cannot publish the key to the agent's pages: {cause}"))
+            .await
+        {
+            let _ = self.key.set(key);
+        }
+    }
+
+    fn authorize(&self, headers: &HeaderMap) -> Result<(), Refusal> {
+        let has_key = self
+            .key
+            .get()
+            .is_some_and(|key| headers.get(ACCESS_KEY_HEADER).is_some_and(|given| given == key));
+        let way_out = format!(
+            "give this pod's annotation {ACCESS_KEY} in the header {ACCESS_KEY_HEADER}, as `gpuslice status --cluster` does"
+        );
+        has_key.then_some(()).ok_or((StatusCode::FORBIDDEN, way_out))
+    }
+}
 
 /// Not with 503, which clients try again until they time out.
-async fn status(State(stage): State<Stage>) -> Result<Json<StatusResponse>, (StatusCode, String)> {
-    let agent = stage.lock().clone().map_err(|reason| (StatusCode::CONFLICT, reason))?;
-    Ok(Json(agent.door.status().await))
+async fn status(
+    State(pages): State<Arc<Pages>>,
+    headers: HeaderMap,
+) -> Result<Json<StatusResponse>, Refusal> {
+    pages.authorize(&headers)?;
+    Ok(Json(pages.agent().map_err(|reason| (StatusCode::CONFLICT, reason))?.node().status().await))
 }
 
 /// Outside the pools, a node without cards is no failure.
-async fn page(stage: State<Stage>, world: Arc<World>) -> ([(&'static str, &'static str); 1], String) {
-    let page = status(stage).await.map(|status| metrics::page(&status));
-    let waits = u8::from(page.is_err() && world.setting().is_some_and(|setting| setting.pool.is_some()));
-    let name = "gpuslice_node_waiting";
+async fn metrics(State(pages): State<Arc<Pages>>) -> ([(&'static str, &'static str); 1], String) {
+    let (page, waits) = match pages.agent() {
+        Ok(agent) => (metrics::page(&agent.node().status().await), false),
+        Err(_) => (String::new(), pages.cluster.settings().is_some_and(|settings| settings.pool.is_some())),
+    };
+    let (name, waits) = ("gpuslice_node_waiting", u8::from(waits));
     let own = format!(
         "# HELP {name} 1 on a pool's node that has no usable card\n# TYPE {name} gauge\n{name} {waits}\n"
     );
-    ([("content-type", metrics::CONTENT_TYPE)], page.unwrap_or_default() + &own)
+    ([("content-type", metrics::CONTENT_TYPE)], page + &own)
 }
 
-async fn checks(State(stage): State<Stage>) -> Json<Vec<Check>> {
-    let agent = stage.lock().clone();
-    Json(match agent {
-        Ok(agent) => agent.checks().await,
-        Err(reason) => {
-            vec![Check::failed(
-                "driver",
-                reason,
-                "make `nvidia-smi` on the node show a card that is not in MIG mode; the node then joins by itself",
-            )]
-        }
-    })
+async fn checks(State(pages): State<Arc<Pages>>, headers: HeaderMap) -> Result<Json<Vec<Check>>, Refusal> {
+    pages.authorize(&headers)?;
+    let fix =
+        "make `nvidia-smi` on the node show a card that is not in MIG mode; the node then joins by itself";
+    Ok(Json(match pages.agent() {
+        Ok(agent) => check_node(&agent, &pages.options, &pages.home).await,
+        Err(reason) => vec![Check::failed("driver", reason, fix)],
+    }))
 }
 
-pub fn routes(stage: Stage, world: Arc<World>) -> Router {
+pub fn routes(pages: Arc<Pages>) -> Router {
     Router::new()
         .route("/healthz", get(async || "ok"))
-        .route("/metrics", get(move |stage| page(stage, world)))
+        .route("/metrics", get(metrics))
         .route("/status", get(status))
         .route("/checks", get(checks))
-        .with_state(stage)
+        .with_state(pages)
 }

@@ -25,6 +25,7 @@ spec:
           command: [gpuslice, node]
           args:
             - --name=$(NODE_NAME)
+            - --pod=$(POD_NAME)
             - --host-root=/host
             - --metrics=0.0.0.0:2112
             {{- if .Values.logJson }}
@@ -40,6 +41,7 @@ spec:
           env:
             - {name: GPUSLICE_HOME, value: {{ quote $node.stateFolder }}}
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
+            - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           resources: {{ toJson $node.resources }}
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5, failureThreshold: 6}

@@ -4,7 +4,7 @@
 const GRACE: u32 = 7;
 
 /// A kernel's code is loaded at its first launch, when it is too late to refuse.
-const TOLERANCE: u64 = 16 << 20;
+pub const TOLERANCE: u64 = 16 << 20;
 
 /// NVML's view of a slice, and the ledger's at the same time.
 #[derive(Debug, Clone, Copy, Default)]

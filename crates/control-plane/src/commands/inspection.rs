@@ -1,0 +1,203 @@
+//! `status` and `doctor` for a whole cluster.
+
+use crate::commands::installation::Installation;
+use anyhow::Result;
+use gpuslice_daemon::{Check, api::StatusResponse};
+use gpuslice_kubernetes::{NodeReport, Pools, State, names::*};
+use k8s_openapi::api::coordination::v1::Lease;
+use k8s_openapi::api::core::v1::{Event, Node, Pod};
+use kube::api::{ListParams, LogParams, PostParams};
+use kube::{Api, ResourceExt};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+
+const LOG_LINES: i64 = 500;
+/// A leader renews its lease every two seconds. The rest allows for this machine's clock.
+const OLDEST_LEASE: i64 = 60;
+
+/// By node.
+pub type Statuses = BTreeMap<String, Result<StatusResponse, String>>;
+/// By node, with the cluster's own under the empty name.
+pub type Checks = BTreeMap<String, Vec<Check>>;
+
+impl Installation {
+    /// Those that are in a pool.
+    async fn members(&self) -> Result<Vec<Node>> {
+        let pools = Pools::read(&self.pools.data.clone().unwrap_or_default()).ok();
+        let is_member = |node: &Node| {
+            pools.as_ref().map_or(node.annotations().contains_key(NODE_REPORT), |pools| {
+                pools.of_node(node.labels()).is_some()
+            })
+        };
+        Ok(Api::all(self.client.clone())
+            .list(&Default::default())
+            .await?
+            .into_iter()
+            .filter(is_member)
+            .collect())
+    }
+
+    async fn ask_members<T: serde::de::DeserializeOwned>(
+        &self,
+        page: &str,
+    ) -> Result<BTreeMap<String, Result<T, String>>> {
+        let mut answers = self.ask_agents(page).await?;
+        let answer = |node: &Node| {
+            (node.name_any(), answers.remove(&node.name_any()).unwrap_or(Err("no agent runs there".into())))
+        };
+        Ok(self.members().await?.iter().map(answer).collect())
+    }
+
+    async fn check_webhook(&self, pools: &Pools) -> Result<Check> {
+        match [State::Slices, State::Claims].map(|state| pools.any_offers(state)) {
+            [false, false] => {
+                return Ok(Check::failed("pools", "none is enabled", "run `gpuslice pool enable NAME`"));
+            }
+            [false, true] => return Ok(Check::passed("webhook", "claims do not need it")),
+            _ => {}
+        }
+        let container = json!({"name": "main", "image": "none", "resources": {"limits": {BLOCKS: "1"}}});
+        let pod: Pod = serde_json::from_value(
+            json!({"metadata": {"name": "gpuslice-doctor"}, "spec": {"containers": [container]}}),
+        )?;
+        let fix = "let the API server reach port 10250 of the gpuslice-control pods; on a private cluster that takes a firewall rule";
+        Ok(match self.pod_api().create(&PostParams { dry_run: true, ..Default::default() }, &pod).await {
+            Ok(pod)
+                if pod
+                    .spec
+                    .as_ref()
+                    .is_some_and(|spec| spec.scheduler_name.as_deref() == Some(SCHEDULER)) =>
+            {
+                Check::passed("webhook", "it takes a trial pod")
+            }
+            Ok(_) => Check::failed("webhook", "a trial pod passed it by", fix),
+            Err(cause) => Check::failed(
+                "webhook",
+                format!("a trial pod was refused: {cause}"),
+                "run this as a user who may create pods there",
+            ),
+        })
+    }
+
+    async fn check_scheduler(&self) -> Result<Check> {
+        let lease = Api::<Lease>::namespaced(self.client.clone(), &self.namespace)
+            .get(LEASE)
+            .await?
+            .spec
+            .unwrap_or_default();
+        let age =
+            lease.renew_time.map(|time| k8s_openapi::jiff::Timestamp::now().as_second() - time.0.as_second());
+        Ok(
+            match lease
+                .holder_identity
+                .filter(|holder| !holder.is_empty() && age.is_some_and(|age| age < OLDEST_LEASE))
+            {
+                Some(holder) => Check::passed(
+                    "scheduler",
+                    format!("{} leads", holder.split('_').next().unwrap_or_default()),
+                ),
+                None => Check::failed(
+                    "scheduler",
+                    "none leads",
+                    format!(
+                        "see `kubectl -n {} logs deployment/gpuslice-control -c scheduler`",
+                        self.namespace
+                    ),
+                ),
+            },
+        )
+    }
+
+    async fn checks(&self) -> Result<Checks> {
+        let first = match Pools::read(&self.pools.data.clone().unwrap_or_default()) {
+            Ok(pools) => self.check_webhook(&pools).await?,
+            Err(cause) => Check::failed("pools", cause, format!("correct the ConfigMap {POOLS}")),
+        };
+        let fix = "check the gpuslice-node pod there, the chart's node.tolerations, and that the API server reaches its port 2112";
+        let of_node = |(node, answer): (_, Result<_, String>)| {
+            (node, answer.unwrap_or_else(|cause| vec![Check::failed("agent", cause, fix)]))
+        };
+        let own = (String::new(), vec![first, self.check_scheduler().await?]);
+        Ok(self.ask_members("checks").await?.into_iter().map(of_node).chain([own]).collect())
+    }
+
+    /// No pod's spec or environment, and no Secret.
+    async fn evidence(&self) -> Result<Value> {
+        let (members, mut logs) = (self.members().await?, BTreeMap::new());
+        let is_on_member = |pod: &Pod| {
+            members
+                .iter()
+                .any(|node| pod.spec.as_ref().is_some_and(|spec| spec.node_name == node.metadata.name))
+        };
+        for pod in
+            self.pods("node").await?.into_iter().filter(is_on_member).chain(self.pods("control").await?)
+        {
+            for status in pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten()) {
+                for previous in
+                    [false, true].into_iter().filter(|previous| !previous || status.restart_count > 0)
+                {
+                    let options = LogParams {
+                        container: Some(status.name.clone()),
+                        tail_lines: Some(LOG_LINES),
+                        previous,
+                        ..Default::default()
+                    };
+                    let log = self
+                        .pod_api()
+                        .logs(&pod.name_any(), &options)
+                        .await
+                        .unwrap_or_else(|cause| cause.to_string());
+                    let name = format!(
+                        "{}/{}{}",
+                        pod.name_any(),
+                        status.name,
+                        if previous { " (previous)" } else { "" }
+                    );
+                    logs.insert(name, log.lines().map(String::from).collect::<Vec<_>>());
+                }
+            }
+        }
+        let events = Api::<Event>::all(self.client.clone())
+            .list(&ListParams::default().fields(&format!("source={SCHEDULER}")))
+            .await?;
+        let event = |event: &Event| {
+            json!([
+                event
+                    .event_time
+                    .as_ref()
+                    .map(|time| time.0)
+                    .or(event.last_timestamp.as_ref().map(|time| time.0)),
+                event.involved_object.name,
+                event.reason,
+                event.message
+            ])
+        };
+        let node = |node: &Node| {
+            let status = node.status.clone().unwrap_or_default();
+            json!({"name": node.name_any(), "labels": node.labels(), "report": NodeReport::of(&node.metadata), "system": status.node_info, "allocatable": status.allocatable})
+        };
+        Ok(json!({
+            "kubernetes": self.client.apiserver_version().await?.git_version,
+            "pools": self.pools.data,
+            "nodes": members.iter().map(node).collect::<Vec<_>>(),
+            "status": self.ask_members::<StatusResponse>("status").await?,
+            "events": events.iter().filter(|event| event.reason.as_deref() != Some("Scheduled")).map(event).collect::<Vec<_>>(),
+            "logs": logs,
+        }))
+    }
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn cluster_status(namespace: Option<&str>) -> Result<Statuses> {
+    Installation::find(namespace).await?.ask_members("status").await
+}
+
+/// The evidence is null unless it is asked for.
+#[tokio::main(flavor = "current_thread")]
+pub async fn check_cluster(namespace: Option<&str>, with_evidence: bool) -> Result<(Checks, Value)> {
+    let installation = Installation::find(namespace).await?;
+    Ok((
+        installation.checks().await?,
+        if with_evidence { installation.evidence().await? } else { Value::Null },
+    ))
+}

@@ -1,0 +1,87 @@
+//! The chart in a cluster, as an operator's commands find it.
+
+use anyhow::{Context, Result, anyhow, bail};
+use futures_util::{StreamExt, stream};
+use gpuslice_kubernetes::names::{ACCESS_KEY, ACCESS_KEY_HEADER, POOLS};
+use k8s_openapi::api::core::v1::{ConfigMap, Pod};
+use kube::{Api, Client, ResourceExt, api::ListParams};
+use serde::de::DeserializeOwned;
+use std::{collections::BTreeMap, time::Duration};
+
+const AGENT_PORT: u16 = 2112;
+const PATIENCE: Duration = Duration::from_secs(10);
+const AT_ONCE: usize = 32;
+
+pub struct Installation {
+    pub client: Client,
+    pub namespace: String,
+    pub pools: ConfigMap,
+}
+
+impl Installation {
+    /// Without a `namespace`, it is looked for in all.
+    pub async fn find(namespace: Option<&str>) -> Result<Self> {
+        let client = Client::try_default()
+            .await
+            .map_err(|cause| anyhow!("cannot reach a cluster; check KUBECONFIG ({cause})"))?;
+        let maps = namespace.map_or(Api::<ConfigMap>::all(client.clone()), |namespace| {
+            Api::namespaced(client.clone(), namespace)
+        });
+        let listed = maps.list(&ListParams::default().fields(&format!("metadata.name={POOLS}"))).await;
+        match &listed.map_err(|cause| anyhow!("cannot look for the chart: {cause}"))?.items[..] {
+            [pools] => {
+                Ok(Self { client, namespace: pools.namespace().unwrap_or_default(), pools: pools.clone() })
+            }
+            [] => bail!("gpuslice is not installed there; `helm install` its chart first"),
+            _ => bail!("several namespaces have a ConfigMap {POOLS}; choose one with --namespace"),
+        }
+    }
+
+    pub fn pod_api(&self) -> Api<Pod> {
+        Api::namespaced(self.client.clone(), &self.namespace)
+    }
+
+    /// `part` is `node` or `control`.
+    pub async fn pods(&self, part: &str) -> Result<Vec<Pod>> {
+        Ok(self
+            .pod_api()
+            .list(&ListParams::default().labels(&format!("app.kubernetes.io/name=gpuslice-{part}")))
+            .await?
+            .items)
+    }
+
+    async fn ask<T: DeserializeOwned>(&self, agent: &Pod, page: &str) -> Result<T> {
+        let path = format!(
+            "/api/v1/namespaces/{}/pods/{}:{AGENT_PORT}/proxy/{page}",
+            self.namespace,
+            agent.name_any()
+        );
+        let key = agent.annotations().get(ACCESS_KEY).map_or("", String::as_str);
+        let answer = tokio::time::timeout(
+            PATIENCE,
+            self.client
+                .request(axum::http::Request::get(path).header(ACCESS_KEY_HEADER, key).body(Vec::new())?),
+        );
+        answer.await.ok().context("its agent does not answer")?.map_err(|cause| match cause {
+            kube::Error::Api(status) => anyhow!(status.message),
+            cause => cause.into(),
+        })
+    }
+
+    /// Each node's page or the reason why there is none, through the API server.
+    pub async fn ask_agents<T: DeserializeOwned>(
+        &self,
+        page: &str,
+    ) -> Result<BTreeMap<String, Result<T, String>>> {
+        let ask = async |agent: Pod| {
+            let answer = self.ask(&agent, page).await.map_err(|cause| cause.to_string());
+            Some((agent.spec?.node_name?, answer))
+        };
+        Ok(stream::iter(self.pods("node").await?)
+            .map(ask)
+            .buffer_unordered(AT_ONCE)
+            .filter_map(async |answer| answer)
+            .collect()
+            .await)
+    }
+}

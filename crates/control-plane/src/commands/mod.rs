@@ -1,0 +1,7 @@
+//! What operators run against a cluster: `pool`, `status`, `doctor`, and the step before an uninstall.
+
+pub mod inspection;
+pub mod installation;
+pub mod pool_commands;
+pub mod pool_template;
+pub mod uninstall;

@@ -1,0 +1,124 @@
+//! `gpuslice pool template`. The autoscaler tries a pending pod against a made-up node, which must have its resources.
+
+use anyhow::{Context, Result};
+use gpuslice_allocation::{Bytes, CardCount, Memory, SLICES_PER_CARD};
+use gpuslice_kubernetes::{Cloud, NodeReport, Pools, names::*};
+use k8s_openapi::api::core::v1::Node;
+use kube::ResourceExt;
+
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+enum Provider {
+    Gke,
+    Eks,
+    Aks,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct Template {
+    /// A pool of gpuslice, or of the cloud
+    #[arg(value_parser = plain_name)]
+    name: String,
+    /// By default, that of the pool's nodes
+    #[arg(long, ignore_case = true)]
+    cloud: Option<Provider>,
+    /// Cards in a node. By default, as many as the pool's nodes have
+    #[arg(long, value_name = "COUNT", requires = "card_memory")]
+    cards: Option<CardCount>,
+    /// What a card offers, as `status` shows it. By default, what the pool's cards do
+    #[arg(long, value_name = "AMOUNT", requires = "cards", value_parser = amount)]
+    card_memory: Option<Bytes>,
+}
+
+/// It goes into a command.
+fn plain_name(text: &str) -> Result<String, &'static str> {
+    let is_plain = text.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    is_plain.then(|| text.into()).ok_or("give letters, digits, '-', '_' or '.'")
+}
+
+fn amount(text: &str) -> Result<Bytes, &'static str> {
+    if let Ok(Memory::Amount(bytes)) = text.parse() {
+        Ok(bytes)
+    } else {
+        Err("give an amount such as 14866Mi")
+    }
+}
+
+fn resources(cards: &[Bytes], most_slices: u32, speaks_volcano: bool) -> Vec<(&'static str, u64)> {
+    let (count, slices) = (cards.len() as u64, cards.len() as u64 * u64::from(most_slices));
+    let sum = |unit: u64| cards.iter().map(|card| (card.0 >> 20) / unit).sum();
+    let volcanos = [(VGPU_COUNT, slices), (VGPU_MEMORY, sum(1)), (VGPU_CORES, 100 * count)];
+    let own = [(BLOCKS, sum(BLOCK_MIB)), (CORES, 100 * count), (SLICES, slices)];
+    own.into_iter().chain(volcanos.into_iter().filter(|_| speaks_volcano)).collect()
+}
+
+fn command(provider: Provider, pool: &str, resources: &[(&str, u64)]) -> String {
+    let each = |write: fn(&str, u64) -> String, between: &str| {
+        Vec::from_iter(resources.iter().map(|&(name, amount)| write(name, amount))).join(between)
+    };
+    match provider {
+        Provider::Gke => format!(
+            "# This replaces the pool's labels, so add those that it has.\n\
+             gcloud container node-pools update {pool} --cluster CLUSTER \\\n  --node-labels={}",
+            each(|name, amount| format!("clusterautoscaler-nodetemplate-resources.{name}={amount}"), ",")
+        ),
+        Provider::Eks => format!(
+            "# GROUP is the Auto Scaling group of the node group {pool}.\naws autoscaling create-or-update-tags --tags \\\n  {}",
+            each(
+                |name, amount| format!(
+                    "ResourceId=GROUP,ResourceType=auto-scaling-group,Key=k8s.io/cluster-autoscaler/node-template/resources/{name},Value={amount},PropagateAtLaunch=false"
+                ),
+                " \\\n  "
+            )
+        ),
+        Provider::Aks => format!(
+            "# This replaces the pool's tags, so add those that it has.\n\
+             az aks nodepool update --resource-group GROUP --cluster-name CLUSTER --name {pool} --tags \\\n  {}",
+            each(
+                |name, amount| format!(
+                    "k8s.io_cluster-autoscaler_node-template_resources_{}={amount}",
+                    name.replace('/', "_")
+                ),
+                " \\\n  "
+            )
+        ),
+    }
+}
+
+impl Template {
+    fn given_cards(&self) -> Option<Vec<Bytes>> {
+        Some(vec![self.card_memory?; self.cards?.get() as usize])
+    }
+
+    /// None unless the options say it all.
+    pub fn without_cluster(&self) -> Option<String> {
+        let command =
+            command(self.cloud?, &self.name, &resources(&self.given_cards()?, SLICES_PER_CARD, false));
+        Some(format!("# No gpuslice was found in a cluster, so this is for the chart's defaults.\n{command}"))
+    }
+
+    pub fn in_cluster(&self, pools: &Pools, nodes: &[Node]) -> Result<String> {
+        let reports = nodes.iter().filter_map(|node| Some((node, NodeReport::of(&node.metadata)?)));
+        let member =
+            reports.into_iter().find(|(_, report)| report.pool == self.name && !report.cards.is_empty());
+        let cards = self
+            .given_cards()
+            .or_else(|| Some(member.as_ref()?.1.cards().iter().map(|card| card.load.bookable).collect()));
+        let cards = cards.with_context(|| {
+            format!("pool {} has no node to go by; give --cards and --card-memory", self.name)
+        })?;
+        let cloud = member.as_ref().and_then(|(node, _)| Cloud::of(node.labels()));
+        let provider =
+            self.cloud.or(match cloud.or_else(|| nodes.iter().find_map(|node| Cloud::of(node.labels()))) {
+                Some((Cloud::Gke, _)) => Some(Provider::Gke),
+                Some((Cloud::Eks, _)) => Some(Provider::Eks),
+                Some((Cloud::Aks, _)) => Some(Provider::Aks),
+                _ => None,
+            });
+        let provider = provider.context("the nodes are not of GKE, EKS or AKS; give --cloud")?;
+        let most_slices =
+            pools.list.iter().find(|pool| pool.name == self.name).and_then(|pool| pool.slices_per_card);
+        let resources = resources(&cards, most_slices.unwrap_or(SLICES_PER_CARD), pools.volcano);
+        Ok(command(provider, cloud.map_or(&self.name, |(_, pool)| pool), &resources))
+    }
+}

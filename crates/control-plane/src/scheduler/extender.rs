@@ -1,0 +1,180 @@
+//! The scheduler extender's protocol.
+
+use super::{eviction, preemption};
+use crate::scheduler::decisions::{Candidate, Filtered, Question, Refusal, Score};
+use crate::state::ControlPlane;
+use anyhow::{Context, Result};
+use axum::{Json, Router, extract::State, routing::post};
+use gpuslice_kubernetes::{names::CARDS, placement_text};
+use k8s_openapi::api::core::v1::Pod;
+use kube::{Api, ResourceExt};
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+/// The scheduler may have seen a pod end a moment before we do, and would not ask again for long.
+const WATCH_LAG: Duration = Duration::from_millis(25);
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Binding {
+    pod_name: String,
+    pod_namespace: String,
+    #[serde(rename = "PodUID")]
+    pod_uid: String,
+    node: String,
+}
+
+#[derive(Deserialize)]
+#[serde(rename_all = "PascalCase")]
+struct Preemption {
+    pod: Pod,
+    node_name_to_meta_victims: Option<BTreeMap<String, Victims>>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Victims {
+    #[serde(rename = "Pods")]
+    pods: Option<Vec<Victim>>,
+    #[serde(rename = "NumPDBViolations")]
+    budget_violations: i64,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Victim {
+    #[serde(rename = "UID")]
+    uid: String,
+}
+
+async fn filter(
+    State(plane): State<Arc<ControlPlane>>,
+    Json(Question { pod, node_names }): Json<Question>,
+) -> Json<Filtered> {
+    if let Err(cause) = plane.take_over().await {
+        return Json(Filtered { error: format!("{cause:#}"), ..Filtered::default() });
+    }
+    let timer = plane.metrics.filter_seconds.start_timer();
+    let (names, released) = (node_names.unwrap_or_default(), plane.released.notified());
+    let candidate = Candidate::of(&pod, &plane.cache.lock(), plane.spread);
+    let candidate = match candidate {
+        Ok(Some(candidate)) => candidate,
+        Ok(None) => return Json(Filtered { node_names: names, ..Filtered::default() }),
+        Err(problem) => {
+            let failed_and_unresolvable_nodes =
+                names.into_iter().map(|name| (name, problem.clone())).collect();
+            return Json(Filtered { failed_and_unresolvable_nodes, ..Filtered::default() });
+        }
+    };
+    let mut filtered = candidate.filter(&plane.cache.lock(), names.iter().cloned());
+    let may_pass = filtered.node_names.is_empty() && !filtered.failed_nodes.is_empty();
+    if may_pass && tokio::time::timeout(WATCH_LAG, released).await.is_ok() {
+        filtered = candidate.filter(&plane.cache.lock(), names);
+    }
+    drop(timer);
+    if filtered.node_names.is_empty() {
+        let (plane, pod, nodes) =
+            (plane.clone(), candidate.clone(), Vec::from_iter(filtered.failed_nodes.keys().cloned()));
+        // In a task of its own, as a bind is.
+        let _ = tokio::spawn(async move { eviction::make_room(&plane, &pod, &nodes).await }).await;
+    }
+    plane.remember(candidate);
+    // The scheduler takes a reason for a format string.
+    let reasons =
+        filtered.failed_nodes.values_mut().chain(filtered.failed_and_unresolvable_nodes.values_mut());
+    reasons.for_each(|reason| *reason = reason.replace('%', " percent"));
+    Json(filtered)
+}
+
+async fn prioritize(
+    State(plane): State<Arc<ControlPlane>>,
+    Json(Question { pod, node_names }): Json<Question>,
+) -> Json<Vec<Score>> {
+    let cache = plane.cache.lock();
+    let candidate = Candidate::of(&pod, &cache, plane.spread).ok().flatten();
+    Json(
+        candidate
+            .map(|candidate| candidate.score(&cache, node_names.unwrap_or_default()))
+            .unwrap_or_default(),
+    )
+}
+
+/// One write both binds the pod and records its cards.
+async fn bind_pod(
+    plane: Arc<ControlPlane>,
+    Binding { pod_name, pod_namespace, pod_uid, node }: Binding,
+) -> Result<()> {
+    plane.take_over().await?;
+    let (pods, known) =
+        (Api::<Pod>::namespaced(plane.client.clone(), &pod_namespace), plane.take_candidate(&pod_uid));
+    let candidate = match known {
+        Some(candidate) => Some(candidate),
+        None => {
+            let pod = Some(pods.get(&pod_name).await?)
+                .filter(|pod| pod.uid().as_ref() == Some(&pod_uid))
+                .context("the pod is gone")?;
+            Candidate::of(&pod, &plane.cache.lock(), plane.spread).map_err(anyhow::Error::msg)?
+        }
+    };
+    let begun =
+        candidate.map(|candidate| candidate.begin_bind(&mut plane.cache.lock(), &node, Instant::now()));
+    let placement = begun.transpose().map_err(anyhow::Error::msg)?.flatten();
+    let annotations: BTreeMap<_, _> =
+        placement.map(|placement| (CARDS, placement_text(&placement))).into_iter().collect();
+    let binding = json!({
+        "apiVersion": "v1", "kind": "Binding",
+        "metadata": {"name": pod_name, "uid": pod_uid, "annotations": annotations},
+        "target": {"kind": "Node", "name": node},
+    });
+    let bound =
+        pods.create_subresource::<_, Value>("binding", &pod_name, &Default::default(), &binding).await;
+    // After any other failure the pod may be bound all the same, and the watch will tell.
+    if matches!(&bound, Err(kube::Error::Api(status)) if status.code < 500) {
+        let mut cache = plane.cache.lock();
+        if cache.pod(&pod_uid).is_some_and(|info| info.binding_since.is_some()) {
+            cache.release(&pod_uid);
+        }
+    }
+    Ok(bound.map(drop)?)
+}
+
+async fn bind(State(plane): State<Arc<ControlPlane>>, Json(binding): Json<Binding>) -> Json<Value> {
+    // In a task of its own, since the handler ends if the scheduler hangs up.
+    let bound =
+        tokio::spawn(bind_pod(plane.clone(), binding)).await.unwrap_or_else(|cause| Err(cause.into()));
+    plane.metrics.binds.count(bound.is_ok());
+    Json(json!({"Error": bound.err().map(|cause| format!("{cause:#}")).unwrap_or_default()}))
+}
+
+async fn preempt(
+    State(plane): State<Arc<ControlPlane>>,
+    Json(Preemption { pod, node_name_to_meta_victims }): Json<Preemption>,
+) -> Json<Value> {
+    let mut nodes = node_name_to_meta_victims.unwrap_or_default();
+    let is_current = plane.take_over().await.is_ok();
+    let cache = plane.cache.lock();
+    if let Ok(Some(candidate)) = Candidate::of(&pod, &cache, plane.spread) {
+        nodes.retain(|name, named| {
+            let uids: Vec<String> =
+                named.pods.take().into_iter().flatten().map(|victim| victim.uid).collect();
+            let chosen = match candidate.fit_on(cache.node(name)) {
+                _ if cache.awaits_victims(&candidate.uid) => None,
+                Ok(None) => Some(uids),
+                Err(Refusal::NotEnabled | Refusal::Paused) => None,
+                _ => cache.node(name).and_then(|node| preemption::victims(&candidate, node, &uids)),
+            };
+            named.pods = chosen.map(|uids| uids.into_iter().map(|uid| Victim { uid }).collect());
+            is_current && named.pods.is_some()
+        });
+    }
+    Json(json!({"NodeNameToMetaVictims": nodes}))
+}
+
+pub fn routes() -> Router<Arc<ControlPlane>> {
+    Router::new()
+        .route("/filter", post(filter))
+        .route("/prioritize", post(prioritize))
+        .route("/bind", post(bind))
+        .route("/preempt", post(preempt))
+}

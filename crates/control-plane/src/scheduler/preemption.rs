@@ -1,0 +1,106 @@
+//! Which pods must go for a more important one to fit. No I/O.
+
+use crate::scheduler::cache::{NodeInfo, PodInfo, SchedulerCache};
+use crate::scheduler::decisions::Candidate;
+use gpuslice_allocation::{Card, Placement};
+use gpuslice_kubernetes::fit;
+use std::{cmp::Reverse, time::Instant};
+
+/// The fewest of the least important pods, among those that `may_go`. The scheduler's own choices
+/// are spared last, since it has heeded disruption budgets.
+fn victims_among<'a>(
+    pod: &Candidate,
+    node: &'a NodeInfo,
+    named: &[String],
+    may_go: impl Fn(&str, &Placement) -> bool,
+) -> Option<Vec<(&'a str, i32)>> {
+    let is_lower = |info: &PodInfo| info.priority < pod.priority && info.binding_since.is_none();
+    let lower = node.pods.iter().filter(|(uid, info)| is_lower(info) && may_go(uid, &info.placement));
+    let mut victims: Vec<(&str, i32)> = lower.map(|(uid, info)| (&**uid, info.priority)).collect();
+    let mut cards = node.cards_with(|uid| uid != pod.uid && victims.iter().all(|(victim, _)| *victim != uid));
+    fit(&pod.demand, &cards, pod.preferences).ok()?;
+    let size = |uid: &str| {
+        node.pods[uid]
+            .placement
+            .containers
+            .iter()
+            .flat_map(|placed| &placed.cards)
+            .map(|grant| u64::from(grant.mib))
+            .sum::<u64>()
+    };
+    victims.sort_by_key(|&(uid, priority)| {
+        (node.pods[uid].is_leaving, Reverse(priority), named.iter().any(|name| name == uid), size(uid), uid)
+    });
+    victims.retain(|&(uid, _)| {
+        let mut with_it = cards.clone();
+        node.pods[uid].placement.book(&mut with_it);
+        let is_spared = fit(&pod.demand, &with_it, pod.preferences).is_ok();
+        if is_spared {
+            cards = with_it;
+        }
+        !is_spared
+    });
+    Some(victims)
+}
+
+/// Pods that are leaving anyway cost nothing.
+fn cost(node: &NodeInfo, victims: &[(&str, i32)]) -> (Option<i32>, usize) {
+    let staying = || victims.iter().filter(|(uid, _)| !node.pods[*uid].is_leaving);
+    (staying().map(|(_, priority)| *priority).max(), staying().count())
+}
+
+/// From one card, if that is enough.
+fn cheapest<'a>(
+    pod: &Candidate,
+    node: &'a NodeInfo,
+    named: &[String],
+    spared: &[String],
+) -> Option<Vec<(&'a str, i32)>> {
+    let may_go = |uid: &str| spared.iter().all(|spared| spared != uid);
+    let on_card = |card: &Card| {
+        victims_among(pod, node, named, |uid, placement| may_go(uid) && placement.uses(&card.uuid))
+    };
+    let on_one = node.cards.iter().filter_map(on_card).min_by_key(|victims| cost(node, victims));
+    on_one.or_else(|| victims_among(pod, node, named, |uid, _| may_go(uid)))
+}
+
+/// The scheduler has `named` enough for the node's totals, but they may lie on different cards.
+/// None where no eviction makes room.
+pub fn victims(pod: &Candidate, node: &NodeInfo, named: &[String]) -> Option<Vec<String>> {
+    let chosen = cheapest(pod, node, named, &[])?;
+    // With room on the cards, the shortage is of something else, which the scheduler knows best.
+    let kept = named.iter().filter(|uid| chosen.is_empty() || !node.pods.contains_key(uid.as_str()));
+    Some(chosen.iter().map(|(uid, _)| uid.to_string()).chain(kept.cloned()).collect())
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct Victim {
+    pub uid: String,
+    /// As `NAMESPACE/NAME`.
+    pub name: String,
+}
+
+/// For a pod that the `nodes`' totals have room for, but none of their cards. The room is booked for it at once.
+/// Returns those of the victims that are not leaving yet.
+pub fn hold_room(
+    pod: &Candidate,
+    cache: &mut SchedulerCache,
+    nodes: &[String],
+    spared: &[String],
+    now: Instant,
+) -> Option<Vec<Victim>> {
+    let plans = nodes.iter().filter_map(|name| {
+        let node = cache.node(name)?;
+        Some((name, node, cheapest(pod, node, &[], spared).filter(|victims| !victims.is_empty())?))
+    });
+    let (name, node, victims) = plans.min_by_key(|(_, node, victims)| cost(node, victims))?;
+    let uids: Vec<String> = victims.iter().map(|(uid, _)| uid.to_string()).collect();
+    let cards = node.cards_with(|uid| uid != pod.uid && uids.iter().all(|victim| victim != uid));
+    let placement = fit(&pod.demand, &cards, pod.preferences).ok()?.placement(&pod.demand, &cards);
+    let staying = uids.iter().map(|uid| (uid, &node.pods[&**uid])).filter(|(_, info)| !info.is_leaving);
+    let staying =
+        staying.map(|(uid, info)| Victim { uid: uid.clone(), name: info.name.to_string() }).collect();
+    cache.add_pod(&pod.uid, name, pod.info(placement, now));
+    cache.evictions.insert(pod.uid.as_str().into(), uids);
+    Some(staying)
+}

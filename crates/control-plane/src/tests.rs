@@ -1,0 +1,163 @@
+//! The extender and the webhook against a mock API server.
+
+use crate::scheduler::extender;
+use crate::state::ControlPlane;
+use crate::webhook::review;
+use axum::{Router, http::Request};
+use gpuslice_kubernetes::names::*;
+use gpuslice_mock_api::{Fault, MockApi, call, eventually};
+use serde_json::{Value, json};
+use std::{sync::Arc, time::Duration};
+
+/// One node, with two cards of ten blocks.
+struct Cluster {
+    api: MockApi,
+    plane: Arc<ControlPlane>,
+    routes: Router,
+}
+
+fn pod(name: &str, blocks: u32, priority: i32) -> Value {
+    let containers = json!([{"name": "main", "resources": {"limits": {BLOCKS: blocks.to_string()}}}]);
+    json!({
+        "apiVersion": "v1", "kind": "Pod",
+        "metadata": {"namespace": "team", "name": name, "uid": format!("uid-{name}"), "labels": {"app": name}},
+        "spec": {"schedulerName": SCHEDULER, "priority": priority, "containers": containers},
+    })
+}
+
+fn bound(name: &str, blocks: u32, card: u32) -> Value {
+    let (mut pod, grant) =
+        (pod(name, blocks, 0), json!({"uuid": format!("GPU-{card}"), "mib": blocks * 128}));
+    let placement =
+        json!({"version": 1, "containers": [{"container": "main", "role": "main", "cards": [grant]}]});
+    (pod["spec"]["nodeName"], pod["metadata"]["annotations"]) =
+        ("node".into(), json!({CARDS: placement.to_string()}));
+    pod
+}
+
+fn lease(holder: &str) -> Value {
+    json!({"metadata": {"name": LEASE}, "spec": {"holderIdentity": holder}})
+}
+
+impl Cluster {
+    async fn with(pods: impl IntoIterator<Item = Value>) -> Self {
+        let api = MockApi::default();
+        let cards =
+            [0, 1].map(|card| json!({"uuid": format!("GPU-{card}"), "bookableMib": 1280, "mostSlices": 20}));
+        let report = json!({"version": 1, "state": "slices", "cards": cards}).to_string();
+        api.put("nodes", json!({"metadata": {"name": "node", "annotations": {NODE_REPORT: report}}}));
+        let pools = json!({"pools": [{"name": "pool", "virtualization": true}]}).to_string();
+        api.put("configmaps", json!({"metadata": {"name": POOLS}, "data": {"pools.json": pools}}));
+        api.put("namespaces", json!({"metadata": {"name": "team"}}));
+        api.put("leases", lease("first"));
+        pods.into_iter().for_each(|pod| api.put("pods", pod));
+        let plane = Arc::new(ControlPlane::new(api.client(), false));
+        tokio::spawn(plane.clone().follow());
+        eventually("all is listed", async || plane.is_ready()).await;
+        Self { api, routes: extender::routes().merge(review::routes()).with_state(plane.clone()), plane }
+    }
+
+    async fn fits(&self, pod: &Value) -> bool {
+        let (_, answer) =
+            call(&self.routes, Request::post("/filter"), &json!({"Pod": pod, "NodeNames": ["node"]})).await;
+        assert_eq!(answer["Error"], "");
+        answer["NodeNames"] == json!(["node"])
+    }
+
+    /// The pods that were evicted in earnest, by UID.
+    fn evicted(&self) -> Vec<Value> {
+        let options =
+            self.api.requests("/eviction").into_iter().map(|eviction| eviction["deleteOptions"].clone());
+        options
+            .filter(|options| options["dryRun"].is_null())
+            .map(|options| options["preconditions"]["uid"].clone())
+            .collect()
+    }
+
+    async fn review(&self, pod: &Value) -> Value {
+        let request = json!({
+            "uid": "1", "name": "p", "namespace": "team", "operation": "CREATE", "userInfo": {}, "dryRun": false, "object": pod,
+            "kind": {"group": "", "version": "v1", "kind": "Pod"}, "resource": {"group": "", "version": "v1", "resource": "pods"},
+        });
+        let review =
+            json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "request": request});
+        call(&self.routes, Request::post("/admit"), &review).await.1["response"].clone()
+    }
+}
+
+#[tokio::test]
+async fn a_new_leader_knows_all_that_the_last_one_did_before_it_answers() {
+    let cluster = Cluster::with([bound("gone", 10, 0), bound("replaced", 10, 1)]).await;
+    assert!(!cluster.fits(&pod("small", 4, 0)).await);
+    cluster.api.unwatched(|api| {
+        let mut namesake = bound("replaced", 5, 1);
+        namesake["metadata"]["uid"] = "another".into();
+        api.delete("pods", "gone");
+        [namesake, bound("new", 8, 0)].into_iter().for_each(|pod| api.put("pods", pod));
+        api.put("leases", lease("second"));
+    });
+    // No lease changes hands twice in less time.
+    tokio::time::sleep(Duration::from_millis(1100)).await;
+    assert_eq!(
+        [cluster.fits(&pod("five", 5, 0)).await, cluster.fits(&pod("six", 6, 0)).await],
+        [true, false]
+    );
+}
+
+#[tokio::test]
+async fn eviction_passes_over_a_pod_that_a_budget_protects() {
+    let important = pod("important", 7, 9);
+    let cluster = Cluster::with([bound("a", 6, 0), bound("b", 6, 1), important.clone()]).await;
+    let spec = json!({"selector": {"matchLabels": {"app": "a"}}});
+    cluster
+        .api
+        .put("poddisruptionbudgets", json!({"metadata": {"name": "keep-a", "uid": "budget"}, "spec": spec}));
+    assert!(!cluster.fits(&important).await);
+    assert_eq!(cluster.evicted(), ["uid-b"]);
+    cluster.api.delete("pods", "b");
+    eventually("the room is there", async || cluster.fits(&important).await).await;
+    assert!(!cluster.fits(&pod("sneak", 5, 0)).await);
+    assert_eq!(cluster.evicted(), ["uid-b"]);
+}
+
+#[tokio::test]
+async fn nobody_is_evicted_where_the_trial_is_refused() {
+    let important = pod("important", 7, 9);
+    let cluster = Cluster::with([bound("a", 6, 0), bound("b", 6, 1), important.clone()]).await;
+    cluster.api.inject("/eviction", Fault::Status(429), usize::MAX);
+    assert!(!cluster.fits(&important).await);
+    assert_eq!((cluster.api.requests("/eviction").len(), cluster.evicted()), (2, vec![]));
+}
+
+#[tokio::test]
+async fn candidates_whose_deletion_came_first_are_forgotten() {
+    let waiting = pod("waiting", 1, 0);
+    let cluster = Cluster::with([waiting.clone()]).await;
+    cluster.fits(&waiting).await;
+    for number in 0..100_000 {
+        cluster.fits(&pod(&format!("deleted-{number}"), 1, 0)).await;
+        assert!(cluster.plane.candidate_count() <= 1024);
+    }
+    assert!(cluster.plane.take_candidate("uid-waiting").is_some());
+}
+
+#[tokio::test]
+async fn an_outage_is_waited_out_and_is_never_the_pods_fault() {
+    let (cluster, mut urgent, mut for_volcano) = (Cluster::with([]).await, pod("p", 1, 0), pod("p", 1, 0));
+    urgent["metadata"]["annotations"] = json!({PRIORITY: "high"});
+    for_volcano["spec"]["schedulerName"] = "volcano".into();
+    for code in [429, 500] {
+        cluster.api.inject("GET /api", Fault::Status(code), 3);
+        assert_eq!(cluster.review(&for_volcano).await["allowed"], true);
+        cluster.api.inject("GET /api", Fault::Status(code), 3);
+        assert!(cluster.review(&urgent).await["status"]["message"].to_string().contains(ALLOW_HIGH_PRIORITY));
+    }
+    cluster.api.inject("GET /api", Fault::Status(500), usize::MAX);
+    let (left_to_node, undecided) = tokio::join!(cluster.review(&urgent), cluster.review(&for_volcano));
+    assert!(left_to_node["allowed"] == true && left_to_node["warnings"][0].is_string(), "{left_to_node}");
+    assert!(
+        undecided["status"]["code"] == 503
+            && undecided["status"]["message"].to_string().contains("try again"),
+        "{undecided}"
+    );
+}

@@ -1,0 +1,65 @@
+//! What the webhook asks the API server, within the time that it has for its own answer.
+
+use backon::{ExponentialBuilder, Retryable};
+use k8s_openapi::api::core::v1::Namespace;
+use kube::{Api, Client};
+use std::time::Duration;
+use tokio::time::{Instant, timeout_at};
+
+/// The API server waits five seconds for us.
+const TIME_FOR_LOOKUPS: Duration = Duration::from_secs(4);
+const FIRST_PAUSE: Duration = Duration::from_millis(25);
+const LONGEST_PAUSE: Duration = Duration::from_millis(500);
+
+/// A lookup has failed, which says nothing of the object under review.
+#[derive(Debug, thiserror::Error)]
+#[error("gpuslice could not read {what} from the API server ({cause})")]
+pub struct Outage {
+    what: &'static str,
+    cause: String,
+}
+
+/// For one review.
+pub struct Lookups {
+    client: Client,
+    deadline: Instant,
+}
+
+fn may_pass(error: &kube::Error) -> bool {
+    !matches!(error, kube::Error::Api(status) if status.code < 500 && status.code != 429)
+}
+
+impl Lookups {
+    pub fn new(client: Client) -> Self {
+        Self { client, deadline: Instant::now() + TIME_FOR_LOOKUPS }
+    }
+
+    async fn retry<T, F: Future<Output = kube::Result<T>>>(
+        &self,
+        what: &'static str,
+        call: impl FnMut() -> F,
+    ) -> Result<T, Outage> {
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(FIRST_PAUSE)
+            .with_max_delay(LONGEST_PAUSE)
+            .with_jitter()
+            .without_max_times();
+        let mut last = "no answer came".to_string();
+        let attempts = call.retry(pauses).when(may_pass).notify(|cause, _| last = cause.to_string());
+        match timeout_at(self.deadline, attempts).await {
+            Ok(answer) => answer.map_err(|cause| Outage { what, cause: cause.to_string() }),
+            Err(_) => Err(Outage { what, cause: last }),
+        }
+    }
+
+    pub async fn namespace(&self, name: &str) -> Result<Namespace, Outage> {
+        let namespaces = Api::all(self.client.clone());
+        self.retry("the namespace", || namespaces.get(name)).await
+    }
+
+    pub async fn api_groups(&self) -> Result<Vec<String>, Outage> {
+        let groups =
+            self.retry("which schedulers are installed", || self.client.list_api_groups()).await?.groups;
+        Ok(groups.into_iter().map(|group| group.name).collect())
+    }
+}

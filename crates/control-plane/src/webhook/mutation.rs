@@ -1,0 +1,350 @@
+//! What the webhook makes of a pod or of a workload's template. No I/O.
+
+use crate::scheduler::cache::SchedulerCache;
+use crate::webhook::ownership::{Neighbours, VOLCANO};
+use gpuslice_allocation::{Bytes, Priority};
+use gpuslice_kubernetes::{
+    BadRequest, Conversion, Conversions, Demand, Dialect, Need, Size, Want, annotation, containers, names::*,
+};
+use k8s_openapi::api::core::v1::{PodSpec, PodTemplateSpec};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+/// Stands in for the card where none is known: in templates, and before a pool has nodes.
+const SMALL_CARD: Bytes = Bytes::mib(14 << 10);
+/// They decide what a pod is granted, and so must not change once it has been admitted.
+const FIXED_ANNOTATIONS: [&str; 3] = [CARDS, CONVERTED, PRIORITY];
+/// Volcano would otherwise choose a card that the node refuses.
+const FILTERS_FOR_VOLCANO: [(&str, &str); 5] = [
+    (MODELS, "nvidia.com/use-gputype"),
+    (UUIDS, "volcano.sh/vgpu-use-gpuuuid"),
+    (EXCLUDED_UUIDS, "volcano.sh/vgpu-nouse-gpuuuid"),
+    ("nvidia.com/use-gpuuuid", "volcano.sh/vgpu-use-gpuuuid"),
+    ("nvidia.com/nouse-gpuuuid", "volcano.sh/vgpu-nouse-gpuuuid"),
+];
+const BOTH_LISTS: &[&str] = &["limits", "requests"];
+
+pub struct Cluster<'a> {
+    pub cache: &'a SchedulerCache,
+    pub namespace: &'a str,
+    pub neighbours: Neighbours,
+    /// The nodes speak Volcano's protocol.
+    pub speaks_volcano: bool,
+}
+
+pub struct Workload {
+    pub demand: Demand,
+    metadata: ObjectMeta,
+    spec: PodSpec,
+}
+
+/// Of a pod or a template. What does not parse is for the API server to refuse.
+pub fn parts_of(pod: &Value) -> Option<(ObjectMeta, PodSpec)> {
+    let parts =
+        PodTemplateSpec::deserialize(json!({"metadata": pod["metadata"], "spec": pod["spec"]})).ok()?;
+    Some((parts.metadata.unwrap_or_default(), parts.spec?))
+}
+
+/// Zero removes it.
+fn set_resource(container: &mut Value, lists: &[&str], resource: &str, amount: u64) {
+    for list in BOTH_LISTS {
+        let amounts = container.pointer_mut(&format!("/resources/{list}")).and_then(Value::as_object_mut);
+        amounts.map(|amounts| amounts.remove(resource));
+    }
+    for list in lists.iter().filter(|_| amount > 0) {
+        container["resources"][list][resource] = amount.to_string().into();
+    }
+}
+
+/// In the blocks of a card that offers `bookable`.
+fn conversion_of(need: &Need, bookable: Bytes) -> Conversion {
+    let cards = u64::from(need.cards);
+    let blocks = need.want.size().blocks_on(bookable).saturating_mul(cards);
+    let Want::Slice { size, core } = need.want else {
+        return Conversion { blocks, cores: 100 * cards, ..Conversion::default() };
+    };
+    let (mib, thousandths) = match size {
+        Size::Mib(mib) => (Some(mib), None),
+        Size::Thousandths(part) => (None, Some(part)),
+    };
+    let cores = core.map_or(0, |core| core.percent().into()) * cards;
+    Conversion { thousandths, mib, cards: (cards > 1).then_some(need.cards), blocks, cores }
+}
+
+impl Workload {
+    /// None if it asks for no GPU.
+    pub fn read((metadata, spec): (ObjectMeta, PodSpec)) -> Result<Option<Self>, BadRequest> {
+        let Some(demand) = Demand::of(&metadata, &spec)? else { return Ok(None) };
+        if annotation(&metadata, CARDS).is_some() {
+            return Err(BadRequest::in_annotation(
+                CARDS,
+                format!("gpuslice sets this; remove it, and choose cards with {UUIDS}"),
+            ));
+        }
+        if annotation(&metadata, RESIZE).is_some() {
+            return Err(BadRequest::in_annotation(
+                RESIZE,
+                "it is for a pod that runs; give a new one's size in its resources",
+            ));
+        }
+        Ok(Some(Self { demand, metadata, spec }))
+    }
+
+    /// Has xGPU's resources say what `rewrite` returns for each container. None leaves them as they are.
+    fn convert(
+        &self,
+        pod: &mut Value,
+        lists: &[&str],
+        rewrite: impl Fn(&Need, &mut Value) -> Option<Conversion>,
+    ) {
+        let mut conversions = Conversions::new();
+        for (list, index, container) in containers(&self.spec) {
+            let (need, container) = (self.demand.need_of(&container.name), &mut pod["spec"][list][index]);
+            let Some((need, conversion)) = need.and_then(|need| Some((need, rewrite(need, container)?)))
+            else {
+                continue;
+            };
+            set_resource(container, lists, BLOCKS, conversion.blocks);
+            set_resource(container, lists, CORES, conversion.cores);
+            conversions.extend((conversion.blocks > 0).then(|| (need.container.clone(), conversion)));
+        }
+        if !conversions.is_empty() {
+            pod["metadata"]["annotations"][CONVERTED] = json!(conversions).to_string().into();
+        } else if let Some(annotations) =
+            pod.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut)
+        {
+            annotations.remove(CONVERTED);
+        }
+    }
+
+    /// Only fractions, which the API server would refuse, and only as limits, which a later `apply` replaces.
+    /// Nothing depends on the cluster, or a template that is applied again would roll its pods.
+    pub fn admit_template(&self, template: &mut Value) -> Result<(), BadRequest> {
+        let has = |dialect| {
+            self.demand.needs.iter().any(|need| need.dialect == dialect && need.want != Want::Whole)
+        };
+        if has(Dialect::Kai) && has(Dialect::Nvidia) {
+            let problem = format!(
+                "in a template it cannot go with a fraction of {GPUS} in another container; ask there in {BLOCKS}"
+            );
+            return Err(BadRequest::in_annotation(KAI_FRACTION, problem));
+        }
+        self.convert(template, &["limits"], |need, container| match (need.dialect, need.want) {
+            (Dialect::Xgpu, _) => None,
+            (Dialect::Nvidia | Dialect::Converted, Want::Slice { .. }) => {
+                set_resource(container, &[], GPUS, 0);
+                Some(conversion_of(need, SMALL_CARD))
+            }
+            _ => Some(Conversion::default()),
+        });
+        Ok(())
+    }
+
+    /// With whether all cards that suit are like it.
+    fn card_to_charge(&self, cluster: &Cluster) -> Result<(Bytes, bool), BadRequest> {
+        let selector = self.spec.node_selector.clone().unwrap_or_default();
+        let is_relative =
+            self.demand.needs.iter().any(|need| matches!(need.want.size(), Size::Thousandths(_)));
+        match cluster.cache.card_sizes(&self.demand, &selector) {
+            None if is_relative && cluster.cache.has_quota(cluster.namespace) => Err(BadRequest {
+                field: "spec".into(),
+                problem: format!(
+                    "no enabled node has a card that suits, so the namespace's quota cannot be charged for a fraction or a whole card; ask in {BLOCKS}"
+                ),
+            }),
+            sizes => Ok(sizes.map_or((SMALL_CARD, false), |(least, most)| (least, least == most))),
+        }
+    }
+
+    pub fn admit_pod(&self, pod: &mut Value, cluster: &Cluster) -> Result<(), BadRequest> {
+        let ((bookable, is_only_size), has_quota) =
+            (self.card_to_charge(cluster)?, cluster.cache.has_quota(cluster.namespace));
+        let scheduler = self.spec.scheduler_name.as_deref();
+        let is_ours =
+            cluster.neighbours.leave_scheduling_to_us(scheduler, Demand::is_annotated(&self.metadata));
+        let is_for_volcano = !is_ours && scheduler == Some(VOLCANO) && cluster.speaks_volcano;
+        self.convert(pod, BOTH_LISTS, |need, container| {
+            let conversion = conversion_of(need, bookable);
+            let mut set = |resource, amount| set_resource(container, BOTH_LISTS, resource, amount);
+            HAMI_RESOURCES.into_iter().for_each(|resource| set(resource, 0));
+            let Want::Slice { size, core } = need.want else {
+                return Some(if has_quota { conversion } else { Conversion::default() });
+            };
+            set(GPUS, 0);
+            if !is_for_volcano {
+                VGPU_RESOURCES.into_iter().for_each(|resource| set(resource, 0));
+                set(SLICES, need.cards.into());
+                return (need.dialect != Dialect::Xgpu).then_some(conversion);
+            }
+            set(VGPU_COUNT, need.cards.into());
+            // Volcano would take a percentage of what other schedulers' pods have left.
+            if need.dialect != Dialect::Volcano || is_only_size {
+                set(VGPU_PERCENT, 0);
+                set(VGPU_MEMORY, size.mib_on(bookable));
+            }
+            if need.dialect == Dialect::Volcano {
+                // Without blocks, Volcano may also choose a node that its own plugin serves.
+                return (has_quota || need.charged_blocks > 0).then_some(conversion);
+            }
+            set(VGPU_CORES, core.map_or(0, |core| core.percent().into()));
+            Some(conversion)
+        });
+        if self.demand.priority == Priority::High && annotation(&self.metadata, PRIORITY).is_none() {
+            pod["metadata"]["annotations"][PRIORITY] = "high".into();
+        }
+        for (ours, volcanos) in FILTERS_FOR_VOLCANO.into_iter().filter(|_| is_for_volcano) {
+            if let (Some(list), None) =
+                (annotation(&self.metadata, ours), annotation(&self.metadata, volcanos))
+            {
+                let entries = list.split([',', '\n']).map(str::trim).filter(|entry| !entry.is_empty());
+                pod["metadata"]["annotations"][volcanos] = Vec::from_iter(entries).join(",").into();
+            }
+        }
+        if is_ours {
+            pod["spec"]["schedulerName"] = SCHEDULER.into();
+        }
+        if cluster.neighbours.hami {
+            pod["metadata"]["labels"][HAMI_WEBHOOK] = "ignore".into();
+        }
+        self.tolerate(pod);
+        Ok(())
+    }
+
+    /// The clouds add this one only for pods that name nvidia.com/gpu.
+    fn tolerate(&self, pod: &mut Value) {
+        let mut tolerations = pod["spec"]["tolerations"].as_array().cloned().unwrap_or_default();
+        if self.demand.has_slices() && tolerations.iter().all(|toleration| toleration["key"] != GPUS) {
+            tolerations.push(json!({"key": GPUS, "operator": "Exists", "effect": "NoSchedule"}));
+            pod["spec"]["tolerations"] = tolerations.into();
+        }
+    }
+}
+
+/// Applying a pod's manifest again brings back what was rewritten, which the API server would refuse.
+pub fn keep_rewrites(old: &Value, new: &mut Value) {
+    let workload = |pod: &Value| {
+        let (metadata, spec) = parts_of(pod)?;
+        Some(Workload { demand: Demand::of(&metadata, &spec).ok()??, metadata, spec })
+    };
+    let Some((before, after)) = workload(old).zip(workload(new)) else { return };
+    for (list, index, container) in containers(&after.spec) {
+        let asked = |workload: &Workload| {
+            workload.demand.need_of(&container.name).map(|need| (need.want, need.cards))
+        };
+        let resources = &old["spec"][list][index]["resources"];
+        if asked(&before).is_none() || asked(&before) != asked(&after) {
+            continue;
+        }
+        for resource in [GPUS].into_iter().chain(HAMI_RESOURCES).chain(VGPU_RESOURCES) {
+            if resources["limits"].get(resource).is_none() {
+                set_resource(&mut new["spec"][list][index], &[], resource, 0);
+            }
+        }
+    }
+    if old["spec"]["schedulerName"] == SCHEDULER {
+        new["spec"]["schedulerName"] = SCHEDULER.into();
+    }
+    if before.spec.tolerations != after.spec.tolerations {
+        after.tolerate(new);
+    }
+}
+
+pub fn check_update(old: &Value, new: &Value) -> Result<(), BadRequest> {
+    let has_changed =
+        |name: &&str| old["metadata"]["annotations"][name] != new["metadata"]["annotations"][name];
+    let changed = FIXED_ANNOTATIONS.into_iter().find(has_changed);
+    changed.map_or(Ok(()), |name| {
+        Err(BadRequest::in_annotation(name, "it cannot change once the pod exists; create a new pod"))
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn pod(limits: Value) -> Value {
+        json!({"metadata": {}, "spec": {"containers": [{"name": "plain"}, {"name": "gpu", "resources": {"limits": limits}}]}})
+    }
+
+    fn workload(pod: &Value) -> Workload {
+        Workload::read(parts_of(pod).unwrap()).unwrap().unwrap()
+    }
+
+    fn as_template(mut template: Value) -> Value {
+        workload(&template).admit_template(&mut template).unwrap();
+        template
+    }
+
+    fn want(pod: &Value) -> Want {
+        workload(pod).demand.needs[0].want
+    }
+
+    #[test]
+    fn a_converted_template_means_the_same_and_stays_as_it_is() {
+        let typed = pod(json!({GPUS: "500m"}));
+        let converted = as_template(typed.clone());
+        assert_eq!(converted["spec"]["containers"][1]["resources"]["limits"], json!({BLOCKS: "56"}));
+        assert_eq!((want(&converted), as_template(converted.clone())), (want(&typed), converted));
+    }
+
+    #[test]
+    fn a_later_apply_wins_over_what_was_converted() {
+        for (resource, amount) in [(GPUS, "250m"), (GPUS, "1"), (BLOCKS, "40"), (HAMI_MEMORY, "3000")] {
+            let mut applied = as_template(pod(json!({GPUS: "500m"})));
+            applied["spec"]["containers"][1]["resources"]["limits"][resource] = amount.into();
+            let (applied, fresh) = (as_template(applied), as_template(pod(json!({resource: amount}))));
+            assert_eq!((&applied["spec"], want(&applied)), (&fresh["spec"], want(&fresh)));
+        }
+    }
+
+    fn admitted(mut pod: Value, scheduler: &str, neighbours: Neighbours) -> Value {
+        pod["spec"]["schedulerName"] = scheduler.into();
+        let cluster =
+            Cluster { cache: &SchedulerCache::default(), namespace: "", neighbours, speaks_volcano: true };
+        workload(&pod).admit_pod(&mut pod, &cluster).unwrap();
+        pod
+    }
+
+    const ALL: Neighbours = Neighbours { hami: true, kai: true, volcano: true };
+
+    #[test]
+    fn only_the_default_scheduler_and_missing_ones_are_taken_over() {
+        for (named, neighbours, expected) in [
+            ("default-scheduler", ALL, SCHEDULER),
+            ("volcano", Neighbours::default(), SCHEDULER),
+            ("runai-scheduler", Neighbours::default(), SCHEDULER),
+            ("volcano", ALL, "volcano"),
+            ("kai-scheduler", ALL, "kai-scheduler"),
+            ("other", Neighbours::default(), "other"),
+        ] {
+            let pod = admitted(pod(json!({BLOCKS: "8"})), named, neighbours);
+            assert_eq!(
+                (&pod["spec"]["schedulerName"], &pod["spec"]["containers"][0]),
+                (&expected.into(), &json!({"name": "plain"}))
+            );
+        }
+    }
+
+    #[test]
+    fn an_admitted_pod_means_the_same_and_a_second_call_changes_nothing() {
+        let requests = [
+            json!({BLOCKS: "8", CORES: "30"}),
+            json!({GPUS: "2"}),
+            json!({GPUS: "2", HAMI_MEMORY: "3k", HAMI_CORES: "30", HAMI_PRIORITY: "0"}),
+            json!({VGPU_MEMORY: "3000"}),
+            json!({VGPU_COUNT: "2", VGPU_PERCENT: "40", VGPU_CORES: "10"}),
+        ];
+        for (limits, scheduler) in
+            requests.iter().flat_map(|limits| [(limits, "default-scheduler"), (limits, "volcano")])
+        {
+            let meaning = |pod: &Value| {
+                let Demand { needs, priority, .. } = workload(pod).demand;
+                (needs[0].want, needs[0].cards, priority)
+            };
+            let once = admitted(pod(limits.clone()), scheduler, ALL);
+            assert_eq!(meaning(&once), meaning(&pod(limits.clone())), "{once}");
+            assert_eq!(admitted(once.clone(), once["spec"]["schedulerName"].as_str().unwrap(), ALL), once);
+        }
+    }
+}

@@ -1,0 +1,31 @@
+//! The messages of the admin API, and what is derived from them.
+
+pub(crate) mod application;
+pub mod metrics;
+pub(crate) mod remarks;
+
+tonic::include_proto!("gpuslice.admin.v1");
+
+impl Container {
+    pub fn key(&self) -> String {
+        format!("{}/{}", self.pod_uid, self.name)
+    }
+}
+
+impl StatusResponse {
+    pub fn slices(&self) -> impl Iterator<Item = (&Tenant, &Slice)> {
+        self.tenants.iter().flat_map(|tenant| tenant.slices.iter().map(move |slice| (tenant, slice)))
+    }
+
+    /// A slice that nothing limits is not timed. Where only it holds memory, the card's figure is its own.
+    pub fn core_used_by(&self, slice: &Slice) -> Option<f64> {
+        let holders =
+            || self.slices().filter(|(_, other)| other.card == slice.card && other.memory_used_bytes > 0);
+        let card = || self.cards.iter().find(|card| card.index == slice.card);
+        match slice.core_used_percent {
+            None if slice.memory_used_bytes == 0 => Some(0.0),
+            None if holders().count() == 1 => card()?.core_used_percent.map(f64::from),
+            timed => timed,
+        }
+    }
+}

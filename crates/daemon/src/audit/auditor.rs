@@ -1,0 +1,246 @@
+//! One round of the audit, over all cards and tenants.
+
+use super::identify::{GpuProcesses, ProcessLists};
+use super::memory::{TenantAudit, read_ledger};
+use super::outsiders::describe;
+use super::time::{CardTime, SliceTime};
+use super::violations::{Holder, OnViolation, TenantUse, victims};
+use crate::gpu::cards::{Card, CardProcess, Cards, HEADROOM};
+use crate::notices::Notices;
+use crate::os::sync::now;
+use crate::tenants::{registry::Tenants, tenant::Tenant};
+use gpuslice_abi::{MILLIS, Nanos};
+use gpuslice_allocation::{AllocationTable, Bytes};
+use nix::sys::signal::Signal;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// Two samples, and so a charge, fall within a second.
+pub const PERIOD: Duration = Duration::from_millis(300);
+const SECOND: Nanos = 1000 * MILLIS;
+const MOST_ENDED_SHOWN: usize = 8;
+
+/// What the audit keeps of a card between rounds.
+#[derive(Default)]
+struct CardAudit {
+    /// As the arbiter was last told.
+    unpaced_processes: Option<u32>,
+    sampled_at: Nanos,
+    /// NVML's own time for the newest of the samples.
+    newest_sample: u64,
+    /// Each pid with its percentage of the card's time.
+    samples: Vec<(i32, u32)>,
+}
+
+pub struct Auditor {
+    on_violation: OnViolation,
+    notices: Notices,
+    known: GpuProcesses,
+    /// By folder.
+    tenants: BTreeMap<PathBuf, TenantAudit>,
+    /// By index.
+    cards: BTreeMap<u32, CardAudit>,
+    last_round: Option<Nanos>,
+}
+
+impl Auditor {
+    pub fn new(on_violation: OnViolation, notices: Notices, taken_over: &Tenants) -> Self {
+        let tenants =
+            taken_over.iter().map(|tenant| (tenant.path().into(), TenantAudit::taken_over(tenant))).collect();
+        Self {
+            on_violation,
+            notices,
+            known: GpuProcesses::default(),
+            tenants,
+            cards: BTreeMap::new(),
+            last_round: None,
+        }
+    }
+
+    pub fn processes(&self) -> &GpuProcesses {
+        &self.known
+    }
+
+    /// None before the tenant's first round.
+    pub fn of(&self, tenant: &Tenant) -> Option<&TenantAudit> {
+        self.tenants.get(tenant.path())
+    }
+
+    /// The pids of its processes that use a card without the shim.
+    pub fn bypassing(&self, tenant: &Tenant) -> Vec<i32> {
+        self.known
+            .of_tenant(tenant.path())
+            .filter(|process| process.lacks_shim())
+            .map(|process| process.id.pid)
+            .collect()
+    }
+
+    pub fn forget(&mut self, ended: &Tenant) {
+        self.tenants.remove(ended.path()).unwrap_or_default().tell_of_refusals(ended, &self.notices);
+    }
+
+    pub fn run(&mut self, cards: &Cards, tenants: &mut Tenants, table: &AllocationTable) {
+        if tenants.is_empty() {
+            return self.known = GpuProcesses::default();
+        }
+        let before: Vec<_> = tenants.iter().map(read_ledger).collect();
+        let list = |card: &Card| (card.index, cards.processes(card, |id| tenants.by_opener(id)));
+        let lists: ProcessLists = cards.list().iter().map(list).collect();
+        self.known.update(&lists, tenants);
+        let now = now();
+        let span = (now - self.last_round.replace(now).unwrap_or(now)).min(SECOND);
+        let mut short = Vec::new();
+        for (tenant, before) in tenants.iter().zip(before) {
+            let audit = self.tenants.entry(tenant.path().into()).or_default();
+            audit.tell_of_refusals(tenant, &self.notices);
+            audit.compare(tenant, &before, cards, &lists, &self.known, &self.notices);
+            self.check_shim(tenant);
+        }
+        for (card, booked) in cards.list().iter().zip(table.cards()) {
+            let listed = lists[&card.index].as_deref().unwrap_or_default();
+            let outside = || listed.iter().filter(|process| self.known.get(process.pid).is_none());
+            let booked = booked.load.booked.memory;
+            let wanted: Bytes = outside().map(|process| process.memory).chain([booked]).sum();
+            short.extend((wanted > card.bookable).then(|| (&card.uuid, describe(outside()))));
+            self.count_unpaced(card, listed, tenants);
+            self.check_time(cards, card, listed, tenants, span);
+            self.enforce(
+                card,
+                listed,
+                tenants,
+                booked,
+                Bytes(card.bookable.0 + HEADROOM.0).saturating_sub(wanted),
+            );
+        }
+        for tenant in tenants.iter() {
+            let outsiders = short.iter().find(|(uuid, _)| tenant.record().slice_on(uuid).is_some());
+            let audit = self.tenants.entry(tenant.path().into()).or_default();
+            audit.tell_of_outsiders(tenant, outsiders.map_or(&[], |(_, outsiders)| outsiders));
+        }
+    }
+
+    fn check_shim(&mut self, tenant: &Tenant) {
+        if tenant.record().without_shim {
+            return;
+        }
+        for process in self.known.of_tenant(tenant.path()).filter(|process| process.has_just_been_caught()) {
+            let message = format!("uses a card past the shim, in the host's process {}", process.id.pid);
+            self.notices.of_tenant(tenant.record(), "GPUShimBypassed", message);
+        }
+        if self.on_violation == OnViolation::End {
+            self.bypassing(tenant)
+                .into_iter()
+                .for_each(|pid| self.end(tenant, pid, "it used a card without the shim"));
+        }
+    }
+
+    /// Tells the arbiter of the processes that share a card's time without being paced.
+    fn count_unpaced(&mut self, card: &Card, listed: &[CardProcess], tenants: &Tenants) {
+        let count = listed
+            .iter()
+            .filter(|process| !self.known.get(process.pid).is_some_and(|own| own.has_slot))
+            .count() as u32;
+        if self.cards.entry(card.index).or_default().unpaced_processes.replace(count) != Some(count) {
+            tenants.arbiter().set_outsiders(card.index, count);
+        }
+    }
+
+    fn check_time(
+        &mut self,
+        cards: &Cards,
+        card: &Card,
+        listed: &[CardProcess],
+        tenants: &Tenants,
+        span: Nanos,
+    ) {
+        let Some(busy_percent) = cards.probe(card).reading().0.busy_percent else { return };
+        let pids: Vec<i32> = listed.iter().map(|process| process.pid).collect();
+        let present =
+            tenants.iter().filter_map(|tenant| Some((tenant, tenant.record().slice_on(&card.uuid)?.0)));
+        let time_of = |(tenant, slice): (&Tenant, usize)| {
+            let (limits, is_timed) = (&tenant.folder().limits, !tenant.record().without_shim);
+            SliceTime {
+                pids: pids.iter().copied().filter(|&pid| self.known.belongs_to(pid, tenant.path())).collect(),
+                charge: (is_timed && limits.is_paced(slice))
+                    .then(|| limits.slices[slice].recent_use.load(Relaxed)),
+            }
+        };
+        let time = CardTime { busy_percent, slices: present.clone().map(time_of).collect(), pids };
+        let audit = self.cards.entry(card.index).or_default();
+        if time.needs_samples() && now() - audit.sampled_at > SECOND {
+            (audit.samples, audit.sampled_at) = (cards.busy_processes(card, &mut audit.newest_sample), now());
+        }
+        for ((tenant, _), slice) in present.zip(&time.slices) {
+            let observed =
+                self.tenants.entry(tenant.path().into()).or_default().observed.entry(card.index).or_default();
+            if time.observe(slice, &audit.samples, span, observed) {
+                let message = format!("computes past the gate on card {}", card.index);
+                self.notices.of_tenant(tenant.record(), "GPUShimBypassed", message);
+            }
+        }
+    }
+
+    fn enforce(
+        &mut self,
+        card: &Card,
+        listed: &[CardProcess],
+        tenants: &Tenants,
+        booked: Bytes,
+        unpromised: Bytes,
+    ) {
+        let is_over =
+            |tenant: &Tenant| self.of(tenant).is_some_and(|audit| audit.findings(card.index).is_over_quota());
+        if self.on_violation == OnViolation::Report || !tenants.iter().any(is_over) {
+            return;
+        }
+        let use_of = |tenant: &Tenant| {
+            // One that has been ended is about to give its memory back.
+            let holder = |&CardProcess { pid, memory }: &CardProcess| {
+                let own =
+                    self.known.get(pid).filter(|own| own.tenant == tenant.path() && !own.id.has_ended())?;
+                (memory.0 > 0).then(|| Holder { pid, bytes: memory.0, lacks_shim: own.lacks_shim() })
+            };
+            let quota = tenant.record().slice_on(&card.uuid).map_or(0, |(_, slice)| slice.memory.0);
+            TenantUse {
+                quota,
+                holders: listed.iter().filter_map(holder).collect(),
+                is_over_quota: is_over(tenant),
+            }
+        };
+        let uses: Vec<TenantUse> = tenants.iter().map(use_of).collect();
+        let harmful = victims(booked.0, unpromised.0, uses.clone());
+        for (tenant, TenantUse { quota, holders, is_over_quota }) in tenants.iter().zip(uses) {
+            let held = Bytes(holders.iter().map(|holder| holder.bytes).sum()).whole_mib();
+            let over =
+                format!("its tenant held {held} on card {}, over a quota of {}", card.index, Bytes(quota));
+            for Holder { pid, .. } in holders {
+                if harmful.contains(&pid) {
+                    self.end(tenant, pid, &format!("{over}, and others have booked that memory"));
+                } else if is_over_quota && quota > 0 && self.on_violation == OnViolation::End {
+                    self.end(tenant, pid, &over);
+                }
+            }
+        }
+    }
+
+    fn end(&mut self, tenant: &Tenant, pid: i32, reason: &str) {
+        let (record, ended) =
+            (tenant.record(), &mut self.tenants.entry(tenant.path().into()).or_default().ended_pids);
+        let Some(process) = self.known.get(pid).filter(|process| process.id.answers_to(record.uid)) else {
+            return;
+        };
+        if !ended.contains(&pid) {
+            ended.push(pid);
+            ended.drain(..ended.len().saturating_sub(MOST_ENDED_SHOWN));
+            process.id.tell(&format!("process {pid} of tenant {} is ended: {reason}", record.name));
+            self.notices.of_tenant(
+                record,
+                "GPUProcessEnded",
+                format!("had the host's process {pid} ended: {reason}"),
+            );
+        }
+        process.id.signal(record.uid, Signal::SIGKILL);
+    }
+}

@@ -1,0 +1,100 @@
+//! Tells which tenant each process on the cards belongs to.
+
+use crate::gpu::cards::CardProcess;
+use crate::os::processes::{ProcessId, identity};
+use crate::tenants::registry::Tenants;
+use std::collections::{BTreeMap, BTreeSet};
+use std::io;
+use std::path::{Path, PathBuf};
+
+/// A process can `exec` between two samples, so each is looked at afresh once in this many.
+const ROUNDS_PER_LOOK: u32 = 256;
+
+/// What NVML lists, by card. None where it gives no list.
+pub type ProcessLists = BTreeMap<u32, Option<Vec<CardProcess>>>;
+
+/// A process that NVML lists, confirmed to be a tenant's.
+pub struct TenantProcess {
+    pub id: ProcessId,
+    pub tenant: PathBuf,
+    pub has_slot: bool,
+    /// How many samples it has been in without a slot. One means little: it may be in `exec` or ending.
+    strikes: u32,
+}
+
+impl TenantProcess {
+    pub fn lacks_shim(&self) -> bool {
+        self.strikes >= 2
+    }
+
+    pub fn has_just_been_caught(&self) -> bool {
+        self.strikes == 2
+    }
+}
+
+/// NVML's pid may be another namespace's, so it counts only if that process here has the driver loaded.
+fn identify(pid: i32, tenants: &mut Tenants) -> io::Result<Option<TenantProcess>> {
+    let Some(id) = ProcessId::find(pid)? else { return Ok(None) };
+    let marks = id.marks()?;
+    let by_mount = || {
+        id.mounted_folder()
+            .and_then(|mounted| tenants.iter().find(|tenant| identity(tenant.path()) == Some(mounted)))
+    };
+    // A process that has neither the shim nor its variable belongs to its nearest ancestor's tenant.
+    let by_ancestor = |ancestor: ProcessId| {
+        let by_membership = tenants.iter().filter(|tenant| tenant.members().contains(&ancestor)).last();
+        ancestor.marks().ok()?.folder.or(by_membership.map(|tenant| tenant.path().into()))
+    };
+    let path = marks.has_driver.then(|| {
+        by_mount()
+            .map(|tenant| tenant.path().into())
+            .or(marks.folder)
+            .or_else(|| id.lineage().find_map(by_ancestor))
+    });
+    Ok(path.flatten().and_then(|path| {
+        tenants.at(&path)?.add_member(id);
+        Some(TenantProcess { id, tenant: path, has_slot: marks.has_slot, strikes: 0 })
+    }))
+}
+
+#[derive(Default)]
+pub struct GpuProcesses {
+    /// By pid, for as long as NVML lists it. None for a process that is no tenant's.
+    known: BTreeMap<i32, Option<TenantProcess>>,
+    rounds: u32,
+}
+
+impl GpuProcesses {
+    pub fn get(&self, pid: i32) -> Option<&TenantProcess> {
+        self.known.get(&pid)?.as_ref()
+    }
+
+    pub fn of_tenant(&self, tenant: &Path) -> impl Iterator<Item = &TenantProcess> {
+        self.known.values().flatten().filter(move |process| process.tenant == tenant)
+    }
+
+    pub fn belongs_to(&self, pid: i32, tenant: &Path) -> bool {
+        self.get(pid).is_some_and(|process| process.tenant == tenant)
+    }
+
+    /// A process that cannot be looked at now is looked at in the next round.
+    pub fn update(&mut self, lists: &ProcessLists, tenants: &mut Tenants) {
+        self.rounds = self.rounds.wrapping_add(1);
+        let mut earlier = std::mem::take(&mut self.known);
+        for pid in BTreeSet::from_iter(lists.values().flatten().flatten().map(|process| process.pid)) {
+            let is_due = self.rounds.wrapping_add(pid as u32).is_multiple_of(ROUNDS_PER_LOOK);
+            let identified = match earlier.remove(&pid) {
+                Some(Some(known)) if !known.has_slot && !known.lacks_shim() => identify(pid, tenants)
+                    .map(|again| Some(TenantProcess { strikes: known.strikes, ..again? })),
+                Some(settled) if !is_due || settled.as_ref().is_some_and(TenantProcess::lacks_shim) => {
+                    Ok(settled)
+                }
+                _ => identify(pid, tenants),
+            };
+            self.known.extend(identified.map(|process| (pid, process)));
+        }
+        for process in self.known.values_mut().flatten().filter(|process| !process.has_slot) {
+            process.strikes = process.strikes.saturating_add(1);
+        }
+    }
+}

@@ -1,0 +1,176 @@
+//! One tenant's audit: its ledger against what NVML shows for its processes.
+
+use super::findings::{Findings, Sample};
+use super::identify::{GpuProcesses, ProcessLists};
+use super::time::Observed;
+use crate::api::{Outsider, remarks::name_outsiders};
+use crate::gpu::cards::{Card, Cards};
+use crate::notices::Notices;
+use crate::state::files::write_atomically;
+use crate::tenants::tenant::Tenant;
+use gpuslice_abi::{Holdings, OUTSIDERS_FILE, Usage, orphaned};
+use gpuslice_allocation::Bytes;
+use std::collections::BTreeMap;
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::{Duration, Instant};
+
+/// A program may be refused thousands of times a second, and go on.
+const REFUSAL_SILENCE: Duration = Duration::from_secs(300);
+
+/// A slice's ledger at one instant.
+#[derive(Clone, Copy)]
+pub struct LedgerReading {
+    on_card: u64,
+    granted: u64,
+    /// By processes, and not only by descriptors.
+    held: u64,
+    found: u64,
+}
+
+pub fn read_ledger(tenant: &Tenant) -> Vec<LedgerReading> {
+    tenant.folder().live_usage(|usage| {
+        let sum =
+            |slice, of: fn(&Holdings) -> u64| usage.holdings(slice).map(of).fold(0, u64::saturating_add);
+        let of_slice = |slice| LedgerReading {
+            on_card: sum(slice, Holdings::on_card).saturating_add(orphaned(usage.holdings(slice))),
+            granted: sum(slice, Holdings::granted),
+            held: usage
+                .taken_slots()
+                .map(|slot| slot.kept(slice))
+                .fold(usage.held(slice), u64::saturating_sub),
+            found: usage.slices[slice].found.load(Relaxed),
+        };
+        (0..tenant.record().slices.len()).map(of_slice).collect()
+    })
+}
+
+fn refusals(usage: &Usage) -> u64 {
+    usage.slices.iter().map(|slice| slice.refusals.load(Relaxed)).fold(0, u64::saturating_add)
+}
+
+/// What the audit knows of a tenant.
+#[derive(Default)]
+pub struct TenantAudit {
+    /// By card, also where the tenant has no slice.
+    findings: BTreeMap<u32, Findings>,
+    /// By card.
+    pub observed: BTreeMap<u32, Observed>,
+    stray_memory: Bytes,
+    /// The last few processes that were ended for a violation.
+    pub ended_pids: Vec<i32>,
+    /// How many there were at the last notice, and when that was.
+    told_of_refusals: (u64, Option<Instant>),
+    /// What the tenant's folder says of them. None until this daemon has set that.
+    told_of_outsiders: Option<Option<String>>,
+}
+
+impl TenantAudit {
+    /// The last daemon has told of its refusals so far.
+    pub fn taken_over(tenant: &Tenant) -> Self {
+        Self { told_of_refusals: (tenant.folder().usage(refusals), None), ..Self::default() }
+    }
+
+    pub fn findings(&self, card: u32) -> Findings {
+        self.findings.get(&card).copied().unwrap_or_default()
+    }
+
+    /// Held on cards where it has no slice.
+    pub fn stray_memory(&self) -> Bytes {
+        self.stray_memory
+    }
+
+    /// `before` was read just before NVML gave the `lists`.
+    pub fn compare(
+        &mut self,
+        tenant: &Tenant,
+        before: &[LedgerReading],
+        cards: &Cards,
+        lists: &ProcessLists,
+        known: &GpuProcesses,
+        notices: &Notices,
+    ) {
+        let (record, mut after) = (tenant.record(), None);
+        self.stray_memory = Bytes(0);
+        for Card { index, uuid, .. } in cards.list() {
+            let (list, findings) = (lists[index].as_ref(), self.findings.entry(*index).or_default());
+            let own =
+                || list.into_iter().flatten().filter(|process| known.belongs_to(process.pid, tenant.path()));
+            let on_card = own().map(|process| process.memory).sum::<Bytes>().0;
+            let Some((slice, booked)) = record.slice_on(uuid) else {
+                self.stray_memory.0 += on_card;
+                findings.add(Sample { on_card, ..Sample::default() });
+                continue;
+            };
+            let before = before[slice];
+            let blind = match list {
+                _ if on_card > 0 || before.held == 0 => None,
+                None => Some("NVML gives no list of processes"),
+                Some(_) if own().next().is_none() => {
+                    Some("the daemon cannot match NVML's pids to its processes")
+                }
+                Some(_) => Some("NVML gives no memory figure for its processes"),
+            };
+            // Most samples show no excess, and need no second reading.
+            let granted_meanwhile = match on_card > before.on_card {
+                true => after.get_or_insert_with(|| read_ledger(tenant))[slice]
+                    .granted
+                    .saturating_sub(before.granted),
+                false => 0,
+            };
+            let sample = Sample {
+                on_card,
+                explained: before.on_card,
+                granted_meanwhile,
+                quota: booked.memory.0,
+                blind,
+            };
+            tenant.folder().limits.slices[slice].set_correction(findings.add(sample), before.found);
+            if findings.has_just_turned_persistent(tenant.folder().persistent_for(slice).is_some()) {
+                notices.of_tenant(
+                    record,
+                    "GPUKernelPersists",
+                    "runs a kernel that does not end, past its share".into(),
+                );
+            }
+            if findings.has_just_gone_over() {
+                notices.of_tenant(record, "GPUOverQuota", format!("is over its quota of {}", booked.memory));
+            }
+        }
+    }
+
+    pub fn tell_of_refusals(&mut self, tenant: &Tenant, notices: &Notices) {
+        if self.told_of_refusals.1.is_some_and(|at| at.elapsed() < REFUSAL_SILENCE) {
+            return;
+        }
+        let news = tenant.folder().usage(|usage| {
+            let count = Some(refusals(usage)).filter(|count| *count > self.told_of_refusals.0)?;
+            let mut slices = usage.slices.iter().zip(&tenant.record().slices);
+            let (refused, booked) = slices.find(|(usage, _)| usage.refusals.load(Relaxed) > 0)?;
+            Some((
+                count,
+                Bytes::mib(refused.last_refused.load(Relaxed).div_ceil(1 << 20).min(1 << 30)),
+                booked.memory,
+            ))
+        });
+        if let Some((count, asked, quota)) = news {
+            self.told_of_refusals = (count, Some(Instant::now()));
+            let message = format!(
+                "was refused {asked} of GPU memory under its quota of {quota}; refusals so far: {count}"
+            );
+            notices.of_tenant(tenant.record(), "GPUMemoryRefused", message);
+        }
+    }
+
+    /// The shim adds the line to a refusal.
+    pub fn tell_of_outsiders(&mut self, tenant: &Tenant, outsiders: &[Outsider]) {
+        let line = (!outsiders.is_empty()).then(|| name_outsiders(outsiders));
+        if self.told_of_outsiders.as_ref() != Some(&line) {
+            let path = tenant.path().join(OUTSIDERS_FILE);
+            match &line {
+                Some(line) => _ = write_atomically(&path, line.as_bytes(), 0o644),
+                None => _ = std::fs::remove_file(path),
+            }
+            self.told_of_outsiders = Some(line);
+        }
+    }
+}

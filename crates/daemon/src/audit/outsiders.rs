@@ -1,0 +1,66 @@
+//! Programs on a card that belong to no tenant, and the memory that they take from what can be booked.
+
+use super::identify::GpuProcesses;
+use crate::api::Outsider;
+use crate::gpu::cards::{Card, CardProcess, Cards};
+use crate::os::processes::ProcessId;
+use crate::tenants::registry::Tenants;
+use gpuslice_abi::tenant_total;
+use gpuslice_allocation::Bytes;
+use nix::unistd::User;
+use procfs::process::Process;
+
+/// The largest first. Only the command's name is given: its arguments may hold secrets.
+pub fn describe<'a>(processes: impl Iterator<Item = &'a CardProcess>) -> Vec<Outsider> {
+    let describe = |&CardProcess { pid, memory }: &CardProcess| {
+        let status = Process::new(pid).ok()?.status().ok()?;
+        let user = User::from_uid(status.ruid.into())
+            .ok()
+            .flatten()
+            .map_or(status.ruid.to_string(), |user| user.name);
+        Some(Outsider { pid, user, command: status.name, memory_bytes: memory.0 })
+    };
+    let mut outsiders: Vec<_> = processes.filter_map(describe).collect();
+    outsiders.sort_by_key(|outsider| std::cmp::Reverse(outsider.memory_bytes));
+    outsiders
+}
+
+/// What no booking covers on one card.
+pub struct Foreign {
+    pub memory: Bytes,
+    pub processes: Vec<CardProcess>,
+}
+
+impl Foreign {
+    /// Whether some of it is about to come free: a process's memory outlasts it.
+    pub fn lingers(&self) -> bool {
+        self.processes.iter().any(|process| matches!(ProcessId::find(process.pid), Ok(None)))
+    }
+}
+
+/// For each card, in their order.
+pub fn measure(cards: &Cards, tenants: &Tenants, known: &GpuProcesses) -> Vec<Foreign> {
+    let own: Vec<i32> = tenants.iter().flat_map(|tenant| tenant.claimed_pids()).collect();
+    let of_card = |card: &Card| {
+        let slices =
+            || tenants.iter().filter_map(|tenant| Some((tenant, tenant.record().slice_on(&card.uuid)?)));
+        let on_ledgers = slices().map(|(tenant, (slice, record))| {
+            Bytes(tenant.folder().live_usage(|usage| tenant_total(usage.holdings(slice), true)))
+                .min(record.memory)
+        });
+        let on_ledgers: Bytes = on_ledgers.sum();
+        let is_charged = |pid| {
+            let settled = known.get(pid).filter(|process| process.has_slot || process.lacks_shim());
+            settled.is_some_and(|process| slices().any(|(tenant, _)| tenant.path() == process.tenant))
+        };
+        // Two estimates, since NVML's pids may be another namespace's and a ledger lags a new context.
+        let mut processes = cards.processes(card, |id| tenants.by_opener(id)).unwrap_or_default();
+        processes.retain(|process| !own.contains(&process.pid) && !is_charged(process.pid));
+        let unexplained = cards.used(card).unwrap_or_default().saturating_sub(on_ledgers);
+        Foreign {
+            memory: unexplained.min(processes.iter().map(|process| process.memory).sum()).whole_mib(),
+            processes,
+        }
+    };
+    cards.list().iter().map(of_card).collect()
+}

@@ -1,0 +1,140 @@
+//! What `gpuslice doctor` looks at on any machine.
+
+use super::connection::Client;
+use crate::api::{StatusResponse, remarks::Check};
+use crate::gpu::cards::Cards;
+use crate::state::{home::Home, shim};
+use gpuslice_allocation::Bytes;
+use std::{fs, path::Path, process::Command};
+
+/// Enough for two tenants and a shim.
+const LEAST_SPACE: Bytes = Bytes::mib(2);
+
+pub fn check_cards(status: &StatusResponse) -> Vec<Check> {
+    let simulated = if status.simulated { ", simulated" } else { "" };
+    let driver = Check::passed(
+        "driver",
+        format!("{} with {} card(s){simulated}", status.driver_version, status.cards.len()),
+    );
+    [driver].into_iter().chain(status.remarks()).collect()
+}
+
+/// `folder` is the host's `/dev`. With `opens`, the caller must be able to use them too.
+pub fn check_device_nodes(folder: &Path, minors: impl Iterator<Item = u32>, opens: bool) -> Check {
+    let names = ["nvidiactl".into(), "nvidia-uvm".into()]
+        .into_iter()
+        .chain(minors.map(|minor| format!("nvidia{minor}")));
+    let problem = |name: String| {
+        let path = folder.join(&name);
+        let opened = if opens {
+            fs::File::options().read(true).write(true).open(path).map(drop)
+        } else {
+            fs::metadata(path).map(drop)
+        };
+        opened.err().map(|cause| format!("/dev/{name}: {cause}"))
+    };
+    match names.into_iter().find_map(problem) {
+        None => Check::passed("device nodes", "all are there"),
+        Some(problem) => Check::failed(
+            "device nodes",
+            problem,
+            "run `nvidia-modprobe -u -c 0` and `nvidia-smi` on the host, as root",
+        ),
+    }
+}
+
+/// The loader only warns of a library that it cannot load, so any word from it is a failure.
+pub fn check_shim(home: &Home) -> Check {
+    let path = shim::shim_path(home);
+    let fix = "the daemon writes it before each new tenant; restart the daemon if it is of another version";
+    if !shim::is_shim(&path) {
+        return Check::failed("shim", format!("{} is missing or damaged", path.display()), fix);
+    }
+    match Command::new("/proc/self/exe").arg("--version").env("LD_PRELOAD", &path).output() {
+        Ok(output) if output.status.success() && output.stderr.is_empty() => {
+            Check::passed("shim", "it loads")
+        }
+        outcome => Check::failed(
+            "shim",
+            outcome.map_or_else(
+                |cause| cause.to_string(),
+                |output| String::from_utf8_lossy(&output.stderr).trim().into(),
+            ),
+            "choose a state folder that allows execution",
+        ),
+    }
+}
+
+pub fn check_space(home: &Home) -> Check {
+    let free = nix::sys::statvfs::statvfs(home.path())
+        .map(|system| Bytes(system.blocks_available() * system.fragment_size()));
+    match free.map(Bytes::whole_mib) {
+        Ok(free) if free >= LEAST_SPACE => {
+            Check::passed("state folder", format!("{} has {free} free", home.path().display()))
+        }
+        Ok(_) => Check::failed(
+            "state folder",
+            format!("{} is full", home.path().display()),
+            "free some space; until then no new tenant starts",
+        ),
+        Err(cause) => Check::failed(
+            "state folder",
+            format!("{}: {cause}", home.path().display()),
+            "set GPUSLICE_HOME to a folder that exists",
+        ),
+    }
+}
+
+/// The smallest tenant there is, from its admission to the driver's start.
+fn check_run(home: &Home) -> Check {
+    let run = |program: std::path::PathBuf| {
+        let mut command = Command::new(&program);
+        command.env(Home::VARIABLE, home.path()).args(["run", "--memory=1Mi", "--"]);
+        command.arg(&program).args(["probe", "start"]).output()
+    };
+    let fix = "no new tenant starts until that is mended";
+    match std::env::current_exe().and_then(run) {
+        Ok(output) if output.status.success() => {
+            Check::passed("run", "a new tenant starts, and finds its card")
+        }
+        Ok(output) => Check::failed(
+            "run",
+            String::from_utf8_lossy(&output.stderr).trim().trim_start_matches("gpuslice: "),
+            fix,
+        ),
+        Err(cause) => Check::failed("run", cause, fix),
+    }
+}
+
+/// For a machine without Kubernetes. Also gives the daemon's status, if one runs.
+pub fn check_machine(home: &Home) -> (Vec<Check>, Option<StatusResponse>) {
+    let status = Client::connect(home).and_then(|client| client.status());
+    let mut checks = status.as_ref().map(check_cards).unwrap_or_default();
+    if !status.as_ref().is_ok_and(|status| status.simulated) {
+        match Cards::discover(None) {
+            Ok(cards) => {
+                checks.extend(status.is_err().then(|| Check::passed("driver", cards.driver_version())));
+                checks.push(check_device_nodes(
+                    "/dev".as_ref(),
+                    cards.list().iter().map(|card| card.minor),
+                    true,
+                ));
+            }
+            Err(cause) => checks.push(Check::failed("driver", cause, "`nvidia-smi` must work for this user")),
+        }
+    }
+    match &status {
+        Ok(status) => checks.extend([
+            Check::passed("daemon", format!("version {}", status.version)),
+            check_space(home),
+            check_run(home),
+            check_shim(home),
+        ]),
+        Err(cause) => checks.push(Check::failed(
+            "daemon",
+            cause,
+            "`systemctl start gpuslice`, or let `gpuslice run` start one",
+        )),
+    }
+    (checks, status.ok())
+}

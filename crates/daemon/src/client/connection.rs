@@ -1,0 +1,165 @@
+//! A blocking client of the admin API.
+
+use super::environment::leave_slice;
+use crate::api::application::{Application, Tenure};
+use crate::api::{self, admin_client::AdminClient};
+use crate::error::{Error, OnPath};
+use crate::state::home::Home;
+use gpuslice_allocation::Change;
+use gpuslice_timeshare::Policy;
+use std::io::ErrorKind;
+use std::os::unix::net::UnixStream;
+use std::process::{Child, Command, Stdio};
+use std::thread;
+use std::time::{Duration, Instant};
+use tonic::transport::{Channel, Endpoint};
+use tonic::{Code, Response, Status};
+
+const RETRY: Duration = Duration::from_millis(10);
+/// A daemon that was started just before us, as in `gpuslice daemon &`, may not have begun yet.
+const HEAD_START: Duration = Duration::from_millis(500);
+/// NVML can take many seconds to wake the cards.
+const LONGEST_START: Duration = Duration::from_secs(60);
+const REPEAT_PAUSE: Duration = Duration::from_millis(50);
+const LONGEST_CALL: Duration = Duration::from_secs(30);
+
+pub struct Client {
+    home: Home,
+}
+
+fn is_listening(home: &Home) -> Result<bool, Error> {
+    match home.socket().and_then(|socket| UnixStream::connect(socket.path)) {
+        Ok(_) => Ok(true),
+        Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(false),
+        Err(cause) => Err(cause).on("reach the daemon in", home.path()),
+    }
+}
+
+/// Waits for `at_least`, and then for as long as some daemon is starting.
+fn wait_for_daemon(home: &Home, at_least: Duration) -> Result<bool, Error> {
+    let began = Instant::now();
+    while !is_listening(home)? {
+        if began.elapsed() >= LONGEST_START || (began.elapsed() >= at_least && !home.is_claimed()) {
+            return Ok(false);
+        }
+        thread::sleep(RETRY);
+    }
+    Ok(true)
+}
+
+/// The daemon detaches itself, and leaves a minute after its last tenant.
+fn spawn_daemon(home: &Home) -> Result<Child, Error> {
+    let program = std::env::current_exe().on("find", "gpuslice".as_ref())?;
+    let mut command = Command::new(&program);
+    leave_slice(&mut command);
+    command.args(["daemon", "--detach"]).env(Home::VARIABLE, home.path()).current_dir("/");
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().on("start", &program)
+}
+
+/// For a call that does no harm if the daemon gets it twice.
+fn repeated<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
+    let began = Instant::now();
+    loop {
+        match attempt() {
+            Err(Error::Closing) if began.elapsed() < LONGEST_START => thread::sleep(REPEAT_PAUSE),
+            answer => return answer,
+        }
+    }
+}
+
+impl Client {
+    pub fn connect(home: &Home) -> Result<Self, Error> {
+        let found = wait_for_daemon(home, HEAD_START)?;
+        found.then(|| Self { home: home.clone() }).ok_or_else(|| Error::NoDaemon(home.path().into()))
+    }
+
+    fn connect_or_start(home: &Home) -> Result<Self, Error> {
+        // A daemon that is being started or restarted by hand, perhaps with other settings, goes first.
+        while home.expects_daemon() && !is_listening(home)? {
+            thread::sleep(RETRY);
+        }
+        if !wait_for_daemon(home, HEAD_START)? {
+            let output = spawn_daemon(home)?.wait_with_output().on("start a daemon in", home.path())?;
+            if !wait_for_daemon(home, Duration::ZERO)? {
+                let reason = String::from_utf8_lossy(&output.stderr);
+                return Err(Error::Remote(
+                    reason
+                        .lines()
+                        .last()
+                        .unwrap_or("the daemon did not start")
+                        .trim_start_matches("gpuslice: ")
+                        .into(),
+                ));
+            }
+        }
+        Ok(Self { home: home.clone() })
+    }
+
+    #[tokio::main(flavor = "current_thread")]
+    async fn call<T>(
+        &self,
+        call: impl AsyncFnOnce(AdminClient<Channel>) -> Result<Response<T>, Status>,
+    ) -> Result<T, Error> {
+        let socket = self.home.socket().map_err(|_| Error::Closing)?;
+        let endpoint = Endpoint::try_from(format!("unix://{}", socket.path)).map_err(|_| Error::Closing)?;
+        let reply = async {
+            let channel = endpoint.connect().await.map_err(|_| Error::Closing)?;
+            call(AdminClient::new(channel)).await.map(Response::into_inner).map_err(|status| {
+                match status.code() {
+                    _ if std::error::Error::source(&status).is_some() => Error::Closing,
+                    Code::Unavailable | Code::Unknown | Code::Cancelled => Error::Closing,
+                    _ => Error::Remote(status.message().into()),
+                }
+            })
+        };
+        let silent =
+            || Error::Remote(format!("the daemon in {:?} does not answer; restart it", self.home.path()));
+        tokio::time::timeout(LONGEST_CALL, reply).await.map_err(|_| silent())?
+    }
+
+    /// Starts a daemon if none runs. The request is repeated until one has answered, and books only once.
+    pub fn book(
+        home: &Home,
+        mut application: Application,
+        tenure: Tenure,
+    ) -> Result<(Self, api::AdmitResponse), Error> {
+        application.request_id.get_or_insert_with(|| uuid::Uuid::new_v4().to_string());
+        let request = api::AdmitRequest::from(application);
+        repeated(|| {
+            let (client, request) = (Self::connect_or_start(home)?, request.clone());
+            let admitted = client.call(async |mut admin| match tenure {
+                Tenure::Process => admin.admit(request).await,
+                Tenure::UntilDeleted => admin.create(request).await,
+            })?;
+            Ok((client, admitted))
+        })
+    }
+
+    pub fn delete(&self, name: String) -> Result<(), Error> {
+        self.call(async |mut admin| admin.delete(api::DeleteRequest { name }).await).map(drop)
+    }
+
+    pub fn stop(&self, name: String) -> Result<(), Error> {
+        self.call(async |mut admin| admin.stop(api::StopRequest { name }).await).map(drop)
+    }
+
+    pub fn resize(&self, name: String, change: Change) -> Result<api::ResizeResponse, Error> {
+        self.call(async |mut admin| admin.resize(api::ResizeRequest::new(name, change)).await)
+    }
+
+    /// With no `cards`, for all of them.
+    pub fn set_policy(&self, policy: Policy, cards: Vec<String>) -> Result<(), Error> {
+        let request = api::SetPolicyRequest { policy: policy.to_string(), cards };
+        self.call(async |mut admin| admin.set_policy(request).await).map(drop)
+    }
+
+    pub fn status(&self) -> Result<api::StatusResponse, Error> {
+        let mut is_first = true;
+        repeated(|| {
+            if !std::mem::take(&mut is_first) {
+                Self::connect(&self.home)?;
+            }
+            self.call(async |mut admin| admin.status(api::StatusRequest {}).await)
+        })
+    }
+}

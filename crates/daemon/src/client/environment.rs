@@ -1,0 +1,72 @@
+//! The environment that puts a command into a slice, or on simulated cards.
+
+use crate::api::AdmitResponse;
+use crate::os::processes::folder_variable;
+use crate::state::shim::spare_path;
+use gpuslice_abi::{LEFT_VARIABLE, SHIM_PREFIX};
+use std::ffi::{OsStr, OsString};
+use std::os::unix::ffi::OsStrExt;
+use std::{env, path::Path, process::Command};
+
+const PRELOAD: &str = "LD_PRELOAD";
+const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
+const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+const NCCL_HOST: &str = "NCCL_HOSTID";
+const HOST_PREFIX: &str = "gpuslice-";
+
+/// What the user preloads, without the shim of an enclosing slice.
+fn other_preloads() -> Vec<OsString> {
+    let all = env::var_os(PRELOAD).unwrap_or_default();
+    let is_shim = |entry: &OsStr| {
+        Path::new(entry).file_name().is_some_and(|name| name.as_bytes().starts_with(SHIM_PREFIX.as_bytes()))
+    };
+    let entries = all.as_bytes().split(|byte| b": ".contains(byte)).map(OsStr::from_bytes);
+    entries.filter(|entry| !entry.is_empty() && !is_shim(entry)).map(OsString::from).collect()
+}
+
+/// The user's choice of cards. Inside a slice the variable is ours, and chooses nothing.
+pub fn candidate_cards() -> Option<String> {
+    env::var(VISIBLE_DEVICES).ok().filter(|_| env::var_os(folder_variable()).is_none())
+}
+
+pub fn leave_slice(command: &mut Command) {
+    if let Some(folder) = env::var_os(folder_variable()) {
+        command.env(LEFT_VARIABLE, folder);
+        command.env_remove(folder_variable()).env_remove(VISIBLE_DEVICES).env_remove(PRELOAD);
+        command.envs(
+            Some(other_preloads())
+                .filter(|rest| !rest.is_empty())
+                .map(|rest| (PRELOAD, rest.join(OsStr::new(":")))),
+        );
+    }
+}
+
+pub fn enter_slice(command: &mut Command, admitted: &AdmitResponse) {
+    if admitted.shim.is_empty() {
+        leave_slice(command);
+        command.env(VISIBLE_DEVICES, admitted.card_uuids.join(","));
+    } else {
+        // Last, so that another preload's `RTLD_NEXT` leads to the shim and not past it.
+        let spare =
+            Some(spare_path(admitted.shim.as_ref(), admitted.folder.as_ref())).filter(|spare| spare.exists());
+        let shims = [admitted.shim.clone().into()].into_iter().chain(spare.map(OsString::from));
+        let preloads: Vec<_> = other_preloads().into_iter().chain(shims).collect();
+        // Numbers, because programs parse them. The shim turns them into the tenant's cards.
+        let numbers: Vec<String> = (0..admitted.card_uuids.len()).map(|number| number.to_string()).collect();
+        command.env(PRELOAD, preloads.join(OsStr::new(":"))).env(VISIBLE_DEVICES, numbers.join(","));
+        // NCCL up to 2.21 looks in NVML for the card of each peer on its host, and other tenants' are hidden.
+        if env::var(NCCL_HOST).ok().is_none_or(|host| host.starts_with(HOST_PREFIX)) {
+            command.env(NCCL_HOST, format!("{HOST_PREFIX}{}", uuid::Uuid::new_v4()));
+        }
+    }
+    command.env(folder_variable(), &admitted.folder);
+    if let Some(simulator) = &admitted.simulator {
+        enter_simulator(command, simulator);
+    }
+}
+
+pub fn enter_simulator(command: &mut Command, simulator: &str) {
+    let rest = env::var_os(LIBRARY_PATH).filter(|rest| !rest.is_empty());
+    let folders: Vec<OsString> = [simulator.into()].into_iter().chain(rest).collect();
+    command.env(LIBRARY_PATH, folders.join(OsStr::new(":")));
+}

@@ -1,0 +1,74 @@
+//! The CDI specs of tenants that a container runtime takes as devices.
+
+use super::driver::Driver;
+use super::edits::{Mount, PRELOAD_LIST};
+use crate::error::{Error, OnPath};
+use crate::state::{files::write_atomically, shim::hash};
+use gpuslice_abi::DEVICE_VARIABLE_PREFIX;
+use serde_json::json;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+pub const CDI_FOLDER: &str = "/var/run/cdi";
+const KIND: &str = "gpuslice.io/slice";
+/// In the tenant's folder: what its containers get as `/etc/ld.so.preload`.
+const LIST_FILE: &str = "preload";
+
+/// As a runtime is given it.
+pub fn qualified(device: &str) -> String {
+    format!("{KIND}={device}")
+}
+
+pub(crate) struct Spec<'a> {
+    pub device: &'a str,
+    pub tenant: &'a Path,
+    pub minors: Vec<u32>,
+    pub shim: PathBuf,
+    pub without_shim: bool,
+}
+
+pub(crate) struct Specs {
+    pub folder: PathBuf,
+    pub host_root: PathBuf,
+    pub simulator: Option<PathBuf>,
+}
+
+impl Specs {
+    fn path(&self, device: &str) -> PathBuf {
+        self.folder.join(format!("gpuslice-{device}.json"))
+    }
+
+    pub fn write(&self, Spec { device, tenant, minors, shim, without_shim }: Spec) -> Result<(), Error> {
+        let driver =
+            self.simulator.as_deref().map(Driver::simulated).or_else(|| Driver::find(&self.host_root));
+        let driver =
+            driver.ok_or_else(|| Error::NoDriver("its files are in none of the usual folders".into()))?;
+        let (mut edits, list) = (driver.edits(minors.into_iter()), tenant.join(LIST_FILE));
+        write_atomically(&list, if without_shim { "" } else { PRELOAD_LIST }.as_bytes(), 0o644)?;
+        edits.mounts.extend(Mount::of_slice(&list, &shim, tenant));
+        // A second device's mounts would silently cover the first's. The shim counts these variables.
+        edits.env.push(format!("{DEVICE_VARIABLE_PREFIX}{}={device}", hash(&[device.as_bytes()])));
+        let spec = json!({"cdiVersion": "0.5.0", "kind": KIND, "devices": [{"name": device, "containerEdits": edits}]});
+        let written = fs::create_dir_all(&self.folder).on("create", &self.folder);
+        written
+            .and_then(|()| write_atomically(&self.path(device), format!("{spec:#}\n").as_bytes(), 0o644))
+            .map_err(|cause| Error::NoSpec(cause.into()))
+    }
+
+    pub fn remove(&self, device: &str) {
+        let _ = fs::remove_file(self.path(device));
+    }
+
+    pub fn is_device(tenant: &Path) -> bool {
+        tenant.join(LIST_FILE).exists()
+    }
+
+    /// The device whose spec mounts this tenant's folder.
+    pub fn device_of(&self, tenant: &Path) -> Option<String> {
+        let names_it = |path: &PathBuf| {
+            fs::read_to_string(path).is_ok_and(|spec| spec.contains(&*tenant.to_string_lossy()))
+        };
+        let spec = fs::read_dir(&self.folder).ok()?.flatten().map(|entry| entry.path()).find(names_it)?;
+        Some(spec.file_stem()?.to_str()?.strip_prefix("gpuslice-")?.into())
+    }
+}

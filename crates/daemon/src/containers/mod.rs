@@ -1,0 +1,6 @@
+//! What a container needs for a slice: the driver's files, the shim, and a CDI spec that names them.
+
+pub mod cdi;
+pub mod driver;
+pub mod edits;
+pub mod rooted;

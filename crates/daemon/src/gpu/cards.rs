@@ -1,0 +1,230 @@
+//! The machine's cards, through NVML.
+
+use super::probe::{Probe, in_words, is_in_mig_mode, memory_of, optional};
+use crate::api::remarks::{IN_MIG_MODE, NO_OWN_MEMORY};
+use crate::error::Error;
+use crate::os::{nvml::running_processes, processes};
+use crate::state::simulator::NVML_FILE;
+use gpuslice_allocation::Bytes;
+use nvml_wrapper::{Device, Nvml, error::NvmlError};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::sync::{Arc, mpsc};
+use std::{path::PathBuf, time::Duration};
+
+/// Left unbooked for what is charged only after the driver has taken it.
+pub const HEADROOM: Bytes = Bytes::mib(64);
+/// The daemon waits this long, once, for a card that hangs.
+const PATIENCE: Duration = Duration::from_secs(1);
+/// A card without persistence mode takes seconds to wake.
+const WAKING_PATIENCE: Duration = Duration::from_secs(10);
+/// NVML wakes all cards as it starts.
+const START_PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Card {
+    pub index: u32,
+    pub uuid: String,
+    pub name: String,
+    pub minor: u32,
+    pub total: Bytes,
+    pub bookable: Bytes,
+    /// For a shim that cannot measure its context. It errs on the high side.
+    pub context_estimate: Bytes,
+}
+
+#[derive(Clone, Copy)]
+pub struct CardProcess {
+    pub pid: i32,
+    /// Zero where NVML has no figure.
+    pub memory: Bytes,
+}
+
+pub struct Cards {
+    /// By index.
+    probes: Vec<Probe>,
+    driver_version: String,
+    list: Vec<Card>,
+    /// The reason, by index.
+    left_out: BTreeMap<u32, String>,
+}
+
+/// On a thread of its own, since a wedged driver never returns. Gives the number of cards and the version too.
+fn start_nvml(library: PathBuf) -> Result<(Nvml, u32, String), NvmlError> {
+    /// An attempt that hangs keeps it, so later ones start no further thread.
+    static STARTING: Mutex<()> = Mutex::new(());
+    drop(STARTING.try_lock_for(START_PATIENCE).ok_or(NvmlError::Timeout)?);
+    let (reply, answer) = mpsc::channel();
+    let start = move || {
+        let _alone = STARTING.lock();
+        let nvml = Nvml::builder().lib_path(library.as_os_str()).init()?;
+        let (count, version) = (nvml.device_count()?, nvml.sys_driver_version()?);
+        Ok((nvml, count, version))
+    };
+    std::thread::Builder::new()
+        .spawn(move || _ = reply.send(start()))
+        .map_err(|_| NvmlError::InsufficientMemory)?;
+    answer.recv_timeout(START_PATIENCE).unwrap_or(Err(NvmlError::Timeout))
+}
+
+/// Whether or not it can be used.
+pub fn has_driver() -> bool {
+    std::path::Path::new("/dev/nvidiactl").exists()
+        || !matches!(start_nvml(NVML_FILE.into()), Err(NvmlError::LibloadingError(_)))
+}
+
+/// Where a card is named in a list that is written as `CUDA_VISIBLE_DEVICES` is.
+pub fn place_in(list: &str, index: u32, uuid: &str) -> Option<usize> {
+    let names =
+        |entry: &str| entry.parse() == Ok(index) || entry.starts_with("GPU-") && uuid.starts_with(entry);
+    list.split(',').map(str::trim).position(names)
+}
+
+/// The card, or why it cannot be sliced.
+fn describe(index: u32, device: &Device) -> Result<Result<Card, &'static str>, NvmlError> {
+    if is_in_mig_mode(device)? {
+        return Ok(Err(IN_MIG_MODE));
+    }
+    let Some(memory) = optional(memory_of(device))? else { return Ok(Err(NO_OWN_MEMORY)) };
+    let context_mib = match device.cuda_compute_capability()?.major {
+        ..=7 => 384,
+        8 => 512,
+        _ => 640,
+    };
+    Ok(Ok(Card {
+        index,
+        uuid: device.uuid()?,
+        name: device.name()?,
+        minor: optional(device.minor_number())?.unwrap_or(index),
+        total: Bytes(memory.total),
+        bookable: Bytes(memory.total)
+            .saturating_sub(Bytes(memory.reserved))
+            .saturating_sub(HEADROOM)
+            .whole_mib(),
+        context_estimate: Bytes::mib(context_mib),
+    }))
+}
+
+impl Cards {
+    /// Without a `library`, the loader finds NVML.
+    pub fn discover(library: Option<PathBuf>) -> Result<Self, Error> {
+        let (nvml, count, driver_version) =
+            start_nvml(library.unwrap_or(NVML_FILE.into())).map_err(|cause| match cause {
+                NvmlError::Timeout => Error::DriverHangs(START_PATIENCE.as_secs()),
+                NvmlError::LibloadingError(_) => Error::NoDriver(format!("{NVML_FILE} cannot be loaded")),
+                cause => Error::NoDriver(cause.to_string()),
+            })?;
+        let (nvml, indices) = (Arc::new(nvml), 0..count);
+        let probes = indices.clone().map(|index| Probe::start(&nvml, index)).collect::<Result<_, _>>();
+        let mut cards = Self {
+            probes: probes.map_err(|cause| Error::NoDriver(format!("no thread for it: {cause}")))?,
+            driver_version,
+            list: Vec::new(),
+            left_out: indices.map(|index| (index, String::new())).collect(),
+        };
+        cards.take_in(WAKING_PATIENCE);
+        let reasons = cards.left_out.iter().map(|(index, reason)| format!("; card {index}: {reason}"));
+        let is_explained =
+            !cards.left_out.is_empty() && cards.left_out.values().all(|reason| reason == NO_OWN_MEMORY);
+        let advice = (!is_explained).then(|| "; check `nvidia-smi`".to_string());
+        if cards.list.is_empty() { Err(Error::NoCards(reasons.chain(advice).collect())) } else { Ok(cards) }
+    }
+
+    /// Returns the indices of the cards that were left out, and now answer.
+    pub fn look_again(&mut self) -> Vec<u32> {
+        self.take_in(PATIENCE)
+    }
+
+    fn take_in(&mut self, patience: Duration) -> Vec<u32> {
+        let mut new = Vec::new();
+        // Side by side, so that cards that hang are waited for once.
+        let (indices, probes) = (std::mem::take(&mut self.left_out).into_keys(), &self.probes);
+        let answers: Vec<_> = std::thread::scope(|scope| {
+            let ask = |index: u32| {
+                scope.spawn(move || {
+                    (index, probes[index as usize].ask(patience, move |device| describe(index, device)))
+                })
+            };
+            Vec::from_iter(indices.map(ask)).into_iter().flat_map(|thread| thread.join()).collect()
+        });
+        for (index, answer) in answers {
+            match answer {
+                Ok(Ok(card)) => {
+                    self.list.push(card);
+                    new.push(index);
+                }
+                Ok(Err(reason)) => _ = self.left_out.insert(index, reason.into()),
+                Err(cause) => _ = self.left_out.insert(index, in_words(&cause)),
+            }
+        }
+        self.list.sort_by_key(|card| card.index);
+        new
+    }
+
+    pub fn log(&self) {
+        for card in &self.list {
+            tracing::info!("card {} is {}, with {} to book", card.index, card.name, card.bookable);
+        }
+        for (index, reason) in &self.left_out {
+            tracing::warn!("card {index} is left alone: {reason}");
+        }
+    }
+
+    /// By index.
+    pub fn list(&self) -> &[Card] {
+        &self.list
+    }
+
+    pub fn left_out(&self) -> &BTreeMap<u32, String> {
+        &self.left_out
+    }
+
+    pub fn driver_version(&self) -> &str {
+        &self.driver_version
+    }
+
+    pub fn with_uuid(&self, uuid: &str) -> Option<&Card> {
+        self.list.iter().find(|card| card.uuid == uuid)
+    }
+
+    pub fn probe(&self, card: &Card) -> &Probe {
+        &self.probes[card.index as usize]
+    }
+
+    /// What programs hold of a card, the driver's reserve left out.
+    pub fn used(&self, card: &Card) -> Option<Bytes> {
+        self.probe(card).ask(PATIENCE, |device| Ok(Bytes(memory_of(device)?.used))).ok()
+    }
+
+    /// Older drivers list a process under the thread that opened the driver. Once that has ended, only
+    /// `by_opener` can tell whose it was.
+    pub fn processes(
+        &self,
+        card: &Card,
+        mut by_opener: impl FnMut(i32) -> Option<i32>,
+    ) -> Option<Vec<CardProcess>> {
+        let listed = self.probe(card).ask(PATIENCE, running_processes).ok()?;
+        let describe = |(id, bytes)| CardProcess {
+            pid: processes::process_of(id).or_else(|| by_opener(id)).unwrap_or(id),
+            memory: Bytes(bytes),
+        };
+        Some(listed.into_iter().map(describe).collect())
+    }
+
+    /// Pids with their part of the card's time, from the samples after `newest`, which moves on.
+    pub fn busy_processes(&self, card: &Card, newest: &mut u64) -> Vec<(i32, u32)> {
+        let since = *newest;
+        let samples = self.probe(card).ask(PATIENCE, move |device| device.process_utilization_stats(since));
+        let samples = samples.unwrap_or_default();
+        *newest = samples.iter().map(|sample| sample.timestamp).fold(since, u64::max);
+        samples
+            .iter()
+            .filter_map(|sample| Some((processes::process_of(sample.pid as i32)?, sample.sm_util)))
+            .collect()
+    }
+}
+
+impl Card {
+    pub fn is_named_in(&self, list: &str) -> bool {
+        place_in(list, self.index, &self.uuid).is_some()
+    }
+}

@@ -1,0 +1,7 @@
+//! The machine's cards: what they are, whether they are well, and which daemon has them.
+
+pub mod cards;
+pub mod health;
+pub mod leases;
+pub mod monitor;
+pub mod probe;

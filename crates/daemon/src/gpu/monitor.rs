@@ -1,0 +1,113 @@
+//! Takes cards out of service and back in, and remembers that for the next daemon.
+
+use super::cards::{Card, Cards};
+use super::health::{Blame, Health, blame};
+use crate::error::Error;
+use crate::notices::Notices;
+use crate::os::sync::now;
+use crate::state::files::{read_stored, write_durably};
+use crate::state::home::Home;
+use gpuslice_abi::FORMAT_VERSION;
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, path::PathBuf, time::Duration};
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    /// A reboot resets the cards, and the clock of their quarantines.
+    boot_id: String,
+    /// By UUID.
+    cards: BTreeMap<String, Health>,
+}
+
+pub struct HealthMonitor {
+    path: PathBuf,
+    state: Stored,
+    is_saved: bool,
+    /// By card: how often each Xid has been raised.
+    xids: BTreeMap<u32, BTreeMap<u64, u64>>,
+    /// By card, as it was last logged.
+    unwatched: BTreeMap<u32, Vec<String>>,
+}
+
+impl HealthMonitor {
+    pub fn load(home: &Home, boot_id: &str) -> Result<Self, Error> {
+        let path = home.path().join("health.json");
+        let stored = read_stored::<Stored>(&path)?.filter(|stored| stored.boot_id == boot_id);
+        let state = stored.unwrap_or(Stored {
+            version: FORMAT_VERSION,
+            boot_id: boot_id.into(),
+            cards: BTreeMap::new(),
+        });
+        Ok(Self { path, state, is_saved: true, xids: BTreeMap::new(), unwatched: BTreeMap::new() })
+    }
+
+    /// Why the card is out of service, if it is.
+    pub fn fault(&self, card: &Card) -> Option<&str> {
+        self.state.cards.get(&card.uuid)?.fault()
+    }
+
+    pub fn xids(&self, card: &Card) -> BTreeMap<u64, u64> {
+        self.xids.get(&card.index).cloned().unwrap_or_default()
+    }
+
+    pub fn save_again(&mut self) {
+        self.is_saved = false;
+    }
+
+    /// Returns the cards that have just left service, with the reason.
+    pub fn check<'a>(&mut self, cards: &'a Cards, notices: &Notices) -> Vec<(&'a Card, String)> {
+        let lost = cards
+            .list()
+            .iter()
+            .filter_map(|card| Some((card, self.check_card(cards, card, notices)?)))
+            .collect();
+        self.is_saved = self.is_saved || write_durably(&self.path, &self.state, 0o644).is_ok();
+        lost
+    }
+
+    fn check_card(&mut self, cards: &Cards, card: &Card, notices: &Notices) -> Option<String> {
+        let (index, probe, now) = (card.index, cards.probe(card), Duration::from_nanos(now()));
+        let (xids, (reading, silence)) = (probe.take_xids(), probe.reading());
+        let health = self.state.cards.entry(card.uuid.clone()).or_default();
+        let before = health.clone();
+        for xid in xids {
+            health.note_xid(xid, now);
+            let count = self.xids.entry(index).or_default().entry(xid).or_default();
+            *count += 1;
+            let kind = match blame(xid) {
+                Blame::Application => "a program's error",
+                Blame::Contained => "a memory error that it has dealt with",
+                Blame::Device => continue,
+            };
+            // A program in a crash loop would flood the log.
+            if count.is_power_of_two() {
+                notices.of_node(
+                    "GPUXidError",
+                    format!("card {index} stays in service after Xid {xid}, {kind}"),
+                    false,
+                );
+            }
+        }
+        let logged = self.unwatched.insert(index, reading.unwatched.clone()).unwrap_or_default();
+        for what in reading.unwatched.iter().filter(|what| !logged.contains(what)) {
+            notices.of_node(
+                "GPUUnwatched",
+                format!("card {index} may have a fault that goes unseen: {what}"),
+                true,
+            );
+        }
+        let has_turned = health.update(&reading.sign, silence, now);
+        self.is_saved &= *health == before;
+        has_turned.then_some(())?;
+        match health.fault() {
+            Some(fault) => notices.of_node(
+                "GPUFault",
+                format!("card {index} ({}) is out of service: {fault}", card.uuid),
+                true,
+            ),
+            None => notices.of_node("GPURecovered", format!("card {index} is in service again"), false),
+        }
+        health.fault().map(String::from)
+    }
+}

@@ -1,0 +1,146 @@
+//! Takes in a new tenant, or gives one another size. Either happens only once the table has admitted it.
+
+use super::allocations::Allocations;
+use crate::api::application::{Application, Tenure};
+use crate::error::Error;
+use crate::gpu::cards::{Cards, place_in};
+use crate::os::processes::ProcessId;
+use crate::tenants::record::{Kind, Record};
+use crate::tenants::{registry::Tenants, resize, tenant::Tenant};
+use gpuslice_allocation::{
+    Allocation, Arrival, Card, CardLoad, Change, Owner, Slices, Strategy, TenantName, place,
+};
+use nix::unistd::geteuid;
+use std::path::Path;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Caller {
+    pub uid: u32,
+    pub pid: i32,
+}
+
+fn may_change(caller: u32, owner: u32, daemon: u32) -> bool {
+    [owner, daemon, 0].contains(&caller)
+}
+
+impl Caller {
+    pub fn is_operator(self) -> bool {
+        may_change(self.uid, 0, geteuid().as_raw())
+    }
+
+    /// The tenant of that name, if the caller may change it.
+    pub fn authorize<'a>(self, name: &str, tenants: &'a Tenants) -> Result<&'a Tenant, Error> {
+        let tenant = tenants
+            .find(|record| record.name.to_string() == name)
+            .ok_or_else(|| Error::NoSuchTenant(name.into()))?;
+        match tenant.record() {
+            record if record.kind.container().is_some() => Err(Error::InPod(record.name.clone())),
+            record if !may_change(self.uid, record.uid, geteuid().as_raw()) => {
+                Err(Error::NotOwner(record.name.clone(), record.uid))
+            }
+            _ => Ok(tenant),
+        }
+    }
+}
+
+fn device_name(name: &TenantName) -> Result<String, Error> {
+    let is_valid = |text: &String| text.is_ascii() && text.ends_with(char::is_alphanumeric);
+    Some(name.to_string()).filter(is_valid).ok_or_else(|| Error::UnfitDeviceName(name.clone()))
+}
+
+/// In the order in which the application names its cards, so that the program numbers them as it would on the bare machine.
+pub fn choose_slices(
+    application: &Application,
+    mut cards: Vec<Card>,
+    strategy: Strategy,
+) -> Result<Slices, Error> {
+    if let Some(list) = &application.candidates {
+        cards.retain(|card| place_in(list, card.load.index, &card.uuid).is_some());
+        cards.sort_by_key(|card| place_in(list, card.load.index, &card.uuid));
+        cards.first().ok_or_else(|| Error::NoCandidates(list.clone()))?;
+    }
+    let loads: Vec<CardLoad> = cards.iter().map(|card| card.load).collect();
+    let grants = place(&application.request, &loads, strategy)?;
+    let granted =
+        |card: Card| Some((card.uuid, grants.iter().find(|grant| grant.card == card.load.index)?.memory));
+    Ok(Slices { memory: cards.into_iter().filter_map(granted).collect(), core: application.request.core })
+}
+
+/// A record with no slices yet.
+pub fn draft(
+    application: &Application,
+    caller: Caller,
+    tenure: Tenure,
+    tenants: &Tenants,
+) -> Result<Record, Error> {
+    if application.without_shim && !caller.is_operator() {
+        return Err(Error::NotOperator("run a tenant without the shim"));
+    }
+    let name = match &application.name {
+        Some(name) if tenants.is_free(name) => name.clone(),
+        Some(name) => return Err(Error::NameTaken(name.clone())),
+        // A nested `run` keeps its pid.
+        None => tenants.free_name(TenantName::derived(&application.program, caller.pid))?,
+    };
+    let (first_process, kind) = match tenure {
+        Tenure::Process => (
+            ProcessId::find(caller.pid).map_err(|_| Error::Closing)?.ok_or(Error::UnseenCaller)?,
+            Kind::Command,
+        ),
+        Tenure::UntilDeleted => (ProcessId::NONE, Kind::Device { device: device_name(&name)? }),
+    };
+    Ok(Record {
+        uid: caller.uid,
+        first_process,
+        priority: application.priority,
+        without_shim: application.without_shim,
+        request_id: application.request_id.clone(),
+        ..Record::new(name, kind)
+    })
+}
+
+/// Every new tenant comes this way. A container's room is its pod's, which the table has admitted already.
+pub fn take_in<'a>(
+    record: Record,
+    allocations: &mut Allocations,
+    tenants: &'a mut Tenants,
+    cards: &Cards,
+) -> Result<&'a Tenant, Error> {
+    let owner = record.owner();
+    match record.kind {
+        Kind::Container { .. } => allocations.restore(&record),
+        _ => allocations.admit(owner.clone(), record.allocation(), Arrival::New)?,
+    }
+    tenants.register(record, cards).inspect_err(|_| allocations.release(&owner))
+}
+
+/// `wanted` gives the allocation that the table must admit for the planned record.
+pub fn resize(
+    path: &Path,
+    change_on: impl Fn(&str) -> Change,
+    wanted: impl FnOnce(&Record) -> (Owner, Allocation),
+    allocations: &mut Allocations,
+    tenants: &mut Tenants,
+) -> Result<(), Error> {
+    let (tenant, cards) = (tenants.at(path).ok_or(Error::Closing)?, allocations.table().cards());
+    let (owner, allocation) = wanted(&resize::plan(tenant, &cards, &change_on)?);
+    allocations.admit(owner, allocation, Arrival::New)?;
+    let outcome = resize::apply(tenant, &cards, change_on);
+    allocations.restore(tenant.record());
+    let (folder, terms) = (tenant.folder().clone(), tenant.record().terms());
+    tenants.arbiter().set_terms(folder, terms);
+    outcome
+}
+
+#[cfg(test)]
+mod tests {
+    use super::may_change;
+
+    #[test]
+    fn only_the_owner_the_daemons_user_and_root_may_change_a_tenant() {
+        assert_eq!(
+            [1000, 500, 0, 1001].map(|caller| may_change(caller, 1000, 500)),
+            [true, true, true, false]
+        );
+    }
+}

@@ -1,0 +1,9 @@
+//! The node as a whole: who is admitted, what is booked, and what is shown. It runs on one thread.
+
+pub mod admission;
+pub mod allocations;
+pub mod coordinator;
+pub mod orchestration;
+pub mod policies;
+pub mod settings;
+pub mod status;

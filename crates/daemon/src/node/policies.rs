@@ -1,0 +1,97 @@
+//! Each card's policy, and the file that carries changes over to the next daemon.
+
+use crate::error::{Error, OnPath};
+use crate::gpu::cards::Card;
+use crate::state::files::{read_stored, write_durably};
+use crate::state::home::Home;
+use crate::tenants::arbiter::Arbiter;
+use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_timeshare::{Policy, Rules};
+use serde::{Deserialize, Serialize};
+use std::{collections::BTreeMap, fs, path::PathBuf};
+
+pub struct Policies {
+    path: PathBuf,
+    default: Rules,
+    /// By UUID.
+    chosen: BTreeMap<String, Policy>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    default: String,
+    cards: BTreeMap<String, String>,
+}
+
+impl Policies {
+    /// Earlier choices hold unless the default has changed, which is then the later choice.
+    pub fn load(home: &Home, default: Rules) -> Result<Self, Error> {
+        let (path, mut chosen) = (home.path().join("policies.json"), BTreeMap::new());
+        match read_stored::<Stored>(&path)? {
+            Some(stored) if stored.default.parse() == Ok(default.policy) => {
+                chosen.extend(
+                    stored
+                        .cards
+                        .into_iter()
+                        .filter_map(|(uuid, name)| Some((uuid, name.parse::<Policy>().ok()?))),
+                );
+            }
+            Some(_) => fs::remove_file(&path).on("remove", &path)?,
+            None => {}
+        }
+        Ok(Self { path, default, chosen })
+    }
+
+    fn save(&self, chosen: &BTreeMap<String, Policy>) -> Result<(), Error> {
+        let cards = chosen.iter().map(|(uuid, policy)| (uuid.clone(), policy.to_string())).collect();
+        write_durably(
+            &self.path,
+            &Stored { version: FORMAT_VERSION, default: self.default.policy.to_string(), cards },
+            0o644,
+        )
+    }
+
+    pub fn save_again(&self) {
+        let _ = (!self.chosen.is_empty()).then(|| self.save(&self.chosen));
+    }
+
+    pub fn of(&self, card_uuid: &str) -> Policy {
+        self.chosen.get(card_uuid).copied().unwrap_or(self.default.policy)
+    }
+
+    pub fn most_slices(&self) -> u32 {
+        self.default.most_slices
+    }
+
+    pub fn announce(&self, cards: &[Card], arbiter: &Arbiter) {
+        cards.iter().for_each(|card| {
+            arbiter.set_rules(card.index, Rules { policy: self.of(&card.uuid), ..self.default })
+        });
+    }
+
+    /// A pool's settings. As at a start, another default ends the earlier choices. Returns whether anything has changed.
+    pub fn set_default(&mut self, rules: Rules) -> bool {
+        self.chosen.retain(|_, _| rules.policy == self.default.policy);
+        std::mem::replace(&mut self.default, rules) != rules
+    }
+
+    /// With no `names`, for all of the `cards`.
+    pub fn choose(
+        &mut self,
+        policy: Policy,
+        names: &[String],
+        cards: &[Card],
+        uid: u32,
+    ) -> Result<(), Error> {
+        if let Some(unknown) = names.iter().find(|name| !cards.iter().any(|card| card.is_named_in(name))) {
+            return Err(Error::NoSuchCard(unknown.clone()));
+        }
+        let mut chosen = self.chosen.clone();
+        for card in cards.iter().filter(|card| names.is_empty() || card.is_named_in(&names.join(","))) {
+            tracing::info!(uid, "card {} has the {policy} policy", card.index);
+            chosen.insert(card.uuid.clone(), policy);
+        }
+        self.save(&chosen).map(|()| self.chosen = chosen)
+    }
+}

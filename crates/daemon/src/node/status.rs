@@ -1,0 +1,114 @@
+//! Cards and tenants as the admin API shows them.
+
+use crate::api;
+use crate::audit::{auditor::Auditor, memory::TenantAudit, outsiders::Foreign, outsiders::describe};
+use crate::containers::cdi::qualified;
+use crate::gpu::cards::{Card, Cards};
+use crate::gpu::{monitor::HealthMonitor, probe::Reading};
+use crate::tenants::{record::SliceRecord, tenant::Tenant};
+use gpuslice_abi::Usage;
+use gpuslice_allocation::{CardLoad, Occupancy, Share};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
+/// An older reading is of a card that hangs, and is not shown.
+const OLDEST_READING: Duration = Duration::from_secs(5);
+
+fn seconds(nanos: u64) -> f64 {
+    (nanos / 1_000_000) as f64 / 1e3
+}
+
+/// Without its policy and its holder.
+pub fn describe_card(
+    card: &Card,
+    load: CardLoad,
+    foreign: &Foreign,
+    cards: &Cards,
+    health: &HealthMonitor,
+) -> api::Card {
+    let ((reading, age), fault) = (cards.probe(card).reading(), health.fault(card));
+    let silent = Reading { unwatched: vec!["NVML is slow to answer".into()], ..Reading::default() };
+    let reading = if age < OLDEST_READING { reading } else { silent };
+    api::Card {
+        index: card.index,
+        uuid: card.uuid.clone(),
+        name: card.name.clone(),
+        memory_total_bytes: card.total.0,
+        memory_bookable_bytes: load.bookable.0,
+        memory_booked_bytes: load.booked.memory.0,
+        memory_foreign_bytes: foreign.memory.0,
+        core_booked_percent: load.booked.core,
+        slices: load.booked.slices,
+        max_slices: load.max_slices,
+        exclusive: matches!(load.occupancy, Occupancy::Whole | Occupancy::OtherPlugin),
+        other_daemon_uid: if let Occupancy::OtherDaemon { uid } = load.occupancy { Some(uid) } else { None },
+        fault: fault.map(String::from),
+        unwatched: reading.unwatched.into_iter().filter(|_| fault.is_none()).collect(),
+        outsiders: describe(foreign.processes.iter().filter(|_| foreign.memory.0 > 0)),
+        xids: health.xids(card),
+        memory_used_bytes: reading.used_bytes,
+        core_used_percent: reading.busy_percent,
+        temperature_celsius: reading.celsius,
+        power_watts: reading.milliwatts.map(|milliwatts| f64::from(milliwatts) / 1e3),
+        ..api::Card::default()
+    }
+}
+
+fn describe_slice(
+    tenant: &Tenant,
+    slice: usize,
+    card: u32,
+    usage: &Usage,
+    audit: &TenantAudit,
+) -> api::Slice {
+    let (record, folder) = (tenant.record(), tenant.folder());
+    let (limits, gauge) = (&folder.limits.slices[slice], &folder.gauges[slice]);
+    let (findings, observed) = (audit.findings(card), audit.observed.get(&card).copied().unwrap_or_default());
+    let unseen = limits.correction(usage.slices[slice].found.load(Relaxed));
+    let timed = |nanos: &AtomicU64| if record.without_shim { 0 } else { nanos.load(Relaxed) };
+    api::Slice {
+        card,
+        number: record.slices[slice].number,
+        refusals: usage.slices[slice].refusals.load(Relaxed),
+        busy_seconds: seconds(timed(&gauge.busy) + observed.busy),
+        throttled_seconds: seconds(timed(&gauge.throttled)),
+        idle_seconds: seconds(timed(&gauge.idle) + observed.idle),
+        core_ungated_percent: observed.ungated(),
+        memory_estimated: usage.taken_slots().any(|slot| slot.estimating.load(Relaxed) >> slice & 1 == 1),
+        memory_quota_bytes: record.slices[slice].memory.0,
+        memory_used_bytes: usage.held(slice).saturating_add(unseen),
+        memory_unseen_bytes: unseen,
+        over_quota: findings.is_over_quota(),
+        unchecked: findings.unchecked().map(String::from),
+        core_percent: record.core.map(Share::percent),
+        core_granted_percent: (gauge.rate.load(Relaxed) as f64 / 1e3).round() / 10.0,
+        persistent_seconds: folder.persistent_for(slice).map(|time| time.as_secs()),
+        core_used_percent: (folder.limits.is_paced(slice) && !record.without_shim)
+            .then(|| f64::from(limits.recent_use.load(Relaxed)) / 10.0),
+    }
+}
+
+pub fn describe_tenant(tenant: &Tenant, cards: &Cards, auditor: &Auditor) -> api::Tenant {
+    let (record, unaudited) = (tenant.record(), TenantAudit::default());
+    let audit = auditor.of(tenant).unwrap_or(&unaudited);
+    let index_of =
+        |slice: &SliceRecord| cards.with_uuid(&slice.card_uuid).map_or(slice.card, |card| card.index);
+    let slices = tenant.folder().live_usage(|usage| {
+        let indices = record.slices.iter().map(index_of).enumerate();
+        indices.map(|(slice, card)| describe_slice(tenant, slice, card, usage, audit)).collect()
+    });
+    api::Tenant {
+        name: record.name.to_string(),
+        uid: record.uid,
+        pid: record.first_process.pid,
+        priority: record.priority.to_string(),
+        slices,
+        memory_stray_bytes: audit.stray_memory().0,
+        bypassing_pids: if record.without_shim { Vec::new() } else { auditor.bypassing(tenant) },
+        container: record.kind.container().cloned(),
+        without_shim: record.without_shim,
+        device: record.kind.device().map(qualified),
+        ended_pids: audit.ended_pids.clone(),
+        record_lost: record.is_salvaged,
+    }
+}

@@ -1,0 +1,8 @@
+//! The kernel and the C libraries. All of the daemon's `unsafe` is here.
+
+pub mod lease;
+pub mod mapping;
+pub mod nvml;
+pub mod processes;
+pub mod startup;
+pub mod sync;

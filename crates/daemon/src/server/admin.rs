@@ -1,0 +1,150 @@
+//! The admin API of `proto/admin.proto`.
+
+use super::connections::Peer;
+use super::handle::NodeHandle;
+use crate::api;
+use crate::api::application::{Application, Tenure};
+use crate::error::Error;
+use crate::node::admission::Caller;
+use gpuslice_allocation::ResizeRefusal;
+use nix::sys::signal::Signal;
+use std::time::Duration;
+use tokio::time::{Instant, sleep};
+use tonic::{Code, Response, Status};
+
+const RETRY: Duration = Duration::from_millis(20);
+/// A process's memory outlasts it. A script's next `run` should not be refused for that.
+const MEMORY_PATIENCE: Duration = Duration::from_secs(2);
+/// How long a tenant has to end after each signal.
+const GRACE: Duration = Duration::from_secs(5);
+
+pub struct AdminService(pub NodeHandle);
+
+impl AdminService {
+    async fn book(
+        &self,
+        request: tonic::Request<api::AdmitRequest>,
+        tenure: Tenure,
+    ) -> Result<Response<api::AdmitResponse>, Status> {
+        let ((caller, _call), deadline) = (caller(&request)?, Instant::now() + MEMORY_PATIENCE);
+        let application = Application::try_from(request.into_inner())?;
+        loop {
+            let (application, patient) = (application.clone(), Instant::now() < deadline);
+            match self.0.call(move |node| node.admit(&application, caller, tenure, patient)).await? {
+                Some(response) => return Ok(Response::new(response)),
+                None => sleep(RETRY).await,
+            }
+        }
+    }
+}
+
+/// With what keeps the connection open until the call is answered.
+fn caller<T>(request: &tonic::Request<T>) -> Result<(Caller, impl Send + use<T>), Error> {
+    let peer = request.extensions().get::<Peer>().ok_or(Error::UnseenCaller)?;
+    let credentials = peer.credentials.ok_or(Error::UnseenCaller)?;
+    Ok((Caller { uid: credentials.uid(), pid: credentials.pid().unwrap_or(0) }, peer.begin_call()))
+}
+
+impl From<Error> for Status {
+    fn from(error: Error) -> Self {
+        let code = match error {
+            Error::Invalid(_)
+            | Error::UnfitDeviceName(_)
+            | Error::NoCandidates(_)
+            | Error::UnknownPolicy(_) => Code::InvalidArgument,
+            Error::NotResized(ResizeRefusal::BelowUse { .. }) => Code::FailedPrecondition,
+            Error::Refused(_) | Error::NotResized(_) | Error::Conflict(_) | Error::OutOfDescriptors(_) => {
+                Code::ResourceExhausted
+            }
+            Error::NameTaken(_) => Code::AlreadyExists,
+            Error::NoSuchTenant(_) | Error::NoSuchCard(_) => Code::NotFound,
+            Error::NotOwner(..) | Error::NotOperator(_) => Code::PermissionDenied,
+            Error::UnseenCaller
+            | Error::Survived(_)
+            | Error::InPod(_)
+            | Error::NoDevice(_)
+            | Error::IsDevice(_)
+            | Error::InUse(_) => Code::FailedPrecondition,
+            Error::Closing | Error::CardTaken => Code::Unavailable,
+            _ => Code::Internal,
+        };
+        Self::new(code, error.to_string())
+    }
+}
+
+#[tonic::async_trait]
+impl api::admin_server::Admin for AdminService {
+    async fn admit(
+        &self,
+        request: tonic::Request<api::AdmitRequest>,
+    ) -> Result<Response<api::AdmitResponse>, Status> {
+        self.book(request, Tenure::Process).await
+    }
+
+    async fn create(
+        &self,
+        request: tonic::Request<api::AdmitRequest>,
+    ) -> Result<Response<api::AdmitResponse>, Status> {
+        self.book(request, Tenure::UntilDeleted).await
+    }
+
+    async fn delete(
+        &self,
+        request: tonic::Request<api::DeleteRequest>,
+    ) -> Result<Response<api::DeleteResponse>, Status> {
+        let (caller, _call) = caller(&request)?;
+        self.0.call(move |node| node.delete(&request.get_ref().name, caller)).await?;
+        Ok(Response::new(api::DeleteResponse {}))
+    }
+
+    async fn stop(
+        &self,
+        request: tonic::Request<api::StopRequest>,
+    ) -> Result<Response<api::StopResponse>, Status> {
+        let (caller, _call) = caller(&request)?;
+        let (name, folder) =
+            self.0.call(move |node| node.find_to_stop(&request.get_ref().name, caller)).await?;
+        for signal in [Signal::SIGTERM, Signal::SIGKILL] {
+            let (deadline, mut unsent) = (Instant::now() + GRACE, true);
+            while Instant::now() < deadline {
+                // A process may fork just before it is killed, so the kill is repeated.
+                let (folder, signal) = (
+                    folder.clone(),
+                    (std::mem::take(&mut unsent) || signal == Signal::SIGKILL).then_some(signal),
+                );
+                if !self.0.call(move |node| node.signal(&folder, signal)).await {
+                    return Ok(Response::new(api::StopResponse {}));
+                }
+                sleep(RETRY).await;
+            }
+        }
+        Err(Error::Survived(name).into())
+    }
+
+    async fn resize(
+        &self,
+        request: tonic::Request<api::ResizeRequest>,
+    ) -> Result<Response<api::ResizeResponse>, Status> {
+        let ((caller, _call), change) = (caller(&request)?, request.get_ref().change()?);
+        let notice = self.0.call(move |node| node.resize(&request.get_ref().name, change, caller)).await?;
+        Ok(Response::new(api::ResizeResponse { notice }))
+    }
+
+    async fn set_policy(
+        &self,
+        request: tonic::Request<api::SetPolicyRequest>,
+    ) -> Result<Response<api::SetPolicyResponse>, Status> {
+        let ((caller, _call), policy) =
+            (caller(&request)?, request.get_ref().policy.parse().map_err(Error::from)?);
+        self.0.call(move |node| node.set_policy(policy, &request.get_ref().cards, caller)).await?;
+        Ok(Response::new(api::SetPolicyResponse {}))
+    }
+
+    async fn status(
+        &self,
+        request: tonic::Request<api::StatusRequest>,
+    ) -> Result<Response<api::StatusResponse>, Status> {
+        let _call = caller(&request)?;
+        Ok(Response::new(self.0.status().await))
+    }
+}

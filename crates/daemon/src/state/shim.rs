@@ -1,0 +1,56 @@
+//! Writes out the shim that the binary carries, under a name that holds its hash.
+
+use super::files::write_atomically;
+use super::home::Home;
+use crate::error::Error;
+use crate::os::processes::identity;
+use gpuslice_abi::SHIM_PREFIX;
+use gpuslice_payload::SHIM;
+use sha2::{Digest, Sha256};
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+pub fn hash(parts: &[&[u8]]) -> String {
+    let digest = parts.iter().fold(Sha256::new(), |digest, part| digest.chain_update(part)).finalize();
+    digest[..8].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+pub fn shim_path(home: &Home) -> PathBuf {
+    static NAME: LazyLock<String> = LazyLock::new(|| format!("{SHIM_PREFIX}{}.so", hash(&[SHIM])));
+    home.path().join("lib").join(&*NAME)
+}
+
+pub fn is_shim(path: &Path) -> bool {
+    fs::read(path).is_ok_and(|bytes| bytes == SHIM)
+}
+
+/// Also puts back a shim that was removed or damaged: the loader would skip it with only a warning.
+pub fn install_shim(home: &Home) -> Result<PathBuf, Error> {
+    let path = shim_path(home);
+    home.subfolder("lib")?;
+    if !is_shim(&path) {
+        write_atomically(&path, SHIM, 0o555)?;
+    }
+    Ok(path)
+}
+
+/// The shim's second name, in a tenant's folder. Both are preloaded, so a process has the shim while either is there.
+pub fn spare_path(shim: &Path, tenant: &Path) -> PathBuf {
+    tenant.join(shim.file_name().unwrap_or_default())
+}
+
+/// Makes the two names one file again. The tenant's may be an earlier version's shim.
+pub fn restore_shim(home: &Home, tenant: &Path) {
+    let names = fs::read_dir(tenant).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let name = names.into_iter().find(|name| name.to_string_lossy().starts_with(SHIM_PREFIX));
+    let shim = name.map_or_else(|| shim_path(home), |name| shim_path(home).with_file_name(name));
+    let (spare, draft) = (spare_path(&shim, tenant), tenant.join("draft"));
+    match (identity(&shim), identity(&spare)) {
+        (None, Some(_)) => _ = home.subfolder("lib").map(|_| fs::hard_link(&spare, &shim)),
+        (Some(file), own) if own != Some(file) => {
+            _ = fs::hard_link(&shim, &draft).and_then(|()| fs::rename(&draft, &spare))
+        }
+        _ => {}
+    }
+}

@@ -1,0 +1,78 @@
+//! Writes out the simulated driver that the binary carries.
+
+use super::files::{leads_to, link_to_open_file, set_mode, write_atomically};
+use super::home::Home;
+use super::shim::hash;
+use crate::error::{Error, OnPath};
+use gpuslice_payload::{SIMULATED_CUDA, SIMULATED_NVML};
+use gpuslice_sim::{BOARD_FILE, Board, DRIVERS, Driver, MAX_CARDS, Simulated};
+use std::fs::{self, File};
+use std::os::unix::fs::symlink;
+use std::path::{Path, PathBuf};
+
+pub const NVML_FILE: &str = "libnvidia-ml.so.1";
+const CUDA_FILE: &str = "libcuda.so.1";
+
+pub struct Simulator {
+    folder: PathBuf,
+    driver: &'static Driver,
+    board: File,
+}
+
+fn write_libraries(folder: &Path, driver: &Driver) -> Result<(), Error> {
+    for (name, bytes) in [(CUDA_FILE, SIMULATED_CUDA), (NVML_FILE, SIMULATED_NVML)] {
+        // Linkers and some clients ask for the name without its version.
+        let plain = folder.join(name.trim_end_matches(".1"));
+        if !plain.exists() {
+            write_atomically(&folder.join(name), &driver.fit(bytes), 0o555)?;
+            let _ = fs::remove_file(&plain);
+            symlink(name, plain).on("create a link in", folder)?;
+            set_mode(folder, 0o755)?;
+        }
+    }
+    Ok(())
+}
+
+impl Simulator {
+    /// A restarted daemon finds the same cards, with their programs.
+    pub fn install(home: &Home, cards: &[Simulated], boot_id: &str) -> Result<Self, Error> {
+        if cards.len() > MAX_CARDS {
+            return Err(Error::TooManyCards);
+        }
+        let mut drivers = cards.iter().filter_map(|card| card.driver);
+        let driver = drivers.next().unwrap_or(&DRIVERS[0]);
+        if drivers.any(|other| other != driver) {
+            return Err(Error::TwoDrivers);
+        }
+        let models: Vec<_> = cards.iter().map(|card| card.model).collect();
+        let keys = models.iter().map(|model| model.key).chain([driver.version]).collect::<Vec<_>>().join(",");
+        let parent = home.subfolder("sim")?;
+        // The path outlasts a reboot, since pods' mounts name it. The board does not.
+        let folder = parent.join(hash(&[SIMULATED_CUDA, SIMULATED_NVML, keys.as_bytes()]));
+        let board = folder.join(BOARD_FILE);
+        if !folder.join(boot_id).exists() || !board.exists() {
+            let _ = fs::remove_dir_all(&folder);
+            let draft = tempfile::tempdir_in(&parent).on("create a folder in", &parent)?;
+            fs::write(draft.path().join(boot_id), "").on("write in", &parent)?;
+            write_libraries(draft.path(), driver)?;
+            Board::create(&draft.path().join(BOARD_FILE), &models, driver).on("create", &board)?;
+            set_mode(&draft.path().join(BOARD_FILE), 0o666)?;
+            fs::rename(draft.keep(), &folder).on("create", &folder)?;
+        }
+        Ok(Self { board: File::open(&board).on("open", &board)?, folder, driver })
+    }
+
+    pub fn folder(&self) -> &Path {
+        &self.folder
+    }
+
+    pub fn put_back(&self, home: &Home) -> Result<(), Error> {
+        let board = self.folder.join(BOARD_FILE);
+        if !leads_to(&board, &self.board) {
+            home.subfolder("sim")?;
+            fs::create_dir_all(&self.folder).on("create", &self.folder)?;
+            link_to_open_file(&board, &self.board)?;
+        }
+        write_libraries(&self.folder, self.driver)
+    }
+}

@@ -1,0 +1,179 @@
+//! A tenant's folder. Its name is a secret, which is what keeps other users out of `usage`.
+
+use super::record::Record;
+use crate::error::{Error, OnPath};
+use crate::os::mapping::{MappedLimits, read_usage};
+use crate::os::sync::{is_locked, lock_within, now};
+use crate::state::files::{leads_to, link_to_open_file, set_mode};
+use gpuslice_abi::{
+    BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, Slot, USAGE_FILE, Usage,
+};
+use gpuslice_timeshare::Gauge;
+use nix::{libc, sys::stat::Mode, unistd::mkfifo};
+use std::cell::Cell;
+use std::fs::{self, File};
+use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::sync::atomic::Ordering::Relaxed;
+use std::time::Duration;
+
+/// Most tenants have no more processes than this, so one read is enough.
+const USUAL_SLOTS: usize = 4;
+
+/// Longer than ordinary kernels take.
+const PERSISTENT: Duration = Duration::from_secs(5);
+
+pub const DESCRIPTORS_PER_FOLDER: usize = 3;
+
+/// The files stay open, so nothing that later takes their names reaches the daemon.
+pub struct Folder {
+    pub path: PathBuf,
+    pub limits: MappedLimits,
+    limits_file: File,
+    usage: File,
+    pub bell: File,
+    pub gauges: [Gauge; MAX_SLICES],
+}
+
+/// Makes the file anew where it is missing, or where something else has its name. Without a `length` it is a FIFO.
+fn open_or_create(path: &Path, length: Option<usize>, mode: u32) -> Result<File, Error> {
+    let is_right = |kind: fs::FileType| if length.is_some() { kind.is_file() } else { kind.is_fifo() };
+    if !fs::symlink_metadata(path).is_ok_and(|metadata| is_right(metadata.file_type())) {
+        let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
+        match length {
+            // Written in full now: a page that a full disk cannot supply later would kill the tenant.
+            Some(length) => File::create_new(path).and_then(|file| file.write_all_at(&vec![0; length], 0)),
+            None => mkfifo(path, Mode::empty()).map_err(Into::into),
+        }
+        .on("create", path)?;
+    }
+    set_mode(path, mode)?;
+    File::options()
+        .read(true)
+        .write(true)
+        .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW)
+        .open(path)
+        .on("open", path)
+}
+
+/// The tenant names the device, so only the driver's and the simulator's are opened.
+fn open_pages(slot: &Slot, slice: usize) -> u64 {
+    let path = ["/dev/nvidiactl", gpuslice_sim::DEVICE_STAND_IN]
+        .into_iter()
+        .find(|path| path.as_bytes() == slot.device());
+    let device = path.and_then(|path| File::open(path).ok());
+    device.map_or(0, |device| slot.open_pages(slice, |range| lock_within(&device, range)))
+}
+
+impl Folder {
+    /// Creates whatever is missing.
+    pub fn open(path: &Path) -> Result<Self, Error> {
+        fs::create_dir_all(path).on("create", path)?;
+        set_mode(path, 0o711)?;
+        let limits_file = open_or_create(&path.join(LIMITS_FILE), Some(size_of::<Limits>()), 0o644)?;
+        Ok(Self {
+            limits: MappedLimits::new(&limits_file).on("map a file in", path)?,
+            limits_file,
+            usage: open_or_create(&path.join(USAGE_FILE), Some(size_of::<Usage>()), 0o666)?,
+            bell: open_or_create(&path.join(BELL_FILE), None, 0o666)?,
+            gauges: Default::default(),
+            path: path.into(),
+        })
+    }
+
+    fn files(&self) -> [(PathBuf, &File); DESCRIPTORS_PER_FOLDER] {
+        [(LIMITS_FILE, &self.limits_file), (USAGE_FILE, &self.usage), (BELL_FILE, &self.bell)]
+            .map(|(name, file)| (self.path.join(name), file))
+    }
+
+    /// One system call, so it can be asked often.
+    pub fn looks_removed(&self) -> bool {
+        self.limits_file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
+    }
+
+    /// Whether each file is in the folder itself, under its name.
+    pub fn has_its_files(&self) -> bool {
+        self.files().iter().all(|(path, file)| leads_to(path, file) && !path.is_symlink())
+    }
+
+    /// For files that have been removed while processes use them. New processes must find the same ledger.
+    pub fn relink(&self) -> Result<(), Error> {
+        for (path, file) in self.files().into_iter().filter(|(path, file)| !leads_to(path, file)) {
+            fs::create_dir_all(&self.path).on("create", &self.path)?;
+            set_mode(&self.path, 0o711)?;
+            link_to_open_file(&path, file)?;
+        }
+        Ok(())
+    }
+
+    fn is_cut_short(&self) -> bool {
+        self.limits_file.metadata().is_ok_and(|metadata| metadata.len() < size_of::<Limits>() as u64)
+    }
+
+    /// Whether `limits` says what the record says.
+    pub fn agrees_with(&self, record: &Record) -> bool {
+        let quotas = || self.limits.granted().map(|slice| slice.quota.load(Relaxed));
+        !self.is_cut_short()
+            && self.limits.version.load(Relaxed) == FORMAT_VERSION
+            && quotas().eq(record.slices.iter().map(|slice| slice.memory.0))
+    }
+
+    /// Writes the record's slices into `limits`. In a blank file gates start closed, until the arbiter has seen the tenant.
+    pub fn publish(&self, record: &Record) -> Result<(), Error> {
+        if self.is_cut_short() || self.limits.version.load(Relaxed) != FORMAT_VERSION {
+            let blanked = self.limits_file.write_all_at(&[0; size_of::<Limits>()], 0);
+            blanked.and_then(|()| self.limits.remap(&self.limits_file)).on("write in", &self.path)?;
+            self.limits.paced.store((1 << record.slices.len()) - 1, Relaxed);
+            (0..record.slices.len()).for_each(|slice| self.limits.beat(slice, now()));
+        }
+        for (limits, slice) in self.limits.slices.iter().zip(&record.slices) {
+            let uuid = uuid::Uuid::parse_str(slice.card_uuid.trim_start_matches("GPU-")).unwrap_or_default();
+            limits.uuid.iter().zip(uuid.into_bytes()).for_each(|(byte, value)| byte.store(value, Relaxed));
+            limits.quota.store(slice.memory.0, Relaxed);
+        }
+        self.limits.share.store(record.core.map_or(0, u32::from), Relaxed);
+        self.limits.slice_count.store(record.slices.len() as u32, Relaxed);
+        self.limits.version.store(FORMAT_VERSION, Relaxed);
+        Ok(())
+    }
+
+    /// Gives `read` a copy of `usage`. Slots that cannot be read are left out.
+    pub fn usage<T>(&self, read: impl FnOnce(&Usage) -> T) -> T {
+        thread_local! {
+            /// A copy is large, so one serves for many reads.
+            static SPARE: Cell<Option<Box<Usage>>> = const { Cell::new(None) };
+        }
+        let mut usage = SPARE.take().unwrap_or_else(Usage::boxed);
+        let mut fill =
+            |slots| read_usage(&self.usage, &mut usage, slots).map(|()| *usage.slot_count.get_mut() as usize);
+        let slots = match fill(USUAL_SLOTS) {
+            Ok(taken @ ..=USUAL_SLOTS) => taken,
+            Ok(taken) => fill(taken.min(MAX_PROCESSES)).map_or(0, |_| taken),
+            Err(_) => 0,
+        };
+        *usage.slot_count.get_mut() = slots as u32;
+        let answer = read(&usage);
+        SPARE.set(Some(usage));
+        answer
+    }
+
+    /// As `usage`, with the slots of processes that have ended cleared.
+    pub fn live_usage<T>(&self, read: impl FnOnce(&Usage) -> T) -> T {
+        self.usage(|usage| {
+            let slots = usage.taken_slots().enumerate();
+            let ended = slots.filter(|(slot, _)| !is_locked(&self.usage, Usage::slot_offset(*slot), 1));
+            ended.for_each(|(_, slot)| slot.clear(|slice| open_pages(slot, slice)));
+            read(usage)
+        })
+    }
+
+    /// For how long a slice's work has gone on behind its closed gate, if that is remarkable.
+    pub fn persistent_for(&self, slice: usize) -> Option<Duration> {
+        Some(Duration::from_nanos(self.gauges[slice].overrun.load(Relaxed)))
+            .filter(|overrun| *overrun >= PERSISTENT)
+    }
+
+    pub fn has_gpu_processes(&self) -> bool {
+        is_locked(&self.usage, 0, 0)
+    }
+}

@@ -1,0 +1,9 @@
+//! The tenants: their records, their shared files, their processes and their turns on the cards.
+
+pub mod arbiter;
+pub mod folder;
+pub mod record;
+pub mod registry;
+pub mod resize;
+pub mod takeover;
+pub mod tenant;

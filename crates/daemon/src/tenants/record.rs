@@ -1,0 +1,170 @@
+//! What a later daemon needs to take a tenant over: `tenant.json`.
+
+use crate::api::Container;
+use crate::os::processes::ProcessId;
+use gpuslice_abi::{FORMAT_VERSION, Limits};
+use gpuslice_allocation::{Allocation, Bytes, Owner, Priority, Share, Slices, TenantName};
+use gpuslice_timeshare::Terms;
+use serde::{Deserialize, Serialize};
+use std::sync::atomic::Ordering::Relaxed;
+
+pub const RECORD_FILE: &str = "tenant.json";
+
+/// Who a tenant is for, which decides when it ends.
+#[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "StoredKind", into = "StoredKind")]
+pub enum Kind {
+    /// Made by `run`. It ends with its last process.
+    Command,
+    /// Made by `create`. It lasts until it is deleted, also over a reboot.
+    Device { device: String },
+    /// A container of a pod that asked by resources.
+    Container { container: Container },
+    /// One request of a DRA claim.
+    Claim { device: String, container: Container },
+}
+
+#[derive(Serialize, Deserialize)]
+struct StoredKind {
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    container: Option<Container>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    device: Option<String>,
+}
+
+impl From<StoredKind> for Kind {
+    fn from(stored: StoredKind) -> Self {
+        match (stored.device, stored.container) {
+            (None, None) => Self::Command,
+            (Some(device), None) => Self::Device { device },
+            (None, Some(container)) => Self::Container { container },
+            (Some(device), Some(container)) => Self::Claim { device, container },
+        }
+    }
+}
+
+impl From<Kind> for StoredKind {
+    fn from(kind: Kind) -> Self {
+        Self { container: kind.container().cloned(), device: kind.device().map(String::from) }
+    }
+}
+
+impl Kind {
+    /// Its name in CDI.
+    pub fn device(&self) -> Option<&str> {
+        match self {
+            Self::Device { device } | Self::Claim { device, .. } => Some(device),
+            Self::Command | Self::Container { .. } => None,
+        }
+    }
+
+    pub fn container(&self) -> Option<&Container> {
+        match self {
+            Self::Container { container } | Self::Claim { container, .. } => Some(container),
+            Self::Command | Self::Device { .. } => None,
+        }
+    }
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct Record {
+    pub version: u32,
+    pub boot_id: String,
+    pub name: TenantName,
+    pub uid: u32,
+    pub first_process: ProcessId,
+    pub core: Option<Share>,
+    pub priority: Priority,
+    /// In the order of the shared files.
+    pub slices: Vec<SliceRecord>,
+    #[serde(flatten)]
+    pub kind: Kind,
+    #[serde(default)]
+    pub without_shim: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub request_id: Option<String>,
+    /// The record was damaged, and this one is made from the shared files.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_salvaged: bool,
+}
+
+#[derive(Debug, Clone, Serialize, Deserialize)]
+pub struct SliceRecord {
+    pub card_uuid: String,
+    pub memory: Bytes,
+    /// Among its card's slices.
+    #[serde(default)]
+    pub number: u32,
+    /// The card's index, for when the card does not answer.
+    #[serde(default)]
+    pub card: u32,
+}
+
+impl Record {
+    /// Root's, with normal priority. It gets the boot's id when it is registered.
+    pub fn new(name: TenantName, kind: Kind) -> Self {
+        Self {
+            version: FORMAT_VERSION,
+            boot_id: String::new(),
+            name,
+            uid: 0,
+            first_process: ProcessId::NONE,
+            core: None,
+            priority: Priority::Normal,
+            slices: Vec::new(),
+            kind,
+            without_shim: false,
+            request_id: None,
+            is_salvaged: false,
+        }
+    }
+
+    /// The slices get their numbers when the tenant is registered.
+    pub fn with(self, Slices { memory, core }: Slices) -> Self {
+        let slice = |(card_uuid, memory)| SliceRecord { card_uuid, memory, number: 0, card: 0 };
+        Self { slices: memory.into_iter().map(slice).collect(), core, ..self }
+    }
+
+    /// With the slices that the tenant's processes are held to.
+    pub fn salvaged(name: TenantName, kind: Kind, limits: &Limits) -> Self {
+        let memory = limits.granted().map(|slice| {
+            (format!("GPU-{}", uuid::Uuid::from_bytes(slice.uuid())), Bytes(slice.quota.load(Relaxed)))
+        });
+        let slices = Slices { memory: memory.collect(), core: limits.share.load(Relaxed).try_into().ok() };
+        Self { is_salvaged: true, ..Self::new(name, kind).with(slices) }
+    }
+
+    /// Whether its processes are in containers. They are then not ours to follow, and the pids that they
+    /// write into the ledger are their own namespace's.
+    pub fn is_for_containers(&self) -> bool {
+        self.kind != Kind::Command
+    }
+
+    pub fn owner(&self) -> Owner {
+        match &self.kind {
+            Kind::Container { container } => {
+                Owner::Container { pod: container.pod_uid.clone(), name: container.name.clone() }
+            }
+            _ => Owner::Tenant(self.name.clone()),
+        }
+    }
+
+    pub fn allocation(&self) -> Allocation {
+        let memory = self.slices.iter().map(|slice| (slice.card_uuid.clone(), slice.memory)).collect();
+        let slices = Slices { memory, core: self.core };
+        if matches!(self.kind, Kind::Claim { .. }) {
+            Allocation::Claim(slices)
+        } else {
+            Allocation::Slices(slices)
+        }
+    }
+
+    /// Its slice on a card, with that slice's position in the shared files.
+    pub fn slice_on(&self, card_uuid: &str) -> Option<(usize, &SliceRecord)> {
+        self.slices.iter().enumerate().find(|(_, slice)| slice.card_uuid == card_uuid)
+    }
+
+    pub fn terms(&self) -> Terms {
+        Terms { percent: self.core.map(Share::percent), high_priority: self.priority == Priority::High }
+    }
+}

@@ -1,0 +1,282 @@
+//! All tenants, from their registration to their end.
+
+use super::arbiter::Arbiter;
+use super::folder::{DESCRIPTORS_PER_FOLDER, Folder};
+use super::record::{Kind, RECORD_FILE, Record, SliceRecord};
+use super::takeover;
+use super::tenant::Tenant;
+use crate::containers::cdi::{Spec, Specs};
+use crate::error::Error;
+use crate::gpu::cards::Cards;
+use crate::os::processes::{ProcessId, marked_since};
+use crate::os::startup::descriptor_limit;
+use crate::state::files::sync_folder;
+use crate::state::home::Home;
+use crate::state::shim::{install_shim, restore_shim, shim_path};
+use gpuslice_abi::LIMITS_FILE;
+use gpuslice_allocation::TenantName;
+use gpuslice_timeshare::{Booking, MOST_CONTENDERS};
+use nix::sys::signal::Signal;
+use std::sync::atomic::Ordering::Relaxed;
+use std::{fs, path::Path, time::Duration};
+
+const FOLDER: &str = "tenants";
+/// Descriptors that tenants may not take, besides the eighth that connections have. A daemon that
+/// cannot read `/proc` could free none of them.
+const SPARE_DESCRIPTORS: usize = 48;
+
+pub struct Tenants {
+    home: Home,
+    boot_id: String,
+    specs: Specs,
+    arbiter: Arbiter,
+    /// The oldest first.
+    list: Vec<Tenant>,
+}
+
+impl Tenants {
+    /// Takes over those that an earlier daemon left.
+    pub fn load(
+        home: Home,
+        boot_id: String,
+        specs: Specs,
+        arbiter: Arbiter,
+        cards: &Cards,
+    ) -> Result<Self, Error> {
+        let list = takeover::load_all(&home.subfolder(FOLDER)?, &boot_id, &specs)?;
+        let own = Self { home, boot_id, specs, arbiter, list };
+        for tenant in own.iter() {
+            own.schedule(tenant, cards);
+            // A new shim or driver has other paths, and a reboot has emptied the specs' folder.
+            let _ = own.write_spec(tenant, cards).inspect_err(|cause| tracing::warn!("{cause}"));
+        }
+        Ok(own)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Tenant> + Clone {
+        self.list.iter()
+    }
+
+    pub fn iter_mut(&mut self) -> impl Iterator<Item = &mut Tenant> {
+        self.list.iter_mut()
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.list.is_empty()
+    }
+
+    pub fn find(&self, is_meant: impl Fn(&Record) -> bool) -> Option<&Tenant> {
+        self.iter().find(|tenant| is_meant(tenant.record()))
+    }
+
+    pub fn find_mut(&mut self, is_meant: impl Fn(&Record) -> bool) -> Option<&mut Tenant> {
+        self.iter_mut().find(|tenant| is_meant(tenant.record()))
+    }
+
+    pub fn at(&mut self, path: &Path) -> Option<&mut Tenant> {
+        self.iter_mut().find(|tenant| tenant.path() == path)
+    }
+
+    pub fn arbiter(&self) -> &Arbiter {
+        &self.arbiter
+    }
+
+    pub fn is_free(&self, name: &TenantName) -> bool {
+        self.find(|record| record.name == *name).is_none()
+    }
+
+    /// `first`, with a number after it if it is taken.
+    pub fn free_name(&self, first: TenantName) -> Result<TenantName, Error> {
+        let later = (2..).map_while(|count| format!("{first}.{count}").parse().ok());
+        let free = [first.clone()].into_iter().chain(later).find(|name| self.is_free(name));
+        free.ok_or(Error::NameTaken(first))
+    }
+
+    /// The process of a tenant's whose thread `id` opened the driver.
+    pub fn by_opener(&self, id: i32) -> Option<i32> {
+        self.iter().filter(|tenant| !tenant.record().is_for_containers()).find_map(|tenant| {
+            tenant.folder().live_usage(|usage| {
+                Some(usage.taken_slots().find(|slot| slot.is_known_as(id as u32))?.pid.load(Relaxed) as i32)
+            })
+        })
+    }
+
+    /// For a tenant whose room is certain.
+    pub fn register(&mut self, mut record: Record, cards: &Cards) -> Result<&Tenant, Error> {
+        let limit = descriptor_limit();
+        if (self.list.len() + 1) * DESCRIPTORS_PER_FOLDER + SPARE_DESCRIPTORS + limit / 8 > limit {
+            return Err(Error::OutOfDescriptors(limit));
+        }
+        record.boot_id.clone_from(&self.boot_id);
+        for SliceRecord { card_uuid, number, card, .. } in &mut record.slices {
+            *card = cards.with_uuid(card_uuid).ok_or_else(|| Error::NoSuchCard(card_uuid.clone()))?.index;
+            let taken: Vec<u32> =
+                self.iter().filter_map(|other| Some(other.record().slice_on(card_uuid)?.1.number)).collect();
+            let free = (0..MOST_CONTENDERS as u32).find(|number| !taken.contains(number));
+            *number = free.ok_or_else(|| Error::Crowded(card_uuid.clone()))?;
+        }
+        self.keep_shims(false);
+        install_shim(&self.home)?;
+        let parent = self.home.subfolder(FOLDER)?;
+        let path = parent.join(uuid::Uuid::new_v4().simple().to_string());
+        let create = || {
+            let tenant = Tenant::new(record, Folder::open(&path)?)?;
+            restore_shim(&self.home, &path);
+            tenant.save().and_then(|()| sync_folder(&parent))?;
+            self.write_spec(&tenant, cards).map(|()| tenant)
+        };
+        let tenant = create().inspect_err(|_| _ = fs::remove_dir_all(&path))?;
+        self.schedule(&tenant, cards);
+        let Record { name, uid, core, slices, .. } = tenant.record();
+        for SliceRecord { card, memory, .. } in slices {
+            let share = core.map_or("no share".into(), |core| core.to_string());
+            tracing::info!(tenant = %name, uid, "admitted to card {card} with {memory} and {share}");
+        }
+        Ok(self.list.push_mut(tenant))
+    }
+
+    /// Gives the tenant to the arbiter, on those of its cards that are there.
+    fn schedule(&self, tenant: &Tenant, cards: &Cards) {
+        let booking = |(slice, record): (usize, &SliceRecord)| {
+            let card = cards.with_uuid(&record.card_uuid)?;
+            tenant
+                .folder()
+                .limits
+                .slices
+                .get(slice)?
+                .context_estimate
+                .store(card.context_estimate.0, Relaxed);
+            Some(Booking { card: card.index, slice, terms: tenant.record().terms() })
+        };
+        self.arbiter.join(
+            tenant.folder().clone(),
+            tenant.record().slices.iter().enumerate().filter_map(booking).collect(),
+        );
+    }
+
+    /// For a card that has only now answered.
+    pub fn reschedule(&self, card_uuid: &str, cards: &Cards) {
+        for tenant in self.iter().filter(|tenant| tenant.record().slice_on(card_uuid).is_some()) {
+            self.arbiter.leave(tenant.folder().clone());
+            self.schedule(tenant, cards);
+        }
+    }
+
+    /// Only for a tenant that is a device.
+    pub fn write_spec(&self, tenant: &Tenant, cards: &Cards) -> Result<(), Error> {
+        let Record { kind, slices, without_shim, .. } = tenant.record();
+        let Some(device) = kind.device() else { return Ok(()) };
+        let minors =
+            slices.iter().filter_map(|slice| Some(cards.with_uuid(&slice.card_uuid)?.minor)).collect();
+        self.specs.write(Spec {
+            device,
+            tenant: tenant.path(),
+            minors,
+            shim: install_shim(&self.home)?,
+            without_shim: *without_shim,
+        })
+    }
+
+    /// Puts back each name of a shim that tenants preload. Only `thoroughly` looks at all of them.
+    fn keep_shims(&self, thoroughly: bool) {
+        if !self.is_empty() && (thoroughly || !shim_path(&self.home).exists()) {
+            self.iter().for_each(|tenant| restore_shim(&self.home, tenant.path()));
+            let _ = install_shim(&self.home);
+        }
+    }
+
+    /// Puts back files that were removed or damaged. Without `thoroughly`, it looks only for the commonest signs.
+    pub fn mend(&mut self, cards: &Cards, thoroughly: bool) {
+        self.keep_shims(thoroughly);
+        for position in 0..self.list.len() {
+            let (folder, record) = (self.list[position].folder(), self.list[position].record());
+            if (thoroughly || folder.looks_removed() || !folder.agrees_with(record))
+                && let Err(cause) = self.mend_one(position, cards)
+                && thoroughly
+            {
+                tracing::warn!(tenant = %self.list[position].record().name, "its files cannot be put back: {cause}");
+            }
+        }
+    }
+
+    fn mend_one(&mut self, position: usize, cards: &Cards) -> Result<(), Error> {
+        let tenant = &mut self.list[position];
+        let (folder, mut is_renewed) = (tenant.folder().clone(), false);
+        if !folder.has_its_files() {
+            self.home.subfolder(FOLDER)?;
+            is_renewed = !folder.has_gpu_processes();
+            if is_renewed { tenant.reopen() } else { folder.relink() }?;
+        }
+        let tenant = &self.list[position];
+        if is_renewed || !folder.agrees_with(tenant.record()) {
+            tracing::warn!(tenant = %tenant.record().name, "its shared files were removed or damaged, and are made anew");
+            self.arbiter.leave(folder);
+            let published = tenant.folder().publish(tenant.record());
+            self.schedule(tenant, cards);
+            published?;
+        }
+        if !fs::metadata(tenant.path().join(RECORD_FILE)).is_ok_and(|record| record.len() > 0) {
+            tracing::warn!(tenant = %tenant.record().name, "its record was removed or emptied, and is written again");
+            restore_shim(&self.home, tenant.path());
+            self.write_spec(tenant, cards).and(tenant.save())?;
+        }
+        Ok(())
+    }
+
+    /// Without a look at `/proc`.
+    pub fn any_may_have_ended(&self) -> bool {
+        self.iter().any(|tenant| {
+            !tenant.is_kept() && !tenant.members().last().is_some_and(ProcessId::may_be_running)
+        })
+    }
+
+    /// Removes and returns the tenants whose last process has ended. No command ends while `/proc` cannot be read.
+    pub fn reap(&mut self) -> Vec<Tenant> {
+        let mut is_certain = true;
+        // Twice, because a process in the middle of `exec` shows no environment.
+        for pause in [Duration::ZERO, Duration::from_millis(2)] {
+            let commands = self.list.iter_mut().filter(|tenant| !tenant.record().is_for_containers());
+            let mut doubtful: Vec<_> =
+                commands.filter_map(|tenant| (!tenant.is_known_alive()).then_some(tenant)).collect();
+            let Some(since) = doubtful.iter().map(|tenant| tenant.record().first_process.started).min()
+            else {
+                break;
+            };
+            std::thread::sleep(pause);
+            match marked_since(since) {
+                Ok(marked) => doubtful.iter_mut().for_each(|tenant| tenant.adopt(&marked)),
+                Err(_) => is_certain = false,
+            }
+        }
+        let has_ended = |tenant: &mut Tenant| match tenant.record().kind {
+            Kind::Command => {
+                is_certain && tenant.members().is_empty() && !tenant.folder().has_gpu_processes()
+            }
+            _ => !tenant.is_known_alive() && tenant.is_released(),
+        };
+        let ended: Vec<Tenant> = self.list.extract_if(.., has_ended).collect();
+        ended.iter().for_each(|tenant| self.clear_away(tenant));
+        ended
+    }
+
+    pub fn remove(&mut self, path: &Path) -> Option<Tenant> {
+        let tenant = self.list.extract_if(.., |tenant| tenant.path() == path).next()?;
+        self.clear_away(&tenant);
+        Some(tenant)
+    }
+
+    fn clear_away(&self, tenant: &Tenant) {
+        tracing::info!(tenant = %tenant.record().name, "ended");
+        tenant.record().kind.device().inspect(|device| self.specs.remove(device));
+        // `limits` goes first, so that a crash leaves no folder that the next daemon would salvage.
+        let _ = (fs::remove_file(tenant.path().join(LIMITS_FILE)), fs::remove_dir_all(tenant.path()));
+        self.arbiter.leave(tenant.folder().clone());
+    }
+
+    /// Signals every process of a tenant.
+    pub fn signal(&mut self, path: &Path, signal: Signal) {
+        let Some(tenant) = self.at(path) else { return };
+        tenant.adopt(&marked_since(tenant.record().first_process.started).unwrap_or_default());
+        tenant.members().iter().for_each(|member| member.signal(tenant.record().uid, signal));
+    }
+}

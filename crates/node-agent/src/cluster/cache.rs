@@ -1,0 +1,275 @@
+//! What the API server says of this node, its pods and the pools.
+
+use super::snapshot::{self, Objects, Snapshot};
+use anyhow::Result;
+use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_kubernetes::watch::{self, LIVE_PODS, Update};
+use gpuslice_kubernetes::{Demand, Pool, Pools, has_ended};
+use k8s_openapi::api::core::v1::{Container, Namespace, Node, Pod};
+use kube::runtime::reflector::{Store, store::Writer};
+use kube::{Api, Client, ResourceExt};
+use parking_lot::Mutex;
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+use tokio::sync::{Notify, watch::Sender};
+use tokio::time::timeout;
+
+pub const API_PATIENCE: Duration = Duration::from_secs(5);
+/// The kubelet gives a container's start half a minute, for this and all else.
+const NAMESPACE_PATIENCE: Duration = Duration::from_secs(2);
+/// How long the API server has to answer at the start, before the snapshot stands in for it.
+const SNAPSHOT_DELAY: Duration = Duration::from_secs(2);
+/// By then the watch has told of a pod that was fetched ahead of it, or the pod has gone.
+const HEAD_START: Duration = Duration::from_secs(30);
+
+/// By UID.
+pub type Pods = BTreeMap<String, Arc<Pod>>;
+
+#[derive(Clone, Default)]
+pub struct NodeSettings {
+    pub node: Arc<Node>,
+    pub pool: Option<Pool>,
+    pub wanted_driver: Option<String>,
+    pub speaks_volcano: bool,
+    /// False where these, and the pods, are from the snapshot.
+    pub is_current: bool,
+}
+
+#[derive(Default)]
+struct Cached {
+    are_pods_listed: bool,
+    fetched: BTreeMap<String, (Arc<Pod>, Instant)>,
+    node: Option<Arc<Node>>,
+    pools: Option<Pools>,
+    /// Those of the pods, as last read.
+    namespaces: BTreeMap<String, Namespace>,
+    snapshot: Snapshot,
+}
+
+pub struct ClusterCache {
+    client: Client,
+    node_name: String,
+    home: PathBuf,
+    began: Instant,
+    pods: Store<Pod>,
+    pods_writer: Mutex<Option<Writer<Pod>>>,
+    cached: Mutex<Cached>,
+    changed: Notify,
+    leaving: Sender<bool>,
+}
+
+/// Without what the agent never reads, which may hold secrets.
+fn trimmed(pod: &Pod) -> Pod {
+    let mut pod = pod.clone();
+    pod.metadata.managed_fields = None;
+    pod.annotations_mut().remove("kubectl.kubernetes.io/last-applied-configuration");
+    if let Some(spec) = &mut pod.spec {
+        spec.ephemeral_containers = None;
+        for container in spec.containers.iter_mut().chain(spec.init_containers.iter_mut().flatten()) {
+            let Container { name, resources, restart_policy, security_context, .. } =
+                std::mem::take(container);
+            *container =
+                Container { name, resources, restart_policy, security_context, ..Container::default() };
+        }
+    }
+    pod
+}
+
+fn by_uid(pods: impl IntoIterator<Item = Arc<Pod>>) -> impl Iterator<Item = (String, Arc<Pod>)> {
+    pods.into_iter().map(|pod| (pod.uid().unwrap_or_default(), pod))
+}
+
+impl ClusterCache {
+    pub fn new(client: Client, node_name: String, home: &Path) -> Result<Self> {
+        let (snapshot, writer) = (Snapshot::load(home)?, Writer::default());
+        let namespaces = snapshot.objects.clone().unwrap_or_default().namespaces;
+        Ok(Self {
+            client,
+            node_name,
+            home: home.into(),
+            began: Instant::now(),
+            pods: writer.as_reader(),
+            pods_writer: Some(writer).into(),
+            cached: Cached { snapshot, namespaces, ..Cached::default() }.into(),
+            changed: Notify::new(),
+            leaving: Sender::default(),
+        })
+    }
+
+    pub fn client(&self) -> Client {
+        self.client.clone()
+    }
+
+    pub fn node_name(&self) -> &str {
+        &self.node_name
+    }
+
+    /// Has the agent look at everything again.
+    pub fn note_change(&self) {
+        self.changed.notify_one();
+    }
+
+    pub async fn wait_for_change(&self, longest: Duration) {
+        let _ = timeout(longest, self.changed.notified()).await;
+    }
+
+    fn change(&self, change: impl FnOnce(&mut Cached)) {
+        change(&mut self.cached.lock());
+        self.note_change();
+    }
+
+    /// Never returns. It may be called once.
+    pub async fn follow(&self) {
+        let mut writer = self.pods_writer.lock().take().expect("it is followed once");
+        let (own_pods, own_node) = (
+            format!("spec.nodeName={},{LIVE_PODS}", self.node_name),
+            format!("metadata.name={}", self.node_name),
+        );
+        let note_pod = |update: Update<Pod>| {
+            self.change(|cached| match update {
+                Update::Applied(_) => {}
+                Update::Deleted(pod) => _ = cached.fetched.remove(&*pod.uid),
+                Update::Listed => cached.are_pods_listed = true,
+            })
+        };
+        tokio::join!(
+            watch::reflect(
+                Api::all(self.client()),
+                &own_pods,
+                &mut writer,
+                |pod| Some(trimmed(pod)),
+                note_pod
+            ),
+            watch::follow(Api::<Node>::all(self.client()), &own_node, |update| {
+                if let Update::Applied(node) = update {
+                    self.change(|cached| cached.node = Some(node.clone().into()));
+                }
+            }),
+            watch::follow_pools(self.client(), |pools| {
+                self.leaving.send_replace(pools.is_leaving);
+                self.change(|cached| cached.pools = Some(pools));
+            }),
+        );
+    }
+
+    pub async fn until_leaving(&self, leaving: bool) {
+        let _ = self.leaving.subscribe().wait_for(|now| *now == leaving).await;
+    }
+
+    pub fn node(&self) -> Option<Arc<Node>> {
+        self.cached.lock().node.clone()
+    }
+
+    /// The pool that the node was last in, and whether pods had cards here.
+    pub fn last_known(&self) -> (Option<Pool>, bool) {
+        let snapshot = &self.cached.lock().snapshot;
+        (snapshot.pool.clone(), snapshot.has_pods)
+    }
+
+    /// None until the API server has answered, or has had its time and there is a snapshot.
+    pub fn settings(&self) -> Option<NodeSettings> {
+        let cached = self.cached.lock();
+        if let (Some(node), Some(pools), true) = (cached.node.clone(), &cached.pools, cached.are_pods_listed)
+        {
+            let pool = pools.of_node(node.labels());
+            let wanted_driver = pool.and_then(|pool| pools.driver_of(pool)).map(String::from);
+            return Some(NodeSettings {
+                pool: pool.cloned(),
+                wanted_driver,
+                speaks_volcano: pools.volcano,
+                node,
+                is_current: true,
+            });
+        }
+        let objects = cached.snapshot.objects.as_ref().filter(|_| self.began.elapsed() >= SNAPSHOT_DELAY)?;
+        let mut node = Node::default();
+        node.labels_mut().clone_from(&objects.node_labels);
+        let (node, pool) = (node.into(), cached.snapshot.pool.clone());
+        Some(NodeSettings { node, pool, speaks_volcano: objects.speaks_volcano, ..NodeSettings::default() })
+    }
+
+    /// Those that have not ended.
+    pub fn pods(&self) -> Pods {
+        let cached = &mut *self.cached.lock();
+        cached.fetched.retain(|_, (_, at)| at.elapsed() < HEAD_START);
+        let remembered = cached
+            .snapshot
+            .objects
+            .iter()
+            .filter(|_| !cached.are_pods_listed)
+            .flat_map(|objects| &objects.pods);
+        let fetched = cached.fetched.values().map(|(pod, _)| pod.clone());
+        by_uid(remembered.cloned().map(Arc::new).chain(fetched).chain(self.pods.state())).collect()
+    }
+
+    /// The kubelet's watch may be ahead of ours. Pods are given by namespace and name.
+    pub async fn catch_up(&self, admitted: &[(String, String)]) {
+        let pods = self.pods();
+        let is_known = |(namespace, name): &&(String, String)| {
+            pods.values().any(|pod| {
+                (pod.metadata.namespace.as_ref(), pod.metadata.name.as_ref()) == (Some(namespace), Some(name))
+            })
+        };
+        let fetch = async |(namespace, name): &(String, String)| {
+            let pod = Api::<Pod>::namespaced(self.client.clone(), namespace).get(name).await.ok();
+            let is_here = |pod: &Pod| {
+                pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) == Some(&self.node_name)
+            };
+            if let Some(pod) = pod.filter(|pod| is_here(pod) && !has_ended(pod)) {
+                self.cached
+                    .lock()
+                    .fetched
+                    .insert(pod.uid().unwrap_or_default(), (trimmed(&pod).into(), Instant::now()));
+            }
+        };
+        let all = futures_util::future::join_all(admitted.iter().filter(|pod| !is_known(pod)).map(fetch));
+        let _ = timeout(API_PATIENCE, all).await;
+    }
+
+    /// As it is now, or else as it was last read.
+    pub async fn namespace(&self, name: &str) -> Option<Namespace> {
+        if let Ok(Ok(mut namespace)) =
+            timeout(NAMESPACE_PATIENCE, Api::<Namespace>::all(self.client()).get(name)).await
+        {
+            namespace.metadata.managed_fields = None;
+            if self.cached.lock().namespaces.insert(name.into(), namespace.clone()).as_ref()
+                != Some(&namespace)
+            {
+                self.note_change();
+            }
+            return Some(namespace);
+        }
+        self.cached.lock().namespaces.get(name).cloned()
+    }
+
+    /// Writes the snapshot if it has changed. On a full disk it is tried again the next time.
+    pub fn save_snapshot(&self, settings: &NodeSettings, pods: &Pods, has_pods: bool) {
+        let cached = &mut *self.cached.lock();
+        cached
+            .namespaces
+            .retain(|name, _| pods.values().any(|pod| pod.metadata.namespace.as_ref() == Some(name)));
+        let asks = |pod: &&Arc<Pod>| {
+            pod.spec.as_ref().is_some_and(|spec| Demand::of(&pod.metadata, spec) != Ok(None))
+        };
+        let objects = Objects {
+            node_labels: settings.node.labels().clone(),
+            speaks_volcano: settings.speaks_volcano,
+            pods: pods.values().filter(asks).map(|pod| Pod::clone(pod)).collect(),
+            namespaces: cached.namespaces.clone(),
+        };
+        let snapshot = Snapshot {
+            version: FORMAT_VERSION,
+            pool: settings.pool.clone(),
+            has_pods,
+            objects: Some(objects),
+        };
+        if snapshot != cached.snapshot || !self.home.join(snapshot::FILE).exists() {
+            match snapshot.save(&self.home) {
+                Ok(()) => cached.snapshot = snapshot,
+                Err(cause) => tracing::warn!("{cause:#}"),
+            }
+        }
+    }
+}

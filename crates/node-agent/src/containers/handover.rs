@@ -1,0 +1,254 @@
+//! What a container is given. The answer to Allocate is fixed for the pod's life, and is made before it
+//! is certain whose it is. So it names links in a folder of its own, which are set before each start.
+
+use super::nested;
+use crate::api::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
+use anyhow::{Result, ensure};
+use gpuslice_abi::USAGE_FILE;
+use gpuslice_daemon::containers::driver::Driver;
+use gpuslice_daemon::containers::edits::{self, PRELOAD_LIST, VISIBLE_DEVICES};
+use gpuslice_daemon::{CardInfo, TenantFiles};
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Path, PathBuf};
+
+const TOKEN: &str = "gpuslice.io/token";
+const NAMED_CARDS: &str = "gpuslice.io/promised-cards";
+const NAMED_DRIVER: &str = "gpuslice.io/promised-driver";
+const NESTS: &str = "gpuslice.io/nests";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Way {
+    /// Each file as a mount, which needs nothing of the runtime
+    Mounts,
+    /// NVIDIA's container toolkit, as the node's default runtime
+    Toolkit,
+    /// The CDI specs that NVIDIA's toolkit writes
+    Cdi,
+}
+
+/// Our answer to Allocate, as the kubelet's checkpoint gives it back.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Answer {
+    /// The name of its folder.
+    pub token: String,
+    /// Without them, the container has a device node for every card, and only its own lead anywhere.
+    pub cards: Option<Vec<String>>,
+    /// A file of the driver whose files it mounts.
+    driver: Option<String>,
+    /// It may run containers of its own.
+    nests: bool,
+}
+
+impl Answer {
+    pub fn of(response: &ContainerAllocateResponse) -> Option<Self> {
+        let token = uuid::Uuid::parse_str(response.annotations.get(TOKEN)?).ok()?.simple().to_string();
+        Some(Self {
+            token,
+            driver: response.annotations.get(NAMED_DRIVER).cloned(),
+            nests: response.annotations.contains_key(NESTS),
+            cards: response
+                .annotations
+                .get(NAMED_CARDS)
+                .map(|list| list.split(',').map(String::from).collect()),
+        })
+    }
+}
+
+pub struct Handover {
+    pub way: Way,
+    pub driver: Driver,
+    /// It holds the answers' folders.
+    pub parent: PathBuf,
+}
+
+fn device_name(card: &CardInfo) -> String {
+    format!("nvidia{}", card.minor)
+}
+
+fn slice_mounts(folder: &Path) -> [edits::Mount; 4] {
+    edits::Mount::of_slice(&folder.join("preload"), &folder.join("shim"), &folder.join("tenant"))
+}
+
+impl Handover {
+    pub fn answer(
+        &self,
+        named: Option<Vec<String>>,
+        may_be_slice: bool,
+        may_be_privileged: bool,
+        cards: &[CardInfo],
+    ) -> ContainerAllocateResponse {
+        let token = uuid::Uuid::new_v4().simple().to_string();
+        let own = |name: &str| self.parent.join(&token).join(name).display().to_string();
+        let mut response = ContainerAllocateResponse::default();
+        let (nests, mut mounts) = (may_be_slice && may_be_privileged, Vec::new());
+        let way = match self.way {
+            _ if self.driver.is_simulated() || nests => Way::Mounts,
+            Way::Cdi if named.is_none() => Way::Mounts,
+            way => way,
+        };
+        let visible = match (way, &named) {
+            (Way::Toolkit, Some(uuids)) => uuids.join(","),
+            (Way::Toolkit, None) => "none".into(),
+            _ => "void".into(),
+        };
+        response.envs.insert(VISIBLE_DEVICES.into(), visible);
+        // It has every device node, and no shim to hide the others.
+        if let Some(uuids) = named.as_ref().filter(|_| may_be_privileged && !may_be_slice) {
+            response.envs.insert("CUDA_VISIBLE_DEVICES".into(), uuids.join(","));
+        }
+        if way == Way::Cdi {
+            let names: Vec<String> =
+                named.iter().flatten().map(|uuid| format!("nvidia.com/gpu={uuid}")).collect();
+            // Kubelets before 1.29 pass on only the annotation.
+            response.annotations.insert(format!("cdi.k8s.io/gpuslice_{token}"), names.join(","));
+            response.cdi_devices = names.into_iter().map(|name| CdiDevice { name }).collect();
+        } else {
+            let reachable =
+                cards.iter().filter(|card| named.as_ref().is_none_or(|uuids| uuids.contains(&card.uuid)));
+            let shared = self
+                .driver
+                .shared_devices()
+                .map(|name| (name.into(), self.driver.device(name).display().to_string()));
+            let nodes = reachable.map(device_name).map(|name| (name.clone(), own(&name))).chain(shared);
+            let spec = |(name, host_path)| DeviceSpec {
+                container_path: format!("/dev/{name}"),
+                host_path,
+                permissions: "rw".into(),
+            };
+            response.devices = nodes.map(spec).collect();
+        }
+        if way == Way::Mounts {
+            mounts.clone_from(&self.driver.mounts);
+            response.envs.insert(Driver::VARIABLE.0.into(), Driver::VARIABLE.1.into());
+            response.annotations.insert(NAMED_DRIVER.into(), self.driver.nvml.display().to_string());
+        }
+        if may_be_slice {
+            mounts.extend(slice_mounts(&self.parent.join(&token)));
+        }
+        if nests {
+            mounts.extend(nested::mounts(own("nested").as_ref()));
+            response.annotations.insert(NESTS.into(), "true".into());
+        }
+        let mount = |mount: edits::Mount| Mount {
+            read_only: mount.is_read_only(),
+            container_path: mount.container_path,
+            host_path: mount.host_path,
+        };
+        response.mounts = mounts.into_iter().map(mount).collect();
+        response.annotations.extend(named.map(|uuids| (NAMED_CARDS.into(), uuids.join(","))));
+        response.annotations.insert(TOKEN.into(), token.clone());
+        response
+    }
+
+    /// Without a `tenant`, the container has its cards whole, and the shim's mounts lead to nothing.
+    pub fn link(
+        &self,
+        answer: &Answer,
+        granted: &[String],
+        tenant: Option<&TenantFiles>,
+        cards: &[CardInfo],
+    ) -> Result<()> {
+        // The runtime would make a folder in the place of each file that is gone.
+        let is_same = |file: &String| Path::new(file) == self.driver.nvml;
+        ensure!(
+            answer.driver.as_ref().is_none_or(is_same),
+            "the node's driver has changed since the pod came; delete the pod"
+        );
+        let folder = self.parent.join(&answer.token);
+        // The same ids may start another container while this one's links are being followed.
+        let link = |target: &Path, name: &str| {
+            let draft = folder.join("draft");
+            let _ = fs::remove_file(&draft);
+            symlink(target, &draft).and_then(|()| fs::rename(&draft, folder.join(name)))
+        };
+        let shim = tenant.and_then(|tenant| tenant.shim.as_ref());
+        let (blank, preload) =
+            (folder.join("blank"), folder.join(if shim.is_some() { "shim-list" } else { "no-list" }));
+        fs::create_dir_all(&blank)?;
+        fs::write(blank.join(USAGE_FILE), "")?;
+        if !preload.exists() {
+            let list = shim.map_or("", |_| PRELOAD_LIST);
+            gpuslice_daemon::write_atomically(&preload, list.as_bytes(), 0o644)?;
+        }
+        fs::set_permissions(&self.parent, fs::Permissions::from_mode(0o700))?;
+        link(&preload, "preload")?;
+        link(shim.unwrap_or(&preload), "shim")?;
+        link(tenant.map_or(&blank, |tenant| &tenant.folder), "tenant")?;
+        for card in cards {
+            let name = device_name(card);
+            link(
+                &if granted.contains(&card.uuid) { self.driver.device(&name) } else { "/dev/null".into() },
+                &name,
+            )?;
+        }
+        if answer.nests {
+            let own = cards.iter().filter(|card| granted.contains(&card.uuid));
+            let mut edits = self.driver.edits(own.map(|card| card.minor));
+            edits.mounts.extend(slice_mounts(&folder));
+            nested::install(&folder.join("nested"), &edits)?;
+        }
+        Ok(())
+    }
+
+    pub fn forget(&self, is_kept: impl Fn(&str) -> bool) {
+        for entry in fs::read_dir(&self.parent).into_iter().flatten().flatten() {
+            if !is_kept(&entry.file_name().to_string_lossy()) {
+                let _ = fs::remove_dir_all(entry.path());
+            }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_way_names_only_the_containers_own_cards() {
+        let host = tempfile::tempdir().unwrap();
+        fs::create_dir(host.path().join("lib64")).unwrap();
+        fs::write(host.path().join("lib64/libnvidia-ml.so.570.1"), "").unwrap();
+        let card = |minor| CardInfo {
+            uuid: format!("GPU-{minor}"),
+            name: String::new(),
+            minor,
+            total: Default::default(),
+            index: minor,
+        };
+        let (cards, own) = ([card(4), card(2)], || Some(vec!["GPU-2".to_string()]));
+        for (way, named, visible, devices, driver_mounts, cdi) in [
+            (Way::Mounts, own(), "void", "/dev/nvidia2", true, None),
+            (Way::Toolkit, own(), "GPU-2", "/dev/nvidia2", false, None),
+            (Way::Cdi, own(), "void", "", false, Some("nvidia.com/gpu=GPU-2")),
+            (Way::Toolkit, None, "none", "/dev/nvidia4/dev/nvidia2", false, None),
+            (Way::Cdi, None, "void", "/dev/nvidia4/dev/nvidia2", true, None),
+        ] {
+            let handover = Handover {
+                way,
+                driver: Driver::find(host.path()).unwrap(),
+                parent: host.path().join("containers"),
+            };
+            let answer = handover.answer(named.clone(), false, false, &cards);
+            assert_eq!(answer.envs[VISIBLE_DEVICES], visible);
+            assert_eq!(
+                answer.devices.iter().map(|device| &*device.container_path).collect::<String>(),
+                devices
+            );
+            assert_eq!(
+                (!answer.mounts.is_empty(), answer.cdi_devices.first().map(|device| &*device.name)),
+                (driver_mounts, cdi)
+            );
+            let stored = Answer::of(&answer).unwrap();
+            assert_eq!(stored.cards, named);
+            handover.link(&stored, &own().unwrap(), None, &cards).unwrap();
+            for device in answer.devices {
+                let expected =
+                    if device.container_path == "/dev/nvidia2" { "/dev/nvidia2" } else { "/dev/null" };
+                assert_eq!(fs::read_link(device.host_path).unwrap(), Path::new(expected));
+            }
+            let upgraded = Handover { driver: Driver::simulated(host.path()), ..handover };
+            assert_eq!(upgraded.link(&stored, &own().unwrap(), None, &cards).is_err(), driver_mounts);
+        }
+    }
+}

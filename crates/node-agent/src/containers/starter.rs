@@ -1,0 +1,154 @@
+//! The kubelet's two calls for a container. Many may run at once.
+
+use super::guess::{Guess, guess};
+use super::handover::{Answer, Handover};
+use crate::api::ContainerAllocateResponse;
+use crate::cluster::{cache::ClusterCache, quotas::Quotas};
+use crate::kubelet::{checkpoint::Entry, client::Kubelet};
+use crate::reconcile::pods::{container_of, demand_of, tenant_name};
+use crate::reconcile::{reconciler::Reconciler, view::NodeView};
+use anyhow::{Context, Result, anyhow, ensure};
+use gpuslice_allocation::Priority;
+use gpuslice_daemon::ContainerRequest;
+use gpuslice_kubernetes::{
+    allows_high_priority, allows_resizing, containers, count, names::*, runs_without_shim,
+};
+use k8s_openapi::api::core::v1::{Namespace, Pod};
+use kube::ResourceExt;
+use std::{collections::BTreeSet, sync::Arc};
+
+fn may_be_privileged(pod: &Pod, resource: &str, entries: &[Entry]) -> bool {
+    pod.spec.iter().flat_map(containers).any(|(.., container)| {
+        let is_own = |entry: &Entry| {
+            Some(&entry.pod) == pod.metadata.uid.as_ref()
+                && entry.container == container.name
+                && entry.resource == resource
+        };
+        container.security_context.as_ref().is_some_and(|context| context.privileged == Some(true))
+            && count(container, resource) > 0
+            && !entries.iter().any(is_own)
+    })
+}
+
+/// Checked here too, since the webhook may have been down.
+fn priority_of(pod: &Pod, namespace: Option<&Namespace>) -> Result<Priority> {
+    let asked = demand_of(pod).ok().flatten().map_or(Priority::Normal, |demand| demand.priority);
+    if asked == Priority::High {
+        allows_high_priority(
+            namespace.context("cannot read the namespace, which must allow high priority")?,
+        )?;
+    }
+    Ok(asked)
+}
+
+pub struct Starter {
+    cluster: Arc<ClusterCache>,
+    kubelet: Kubelet,
+    reconciler: Arc<Reconciler>,
+    handover: Arc<Handover>,
+}
+
+impl Starter {
+    pub fn new(
+        cluster: Arc<ClusterCache>,
+        kubelet: Kubelet,
+        reconciler: Arc<Reconciler>,
+        handover: Arc<Handover>,
+    ) -> Self {
+        Self { cluster, kubelet, reconciler, handover }
+    }
+
+    /// The pods that the kubelet has admitted, by namespace and name, once we know them too.
+    async fn admitted(&self) -> Vec<(String, String)> {
+        let admitted = self
+            .kubelet
+            .admitted_pods()
+            .await
+            .inspect_err(|cause| tracing::warn!("cannot list the kubelet's pods: {cause:#}"));
+        let admitted = admitted.unwrap_or_default();
+        self.cluster.catch_up(&admitted).await;
+        admitted
+    }
+
+    pub async fn allocate(&self, resource: &str, ids: usize) -> ContainerAllocateResponse {
+        let admitted = self.admitted().await;
+        let (view, admitted) = self
+            .reconciler
+            .reconcile()
+            .await
+            .map_or_else(|_| (self.reconciler.view(), Vec::new()), |view| (view, admitted));
+        let is_admitted =
+            |pod: &&Pod| admitted.contains(&(pod.namespace().unwrap_or_default(), pod.name_any()));
+        let pods: Vec<&Pod> = view.pods.values().map(|pod| &**pod).filter(is_admitted).collect();
+        let is_privileged = pods.iter().any(|pod| may_be_privileged(pod, resource, &view.entries));
+        let cards = match guess(&view, resource, ids, &pods) {
+            Guess::OnlyCharged => return ContainerAllocateResponse::default(),
+            Guess::Cards(uuids) => Some(uuids),
+            Guess::Unknown => None,
+        };
+        self.handover.answer(cards, resource != GPUS, is_privileged, &view.inventory.cards)
+    }
+
+    /// The kubelet shows an error in the pod's status, and tries again. An init container's ids are
+    /// given again to later containers, so all that have these are made ready.
+    pub async fn start(&self, resource: &str, ids: BTreeSet<String>) -> Result<()> {
+        let matching = |view: &NodeView| -> Vec<Entry> {
+            view.entries
+                .iter()
+                .filter(|entry| entry.resource == resource && entry.ids == ids)
+                .cloned()
+                .collect()
+        };
+        let mut view = self.reconciler.reconcile().await?;
+        if matching(&view).is_empty() {
+            self.admitted().await;
+            view = self.reconciler.reconcile().await?;
+        }
+        let entries = matching(&view);
+        ensure!(!entries.is_empty(), "no live pod has these devices");
+        for entry in &entries {
+            if let Some(answer) = &entry.answer {
+                self.prepare(&view, entry, answer).await?;
+            }
+        }
+        Ok(())
+    }
+
+    async fn prepare(&self, view: &NodeView, entry: &Entry, answer: &Answer) -> Result<()> {
+        let (pod, quotas) = (&view.pods[&entry.pod], Quotas(self.cluster.client()));
+        let refusal = || {
+            anyhow!(
+                "{}",
+                view.refusals.get(&entry.pod).map_or("the container has no booking", |reason| reason)
+            )
+        };
+        let (placed, container) = (
+            view.placed(&entry.pod, &entry.container).ok_or_else(refusal)?,
+            container_of(pod, &entry.container),
+        );
+        let granted: Vec<String> = placed.cards.iter().map(|grant| grant.uuid.clone()).collect();
+        ensure!(
+            answer.cards.as_ref().is_none_or(|cards| *cards == granted),
+            "the container's cards are no longer its own; delete the pod"
+        );
+        let namespace = self.cluster.namespace(&container.namespace).await;
+        if namespace.as_ref().is_some_and(|namespace| allows_resizing(namespace).is_ok()) {
+            quotas.check_arrival(pod).await?;
+        }
+        let mut tenant = None;
+        if !placed.whole {
+            quotas.check_charge(pod, placed, &view.cards).await?;
+            let request = ContainerRequest {
+                name: tenant_name(&container.namespace, &container.pod, &container.name)?,
+                priority: priority_of(pod, namespace.as_ref())?,
+                without_shim: namespace
+                    .is_some_and(|namespace| runs_without_shim(&namespace, &container.pod)),
+                container,
+            };
+            tenant = Some(self.reconciler.open_container(request).await?);
+        }
+        self.handover
+            .link(answer, &granted, tenant.as_ref(), &view.inventory.cards)
+            .context("cannot prepare the container's files")
+    }
+}

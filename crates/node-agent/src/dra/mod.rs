@@ -1,0 +1,6 @@
+//! Dynamic Resource Allocation: the cards as devices, and tenants for claims.
+
+pub mod devices;
+pub mod plugin;
+pub mod resource_slice;
+pub mod sharing;

@@ -1,0 +1,234 @@
+//! The DRA driver's socket for the kubelet.
+
+use super::devices::{cards_for_claims, claimed, devices, own_requests};
+use super::resource_slice::{keep_published, withdraw};
+use super::sharing::{is_only_for, uses};
+use crate::api::dra::dra_plugin_server::{DraPlugin, DraPluginServer};
+use crate::api::dra::registration_server::{Registration, RegistrationServer};
+use crate::api::dra::*;
+use crate::cluster::cache::{API_PATIENCE, ClusterCache};
+use crate::containers::runtime::{cdi_remedy, runtime_of};
+use crate::kubelet::sockets;
+use crate::reconcile::{pods::tenant_name, reconciler::Reconciler};
+use anyhow::{Context, Result, bail, ensure};
+use gpuslice_daemon::{ClaimRequest, NodeHandle, api::Container};
+use gpuslice_kubernetes::events::{self, Report};
+use gpuslice_kubernetes::{names::DRA_DRIVER, runs_without_shim};
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::{Api, ResourceExt};
+use parking_lot::Mutex;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use tonic::{Request, Response, Status};
+
+#[derive(Clone)]
+pub struct DraDriver {
+    cluster: Arc<ClusterCache>,
+    reconciler: Arc<Reconciler>,
+    node: NodeHandle,
+    host_root: PathBuf,
+    /// Why the cards cannot be offered.
+    failure: Arc<Mutex<Option<String>>>,
+}
+
+impl DraDriver {
+    pub fn new(
+        cluster: Arc<ClusterCache>,
+        reconciler: Arc<Reconciler>,
+        node: NodeHandle,
+        host_root: PathBuf,
+    ) -> Self {
+        Self { cluster, reconciler, node, host_root, failure: Arc::default() }
+    }
+
+    pub fn failure(&self) -> Option<String> {
+        self.failure.lock().clone()
+    }
+
+    /// Listens in the kubelet's `registry` while there are devices or claims.
+    pub async fn serve(&self, registry: &Path) -> Result<()> {
+        let mut views = self.reconciler.views();
+        loop {
+            views.wait_for(|view| devices(view).is_some()).await?;
+            let (_socket, callers) = sockets::listen(registry.join("gpuslice.io-reg.sock"))?;
+            let server = tonic::transport::Server::builder()
+                .add_service(RegistrationServer::new(self.clone()))
+                .add_service(DraPluginServer::new(self.clone()));
+            tokio::select! {
+                served = server.serve_with_incoming(callers) => served?,
+                () = keep_published(&self.cluster, &mut views, |failure| *self.failure.lock() = failure) => {}
+            }
+            *self.failure.lock() = None;
+            withdraw(&self.cluster).await;
+        }
+    }
+
+    async fn claim(&self, namespace: &str, name: &str) -> Result<ResourceClaim> {
+        let claims = Api::namespaced(self.cluster.client(), namespace);
+        Ok(tokio::time::timeout(API_PATIENCE, claims.get(name))
+            .await
+            .context("the API server does not answer")??)
+    }
+
+    /// A container belongs to one tenant, and each request is one.
+    async fn check_containers(&self, pod: &Pod) -> Result<()> {
+        let mut taken = BTreeMap::<&str, BTreeSet<String>>::new();
+        for (container, claim, chosen) in uses(pod).collect::<Vec<_>>() {
+            let stored = self.claim(&pod.namespace().unwrap_or_default(), claim).await?;
+            let requests = own_requests(&stored, self.cluster.node_name()).into_keys();
+            let used = requests
+                .filter(|request| chosen.is_none_or(|chosen| chosen.split('/').next() == Some(request)));
+            taken.entry(container).or_default().extend(used.map(|request| format!("{claim}/{request}")));
+        }
+        match taken.into_iter().find(|(_, requests)| requests.len() > 1) {
+            Some((container, requests)) => bail!(
+                "container {container} takes several requests ({}), and can have only one; for several cards, give one request a count",
+                Vec::from_iter(requests).join(", ")
+            ),
+            None => Ok(()),
+        }
+    }
+
+    /// The first of the claim's pods on this node that can use it.
+    async fn first_pod(&self, claim: &ResourceClaim) -> Result<Arc<Pod>> {
+        let consumers =
+            claim.status.as_ref().and_then(|status| status.reserved_for.clone()).unwrap_or_default();
+        let names =
+            consumers.iter().map(|consumer| (claim.namespace().unwrap_or_default(), consumer.name.clone()));
+        self.cluster.catch_up(&Vec::from_iter(names)).await;
+        let (mut pods, mut refusal) =
+            (self.cluster.pods(), anyhow::anyhow!("no pod on this node has the claim"));
+        for pod in Vec::from_iter(consumers.iter().filter_map(|consumer| pods.remove(&consumer.uid))) {
+            match self.check_containers(&pod).await {
+                Ok(()) => return Ok(pod),
+                Err(cause) => refusal = cause,
+            }
+        }
+        Err(refusal)
+    }
+
+    async fn runs_without_shim(&self, claim: &ResourceClaim, pod: &Pod) -> Result<bool> {
+        let (namespace, uid) = (pod.namespace().unwrap_or_default(), pod.uid().unwrap_or_default());
+        let is_named = runs_without_shim(
+            &self.cluster.namespace(&namespace).await.context("cannot read the namespace")?,
+            &pod.name_any(),
+        );
+        if is_named && !is_only_for(claim, &uid) {
+            let message = format!(
+                "keeps the shim, since other pods can use the claim {}; make the claim from a template",
+                claim.name_any()
+            );
+            let about = events::pod(namespace, pod.name_any(), uid.clone());
+            tokio::spawn(events::record(
+                self.cluster.client(),
+                Report { about, is_warning: true, reason: "GPUShimKept", message },
+            ));
+        }
+        Ok(is_named && is_only_for(claim, &uid))
+    }
+
+    pub async fn prepare(&self, Claim { namespace, uid, name }: &Claim) -> Result<Vec<ClaimedDevice>> {
+        let node = self.cluster.node().unwrap_or_default();
+        let runtime = runtime_of(&node).unwrap_or_default();
+        if let Some(remedy) = cdi_remedy(runtime, &self.host_root).await {
+            bail!("{runtime} has no CDI, so the pod would start with no GPU; {remedy}");
+        }
+        let claim = self.claim(namespace, name).await?;
+        ensure!(claim.uid().as_ref() == Some(uid), "the claim has been replaced");
+        let pod = self.first_pod(&claim).await?;
+        let without_shim = self.runs_without_shim(&claim, &pod).await?;
+        let (cards, mut devices) =
+            (cards_for_claims(&self.reconciler.reconcile().await?.inventory.table), Vec::new());
+        for (request, results) in own_requests(&claim, self.cluster.node_name()) {
+            let (namespace, pod_uid) = (namespace.clone(), pod.uid().unwrap_or_default());
+            let wanted = ClaimRequest {
+                device: format!("{uid}-{request}"),
+                name: tenant_name(&namespace, &pod.name_any(), request)?,
+                container: Container {
+                    namespace,
+                    pod: pod.name_any(),
+                    pod_uid,
+                    name: format!("{name}/{request}"),
+                },
+                slices: claimed(&results, &cards).map_err(anyhow::Error::msg)?,
+                without_shim,
+            };
+            let device = self.node.prepare_claim(wanted).await?;
+            devices.extend(results.into_iter().map(|result| ClaimedDevice {
+                request_names: vec![request.into()],
+                pool_name: result.pool.clone(),
+                device_name: result.device.clone(),
+                cdi_device_ids: vec![device.clone()],
+                share_id: result.share_id.clone(),
+            }));
+        }
+        Ok(devices)
+    }
+}
+
+/// The kubelet shows an error in the pod's events, and asks again.
+#[tonic::async_trait]
+impl DraPlugin for DraDriver {
+    async fn node_prepare_resources(
+        &self,
+        request: Request<Claims>,
+    ) -> Result<Response<PreparedClaims>, Status> {
+        let mut answer = PreparedClaims::default();
+        for claim in request.into_inner().claims {
+            let prepared = match self.prepare(&claim).await {
+                Ok(devices) => Prepared { devices, ..Prepared::default() },
+                Err(cause) => Prepared { error: format!("gpuslice: {cause:#}"), ..Prepared::default() },
+            };
+            answer.claims.insert(claim.uid, prepared);
+        }
+        self.cluster.note_change();
+        Ok(Response::new(answer))
+    }
+
+    async fn node_unprepare_resources(
+        &self,
+        request: Request<Claims>,
+    ) -> Result<Response<UnpreparedClaims>, Status> {
+        let mut answer = UnpreparedClaims::default();
+        for Claim { uid, .. } in request.into_inner().claims {
+            let failure = self.node.unprepare_claim(format!("{uid}-")).await.err();
+            answer.claims.insert(
+                uid,
+                Unprepared { error: failure.map(|cause| format!("gpuslice: {cause}")).unwrap_or_default() },
+            );
+        }
+        self.cluster.note_change();
+        Ok(Response::new(answer))
+    }
+}
+
+#[tonic::async_trait]
+impl Registration for DraDriver {
+    /// With no endpoint, the kubelet goes on using this socket.
+    async fn get_info(&self, _: Request<Blank>) -> Result<Response<PluginInfo>, Status> {
+        let supported_versions = vec!["v1.DRAPlugin".into()];
+        Ok(Response::new(PluginInfo {
+            r#type: "DRAPlugin".into(),
+            name: DRA_DRIVER.into(),
+            endpoint: String::new(),
+            supported_versions,
+        }))
+    }
+
+    async fn notify_registration_status(
+        &self,
+        status: Request<RegistrationStatus>,
+    ) -> Result<Response<Blank>, Status> {
+        match status.into_inner() {
+            RegistrationStatus { plugin_registered: true, .. } => {
+                tracing::info!("the kubelet has taken the DRA driver")
+            }
+            RegistrationStatus { error, .. } => {
+                tracing::warn!("the kubelet has refused the DRA driver: {error}")
+            }
+        }
+        Ok(Response::new(Blank {}))
+    }
+}

@@ -1,0 +1,42 @@
+//! Which pods and containers use a claim. No I/O.
+
+use crate::cluster::cache::Pods;
+use gpuslice_daemon::api::Container;
+use gpuslice_kubernetes::containers;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use kube::ResourceExt;
+
+/// The name of the claim that the pod calls `own_name`.
+fn claim_named<'a>(pod: &'a Pod, own_name: &str) -> Option<&'a str> {
+    let given = pod.spec.as_ref()?.resource_claims.as_ref()?.iter().find(|claim| claim.name == own_name)?;
+    let generated =
+        || pod.status.as_ref()?.resource_claim_statuses.as_ref()?.iter().find(|claim| claim.name == own_name);
+    given.resource_claim_name.as_deref().or_else(|| generated()?.resource_claim_name.as_deref())
+}
+
+/// Each container, a claim that it uses, and the request in that if it names one.
+pub fn uses(pod: &Pod) -> impl Iterator<Item = (&str, &str, Option<&str>)> {
+    pod.spec.iter().flat_map(containers).flat_map(move |(.., container)| {
+        let claims = container.resources.iter().flat_map(|resources| resources.claims.iter().flatten());
+        claims.filter_map(move |used| {
+            Some((&*container.name, claim_named(pod, &used.name)?, used.request.as_deref()))
+        })
+    })
+}
+
+/// Whether the claim was made from a template for this pod, and no other has it. The kubelet prepares a
+/// claim only for its first pod, so only such a claim can be given what is meant for one pod.
+pub fn is_only_for(claim: &ResourceClaim, pod_uid: &str) -> bool {
+    let mut consumers = claim.status.iter().flat_map(|status| status.reserved_for.iter().flatten());
+    claim.owner_references().iter().any(|owner| owner.uid == pod_uid)
+        && consumers.all(|consumer| consumer.uid == pod_uid)
+}
+
+/// `first` is the claim's tenant, whose name is `CLAIM/REQUEST`.
+pub fn is_used_by_another_pod(first: &Container, pods: &Pods) -> bool {
+    let neighbours = pods
+        .iter()
+        .filter(|(uid, pod)| **uid != first.pod_uid && pod.namespace().as_ref() == Some(&first.namespace));
+    neighbours.flat_map(|(_, pod)| uses(pod)).any(|(_, claim, _)| first.name.split('/').next() == Some(claim))
+}

@@ -1,0 +1,169 @@
+//! From waiting for a driver to cleaning up for an uninstall.
+
+use crate::agent::{Agent, CONTAINERS_FOLDER};
+use crate::cluster::{cache::ClusterCache, publish, snapshot};
+use crate::dra::resource_slice;
+use crate::options::Options;
+use crate::web::{self, Pages};
+use anyhow::{Context, Result};
+use gpuslice_daemon::containers::{cdi::CDI_FOLDER, driver::Driver};
+use gpuslice_daemon::{Daemon, Error, Home, LimitedListener, Role, Settings, until_signal};
+use gpuslice_kubernetes::names::RELEASE_CARDS;
+use kube::ResourceExt;
+use std::{fs, path::Path, sync::Arc, time::Duration};
+
+const DRIVER_PATIENCE: Duration = Duration::from_secs(5);
+/// For the scheduler to see the pause, and for the kubelet to admit the pods that it had bound before.
+const LAST_CALL: Duration = Duration::from_millis(1500);
+
+/// An open NVML keeps the driver from being unloaded. None where the cards are needed, or that is not known yet.
+fn reason_to_leave_cards(cluster: &ClusterCache) -> Option<&'static str> {
+    let settings = cluster.settings()?;
+    let upgrade = settings.node.labels().get("nvidia.com/gpu-driver-upgrade-state").map(String::as_str);
+    match upgrade {
+        _ if settings.pool.is_none() => Some("the node is in no pool"),
+        _ if settings.node.labels().contains_key(RELEASE_CARDS) => {
+            Some("the node has the label gpuslice.io/release-cards")
+        }
+        Some("pod-deletion-required" | "drain-required" | "pod-restart-required") => {
+            Some("the GPU Operator is replacing the driver")
+        }
+        _ => None,
+    }
+}
+
+async fn until_cards_are_unneeded(options: &Options, cluster: &ClusterCache, agent: &Agent) {
+    loop {
+        tokio::time::sleep(DRIVER_PATIENCE).await;
+        let is_idle = agent
+            .reconciler()
+            .view()
+            .inventory
+            .table
+            .iter()
+            .all(|(_, allocation)| matches!(allocation, gpuslice_allocation::Allocation::OtherPlugin(_)));
+        if let Some(reason) =
+            reason_to_leave_cards(cluster).filter(|_| is_idle && options.simulate.is_empty())
+        {
+            return tracing::info!("starting anew without the cards: {reason}");
+        }
+    }
+}
+
+/// A node may get its driver long after it has joined, or never.
+async fn start_daemon(
+    options: &Options,
+    home: &Home,
+    cluster: &ClusterCache,
+    pages: &Pages,
+) -> Result<(Daemon, Option<Driver>)> {
+    let (mut told, (pool, had_pods)) = (String::new(), cluster.last_known());
+    let (rules, began) = (pool.clone().unwrap_or_default().rules()?, std::time::Instant::now());
+    loop {
+        let unneeded = match cluster.settings() {
+            _ if !options.simulate.is_empty() || had_pods => None,
+            None if pool.is_none() || began.elapsed() < DRIVER_PATIENCE => {
+                Some("the cluster has not answered yet")
+            }
+            _ => reason_to_leave_cards(cluster),
+        };
+        let driver = options.simulate.is_empty().then(|| Driver::find(&options.host_root));
+        let nvml = driver.iter().flatten().next().map(|driver| driver.nvml_file.clone());
+        let settings = Settings {
+            simulate: options.simulate.clone(),
+            nvml,
+            host_root: Some(options.host_root.clone()),
+            rules,
+            role: Role::Kubernetes,
+            on_violation: options.on_violation,
+            ..Settings::default()
+        };
+        let reason = match (driver, unneeded) {
+            (Some(None), _) => "no NVIDIA driver is installed on the node".into(),
+            (_, Some(reason)) => reason.into(),
+            (driver, None) => match Daemon::start(home.clone(), &settings).await {
+                Ok(daemon) => return Ok((daemon, driver.flatten())),
+                Err(
+                    cause @ (Error::NoDriver(_)
+                    | Error::DriverHangs(_)
+                    | Error::NoCards(_)
+                    | Error::UnfitHome { .. }),
+                ) => cause.to_string(),
+                Err(cause) => return Err(cause.into()),
+            },
+        };
+        if told != reason {
+            tracing::info!("waiting: {reason}");
+        }
+        publish::waiting(cluster, &reason).await;
+        pages.set_agent(Err(reason.clone()));
+        told = reason;
+        tokio::time::sleep(Duration::from_millis(200)).await;
+        cluster.wait_for_change(DRIVER_PATIENCE).await;
+    }
+}
+
+async fn serve(options: &Options, home: &Home, cluster: &Arc<ClusterCache>, pages: &Pages) -> Result<()> {
+    let (daemon, driver) = start_daemon(options, home, cluster, pages).await?;
+    let agent = Arc::new(Agent::new(options, home, daemon.node(), driver, cluster.clone()).await);
+    pages.set_agent(Ok(agent.clone()));
+    tokio::select! {
+        ended = daemon.run() => Ok(ended?),
+        ended = agent.run() => ended,
+        () = until_cards_are_unneeded(options, cluster, &agent) => Ok(()),
+    }
+}
+
+async fn serve_until_uninstalled(
+    options: &Options,
+    home: &Home,
+    cluster: &Arc<ClusterCache>,
+    pages: &Pages,
+) -> Result<()> {
+    tokio::select! {
+        ended = serve(options, home, cluster, pages) => return ended,
+        () = cluster.until_leaving(true) => {}
+    }
+    pages.set_agent(Err("gpuslice is being uninstalled".into()));
+    let _ = (
+        fs::remove_file(home.path().join(snapshot::FILE)),
+        fs::remove_dir_all(home.path().join(CONTAINERS_FOLDER)),
+    );
+    home.clear();
+    // Here the folder is a mount point, so it is removed through the host's view.
+    let _ = fs::remove_dir(Path::new("/proc/1/root").join(home.path().strip_prefix("/")?));
+    let specs = fs::read_dir(CDI_FOLDER).into_iter().flatten().flatten();
+    specs
+        .filter(|spec| spec.file_name().to_string_lossy().starts_with("gpuslice-"))
+        .for_each(|spec| _ = fs::remove_file(spec.path()));
+    resource_slice::withdraw(cluster).await;
+    publish::withdraw(cluster).await;
+    tracing::info!("cleaned up for the uninstall");
+    // If that is called off, a restart begins anew.
+    cluster.until_leaving(false).await;
+    Ok(())
+}
+
+#[tokio::main(flavor = "current_thread")]
+pub async fn run(options: Options) -> Result<()> {
+    let (ended, home) = (until_signal(), Home::locate()?);
+    let client = kube::Client::try_default().await.context("cannot reach the cluster")?;
+    let cluster = Arc::new(ClusterCache::new(client, options.name.clone(), home.path())?);
+    let listener = tokio::net::TcpListener::bind(options.metrics)
+        .await
+        .with_context(|| format!("cannot listen on {}", options.metrics))?;
+    let pages = Arc::new(Pages::new(options.clone(), home.clone(), cluster.clone()));
+    let ended = async {
+        ended.await;
+        if let Ok(agent) = pages.agent() {
+            agent.reconciler().pause();
+            tokio::time::sleep(LAST_CALL).await;
+        }
+    };
+    tokio::select! {
+        ended = serve_until_uninstalled(&options, &home, &cluster, &pages) => ended,
+        failed = axum::serve(LimitedListener::new(listener), web::routes(pages.clone())) => Ok(failed?),
+        ((), ()) = futures_util::future::join(cluster.follow(), pages.publish_key()) => Ok(()),
+        () = ended => Ok(()),
+    }
+}

@@ -1,0 +1,191 @@
+//! How many ids of each resource the kubelet is offered. They only count, and choose no card.
+
+use super::view::NodeView;
+use crate::api::Device;
+use gpuslice_allocation::{Card, Occupancy};
+use gpuslice_kubernetes::{Cloud, State, containers, count, names::*};
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use std::collections::BTreeSet;
+use tokio::sync::watch;
+
+pub const RESOURCES: [&str; 5] = [BLOCKS, CORES, SLICES, GPUS, VGPU_COUNT];
+const ID_PREFIX: &str = "gs-";
+
+pub fn is_own(id: &str) -> bool {
+    id.starts_with(ID_PREFIX)
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Offer {
+    #[default]
+    Nothing,
+    /// Another plugin has the resource. Both a word and a hang-up from us would disturb it.
+    Yielded,
+    Ids(Ids),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Ids {
+    capacity: usize,
+    healthy: usize,
+    /// These stay healthy, or a kubelet that restarts would end their pods.
+    in_use: BTreeSet<String>,
+}
+
+impl Offer {
+    fn of(capacity: usize, healthy: usize, mut in_use: BTreeSet<String>) -> Self {
+        let is_among_all = |id: &String| {
+            id.strip_prefix(ID_PREFIX)
+                .and_then(|number| number.parse().ok())
+                .is_some_and(|number: usize| number < capacity)
+        };
+        // Then the list is the same whichever are in use, and need not be sent again for each pod.
+        if healthy >= capacity && in_use.iter().all(is_among_all) {
+            in_use.clear();
+        }
+        if capacity == 0 && in_use.is_empty() {
+            Self::Nothing
+        } else {
+            Self::Ids(Ids { capacity, healthy: healthy.min(capacity), in_use })
+        }
+    }
+
+    /// None where nothing is to be sent.
+    pub fn devices(&self) -> Option<Vec<Device>> {
+        let Self::Ids(Ids { capacity, healthy, in_use }) = self else {
+            return (*self == Self::Nothing).then(Vec::new);
+        };
+        let unused = (0..).map(|number| format!("{ID_PREFIX}{number}")).filter(|id| !in_use.contains(id));
+        let ids = in_use.iter().cloned().chain(unused).take(in_use.len().max(*capacity));
+        let health = |position| if position < in_use.len().max(*healthy) { "Healthy" } else { "Unhealthy" };
+        Some(ids.enumerate().map(|(position, id)| Device { id, health: health(position).into() }).collect())
+    }
+}
+
+/// What pods with whole cards name of a resource for the sake of a quota. With that on offer, the kubelet
+/// admits them although their cards are withdrawn.
+fn charged_to_whole_cards(resource: &str, view: &NodeView) -> usize {
+    let whole = view.placements().filter(|(_, placement)| {
+        resource != VGPU_COUNT && placement.containers.iter().any(|placed| placed.whole)
+    });
+    whole
+        .flat_map(|(pod, _)| pod.spec.iter().flat_map(containers))
+        .map(|(.., container)| count(container, resource) as usize)
+        .sum()
+}
+
+/// A card can go whole or in slices, and the kubelet counts the two apart. So a card that is used one way is
+/// withdrawn from the other's count.
+fn offer(resource: &str, view: &NodeView) -> Offer {
+    let own_entries = view.entries.iter().filter(|entry| entry.resource == resource);
+    let in_use: BTreeSet<String> = own_entries.flat_map(|entry| entry.ids.iter().cloned()).collect();
+    let (cards, foreign) = (&view.cards, in_use.iter().filter(|id| !is_own(id)).count());
+    match (resource, view.state) {
+        (GPUS | VGPU_COUNT, _) if view.has_other_plugin => Offer::Yielded,
+        (GPUS, State::Slices | State::Whole) => {
+            let is_empty = |card: &Card| card.load.booked.slices == 0 && card.load.slots_free() > 0;
+            let healthy = cards.iter().filter(|card| is_empty(card) || view.is_held_whole(card)).count();
+            // Another plugin may have given several ids for one card.
+            let capacity = cards.len() - view.cards_held_as(Occupancy::OtherPlugin).count() + foreign;
+            // An autoscaler takes the node for broken when it offers no `nvidia.com/gpu`.
+            let must_show_a_card = Cloud::marks_as_gpu_node(view.settings.node.labels())
+                && cards.iter().any(|card| !card.load.faulty);
+            Offer::of(capacity, (healthy + foreign).max(must_show_a_card.into()), in_use)
+        }
+        (_, State::Slices) if resource != VGPU_COUNT || view.settings.speaks_volcano => {
+            let counted = |bytes: u64, core: u32, slices: u32| match resource {
+                BLOCKS => ((bytes >> 20) / BLOCK_MIB) as usize,
+                CORES => core as usize,
+                _ => slices as usize,
+            };
+            let offered = |Card { load, .. }: &Card| counted(load.bookable.0, 100, load.max_slices);
+            let is_open = |card: &&Card| {
+                matches!(card.load.occupancy, Occupancy::Open | Occupancy::Pods | Occupancy::Whole)
+                    && !view.is_held_whole(card)
+            };
+            // A faulty card's pods keep their ids, which must not come out of the other cards'.
+            let in_service = |card @ Card { load, .. }: &Card| {
+                if load.faulty {
+                    counted(load.booked.memory.0, load.booked.core, load.booked.slices)
+                } else {
+                    offered(card)
+                }
+            };
+            let open: usize = cards.iter().filter(is_open).map(in_service).sum();
+            Offer::of(cards.iter().map(offered).sum(), open + charged_to_whole_cards(resource, view), in_use)
+        }
+        _ => Offer::of(0, 0, in_use.into_iter().filter(|id| is_own(id)).collect()),
+    }
+}
+
+/// The current offer of each resource, and which of them the kubelet knows of.
+#[derive(Default)]
+pub struct Offers {
+    senders: [watch::Sender<Offer>; RESOURCES.len()],
+    registered: Mutex<BTreeSet<&'static str>>,
+}
+
+impl Offers {
+    fn all(&self) -> impl Iterator<Item = (&'static str, &watch::Sender<Offer>)> {
+        RESOURCES.into_iter().zip(&self.senders)
+    }
+
+    pub fn subscribe(&self) -> impl Iterator<Item = (&'static str, watch::Receiver<Offer>)> {
+        self.all().map(|(resource, sender)| (resource, sender.subscribe()))
+    }
+
+    pub fn update(&self, view: &NodeView) {
+        for (resource, sender) in self.all() {
+            let new = offer(resource, view);
+            if !matches!(new, Offer::Ids(_)) {
+                self.registered.lock().remove(resource);
+            }
+            sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
+        }
+    }
+
+    pub fn note_registration(&self, resource: &'static str) {
+        self.registered.lock().insert(resource);
+    }
+
+    /// Whether the kubelet has been told of all that is on offer.
+    pub fn are_registered(&self) -> bool {
+        self.all().all(|(resource, offer)| {
+            self.registered.lock().contains(resource) || !matches!(*offer.borrow(), Offer::Ids(_))
+        })
+    }
+
+    /// Whether we offer this id for a card. We offer another plugin's for as long as its pods have them.
+    pub fn has_card_id(&self, id: &str) -> bool {
+        let of_cards = self.all().filter(|(resource, _)| [GPUS, VGPU_COUNT].contains(resource));
+        is_own(id)
+            || of_cards
+                .filter_map(|(_, offer)| offer.borrow().devices())
+                .flatten()
+                .any(|device| device.id == id)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn listed(capacity: usize, healthy: usize, in_use: &[&str]) -> String {
+        let devices =
+            Offer::of(capacity, healthy, in_use.iter().map(|id| id.to_string()).collect()).devices().unwrap();
+        devices
+            .iter()
+            .map(|device| format!("{}{} ", device.id, if device.health == "Healthy" { "+" } else { "-" }))
+            .collect()
+    }
+
+    #[test]
+    fn only_free_ids_are_withdrawn() {
+        assert_eq!(listed(3, 3, &["gs-2"]), "gs-0+ gs-1+ gs-2+ ");
+        assert_eq!(listed(3, 2, &["gs-2"]), "gs-2+ gs-0+ gs-1- ");
+        assert_eq!(listed(2, 2, &["GPU-a"]), "GPU-a+ gs-0+ ");
+        assert_eq!(listed(0, 0, &["gs-7"]), "gs-7+ ");
+        assert_eq!(listed(0, 0, &[]), "");
+    }
+}

@@ -1,0 +1,156 @@
+//! One pass from the pods to the table and the offers. Passes run one at a time, and call no other process.
+
+use super::offers::Offers;
+use super::planner::{Plan, plan};
+use super::pods::{container_of, demand_of, is_done};
+use super::view::NodeView;
+use crate::cluster::cache::{ClusterCache, Pods};
+use crate::cluster::platform::expects_other_plugin;
+use crate::containers::handover::Handover;
+use crate::dra::sharing::is_used_by_another_pod;
+use crate::kubelet::checkpoint;
+use anyhow::{Context, Result};
+use gpuslice_daemon::{ContainerRequest, NodeHandle, PodUpdate, TenantFiles};
+use gpuslice_kubernetes::{Pool, State};
+use kube::ResourceExt;
+use parking_lot::Mutex;
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::{Duration, Instant};
+use std::{path::PathBuf, sync::Arc};
+use tokio::sync::watch;
+
+/// Another plugin that restarts, or whose kubelet does, is back within this time.
+const PLUGIN_RESTART: Duration = Duration::from_secs(6);
+/// One that is being upgraded takes longer. While no label has turned it off, it is waited for.
+const PLUGIN_UPGRADE: Duration = Duration::from_secs(600);
+/// A pod's status may say for this long that an init container is done when it has been started anew.
+const STATUS_LAG: Duration = Duration::from_secs(10);
+
+#[derive(Default, Clone, Copy)]
+struct Conditions {
+    other_plugin_seen_at: Option<Instant>,
+    is_paused: bool,
+}
+
+pub struct Reconciler {
+    cluster: Arc<ClusterCache>,
+    node: NodeHandle,
+    handover: Arc<Handover>,
+    /// The kubelet's folder for device plugins.
+    plugins: PathBuf,
+    offers: Offers,
+    conditions: Mutex<Conditions>,
+    /// When each container was last started, by key. A pass holds this lock.
+    started_at: tokio::sync::Mutex<BTreeMap<String, Instant>>,
+    view: watch::Sender<Arc<NodeView>>,
+}
+
+/// The keys of the containers that will not be started again.
+fn finished(pods: &Pods) -> BTreeSet<String> {
+    let of_pod = |pod| {
+        let needs = demand_of(pod).ok().flatten().map(|demand| demand.needs).unwrap_or_default();
+        needs
+            .into_iter()
+            .filter(move |need| is_done(pod, need))
+            .map(move |need| container_of(pod, &need.container).key())
+    };
+    pods.values().map(|pod| &**pod).flat_map(of_pod).collect()
+}
+
+impl Reconciler {
+    pub fn new(
+        cluster: Arc<ClusterCache>,
+        node: NodeHandle,
+        handover: Arc<Handover>,
+        plugins: PathBuf,
+    ) -> Self {
+        let (offers, conditions, started_at, view) = Default::default();
+        Self { cluster, node, handover, plugins, offers, conditions, started_at, view }
+    }
+
+    pub fn offers(&self) -> &Offers {
+        &self.offers
+    }
+
+    /// As of the last pass.
+    pub fn view(&self) -> Arc<NodeView> {
+        self.view.borrow().clone()
+    }
+
+    pub fn views(&self) -> watch::Receiver<Arc<NodeView>> {
+        self.view.subscribe()
+    }
+
+    pub fn note_other_plugin(&self) {
+        self.conditions.lock().other_plugin_seen_at = Some(Instant::now());
+    }
+
+    /// Has our scheduler send no more pods. The kubelet would fail those that came while no agent runs.
+    pub fn pause(&self) {
+        self.conditions.lock().is_paused = true;
+        self.cluster.note_change();
+    }
+
+    pub async fn reconcile(&self) -> Result<Arc<NodeView>> {
+        let mut started_at = self.started_at.lock().await;
+        started_at.retain(|_, at| at.elapsed() < STATUS_LAG);
+        let (settings, pods) =
+            (self.cluster.settings().context("the cluster has not answered yet")?, self.cluster.pods());
+        let mut entries = checkpoint::read(&self.plugins)?;
+        entries.retain(|entry| pods.contains_key(&entry.pod));
+        let Conditions { other_plugin_seen_at, is_paused } = *self.conditions.lock();
+        let memory = if expects_other_plugin(&settings.node) { PLUGIN_UPGRADE } else { PLUGIN_RESTART };
+        let has_other_plugin = other_plugin_seen_at.is_some_and(|at| at.elapsed() < memory);
+        let state = settings.pool.as_ref().filter(|_| !has_other_plugin).map_or(State::Waiting, Pool::state);
+        let update = PodUpdate {
+            rules: settings.pool.clone().unwrap_or_default().rules()?,
+            pods: pods
+                .iter()
+                .map(|(uid, pod)| (uid.clone(), (pod.namespace().unwrap_or_default(), pod.name_any())))
+                .collect(),
+            is_current: settings.is_current,
+            finished: finished(&pods).into_iter().filter(|key| !started_at.contains_key(key)).collect(),
+        };
+        let mut inventory = self.node.update_pods(update).await;
+        let Plan { admissions, mut refusals } = plan(&inventory, state, &pods, &entries);
+        if !admissions.is_empty() {
+            let (refused, after) = self.node.admit_pods(admissions).await;
+            refusals.extend(refused);
+            inventory = after;
+        }
+        for (device, _) in
+            inventory.claims_without_shim.iter().filter(|(_, first)| is_used_by_another_pod(first, &pods))
+        {
+            let _ =
+                self.node.require_shim(device.clone()).await.inspect_err(|cause| tracing::warn!("{cause}"));
+        }
+        if settings.is_current {
+            self.handover.forget(|token| {
+                entries.iter().flat_map(|entry| &entry.answer).any(|answer| answer.token == token)
+            });
+            self.cluster.save_snapshot(&settings, &pods, inventory.table.placements().next().is_some());
+        }
+        let cards = inventory.table.cards();
+        let view = Arc::new(NodeView {
+            settings,
+            inventory,
+            cards,
+            pods,
+            entries,
+            refusals,
+            state,
+            has_other_plugin,
+            is_paused,
+        });
+        self.offers.update(&view);
+        self.view.send_replace(view.clone());
+        Ok(view)
+    }
+
+    /// Between two passes, so that none that began earlier takes the container for finished.
+    pub async fn open_container(&self, request: ContainerRequest) -> Result<TenantFiles> {
+        let mut started_at = self.started_at.lock().await;
+        started_at.insert(request.container.key(), Instant::now());
+        Ok(self.node.open_container(request).await?)
+    }
+}

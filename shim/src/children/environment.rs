@@ -1,0 +1,162 @@
+//! Puts the shim and the tenant's folder back into an environment that has lost them.
+
+use crate::sys::{self, Strings};
+use core::ffi::CStr;
+use core::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
+use gpuslice_abi::{FOLDER_VARIABLE, LEFT_VARIABLE, LIMITS_FILE, MILLIS, SHIM_PREFIX};
+
+const PRELOAD_VARIABLE: &CStr = c"LD_PRELOAD";
+/// For a folder, the shim's name in it, and a zero.
+const LONGEST_PATH: usize = 544;
+/// The daemon puts a removed state folder back within a round of its audit.
+const LOOKS_FOR_THE_SHIM: u32 = 50;
+
+type Path = [u8; LONGEST_PATH];
+
+/// The shim's path in the tenant's folder. Empty where it was not preloaded by `run`.
+static OWN_PATH: [AtomicU8; LONGEST_PATH] = [const { AtomicU8::new(0) }; _];
+
+/// Cuts what does not fit, and leaves the last byte zero.
+fn join<'a>(room: &'a mut [u8], parts: &[&[u8]]) -> &'a CStr {
+    let most = room.len().saturating_sub(1);
+    room.iter_mut()
+        .take(most)
+        .zip(parts.iter().copied().flatten().chain(&[0]))
+        .for_each(|(to, from)| *to = *from);
+    CStr::from_bytes_until_nul(room).unwrap_or_default()
+}
+
+/// The folder and the file's name.
+fn split(path: &[u8]) -> (&[u8], &[u8]) {
+    let mut parts = path.rsplitn(2, |&byte| byte == b'/');
+    let name = parts.next().unwrap_or_default();
+    (parts.next().unwrap_or_default(), name)
+}
+
+fn shim_among(preloads: &[u8]) -> Option<&[u8]> {
+    let mut names = preloads.split(|byte| b": ".contains(byte)).map(|path| split(path).1);
+    names.find(|name| name.starts_with(SHIM_PREFIX.as_bytes()))
+}
+
+/// At the start, before the program can change its environment.
+pub fn remember(folder: &[u8]) {
+    let preloads = (!folder.is_empty()).then(|| sys::variable(PRELOAD_VARIABLE)).flatten();
+    if let Some(name) = preloads.and_then(|preloads| shim_among(preloads.to_bytes())) {
+        OWN_PATH
+            .iter()
+            .take(LONGEST_PATH - 1)
+            .zip(folder.iter().chain(b"/").chain(name))
+            .for_each(|(to, from)| to.store(*from, Relaxed));
+    }
+}
+
+fn value_of<'a>(entry: &'a CStr, name: &[u8]) -> Option<&'a [u8]> {
+    entry.to_bytes().strip_prefix(name)?.strip_prefix(b"=")
+}
+
+/// What the two variables must be for a child.
+struct Repair<'a> {
+    folder: &'a [u8],
+    /// In pieces.
+    preloads: [&'a [u8]; 5],
+}
+
+/// Those of the shim's two names that exist. The loader would complain of the others.
+fn existing(names: [&CStr; 2]) -> [&[u8]; 2] {
+    static HAS_WAITED: AtomicBool = AtomicBool::new(false);
+    let [_, in_folder] = names;
+    if !names.iter().any(|name| sys::exists(name)) && !HAS_WAITED.load(Relaxed) {
+        let is_back = (0..LOOKS_FOR_THE_SHIM).any(|_| {
+            sys::sleep(20 * MILLIS);
+            sys::exists(in_folder)
+        });
+        HAS_WAITED.store(!is_back, Relaxed);
+    }
+    names.map(|name| if sys::exists(name) { name.to_bytes() } else { &[] })
+}
+
+/// Calls `mend` unless the environment is right as it is, or is meant for another tenant or for none.
+fn repair<'a, T>(
+    entries: impl Iterator<Item = &'a CStr> + Clone,
+    mend: impl FnOnce(Repair) -> Option<T>,
+) -> Option<T> {
+    OWN_PATH.first().filter(|first| first.load(Relaxed) != 0)?;
+    let (mut stored, mut room): (Path, Path) = ([0; _], [0; _]);
+    stored.iter_mut().zip(&OWN_PATH).for_each(|(to, from)| *to = from.load(Relaxed));
+    let in_folder = CStr::from_bytes_until_nul(&stored).ok()?;
+    let (folder, name) = split(in_folder.to_bytes());
+    let value =
+        |name: &[u8]| entries.clone().filter_map(|entry| value_of(entry, name)).last().unwrap_or_default();
+    let (named, preloads) = (value(FOLDER_VARIABLE.to_bytes()), value(PRELOAD_VARIABLE.to_bytes()));
+    let is_other_tenant = named != folder
+        && !named.is_empty()
+        && sys::exists(join(&mut room, &[named, b"/", LIMITS_FILE.as_bytes()]));
+    if is_other_tenant || value(LEFT_VARIABLE.as_bytes()) == folder {
+        return None;
+    }
+    let home = split(split(folder).0).0;
+    let shims = existing([join(&mut room, &[home, b"/lib/", name]), in_folder]);
+    let [first, second] = match shim_among(preloads) {
+        Some(_) if named == folder => return None,
+        Some(_) => [&[][..]; 2],
+        None => shims,
+    };
+    // Last, so that another preload's `RTLD_NEXT` leads to the shim and not past it.
+    let colon = |needed: bool| if needed { &b":"[..] } else { &[] };
+    let (before_first, before_second) =
+        (!first.is_empty() && !preloads.is_empty(), !second.is_empty() && first.len() + preloads.len() > 0);
+    mend(Repair { folder, preloads: [preloads, colon(before_first), first, colon(before_second), second] })
+}
+
+impl Repair<'_> {
+    /// Gives both as `NAME=VALUE`, with room for `slots` pointers.
+    fn with_entries<T>(&self, slots: usize, take: impl FnOnce([&CStr; 2], &mut [usize]) -> T) -> Option<T> {
+        let (folder, [a, b, c, d, e]) = ([FOLDER_VARIABLE.to_bytes(), b"=", self.folder], self.preloads);
+        let preloads = [PRELOAD_VARIABLE.to_bytes(), b"=", a, b, c, d, e];
+        let length = |parts: &[&[u8]]| parts.iter().map(|part| part.len()).sum::<usize>() + 1;
+        let words = (length(&folder) + length(&preloads)).div_ceil(size_of::<usize>());
+        sys::with_scratch(slots + words, |scratch| {
+            let (pointers, text) = scratch.split_at_mut_checked(slots)?;
+            // SAFETY: any words are valid bytes.
+            let (first, second) =
+                unsafe { text.align_to_mut::<u8>() }.1.split_at_mut_checked(length(&folder))?;
+            Some(take([join(first, &folder), join(second, &preloads)], pointers))
+        })?
+    }
+}
+
+/// Calls `start` with the environment that the child is to have.
+///
+/// # Safety
+/// `given` must be null or an environment.
+pub unsafe fn with_tenant<T>(given: Strings, start: impl Fn(Strings) -> T) -> T {
+    // SAFETY: the caller's promise.
+    let entries = unsafe { sys::entries(given) };
+    let is_replaced = |entry: &CStr| {
+        [FOLDER_VARIABLE, PRELOAD_VARIABLE].iter().any(|name| value_of(entry, name.to_bytes()).is_some())
+    };
+    let mended = repair(entries.clone(), |repair| {
+        repair.with_entries(entries.clone().count() + 3, |own, pointers| {
+            let kept = entries.clone().filter(|entry| !is_replaced(entry)).map(CStr::as_ptr);
+            pointers
+                .iter_mut()
+                .zip(kept.chain(own.map(CStr::as_ptr)))
+                .for_each(|(to, from)| *to = from as usize);
+            start(pointers.as_ptr().cast())
+        })
+    });
+    mended.unwrap_or_else(|| start(given))
+}
+
+/// For calls that give the child this process's own environment, and take no other.
+pub fn mend_own() {
+    // SAFETY: it is the process's own environment, and is not changed until the entries are copied.
+    repair(unsafe { sys::entries(sys::environment()) }, |repair| {
+        repair.with_entries(0, |entries, _| {
+            for (name, entry) in [FOLDER_VARIABLE, PRELOAD_VARIABLE].into_iter().zip(entries) {
+                let value = entry.to_bytes_with_nul().get(name.count_bytes() + 1..);
+                sys::set_variable(name, value.and_then(|value| CStr::from_bytes_with_nul(value).ok()));
+            }
+        })
+    });
+}
