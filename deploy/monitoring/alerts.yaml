@@ -61,7 +61,7 @@ groups:
           summary: "{{ $labels.tenant }} holds more than its quota"
           description: |
             Its neighbours may be refused memory that they have booked.
-            End it or give it a larger slice. With onViolation set to `end`, gpuslice ends it by itself.
+            End it or give it a larger slice. By default, gpuslice ends it once it takes its neighbours' memory.
       - alert: GpusliceShimBypassed
         expr: gpuslice_slice_bypassing_processes > 0
         for: 5m

@@ -34,7 +34,7 @@ fn a_created_slice_lasts_until_it_is_deleted_even_over_a_reboot() {
     fs::write(&record, fs::read_to_string(&record).unwrap().replace(boot.trim(), "earlier")).unwrap();
     fs::remove_dir_all(node.path("cdi")).unwrap();
     start(&mut node);
-    assert!(fs::exists(folder_of(&node, "nb")).unwrap() && !fs::exists(before).unwrap());
+    assert!(fs::exists(&before).unwrap() && folder_of(&node, "nb") == before);
     assert_eq!(node.status()["cards"][0]["core_booked_percent"], 30);
 
     node.gpuslice("resize nb --memory 2Gi").succeeds();

@@ -54,7 +54,6 @@ impl Node {
         let simulator_folder = simulator.as_ref().map(Simulator::folder);
         let cards =
             Cards::discover(simulator_folder.map(|folder| folder.join(NVML_FILE)).or(settings.nvml.clone()))?;
-        cards.log();
         // On a full disk, the tenants that run still need their daemon.
         let _ = install_shim(&home).inspect_err(|cause| tracing::warn!("{cause}"));
         let (arbiter, policies) = (
@@ -103,6 +102,7 @@ impl Node {
             tenants,
             notices,
         };
+        node.cards.log();
         node.refresh();
         Ok(node)
     }
