@@ -7,7 +7,7 @@
 use crate::library::{self, CUDA, NVML};
 use crate::lock::Mutex;
 use crate::route::{Hook, jumping};
-use crate::{hooks, sys};
+use crate::{auto, hooks, sys};
 use core::ffi::{c_char, c_int};
 use core::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use core::{mem, ptr, slice};
@@ -75,7 +75,11 @@ extern "C" fn choose(_: *const c_char, flags: c_int) -> usize {
         0
     }
     static IS_DONE: AtomicBool = AtomicBool::new(false);
-    if flags & DEEPBIND != 0 && !IS_DONE.load(SeqCst) {
+    // Under `gpuslice auto` this may be any program, and the driver is not loaded for it.
+    if flags & DEEPBIND != 0
+        && !IS_DONE.load(SeqCst)
+        && (!auto::stands_aside(false) || CUDA.handle().is_some())
+    {
         let has_driver = CUDA.load();
         NVML.load();
         // From here on, a lookup would give us our own hooks.

@@ -23,7 +23,7 @@ struct Dynamic {
 #[repr(C)]
 struct LinkMap {
     base: usize,
-    name: usize,
+    name: *const c_char,
     dynamic: *const Dynamic,
     next: *const LinkMap,
 }
@@ -124,7 +124,7 @@ impl Search {
     }
 }
 
-fn link_maps() -> Option<impl Iterator<Item = Object>> {
+fn link_maps() -> Option<impl Iterator<Item = &'static LinkMap>> {
     // SAFETY: the kernel's vector describes the program, and the loader keeps the list behind `DT_DEBUG`.
     unsafe {
         let (headers, count) =
@@ -135,10 +135,7 @@ fn link_maps() -> Option<impl Iterator<Item = Object>> {
         let program =
             Object::of((headers as usize).wrapping_sub(own.p_vaddr as usize), headers, count as usize)?;
         let first = (program.entry(DT_DEBUG)? as *const Rendezvous).as_ref()?.first.as_ref();
-        Some(
-            iter::successors(first, |map| map.next.as_ref())
-                .map(|map| Object { base: map.base, dynamic: map.dynamic }),
-        )
+        Some(iter::successors(first, |map| map.next.as_ref()))
     }
 }
 
@@ -150,10 +147,19 @@ unsafe extern "C" fn visit_header(info: *mut libc::dl_phdr_info, _: usize, searc
     }
 }
 
+/// Whether the shim was loaded by this path.
+pub fn is_loaded_as(path: &core::ffi::CStr) -> bool {
+    let own = link_maps().and_then(|mut maps| maps.find(|map| ptr::eq(map.dynamic, &raw const _DYNAMIC)));
+    // SAFETY: the loader gives each object's name as a C string.
+    own.is_some_and(|own| unsafe { is_named(own.name, path.to_bytes()) })
+}
+
 pub fn next(name: &'static [u8]) -> Option<usize> {
     let afresh = || Search { name, past_shim: false, found: None };
     let mut search = afresh();
-    if !link_maps().is_some_and(|mut objects| objects.any(|object| search.visit(object))) {
+    if !link_maps()
+        .is_some_and(|mut maps| maps.any(|map| search.visit(Object { base: map.base, dynamic: map.dynamic })))
+    {
         // There is no list to walk when a loader is run as a command.
         search = afresh();
         // SAFETY: the callback takes a `Search`.

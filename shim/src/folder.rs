@@ -2,7 +2,7 @@
 
 use crate::lock::Mutex;
 use crate::sys::{self, Errno, File};
-use crate::{children, memory::descriptors, nvml, tenant};
+use crate::{auto, children, memory::descriptors, nvml, tenant};
 use alloc::{boxed::Box, ffi::CString, string::String};
 use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
 use core::{ffi::CStr, fmt, ptr};
@@ -25,13 +25,31 @@ static REMEMBER_PATH: extern "C" fn() = {
     extern "C" fn remember() {
         let mut path = PATH_AT_START.lock();
         if !pin(CONTAINER_FOLDER.as_bytes(), &mut path) {
-            let folder = sys::variable(FOLDER_VARIABLE).map_or(&[][..], CStr::to_bytes);
-            pin(folder, &mut path);
+            // A set-user-id program must not open what its caller names.
+            let named = sys::variable(FOLDER_VARIABLE).filter(|_| !sys::is_privileged());
+            let folder = named.map_or(&[][..], CStr::to_bytes);
+            let is_there = !folder.is_empty() && pin(folder, &mut path);
             children::remember(folder);
+            auto::note_start(is_there.then_some(folder));
+            if folder.is_empty() {
+                path.first_mut().map(|first| *first = 0).unwrap_or_default();
+            }
         }
     }
     remember
 };
+
+/// For a process that was given its tenant after its start.
+pub fn adopt(folder: &[u8]) {
+    pin(folder, &mut PATH_AT_START.lock());
+}
+
+/// Another library's constructor may use the GPU before ours has run.
+pub fn ensure_remembered() {
+    if PATH_AT_START.lock().first() == Some(&0) {
+        REMEMBER_PATH();
+    }
+}
 
 /// Leaves `folder` in `path`, and returns whether it is there.
 fn pin(folder: &[u8], path: &mut [u8; LONGEST_PATH]) -> bool {
@@ -59,6 +77,7 @@ impl fmt::Display for Problem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unnamed => write!(f, "{FOLDER_VARIABLE:?} is not set; pass it on with LD_PRELOAD"),
+            Self::File(path, Errno(libc::EACCES)) => write!(f, "{path:?} is closed to this user"),
             Self::File(path, error) => {
                 write!(f, "{path:?}: {error}; if the slice has ended, use `gpuslice run` again")
             }
@@ -125,10 +144,7 @@ pub fn get() -> Option<&'static Folder> {
 
 impl Folder {
     fn open() -> Result<Self, Problem> {
-        // Another library's constructor may use the GPU before ours has run.
-        if PATH_AT_START.lock().first() == Some(&0) {
-            REMEMBER_PATH();
-        }
+        ensure_remembered();
         // SAFETY: it is the process's own environment.
         let variables = unsafe { sys::entries(sys::environment()) };
         if variables.filter(|entry| entry.to_bytes().starts_with(DEVICE_VARIABLE_PREFIX.as_bytes())).count()

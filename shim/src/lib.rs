@@ -11,6 +11,7 @@ extern crate alloc;
 #[cfg(panic = "unwind")]
 extern crate std;
 
+mod auto;
 mod binding;
 mod children;
 mod compute;

@@ -84,7 +84,7 @@ impl Library {
     }
 
     /// Only if it is loaded already: where the program has no driver, its functions stay absent.
-    fn handle(&self) -> Option<usize> {
+    pub fn handle(&self) -> Option<usize> {
         self.open(libc::RTLD_LAZY | libc::RTLD_NOLOAD)
     }
 

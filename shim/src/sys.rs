@@ -93,9 +93,45 @@ pub unsafe fn entries<'a>(list: Strings) -> impl Iterator<Item = &'a CStr> + Clo
     })
 }
 
+/// Whether the program is set-user-id or the like.
+pub fn is_privileged() -> bool {
+    // SAFETY: it takes only a number.
+    unsafe { libc::getauxval(libc::AT_SECURE) != 0 }
+}
+
+pub fn is_root() -> bool {
+    // SAFETY: it takes nothing and cannot fail.
+    unsafe { libc::syscall(libc::SYS_getuid) == 0 }
+}
+
+/// Cuts what does not fit, and leaves the last byte zero.
+pub fn join<'a>(room: &'a mut [u8], parts: &[&[u8]]) -> &'a CStr {
+    let most = room.len().saturating_sub(1);
+    room.iter_mut()
+        .take(most)
+        .zip(parts.iter().copied().flatten().chain(&[0]))
+        .for_each(|(to, from)| *to = *from);
+    CStr::from_bytes_until_nul(room).unwrap_or_default()
+}
+
 pub fn exists(path: &CStr) -> bool {
     // SAFETY: `path` is a C string.
     unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, path.as_ptr(), libc::F_OK) == 0 }
+}
+
+/// False also for a file that is closed to this process.
+pub fn is_missing(path: &CStr) -> bool {
+    !exists(path) && Errno::last().0 == libc::ENOENT
+}
+
+/// Its device and inode.
+pub fn identity(path: &CStr) -> Option<(u64, u64)> {
+    // SAFETY: `path` is a C string, and zero is a valid `stat`, which the kernel fills.
+    unsafe {
+        let mut found: libc::stat = mem::zeroed();
+        (libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, path.as_ptr(), &raw mut found, 0) == 0)
+            .then_some((found.st_dev, found.st_ino))
+    }
 }
 
 /// Lends `length` zeroed words without `malloc`, which a forked child may not call. Few come from the stack,
@@ -155,6 +191,57 @@ impl File {
         match unsafe { libc::syscall(libc::SYS_openat, libc::AT_FDCWD, path.as_ptr(), flags) } {
             -1 => Err(Errno::last()),
             descriptor => Ok(Self(descriptor as c_int)),
+        }
+    }
+
+    /// Connects to a Unix socket, sends all that there is to say, and leaves the answer to be read.
+    pub fn ask(path: &[u8], question: &[u8]) -> Option<Self> {
+        // SAFETY: zero is a valid address, and the kernel only reads it and the question.
+        unsafe {
+            let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+            let socket = Self(
+                c_int::try_from(libc::syscall(libc::SYS_socket, libc::AF_UNIX, kind, 0))
+                    .ok()
+                    .filter(|made| *made >= 0)?,
+            );
+            let mut address: libc::sockaddr_un = mem::zeroed();
+            address.sun_family = libc::AF_UNIX as _;
+            address.sun_path.iter_mut().zip(path).for_each(|(to, from)| *to = *from as _);
+            let is_sent =
+                libc::syscall(libc::SYS_connect, socket.0, &raw const address, size_of_val(&address)) == 0
+                    && libc::syscall(
+                        libc::SYS_sendto,
+                        socket.0,
+                        question.as_ptr(),
+                        question.len(),
+                        libc::MSG_NOSIGNAL,
+                        0usize,
+                        0usize,
+                    ) == question.len() as c_long
+                    && libc::syscall(libc::SYS_shutdown, socket.0, libc::SHUT_WR) == 0;
+            is_sent.then_some(socket)
+        }
+    }
+
+    /// Whether it can be read within the time. None once the program has handled a signal that asks it to end:
+    /// Python, for one, acts on Ctrl-C only when our call has returned.
+    pub fn becomes_readable(&self, within: Nanos) -> Option<bool> {
+        let heeded = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGTSTP];
+        let (mut watched, mut timeout, mut blocked) =
+            (libc::pollfd { fd: self.0, events: libc::POLLIN, revents: 0 }, timespec(within), 0u64);
+        // SAFETY: the kernel writes only to these three. The C library's own two signals stay as they are.
+        unsafe {
+            libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, 0usize, &raw mut blocked, 8usize);
+            blocked |= !heeded.iter().fold(0b11 << 31, |bits: u64, signal| bits | 1 << (signal - 1));
+            let ready = libc::syscall(
+                libc::SYS_ppoll,
+                &raw mut watched,
+                1usize,
+                &raw mut timeout,
+                &raw const blocked,
+                8usize,
+            );
+            (ready >= 0).then_some(ready > 0)
         }
     }
 
@@ -249,7 +336,7 @@ pub fn share_lock(descriptor: c_int, range: &Range<u64>) {
 
 /// `fill` returns how much of the room it has written.
 fn filled(fill: impl FnOnce(&mut [u8]) -> c_long) -> Vec<u8> {
-    let mut bytes = vec![0; 1024];
+    let mut bytes = vec![0; 4096];
     let length = fill(&mut bytes);
     bytes.truncate(length.max(0) as usize);
     bytes

@@ -3,7 +3,7 @@
 use crate::cuda::{CUdevice, INVALID_DEVICE, NOT_INITIALIZED, OPERATING_SYSTEM, Outcome};
 use crate::folder::{self, Folder};
 use crate::lock::Mutex;
-use crate::{compute, contexts, driver, library, memory, nvml, sys};
+use crate::{auto, compute, contexts, driver, library, memory, nvml, sys};
 use alloc::{boxed::Box, ffi::CString, vec::Vec};
 use core::ffi::CStr;
 use core::ptr;
@@ -53,7 +53,7 @@ pub fn get() -> Outcome<&'static Tenant> {
 }
 
 pub fn initialize(call: impl Fn() -> Outcome) -> Outcome {
-    if joined().is_some() { call() } else { join(call).map(drop) }
+    if joined().is_some() || !auto::enrol()? { call() } else { join(call).map(drop) }
 }
 
 /// A child starts with nothing: the parent's slot, books and locks stay the parent's.
@@ -93,7 +93,7 @@ fn with_own_cards_visible(folder: &Folder, call: impl FnOnce() -> Outcome) -> Ou
     initializing.0 += 1;
     if initializing.0 == 1 {
         initializing.1 = sys::variable(VISIBLE_DEVICES).map(CString::from);
-        let asked = initializing.1.as_deref().map(CStr::to_string_lossy);
+        let asked = auto::visible_cards().or(initializing.1.as_deref()).map(CStr::to_string_lossy);
         show(CString::new(visible::translate(asked.as_deref(), &folder.card_names())).ok().as_deref());
     }
     drop(initializing);

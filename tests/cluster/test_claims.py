@@ -97,6 +97,7 @@ def test_a_runtime_without_cdi_is_named_and_the_pod_starts_once_it_has_it(for_cl
     def set_cdi(value):
         cluster.inside("sed", "-i", f"s/^enable_cdi = .*/enable_cdi = {value}/", cluster.folder / "run/containerd.toml")
         cluster.script("restart", "containerd")
+        eventually("containerd is back", lambda: cluster.inside("sh", "-c", "ctr version >/dev/null && echo up || true"))
 
     set_cdi("false")
     try:

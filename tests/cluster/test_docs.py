@@ -1,4 +1,4 @@
-"""The manual's links, commands and manifests. A unit test of the binary parses the `gpuslice` commands."""
+"""The manual's links, commands and manifests. Unit tests parse the `gpuslice` commands and the settings files."""
 import re
 import shlex
 
@@ -13,6 +13,7 @@ RUN_ELSEWHERE = {
     "cargo run --release -- demo": ("tests/install", "gpuslice demo"),
     "cargo test --workspace": (".ci/run", "cargo test --locked --workspace"),
     "cargo install --locked --git": ("tests/install", "cargo install"),
+    "seq 50 | xargs -P 50 -I{} gpuslice run --wait": ("tests/e2e/queue.rs", "fn a_sweep"),
     "deploy/release": ("tests/cluster/test_packages.py", '"release"'),
     "podman run --rm --device gpuslice.io/slice=notebook": ("tests/cluster/test_packages.py", '"--device"'),
     "docker build -f deploy/Containerfile": ("deploy/Containerfile", "docker build -f deploy/Containerfile"),
@@ -26,7 +27,7 @@ def blocks(language):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_no_block_escapes_the_tests(page):
     text = page.read_text()
-    assert set(re.findall(r"^```(.+)", text, re.MULTILINE)) <= {"sh", "yaml", "text"}
+    assert set(re.findall(r"^```(.+)", text, re.MULTILINE)) <= {"sh", "yaml", "toml", "text"}
     assert "\n\n    " not in re.sub(r"^```.*?^```", "", text, flags=re.MULTILINE | re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page

@@ -115,24 +115,14 @@ fn a_restart_in_the_midst_of_forty_requests_books_each_once() {
 fn a_repeated_request_gets_its_first_answer_from_the_next_daemon() {
     use gpuslice_daemon::{Application, Client, Home, Tenure};
     let mut node = Node::with("t4");
-    let request = gpuslice_allocation::Request {
-        memory: "10Gi".parse().unwrap(),
-        core: None,
-        cards: 1.try_into().unwrap(),
-    };
-    let (name, request_id, priority) =
-        (Some("job".parse().unwrap()), Some("once".into()), gpuslice_allocation::Priority::Normal);
     let application = Application {
-        name,
-        program: String::new(),
-        request,
-        priority,
-        candidates: None,
-        without_shim: false,
-        request_id,
+        name: Some("job".parse().unwrap()),
+        memory: Some("10Gi".parse().unwrap()),
+        request_id: Some("once".into()),
+        ..Application::for_command(&[])
     };
     let home = Home::at(node.home.path()).unwrap();
-    let book = || Client::book(&home, application.clone(), Tenure::Process).unwrap().1;
+    let book = || Client::book(&home, application.clone(), Tenure::Process, None, |_| {}).unwrap().1;
     let first = book();
     node.start("--simulate t4");
     assert_eq!((book(), node.tenants().len()), (first, 1));
@@ -168,6 +158,70 @@ fn a_removed_state_folder_is_put_back_and_limits_hold() {
     eventually("it has files of its own again", || !busy.folder().join("usage").is_symlink());
     node.start("--simulate t4");
     assert_eq!((node.tenants().len(), node.status()["cards"][0]["policy"].clone()), (2, json!("elastic")));
+}
+
+#[test]
+fn a_process_whose_files_were_removed_is_still_in_the_next_daemons_hands() {
+    let (machine, mut node) = (Node::with("t4"), Node::empty());
+    let on_machine = format!("env LD_LIBRARY_PATH={}", machine.simulator().display());
+    node.start_behind(&on_machine, "--policy hybrid", Stdio::null());
+    let mut worker = node
+        .own("--memory 2Gi --core 100 --name job", "worker load mid")
+        .env("LD_LIBRARY_PATH", machine.simulator())
+        .background();
+    worker.line();
+    let daemon = node.daemon.as_ref().unwrap();
+    daemon.stop();
+    fs::remove_dir_all(node.home.path()).unwrap();
+    daemon.signal(nix::sys::signal::Signal::SIGCONT);
+    eventually("the folder is back", || node.gpuslice("status").finish().status.success());
+    node.daemon = None;
+    node.start_behind(&on_machine, "--policy hybrid", Stdio::null());
+    node.gpuslice("resize job --core 20").succeeds();
+    assert_held(&mut worker, 20.0, "a process from before the removal");
+}
+
+#[test]
+fn an_earlier_versions_shim_is_put_back_under_its_name() {
+    let mut node = Node::with("t4");
+    let (_tenant, earlier) = (node.idler("--memory 2Gi"), node.path("lib/libgpuslice-earlier.so"));
+    fs::write(&earlier, "").unwrap();
+    node.start("--simulate t4");
+    fs::remove_file(&earlier).unwrap();
+    eventually("it is back", || fs::read(&earlier).is_ok_and(|bytes| bytes == gpuslice_payload::SHIM));
+}
+
+#[test]
+#[ignore = "needs strace"]
+fn no_command_waits_for_a_shim_that_no_daemon_will_put_back() {
+    let (mut node, scratch) = (Node::with("t4"), Node::empty());
+    let (tenant, trace) = (node.open_tenant("--memory 2Gi"), scratch.path("trace"));
+    let mut shell = tenant.command("strace");
+    shell.args(["-f", "-e", "trace=/nanosleep", "-o"]).arg(&trace).args([
+        "sh",
+        "-c",
+        "echo in; read go; /bin/true",
+    ]);
+    let mut shell = shell.stderr(Stdio::null()).background();
+    assert_eq!(shell.line(), "in");
+    node.daemon = None;
+    fs::remove_dir_all(node.home.path()).unwrap();
+    shell.tell("go");
+    assert!(shell.ended().success() && !fs::read_to_string(trace).unwrap().contains("nanosleep"));
+}
+
+#[test]
+fn a_ledger_that_is_cut_and_a_record_with_too_many_slices_are_mended() {
+    let mut node = Node::with("t4");
+    let tenant = node.open_tenant("--memory 2Gi");
+    fs::write(tenant.folder().join("usage"), "").unwrap();
+    eventually("the ledger is whole", || fs::metadata(tenant.folder().join("usage")).unwrap().len() > 0);
+    let path = tenant.folder().join("tenant.json");
+    let mut record: serde_json::Value = serde_json::from_slice(&fs::read(&path).unwrap()).unwrap();
+    record["slices"] = json!(vec![record["slices"][0].clone(); 17]);
+    fs::write(path, record.to_string()).unwrap();
+    node.start("--simulate t4");
+    assert!(is_granted(&tenant, 1500) && !is_granted(&tenant, 2500));
 }
 
 #[test]

@@ -110,7 +110,7 @@ fn a_tenant_gets_and_sees_only_its_own_cards() {
 
 #[test]
 fn a_slice_too_small_for_a_context_says_so() {
-    let output = Node::with("h100").own("--memory 256Mi", "probe hold 1").finish();
+    let output = Node::with("h100").own("--memory 510Mi", "probe hold 1").finish();
     let errors = text(&output.stderr);
     assert!(
         errors.contains("every CUDA context takes 524 MiB") && errors.contains("CUDA error 2"),

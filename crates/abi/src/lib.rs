@@ -8,11 +8,13 @@ extern crate alloc;
 
 mod descriptors;
 mod drivers;
+mod leases;
 mod ledger;
 mod limits;
 mod usage;
 
 pub use drivers::has_wide_process_entries;
+pub use leases::{LeaseAddress, home_lease, lease_address};
 pub use ledger::{Claim, Holdings, Shortfall, orphaned, tenant_total};
 pub use limits::{Limits, SliceLimits, Window};
 pub use usage::{Presence, SliceUsage, Slot, Usage};
@@ -46,3 +48,13 @@ pub const USAGE_FILE: &str = "usage";
 pub const BELL_FILE: &str = "bell";
 /// One line from the daemon, while programs outside gpuslice hold memory that the tenant has booked.
 pub const OUTSIDERS_FILE: &str = "outsiders";
+/// In the folder of a tenant that an operator runs without the shim.
+pub const WITHOUT_SHIM_FILE: &str = "without-shim";
+
+/// The shim's path while `gpuslice auto` is on. Under this name it asks the daemon for a slice by itself.
+pub const AUTO_SHIM: &core::ffi::CStr = c"/usr/lib/gpuslice/libgpuslice-auto.so";
+pub const SYSTEM_HOME: &str = "/var/lib/gpuslice";
+/// In the state folder. The shim sends `take` or `leave`, and then its `CUDA_VISIBLE_DEVICES` on a second line
+/// if that is set. The answer's lines are one of: `slice`, the folder and the cards to show; `wait`, a FIFO
+/// and the reason; `aside`; `refused` and the reason.
+pub const AUTO_SOCKET: &str = "auto.sock";

@@ -5,11 +5,15 @@ use crate::{MAX_PROCESSES, MAX_SLICES, MILLIS, Nanos};
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::*};
 
+const PEAK_STEP: u64 = 8 << 20;
+
 #[repr(C)]
 pub struct Usage {
     /// Slots from this one on have never been taken.
     pub slot_count: AtomicU32,
-    _reserved: [AtomicU64; 4],
+    _padding: AtomicU32,
+    /// The most that each slice has held, in steps of `PEAK_STEP`. The first release's shim keeps other things here.
+    peaks: [AtomicU16; MAX_SLICES],
     /// When work on one of the tenant's cards was last found waiting for another.
     pub coupled_at: AtomicU64,
     pub slices: [SliceUsage; MAX_SLICES],
@@ -94,6 +98,19 @@ impl Usage {
 
     pub fn held(&self, slice: usize) -> u64 {
         tenant_total(self.holdings(slice), false)
+    }
+
+    /// `more` is about to be added to what the slice holds.
+    #[inline]
+    pub fn note_peak(&self, slice: usize, more: u64) {
+        let steps = self.held(slice).saturating_add(more).div_ceil(PEAK_STEP).min(u16::MAX.into()) as u16;
+        if let Some(peak) = self.peaks.get(slice).filter(|peak| peak.load(Relaxed) < steps) {
+            peak.fetch_max(steps, Relaxed);
+        }
+    }
+
+    pub fn peak(&self, slice: usize) -> u64 {
+        self.peaks.get(slice).map_or(0, |peak| u64::from(peak.load(Relaxed)) * PEAK_STEP)
     }
 
     pub fn holdings(&self, slice: usize) -> impl Iterator<Item = &Holdings> + Clone {

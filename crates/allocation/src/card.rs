@@ -49,6 +49,10 @@ impl Amount {
         self.combine(other, u64::saturating_add)
     }
 
+    pub fn minus(self, other: Self) -> Self {
+        self.combine(other, u64::saturating_sub)
+    }
+
     /// In each dimension by itself.
     pub fn max(self, other: Self) -> Self {
         self.combine(other, u64::max)

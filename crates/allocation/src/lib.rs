@@ -1,17 +1,23 @@
 //! What tenants ask for, where it fits, and the table of all that a node has given out. No I/O.
 
 mod card;
+mod fairness;
+mod limits;
 mod placement;
 mod pod;
 mod quantity;
+mod queue;
 mod request;
 mod resizing;
 mod table;
 
 pub use card::{Amount, Card, CardLoad, Occupancy, SLICES_PER_CARD};
+pub use fairness::{FairShare, weight};
+pub use limits::Limits;
 pub use placement::{Grant, Refusal, Strategy, place};
 pub use pod::{CardGrant, Placed, Placement, Role};
 pub use quantity::{Bytes, InvalidValue, Memory, Share};
+pub use queue::{Candidate, Occupant, Scheduler, Verdict};
 pub use request::{CardCount, Priority, Request, TenantName};
 pub use resizing::{Change, Held, ResizeRefusal, resize};
 pub use table::{Allocation, AllocationTable, Arrival, Conflict, Owner, Slices};

@@ -66,6 +66,15 @@ fn way_out(request: &Request, cards: &[CardLoad]) -> &'static str {
     }
 }
 
+impl Refusal {
+    /// The most memory and time that the request could have now on one of the cards that it was refused.
+    pub fn most_that_fits(&self) -> Option<(Bytes, u32)> {
+        let Self::NoRoom { full, .. } = self else { return None };
+        let open = full.iter().filter(|card| card.slots_free() > 0 && card.free() >= Bytes::mib(1));
+        open.map(|card| (card.free().whole_mib(), card.core_free())).max()
+    }
+}
+
 /// The part of the card, in millionths, that its worst-off slice without a share would get after the request.
 fn least_time_left(request: &Request, card: &CardLoad) -> u32 {
     let after = card.booked.plus(Amount::slice(Bytes(0), request.core));

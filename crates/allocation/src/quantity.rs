@@ -8,7 +8,7 @@ use std::{fmt, iter::Sum, str::FromStr};
 #[error("{0}")]
 pub struct InvalidValue(pub(crate) &'static str);
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Bytes(pub u64);
 
 impl Bytes {
@@ -41,7 +41,7 @@ impl fmt::Display for Bytes {
 }
 
 /// The memory asked for on each card.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub enum Memory {
     Amount(Bytes),
     /// Millionths of what the card offers, so that four requests for 25% fill it.
@@ -105,7 +105,7 @@ impl fmt::Display for Memory {
 }
 
 /// A part of a card's time: a whole percentage from 1 to 100.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, Serialize, Deserialize)]
 #[serde(try_from = "u32", into = "u32")]
 pub struct Share(u32);
 

@@ -56,6 +56,27 @@ pub enum Error {
     IsDevice(TenantName),
     #[error("processes still use the GPU in {0}; stop its containers first")]
     InUse(TenantName),
+    /// Room may come.
+    #[error("{0}")]
+    NoRoomNow(String),
+    #[error("{0}")]
+    NeverFits(String),
+    #[error("{0}")]
+    BadSettings(String),
+    #[error("there is no user {0:?}")]
+    NoSuchUser(String),
+    #[error(
+        "user {0} may not ask for high priority; root can allow it with `high_priority = true` in the settings file"
+    )]
+    NoHighPriority(String),
+    #[error("tenant {0} was not made by `create`, so it cannot be entered")]
+    NotEnterable(TenantName),
+    #[error("only root may {0}")]
+    NotRoot(&'static str),
+    #[error("root has resized tenant {0}, so its owner may only shrink it")]
+    SizeFixed(TenantName),
+    #[error("cannot use the history in {0:?}: {1}")]
+    History(PathBuf, rusqlite::Error),
     #[error(transparent)]
     Conflict(#[from] Conflict),
     #[error("another daemon has just taken the card; try again")]
@@ -71,7 +92,7 @@ pub enum Error {
     #[error("card {0} has too many containers that are starting; it will be tried again")]
     Crowded(String),
     #[error(
-        "{0:?} names none of the cards in `gpuslice status`; correct or unset CUDA_VISIBLE_DEVICES or GPU_IDX"
+        "{0:?} names none of the cards in `gpuslice status`; correct or unset --card, CUDA_VISIBLE_DEVICES or GPU_IDX"
     )]
     NoCandidates(String),
     #[error("a tenant named {0} runs already; choose another name")]

@@ -3,25 +3,28 @@
 pub mod api;
 mod audit;
 mod client;
+pub mod config;
 pub mod containers;
 mod error;
 mod gpu;
+pub mod history;
 mod node;
 mod notices;
 #[allow(unsafe_code)]
 mod os;
+mod queue;
 mod server;
 mod state;
 mod tenants;
 
-pub use api::application::{Application, Tenure};
+pub use api::application::{Application, Tenure, command_label};
 pub use api::remarks::Check;
 pub use audit::violations::OnViolation;
-pub use client::checks;
 pub use client::connection::Client;
 pub use client::environment::{candidate_cards, enter_simulator, enter_slice, leave_slice};
+pub use client::{auto, checks};
 pub use error::Error;
-pub use gpu::cards::{has_driver, place_in};
+pub use gpu::cards::{has_driver, least_context, place_in, visible_uuids};
 pub use gpu::probe::memory_of;
 pub use node::orchestration::{CardInfo, ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
 pub use node::settings::{Role, Settings};
@@ -34,3 +37,4 @@ pub use server::daemon::{Daemon, serve, until_signal};
 pub use server::handle::NodeHandle;
 pub use state::files::{read_stored, write_atomically, write_durably};
 pub use state::home::Home;
+pub use tenants::keeper::keep_files;

@@ -2,11 +2,13 @@
 
 use crate::asking::Asking;
 use crate::faults::Fault;
+use crate::usage::Usage;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser, Subcommand};
 use gpuslice_allocation::{Memory, Share, TenantName};
 use gpuslice_sim::Simulated;
 use gpuslice_timeshare::Policy;
+use std::time::Duration;
 use std::{ffi::OsString, net::SocketAddr, path::Path, path::PathBuf};
 
 /// Share NVIDIA GPUs between unmodified CUDA programs, with memory and compute quotas.
@@ -23,12 +25,15 @@ pub enum Action {
     Demo,
     /// Run a command in a slice of a card
     Run(Run),
-    /// Make a slice for Docker or Podman, and print the name to give as --device
+    /// Make a slice that lasts, for `run --in` or for a container, and print the name to give Docker or Podman as --device
     Create {
         /// The tenant's name
         name: TenantName,
         #[command(flatten)]
         asking: Asking,
+        /// The user who is to own it. Only for the daemon's user and root
+        #[arg(long)]
+        user: Option<String>,
     },
     /// Free a slice that `create` made
     Delete {
@@ -54,8 +59,27 @@ pub enum Action {
     },
     /// End a tenant's processes and free its slices
     Stop {
-        #[arg(help = "The tenant's name, as `status` shows it")]
-        name: String,
+        #[arg(
+            help = "The name of a tenant or a waiting job, as `status` shows it",
+            required_unless_present = "user"
+        )]
+        name: Option<String>,
+        /// All of this user's jobs, running and waiting
+        #[arg(long, conflicts_with = "name")]
+        user: Option<String>,
+        /// What the job is told on its stderr
+        #[arg(long, value_name = "TEXT")]
+        reason: Option<String>,
+    },
+    /// Show who booked and used what
+    Usage(Usage),
+    /// Give every program on this machine a slice at its first use of CUDA. Without a word, say whether that is on
+    Auto { switch: Option<Switch> },
+    /// Hold a Slurm job to its shards; Slurm's TaskProlog runs this
+    SlurmTaskProlog {
+        /// As in gres.conf
+        #[arg(long, value_name = "COUNT", default_value = "20")]
+        shards_per_card: std::num::NonZeroU32,
     },
     /// Change a tenant's memory or share while it runs
     Resize {
@@ -79,24 +103,27 @@ pub enum Action {
     },
     /// Run the node daemon in the foreground
     Daemon {
+        /// The settings file, which options override. The daemon of /var/lib/gpuslice reads /etc/gpuslice/config.toml
+        #[arg(long, value_name = "FILE")]
+        config: Option<PathBuf>,
         /// Simulate these cards in place of the machine's own: t4, v100, a100, h100. With h100@535, on an older driver
         #[arg(long, value_name = "CARDS", value_delimiter = ',')]
         simulate: Vec<Simulated>,
-        /// How each card's time is divided; see `gpuslice policy`
-        #[arg(long, value_name = "NAME", default_value_t)]
-        policy: Policy,
-        /// Which card a slice goes to: spread, where it and its neighbours get most time, or binpack, the fullest
-        #[arg(long, value_name = "WAY", default_value = "spread")]
-        placement: gpuslice_allocation::Strategy,
-        /// For a process without the shim, or a tenant over its quota: report it; protect others, by ending it once it takes their memory; or end it
-        #[arg(long, value_name = "ACTION", default_value = "protect")]
-        on_violation: gpuslice_daemon::OnViolation,
+        /// How each card's time is divided; see `gpuslice policy`. By default, hybrid
+        #[arg(long, value_name = "NAME")]
+        policy: Option<Policy>,
+        /// Which card a slice goes to: by default spread, where it and its neighbours get most time; or binpack, the fullest
+        #[arg(long, value_name = "WAY")]
+        placement: Option<gpuslice_allocation::Strategy>,
+        /// For a process without the shim, or a tenant over its quota: report it; by default protect others, by ending it once it takes their memory; or end it
+        #[arg(long, value_name = "ACTION")]
+        on_violation: Option<gpuslice_daemon::OnViolation>,
         /// Serve metrics for Prometheus, by default on 127.0.0.1:2112
         #[arg(long, value_name = "ADDRESS", num_args = 0..=1, default_missing_value = "127.0.0.1:2112")]
         metrics: Option<SocketAddr>,
-        /// Where `create` writes its specs for container runtimes
-        #[arg(long, value_name = "FOLDER", default_value = gpuslice_daemon::containers::cdi::CDI_FOLDER)]
-        cdi_folder: PathBuf,
+        /// Where `create` writes its specs for container runtimes. By default, /var/run/cdi
+        #[arg(long, value_name = "FOLDER")]
+        cdi_folder: Option<PathBuf>,
         #[command(flatten)]
         log: Log,
         #[arg(long, hide = true)]
@@ -133,10 +160,18 @@ pub enum Action {
     Bench(gpuslice_bench::bench::Options),
     /// Check and measure gpuslice on an idle card, and write a report
     Selftest(gpuslice_selftest::Options),
+    #[command(hide = true)]
+    KeepFiles,
     #[command(subcommand, hide = true)]
     Worker(gpuslice_bench::workers::Worker),
     #[command(subcommand, hide = true)]
     Probe(gpuslice_selftest::Probe),
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Switch {
+    On,
+    Off,
 }
 
 #[derive(Args)]
@@ -174,6 +209,15 @@ pub struct Run {
     /// The tenant's name. By default, the program and its pid
     #[arg(long)]
     pub name: Option<TenantName>,
+    /// Join the queue where there is no room now. With --wait=10m, give up after that long
+    #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true, value_parser = crate::times::duration)]
+    pub wait: Option<Option<Duration>>,
+    /// End the job once it has run for this long, such as 90m or 2d
+    #[arg(long, value_name = "DURATION", value_parser = crate::times::duration)]
+    pub time: Option<Duration>,
+    /// Run in this slice, which `create` has made, in place of a new one
+    #[arg(long = "in", value_name = "NAME", conflicts_with_all = ["Asking", "name", "wait", "time"])]
+    pub within: Option<String>,
     #[command(flatten)]
     pub command: Command,
 }
@@ -212,6 +256,32 @@ pub struct Command {
     pub words: Vec<OsString>,
 }
 
+/// What other tools call it, where clap would find no likeness.
+const NEAR_MISSES: [(&[&str], &str); 12] = [
+    (&["--mem", "--gpu-memory", "--vram", "-m"], "--memory"),
+    (&["--gpus", "--gpu", "--devices", "-g"], "--cards for how many, or --card for which"),
+    (&["--device"], "--card"),
+    (&["--cores", "--share", "--compute"], "--core"),
+    (&["--timeout", "--walltime"], "--time"),
+    (&["--queue"], "--wait"),
+    (&["ps", "ls", "list", "queue", "squeue"], "status"),
+    (&["kill", "cancel", "scancel"], "stop"),
+    (&["rm", "remove"], "delete"),
+    (&["exec", "start", "submit"], "run"),
+    (&["history", "report", "sacct"], "usage"),
+    (&["watch", "monitor"], "top"),
+];
+
+fn suggestion(error: &clap::Error) -> Option<String> {
+    let context =
+        |kinds: [ContextKind; 2]| kinds.into_iter().find_map(|kind| error.get(kind)).map(ToString::to_string);
+    let is_unknown = matches!(error.kind(), ErrorKind::UnknownArgument | ErrorKind::InvalidSubcommand);
+    let typed = context([ContextKind::InvalidSubcommand, ContextKind::InvalidArg]).filter(|_| is_unknown)?;
+    let known =
+        NEAR_MISSES.iter().find(|(words, _)| words.contains(&&*typed)).map(|(_, meant)| meant.to_string());
+    known.or_else(|| context([ContextKind::SuggestedSubcommand, ContextKind::SuggestedArg]))
+}
+
 /// Clap's error as one line, with the way out.
 pub fn one_line(error: &clap::Error) -> String {
     let argument = error.get(ContextKind::InvalidArg).map(ToString::to_string).unwrap_or_default();
@@ -227,7 +297,8 @@ pub fn one_line(error: &clap::Error) -> String {
         _ => {
             let text = error.to_string();
             let cause = text.split("\n\n").next().unwrap_or_default().trim_start_matches("error: ");
-            format!("{}; see `gpuslice help`", cause.split_whitespace().collect::<Vec<_>>().join(" "))
+            let hint = suggestion(error).map(|meant| format!("try {meant}, or ")).unwrap_or_default();
+            format!("{}; {hint}see `gpuslice help`", cause.split_whitespace().collect::<Vec<_>>().join(" "))
         }
     };
     line.replace(char::is_control, "?")

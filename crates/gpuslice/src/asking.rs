@@ -1,27 +1,35 @@
 //! What `run` and `create` ask for: by options, or else by xGPU's variables.
 
-use anyhow::{Context, Result, anyhow};
-use gpuslice_allocation::{CardCount, Memory, Priority, Request, Share, TenantName};
+use anyhow::{Result, anyhow};
+use gpuslice_allocation::{CardCount, Memory, Priority, Share, TenantName};
 use gpuslice_daemon::{Application, Client, api::AdmitResponse, candidate_cards};
 use gpuslice_timeshare::Policy;
 
 #[derive(clap::Args)]
 pub struct Asking {
-    /// Memory on each card, such as 4Gi, 512Mi or 25%
+    /// Memory on each card, such as 4Gi, 512Mi or 25%. By default, what the administrator has set, or 25%
     #[arg(long, value_name = "AMOUNT", allow_hyphen_values = true)]
     memory: Option<Memory>,
     /// Percentage of each card's time. Without it, the slice shares the unbooked time
     #[arg(long, value_name = "PERCENT", allow_negative_numbers = true)]
     core: Option<Share>,
-    /// Number of cards
-    #[arg(long, value_name = "COUNT", default_value = "1", allow_negative_numbers = true)]
-    cards: CardCount,
+    /// Number of cards. By default, one, or as many as --card names
+    #[arg(long, value_name = "COUNT", allow_negative_numbers = true)]
+    cards: Option<CardCount>,
+    /// These cards, by index or UUID, such as 2 or 0,1
+    #[arg(long, value_name = "CARDS", value_delimiter = ',')]
+    card: Vec<String>,
     /// high or normal. A high slice goes first while it keeps to its share
-    #[arg(long, value_name = "LEVEL")]
-    priority: Option<Priority>,
+    #[arg(long, value_name = "LEVEL", value_parser = priority)]
+    priority: Option<(Priority, bool)>,
     /// For a program that the shim breaks: booked and audited, but not limited. Only for the daemon's user and root
     #[arg(long)]
     without_shim: bool,
+}
+
+/// With whether it was given as low.
+fn priority(text: &str) -> Result<(Priority, bool), gpuslice_allocation::InvalidValue> {
+    Ok((text.parse()?, text.trim().eq_ignore_ascii_case("low")))
 }
 
 /// The variable is read only where no option is `given`. An empty one counts as unset.
@@ -40,16 +48,16 @@ fn or_variable<T>(
 
 pub struct Asked {
     pub application: Application,
+    pub notice: Option<&'static str>,
     policy: Option<Policy>,
 }
 
 impl Asking {
-    pub fn resolve(self, name: Option<TenantName>, program: String) -> Result<Asked> {
+    pub fn resolve(self, name: Option<TenantName>, command: &[String]) -> Result<Asked> {
         let memory =
             or_variable(self.memory, "GPU_CONTAINER_MEM", "give MiB with no unit, such as 5120", |mib| {
                 Memory::amount(u64::from(mib) << 20).ok()
             })?;
-        let memory = memory.context("no --memory was given; try `--memory 4Gi`")?;
         let share = |percent: u32| if percent == 0 { Some(None) } else { percent.try_into().ok().map(Some) };
         let core = or_variable(
             self.core.map(Some),
@@ -59,24 +67,36 @@ impl Asking {
         )?
         .flatten();
         let level = |level: u32| [Priority::Normal, Priority::High].get(level as usize).copied();
-        let priority =
-            or_variable(self.priority, "GPU_CONTAINER_PRIORITY", "give 0 for low or 1 for high", level)?
-                .unwrap_or(Priority::Normal);
-        let candidates =
-            or_variable(candidate_cards(), "GPU_IDX", "give a card's index, such as 0", |index| {
-                Some(index.to_string())
-            })?;
-        let request = Request { memory, core, cards: self.cards };
+        let priority = or_variable(
+            self.priority.map(|(level, _)| level),
+            "GPU_CONTAINER_PRIORITY",
+            "give 0 for low or 1 for high",
+            level,
+        )?
+        .unwrap_or(Priority::Normal);
+        let candidates = or_variable(
+            (!self.card.is_empty()).then(|| self.card.join(",")).or_else(candidate_cards),
+            "GPU_IDX",
+            "give a card's index, such as 0",
+            |index| Some(index.to_string()),
+        )?;
+        let cards = self.cards.map_or_else(|| (self.card.len().max(1) as u32).try_into(), Ok)?;
+        let without_shim = self.without_shim;
         Ok(Asked {
             application: Application {
                 name,
-                program,
-                request,
+                memory,
+                core,
+                cards,
                 priority,
                 candidates,
-                without_shim: self.without_shim,
-                request_id: None,
+                without_shim,
+                ..Application::for_command(command)
             },
+            notice: self
+                .priority
+                .filter(|(_, is_low)| *is_low)
+                .map(|_| "there is no priority below normal, so this slice has normal priority"),
             policy: or_variable(None, "GPU_POLICY", "give 0 to 6", |number| {
                 Policy::ALL.get(number as usize).copied()
             })?,

@@ -4,21 +4,25 @@ mod arguments;
 mod asking;
 mod doctor;
 mod faults;
+mod slurm;
 mod tables;
+mod times;
 mod top;
+mod usage;
 
 use anyhow::{Context, Result};
-use arguments::{Action, Arguments, Log, Run, Scope, Sim};
+use arguments::{Action, Arguments, Log, Run, Scope, Sim, Switch};
 use asking::Asked;
 use clap::{CommandFactory, Parser, error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand};
 use gpuslice_allocation::Change;
 use gpuslice_bench::stage::Stage;
-use gpuslice_daemon::{self as daemon, Client, Home, Role, Settings, Tenure, api::AdmitResponse};
-use gpuslice_timeshare::Rules;
+use gpuslice_daemon::config::file::{Config, ConfigSource};
+use gpuslice_daemon::{self as daemon, Client, Home, Role, Tenure, api::AdmitResponse, api::StopRequest};
 use serde_json::json;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
+use std::time::Duration;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
 const LONGEST_LOG_QUEUE: usize = 2048;
@@ -26,13 +30,21 @@ const LONGEST_LOG_QUEUE: usize = 2048;
 const OWN_FAILURE: u8 = 125;
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
+/// `EX_TEMPFAIL`: the same request may work later.
+const NO_ROOM_NOW: u8 = 75;
 
 fn main() -> ExitCode {
     let runs_a_command = std::env::args_os().nth(1).is_some_and(|action| action == "run" || action == "sim");
     let mut words: Vec<_> = std::env::args_os().collect();
     words.extend((words.len() == 1 && arguments::is_kubectl_plugin()).then(|| "status".into()));
     let outcome = match Arguments::try_parse_from(words) {
-        Ok(arguments) => perform(arguments.action).map_err(|error| format!("{error:#}")),
+        Ok(arguments) => match perform(arguments.action) {
+            Err(error) if matches!(error.downcast_ref(), Some(daemon::Error::NoRoomNow(_))) => {
+                say(&error.to_string());
+                Ok(NO_ROOM_NOW.into())
+            }
+            outcome => outcome.map_err(|error| format!("{error:#}")),
+        },
         Err(help) if !help.use_stderr() || help.kind() == DisplayHelpOnMissingArgumentOrSubcommand => {
             help.exit()
         }
@@ -78,9 +90,10 @@ fn status(json: bool, scope: &Scope) -> Result<String> {
 fn perform(action: Action) -> Result<ExitCode> {
     match action {
         Action::Run(run) => return run_in_slice(run),
-        Action::Create { name, asking } => {
-            let created =
-                book(&Home::locate()?, &asking.resolve(Some(name), String::new())?, Tenure::UntilDeleted)?;
+        Action::Create { name, asking, user } => {
+            let mut asked = asking.resolve(Some(name), &[])?;
+            asked.application.owner = user;
+            let created = book(&Home::locate()?, &asked, Tenure::UntilDeleted, None)?;
             let _ = writeln!(io::stdout(), "{}", created.device());
         }
         Action::Delete { name } => Client::connect(&Home::locate()?)?.delete(name)?,
@@ -105,9 +118,27 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Doctor { bundle, scope } => return doctor::run(&scope, bundle.as_deref()),
         Action::Demo => gpuslice_bench::demo(&Stage::new(None)?, &mut io::stdout())?,
         Action::Selftest(options) => gpuslice_selftest::selftest(options)?,
+        Action::KeepFiles => daemon::keep_files()?,
         Action::Worker(worker) => worker.run()?,
         Action::Probe(probe) => probe.run()?,
-        Action::Stop { name } => Client::connect(&Home::locate()?)?.stop(name)?,
+        Action::Stop { name, user, reason } => {
+            let request =
+                StopRequest { name: name.unwrap_or_default(), user, reason: reason.unwrap_or_default() };
+            Client::connect(&Home::locate()?)?.stop(request)?
+        }
+        Action::Usage(usage) => {
+            let (text, notice) = usage.run(&Home::locate()?)?;
+            let _ = io::stdout().write_all(text.as_bytes());
+            notice.as_deref().map(say);
+        }
+        Action::Auto { switch: Some(Switch::On) } => daemon::auto::switch_on()?,
+        Action::Auto { switch: Some(Switch::Off) } => daemon::auto::switch_off()?,
+        Action::Auto { switch: None } => {
+            _ = writeln!(io::stdout(), "{}", if daemon::auto::is_on() { "on" } else { "off" })
+        }
+        Action::SlurmTaskProlog { shards_per_card } => {
+            io::stdout().write_all(slurm::task_prolog(&Home::locate()?, shards_per_card)?.as_bytes())?
+        }
         Action::Resize { name, memory, core } => {
             let change = Change::new(memory, core.map(|core| core.0))?;
             Client::connect(&Home::locate()?)?.resize(name, change)?.notice.as_deref().map(say);
@@ -130,39 +161,65 @@ fn perform(action: Action) -> Result<ExitCode> {
             gpuslice_control_plane::prepare_uninstall()?;
         }
         Action::Bench(options) => gpuslice_bench::bench::run(options)?,
-        Action::Daemon { simulate, policy, placement, on_violation, metrics, cdi_folder, log, detach } => {
+        Action::Daemon {
+            config,
+            simulate,
+            policy,
+            placement,
+            on_violation,
+            metrics,
+            cdi_folder,
+            log,
+            detach,
+        } => {
             if detach && !daemon::detach().context("cannot start a daemon")? {
                 return Ok(ExitCode::SUCCESS);
             }
-            let _log = start_log(log);
-            let rules = Rules { policy, ..Rules::default() };
-            daemon::serve(
-                Home::locate()?,
-                Settings {
-                    simulate,
-                    cdi_folder: Some(cdi_folder),
-                    rules,
-                    on_violation,
-                    metrics,
-                    placement,
-                    role: if detach { Role::OnDemand } else { Role::Foreground },
-                    ..Settings::default()
-                },
-            )?;
+            let log_json = log.log_json.then_some(true);
+            let options = Config {
+                simulate,
+                policy,
+                placement,
+                on_violation,
+                metrics,
+                cdi_folder,
+                log_json,
+                ..Config::default()
+            };
+            let source = ConfigSource::new(Home::locate()?, config, options);
+            let loaded = source.load()?;
+            let _log = start_log(Log { log_json: loaded.config.log_json == Some(true) });
+            daemon::serve(source, loaded, if detach { Role::OnDemand } else { Role::Foreground })?;
         }
     }
     Ok(ExitCode::SUCCESS)
 }
 
-fn book(home: &Home, asked: &Asked, tenure: Tenure) -> Result<AdmitResponse> {
-    let (client, admitted) = Client::book(home, asked.application.clone(), tenure)?;
+fn book(home: &Home, asked: &Asked, tenure: Tenure, longest_wait: Option<Duration>) -> Result<AdmitResponse> {
+    asked.notice.map(say);
+    let on_wait = |reason: &str| say(&format!("waiting in the queue: {reason}"));
+    let (client, admitted) = Client::book(home, asked.application.clone(), tenure, longest_wait, on_wait)?;
     admitted.notice.iter().chain(&asked.settle(&client, &admitted)).for_each(|notice| say(notice));
     Ok(admitted)
 }
 
-fn run_in_slice(Run { asking, name, command }: Run) -> Result<ExitCode> {
-    let (home, program) = (Home::locate()?, command.words[0].to_string_lossy().chars().take(4096).collect());
-    let admitted = book(&home, &asking.resolve(name, program)?, Tenure::Process)?;
+fn run_in_slice(Run { asking, name, wait, time, within, command }: Run) -> Result<ExitCode> {
+    let (home, words) = (
+        Home::locate()?,
+        Vec::from_iter(command.words.iter().map(|word| word.to_string_lossy().into_owned())),
+    );
+    if wait.is_some() && times::duration(&words[0]).is_ok() {
+        anyhow::bail!("write --wait={}, with `=`", words[0]);
+    }
+    let admitted = match within {
+        Some(name) => Client::enter(&home, name)?,
+        None => {
+            let mut asked = asking.resolve(name, &words)?;
+            asked.application.wait = wait.is_some();
+            asked.application.time_limit_seconds = time.map(|time| time.as_secs_f64().ceil() as u64);
+            book(&home, &asked, Tenure::Process, wait.flatten())?
+        }
+    };
     Ok(become_command(command, &home, |command| daemon::enter_slice(command, &admitted)))
 }
 

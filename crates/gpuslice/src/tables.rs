@@ -1,9 +1,10 @@
 //! `gpuslice status` for people.
 
+use crate::times::short;
 use comfy_table::{Table, presets::NOTHING};
 use gpuslice_allocation::Bytes;
 use gpuslice_daemon::Check;
-use gpuslice_daemon::api::{Card, Slice, StatusResponse, Tenant};
+use gpuslice_daemon::api::{Card, Slice, StatusResponse, Tenant, Waiting};
 use gpuslice_timeshare::Policy;
 
 /// Text from elsewhere must not steer the terminal.
@@ -11,13 +12,20 @@ pub fn plain(text: &str) -> String {
     text.replace(char::is_control, "?")
 }
 
+pub fn grid(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> String {
+    let mut table = Table::new();
+    table
+        .load_style(NOTHING)
+        .set_header(header)
+        .add_rows(rows.map(|row| Vec::from_iter(row.iter().map(|cell| plain(cell)))));
+    table.trim_fmt()
+}
+
 fn table<const COLUMNS: usize>(
     header: [&str; COLUMNS],
     rows: impl Iterator<Item = [String; COLUMNS]>,
 ) -> String {
-    let mut table = Table::new();
-    table.load_style(NOTHING).set_header(header).add_rows(rows.map(|row| row.map(|cell| plain(&cell))));
-    table.trim_fmt()
+    grid(&header, rows.map(Vec::from))
 }
 
 fn card_row(card: &Card) -> [String; 6] {
@@ -35,7 +43,7 @@ fn card_row(card: &Card) -> [String; 6] {
     ]
 }
 
-fn slice_row(tenant: &Tenant, slice: &Slice) -> [String; 7] {
+fn slice_row(tenant: &Tenant, slice: &Slice) -> [String; 10] {
     let granted = slice.core_granted_percent;
     let asked = match slice.core_percent {
         Some(percent) if f64::from(percent) == granted => format!("{percent}%"),
@@ -44,13 +52,37 @@ fn slice_row(tenant: &Tenant, slice: &Slice) -> [String; 7] {
     };
     [
         tenant.name.clone(),
-        tenant.uid.to_string(),
+        if tenant.user.is_empty() { tenant.uid.to_string() } else { tenant.user.clone() },
         if tenant.pid == 0 { "-".into() } else { tenant.pid.to_string() },
         tenant.priority.clone(),
         slice.card.to_string(),
         slice.core_used_percent.map_or("no limit".into(), |used| format!("{used:.0}% of {asked}")),
         format!("{} of {}", Bytes(slice.memory_used_bytes), Bytes(slice.memory_quota_bytes)),
+        short(tenant.age_seconds),
+        short(tenant.idle_seconds),
+        tenant.command.clone(),
     ]
+}
+
+/// The first few.
+fn queue(status: &StatusResponse) -> String {
+    const MOST_SHOWN: usize = 20;
+    let row = |job: &Waiting| {
+        [
+            job.name.clone(),
+            job.user.clone(),
+            job.request.clone(),
+            short(job.waited_seconds),
+            job.reason.clone(),
+        ]
+    };
+    let more =
+        status.waiting_count().checked_sub(MOST_SHOWN + 1).map(|more| format!("\n And {} more.", more + 1));
+    let jobs = table(
+        ["WAITING", "USER", "ASKS FOR", "WAITED", "WHY"],
+        status.waiting.iter().take(MOST_SHOWN).map(row),
+    );
+    if status.waiting.is_empty() { String::new() } else { format!("\n\n{jobs}{}", more.unwrap_or_default()) }
 }
 
 fn remarks(status: &StatusResponse) -> String {
@@ -85,10 +117,13 @@ pub fn status(status: &StatusResponse) -> String {
         status.cards.iter().map(card_row),
     );
     if status.tenants.is_empty() {
-        return format!("{cards}\n\n No tenants.{}", remarks(status));
+        return format!("{cards}\n\n No tenants.{}{}", queue(status), remarks(status));
     }
     let slices =
         status.tenants.iter().flat_map(|tenant| tenant.slices.iter().map(|slice| slice_row(tenant, slice)));
-    let tenants = table(["TENANT", "UID", "PID", "PRIORITY", "CARD", "TIME USED", "MEMORY USED"], slices);
-    format!("{cards}\n\n{tenants}{}", remarks(status))
+    let tenants = table(
+        ["TENANT", "USER", "PID", "PRIORITY", "CARD", "TIME USED", "MEMORY USED", "AGE", "IDLE", "COMMAND"],
+        slices,
+    );
+    format!("{cards}\n\n{tenants}{}{}", queue(status), remarks(status))
 }

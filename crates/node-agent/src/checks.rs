@@ -32,7 +32,7 @@ async fn check_runtime(runtime: &str, way: Way, for_claims: bool, host: &Path) -
     let failed = |finding: &str, fix: &str| {
         Check::failed("runtime", format!("{runtime} {finding}"), format!("{fix}, or set handover to mounts"))
     };
-    match (way, cdi_remedy(runtime, host).await) {
+    match (way, cdi_remedy(runtime, host).await.ok().flatten()) {
         (_, Some(remedy)) if for_claims => {
             Check::failed("runtime", format!("{runtime} has no CDI, so claims are refused"), remedy)
         }

@@ -6,6 +6,7 @@ use crate::dra::resource_slice;
 use crate::options::Options;
 use crate::web::{self, Pages};
 use anyhow::{Context, Result};
+use gpuslice_daemon::config::file::Config;
 use gpuslice_daemon::containers::{cdi::CDI_FOLDER, driver::Driver};
 use gpuslice_daemon::{Daemon, Error, Home, LimitedListener, Role, Settings, until_signal};
 use gpuslice_kubernetes::names::RELEASE_CARDS;
@@ -70,13 +71,15 @@ async fn start_daemon(
         let driver = options.simulate.is_empty().then(|| Driver::find(&options.host_root));
         let nvml = driver.iter().flatten().next().map(|driver| driver.nvml_file.clone());
         let settings = Settings {
-            simulate: options.simulate.clone(),
+            config: Config {
+                simulate: options.simulate.clone(),
+                on_violation: Some(options.on_violation),
+                ..Config::default()
+            },
             nvml,
             host_root: Some(options.host_root.clone()),
-            rules,
+            rules: Some(rules),
             role: Role::Kubernetes,
-            on_violation: options.on_violation,
-            ..Settings::default()
         };
         let reason = match (driver, unneeded) {
             (Some(None), _) => "no NVIDIA driver is installed on the node".into(),

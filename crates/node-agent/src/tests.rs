@@ -7,7 +7,7 @@ use crate::containers::handover::Way;
 use crate::options::Options;
 use crate::web::{self, Pages};
 use axum::http::Request;
-use gpuslice_daemon::{Daemon, Home, Role, Settings, api::StatusResponse};
+use gpuslice_daemon::{Daemon, Home, Role, Settings, api::StatusResponse, config::file::Config};
 use gpuslice_kubernetes::names::*;
 use gpuslice_mock_api::{Fault, MockApi, call, eventually};
 use k8s_openapi::ByteString;
@@ -80,13 +80,8 @@ impl Machine {
             cluster.last_known().0.unwrap_or_default().rules().unwrap(),
             Some(self.folder.path().join("cdi")),
         );
-        let settings = Settings {
-            simulate: self.options().simulate,
-            role: Role::Kubernetes,
-            rules,
-            cdi_folder,
-            ..Settings::default()
-        };
+        let config = Config { simulate: self.options().simulate, cdi_folder, ..Config::default() };
+        let settings = Settings { config, role: Role::Kubernetes, rules: Some(rules), ..Settings::default() };
         let daemon = Daemon::start(self.home(), &settings).await.unwrap();
         let first_status = daemon.node().status().await;
         let agent =
@@ -143,6 +138,22 @@ async fn a_pod_is_placed_started_annotated_and_released() {
     machine.api.delete("pods", "job");
     eventually("it is released", async || running.status().await.cards.iter().all(|card| card.slices == 0))
         .await;
+}
+
+#[tokio::test]
+async fn a_pod_that_the_watch_never_tells_of_stays_until_the_api_server_has_lost_it() {
+    let machine = Machine::for_slices();
+    let cluster =
+        Arc::new(ClusterCache::new(machine.api.client(), "node".into(), machine.folder.path()).unwrap());
+    let (mut tasks, followed) = (JoinSet::new(), cluster.clone());
+    tasks.spawn(async move { followed.follow().await });
+    eventually("all is listed", async || cluster.settings().is_some()).await;
+    machine.api.unwatched(|api| api.put("pods", pod("job", GPUS, 1)));
+    cluster.catch_up(&[("team".into(), "job".into())]).await;
+    eventually("it has been asked for twice more", async || machine.api.requests("pods/job").len() > 2).await;
+    assert_eq!(cluster.pods().len(), 1);
+    machine.api.unwatched(|api| api.delete("pods", "job"));
+    eventually("it is dropped", async || cluster.pods().is_empty()).await;
 }
 
 #[tokio::test]

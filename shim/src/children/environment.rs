@@ -1,9 +1,11 @@
 //! Puts the shim and the tenant's folder back into an environment that has lost them.
 
-use crate::sys::{self, Strings};
+use crate::sys::{self, Strings, join};
 use core::ffi::CStr;
-use core::sync::atomic::{AtomicBool, AtomicU8, Ordering::Relaxed};
-use gpuslice_abi::{FOLDER_VARIABLE, LEFT_VARIABLE, LIMITS_FILE, MILLIS, SHIM_PREFIX};
+use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
+use gpuslice_abi::{
+    FOLDER_VARIABLE, LEFT_VARIABLE, LIMITS_FILE, LeaseAddress, MILLIS, SHIM_PREFIX, home_lease,
+};
 
 const PRELOAD_VARIABLE: &CStr = c"LD_PRELOAD";
 /// For a folder, the shim's name in it, and a zero.
@@ -15,16 +17,6 @@ type Path = [u8; LONGEST_PATH];
 
 /// The shim's path in the tenant's folder. Empty where it was not preloaded by `run`.
 static OWN_PATH: [AtomicU8; LONGEST_PATH] = [const { AtomicU8::new(0) }; _];
-
-/// Cuts what does not fit, and leaves the last byte zero.
-fn join<'a>(room: &'a mut [u8], parts: &[&[u8]]) -> &'a CStr {
-    let most = room.len().saturating_sub(1);
-    room.iter_mut()
-        .take(most)
-        .zip(parts.iter().copied().flatten().chain(&[0]))
-        .for_each(|(to, from)| *to = *from);
-    CStr::from_bytes_until_nul(room).unwrap_or_default()
-}
 
 /// The folder and the file's name.
 fn split(path: &[u8]) -> (&[u8], &[u8]) {
@@ -61,16 +53,22 @@ struct Repair<'a> {
     preloads: [&'a [u8]; 5],
 }
 
+/// False also after a change of root, where the folder's path means another place.
+fn has_daemon(home: &[u8]) -> bool {
+    let ((parent, name), mut room) = (split(home), [0; LONGEST_PATH]);
+    sys::identity(join(&mut room, &[parent, b"/"])).is_some_and(|parent| {
+        let address = home_lease(parent, name);
+        let mut abstract_path = [0; size_of::<LeaseAddress>() + 1];
+        abstract_path.iter_mut().skip(1).zip(address).for_each(|(to, from)| *to = from);
+        sys::File::ask(&abstract_path, &[]).is_some()
+    })
+}
+
 /// Those of the shim's two names that exist. The loader would complain of the others.
-fn existing(names: [&CStr; 2]) -> [&[u8]; 2] {
-    static HAS_WAITED: AtomicBool = AtomicBool::new(false);
+fn existing<'a>(names: [&'a CStr; 2], home: &[u8]) -> [&'a [u8]; 2] {
     let [_, in_folder] = names;
-    if !names.iter().any(|name| sys::exists(name)) && !HAS_WAITED.load(Relaxed) {
-        let is_back = (0..LOOKS_FOR_THE_SHIM).any(|_| {
-            sys::sleep(20 * MILLIS);
-            sys::exists(in_folder)
-        });
-        HAS_WAITED.store(!is_back, Relaxed);
+    if names.iter().all(|name| sys::is_missing(name)) && has_daemon(home) {
+        (0..LOOKS_FOR_THE_SHIM).take_while(|_| !sys::exists(in_folder)).for_each(|_| sys::sleep(20 * MILLIS));
     }
     names.map(|name| if sys::exists(name) { name.to_bytes() } else { &[] })
 }
@@ -95,7 +93,7 @@ fn repair<'a, T>(
         return None;
     }
     let home = split(split(folder).0).0;
-    let shims = existing([join(&mut room, &[home, b"/lib/", name]), in_folder]);
+    let shims = existing([join(&mut room, &[home, b"/lib/", name]), in_folder], home);
     let [first, second] = match shim_among(preloads) {
         Some(_) if named == folder => return None,
         Some(_) => [&[][..]; 2],

@@ -123,7 +123,7 @@ variadic!(execl, by_path_inheriting);
 variadic!(execlp, by_search_inheriting);
 variadic!(execle, by_path_with_trailing_environment);
 
-// A thread may be cancelled inside these two, so no frame of ours stays on its stack.
+// A thread may be cancelled inside these three, so no frame of ours stays on its stack.
 extern "C" fn before_system() -> usize {
     mend_own();
     real!(system)
@@ -134,5 +134,11 @@ extern "C" fn before_popen() -> usize {
     real!(popen)
 }
 
+extern "C" fn before_wordexp() -> usize {
+    mend_own();
+    real!(wordexp)
+}
+
+jumping!(wordexp, before_wordexp);
 jumping!(system, before_system);
 jumping!(popen, before_popen);

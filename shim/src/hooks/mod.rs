@@ -13,6 +13,11 @@ const fn default_stream(name: &str) -> CUstream {
     }
 }
 
+/// Whether it is `cuInit`, or a way to find that.
+const fn leads_to_init(name: &str) -> bool {
+    matches!(name.as_bytes(), b"cuInit" | b"cuGetProcAddress" | b"cuGetProcAddress_v2")
+}
+
 /// In a body, `$call()` calls the library's function with the same arguments, and `$on(stream)`
 /// gives the stream that a handle means. Where the library lacks the function, it fails with `$absent`.
 /// Where the condition after `unless` holds, the hook jumps straight to the library's function.
@@ -45,6 +50,9 @@ macro_rules! hooks {
             #[inline(never)]
             extern "C" fn hooked($($argument: $type),*) -> c_int {
                 let Some(address) = $name::REAL.address() else { return $absent };
+                if crate::auto::stands_aside(const { super::leads_to_init(stringify!($name)) }) {
+                    return real(address)($($argument),*);
+                }
                 let $call = || crate::cuda::outcome(real(address)($($argument),*));
                 let $on = |stream| if stream == 0 { const { super::default_stream(stringify!($name)) } } else { stream };
                 let outcome: crate::cuda::Outcome = $body;

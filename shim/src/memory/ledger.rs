@@ -30,7 +30,11 @@ impl Slice {
         let room = quota.saturating_sub(self.folder.correction(self.number));
         let claim = self.own.memory.claim(self.folder.usage.holdings(self.number), bytes, room)?;
         // A resize lowers the quota and then reads the claims, so one of the two sides sees the other.
-        if self.quota() < quota { Err(Shortfall::Contended) } else { Ok(claim) }
+        if self.quota() < quota {
+            return Err(Shortfall::Contended);
+        }
+        self.folder.usage.note_peak(self.number, bytes);
+        Ok(claim)
     }
 
     /// For an amount that is read from the driver after it has changed.
@@ -39,6 +43,7 @@ impl Slice {
             self.usage.found.fetch_add(after - before, Relaxed);
         }
         self.own.memory.adjust(before, after);
+        self.folder.usage.note_peak(self.number, 0);
     }
 }
 

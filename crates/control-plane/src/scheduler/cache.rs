@@ -145,7 +145,7 @@ impl SchedulerCache {
         self.node_of.insert(uid.into(), node_name.into());
     }
 
-    /// Returns whether the pod had a info.
+    /// Returns whether the pod was booked.
     pub fn release(&mut self, uid: &str) -> bool {
         self.growth.remove(uid);
         self.evictions.remove(uid);

@@ -2,20 +2,83 @@
 
 use crate::api::{self, admit_request::Memory as WireMemory, resize_request::Memory as NewMemory};
 use crate::error::Error;
-use gpuslice_allocation::{Change, Memory, Priority, Request, TenantName};
+use gpuslice_allocation::{CardCount, Change, Memory, Priority, Share, TenantName};
 
-/// What a would-be tenant asks for.
+const LONGEST_COMMAND: usize = 80;
+const LONGEST_TEXT: usize = 1024;
+
+/// What a would-be tenant asks for. `AdmitRequest` in `proto/admin.proto` explains the fields.
 #[derive(Debug, Clone)]
 pub struct Application {
     pub name: Option<TenantName>,
     pub program: String,
-    pub request: Request,
+    pub command: String,
+    pub memory: Option<Memory>,
+    pub core: Option<Share>,
+    pub cards: CardCount,
     pub priority: Priority,
-    /// The cards to choose from, written as `CUDA_VISIBLE_DEVICES` is.
     pub candidates: Option<String>,
     pub without_shim: bool,
-    /// A repeat with the same one gets the first answer.
     pub request_id: Option<String>,
+    pub wait: bool,
+    pub time_limit_seconds: Option<u64>,
+    pub for_parent: bool,
+    pub owner: Option<String>,
+}
+
+impl Application {
+    /// For one slice of the user's default size.
+    pub fn for_command(words: &[String]) -> Self {
+        let (
+            name,
+            memory,
+            core,
+            candidates,
+            without_shim,
+            request_id,
+            wait,
+            time_limit_seconds,
+            for_parent,
+            owner,
+        ) = Default::default();
+        let (program, command) =
+            (format!("{:.LONGEST_TEXT$}", words.first().map_or("", |word| word)), command_label(words));
+        let (cards, priority) = (CardCount::ONE, Priority::Normal);
+        Self {
+            name,
+            program,
+            command,
+            memory,
+            core,
+            cards,
+            priority,
+            candidates,
+            without_shim,
+            request_id,
+            wait,
+            time_limit_seconds,
+            for_parent,
+            owner,
+        }
+    }
+}
+
+/// The program, with the script or module that it runs. Other arguments may hold secrets.
+pub fn command_label(words: &[String]) -> String {
+    let file = |word: &String| word.rsplit('/').next().unwrap_or_default().to_string();
+    let is_script = |word: &String| {
+        [".py", ".sh", ".ipynb", ".jl", ".R"].iter().any(|end| word.ends_with(end))
+            && !word.contains([' ', '='])
+    };
+    let script = words.windows(2).take(3).find(|pair| {
+        is_script(&pair[1])
+            || (words[0].contains("python")
+                && (pair[0] == "-m" || (pair[0] == words[0] && pair[1].starts_with('/'))))
+    });
+    format!(
+        "{:.LONGEST_COMMAND$}",
+        Vec::from_iter(words.first().into_iter().chain(script.map(|pair| &pair[1])).map(file)).join(" ")
+    )
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,22 +89,25 @@ pub enum Tenure {
 }
 
 impl From<Application> for api::AdmitRequest {
-    fn from(
-        Application { name, program, request, priority, candidates, without_shim, request_id }: Application,
-    ) -> Self {
+    fn from(application: Application) -> Self {
         Self {
-            name: name.map(|name| name.to_string()).unwrap_or_default(),
-            program,
-            memory: Some(match request.memory {
+            name: application.name.map(|name| name.to_string()).unwrap_or_default(),
+            program: application.program,
+            command: application.command,
+            memory: application.memory.map(|memory| match memory {
                 Memory::Amount(bytes) => WireMemory::MemoryBytes(bytes.0),
                 Memory::Millionths(part) => WireMemory::MemoryMillionths(part),
             }),
-            core_percent: request.core.map(u32::from),
-            cards: request.cards.get(),
-            high_priority: priority == Priority::High,
-            candidates,
-            without_shim,
-            request_id,
+            core_percent: application.core.map(u32::from),
+            cards: application.cards.get(),
+            high_priority: application.priority == Priority::High,
+            candidates: application.candidates,
+            without_shim: application.without_shim,
+            request_id: application.request_id,
+            wait: application.wait,
+            time_limit_seconds: application.time_limit_seconds,
+            for_parent: application.for_parent,
+            owner: application.owner,
         }
     }
 }
@@ -50,19 +116,32 @@ impl TryFrom<api::AdmitRequest> for Application {
     type Error = Error;
 
     fn try_from(wire: api::AdmitRequest) -> Result<Self, Error> {
-        let memory = match wire.memory.unwrap_or(WireMemory::MemoryBytes(0)) {
-            WireMemory::MemoryBytes(bytes) => Memory::amount(bytes)?,
-            WireMemory::MemoryMillionths(part) => Memory::millionths(part)?,
+        let memory = wire.memory.map(|memory| match memory {
+            WireMemory::MemoryBytes(bytes) => Memory::amount(bytes),
+            WireMemory::MemoryMillionths(part) => Memory::millionths(part),
+        });
+        let command = if wire.command.is_empty() {
+            command_label(std::slice::from_ref(&wire.program))
+        } else {
+            wire.command
         };
-        let core = wire.core_percent.map(TryInto::try_into).transpose()?;
+        // These are kept for as long as the job waits.
+        let short = |text: String| format!("{text:.LONGEST_TEXT$}");
         Ok(Self {
             name: (!wire.name.is_empty()).then(|| wire.name.parse()).transpose()?,
             program: wire.program,
-            request: Request { memory, core, cards: wire.cards.try_into()? },
+            command: format!("{command:.LONGEST_COMMAND$}").replace(char::is_control, "?"),
+            memory: memory.transpose()?,
+            core: wire.core_percent.map(TryInto::try_into).transpose()?,
+            cards: wire.cards.try_into()?,
             priority: if wire.high_priority { Priority::High } else { Priority::Normal },
-            candidates: wire.candidates,
+            candidates: wire.candidates.map(short),
             without_shim: wire.without_shim,
-            request_id: wire.request_id,
+            wait: wire.wait && wire.request_id.is_some(),
+            request_id: wire.request_id.map(short),
+            time_limit_seconds: wire.time_limit_seconds,
+            for_parent: wire.for_parent,
+            owner: wire.owner,
         })
     }
 }
@@ -83,5 +162,21 @@ impl api::ResizeRequest {
         });
         let core = self.core_percent.map(|percent| (percent > 0).then(|| percent.try_into()).transpose());
         Ok(Change::new(memory.transpose()?, core.transpose()?)?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::command_label;
+
+    #[test]
+    fn a_label_has_the_script_and_no_other_argument() {
+        for (line, label) in [
+            ("/usr/bin/python3 -u jobs/train.py --token secret", "python3 train.py"),
+            ("python -m vllm.serve --key secret", "python vllm.serve"),
+            ("./server --password=secret.py", "server"),
+        ] {
+            assert_eq!(command_label(&Vec::from_iter(line.split(' ').map(String::from))), label);
+        }
     }
 }

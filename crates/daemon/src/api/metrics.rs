@@ -1,6 +1,6 @@
 //! The status as Prometheus reads it. Series come and go with what they describe.
 
-use crate::api::{Card, Container, Slice, StatusResponse, Tenant};
+use crate::api::{Card, Container, Slice, StatusResponse, Tenant, User};
 use gpuslice_timeshare::Policy;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use std::collections::BTreeMap;
@@ -94,6 +94,22 @@ impl Page {
         self.gauge("gpu_pod_core_percentage_used", "Time used, in percent of a card", labels, core.1);
     }
 
+    fn tenant(&mut self, tenant: &Tenant) {
+        let labels = &vec![("tenant", tenant.name.clone()), ("user", tenant.user.clone())];
+        self.gauge("gpuslice_tenant_info", "Always 1", &[labels, &[("command", tenant.command.clone())][..]].concat(), 1.0);
+        self.gauge("gpuslice_tenant_age_seconds", "Since it was admitted", labels, tenant.age_seconds as f64);
+        self.gauge("gpuslice_tenant_idle_seconds", "Since it last ran a kernel", labels, tenant.idle_seconds as f64);
+    }
+
+    fn user(&mut self, user: &User) {
+        let labels = &vec![("user", user.name.clone())];
+        self.gauge("gpuslice_user_waiting_jobs", "Jobs in the queue", labels, f64::from(user.waiting));
+        self.counter("gpuslice_user_card_booked_seconds_total", "Card time booked", labels, user.booked_card_seconds);
+        self.counter("gpuslice_user_card_used_seconds_total", "Card time used", labels, user.used_card_seconds);
+        self.counter("gpuslice_user_memory_booked_byte_seconds_total", "Memory booked, over time", labels, user.booked_byte_seconds);
+        self.counter("gpuslice_user_memory_used_byte_seconds_total", "Memory held, over time", labels, user.used_byte_seconds);
+    }
+
     fn slice(&mut self, tenant: &Tenant, slice: &Slice, core_used: Option<f64>) {
         let own = [("tenant", tenant.name.clone()), ("gpu_index", slice.card.to_string()), ("xgpu_index", slice.number.to_string())];
         let labels = &[owner(tenant.container.as_ref()), own.into()].concat();
@@ -138,6 +154,8 @@ pub fn page(status: &StatusResponse) -> String {
     for (tenant, slice) in status.slices() {
         page.slice(tenant, slice, status.core_used_by(slice));
     }
+    status.tenants.iter().for_each(|tenant| page.tenant(tenant));
+    status.users.iter().for_each(|user| page.user(user));
     page.text().expect("the names are distinct")
 }
 

@@ -6,6 +6,9 @@ pub(crate) mod remarks;
 
 tonic::include_proto!("gpuslice.admin.v1");
 
+/// On an error that only means that there is no room now.
+pub(crate) const RETRY_METADATA: &str = "gpuslice-retry";
+
 impl Container {
     pub fn key(&self) -> String {
         format!("{}/{}", self.pod_uid, self.name)
@@ -13,6 +16,10 @@ impl Container {
 }
 
 impl StatusResponse {
+    pub fn waiting_count(&self) -> usize {
+        self.users.iter().map(|user| user.waiting as usize).sum()
+    }
+
     pub fn slices(&self) -> impl Iterator<Item = (&Tenant, &Slice)> {
         self.tenants.iter().flat_map(|tenant| tenant.slices.iter().map(move |slice| (tenant, slice)))
     }

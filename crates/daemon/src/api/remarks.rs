@@ -148,6 +148,11 @@ impl StatusResponse {
             .cards
             .iter()
             .flat_map(|card| of_card(card, self.slices().any(|(_, slice)| slice.card == card.index)));
-        cards.chain(self.left_out.iter().map(LeftOut::remark)).chain(self.tenants.iter().flat_map(of_tenant))
+        cards
+            .chain(self.left_out.iter().map(LeftOut::remark))
+            .chain(self.tenants.iter().flat_map(of_tenant))
+            .chain(self.settings_problem.iter().map(|problem| {
+                Check::failed("settings", problem, "correct the file, and send the daemon SIGHUP")
+            }))
     }
 }

@@ -77,6 +77,18 @@ impl Auditor {
             .collect()
     }
 
+    /// How long a slice's kernels have run since the daemon started: as timed by the shim, or else by NVML.
+    pub fn busy_time(&self, tenant: &Tenant, slice: usize, card: u32) -> Nanos {
+        let timed =
+            if tenant.record().without_shim { 0 } else { tenant.folder().gauges[slice].busy.load(Relaxed) };
+        timed
+            + self.of(tenant).and_then(|audit| audit.observed.get(&card)).map_or(0, |observed| observed.busy)
+    }
+
+    pub fn set_on_violation(&mut self, on_violation: OnViolation) {
+        self.on_violation = on_violation;
+    }
+
     pub fn forget(&mut self, ended: &Tenant) {
         self.tenants.remove(ended.path()).unwrap_or_default().tell_of_refusals(ended, &self.notices);
     }
@@ -129,7 +141,8 @@ impl Auditor {
             let message = format!("uses a card past the shim, in the host's process {}", process.id.pid);
             self.notices.of_tenant(tenant.record(), "GPUShimBypassed", message);
         }
-        if self.on_violation == OnViolation::End {
+        // A lost record may have exempted it.
+        if self.on_violation == OnViolation::End && !tenant.record().is_salvaged {
             self.bypassing(tenant)
                 .into_iter()
                 .for_each(|pid| self.end(tenant, pid, "it used a card without the shim"));

@@ -2,7 +2,7 @@
 
 use super::connection::Client;
 use crate::api::{StatusResponse, remarks::Check};
-use crate::gpu::cards::Cards;
+use crate::gpu::cards::{Cards, least_context};
 use crate::state::{home::Home, shim};
 use gpuslice_allocation::Bytes;
 use std::{fs, path::Path, process::Command};
@@ -44,25 +44,22 @@ pub fn check_device_nodes(folder: &Path, minors: impl Iterator<Item = u32>, open
 }
 
 /// The loader only warns of a library that it cannot load, so any word from it is a failure.
+pub(crate) fn load_failure(shim: &Path) -> Option<String> {
+    match Command::new("/proc/self/exe").arg("--version").env("LD_PRELOAD", shim).output() {
+        Ok(output) if output.status.success() && output.stderr.is_empty() => None,
+        Ok(output) => Some(String::from_utf8_lossy(&output.stderr).trim().into()),
+        Err(cause) => Some(cause.to_string()),
+    }
+}
+
 pub fn check_shim(home: &Home) -> Check {
     let path = shim::shim_path(home);
     let fix = "the daemon writes it before each new tenant; restart the daemon if it is of another version";
     if !shim::is_shim(&path) {
         return Check::failed("shim", format!("{} is missing or damaged", path.display()), fix);
     }
-    match Command::new("/proc/self/exe").arg("--version").env("LD_PRELOAD", &path).output() {
-        Ok(output) if output.status.success() && output.stderr.is_empty() => {
-            Check::passed("shim", "it loads")
-        }
-        outcome => Check::failed(
-            "shim",
-            outcome.map_or_else(
-                |cause| cause.to_string(),
-                |output| String::from_utf8_lossy(&output.stderr).trim().into(),
-            ),
-            "choose a state folder that allows execution",
-        ),
-    }
+    let failed = |failure| Check::failed("shim", failure, "choose a state folder that allows execution");
+    load_failure(&path).map_or(Check::passed("shim", "it loads"), failed)
 }
 
 pub fn check_space(home: &Home) -> Check {
@@ -86,10 +83,15 @@ pub fn check_space(home: &Home) -> Check {
 }
 
 /// The smallest tenant there is, from its admission to the driver's start.
-fn check_run(home: &Home) -> Check {
+fn check_run(home: &Home, status: &StatusResponse) -> Check {
+    let least = status.cards.iter().map(|card| least_context(&card.name)).min().unwrap_or_default();
     let run = |program: std::path::PathBuf| {
         let mut command = Command::new(&program);
-        command.env(Home::VARIABLE, home.path()).args(["run", "--memory=1Mi", "--"]);
+        command.env(Home::VARIABLE, home.path()).args([
+            "run",
+            &format!("--memory={}Mi", (least.0 >> 20) + 1),
+            "--",
+        ]);
         command.arg(&program).args(["probe", "start"]).output()
     };
     let fix = "no new tenant starts until that is mended";
@@ -127,7 +129,7 @@ pub fn check_machine(home: &Home) -> (Vec<Check>, Option<StatusResponse>) {
         Ok(status) => checks.extend([
             Check::passed("daemon", format!("version {}", status.version)),
             check_space(home),
-            check_run(home),
+            check_run(home, status),
             check_shim(home),
         ]),
         Err(cause) => checks.push(Check::failed(

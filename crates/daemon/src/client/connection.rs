@@ -4,11 +4,14 @@ use super::environment::leave_slice;
 use crate::api::application::{Application, Tenure};
 use crate::api::{self, admin_client::AdminClient};
 use crate::error::{Error, OnPath};
-use crate::state::home::Home;
+use crate::state::home::{Home, SOCKET};
 use gpuslice_allocation::Change;
 use gpuslice_timeshare::Policy;
+use nix::poll::{PollFd, PollFlags, poll};
 use std::io::ErrorKind;
+use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
+use std::path::Path;
 use std::process::{Child, Command, Stdio};
 use std::thread;
 use std::time::{Duration, Instant};
@@ -21,6 +24,7 @@ const HEAD_START: Duration = Duration::from_millis(500);
 /// NVML can take many seconds to wake the cards.
 const LONGEST_START: Duration = Duration::from_secs(60);
 const REPEAT_PAUSE: Duration = Duration::from_millis(50);
+const DAEMON_CHECK: Duration = Duration::from_secs(5);
 const LONGEST_CALL: Duration = Duration::from_secs(30);
 
 pub struct Client {
@@ -28,7 +32,7 @@ pub struct Client {
 }
 
 fn is_listening(home: &Home) -> Result<bool, Error> {
-    match home.socket().and_then(|socket| UnixStream::connect(socket.path)) {
+    match home.socket(SOCKET).and_then(|socket| UnixStream::connect(socket.path)) {
         Ok(_) => Ok(true),
         Err(cause) if matches!(cause.kind(), ErrorKind::NotFound | ErrorKind::ConnectionRefused) => Ok(false),
         Err(cause) => Err(cause).on("reach the daemon in", home.path()),
@@ -67,6 +71,32 @@ fn repeated<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error
     }
 }
 
+/// Sleeps until a waiting job should ask again. Returns false at the deadline.
+fn sleep_in_queue(home: &Home, wake: &Path, deadline: Option<Instant>) -> bool {
+    let Ok(fifo) = std::fs::File::options().read(true).write(true).open(wake) else {
+        thread::sleep(Duration::from_millis(1));
+        return deadline.is_none_or(|deadline| Instant::now() < deadline);
+    };
+    loop {
+        let left =
+            deadline.map_or(DAEMON_CHECK, |deadline| deadline.saturating_duration_since(Instant::now()));
+        let woken = poll(
+            &mut [PollFd::new(fifo.as_fd(), PollFlags::POLLIN)],
+            left.min(DAEMON_CHECK).as_millis() as u16,
+        ) == Ok(1);
+        // A daemon that is restarted finds the job's file, so only one that must be started is asked.
+        if woken
+            || !crate::state::files::leads_to(wake, &fifo)
+            || !(home.is_locked() || home.expects_daemon())
+        {
+            return true;
+        }
+        if left < DAEMON_CHECK && deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            return false;
+        }
+    }
+}
+
 impl Client {
     pub fn connect(home: &Home) -> Result<Self, Error> {
         let found = wait_for_daemon(home, HEAD_START)?;
@@ -100,7 +130,7 @@ impl Client {
         &self,
         call: impl AsyncFnOnce(AdminClient<Channel>) -> Result<Response<T>, Status>,
     ) -> Result<T, Error> {
-        let socket = self.home.socket().map_err(|_| Error::Closing)?;
+        let socket = self.home.socket(SOCKET).map_err(|_| Error::Closing)?;
         let endpoint = Endpoint::try_from(format!("unix://{}", socket.path)).map_err(|_| Error::Closing)?;
         let reply = async {
             let channel = endpoint.connect().await.map_err(|_| Error::Closing)?;
@@ -108,6 +138,9 @@ impl Client {
                 match status.code() {
                     _ if std::error::Error::source(&status).is_some() => Error::Closing,
                     Code::Unavailable | Code::Unknown | Code::Cancelled => Error::Closing,
+                    _ if status.metadata().contains_key(api::RETRY_METADATA) => {
+                        Error::NoRoomNow(status.message().into())
+                    }
                     _ => Error::Remote(status.message().into()),
                 }
             })
@@ -118,29 +151,67 @@ impl Client {
     }
 
     /// Starts a daemon if none runs. The request is repeated until one has answered, and books only once.
+    /// `on_wait` is given the reason if it joins the queue, where it stays for `longest_wait` or else for good.
     pub fn book(
         home: &Home,
         mut application: Application,
         tenure: Tenure,
+        longest_wait: Option<Duration>,
+        on_wait: impl Fn(&str),
     ) -> Result<(Self, api::AdmitResponse), Error> {
         application.request_id.get_or_insert_with(|| uuid::Uuid::new_v4().to_string());
-        let request = api::AdmitRequest::from(application);
-        repeated(|| {
+        let (request, mut has_waited) = (api::AdmitRequest::from(application), false);
+        let deadline = longest_wait.and_then(|longest| Instant::now().checked_add(longest));
+        let ask = || {
             let (client, request) = (Self::connect_or_start(home)?, request.clone());
-            let admitted = client.call(async |mut admin| match tenure {
+            let answer = client.call(async |mut admin| match tenure {
                 Tenure::Process => admin.admit(request).await,
                 Tenure::UntilDeleted => admin.create(request).await,
             })?;
-            Ok((client, admitted))
-        })
+            Ok((client, answer))
+        };
+        loop {
+            let (client, mut answer) = match repeated(ask) {
+                // The job keeps its place while its daemon is away.
+                Err(_)
+                    if has_waited
+                        && !home.is_claimed()
+                        && deadline.is_none_or(|deadline| Instant::now() < deadline) =>
+                {
+                    thread::sleep(DAEMON_CHECK);
+                    continue;
+                }
+                answer => answer?,
+            };
+            let Some(api::Queued { wake, reason }) = answer.queued.take() else {
+                return Ok((client, answer));
+            };
+            if !std::mem::replace(&mut has_waited, true) {
+                on_wait(&reason);
+            }
+            if !sleep_in_queue(home, wake.as_ref(), deadline) {
+                return Err(Error::NoRoomNow("no room came in the time that --wait allows".into()));
+            }
+        }
+    }
+
+    pub fn enter(home: &Home, name: String) -> Result<api::AdmitResponse, Error> {
+        let request = api::EnterRequest { name };
+        repeated(|| Self::connect_or_start(home)?.call(async |mut admin| admin.enter(request.clone()).await))
+    }
+
+    /// Where a daemon runs.
+    pub fn flush_history(home: &Home) {
+        let _ = Self { home: home.clone() }
+            .call(async |mut admin| admin.flush_history(api::FlushHistoryRequest {}).await);
     }
 
     pub fn delete(&self, name: String) -> Result<(), Error> {
         self.call(async |mut admin| admin.delete(api::DeleteRequest { name }).await).map(drop)
     }
 
-    pub fn stop(&self, name: String) -> Result<(), Error> {
-        self.call(async |mut admin| admin.stop(api::StopRequest { name }).await).map(drop)
+    pub fn stop(&self, request: api::StopRequest) -> Result<(), Error> {
+        self.call(async |mut admin| admin.stop(request).await).map(drop)
     }
 
     pub fn resize(&self, name: String, change: Change) -> Result<api::ResizeResponse, Error> {

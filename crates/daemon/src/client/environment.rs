@@ -11,6 +11,7 @@ use std::{env, path::Path, process::Command};
 const PRELOAD: &str = "LD_PRELOAD";
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
+const APPTAINER_BIND: &str = "APPTAINER_BIND";
 const NCCL_HOST: &str = "NCCL_HOSTID";
 const HOST_PREFIX: &str = "gpuslice-";
 
@@ -30,8 +31,8 @@ pub fn candidate_cards() -> Option<String> {
 }
 
 pub fn leave_slice(command: &mut Command) {
-    if let Some(folder) = env::var_os(folder_variable()) {
-        command.env(LEFT_VARIABLE, folder);
+    command.env(LEFT_VARIABLE, env::var_os(folder_variable()).unwrap_or("none".into()));
+    if env::var_os(folder_variable()).is_some() {
         command.env_remove(folder_variable()).env_remove(VISIBLE_DEVICES).env_remove(PRELOAD);
         command.envs(
             Some(other_preloads())
@@ -63,6 +64,23 @@ pub fn enter_slice(command: &mut Command, admitted: &AdmitResponse) {
     if let Some(simulator) = &admitted.simulator {
         enter_simulator(command, simulator);
     }
+    pass_to_apptainer(command, admitted);
+}
+
+/// Apptainer would pass `LD_PRELOAD` in without its files, and the program would have no limits.
+fn pass_to_apptainer(command: &mut Command, admitted: &AdmitResponse) {
+    if admitted.shim.is_empty() || admitted.folder.contains(',') {
+        return;
+    }
+    let outer = env::var(APPTAINER_BIND).unwrap_or_default();
+    let of_outer_slice = env::var(folder_variable()).unwrap_or_default();
+    let kept = outer.split(',').filter(|bind| !bind.is_empty() && *bind != of_outer_slice);
+    let binds: Vec<&str> = kept.chain([&*admitted.folder]).chain(admitted.simulator.as_deref()).collect();
+    command.env(APPTAINER_BIND, binds.join(","));
+    // These also pass `--cleanenv`.
+    command.env("APPTAINERENV_LD_PRELOAD", spare_path(admitted.shim.as_ref(), admitted.folder.as_ref()));
+    command.env("APPTAINERENV_GPUSLICE_TENANT", &admitted.folder);
+    command.envs(admitted.simulator.iter().map(|simulator| ("APPTAINERENV_LD_LIBRARY_PATH", simulator)));
 }
 
 pub fn enter_simulator(command: &mut Command, simulator: &str) {

@@ -72,6 +72,18 @@ pub fn has_driver() -> bool {
         || !matches!(start_nvml(NVML_FILE.into()), Err(NvmlError::LibloadingError(_)))
 }
 
+/// No CUDA context is smaller on a card of this name. The large figure is from an H200, which has the
+/// same multiprocessors as that H100.
+pub fn least_context(name: &str) -> Bytes {
+    Bytes::mib(if name.contains("H200") || name.contains("H100 80GB HBM3") { 500 } else { 64 })
+}
+
+/// The UUIDs of the cards that this process can see, which a device cgroup numbers from 0.
+pub fn visible_uuids(simulator: Option<&str>) -> Option<Vec<String>> {
+    let (nvml, count, _) = start_nvml(PathBuf::from(simulator.unwrap_or_default()).join(NVML_FILE)).ok()?;
+    (0..count).map(|index| nvml.device_by_index(index).ok()?.uuid().ok()).collect()
+}
+
 /// Where a card is named in a list that is written as `CUDA_VISIBLE_DEVICES` is.
 pub fn place_in(list: &str, index: u32, uuid: &str) -> Option<usize> {
     let names =

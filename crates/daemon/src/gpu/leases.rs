@@ -1,6 +1,7 @@
 //! Keeps two daemons off one card. A daemon holds a card's lease for as long as it has allocations there.
 
 use crate::os::lease::Lease;
+use gpuslice_abi::{LeaseAddress, lease_address};
 use procfs::process::{MMapPath, Process};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
@@ -29,10 +30,14 @@ impl CardLeases {
         Self { scope: scope.unwrap_or_default(), held: BTreeMap::new() }
     }
 
+    fn address(&self, uuid: &str) -> LeaseAddress {
+        lease_address(&[self.scope.as_bytes(), uuid.as_bytes()])
+    }
+
     /// Returns whether this daemon now holds it.
     pub fn take(&mut self, uuid: &str) -> bool {
         if !self.held.contains_key(uuid) {
-            let lease = Lease::take(&format!("{}{uuid}", self.scope)).ok().flatten();
+            let lease = Lease::take(&self.address(uuid)).ok().flatten();
             self.held.extend(lease.map(|lease| (uuid.into(), lease)));
         }
         self.held.contains_key(uuid)
@@ -47,6 +52,6 @@ impl CardLeases {
 
     /// The user of the other daemon that holds the card, if one does.
     pub fn other_holder(&self, uuid: &str) -> Option<u32> {
-        (!self.held.contains_key(uuid)).then(|| Lease::holder(&format!("{}{uuid}", self.scope)))?
+        (!self.held.contains_key(uuid)).then(|| Lease::holder(&self.address(uuid)))?
     }
 }

@@ -2,14 +2,13 @@
 
 use super::allocations::Allocations;
 use crate::api::application::{Application, Tenure};
+use crate::config::users::{Users, uid_of};
 use crate::error::Error;
-use crate::gpu::cards::{Cards, place_in};
+use crate::gpu::cards::Cards;
 use crate::os::processes::ProcessId;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{registry::Tenants, resize, tenant::Tenant};
-use gpuslice_allocation::{
-    Allocation, Arrival, Card, CardLoad, Change, Owner, Slices, Strategy, TenantName, place,
-};
+use gpuslice_allocation::{Allocation, Arrival, Change, Owner, Priority, TenantName};
 use nix::unistd::geteuid;
 use std::path::Path;
 
@@ -28,18 +27,20 @@ impl Caller {
         may_change(self.uid, 0, geteuid().as_raw())
     }
 
+    pub fn may_change(self, record: &Record) -> Result<(), Error> {
+        match record.kind.container() {
+            Some(_) => Err(Error::InPod(record.name.clone())),
+            None if may_change(self.uid, record.uid, geteuid().as_raw()) => Ok(()),
+            None => Err(Error::NotOwner(record.name.clone(), record.uid)),
+        }
+    }
+
     /// The tenant of that name, if the caller may change it.
     pub fn authorize<'a>(self, name: &str, tenants: &'a Tenants) -> Result<&'a Tenant, Error> {
         let tenant = tenants
             .find(|record| record.name.to_string() == name)
             .ok_or_else(|| Error::NoSuchTenant(name.into()))?;
-        match tenant.record() {
-            record if record.kind.container().is_some() => Err(Error::InPod(record.name.clone())),
-            record if !may_change(self.uid, record.uid, geteuid().as_raw()) => {
-                Err(Error::NotOwner(record.name.clone(), record.uid))
-            }
-            _ => Ok(tenant),
-        }
+        self.may_change(tenant.record()).map(|()| tenant)
     }
 }
 
@@ -48,22 +49,13 @@ fn device_name(name: &TenantName) -> Result<String, Error> {
     Some(name.to_string()).filter(is_valid).ok_or_else(|| Error::UnfitDeviceName(name.clone()))
 }
 
-/// In the order in which the application names its cards, so that the program numbers them as it would on the bare machine.
-pub fn choose_slices(
-    application: &Application,
-    mut cards: Vec<Card>,
-    strategy: Strategy,
-) -> Result<Slices, Error> {
-    if let Some(list) = &application.candidates {
-        cards.retain(|card| place_in(list, card.load.index, &card.uuid).is_some());
-        cards.sort_by_key(|card| place_in(list, card.load.index, &card.uuid));
-        cards.first().ok_or_else(|| Error::NoCandidates(list.clone()))?;
-    }
-    let loads: Vec<CardLoad> = cards.iter().map(|card| card.load).collect();
-    let grants = place(&application.request, &loads, strategy)?;
-    let granted =
-        |card: Card| Some((card.uuid, grants.iter().find(|grant| grant.card == card.load.index)?.memory));
-    Ok(Slices { memory: cards.into_iter().filter_map(granted).collect(), core: application.request.core })
+/// The process that a tenant of `run` begins with.
+pub fn first_process(application: &Application, caller: Caller) -> Result<ProcessId, Error> {
+    let own = ProcessId::find(caller.pid).map_err(|_| Error::Closing)?.ok_or(Error::UnseenCaller)?;
+    own.lineage()
+        .nth(application.for_parent.into())
+        .filter(|first| *first == own || first.answers_to(caller.uid))
+        .ok_or(Error::UnseenCaller)
 }
 
 /// A record with no slices yet.
@@ -72,29 +64,41 @@ pub fn draft(
     caller: Caller,
     tenure: Tenure,
     tenants: &Tenants,
+    users: &Users,
 ) -> Result<Record, Error> {
     if application.without_shim && !caller.is_operator() {
         return Err(Error::NotOperator("run a tenant without the shim"));
     }
+    let uid = application
+        .owner
+        .as_deref()
+        .filter(|_| tenure == Tenure::UntilDeleted)
+        .map_or(Ok(caller.uid), uid_of)?;
+    if uid != caller.uid && !caller.is_operator() {
+        return Err(Error::NotOperator("make a slice for another user"));
+    }
+    if application.priority == Priority::High && !caller.is_operator() && !users.may_have_high_priority(uid) {
+        return Err(Error::NoHighPriority(users.name(uid)));
+    }
+    let first_process =
+        if tenure == Tenure::Process { first_process(application, caller)? } else { ProcessId::NONE };
     let name = match &application.name {
         Some(name) if tenants.is_free(name) => name.clone(),
         Some(name) => return Err(Error::NameTaken(name.clone())),
         // A nested `run` keeps its pid.
         None => tenants.free_name(TenantName::derived(&application.program, caller.pid))?,
     };
-    let (first_process, kind) = match tenure {
-        Tenure::Process => (
-            ProcessId::find(caller.pid).map_err(|_| Error::Closing)?.ok_or(Error::UnseenCaller)?,
-            Kind::Command,
-        ),
-        Tenure::UntilDeleted => (ProcessId::NONE, Kind::Device { device: device_name(&name)? }),
-    };
+    let kind =
+        if tenure == Tenure::Process { Kind::Command } else { Kind::Device { device: device_name(&name)? } };
     Ok(Record {
-        uid: caller.uid,
+        boot_id: tenants.boot_id().into(),
+        uid,
         first_process,
         priority: application.priority,
         without_shim: application.without_shim,
         request_id: application.request_id.clone(),
+        command: application.command.clone(),
+        time_limit_seconds: application.time_limit_seconds.filter(|_| tenure == Tenure::Process),
         ..Record::new(name, kind)
     })
 }

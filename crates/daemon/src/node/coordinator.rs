@@ -1,31 +1,41 @@
 //! Holds the node's parts, and calls them in the right order for each request.
 
-use super::admission::{self, Caller};
+use super::admission::Caller;
 use super::allocations::Allocations;
+use super::enrolment::{Enrolment, enrol};
+use super::jobs::{Jobs, Submission};
 use super::orchestration::{CardInfo, Inventory, Orchestration, PodUpdate};
 use super::policies::Policies;
 use super::settings::{Role, Settings};
-use super::status::{describe_card, describe_tenant};
+use super::status::{describe_card, describe_tenant, describe_users};
 use crate::api::application::{Application, Tenure};
 use crate::api::{self, Container};
 use crate::audit::auditor::Auditor;
 use crate::audit::outsiders::{self, Foreign};
+use crate::config::{file::Config, users::Users, users::uid_of};
 use crate::containers::cdi::{CDI_FOLDER, Specs, qualified};
 use crate::error::{Error, OnPath};
 use crate::gpu::{cards::Cards, leases::CardLeases, monitor::HealthMonitor};
+use crate::history::recorder::Recorder;
 use crate::notices::Notices;
-use crate::os::{processes::boot_id, startup::is_better_placed};
+use crate::os::{processes::ProcessId, processes::boot_id, startup::is_better_placed};
+use crate::queue::{exits::ExitWatch, waiters::Queue};
 use crate::state::home::Home;
 use crate::state::shim::{install_shim, shim_path};
 use crate::state::simulator::{NVML_FILE, Simulator};
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{arbiter::Arbiter, registry::Tenants, tenant::Tenant};
-use gpuslice_allocation::{Bytes, Card, CardLoad, Change, Strategy, TenantName};
-use gpuslice_timeshare::Policy;
+use gpuslice_allocation::{Card, CardLoad, Change, Strategy};
+use gpuslice_timeshare::{Policy, Rules};
 use nix::sys::signal::Signal;
 use nix::unistd::geteuid;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use tokio::sync::{Notify, oneshot};
+
+/// Of each user's waiting jobs, so many are told from a zombie.
+const MOST_CHECKED_FOR_STATUS: usize = 20;
 
 pub struct Node {
     home: Home,
@@ -37,7 +47,12 @@ pub struct Node {
     policies: Policies,
     allocations: Allocations,
     tenants: Tenants,
+    queue: Queue,
+    exits: ExitWatch,
+    users: Users,
+    settings_problem: Option<String>,
     auditor: Auditor,
+    recorder: Recorder,
     notices: Notices,
     /// The namespace and name of each pod, by UID.
     pod_names: BTreeMap<String, (String, String)>,
@@ -46,11 +61,17 @@ pub struct Node {
 
 impl Node {
     /// Restores all that an earlier daemon had given out.
-    pub fn start(home: Home, settings: &Settings, notices: Notices) -> Result<Self, Error> {
+    pub fn start(
+        home: Home,
+        settings: &Settings,
+        notices: Notices,
+        on_exit: Arc<Notify>,
+    ) -> Result<Self, Error> {
+        let config = &settings.config;
         let (boot_id, simulated) =
-            (boot_id().on("read the boot's id for", home.path())?, !settings.simulate.is_empty());
+            (boot_id().on("read the boot's id for", home.path())?, !config.simulate.is_empty());
         let simulator =
-            simulated.then(|| Simulator::install(&home, &settings.simulate, &boot_id)).transpose()?;
+            simulated.then(|| Simulator::install(&home, &config.simulate, &boot_id)).transpose()?;
         let simulator_folder = simulator.as_ref().map(Simulator::folder);
         let cards =
             Cards::discover(simulator_folder.map(|folder| folder.join(NVML_FILE)).or(settings.nvml.clone()))?;
@@ -58,16 +79,16 @@ impl Node {
         let _ = install_shim(&home).inspect_err(|cause| tracing::warn!("{cause}"));
         let (arbiter, policies) = (
             Arbiter::start().on("start the arbiter for", home.path())?,
-            Policies::load(&home, settings.rules)?,
+            Policies::load(&home, settings.rules())?,
         );
         policies.announce(cards.list(), &arbiter);
         let specs = Specs {
-            folder: settings.cdi_folder.clone().unwrap_or(CDI_FOLDER.into()),
+            folder: config.cdi_folder.clone().unwrap_or(CDI_FOLDER.into()),
             host_root: settings.host_root.clone().unwrap_or("/".into()),
             simulator: simulator_folder.map(PathBuf::from),
         };
         let mut tenants = Tenants::load(home.clone(), boot_id.clone(), specs, arbiter, &cards)?;
-        tenants.reap();
+        tenants.reap(|_| false);
         // A card that does not answer may be the one, and must not keep the others from their daemon.
         for record in tenants
             .iter()
@@ -81,7 +102,17 @@ impl Node {
             }
         }
         let (has_agent, leases) = (settings.role == Role::Kubernetes, CardLeases::new(simulator_folder));
+        let is_served = |waiting: &Record| {
+            tenants
+                .find(|record| (record.uid, &record.request_id) == (waiting.uid, &waiting.request_id))
+                .is_some()
+        };
         let mut node = Self {
+            queue: Queue::load(home.clone(), &boot_id, is_served)?,
+            exits: ExitWatch::start(on_exit).on("start a thread for", home.path())?,
+            users: Users::new(config.clone()),
+            settings_problem: None,
+            recorder: Recorder::start(&home)?,
             health: HealthMonitor::load(&home, &boot_id)?,
             allocations: Allocations::load(
                 &home,
@@ -90,9 +121,9 @@ impl Node {
                 leases,
                 tenants.iter().map(Tenant::record),
             )?,
-            auditor: Auditor::new(settings.on_violation, notices.clone(), &tenants),
+            auditor: Auditor::new(config.on_violation.unwrap_or_default(), notices.clone(), &tenants),
             role: settings.role,
-            placement: settings.placement,
+            placement: config.placement.unwrap_or_default(),
             pod_names: BTreeMap::new(),
             is_closing: false,
             home,
@@ -113,10 +144,64 @@ impl Node {
 
     /// Frees the slices of tenants whose last process has ended.
     fn reap(&mut self) {
-        self.tenants.reap().iter().for_each(|ended| self.release(ended));
+        // A sweep has thousands of waiting processes, and looking at each is slow.
+        let waiting: std::cell::LazyCell<HashSet<i32>, _> = std::cell::LazyCell::new(|| {
+            self.queue.iter().map(|waiter| waiter.record.first_process.pid).collect()
+        });
+        let ended = self.tenants.reap(|pid| waiting.contains(&pid));
+        ended.iter().for_each(|ended| self.release(ended));
+    }
+
+    fn jobs(&mut self) -> Jobs<'_> {
+        Jobs {
+            cards: &self.cards,
+            allocations: &mut self.allocations,
+            tenants: &mut self.tenants,
+            queue: &mut self.queue,
+            users: &self.users,
+            shares: self.recorder.shares(),
+            placement: self.placement,
+        }
+    }
+
+    /// Starts the waiting jobs that fit now. Returns whether an ended process still holds memory that they may need.
+    pub fn serve_queue(&mut self, after_an_exit: bool) -> bool {
+        if after_an_exit {
+            self.reap();
+        }
+        let lingers = !self.queue.is_empty() && self.refresh().iter().any(Foreign::lingers);
+        // What fails, as on a full disk, is tried again in the next round.
+        let _ = (!self.queue.is_empty()).then(|| self.jobs().serve());
+        self.watch_exits();
+        lingers
+    }
+
+    fn watch_exits(&mut self) {
+        let ending = self.tenants.iter().filter(|tenant| !self.queue.is_empty() && !tenant.is_kept());
+        self.exits.watch(ending.filter_map(|tenant| tenant.members().last().copied()).collect());
+    }
+
+    /// The settings that can change while the daemon runs. With a `problem` alone, they stay as they are.
+    pub fn configure(&mut self, config: Option<Config>, problem: Option<String>) {
+        if let Some(config) = config {
+            if self
+                .policies
+                .set_default(Rules { policy: config.policy.unwrap_or_default(), ..Rules::default() })
+            {
+                self.policies.announce(self.cards.list(), self.tenants.arbiter());
+            }
+            self.auditor.set_on_violation(config.on_violation.unwrap_or_default());
+            (self.placement, self.users) = (config.placement.unwrap_or_default(), Users::new(config));
+        }
+        let problem = problem.map(|problem| format!("the last good settings stay, since {problem}"));
+        self.settings_problem = problem
+            .or_else(|| Some(format!("the settings file is in force, but {}", self.users.unknown_name()?)));
+        self.settings_problem.iter().for_each(|problem| tracing::error!("{problem}"));
     }
 
     fn release(&mut self, ended: &Tenant) {
+        self.recorder.sample(ended, &self.cards, &self.auditor, &self.users);
+        self.recorder.forget(ended);
         self.auditor.forget(ended);
         self.allocations.release(&ended.record().owner());
         self.allocations.keep_up();
@@ -156,30 +241,50 @@ impl Node {
         if self.is_closing {
             return Err(Error::Closing);
         }
-        self.reap();
-        let is_repeat = |record: &Record| {
-            record.request_id.is_some()
-                && record.request_id == application.request_id
-                && record.uid == caller.uid
-        };
-        if let Some(tenant) = self.tenants.find(is_repeat) {
-            return Ok(Some(self.admitted(tenant)));
+        let mut submission = self.jobs().repeat(application, caller)?;
+        let mut lingers = false;
+        if submission.is_none() {
+            self.reap();
+            lingers = self.refresh().iter().any(Foreign::lingers);
+            submission = Some(self.jobs().submit(application, caller, tenure)?);
+            self.watch_exits();
         }
-        let draft = admission::draft(application, caller, tenure, &self.tenants)?;
-        let lingers = self.refresh().iter().any(Foreign::lingers);
-        let mut cards = self.allocations.table().cards();
-        let chosen = admission::choose_slices(application, cards.clone(), self.placement);
-        cards.iter_mut().for_each(|card| card.load.foreign = Bytes(0));
-        if chosen.is_err()
-            && patient
-            && lingers
-            && admission::choose_slices(application, cards, self.placement).is_ok()
-        {
-            return Ok(None);
+        match submission {
+            Some(Submission::Admitted(path)) => Ok(self
+                .tenants
+                .iter()
+                .find(|tenant| tenant.path() == path)
+                .map(|tenant| self.admitted(tenant))),
+            Some(Submission::Waiting(queued)) => {
+                Ok(Some(api::AdmitResponse { queued: Some(queued), ..Default::default() }))
+            }
+            Some(Submission::Refused(cause, fits_but_for_foreign))
+                if !(patient && lingers && fits_but_for_foreign) =>
+            {
+                Err(cause)
+            }
+            _ => Ok(None),
         }
-        let name = draft.name.clone();
-        admission::take_in(draft.with(chosen?), &mut self.allocations, &mut self.tenants, &self.cards)?;
-        Ok(self.tenants.find(|record| record.name == name).map(|tenant| self.admitted(tenant)))
+    }
+
+    pub fn enrol(&mut self, process: ProcessId, visible: Option<&str>) -> Enrolment {
+        enrol(process, visible, &self.cards, &mut self.tenants)
+    }
+
+    pub fn leave_queue(&mut self, uid: u32, request_id: &str) {
+        self.queue.remove_where(|_, waiter| {
+            waiter.record.uid == uid && waiter.record.request_id.as_deref() == Some(request_id)
+        });
+    }
+
+    pub fn enter(&mut self, name: &str, caller: Caller) -> Result<api::AdmitResponse, Error> {
+        let tenant = caller.authorize(name, &self.tenants)?;
+        tenant
+            .record()
+            .kind
+            .device()
+            .map(|_| self.admitted(tenant))
+            .ok_or_else(|| Error::NotEnterable(tenant.record().name.clone()))
     }
 
     fn admitted(&self, tenant: &Tenant) -> api::AdmitResponse {
@@ -196,6 +301,7 @@ impl Node {
             device: record.kind.device().map(qualified),
             simulator: self.simulator_folder().map(|folder| folder.display().to_string()),
             notice: self.starvation(record).filter(|_| record.core.is_none()),
+            queued: None,
         }
     }
 
@@ -214,14 +320,7 @@ impl Node {
     pub fn resize(&mut self, name: &str, change: Change, caller: Caller) -> Result<Option<String>, Error> {
         self.reap();
         self.refresh();
-        let path = caller.authorize(name, &self.tenants)?.path().to_owned();
-        admission::resize(
-            &path,
-            |_| change,
-            |planned| (planned.owner(), planned.allocation()),
-            &mut self.allocations,
-            &mut self.tenants,
-        )?;
+        self.jobs().resize(name, change, caller)?;
         tracing::info!(tenant = name, uid = caller.uid, "resized");
         let record = caller.authorize(name, &self.tenants)?.record();
         let mut policies = record.slices.iter().map(|slice| (slice.card, self.policies.of(&slice.card_uuid)));
@@ -231,23 +330,65 @@ impl Node {
         Ok(change.core.and(ignored.or_else(|| self.starvation(record))))
     }
 
-    /// The name and the folder of a tenant that the caller may stop.
-    pub fn find_to_stop(&mut self, name: &str, caller: Caller) -> Result<(TenantName, PathBuf), Error> {
+    /// Ends waiting jobs, and sends SIGTERM to tenants. Returns the folders of those.
+    pub fn stop(&mut self, request: &api::StopRequest, caller: Caller) -> Result<Vec<PathBuf>, Error> {
         self.reap();
-        let tenant = caller.authorize(name, &self.tenants)?;
-        let name = tenant.record().name.clone();
-        if tenant.record().kind == Kind::Command {
-            Ok((name, tenant.path().into()))
-        } else {
-            Err(Error::IsDevice(name))
+        let uid = request.user.as_deref().map(uid_of).transpose()?;
+        if uid.is_some_and(|uid| uid != caller.uid) && !caller.is_operator() {
+            return Err(Error::NotOperator("stop another user's jobs"));
         }
+        let is_meant = |record: &Record| {
+            uid.map_or(record.name.to_string() == request.name, |uid| {
+                record.uid == uid && record.kind == Kind::Command
+            })
+        };
+        let mut meant = self
+            .tenants
+            .iter()
+            .map(Tenant::record)
+            .chain(self.queue.iter().map(|waiter| &waiter.record))
+            .filter(|record| is_meant(record));
+        match meant.next().filter(|_| uid.is_none()) {
+            None if uid.is_none() => return Err(Error::NoSuchTenant(request.name.clone())),
+            Some(record) if matches!(record.kind, Kind::Device { .. }) => {
+                return caller.may_change(record).and(Err(Error::IsDevice(record.name.clone())));
+            }
+            named => named.map_or(Ok(()), |record| caller.may_change(record))?,
+        }
+        drop(meant);
+        let is_stopped = |record: &Record| is_meant(record) && caller.may_change(record).is_ok();
+        let reason = Some(&request.reason)
+            .filter(|reason| !reason.is_empty())
+            .map(|reason| format!(": {reason:.200}").replace(char::is_control, "?"));
+        let why = format!("is stopped by user {}{}", self.users.name(caller.uid), reason.unwrap_or_default());
+        // Before it is woken, or it would ask again.
+        for Record { first_process, name, uid, .. } in
+            self.queue.iter().map(|waiter| &waiter.record).filter(|record| is_stopped(record))
+        {
+            first_process.tell(&format!("the waiting job {name} {why}"));
+            first_process.signal(*uid, Signal::SIGKILL);
+        }
+        self.queue.remove_where(|_, waiter| is_stopped(&waiter.record));
+        let paths: Vec<PathBuf> = self
+            .tenants
+            .iter()
+            .filter(|tenant| is_stopped(tenant.record()))
+            .map(|tenant| tenant.path().into())
+            .collect();
+        self.tenants.signal(&paths, Signal::SIGTERM, Some(&why));
+        Ok(paths)
     }
 
-    /// Returns whether the tenant in that folder is still there.
-    pub fn signal(&mut self, path: &Path, signal: Option<Signal>) -> bool {
-        self.reap();
-        signal.inspect(|&signal| self.tenants.signal(path, signal));
-        self.tenants.at(path).is_some()
+    /// The name of one of these tenants that is still there, if any is. With `kill`, they all get SIGKILL.
+    pub fn survivor(&mut self, paths: &[PathBuf], kill: bool) -> Option<gpuslice_allocation::TenantName> {
+        self.serve_queue(true);
+        if kill {
+            self.tenants.signal(paths, Signal::SIGKILL, None);
+        }
+        self.tenants
+            .iter()
+            .find(|tenant| paths.iter().any(|path| path == tenant.path()))
+            .map(|tenant| tenant.record().name.clone())
     }
 
     pub fn delete(&mut self, name: &str, caller: Caller) -> Result<(), Error> {
@@ -334,9 +475,25 @@ impl Node {
         })
     }
 
+    fn sample(&mut self) {
+        self.tenants
+            .iter()
+            .for_each(|tenant| self.recorder.sample(tenant, &self.cards, &self.auditor, &self.users));
+    }
+
+    /// The answer comes once the history is written.
+    pub fn flush_history(&mut self) -> oneshot::Receiver<()> {
+        self.reap();
+        self.sample();
+        self.recorder.flush()
+    }
+
     pub fn status(&mut self) -> api::StatusResponse {
         self.reap();
-        let (foreign, booked) = (self.refresh(), self.allocations.table().cards());
+        self.sample();
+        self.queue.drop_ended(MOST_CHECKED_FOR_STATUS, true);
+        let foreign = self.refresh();
+        let (waiting, booked) = (self.jobs().describe_queue(), self.allocations.table().cards());
         let cards =
             self.cards.list().iter().zip(booked).zip(foreign).map(|((card, booked), foreign)| api::Card {
                 policy: self.policies.of(&card.uuid).to_string(),
@@ -357,9 +514,14 @@ impl Node {
             tenants: self
                 .tenants
                 .iter()
-                .map(|tenant| describe_tenant(tenant, &self.cards, &self.auditor))
+                .map(|tenant| {
+                    describe_tenant(tenant, &self.cards, &self.auditor, &self.recorder, &self.users)
+                })
                 .collect(),
             left_out: left_out.collect(),
+            waiting,
+            users: describe_users(&self.recorder, &self.queue, &self.users),
+            settings_problem: self.settings_problem.clone(),
         }
     }
 
@@ -367,6 +529,7 @@ impl Node {
     pub fn put_back_files(&mut self) {
         let _ = self.simulator.as_ref().map(|simulator| simulator.put_back(&self.home));
         self.tenants.mend(&self.cards, true);
+        self.queue.iter().for_each(|waiter| _ = self.queue.store(waiter));
         self.policies.save_again();
         self.health.save_again();
         self.allocations.save_again();
@@ -393,6 +556,11 @@ impl Node {
         if thoroughly || self.tenants.any_may_have_ended() {
             self.reap();
         }
+        self.tenants.enforce_time_limits();
+        self.sample();
+        self.recorder.flush_if_due();
+        self.queue.drop_ended(1, thoroughly);
+        self.serve_queue(false);
         self.allocations.keep_up();
     }
 
@@ -411,7 +579,7 @@ impl Node {
     }
 
     pub fn is_idle(&self) -> bool {
-        self.tenants.is_empty()
+        self.tenants.is_empty() && self.queue.is_empty()
     }
 
     /// From then on nobody is admitted. Returns whether the daemon is to end, for this or another reason.

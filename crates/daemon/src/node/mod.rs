@@ -3,6 +3,8 @@
 pub mod admission;
 pub mod allocations;
 pub mod coordinator;
+pub mod enrolment;
+pub mod jobs;
 pub mod orchestration;
 pub mod policies;
 pub mod settings;

@@ -1,27 +1,25 @@
 //! What a daemon is started with.
 
-use crate::audit::violations::OnViolation;
-use gpuslice_allocation::Strategy;
-use gpuslice_sim::Simulated;
+use crate::config::file::Config;
 use gpuslice_timeshare::Rules;
-use std::{net::SocketAddr, path::PathBuf};
+use std::path::PathBuf;
 
 #[derive(Debug, Clone, Default)]
 pub struct Settings {
-    /// Empty for the machine's own cards.
-    pub simulate: Vec<Simulated>,
+    pub config: Config,
     /// NVML's file, where the loader would not find it.
     pub nvml: Option<PathBuf>,
     /// Where the host's file system is mounted, if not at the root.
     pub host_root: Option<PathBuf>,
-    /// For CDI specs, in place of the usual one.
-    pub cdi_folder: Option<PathBuf>,
-    pub rules: Rules,
-    pub placement: Strategy,
-    pub on_violation: OnViolation,
-    /// Where Prometheus may read.
-    pub metrics: Option<SocketAddr>,
+    /// A pool's, in place of the policy in `config`.
+    pub rules: Option<Rules>,
     pub role: Role,
+}
+
+impl Settings {
+    pub fn rules(&self) -> Rules {
+        self.rules.unwrap_or(Rules { policy: self.config.policy.unwrap_or_default(), ..Rules::default() })
+    }
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]

@@ -2,12 +2,16 @@
 
 use crate::api;
 use crate::audit::{auditor::Auditor, memory::TenantAudit, outsiders::Foreign, outsiders::describe};
+use crate::config::users::Users;
 use crate::containers::cdi::qualified;
 use crate::gpu::cards::{Card, Cards};
 use crate::gpu::{monitor::HealthMonitor, probe::Reading};
+use crate::history::recorder::Recorder;
+use crate::queue::waiters::Queue;
 use crate::tenants::{record::SliceRecord, tenant::Tenant};
 use gpuslice_abi::Usage;
 use gpuslice_allocation::{CardLoad, Occupancy, Share};
+use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -88,7 +92,14 @@ fn describe_slice(
     }
 }
 
-pub fn describe_tenant(tenant: &Tenant, cards: &Cards, auditor: &Auditor) -> api::Tenant {
+pub fn describe_tenant(
+    tenant: &Tenant,
+    cards: &Cards,
+    auditor: &Auditor,
+    recorder: &Recorder,
+    users: &Users,
+) -> api::Tenant {
+    let (age_seconds, idle_seconds) = recorder.times_of(tenant);
     let (record, unaudited) = (tenant.record(), TenantAudit::default());
     let audit = auditor.of(tenant).unwrap_or(&unaudited);
     let index_of =
@@ -110,5 +121,28 @@ pub fn describe_tenant(tenant: &Tenant, cards: &Cards, auditor: &Auditor) -> api
         device: record.kind.device().map(qualified),
         ended_pids: audit.ended_pids.clone(),
         record_lost: record.is_salvaged,
+        command: record.command.clone(),
+        time_limit_seconds: record.time_limit_seconds,
+        user: users.name(record.uid),
+        age_seconds,
+        idle_seconds,
     }
+}
+
+pub fn describe_users(recorder: &Recorder, queue: &Queue, users: &Users) -> Vec<api::User> {
+    let describe = |uid: u32| {
+        let sums = recorder.totals().get(&uid).copied().unwrap_or_default();
+        api::User {
+            name: users.name(uid),
+            waiting: queue.of_user(uid).count() as u32,
+            booked_card_seconds: sums.booked_card_seconds,
+            used_card_seconds: sums.used_card_seconds,
+            booked_byte_seconds: sums.booked_byte_seconds,
+            used_byte_seconds: sums.used_byte_seconds,
+        }
+    };
+    BTreeSet::from_iter(recorder.totals().keys().copied().chain(queue.users().map(|(uid, _)| uid)))
+        .into_iter()
+        .map(describe)
+        .collect()
 }

@@ -2,9 +2,9 @@
 //!
 //! Each is an abstract Unix socket. It has no file that a cleaner could remove, and it ends with its holder.
 
+use gpuslice_abi::LeaseAddress;
 use nix::errno::Errno;
 use nix::sys::socket::{AddressFamily, SockFlag, SockType, UnixAddr, connect, getsockopt, socket, sockopt};
-use sha2::{Digest, Sha256};
 use std::io;
 use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
@@ -12,25 +12,20 @@ use std::os::unix::net::{SocketAddr, UnixListener};
 
 pub struct Lease(UnixListener);
 
-/// A name may be longer than an address.
-fn address(name: &str) -> String {
-    Sha256::digest(name)[..16].iter().fold("gpuslice/".into(), |address, byte| format!("{address}{byte:02x}"))
-}
-
 impl Lease {
     /// None while another holds it.
-    pub fn take(name: &str) -> io::Result<Option<Self>> {
-        match UnixListener::bind_addr(&SocketAddr::from_abstract_name(address(name))?) {
+    pub fn take(address: &LeaseAddress) -> io::Result<Option<Self>> {
+        match UnixListener::bind_addr(&SocketAddr::from_abstract_name(address)?) {
             Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => Ok(None),
             bound => bound.and_then(|listener| listener.set_nonblocking(true).map(|()| Some(Self(listener)))),
         }
     }
 
     /// The holder's user, or the overflow user where the holder is too far behind to tell.
-    pub fn holder(name: &str) -> Option<u32> {
+    pub fn holder(address: &LeaseAddress) -> Option<u32> {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let probe = socket(AddressFamily::Unix, SockType::Stream, flags, None).ok()?;
-        match connect(probe.as_raw_fd(), &UnixAddr::new_abstract(address(name).as_bytes()).ok()?) {
+        match connect(probe.as_raw_fd(), &UnixAddr::new_abstract(address).ok()?) {
             Err(Errno::EAGAIN) => Some(65534),
             connected => connected
                 .and_then(|()| getsockopt(&probe, sockopt::PeerCredentials))

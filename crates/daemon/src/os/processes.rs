@@ -3,16 +3,18 @@
 use gpuslice_abi::{CONTAINER_FOLDER, FOLDER_VARIABLE, LIMITS_FILE, USAGE_FILE};
 use nix::libc;
 use nix::sys::signal::{Signal, kill};
+use nix::sys::socket::{MsgFlags, send};
 use nix::unistd::Pid;
-use procfs::process::{MMPermissions, MMapPath, Process, all_processes};
+use procfs::process::{MMPermissions, MMapPath, Process};
 use procfs::{ProcError, ProcResult};
 use serde::{Deserialize, Serialize};
+use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirEntryExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 /// A pid together with its start time, since pids are reused.
@@ -40,6 +42,11 @@ pub fn boot_id() -> io::Result<String> {
 
 pub fn identity(path: impl AsRef<Path>) -> Option<(u64, u64)> {
     std::fs::symlink_metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()))
+}
+
+fn leads_to_same(one: &File, other: &File) -> bool {
+    let identity = |file: &File| file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+    identity(one) == identity(other)
 }
 
 /// False for any other thread than a process's first, and for an id that nothing has.
@@ -99,6 +106,21 @@ impl ProcessId {
         kill(Pid::from_raw(self.pid), None) != Err(nix::errno::Errno::ESRCH)
     }
 
+    /// A descriptor that can be read once it has ended.
+    pub fn open(&self) -> Option<OwnedFd> {
+        // SAFETY: the call takes only numbers, and what it returns is a new descriptor.
+        unsafe {
+            i32::try_from(libc::syscall(libc::SYS_pidfd_open, self.pid, 0))
+                .ok()
+                .filter(|opened| *opened >= 0)
+                .map(|opened| OwnedFd::from_raw_fd(opened))
+        }
+    }
+
+    pub fn arguments(&self) -> Vec<String> {
+        Process::new(self.pid).and_then(|process| process.cmdline()).unwrap_or_default()
+    }
+
     /// None unless it is known to run.
     pub fn user(&self) -> Option<u32> {
         let process = Process::new(self.pid).ok()?;
@@ -121,10 +143,33 @@ impl ProcessId {
         let path = format!("/proc/{}/fd/2", self.pid);
         let target = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
         (Some(target.metadata().ok()?.uid()) == self.user()).then_some(())?;
-        let same = format!("/proc/self/fd/{}", target.as_raw_fd());
-        let mut stderr =
-            File::options().append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(same).ok()?;
-        stderr.write_all(format!("gpuslice: {line}\n").as_bytes()).ok()
+        let (line, kind) = (format!("gpuslice: {line}\n"), target.metadata().ok()?.file_type());
+        // A socket cannot be opened again, and a file's own writers would write over what another descriptor adds.
+        let shared = self.borrow_stderr().filter(|own| leads_to_same(own, &target));
+        match shared {
+            Some(socket) if kind.is_socket() => {
+                send(socket.as_raw_fd(), line.as_bytes(), MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)
+                    .ok()
+                    .map(drop)
+            }
+            Some(mut file) if kind.is_file() => file.write_all(line.as_bytes()).ok(),
+            _ => {
+                let same = format!("/proc/self/fd/{}", target.as_raw_fd());
+                let opened =
+                    File::options().append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(same);
+                opened.ok()?.write_all(line.as_bytes()).ok()
+            }
+        }
+    }
+
+    /// It takes Linux 5.6, and the right to trace the process.
+    fn borrow_stderr(&self) -> Option<File> {
+        let process = self.open()?;
+        // SAFETY: the call takes only numbers, and what it returns is a new descriptor.
+        unsafe {
+            let copy = i32::try_from(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), 2, 0)).ok()?;
+            (copy >= 0).then(|| File::from_raw_fd(copy))
+        }
     }
 
     /// Once the main thread has ended, only the others show the process's memory.
@@ -175,14 +220,49 @@ impl ProcessId {
     }
 }
 
-/// Every process that started no earlier than `since` and belongs to a tenant, with the folder that it names.
-pub fn marked_since(since: u64) -> io::Result<Vec<(ProcessId, PathBuf)>> {
-    let mut marked = Vec::new();
-    for process in all_processes().map_err(io::Error::other)? {
-        let id = found(process)?.as_ref().map_or(Ok(None), ProcessId::of)?;
-        if let Some(id) = id.filter(|id| id.started >= since) {
-            marked.extend(id.marks()?.folder.map(|folder| (id, folder)));
+/// Finds the processes of tenants among all. A server may have thousands, so it remembers those that are nobody's.
+#[derive(Default)]
+pub struct Scanner {
+    /// How often each was found unmarked, by its pid and the inode of its folder, which a reused pid does not have.
+    unmarked: HashMap<(i32, u64), u8>,
+}
+
+impl Scanner {
+    /// Every process that started no earlier than `since` and belongs to a tenant, with the folder that it names.
+    pub fn marked_since(
+        &mut self,
+        since: u64,
+        is_passed_over: impl Fn(i32) -> bool,
+    ) -> io::Result<Vec<(ProcessId, PathBuf)>> {
+        let (mut marked, mut unmarked) = (Vec::new(), HashMap::new());
+        // A new process may be about to `exec` into a tenant.
+        let settled_before = (nix::time::ClockId::CLOCK_BOOTTIME.now()?.tv_sec() as u64).saturating_sub(1)
+            * procfs::ticks_per_second();
+        for entry in std::fs::read_dir("/proc")? {
+            let entry = entry?;
+            let Some(pid) = entry
+                .file_name()
+                .to_str()
+                .and_then(|name| name.parse().ok())
+                .filter(|&pid| !is_passed_over(pid))
+            else {
+                continue;
+            };
+            let mut looks = self.unmarked.get(&(pid, entry.ino())).copied().unwrap_or(0);
+            // Twice, because a process in the middle of `exec` shows no environment.
+            if let Some(id) = if looks < 2 { ProcessId::find(pid)? } else { None } {
+                let is_looked_at = id.started >= since || id.started < settled_before;
+                match is_looked_at.then(|| id.marks()).transpose()?.and_then(|marks| marks.folder) {
+                    Some(folder) => {
+                        marked.extend((id.started >= since).then_some((id, folder)));
+                        continue;
+                    }
+                    None => looks += u8::from(id.started < settled_before),
+                }
+            }
+            unmarked.insert((pid, entry.ino()), looks);
         }
+        self.unmarked = unmarked;
+        Ok(marked)
     }
-    Ok(marked)
 }

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
 /// What systemd gives a service as its hard limit.
 const USUAL_DESCRIPTORS: u64 = 512 << 10;
+const USUAL_STACK: u64 = 8 << 20;
 
 /// As far as this user may.
 pub fn raise_descriptor_limit() {
@@ -36,6 +37,10 @@ fn shed_job_settings() {
         let Ok((_, hard)) = getrlimit(kind) else { continue };
         let _ = setrlimit(kind, wanted.max(hard), wanted.max(hard)).or_else(|_| setrlimit(kind, hard, hard));
     }
+    let _ = getrlimit(RLIMIT_STACK).and_then(|(_, hard)| {
+        setrlimit(RLIMIT_STACK, USUAL_STACK, RLIM_INFINITY)
+            .or_else(|_| setrlimit(RLIMIT_STACK, hard.min(USUAL_STACK), hard))
+    });
     const IOPRIO_WHO_PROCESS: i32 = 1;
     // SAFETY: the calls take only numbers, and zero is a valid `sched_param`.
     unsafe {
@@ -57,6 +62,7 @@ fn privileges(process: Process) -> Option<Vec<u64>> {
         limits.max_file_size,
         limits.max_processes,
         limits.max_open_files,
+        limits.max_stack_size,
     ];
     let hard = hard.map(|limit| if let LimitValue::Value(most) = limit.hard_limit { most } else { u64::MAX });
     let priority =

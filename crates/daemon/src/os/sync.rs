@@ -12,6 +12,11 @@ pub fn now() -> Nanos {
         .map_or(0, |time| std::time::Duration::from(time).as_nanos() as Nanos)
 }
 
+/// Milliseconds since 1970.
+pub fn wall_clock() -> u64 {
+    std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
+}
+
 pub fn wake_all(word: &AtomicU32) {
     // SAFETY: the kernel only uses the word's address.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, i32::MAX) };

@@ -6,8 +6,8 @@ use crate::api;
 use crate::api::application::{Application, Tenure};
 use crate::error::Error;
 use crate::node::admission::Caller;
+use crate::tenants::registry::GRACE;
 use gpuslice_allocation::ResizeRefusal;
-use nix::sys::signal::Signal;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
 use tonic::{Code, Response, Status};
@@ -15,8 +15,6 @@ use tonic::{Code, Response, Status};
 const RETRY: Duration = Duration::from_millis(20);
 /// A process's memory outlasts it. A script's next `run` should not be refused for that.
 const MEMORY_PATIENCE: Duration = Duration::from_secs(2);
-/// How long a tenant has to end after each signal.
-const GRACE: Duration = Duration::from_secs(5);
 
 pub struct AdminService(pub NodeHandle);
 
@@ -53,22 +51,32 @@ impl From<Error> for Status {
             | Error::NoCandidates(_)
             | Error::UnknownPolicy(_) => Code::InvalidArgument,
             Error::NotResized(ResizeRefusal::BelowUse { .. }) => Code::FailedPrecondition,
-            Error::Refused(_) | Error::NotResized(_) | Error::Conflict(_) | Error::OutOfDescriptors(_) => {
-                Code::ResourceExhausted
-            }
+            Error::Refused(_)
+            | Error::NoRoomNow(_)
+            | Error::NeverFits(_)
+            | Error::NotResized(_)
+            | Error::Conflict(_)
+            | Error::OutOfDescriptors(_) => Code::ResourceExhausted,
             Error::NameTaken(_) => Code::AlreadyExists,
-            Error::NoSuchTenant(_) | Error::NoSuchCard(_) => Code::NotFound,
-            Error::NotOwner(..) | Error::NotOperator(_) => Code::PermissionDenied,
+            Error::NoSuchTenant(_) | Error::NoSuchUser(_) | Error::NoSuchCard(_) => Code::NotFound,
+            Error::NotOwner(..) | Error::NoHighPriority(_) | Error::SizeFixed(_) | Error::NotOperator(_) => {
+                Code::PermissionDenied
+            }
             Error::UnseenCaller
             | Error::Survived(_)
             | Error::InPod(_)
             | Error::NoDevice(_)
+            | Error::NotEnterable(_)
             | Error::IsDevice(_)
             | Error::InUse(_) => Code::FailedPrecondition,
             Error::Closing | Error::CardTaken => Code::Unavailable,
             _ => Code::Internal,
         };
-        Self::new(code, error.to_string())
+        let mut status = Self::new(code, error.to_string());
+        if matches!(error, Error::NoRoomNow(_) | Error::OutOfDescriptors(_)) {
+            status.metadata_mut().insert(api::RETRY_METADATA, 1.into());
+        }
+        status
     }
 }
 
@@ -102,23 +110,34 @@ impl api::admin_server::Admin for AdminService {
         request: tonic::Request<api::StopRequest>,
     ) -> Result<Response<api::StopResponse>, Status> {
         let (caller, _call) = caller(&request)?;
-        let (name, folder) =
-            self.0.call(move |node| node.find_to_stop(&request.get_ref().name, caller)).await?;
-        for signal in [Signal::SIGTERM, Signal::SIGKILL] {
-            let (deadline, mut unsent) = (Instant::now() + GRACE, true);
-            while Instant::now() < deadline {
-                // A process may fork just before it is killed, so the kill is repeated.
-                let (folder, signal) = (
-                    folder.clone(),
-                    (std::mem::take(&mut unsent) || signal == Signal::SIGKILL).then_some(signal),
-                );
-                if !self.0.call(move |node| node.signal(&folder, signal)).await {
-                    return Ok(Response::new(api::StopResponse {}));
-                }
-                sleep(RETRY).await;
+        let (paths, began) =
+            (self.0.call(move |node| node.stop(request.get_ref(), caller)).await?, Instant::now());
+        loop {
+            // A process may fork just before it is killed, so the kill is repeated.
+            let (paths, kill) = (paths.clone(), began.elapsed() >= GRACE);
+            match self.0.call(move |node| node.survivor(&paths, kill)).await {
+                None => return Ok(Response::new(api::StopResponse {})),
+                Some(name) if began.elapsed() >= 2 * GRACE => return Err(Error::Survived(name).into()),
+                Some(_) => sleep(RETRY).await,
             }
         }
-        Err(Error::Survived(name).into())
+    }
+
+    async fn enter(
+        &self,
+        request: tonic::Request<api::EnterRequest>,
+    ) -> Result<Response<api::AdmitResponse>, Status> {
+        let (caller, _call) = caller(&request)?;
+        Ok(Response::new(self.0.call(move |node| node.enter(&request.get_ref().name, caller)).await?))
+    }
+
+    async fn flush_history(
+        &self,
+        request: tonic::Request<api::FlushHistoryRequest>,
+    ) -> Result<Response<api::FlushHistoryResponse>, Status> {
+        let _call = caller(&request)?;
+        self.0.flush_history().await;
+        Ok(Response::new(api::FlushHistoryResponse {}))
     }
 
     async fn resize(

@@ -26,9 +26,9 @@ pub struct LimitedListener<L> {
 }
 
 impl<L> LimitedListener<L> {
-    /// It may take a sixteenth of the descriptors.
+    /// It may take a thirty-second of the descriptors.
     pub fn new(inner: L) -> Self {
-        Self { inner, places: Semaphore::new((descriptor_limit() / 16).clamp(2, MOST_CONNECTIONS)).into() }
+        Self { inner, places: Semaphore::new((descriptor_limit() / 32).clamp(2, MOST_CONNECTIONS)).into() }
     }
 }
 

@@ -1,44 +1,98 @@
 //! The daemon's life, from claiming its folder to its end.
 
 use super::admin::AdminService;
+use super::auto;
 use super::connections::LimitedListener;
 use super::handle::NodeHandle;
 use crate::api::{admin_server::AdminServer, metrics};
 use crate::audit::auditor::PERIOD;
+use crate::config::file::{Config, ConfigSource, Loaded};
 use crate::error::{Error, OnPath};
 use crate::node::coordinator::Node;
 use crate::node::settings::{Role, Settings};
 use crate::os::startup::raise_descriptor_limit;
 use crate::state::files::set_mode;
-use crate::state::home::{Home, HomeLock};
+use crate::state::home::{Home, HomeLock, SOCKET};
 use axum::serve::Listener;
+use gpuslice_abi::AUTO_SOCKET;
+use std::sync::Arc;
 use std::{fs, io, net::SocketAddr, path::Path, time::Duration};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
-use tokio::sync::mpsc;
+use tokio::sync::{Notify, mpsc};
 use tokio::time::{Instant, sleep};
 use tokio_stream::wrappers::ReceiverStream;
 
 /// Admission and status look for ended tenants themselves, so a thorough look is rarely needed.
 const ROUNDS_PER_THOROUGH_LOOK: u32 = 16;
 const LONGEST_IDLE: Duration = Duration::from_secs(60);
+const LAST_FLUSH: Duration = Duration::from_secs(2);
+/// A process's memory outlasts it for a moment.
+const MEMORY_POLL: Duration = Duration::from_millis(5);
 const LARGEST_REQUEST: usize = 64 << 10;
 const MOST_CALLS_PER_CONNECTION: u32 = 64;
 
 /// Runs until SIGTERM or SIGINT. Tenants outlive it, and the next daemon takes them over.
 #[tokio::main(flavor = "current_thread")]
-pub async fn serve(home: Home, settings: Settings) -> Result<(), Error> {
-    let ended = until_signal();
-    let serve = async {
-        let daemon = Daemon::start(home, &settings).await?;
-        tokio::select! {
-            failed = serve_metrics(settings.metrics, daemon.node()) => failed,
-            outcome = daemon.run() => outcome,
-        }
+pub async fn serve(source: ConfigSource, loaded: Loaded, role: Role) -> Result<(), Error> {
+    let (mut ended, hangups) =
+        (std::pin::pin!(until_signal()), signal(SignalKind::hangup()).expect("the runtime takes signals"));
+    let settings = Settings { config: loaded.config.clone(), role, ..Settings::default() };
+    let daemon = tokio::select! {
+        started = Daemon::start(source.home().clone(), &settings) => started?,
+        () = &mut ended => return Ok(()),
     };
-    tokio::select! {
-        outcome = serve => outcome,
+    let node = daemon.node();
+    if source.home().is_system() {
+        crate::client::auto::refresh();
+    }
+    let outcome = tokio::select! {
+        failed = serve_metrics(settings.config.metrics, node.clone()) => failed,
+        () = follow_settings(&source, loaded, hangups, &node) => Ok(()),
+        outcome = daemon.run() => outcome,
         () = ended => Ok(()),
+    };
+    let _ = tokio::time::timeout(LAST_FLUSH, node.flush_history()).await;
+    outcome
+}
+
+/// Reads the settings again at each SIGHUP.
+async fn follow_settings(
+    source: &ConfigSource,
+    first: Loaded,
+    mut hangups: tokio::signal::unix::Signal,
+    node: &NodeHandle,
+) {
+    let fixed = |config: &Config| {
+        format!("{:?}", (config.metrics, &config.cdi_folder, config.log_json, &config.simulate))
+    };
+    let (at_start, mut loaded) = (fixed(&first.config), Ok::<_, Error>(first));
+    loop {
+        let (config, problem) = match loaded {
+            Ok(loaded) => {
+                source.keep(&loaded);
+                if fixed(&loaded.config) != at_start {
+                    tracing::warn!("metrics, cdi_folder, log_json and simulate change only with a restart");
+                }
+                (Some(loaded.config), loaded.problem)
+            }
+            Err(mistake) => (None, Some(mistake.to_string())),
+        };
+        node.call(|node| node.configure(config, problem)).await;
+        hangups.recv().await;
+        tracing::info!("reading the settings again");
+        loaded = source.reload();
+    }
+}
+
+/// Gives the room of a tenant that has just ended to the next job.
+async fn follow_exits(node: &NodeHandle, exits: &Notify) {
+    loop {
+        exits.notified().await;
+        let began = Instant::now();
+        while node.call(|node| node.serve_queue(true)).await && began.elapsed() < PERIOD {
+            sleep(MEMORY_POLL).await;
+        }
     }
 }
 
@@ -69,21 +123,30 @@ pub fn until_signal() -> impl Future<Output = ()> {
     }
 }
 
+struct Listeners {
+    admin: UnixListener,
+    auto: UnixListener,
+}
+
 /// Once this has returned, whoever started an on-demand daemon sees its stderr close, and knows that it is ready.
-fn open_to_callers(home: &Home, role: Role) -> Result<UnixListener, Error> {
-    let socket = home.socket().on("open", home.path())?;
-    let _ = fs::remove_file(&socket.path);
-    let listener = UnixListener::bind(&socket.path).on("listen in", home.path())?;
-    set_mode(Path::new(&socket.path), 0o666)?;
+fn open_to_callers(home: &Home, role: Role) -> Result<Listeners, Error> {
+    let listen = |name| {
+        let socket = home.socket(name).on("open", home.path())?;
+        let _ = fs::remove_file(&socket.path);
+        let listener = UnixListener::bind(&socket.path).on("listen in", home.path())?;
+        set_mode(Path::new(&socket.path), 0o666).map(|()| listener)
+    };
+    let listeners = Listeners { auto: listen(AUTO_SOCKET)?, admin: listen(SOCKET)? };
     if role == Role::OnDemand {
         let log = home.path().join("daemon.log");
         nix::unistd::dup2_stderr(fs::File::create(&log).on("create", &log)?).on("log to", &log)?;
     }
-    Ok(listener)
+    Ok(listeners)
 }
 
 pub struct Daemon {
-    listener: UnixListener,
+    listeners: Listeners,
+    exits: Arc<Notify>,
     housekeeper: Housekeeper,
 }
 
@@ -92,12 +155,13 @@ impl Daemon {
     pub async fn start(home: Home, settings: &Settings) -> Result<Self, Error> {
         let lock = home.claim()?;
         raise_descriptor_limit();
-        let node = NodeHandle::start(&home, settings).await?;
-        let listener = open_to_callers(&home, settings.role)?;
-        tracing::info!("serving in {} with the {} policy", home.path().display(), settings.rules.policy);
+        let exits = Arc::new(Notify::new());
+        let node = NodeHandle::start(&home, settings, exits.clone()).await?;
+        let listeners = open_to_callers(&home, settings.role)?;
+        tracing::info!("serving in {} with the {} policy", home.path().display(), settings.rules().policy);
         let housekeeper = Housekeeper { home, role: settings.role, node, lock };
         housekeeper.announce();
-        Ok(Self { listener, housekeeper })
+        Ok(Self { listeners, exits, housekeeper })
     }
 
     pub fn node(&self) -> NodeHandle {
@@ -105,14 +169,16 @@ impl Daemon {
     }
 
     pub async fn run(self) -> Result<(), Error> {
-        let Self { listener, mut housekeeper } = self;
+        let Self { listeners, exits, mut housekeeper } = self;
+        let node = housekeeper.node.clone();
         let ((accepted, callers), (renewed, mut new_listeners)) = (mpsc::channel(1), mpsc::channel(1));
         let accept = async {
-            let mut listener = LimitedListener::new(listener);
+            let [mut admin, mut auto] = [listeners.admin, listeners.auto].map(LimitedListener::new);
             loop {
                 tokio::select! {
-                    (caller, _) = listener.accept() => drop(accepted.send(io::Result::Ok(caller)).await),
-                    Some(new) = new_listeners.recv() => listener.inner = new,
+                    (caller, _) = admin.accept() => drop(accepted.send(io::Result::Ok(caller)).await),
+                    (caller, _) = auto.accept() => drop(tokio::spawn(auto::serve(node.clone(), caller))),
+                    Some(Listeners { admin: new_admin, auto: new_auto }) = new_listeners.recv() => (admin.inner, auto.inner) = (new_admin, new_auto),
                 }
             }
         };
@@ -125,6 +191,7 @@ impl Daemon {
                 failed.map_err(io::Error::other).on("serve in", home.path())
             }
             never = accept => never,
+            () = follow_exits(&node, &exits) => Ok(()),
             () = housekeeper.run(renewed) => Ok(()),
         }
     }
@@ -146,7 +213,7 @@ impl Housekeeper {
     }
 
     /// Returns when the daemon is to end.
-    async fn run(&mut self, renewed: mpsc::Sender<UnixListener>) {
+    async fn run(&mut self, renewed: mpsc::Sender<Listeners>) {
         let mut idle_since = Instant::now();
         for thoroughly in (0..ROUNDS_PER_THOROUGH_LOOK).cycle().map(|round| round == 0) {
             sleep(PERIOD).await;
@@ -177,7 +244,7 @@ impl Housekeeper {
         }
     }
 
-    async fn put_back(&mut self) -> Result<UnixListener, Error> {
+    async fn put_back(&mut self) -> Result<Listeners, Error> {
         self.lock.put_back()?;
         self.node.call(Node::put_back_files).await;
         self.announce();

@@ -9,8 +9,8 @@ use crate::notices::{Notice, Notices};
 use crate::state::home::Home;
 use gpuslice_allocation::{Allocation, Arrival, Placed};
 use std::collections::BTreeMap;
-use std::sync::mpsc;
-use tokio::sync::{broadcast, oneshot};
+use std::sync::{Arc, mpsc};
+use tokio::sync::{Notify, broadcast, oneshot};
 
 type Job = Box<dyn FnOnce(&mut Node) + Send>;
 
@@ -22,11 +22,11 @@ pub struct NodeHandle {
 }
 
 impl NodeHandle {
-    pub(crate) async fn start(home: &Home, settings: &Settings) -> Result<Self, Error> {
+    pub(crate) async fn start(home: &Home, settings: &Settings, on_exit: Arc<Notify>) -> Result<Self, Error> {
         let ((jobs, queue), (report, started), notices) =
             (mpsc::channel::<Job>(), oneshot::channel(), Notices::default());
         let (own_home, settings, own_notices) = (home.clone(), settings.clone(), notices.clone());
-        let run = move || match Node::start(own_home, &settings, own_notices) {
+        let run = move || match Node::start(own_home, &settings, own_notices, on_exit) {
             Ok(mut node) => {
                 let _ = report.send(Ok(()));
                 queue.iter().for_each(|job| job(&mut node));
@@ -53,6 +53,10 @@ impl NodeHandle {
 
     pub async fn status(&self) -> StatusResponse {
         self.call(Node::status).await
+    }
+
+    pub async fn flush_history(&self) {
+        let _ = self.call(Node::flush_history).await.await;
     }
 
     pub fn notices(&self) -> broadcast::Receiver<Notice> {

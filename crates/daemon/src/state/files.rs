@@ -5,8 +5,7 @@ use gpuslice_abi::FORMAT_VERSION;
 use serde::{Serialize, de::DeserializeOwned};
 use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt, symlink};
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
 pub fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
@@ -50,11 +49,4 @@ pub fn read_stored<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error>
 pub fn leads_to(path: &Path, file: &File) -> bool {
     let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
     fs::metadata(path).ok().map(identity) == file.metadata().ok().map(identity)
-}
-
-/// Gives a file that has been removed a name again, for as long as this process has it open. The kernel
-/// makes no hard link to such a file. Only this user and root can follow the link.
-pub fn link_to_open_file(path: &Path, file: &File) -> Result<(), Error> {
-    let _ = fs::remove_file(path);
-    symlink(format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd()), path).on("create", path)
 }

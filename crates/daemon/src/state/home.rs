@@ -3,6 +3,7 @@
 use super::files::{leads_to, set_mode};
 use crate::error::{Error, OnPath};
 use crate::os::{lease::Lease, processes::identity, sync};
+use gpuslice_abi::{AUTO_SOCKET, LeaseAddress, SYSTEM_HOME, home_lease};
 use nix::errno::Errno;
 use nix::sys::statvfs::{FsFlags, statvfs};
 use nix::unistd::geteuid;
@@ -13,11 +14,10 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-const SYSTEM_HOME: &str = "/var/lib/gpuslice";
 /// A tenant's folder below it must fit the shim's buffer.
 const LONGEST_HOME: usize = 400;
 const LOCK: &str = "daemon.lock";
-const SOCKET: &str = "admin.sock";
+pub(crate) const SOCKET: &str = "admin.sock";
 /// A daemon in the foreground touches it every few seconds, and as it ends.
 const LAST_SEEN: &str = "last-seen";
 /// How long after that such a daemon is expected back, as from a restart by systemd.
@@ -40,7 +40,7 @@ impl Home {
         if let Some(path) = std::env::var_os(Self::VARIABLE).filter(|path| !path.is_empty()) {
             return Self::at(Path::new(&path));
         }
-        let system = Self(SYSTEM_HOME.into());
+        let system = Self::system();
         if geteuid().is_root()
             || system.0.join(SOCKET).exists()
             || system.expects_daemon()
@@ -76,6 +76,15 @@ impl Home {
         Error::UnfitHome { path: self.0.clone(), reason }
     }
 
+    pub fn system() -> Self {
+        Self(SYSTEM_HOME.into())
+    }
+
+    pub fn is_system(&self) -> bool {
+        Self::at(SYSTEM_HOME.as_ref())
+            .is_ok_and(|system| [&*system.0, SYSTEM_HOME.as_ref()].contains(&&*self.0))
+    }
+
     pub fn path(&self) -> &Path {
         &self.0
     }
@@ -86,9 +95,11 @@ impl Home {
         DirBuilder::new().recursive(true).mode(mode).create(&self.0).on("create", &self.0)
     }
 
-    /// By the parent's identity, since one path may mean several folders in containers.
-    fn lease_name(&self) -> String {
-        format!("{:?} {:?}", self.0.parent().and_then(identity), self.0.file_name())
+    fn lease_address(&self) -> LeaseAddress {
+        home_lease(
+            self.0.parent().and_then(identity).unwrap_or_default(),
+            self.0.file_name().unwrap_or_default().as_encoded_bytes(),
+        )
     }
 
     /// Makes the folder this daemon's.
@@ -98,7 +109,7 @@ impl Home {
         if statvfs(&self.0).on("inspect", &self.0)?.flags().contains(FsFlags::ST_NOEXEC) {
             return Err(self.unfit("it is mounted noexec, so the shim could not be loaded from it"));
         }
-        let lease = Lease::take(&self.lease_name()).on("lock", &self.0)?;
+        let lease = Lease::take(&self.lease_address()).on("lock", &self.0)?;
         let lease = lease.ok_or_else(|| Error::AlreadyRunning(self.0.clone()))?;
         let metadata = fs::symlink_metadata(&self.0).on("inspect", &self.0)?;
         Ok(HomeLock {
@@ -137,20 +148,36 @@ impl Home {
 
     /// Removes what a daemon keeps here, and nothing else.
     pub fn clear(&self) {
-        ["tenants", "lib", "sim"].iter().for_each(|folder| _ = fs::remove_dir_all(self.0.join(folder)));
-        [LOCK, SOCKET, LAST_SEEN, "policies.json", "pods.json", "health.json", "daemon.log"]
+        ["tenants", "lib", "sim", "queue"]
             .iter()
-            .for_each(|file| _ = fs::remove_file(self.0.join(file)));
+            .for_each(|folder| _ = fs::remove_dir_all(self.0.join(folder)));
+        [
+            LOCK,
+            SOCKET,
+            AUTO_SOCKET,
+            LAST_SEEN,
+            "history.db",
+            "policies.json",
+            "pods.json",
+            "health.json",
+            "daemon.log",
+        ]
+        .iter()
+        .for_each(|file| _ = fs::remove_file(self.0.join(file)));
     }
 
     pub(crate) fn is_claimed(&self) -> bool {
-        Lease::holder(&self.lease_name()).is_some()
-            || File::open(self.0.join(LOCK)).is_ok_and(|lock| sync::is_locked(&lock, 0, 0))
+        self.is_locked() || Lease::holder(&self.lease_address()).is_some()
     }
 
-    pub(crate) fn socket(&self) -> std::io::Result<SocketPath> {
+    /// Costs the daemon nothing, but is false while the folder is being put back.
+    pub(crate) fn is_locked(&self) -> bool {
+        File::open(self.0.join(LOCK)).is_ok_and(|lock| sync::is_locked(&lock, 0, 0))
+    }
+
+    pub(crate) fn socket(&self, name: &str) -> std::io::Result<SocketPath> {
         let folder = File::open(&self.0)?;
-        Ok(SocketPath { path: format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()), _folder: folder })
+        Ok(SocketPath { path: format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()), _folder: folder })
     }
 
     /// A folder that others can pass through but not list.
@@ -196,7 +223,7 @@ impl HomeLock {
 impl Drop for HomeLock {
     fn drop(&mut self) {
         if leads_to(&self.home.0.join(LOCK), &self.files[0]) {
-            let _ = fs::remove_file(self.home.0.join(SOCKET));
+            [SOCKET, AUTO_SOCKET].iter().for_each(|name| _ = fs::remove_file(self.home.0.join(name)));
         }
     }
 }

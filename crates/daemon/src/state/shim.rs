@@ -40,10 +40,17 @@ pub fn spare_path(shim: &Path, tenant: &Path) -> PathBuf {
     tenant.join(shim.file_name().unwrap_or_default())
 }
 
+pub fn shims_in(folder: &Path) -> Vec<PathBuf> {
+    let entries = fs::read_dir(folder).into_iter().flatten().flatten();
+    entries
+        .filter(|entry| entry.file_name().to_string_lossy().starts_with(SHIM_PREFIX))
+        .map(|entry| entry.path())
+        .collect()
+}
+
 /// Makes the two names one file again. The tenant's may be an earlier version's shim.
 pub fn restore_shim(home: &Home, tenant: &Path) {
-    let names = fs::read_dir(tenant).into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let name = names.into_iter().find(|name| name.to_string_lossy().starts_with(SHIM_PREFIX));
+    let name = shims_in(tenant).pop().and_then(|path| Some(path.file_name()?.to_owned()));
     let shim = name.map_or_else(|| shim_path(home), |name| shim_path(home).with_file_name(name));
     let (spare, draft) = (spare_path(&shim, tenant), tenant.join("draft"));
     match (identity(&shim), identity(&spare)) {

@@ -1,6 +1,6 @@
 //! Writes out the simulated driver that the binary carries.
 
-use super::files::{leads_to, link_to_open_file, set_mode, write_atomically};
+use super::files::{leads_to, set_mode, write_atomically};
 use super::home::Home;
 use super::shim::hash;
 use crate::error::{Error, OnPath};
@@ -31,6 +31,13 @@ fn write_libraries(folder: &Path, driver: &Driver) -> Result<(), Error> {
         }
     }
     Ok(())
+}
+
+/// Gives a file that has been removed a name again, for as long as this process has it open.
+fn link_to_open_file(path: &Path, file: &File) -> Result<(), Error> {
+    let (_, descriptor) = (fs::remove_file(path), std::os::fd::AsRawFd::as_raw_fd(file));
+    std::os::unix::fs::symlink(format!("/proc/{}/fd/{descriptor}", std::process::id()), path)
+        .on("create", path)
 }
 
 impl Simulator {

@@ -1,10 +1,11 @@
 //! A tenant's folder. Its name is a secret, which is what keeps other users out of `usage`.
 
+use super::keeper::{is_kept, link_through_keeper};
 use super::record::Record;
 use crate::error::{Error, OnPath};
 use crate::os::mapping::{MappedLimits, read_usage};
 use crate::os::sync::{is_locked, lock_within, now};
-use crate::state::files::{leads_to, link_to_open_file, set_mode};
+use crate::state::files::{leads_to, set_mode};
 use gpuslice_abi::{
     BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, Slot, USAGE_FILE, Usage,
 };
@@ -38,7 +39,8 @@ pub struct Folder {
 /// Makes the file anew where it is missing, or where something else has its name. Without a `length` it is a FIFO.
 fn open_or_create(path: &Path, length: Option<usize>, mode: u32) -> Result<File, Error> {
     let is_right = |kind: fs::FileType| if length.is_some() { kind.is_file() } else { kind.is_fifo() };
-    if !fs::symlink_metadata(path).is_ok_and(|metadata| is_right(metadata.file_type())) {
+    let is_kept = is_kept(path);
+    if !is_kept && !fs::symlink_metadata(path).is_ok_and(|metadata| is_right(metadata.file_type())) {
         let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
         match length {
             // Written in full now: a page that a full disk cannot supply later would kill the tenant.
@@ -51,7 +53,7 @@ fn open_or_create(path: &Path, length: Option<usize>, mode: u32) -> Result<File,
     File::options()
         .read(true)
         .write(true)
-        .custom_flags(libc::O_NONBLOCK | libc::O_NOFOLLOW)
+        .custom_flags(libc::O_NONBLOCK | if is_kept { 0 } else { libc::O_NOFOLLOW })
         .open(path)
         .on("open", path)
 }
@@ -98,12 +100,26 @@ impl Folder {
 
     /// For files that have been removed while processes use them. New processes must find the same ledger.
     pub fn relink(&self) -> Result<(), Error> {
-        for (path, file) in self.files().into_iter().filter(|(path, file)| !leads_to(path, file)) {
-            fs::create_dir_all(&self.path).on("create", &self.path)?;
-            set_mode(&self.path, 0o711)?;
-            link_to_open_file(&path, file)?;
+        if self.files().iter().all(|(path, file)| leads_to(path, file)) {
+            return Ok(());
         }
-        Ok(())
+        fs::create_dir_all(&self.path).on("create", &self.path)?;
+        set_mode(&self.path, 0o711)?;
+        link_through_keeper(self.files(), |path, file| !leads_to(path, file))
+    }
+
+    /// For a tenant without GPU processes, which can have files of its own again.
+    pub fn drop_links(&self) {
+        self.files()
+            .iter()
+            .filter(|(path, _)| path.is_symlink())
+            .for_each(|(path, _)| _ = fs::remove_file(path));
+    }
+
+    /// A ledger that was cut short would give new processes no GPU.
+    pub fn restore_ledger_length(&self) {
+        let length = self.usage.metadata().map_or(u64::MAX, |metadata| metadata.len());
+        let _ = self.usage.write_all_at(&vec![0; size_of::<Usage>().saturating_sub(length as usize)], length);
     }
 
     fn is_cut_short(&self) -> bool {

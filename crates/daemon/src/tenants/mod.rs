@@ -2,6 +2,7 @@
 
 pub mod arbiter;
 pub mod folder;
+pub mod keeper;
 pub mod record;
 pub mod registry;
 pub mod resize;

@@ -3,7 +3,7 @@
 use crate::api::Container;
 use crate::os::processes::ProcessId;
 use gpuslice_abi::{FORMAT_VERSION, Limits};
-use gpuslice_allocation::{Allocation, Bytes, Owner, Priority, Share, Slices, TenantName};
+use gpuslice_allocation::{Allocation, Amount, Bytes, Owner, Priority, Share, Slices, TenantName};
 use gpuslice_timeshare::Terms;
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::Ordering::Relaxed;
@@ -83,6 +83,16 @@ pub struct Record {
     pub without_shim: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub request_id: Option<String>,
+    #[serde(default)]
+    pub command: String,
+    /// In milliseconds since 1970.
+    #[serde(default)]
+    pub started_at: Option<u64>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub time_limit_seconds: Option<u64>,
+    /// An operator has resized it, which its owner may not undo.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_size_fixed: bool,
     /// The record was damaged, and this one is made from the shared files.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_salvaged: bool,
@@ -115,6 +125,10 @@ impl Record {
             kind,
             without_shim: false,
             request_id: None,
+            command: String::new(),
+            started_at: None,
+            time_limit_seconds: None,
+            is_size_fixed: false,
             is_salvaged: false,
         }
     }
@@ -138,6 +152,13 @@ impl Record {
     /// write into the ledger are their own namespace's.
     pub fn is_for_containers(&self) -> bool {
         self.kind != Kind::Command
+    }
+
+    /// Over all its cards.
+    pub fn amount(&self) -> Amount {
+        self.slices
+            .iter()
+            .fold(Amount::default(), |sum, slice| sum.plus(Amount::slice(slice.memory, self.core)))
     }
 
     pub fn owner(&self) -> Owner {

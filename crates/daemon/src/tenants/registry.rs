@@ -8,18 +8,22 @@ use super::tenant::Tenant;
 use crate::containers::cdi::{Spec, Specs};
 use crate::error::Error;
 use crate::gpu::cards::Cards;
-use crate::os::processes::{ProcessId, marked_since};
+use crate::os::processes::{ProcessId, Scanner};
 use crate::os::startup::descriptor_limit;
+use crate::os::sync::wall_clock;
 use crate::state::files::sync_folder;
 use crate::state::home::Home;
-use crate::state::shim::{install_shim, restore_shim, shim_path};
+use crate::state::shim::{install_shim, restore_shim, shim_path, shims_in};
 use gpuslice_abi::LIMITS_FILE;
 use gpuslice_allocation::TenantName;
 use gpuslice_timeshare::{Booking, MOST_CONTENDERS};
 use nix::sys::signal::Signal;
+use std::collections::BTreeSet;
 use std::sync::atomic::Ordering::Relaxed;
-use std::{fs, path::Path, time::Duration};
+use std::{fs, path::Path, path::PathBuf, time::Duration};
 
+/// How long a tenant has to end after each signal.
+pub const GRACE: Duration = Duration::from_secs(5);
 const FOLDER: &str = "tenants";
 /// Descriptors that tenants may not take, besides the eighth that connections have. A daemon that
 /// cannot read `/proc` could free none of them.
@@ -30,6 +34,9 @@ pub struct Tenants {
     boot_id: String,
     specs: Specs,
     arbiter: Arbiter,
+    scanner: Scanner,
+    /// The paths under which the tenants that were taken over preload a shim.
+    earlier_shims: Vec<PathBuf>,
     /// The oldest first.
     list: Vec<Tenant>,
 }
@@ -44,7 +51,10 @@ impl Tenants {
         cards: &Cards,
     ) -> Result<Self, Error> {
         let list = takeover::load_all(&home.subfolder(FOLDER)?, &boot_id, &specs)?;
-        let own = Self { home, boot_id, specs, arbiter, list };
+        let folders = list.iter().flat_map(|tenant| [tenant.path().into(), home.path().join("lib")]);
+        let earlier_shims =
+            BTreeSet::<PathBuf>::from_iter(folders).iter().flat_map(|folder| shims_in(folder)).collect();
+        let own = Self { home, boot_id, specs, arbiter, scanner: Scanner::default(), earlier_shims, list };
         for tenant in own.iter() {
             own.schedule(tenant, cards);
             // A new shim or driver has other paths, and a reboot has emptied the specs' folder.
@@ -77,6 +87,10 @@ impl Tenants {
         self.iter_mut().find(|tenant| tenant.path() == path)
     }
 
+    pub fn boot_id(&self) -> &str {
+        &self.boot_id
+    }
+
     pub fn arbiter(&self) -> &Arbiter {
         &self.arbiter
     }
@@ -107,7 +121,7 @@ impl Tenants {
         if (self.list.len() + 1) * DESCRIPTORS_PER_FOLDER + SPARE_DESCRIPTORS + limit / 8 > limit {
             return Err(Error::OutOfDescriptors(limit));
         }
-        record.boot_id.clone_from(&self.boot_id);
+        (record.boot_id, record.started_at) = (self.boot_id.clone(), Some(wall_clock()));
         for SliceRecord { card_uuid, number, card, .. } in &mut record.slices {
             *card = cards.with_uuid(card_uuid).ok_or_else(|| Error::NoSuchCard(card_uuid.clone()))?.index;
             let taken: Vec<u32> =
@@ -197,11 +211,17 @@ impl Tenants {
                 tracing::warn!(tenant = %self.list[position].record().name, "its files cannot be put back: {cause}");
             }
         }
+        // This version's shim stands in for one that is lost: the files that they share have one format.
+        for lost in self.earlier_shims.iter().filter(|path| thoroughly && !self.is_empty() && !path.exists())
+        {
+            let _ = fs::hard_link(shim_path(&self.home), lost);
+        }
     }
 
     fn mend_one(&mut self, position: usize, cards: &Cards) -> Result<(), Error> {
         let tenant = &mut self.list[position];
         let (folder, mut is_renewed) = (tenant.folder().clone(), false);
+        folder.restore_ledger_length();
         if !folder.has_its_files() {
             self.home.subfolder(FOLDER)?;
             is_renewed = !folder.has_gpu_processes();
@@ -231,7 +251,7 @@ impl Tenants {
     }
 
     /// Removes and returns the tenants whose last process has ended. No command ends while `/proc` cannot be read.
-    pub fn reap(&mut self) -> Vec<Tenant> {
+    pub fn reap(&mut self, is_nobodys: impl Fn(i32) -> bool) -> Vec<Tenant> {
         let mut is_certain = true;
         // Twice, because a process in the middle of `exec` shows no environment.
         for pause in [Duration::ZERO, Duration::from_millis(2)] {
@@ -243,7 +263,7 @@ impl Tenants {
                 break;
             };
             std::thread::sleep(pause);
-            match marked_since(since) {
+            match self.scanner.marked_since(since, &is_nobodys) {
                 Ok(marked) => doubtful.iter_mut().for_each(|tenant| tenant.adopt(&marked)),
                 Err(_) => is_certain = false,
             }
@@ -273,10 +293,41 @@ impl Tenants {
         self.arbiter.leave(tenant.folder().clone());
     }
 
-    /// Signals every process of a tenant.
-    pub fn signal(&mut self, path: &Path, signal: Signal) {
-        let Some(tenant) = self.at(path) else { return };
-        tenant.adopt(&marked_since(tenant.record().first_process.started).unwrap_or_default());
-        tenant.members().iter().for_each(|member| member.signal(tenant.record().uid, signal));
+    /// Signals every process of these tenants. The oldest of each is first told `why`, if that is given.
+    pub fn signal(&mut self, paths: &[PathBuf], signal: Signal, why: Option<&str>) {
+        let marked = self.scanner.marked_since(0, |_| false).unwrap_or_default();
+        for tenant in self.list.iter_mut().filter(|tenant| paths.iter().any(|path| path == tenant.path())) {
+            tenant.adopt(&marked);
+            let Record { name, uid, .. } = tenant.record();
+            if let Some(why) = why {
+                tracing::info!(tenant = %name, "{why}");
+                let mut own =
+                    Vec::from_iter(tenant.members().iter().filter(|member| member.answers_to(*uid)));
+                own.sort_by_key(|member| (member.started, member.pid));
+                own.iter().find_map(|member| member.tell(&format!("tenant {name} {why}")));
+            }
+            tenant.members().iter().for_each(|member| member.signal(*uid, signal));
+        }
+    }
+
+    /// Ends the tenants that have outlasted their time limit: first with SIGTERM, and then with SIGKILL.
+    pub fn enforce_time_limits(&mut self) {
+        for position in 0..self.list.len() {
+            let tenant = &mut self.list[position];
+            let Some((limit, started)) = tenant.record().time_limit_seconds.zip(tenant.record().started_at)
+            else {
+                continue;
+            };
+            if wall_clock() < started.saturating_add(limit.saturating_mul(1000)) {
+                continue;
+            }
+            let (path, why) =
+                ([tenant.path().to_owned()], format!("is ended: it has run for its time limit of {limit} s"));
+            match tenant.note_overtime() {
+                None => self.signal(&path, Signal::SIGTERM, Some(&why)),
+                Some(since) if since >= GRACE => self.signal(&path, Signal::SIGKILL, None),
+                Some(_) => {}
+            }
+        }
     }
 }

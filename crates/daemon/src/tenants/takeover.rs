@@ -5,9 +5,9 @@ use super::record::{Kind, RECORD_FILE, Record};
 use super::tenant::Tenant;
 use crate::containers::cdi::Specs;
 use crate::error::{Error, OnPath};
-use crate::os::processes::marked_since;
+use crate::os::processes::Scanner;
 use crate::state::files::read_stored;
-use gpuslice_abi::{FORMAT_VERSION, LIMITS_FILE, USAGE_FILE};
+use gpuslice_abi::{FORMAT_VERSION, LIMITS_FILE, MAX_SLICES, USAGE_FILE};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, path::Path};
 
@@ -32,7 +32,8 @@ pub fn load_all(parent: &Path, boot_id: &str, specs: &Specs) -> Result<Vec<Tenan
 
 /// None for a folder that holds no tenant any more.
 fn load(path: &Path, boot_id: &str, specs: &Specs) -> Result<Option<Tenant>, Error> {
-    let stored = read_stored::<Record>(&path.join(RECORD_FILE))?;
+    let stored = read_stored::<Record>(&path.join(RECORD_FILE))?
+        .filter(|record| (1..=MAX_SLICES).contains(&record.slices.len()));
     let is_from_last_boot = stored.as_ref().is_some_and(|record| record.boot_id != boot_id);
     // Orchestrators ask again by themselves after a reboot.
     if (is_from_last_boot && !matches!(stored, Some(Record { kind: Kind::Device { .. }, .. })))
@@ -62,7 +63,8 @@ fn load(path: &Path, boot_id: &str, specs: &Specs) -> Result<Option<Tenant>, Err
 
 /// For a tenant whose record is damaged.
 fn salvage(folder: &Folder, specs: &Specs) -> Result<Record, Error> {
-    let marked = marked_since(0).on("look for the processes of", &folder.path)?;
+    let marked =
+        Scanner::default().marked_since(0, |_| false).on("look for the processes of", &folder.path)?;
     let uid = marked.iter().filter(|(_, path)| *path == folder.path).find_map(|(process, _)| process.user());
     let unknown = format!("unknown-{:.8}", uuid::Uuid::new_v4().to_string());
     let device =

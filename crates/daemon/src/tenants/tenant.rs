@@ -4,10 +4,11 @@ use super::folder::Folder;
 use super::record::{RECORD_FILE, Record};
 use crate::error::Error;
 use crate::os::processes::{ProcessId, identity};
-use crate::state::files::write_durably;
-use gpuslice_abi::CONTAINER_FOLDER;
+use crate::state::files::{write_atomically, write_durably};
+use gpuslice_abi::{CONTAINER_FOLDER, WITHOUT_SHIM_FILE};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::time::{Duration, Instant};
 
 pub struct Tenant {
     record: Record,
@@ -16,13 +17,14 @@ pub struct Tenant {
     members: Vec<ProcessId>,
     /// It was made for containers, and now ends with its last GPU process.
     is_released: bool,
+    overtime_since: Option<Instant>,
 }
 
 impl Tenant {
     pub fn new(record: Record, folder: Folder) -> Result<Self, Error> {
         folder.publish(&record)?;
         let members = (!record.is_for_containers()).then_some(record.first_process).into_iter().collect();
-        Ok(Self { record, folder: Arc::new(folder), members, is_released: false })
+        Ok(Self { record, folder: Arc::new(folder), members, is_released: false, overtime_since: None })
     }
 
     pub fn record(&self) -> &Record {
@@ -43,6 +45,10 @@ impl Tenant {
     }
 
     pub fn save(&self) -> Result<(), Error> {
+        // The shim of `gpuslice auto` is in every process, and looks for this.
+        if self.record.without_shim {
+            write_atomically(&self.path().join(WITHOUT_SHIM_FILE), &[], 0o644)?;
+        }
         write_durably(&self.path().join(RECORD_FILE), &self.record, 0o644)
     }
 
@@ -55,8 +61,16 @@ impl Tenant {
 
     /// Opens the folder anew, with new files for those that are missing.
     pub fn reopen(&mut self) -> Result<(), Error> {
+        self.folder.drop_links();
         let folder = Folder::open(self.path())?;
         folder.publish(&self.record).map(|()| self.folder = Arc::new(folder))
+    }
+
+    /// Returns how long ago it was first found past its time limit.
+    pub fn note_overtime(&mut self) -> Option<Duration> {
+        let earlier = self.overtime_since.map(|since| since.elapsed());
+        self.overtime_since.get_or_insert_with(Instant::now);
+        earlier
     }
 
     pub fn set_released(&mut self, is_released: bool) {

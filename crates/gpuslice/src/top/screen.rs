@@ -1,11 +1,13 @@
 //! One frame of `top`. No I/O.
 
-use crate::tables::plain;
+use crate::{tables::plain, times::short};
 use gpuslice_daemon::api::{Card, Slice, StatusResponse, Tenant};
 use std::cmp::Reverse;
 
 /// What a slice's row takes beside the name.
 const FIGURES_WIDTH: usize = 49;
+/// What the user, the age, the idle time and the command take. A narrower screen leaves out the command.
+const OWNER_WIDTH: [usize; 2] = [19, 40];
 const WIDEST_NAME: usize = 63;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -95,11 +97,60 @@ fn trouble(status: &StatusResponse, tenant: &Tenant, slice: &Slice) -> Option<&'
     troubles.into_iter().find_map(|(holds, word)| holds.then_some(word))
 }
 
-fn slice_line(name_width: usize, [card, name, got, asked, used, quota, note]: [&str; 7]) -> String {
-    format!("{card:>4} {name:name_width$} {got:>5} {asked:>6} {used:>8} {quota:>6}  {note}")
+/// The widths that vary with the screen's.
+#[derive(Clone, Copy)]
+struct Columns {
+    name: usize,
+    has_command: bool,
 }
 
-fn slice_row(status: &StatusResponse, tenant: &Tenant, slice: &Slice, name_width: usize) -> (String, Look) {
+impl Columns {
+    fn within(width: usize) -> Self {
+        let has_command = width >= FIGURES_WIDTH + OWNER_WIDTH[1] + 11;
+        Self {
+            name: width
+                .saturating_sub(FIGURES_WIDTH + OWNER_WIDTH[usize::from(has_command)])
+                .clamp(8, WIDEST_NAME),
+            has_command,
+        }
+    }
+
+    fn line(
+        self,
+        [card, name, user, got, asked, used, quota, age, idle, command, note]: [&str; 11],
+    ) -> String {
+        let (width, command) =
+            (self.name, if self.has_command { format!(" {command:20.20}") } else { String::new() });
+        format!(
+            "{card:>4} {name:width$} {user:8.8} {got:>5} {asked:>6} {used:>8} {quota:>6} {age:>4} {idle:>4}{command}  {note}"
+        )
+    }
+}
+
+/// The queue's heading and its first jobs, in at most so many lines.
+fn queue_rows(status: &StatusResponse, most: usize) -> Vec<(String, Look)> {
+    let line = |[name, user, waited, why]: [&str; 4]| format!("     {name:20} {user:8.8} {waited:>6}  {why}");
+    let heading = line([&format!("WAITING: {}", status.waiting_count()), "USER", "WAITED", "WHY"]);
+    let rows = status.waiting.iter().map(|job| {
+        (
+            line([
+                &shortened(&job.name, 20),
+                &plain(&job.user),
+                &short(job.waited_seconds),
+                &plain(&job.reason),
+            ]),
+            Look::Plain,
+        )
+    });
+    (!status.waiting.is_empty())
+        .then_some((heading, Look::Heading))
+        .into_iter()
+        .chain(rows)
+        .take(most)
+        .collect()
+}
+
+fn slice_row(status: &StatusResponse, tenant: &Tenant, slice: &Slice, columns: Columns) -> (String, Look) {
     let name = tenant
         .container
         .as_ref()
@@ -113,14 +164,18 @@ fn slice_row(status: &StatusResponse, tenant: &Tenant, slice: &Slice, name_width
         (trouble(status, tenant, slice), gib(slice.memory_used_bytes), gib(slice.memory_quota_bytes));
     let cells = [
         &slice.card.to_string(),
-        &shortened(&name, name_width),
+        &shortened(&name, columns.name),
+        &plain(&tenant.user),
         &got,
         &asked,
         &used,
         &quota,
+        &short(tenant.age_seconds),
+        &short(tenant.idle_seconds),
+        &plain(&tenant.command),
         trouble.or(remark).unwrap_or(""),
     ];
-    (slice_line(name_width, cells), if trouble.is_some() { Look::Trouble } else { Look::Plain })
+    (columns.line(cells), if trouble.is_some() { Look::Trouble } else { Look::Plain })
 }
 
 impl View {
@@ -162,16 +217,16 @@ impl View {
         );
         // The slices keep some rows on a low screen.
         lines.truncate(height.map_or(usize::MAX, |height| height.saturating_sub(5)));
-        let name_width = width.saturating_sub(FIGURES_WIDTH).clamp(8, WIDEST_NAME);
-        lines.push((
-            slice_line(name_width, ["CARD", "TENANT", "GOT", "ASKED", "GIB USED", "QUOTA", "NOTE"]),
-            Look::Heading,
-        ));
+        lines.extend(queue_rows(status, height.map_or(usize::MAX, |height| height / 4)));
+        let columns = Columns::within(width);
+        let heading =
+            ["CARD", "TENANT", "USER", "GOT", "ASKED", "GIB USED", "QUOTA", "AGE", "IDLE", "COMMAND", "NOTE"];
+        lines.push((columns.line(heading), Look::Heading));
         self.page = height.map_or(slices.len(), |height| height.saturating_sub(lines.len() + 1));
         self.first = self.first.min(slices.len().saturating_sub(self.page));
         let shown = slices.iter().skip(self.first).take(self.page);
         let last = self.first + shown.len();
-        lines.extend(shown.map(|(tenant, slice)| slice_row(status, tenant, slice, name_width)));
+        lines.extend(shown.map(|(tenant, slice)| slice_row(status, tenant, slice, columns)));
         if let Some(height) = height {
             lines.resize(height.saturating_sub(1), (String::new(), Look::Plain));
             let (first, order) = (last.min(self.first + 1), format!("{:?}", self.order).to_lowercase());

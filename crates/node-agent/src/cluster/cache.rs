@@ -21,8 +21,8 @@ pub const API_PATIENCE: Duration = Duration::from_secs(5);
 const NAMESPACE_PATIENCE: Duration = Duration::from_secs(2);
 /// How long the API server has to answer at the start, before the snapshot stands in for it.
 const SNAPSHOT_DELAY: Duration = Duration::from_secs(2);
-/// By then the watch has told of a pod that was fetched ahead of it, or the pod has gone.
-const HEAD_START: Duration = Duration::from_secs(30);
+/// How often a pod that was fetched ahead of the watch is asked for again.
+const RECHECK_PERIOD: Duration = Duration::from_secs(5);
 
 /// By UID.
 pub type Pods = BTreeMap<String, Arc<Pod>>;
@@ -40,7 +40,8 @@ pub struct NodeSettings {
 #[derive(Default)]
 struct Cached {
     are_pods_listed: bool,
-    fetched: BTreeMap<String, (Arc<Pod>, Instant)>,
+    /// Those that the watch has not told of. It may lag for any time, so only the API server's word drops one.
+    fetched: Pods,
     node: Option<Arc<Node>>,
     pools: Option<Pools>,
     /// Those of the pods, as last read.
@@ -135,6 +136,7 @@ impl ClusterCache {
             })
         };
         tokio::join!(
+            self.recheck_fetched(),
             watch::reflect(
                 Api::all(self.client()),
                 &own_pods,
@@ -152,6 +154,24 @@ impl ClusterCache {
                 self.change(|cached| cached.pools = Some(pools));
             }),
         );
+    }
+
+    async fn recheck_fetched(&self) {
+        loop {
+            tokio::time::sleep(RECHECK_PERIOD).await;
+            let (fetched, watched) =
+                (self.cached.lock().fetched.clone(), Pods::from_iter(by_uid(self.pods.state())));
+            for (uid, pod) in fetched {
+                let pods = Api::<Pod>::namespaced(self.client(), &pod.namespace().unwrap_or_default());
+                let is_gone = async || match timeout(API_PATIENCE, pods.get_opt(&pod.name_any())).await {
+                    Ok(Ok(now)) => now.is_none_or(|now| now.uid() != pod.uid() || has_ended(&now)),
+                    _ => false,
+                };
+                if watched.contains_key(&uid) || is_gone().await {
+                    self.change(|cached| _ = cached.fetched.remove(&uid));
+                }
+            }
+        }
     }
 
     pub async fn until_leaving(&self, leaving: bool) {
@@ -192,15 +212,14 @@ impl ClusterCache {
 
     /// Those that have not ended.
     pub fn pods(&self) -> Pods {
-        let cached = &mut *self.cached.lock();
-        cached.fetched.retain(|_, (_, at)| at.elapsed() < HEAD_START);
+        let cached = self.cached.lock();
         let remembered = cached
             .snapshot
             .objects
             .iter()
             .filter(|_| !cached.are_pods_listed)
             .flat_map(|objects| &objects.pods);
-        let fetched = cached.fetched.values().map(|(pod, _)| pod.clone());
+        let fetched = cached.fetched.values().cloned();
         by_uid(remembered.cloned().map(Arc::new).chain(fetched).chain(self.pods.state())).collect()
     }
 
@@ -218,10 +237,7 @@ impl ClusterCache {
                 pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) == Some(&self.node_name)
             };
             if let Some(pod) = pod.filter(|pod| is_here(pod) && !has_ended(pod)) {
-                self.cached
-                    .lock()
-                    .fetched
-                    .insert(pod.uid().unwrap_or_default(), (trimmed(&pod).into(), Instant::now()));
+                self.cached.lock().fetched.insert(pod.uid().unwrap_or_default(), trimmed(&pod).into());
             }
         };
         let all = futures_util::future::join_all(admitted.iter().filter(|pod| !is_known(pod)).map(fetch));

@@ -2,9 +2,11 @@
 
 use crate::api::cri::{StatusRequest, runtime_service_client::RuntimeServiceClient};
 use crate::kubelet::client::connect;
+use anyhow::Result;
 use gpuslice_daemon::containers::rooted::resolve;
 use k8s_openapi::api::core::v1::Node;
 use std::path::Path;
+use tonic::{Code, Status};
 
 /// Those of k3s and RKE2, k0s, MicroK8s, and the usual one.
 const CONTAINERD_SOCKETS: [&str; 4] = [
@@ -19,29 +21,37 @@ pub fn runtime_of(node: &Node) -> Option<&str> {
     Some(&node.status.as_ref()?.node_info.as_ref()?.container_runtime_version)
 }
 
-async fn has_cdi_enabled(socket: &Path) -> Option<bool> {
-    let status = RuntimeServiceClient::new(connect(socket).await.ok()?)
-        .status(StatusRequest { verbose: true })
-        .await
-        .ok()?;
-    serde_json::from_str::<serde_json::Value>(status.get_ref().info.get("config")?).ok()?["enableCDI"]
-        .as_bool()
+/// An error where containerd does not answer, and None where it does not say.
+async fn has_cdi_enabled(socket: &Path) -> Result<Option<bool>> {
+    let mut runtime = RuntimeServiceClient::new(connect(socket).await?);
+    let status = runtime.status(StatusRequest { verbose: true }).await?.into_inner();
+    let config =
+        status.info.get("config").and_then(|text| serde_json::from_str::<serde_json::Value>(text).ok());
+    Ok(config.and_then(|config| config["enableCDI"].as_bool()))
 }
 
 /// What the operator must do for the runtime to have CDI. None where it has, or does not tell.
-pub async fn cdi_remedy(runtime: &str, host: &Path) -> Option<&'static str> {
-    let version = runtime.strip_prefix("containerd://")?;
-    if version
-        .strip_prefix("1.")
-        .and_then(|rest| rest.split('.').next()?.parse::<u32>().ok())
-        .is_some_and(|minor| minor < 7)
-    {
-        return Some("upgrade it to 1.7, and set enable_cdi = true");
+/// An error while it cannot be asked, as in the middle of its restart.
+pub async fn cdi_remedy(runtime: &str, host: &Path) -> Result<Option<&'static str>> {
+    let Some(version) = runtime.strip_prefix("containerd://") else { return Ok(None) };
+    let minor = version.strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse::<u32>().ok());
+    if minor.is_some_and(|minor| minor < 7) {
+        return Ok(Some("upgrade it to 1.7, and set enable_cdi = true"));
     }
+    let mut outcome = Ok(None);
     for socket in CONTAINERD_SOCKETS.iter().filter_map(|path| resolve(host, path.as_ref())) {
-        if let Some(is_enabled) = has_cdi_enabled(&socket).await {
-            return (!is_enabled).then_some("set enable_cdi = true in its settings, and restart it");
+        match has_cdi_enabled(&socket).await {
+            Ok(is_enabled) => {
+                return Ok((is_enabled == Some(false))
+                    .then_some("set enable_cdi = true in its settings, and restart it"));
+            }
+            // Docker's containerd serves no kubelet.
+            Err(cause)
+                if cause
+                    .downcast_ref::<Status>()
+                    .is_some_and(|status| status.code() == Code::Unimplemented) => {}
+            Err(cause) => outcome = Err(cause.context("containerd does not answer")),
         }
     }
-    None
+    outcome
 }

@@ -132,7 +132,7 @@ impl DraDriver {
     pub async fn prepare(&self, Claim { namespace, uid, name }: &Claim) -> Result<Vec<ClaimedDevice>> {
         let node = self.cluster.node().unwrap_or_default();
         let runtime = runtime_of(&node).unwrap_or_default();
-        if let Some(remedy) = cdi_remedy(runtime, &self.host_root).await {
+        if let Some(remedy) = cdi_remedy(runtime, &self.host_root).await? {
             bail!("{runtime} has no CDI, so the pod would start with no GPU; {remedy}");
         }
         let claim = self.claim(namespace, name).await?;

@@ -71,7 +71,11 @@ fn the_card_looks_like_the_slice(_: &Gpu) -> Result<()> {
     let (free, total) = gpu::memory_info()?;
     ensure!(total == QUOTA && cu!(bytes => cuDeviceTotalMem_v2(bytes, 0))? == QUOTA, "the total is {total}");
     ensure!(cu!(count => cuDeviceGetCount(count))? == 1, "other cards are visible");
-    ensure!(free < total - 50 * MIB, "the context is not charged");
+    let least = gpuslice_daemon::least_context(&nvml_wrapper::Nvml::init()?.device_by_index(0)?.name()?);
+    ensure!(
+        (total - free) as u64 > least.0,
+        "a context takes less than the {least} at which a slice is refused"
+    );
     ensure!(is_out_of_memory(&gpu::allocate(free + 2 * MIB)), "more than the free memory was granted");
     gpu::allocate(free / (2 * MIB) * (2 * MIB))?;
     Ok(())

@@ -1,0 +1,75 @@
+//! Which user's waiting job goes first. Times are in seconds, from any fixed instant.
+
+use crate::card::{Amount, SLICES_PER_CARD};
+use crate::quantity::Bytes;
+use std::collections::BTreeMap;
+
+/// Use counts half after this long.
+const HALF_LIFE: f64 = 4.0 * 3600.0;
+/// What a user holds now counts as if it had been held for this much longer. Otherwise one user
+/// would get all the room that comes free at one moment.
+const LOOK_AHEAD: f64 = 60.0;
+/// A user none of whose jobs has started for this long goes first, whatever they have used.
+const LONGEST_NEGLECT: f64 = 1800.0;
+
+/// The part of a card that a slice keeps from others: the largest of its memory, its time and its slot.
+pub fn weight(slice: Amount, bookable: Bytes) -> f64 {
+    let memory = slice.memory.0 as f64 / bookable.0.max(1) as f64;
+    memory.max(f64::from(slice.core) / 100.0).max(f64::from(slice.slices) / f64::from(SLICES_PER_CARD))
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+struct Account {
+    /// In card-seconds, as of `at`.
+    used: f64,
+    at: f64,
+    last_start: f64,
+}
+
+impl Account {
+    fn used_at(&self, now: f64) -> f64 {
+        self.used * 0.5f64.powf((now - self.at).max(0.0) / HALF_LIFE)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct FairShare {
+    /// By user.
+    accounts: BTreeMap<u32, Account>,
+}
+
+impl FairShare {
+    /// Charges come in the order of their times.
+    pub fn charge(&mut self, uid: u32, card_seconds: f64, now: f64) {
+        let account = self.accounts.entry(uid).or_default();
+        (account.used, account.at) = (account.used_at(now) + card_seconds, now);
+    }
+
+    pub fn note_start(&mut self, uid: u32, now: f64) {
+        self.accounts.entry(uid).or_default().last_start = now;
+    }
+
+    /// The lower goes first. `holding` is the weight of the user's slices, and `waiting_since` is of their oldest waiting job.
+    pub fn rank(&self, uid: u32, holding: f64, waiting_since: f64, now: f64) -> f64 {
+        let account = self.accounts.get(&uid).copied().unwrap_or_default();
+        match now - waiting_since.max(account.last_start) {
+            neglected if neglected > LONGEST_NEGLECT => -neglected,
+            _ => account.used_at(now) + holding * LOOK_AHEAD,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn recent_use_counts_most_and_nobody_waits_for_ever() {
+        let mut shares = FairShare::default();
+        shares.charge(1, 3000.0, 0.0);
+        shares.charge(2, 1000.0, 2.0 * HALF_LIFE);
+        let now = 2.0 * HALF_LIFE;
+        assert_eq!([1, 2].map(|uid| shares.rank(uid, 0.0, now, now)), [750.0, 1000.0]);
+        assert!(shares.rank(2, 5.0, now - LONGEST_NEGLECT - 1.0, now) < shares.rank(3, 0.0, now, now));
+    }
+}

@@ -1,0 +1,167 @@
+//! Which waiting job may start now.
+//!
+//! Jobs are looked at in order. The first that finds no room gets a *reservation* on the cards where it is
+//! nearest to fitting. Later jobs may still fill gaps there for as long as slices that are older than it
+//! keep it out anyway. After that they may take only what it does not need. So it waits for the slices that
+//! it found, and at most one more generation of small ones.
+
+use crate::card::{Amount, CardLoad, Occupancy};
+use crate::placement::{Grant, Refusal, Strategy, place};
+use crate::request::Request;
+use std::collections::HashMap;
+use std::rc::Rc;
+
+#[derive(Debug, Clone, Copy, serde::Serialize, serde::Deserialize)]
+pub struct Candidate {
+    pub uid: u32,
+    pub request: Request,
+    /// One bit for each card that it may have, by index.
+    pub eligible: u64,
+    /// On the same clock as an occupant's start.
+    pub queued_at: u64,
+}
+
+/// A slice that will end by itself.
+#[derive(Debug, Clone, Copy)]
+pub struct Occupant {
+    pub card: u32,
+    pub amount: Amount,
+    pub started_at: u64,
+}
+
+#[derive(Debug, PartialEq)]
+pub enum Verdict {
+    Start(Vec<Grant>),
+    NoRoom(Refusal),
+    /// With the limit in words.
+    OverLimit(String),
+    /// An earlier job of its user waits at the user's limit, and later ones would keep it there.
+    BehindOwnJob,
+    /// The room is kept for an earlier job of this user.
+    Reserved {
+        uid: u32,
+    },
+}
+
+/// Gives the verdict on one candidate after another, as the cards are now.
+pub struct Scheduler<'a, L> {
+    cards: &'a [CardLoad],
+    occupants: &'a [Occupant],
+    strategy: Strategy,
+    /// Whether a user may take so much more.
+    check_limits: L,
+    /// The reservation's user, and the cards as later candidates may use them.
+    reservation: Option<(u32, Vec<CardLoad>)>,
+    users_at_limit: Vec<u32>,
+    /// A sweep has thousands of equal jobs.
+    verdicts: HashMap<(u32, Request, u64), Rc<Verdict>>,
+}
+
+impl Candidate {
+    pub fn eligible<'a>(&self, cards: &'a [CardLoad]) -> impl Iterator<Item = &'a CardLoad> + use<'a> {
+        let eligible = self.eligible;
+        cards.iter().filter(move |card| eligible.checked_shr(card.index).is_some_and(|bits| bits & 1 == 1))
+    }
+
+    fn on(&self, card: &CardLoad) -> Amount {
+        Amount::slice(self.request.memory.on_card(card.bookable), self.request.core)
+    }
+
+    /// The least that it takes on any of these cards.
+    pub fn least(&self, cards: &[CardLoad]) -> Amount {
+        let one = self
+            .eligible(cards)
+            .map(|card| self.on(card))
+            .min_by_key(|amount| amount.memory)
+            .unwrap_or_default();
+        (0..self.request.cards.get()).fold(Amount::default(), |sum, _| sum.plus(one))
+    }
+}
+
+impl<'a, L: Fn(u32, Amount) -> Result<(), String>> Scheduler<'a, L> {
+    pub fn new(
+        cards: &'a [CardLoad],
+        occupants: &'a [Occupant],
+        strategy: Strategy,
+        check_limits: L,
+    ) -> Self {
+        Self {
+            cards,
+            occupants,
+            strategy,
+            check_limits,
+            reservation: None,
+            users_at_limit: Vec::new(),
+            verdicts: HashMap::new(),
+        }
+    }
+
+    /// Call it in the order in which candidates are to be served.
+    pub fn judge(&mut self, candidate: &Candidate) -> Rc<Verdict> {
+        let key = (candidate.uid, candidate.request, candidate.eligible);
+        if let Some(verdict) = self.verdicts.get(&key) {
+            return verdict.clone();
+        }
+        let verdict = Rc::new(self.decide(candidate));
+        self.verdicts.insert(key, verdict.clone());
+        verdict
+    }
+
+    fn decide(&mut self, candidate: &Candidate) -> Verdict {
+        let place_on = |cards| {
+            place(&candidate.request, &Vec::from_iter(candidate.eligible(cards).copied()), self.strategy)
+        };
+        let placed = place_on(self.reservation.as_ref().map_or(self.cards, |(_, cards)| cards));
+        let taken = |grants: &Vec<Grant>| {
+            grants.iter().fold(Amount::default(), |sum, grant| {
+                sum.plus(Amount::slice(grant.memory, candidate.request.core))
+            })
+        };
+        if let Err(limit) =
+            (self.check_limits)(candidate.uid, placed.as_ref().map_or(candidate.least(self.cards), taken))
+        {
+            self.users_at_limit.push(candidate.uid);
+            return Verdict::OverLimit(limit);
+        }
+        match (placed, &self.reservation) {
+            _ if self.users_at_limit.contains(&candidate.uid) => Verdict::BehindOwnJob,
+            (Ok(grants), _) => Verdict::Start(grants),
+            (Err(_), &Some((uid, _))) => {
+                place_on(self.cards).map_or_else(Verdict::NoRoom, |_| Verdict::Reserved { uid })
+            }
+            (Err(refusal), None) => {
+                self.reservation = self.reserve(candidate).map(|cards| (candidate.uid, cards));
+                Verdict::NoRoom(refusal)
+            }
+        }
+    }
+
+    /// The card once these of its occupants have ended.
+    fn without(&self, card: &CardLoad, ends: impl Fn(&Occupant) -> bool) -> CardLoad {
+        let ending = self.occupants.iter().filter(|occupant| occupant.card == card.index && ends(occupant));
+        CardLoad {
+            booked: ending.fold(card.booked, |booked, occupant| booked.minus(occupant.amount)),
+            ..*card
+        }
+    }
+
+    /// None where no ending of jobs would make room for it.
+    fn reserve(&self, large: &Candidate) -> Option<Vec<CardLoad>> {
+        let fits = |card: CardLoad| card.fits(large.request.memory, large.request.core);
+        let is_younger = |occupant: &Occupant| occupant.started_at > large.queued_at;
+        let is_kept_out_anyway = |card: &CardLoad| !fits(self.without(card, is_younger));
+        let mut possible: Vec<&CardLoad> =
+            large.eligible(self.cards).filter(|card| fits(self.without(card, |_| true))).collect();
+        possible.sort_by_key(|card| {
+            (!fits(**card), is_kept_out_anyway(card), card.booked.memory, card.booked.core)
+        });
+        let chosen = possible.get(..large.request.cards.get() as usize)?;
+        let mut cards = self.cards.to_vec();
+        if !chosen.iter().any(|card| is_kept_out_anyway(card)) {
+            let reserved =
+                cards.iter_mut().filter(|card| chosen.iter().any(|chosen| chosen.index == card.index));
+            reserved.for_each(|card| card.add(Occupancy::Open, large.on(card)));
+        }
+        Some(cards)
+    }
+}

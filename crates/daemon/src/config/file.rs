@@ -1,0 +1,266 @@
+//! `config.toml`: the daemon's options, and the rules for users.
+
+use crate::audit::violations::OnViolation;
+use crate::error::{Error, OnPath};
+use crate::state::files::write_atomically;
+use crate::state::home::Home;
+use gpuslice_allocation::{Bytes, Memory, Share, Strategy};
+use gpuslice_sim::Simulated;
+use gpuslice_timeshare::Policy;
+use serde::{Deserialize, Deserializer, de::Error as _};
+use std::collections::BTreeMap;
+use std::path::{Path, PathBuf};
+use std::{fmt::Display, fs, io::ErrorKind, net::SocketAddr, str::FromStr};
+
+pub const SYSTEM_FILE: &str = "/etc/gpuslice/config.toml";
+pub const METRICS_ADDRESS: SocketAddr =
+    SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 2112);
+/// In the state folder: the last text that had no mistake.
+const LAST_GOOD: &str = "last-good-config.toml";
+const LARGEST_FILE: u64 = 1 << 20;
+
+/// A value as on the command line, with or without quotes.
+fn text<'de, D: Deserializer<'de>>(value: D) -> Result<String, D::Error> {
+    Ok(match toml::Value::deserialize(value)? {
+        toml::Value::String(text) => text,
+        toml::Value::Array(list) => {
+            Vec::from_iter(list.iter().map(|item| item.as_str().unwrap_or("?"))).join(",")
+        }
+        other => other.to_string(),
+    })
+}
+
+fn parsed<'de, D: Deserializer<'de>, T: FromStr<Err: Display>>(value: D) -> Result<Option<T>, D::Error> {
+    text(value)?.trim().parse().map(Some).map_err(D::Error::custom)
+}
+
+fn switch<'de, D: Deserializer<'de>>(value: D) -> Result<Option<bool>, D::Error> {
+    text(value)?.trim().to_lowercase().parse().map(Some).map_err(|_| D::Error::custom("give true or false"))
+}
+
+fn count<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u32>, D::Error> {
+    text(value)?
+        .trim()
+        .trim_end_matches('%')
+        .trim_end()
+        .parse()
+        .map(Some)
+        .map_err(|_| D::Error::custom("give a whole number"))
+}
+
+fn amount<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Bytes>, D::Error> {
+    match text(value)?.parse().map_err(D::Error::custom)? {
+        Memory::Amount(bytes) => Ok(Some(bytes)),
+        Memory::Millionths(_) => {
+            Err(D::Error::custom("a limit is over all cards, so give an amount such as 40Gi"))
+        }
+    }
+}
+
+fn cards<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<Simulated>, D::Error> {
+    let list = text(value)?;
+    list.split(',')
+        .map(str::trim)
+        .filter(|name| !name.is_empty())
+        .map(|name| name.parse().map_err(D::Error::custom))
+        .collect()
+}
+
+fn address<'de, D: Deserializer<'de>>(value: D) -> Result<Option<SocketAddr>, D::Error> {
+    match text(value)?.trim() {
+        "true" => Ok(Some(METRICS_ADDRESS)),
+        "false" => Ok(None),
+        given => given
+            .parse()
+            .map(Some)
+            .map_err(|_| D::Error::custom("give true, or an address such as 127.0.0.1:2112")),
+    }
+}
+
+/// What is left out comes from a less particular section.
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct UserRules {
+    #[serde(alias = "default-memory", deserialize_with = "parsed")]
+    pub default_memory: Option<Memory>,
+    #[serde(alias = "default-core", deserialize_with = "parsed")]
+    pub default_core: Option<Share>,
+    #[serde(alias = "max-memory", deserialize_with = "amount")]
+    pub max_memory: Option<Bytes>,
+    #[serde(alias = "max-core", deserialize_with = "count")]
+    pub max_core: Option<u32>,
+    #[serde(alias = "max-slices", deserialize_with = "count")]
+    pub max_slices: Option<u32>,
+    /// These three are for all whom the section covers, together.
+    #[serde(alias = "total-memory", deserialize_with = "amount")]
+    pub total_memory: Option<Bytes>,
+    #[serde(alias = "total-core", deserialize_with = "count")]
+    pub total_core: Option<u32>,
+    #[serde(alias = "total-slices", deserialize_with = "count")]
+    pub total_slices: Option<u32>,
+    #[serde(alias = "high-priority", deserialize_with = "switch")]
+    pub high_priority: Option<bool>,
+}
+
+#[derive(Debug, Clone, Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Config {
+    #[serde(deserialize_with = "parsed")]
+    pub policy: Option<Policy>,
+    #[serde(deserialize_with = "parsed")]
+    pub placement: Option<Strategy>,
+    #[serde(alias = "on-violation", deserialize_with = "parsed")]
+    pub on_violation: Option<OnViolation>,
+    #[serde(deserialize_with = "address")]
+    pub metrics: Option<SocketAddr>,
+    #[serde(alias = "cdi-folder")]
+    pub cdi_folder: Option<PathBuf>,
+    #[serde(alias = "log-json", deserialize_with = "switch")]
+    pub log_json: Option<bool>,
+    #[serde(deserialize_with = "cards")]
+    pub simulate: Vec<Simulated>,
+    pub everyone: UserRules,
+    /// Both by name or number.
+    #[serde(alias = "groups")]
+    pub group: BTreeMap<String, UserRules>,
+    #[serde(alias = "users")]
+    pub user: BTreeMap<String, UserRules>,
+}
+
+fn parse(text: &str, path: &Path) -> Result<Config, Error> {
+    toml::from_str(text).map_err(|error| {
+        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or(text);
+        let number = before.matches('\n').count();
+        let (line, cause) =
+            (text.lines().nth(number).unwrap_or_default().trim(), error.message().replace('\n', "; "));
+        Error::BadSettings(
+            format!("{}, line {} ({line:.80}): {cause}", path.display(), number + 1)
+                .replace(char::is_control, "?"),
+        )
+    })
+}
+
+/// Where a daemon's settings come from.
+#[derive(Debug, Clone)]
+pub struct ConfigSource {
+    home: Home,
+    /// As the command line names it.
+    path: Option<PathBuf>,
+    /// The command line's options, which go before the file's.
+    options: Config,
+}
+
+pub struct Loaded {
+    pub config: Config,
+    /// The file's mistake, if the last good settings stand in for it.
+    pub problem: Option<String>,
+    text: Option<String>,
+}
+
+impl ConfigSource {
+    pub fn new(home: Home, path: Option<PathBuf>, options: Config) -> Self {
+        Self { home, path, options }
+    }
+
+    pub fn home(&self) -> &Home {
+        &self.home
+    }
+
+    /// Only the machine's own daemon reads the system's file, and it needs none.
+    fn read(&self) -> Result<(Config, Option<String>), Error> {
+        let Some(path) = self.path.as_deref().or(self.home.is_system().then_some(SYSTEM_FILE.as_ref()))
+        else {
+            return Ok(Default::default());
+        };
+        match fs::metadata(path) {
+            Err(cause) if cause.kind() == ErrorKind::NotFound && self.path.is_none() => {
+                Ok((Config::default(), Some(String::new())))
+            }
+            Ok(file) if file.len() > LARGEST_FILE => {
+                Err(Error::BadSettings(format!("{} is larger than 1 MiB", path.display())))
+            }
+            _ => {
+                let text = String::from_utf8_lossy(&fs::read(path).on("read", path)?).into_owned();
+                Ok((parse(&text, path)?, Some(text)))
+            }
+        }
+    }
+
+    fn with_options(&self, file: Config) -> Config {
+        let given = self.options.clone();
+        Config {
+            policy: given.policy.or(file.policy),
+            placement: given.placement.or(file.placement),
+            on_violation: given.on_violation.or(file.on_violation),
+            // A bare `--metrics` only switches them on.
+            metrics: given
+                .metrics
+                .filter(|address| *address != METRICS_ADDRESS)
+                .or(file.metrics)
+                .or(given.metrics),
+            cdi_folder: given.cdi_folder.or(file.cdi_folder),
+            log_json: given.log_json.or(file.log_json),
+            simulate: if given.simulate.is_empty() { file.simulate } else { given.simulate },
+            ..file
+        }
+    }
+
+    /// For a daemon that runs, and has settings to keep.
+    pub fn reload(&self) -> Result<Loaded, Error> {
+        self.read().map(|(file, text)| Loaded { config: self.with_options(file), problem: None, text })
+    }
+
+    /// For a start. Tenants need their daemon even while the file has a mistake.
+    pub fn load(&self) -> Result<Loaded, Error> {
+        self.reload().or_else(|mistake| {
+            let path = self.home.path().join(LAST_GOOD);
+            let Some(file) = fs::read_to_string(&path).ok().and_then(|text| parse(&text, &path).ok()) else {
+                return Err(mistake);
+            };
+            Ok(Loaded { config: self.with_options(file), problem: Some(mistake.to_string()), text: None })
+        })
+    }
+
+    pub(crate) fn keep(&self, loaded: &Loaded) {
+        let _ = loaded
+            .text
+            .as_ref()
+            .map(|text| write_atomically(&self.home.path().join(LAST_GOOD), text.as_bytes(), 0o600));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_file_as_people_type_it_means_the_same() {
+        let read = |text: &str| format!("{:?}", parse(text, "f".as_ref()).unwrap());
+        let clean = read(
+            "policy = \"elastic\"\nsimulate = [\"t4\"]\n[user.ann]\nmax_memory = \"40Gi\"\nmax_core = 200\nhigh_priority = true\n",
+        );
+        let typed = "\u{feff}policy = ' Elastic'\r\nsimulate = 'T4'\r\n[users.\"ann\"] # her\r\n\tmax-memory = '40 GB'\r\nmax-core = '200%'\r\nhigh-priority = 'True'";
+        assert_eq!(read(typed), clean);
+    }
+
+    #[test]
+    fn a_mistake_names_its_line_and_its_cause() {
+        for (text, named) in [
+            ("\n[everyone]\nmax_memory = 40", "line 3 (max_memory = 40): the number has no unit"),
+            ("[everyone]\n\nmax_mem = '1Gi'", "line 3 (max_mem = '1Gi'): unknown field `max_mem`"),
+            ("policy = 'fair'", "line 1 (policy = 'fair')"),
+            ("# a\npolicy = hybrid", "line 2 (policy = hybrid)"),
+        ] {
+            let error = parse(text, "f".as_ref()).unwrap_err().to_string();
+            assert!(error.contains(named), "{error}");
+        }
+    }
+
+    #[test]
+    fn the_manuals_files_are_valid() {
+        let page = include_str!("../../../../docs/shared-server.md");
+        let files: Vec<&str> =
+            page.split("```toml\n").skip(1).filter_map(|rest| rest.split("```").next()).collect();
+        assert!(!files.is_empty() && files.iter().all(|text| parse(text, "f".as_ref()).is_ok()));
+    }
+}

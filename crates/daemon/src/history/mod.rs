@@ -1,0 +1,5 @@
+//! Who booked and used what, kept in SQLite.
+
+pub(crate) mod recorder;
+pub mod report;
+pub(crate) mod store;

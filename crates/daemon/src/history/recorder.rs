@@ -1,0 +1,141 @@
+//! Samples each slice's use, for the history, the metrics and the queue's fairness.
+
+use super::report::recent_weights;
+use super::store::{Batch, Entry, FILE, Store, Sums};
+use crate::audit::auditor::Auditor;
+use crate::config::users::Users;
+use crate::error::{Error, OnPath};
+use crate::gpu::cards::Cards;
+use crate::os::sync::wall_clock;
+use crate::state::{home::Home, shim::hash};
+use crate::tenants::tenant::Tenant;
+use gpuslice_abi::Nanos;
+use gpuslice_allocation::{Amount, FairShare, weight};
+use std::collections::BTreeMap;
+use std::os::unix::ffi::OsStrExt;
+use std::path::PathBuf;
+use std::sync::atomic::Ordering::Relaxed;
+use tokio::sync::oneshot;
+
+/// In milliseconds, as all times here. It is the most that a crash loses.
+const FLUSH_PERIOD: u64 = 30_000;
+
+struct Meter {
+    /// The folder's name is a secret, so this is its hash.
+    id: String,
+    first_seen: u64,
+    sampled_at: u64,
+    active_at: u64,
+    /// Of each slice, at the last sample.
+    busy: Vec<Nanos>,
+}
+
+pub struct Recorder {
+    store: Store,
+    began: u64,
+    /// By the tenant's folder.
+    meters: BTreeMap<PathBuf, Meter>,
+    batch: Batch,
+    flush_due: u64,
+    /// By user, since the daemon started.
+    totals: BTreeMap<u32, Sums>,
+    shares: FairShare,
+}
+
+impl Recorder {
+    pub fn start(home: &Home) -> Result<Self, Error> {
+        let (path, began, mut shares) = (home.path().join(FILE), wall_clock(), FairShare::default());
+        let earlier = recent_weights(home).inspect_err(|cause| tracing::warn!("{cause}")).unwrap_or_default();
+        earlier.into_iter().for_each(|(uid, seconds, hour)| shares.charge(uid, seconds, hour as f64));
+        let (store, (meters, batch, totals)) =
+            (Store::start(path.clone()).on("start a thread for", &path)?, Default::default());
+        Ok(Self { store, began, meters, batch, flush_due: began + FLUSH_PERIOD, totals, shares })
+    }
+
+    pub fn shares(&mut self) -> &mut FairShare {
+        &mut self.shares
+    }
+
+    pub fn totals(&self) -> &BTreeMap<u32, Sums> {
+        &self.totals
+    }
+
+    /// Its age and for how long it has been idle, in seconds.
+    pub fn times_of(&self, tenant: &Tenant) -> (u64, u64) {
+        let (meter, started) = (self.meters.get(tenant.path()), tenant.record().started_at);
+        let since = |time: Option<u64>| time.map_or(0, |time| wall_clock().saturating_sub(time) / 1000);
+        (since(started.or(meter.map(|meter| meter.first_seen))), since(meter.map(|meter| meter.active_at)))
+    }
+
+    pub fn sample(&mut self, tenant: &Tenant, cards: &Cards, auditor: &Auditor, users: &Users) {
+        let (record, folder, now) = (tenant.record(), tenant.folder(), wall_clock());
+        let meter = self.meters.entry(tenant.path().into()).or_insert_with(|| {
+            let first_seen = record.started_at.unwrap_or(0).max(self.began);
+            let id = hash(&[tenant.path().as_os_str().as_bytes()]);
+            Meter {
+                id,
+                first_seen,
+                sampled_at: first_seen,
+                active_at: first_seen,
+                busy: vec![0; record.slices.len()],
+            }
+        });
+        let seconds = now.saturating_sub(std::mem::replace(&mut meter.sampled_at, now)) as f64 / 1e3;
+        for (slice, booked) in record.slices.iter().enumerate() {
+            let Some(card) = cards.with_uuid(&booked.card_uuid) else { continue };
+            let busy = auditor.busy_time(tenant, slice, card.index);
+            let worked = busy.saturating_sub(std::mem::replace(&mut meter.busy[slice], busy));
+            meter.active_at = if worked > 0 { now } else { meter.active_at };
+            let (held, peak) = folder.live_usage(|usage| {
+                let unseen = folder.limits.slices[slice].correction(usage.slices[slice].found.load(Relaxed));
+                // The tenant writes both, so neither may be more than the card has.
+                (
+                    usage.held(slice).saturating_add(unseen).min(card.total.0),
+                    record.started_at.map_or(0, |_| usage.peak(slice).min(card.total.0)),
+                )
+            });
+            let granted = folder.gauges[slice].rate.load(Relaxed) as f64 / 1e6;
+            let sums = Sums {
+                booked_card_seconds: seconds
+                    * record.core.map_or(granted, |core| f64::from(core.percent()) / 100.0),
+                used_card_seconds: worked as f64 / 1e9,
+                booked_byte_seconds: seconds * booked.memory.0 as f64,
+                used_byte_seconds: seconds * held as f64,
+                weighted_seconds: seconds * weight(Amount::slice(booked.memory, record.core), card.bookable),
+                peak_bytes: held.max(peak),
+            };
+            self.totals.entry(record.uid).or_default().add(sums);
+            self.shares.charge(record.uid, sums.weighted_seconds, now as f64 / 1e3);
+            let entry = Entry {
+                tenant: record.name.to_string(),
+                uid: record.uid,
+                user: users.name(record.uid),
+                card: card.index,
+                command: record.command.clone(),
+                started: (record.started_at.unwrap_or(meter.first_seen) / 1000) as i64,
+                last_seen: (now / 1000) as i64,
+                quota_bytes: booked.memory.0,
+                sums,
+            };
+            self.batch.add(format!("{}/{slice}", meter.id), entry);
+        }
+    }
+
+    /// After its last sample. What has ended is written within a second or two.
+    pub fn forget(&mut self, ended: &Tenant) {
+        self.meters.remove(ended.path());
+        self.flush_due = self.flush_due.min(wall_clock() + 1000);
+    }
+
+    pub fn flush_if_due(&mut self) {
+        // A clock that was set back must not put it off.
+        if wall_clock() >= self.flush_due || wall_clock() + FLUSH_PERIOD < self.flush_due {
+            self.flush();
+        }
+    }
+
+    pub fn flush(&mut self) -> oneshot::Receiver<()> {
+        self.flush_due = wall_clock() + FLUSH_PERIOD;
+        self.store.write(std::mem::take(&mut self.batch))
+    }
+}
