@@ -43,6 +43,15 @@ fn use_is_told_apart_from_booking_and_outlasts_the_daemon() {
 }
 
 #[test]
+fn a_damaged_history_is_kept_and_named() {
+    let node = Node::with("t4");
+    std::fs::write(node.path("history.db"), [7; 5000]).unwrap();
+    node.run("").arg("true").succeeds();
+    eventually("it is named", || text(&node.gpuslice("usage").finish().stderr).contains("history.damaged"));
+    assert_eq!(lines(&node, &format!("--user {}", nix::unistd::geteuid())).len(), 1);
+}
+
+#[test]
 fn a_command_stays_text_in_csv() {
     let node = Node::with("t4");
     std::os::unix::fs::symlink("/bin/true", node.path("=SUM(1,2)")).unwrap();

@@ -62,7 +62,7 @@ impl Run for Command {
     fn finish(&mut self) -> Output {
         let (words, (done, outcome)) = (format!("{self:?}"), mpsc::channel());
         let mut command = std::mem::replace(self, Command::new(""));
-        std::thread::spawn(move || done.send((command.output(), command)));
+        std::thread::spawn(move || done.send((command.output(), command)).is_ok());
         let Ok((output, command)) = outcome.recv_timeout(Duration::from_secs(600)) else {
             panic!("{words} did not end")
         };

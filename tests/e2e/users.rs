@@ -65,6 +65,9 @@ fn users_keep_to_their_limits_and_to_what_root_has_set() {
     assert!(refusal("run --memory 1Gi --priority high -- true").contains("high"));
     assert!(refusal("stop --user 0").contains("another user's"));
     as_user(&node, 61_011, "run --memory 10Gi --priority high -- true").succeeds();
+    assert!(
+        text(&as_user(&node, 61_011, "run --time 1s -- sleep 100").finish().stderr).contains("time limit")
+    );
     node.gpuslice("resize job --core 20").succeeds();
     refusal("resize job --core 50");
     as_user(&node, 61_010, "resize job --core 10").succeeds();
@@ -100,7 +103,35 @@ fn a_slice_that_was_made_for_a_user_can_be_entered_by_them_alone() {
     };
     assert_eq!([1500, 2500].map(|mib| hold(61_014, mib).succeeds()), ["true", "false"]);
     hold(61_015, 1).refuses();
-    assert_eq!(node.tenants().len(), 1);
+    let mut service = hold(61_014, 1).background();
+    assert_eq!(service.line(), "true");
+    assert!(node.gpuslice("delete chat").refuses().contains("gpuslice stop chat"));
+    node.gpuslice("stop --user 61014").succeeds();
+    assert!(!service.ended().success() && node.tenants().len() == 1);
+}
+
+#[test]
+fn a_job_that_names_no_size_gets_one_within_its_users_limits() {
+    let node = configured("simulate = 'h100'\n[everyone]\nmax_memory = '16Gi'\nmax_core = 10");
+    let _job = node.idler("");
+    let slice = &node.tenants()[0]["slices"][0];
+    assert_eq!([&slice["memory_quota_bytes"], &slice["core_percent"]], [16_384 * MIB, 10]);
+}
+
+#[test]
+fn no_job_waits_for_what_it_can_never_get() {
+    let node = configured("simulate = 'h100'\n[everyone]\nmax_memory = '40Gi'");
+    assert!(
+        node.own("--memory 30Gi --name outer", "run --wait --memory 30Gi -- true")
+            .refuses()
+            .contains("started from tenant outer")
+    );
+    let _holder = node.idler("--memory 20Gi");
+    let mut waiting = node.run("--wait --memory 30Gi").arg("true").stderr(Stdio::null()).background();
+    eventually("it waits", || node.status()["waiting"][0].is_object());
+    std::fs::write(node.path("config.toml"), "simulate = 'h100'\n[everyone]\nmax_memory = '25Gi'").unwrap();
+    node.daemon.as_ref().unwrap().signal(Signal::SIGHUP);
+    assert_eq!(waiting.ended().code(), Some(125));
 }
 
 #[test]

@@ -9,7 +9,7 @@ const HALF_LIFE: f64 = 4.0 * 3600.0;
 /// What a user holds now counts as if it had been held for this much longer. Otherwise one user
 /// would get all the room that comes free at one moment.
 const LOOK_AHEAD: f64 = 60.0;
-/// A user none of whose jobs has started for this long goes first, whatever they have used.
+/// A user whose oldest waiting job has been the same for this long goes first, whatever they have used.
 const LONGEST_NEGLECT: f64 = 1800.0;
 
 /// The part of a card that a slice keeps from others: the largest of its memory, its time and its slot.
@@ -45,6 +45,7 @@ impl FairShare {
         (account.used, account.at) = (account.used_at(now) + card_seconds, now);
     }
 
+    /// For the start of a user's oldest waiting job.
     pub fn note_start(&mut self, uid: u32, now: f64) {
         self.accounts.entry(uid).or_default().last_start = now;
     }

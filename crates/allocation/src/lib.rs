@@ -13,7 +13,7 @@ mod table;
 
 pub use card::{Amount, Card, CardLoad, Occupancy, SLICES_PER_CARD};
 pub use fairness::{FairShare, weight};
-pub use limits::Limits;
+pub use limits::{Excess, Holder, Limits, UserLimits};
 pub use placement::{Grant, Refusal, Strategy, place};
 pub use pod::{CardGrant, Placed, Placement, Role};
 pub use quantity::{Bytes, InvalidValue, Memory, Share};

@@ -12,6 +12,29 @@ pub struct Limits {
     pub slices: Option<u32>,
 }
 
+/// Whose limit it is.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Holder {
+    User(u32),
+    Group(String),
+    Everyone,
+}
+
+/// A limit that a request would exceed.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Excess {
+    pub holder: Holder,
+    pub words: String,
+}
+
+/// The limits of all users, with what they hold now.
+pub trait UserLimits {
+    fn check(&self, uid: u32, more: Amount) -> Result<(), Excess>;
+    /// Whether the user may take so much once all jobs have ended that end by themselves.
+    fn allows_later(&self, uid: u32, more: Amount) -> bool;
+    fn covers(&self, holder: &Holder, uid: u32) -> bool;
+}
+
 impl Limits {
     /// Only what grows is checked, so whoever is over a limit may still shrink. The error goes on from the holder's name.
     pub fn check(&self, before: Amount, after: Amount) -> Result<(), String> {

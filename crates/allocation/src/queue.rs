@@ -4,8 +4,11 @@
 //! nearest to fitting. Later jobs may still fill gaps there for as long as slices that are older than it
 //! keep it out anyway. After that they may take only what it does not need. So it waits for the slices that
 //! it found, and at most one more generation of small ones.
+//!
+//! A job that waits at a limit holds back the later jobs that the same limit covers.
 
 use crate::card::{Amount, CardLoad, Occupancy};
+use crate::limits::{Holder, UserLimits};
 use crate::placement::{Grant, Refusal, Strategy, place};
 use crate::request::Request;
 use std::collections::HashMap;
@@ -35,8 +38,10 @@ pub enum Verdict {
     NoRoom(Refusal),
     /// With the limit in words.
     OverLimit(String),
-    /// An earlier job of its user waits at the user's limit, and later ones would keep it there.
-    BehindOwnJob,
+    /// An earlier job of this user waits at a limit, and this one would keep it there.
+    BehindLimit {
+        uid: u32,
+    },
     /// The room is kept for an earlier job of this user.
     Reserved {
         uid: u32,
@@ -48,11 +53,11 @@ pub struct Scheduler<'a, L> {
     cards: &'a [CardLoad],
     occupants: &'a [Occupant],
     strategy: Strategy,
-    /// Whether a user may take so much more.
-    check_limits: L,
+    limits: L,
     /// The reservation's user, and the cards as later candidates may use them.
     reservation: Option<(u32, Vec<CardLoad>)>,
-    users_at_limit: Vec<u32>,
+    /// Each with the user whose job waits at it.
+    reached_limits: Vec<(Holder, u32)>,
     /// A sweep has thousands of equal jobs.
     verdicts: HashMap<(u32, Request, u64), Rc<Verdict>>,
 }
@@ -78,20 +83,15 @@ impl Candidate {
     }
 }
 
-impl<'a, L: Fn(u32, Amount) -> Result<(), String>> Scheduler<'a, L> {
-    pub fn new(
-        cards: &'a [CardLoad],
-        occupants: &'a [Occupant],
-        strategy: Strategy,
-        check_limits: L,
-    ) -> Self {
+impl<'a, L: UserLimits> Scheduler<'a, L> {
+    pub fn new(cards: &'a [CardLoad], occupants: &'a [Occupant], strategy: Strategy, limits: L) -> Self {
         Self {
             cards,
             occupants,
             strategy,
-            check_limits,
+            limits,
             reservation: None,
-            users_at_limit: Vec::new(),
+            reached_limits: Vec::new(),
             verdicts: HashMap::new(),
         }
     }
@@ -117,14 +117,19 @@ impl<'a, L: Fn(u32, Amount) -> Result<(), String>> Scheduler<'a, L> {
                 sum.plus(Amount::slice(grant.memory, candidate.request.core))
             })
         };
-        if let Err(limit) =
-            (self.check_limits)(candidate.uid, placed.as_ref().map_or(candidate.least(self.cards), taken))
+        let more = placed.as_ref().map_or(candidate.least(self.cards), taken);
+        if let Err(excess) = self.limits.check(candidate.uid, more) {
+            if self.limits.allows_later(candidate.uid, more) {
+                self.reached_limits.push((excess.holder, candidate.uid));
+            }
+            return Verdict::OverLimit(excess.words);
+        }
+        if let Some(&(_, uid)) =
+            self.reached_limits.iter().find(|(holder, _)| self.limits.covers(holder, candidate.uid))
         {
-            self.users_at_limit.push(candidate.uid);
-            return Verdict::OverLimit(limit);
+            return Verdict::BehindLimit { uid };
         }
         match (placed, &self.reservation) {
-            _ if self.users_at_limit.contains(&candidate.uid) => Verdict::BehindOwnJob,
             (Ok(grants), _) => Verdict::Start(grants),
             (Err(_), &Some((uid, _))) => {
                 place_on(self.cards).map_or_else(Verdict::NoRoom, |_| Verdict::Reserved { uid })

@@ -14,6 +14,30 @@ struct Job {
     length: u64,
 }
 
+/// Users from 10 up share one limit. The others each have their own.
+struct Held<F>(Limits, F);
+
+fn holder(uid: u32) -> Holder {
+    if uid < 10 { Holder::User(uid) } else { Holder::Group("team".into()) }
+}
+
+impl<F: Fn(u32) -> Amount> UserLimits for Held<F> {
+    fn check(&self, uid: u32, more: Amount) -> Result<(), Excess> {
+        let held = (0..12)
+            .filter(|other| holder(*other) == holder(uid))
+            .fold(Amount::default(), |sum, other| sum.plus(self.1(other)));
+        self.0.check(held, held.plus(more)).map_err(|words| Excess { holder: holder(uid), words })
+    }
+
+    fn allows_later(&self, _: u32, more: Amount) -> bool {
+        self.0.check(Amount::default(), more).is_ok()
+    }
+
+    fn covers(&self, limited: &Holder, uid: u32) -> bool {
+        *limited == holder(uid)
+    }
+}
+
 /// When each job starts. It checks at each step that no card is overbooked, and no user over `limit`.
 fn play(card_count: u32, jobs: &[Job], limit: Limits) -> Vec<u64> {
     let (mut starts, mut running, mut shares) =
@@ -41,9 +65,7 @@ fn play(card_count: u32, jobs: &[Job], limit: Limits) -> Vec<u64> {
             };
             waiting.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
             let occupants = Vec::from_iter(running.iter().map(|(_, occupant)| *occupant));
-            let mut scheduler = Scheduler::new(&cards, &occupants, Strategy::Spread, |uid, more| {
-                limit.check(held(uid), held(uid).plus(more))
-            });
+            let mut scheduler = Scheduler::new(&cards, &occupants, Strategy::Spread, Held(limit, held));
             let next = waiting.into_iter().find_map(|number| {
                 let Job { uid, mib, cards, arrival, .. } = jobs[number];
                 let request = Request {
@@ -109,6 +131,13 @@ fn users_get_equal_parts_whatever_their_jobs_sizes_and_order() {
 fn a_users_small_jobs_do_not_keep_their_large_one_at_the_limit() {
     let mut jobs = vec![job(0, 200, 0, 10), job(0, 500, 1, 10)];
     jobs.extend((0..50).map(|number| job(0, 200, 2 + number, 10)));
+    assert_eq!(play(1, &jobs, Limits { memory: Some(Bytes::mib(500)), ..Limits::default() })[1], 10);
+}
+
+#[test]
+fn a_colleagues_small_jobs_do_not_keep_a_large_one_at_their_groups_limit() {
+    let mut jobs = vec![job(10, 200, 0, 10), job(11, 500, 1, 10)];
+    jobs.extend((0..50).map(|number| job(10, 200, 2 + number, 10)));
     assert_eq!(play(1, &jobs, Limits { memory: Some(Bytes::mib(500)), ..Limits::default() })[1], 10);
 }
 

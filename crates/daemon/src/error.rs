@@ -56,6 +56,8 @@ pub enum Error {
     IsDevice(TenantName),
     #[error("processes still use the GPU in {0}; stop its containers first")]
     InUse(TenantName),
+    #[error("a program runs in {0}; end it first, with `gpuslice stop {0}`")]
+    Entered(TenantName),
     /// Room may come.
     #[error("{0}")]
     NoRoomNow(String),
@@ -99,7 +101,9 @@ pub enum Error {
     NameTaken(TenantName),
     #[error("no tenant is named {0:?}; see `gpuslice status`")]
     NoSuchTenant(String),
-    #[error("tenant {0} belongs to user {1}; only that user, the daemon's user or root may end or resize it")]
+    #[error(
+        "tenant {0} belongs to user {1}; only that user, the daemon's user or root may use, end or resize it"
+    )]
     NotOwner(TenantName, u32),
     #[error("tenant {0} has processes that the daemon cannot end; end them as their owner")]
     Survived(TenantName),

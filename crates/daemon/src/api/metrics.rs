@@ -123,7 +123,7 @@ impl Page {
         self.gauge("gpuslice_slice_memory_used_bytes", "Memory held", labels, used);
         self.gauge("gpuslice_slice_memory_unseen_bytes", "The part that only the audit saw", labels, slice.memory_unseen_bytes as f64);
         self.gauge("gpuslice_slice_over_quota", "1 while it holds more than its quota", labels, flag(slice.over_quota));
-        self.gauge("gpuslice_slice_bypassing_processes", "The tenant's processes that pass the shim by", labels, tenant.bypassing_pids.len() as f64);
+        self.gauge("gpuslice_slice_bypassing_processes", "The tenant's processes that use a card without the shim", labels, tenant.bypassing_pids.len() as f64);
         self.gauge("gpuslice_slice_time_granted_ratio", "What the policy gives it", labels, ratio(slice.core_granted_percent));
         self.gauge("gpuslice_slice_time_used_ratio", "Over the last second", labels, core_used.map(ratio));
         self.counter("gpuslice_slice_refused_allocations_total", "Refused for the quota", labels, slice.refusals as f64);

@@ -8,6 +8,7 @@ use crate::state::home::{Home, SOCKET};
 use gpuslice_allocation::Change;
 use gpuslice_timeshare::Policy;
 use nix::poll::{PollFd, PollFlags, poll};
+use nix::unistd::{AccessFlags, access};
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
@@ -109,6 +110,11 @@ impl Client {
             thread::sleep(RETRY);
         }
         if !wait_for_daemon(home, HEAD_START)? {
+            if home.is_system() && access(home.path(), AccessFlags::W_OK) == Err(nix::errno::Errno::EACCES) {
+                return Err(Error::Remote(
+                    "the machine's gpuslice daemon does not run; ask root to start it".into(),
+                ));
+            }
             let output = spawn_daemon(home)?.wait_with_output().on("start a daemon in", home.path())?;
             if !wait_for_daemon(home, Duration::ZERO)? {
                 let reason = String::from_utf8_lossy(&output.stderr);

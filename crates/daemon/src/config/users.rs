@@ -2,7 +2,7 @@
 
 use super::file::{Config, UserRules};
 use crate::error::Error;
-use gpuslice_allocation::{Amount, Limits, Memory, Share};
+use gpuslice_allocation::{Amount, Excess, Holder, Limits, Memory, Share};
 use nix::unistd::{Group, User, getgrouplist};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -13,6 +13,9 @@ use std::time::{Duration, Instant};
 /// A directory service can be slow, and groups change rarely.
 const ACCOUNT_LIFE: Duration = Duration::from_secs(60);
 const USUAL_MEMORY: Memory = Memory::Millionths(250_000);
+
+/// By user.
+pub type Holdings = BTreeMap<u32, Amount>;
 
 struct Account {
     name: String,
@@ -111,24 +114,8 @@ impl Users {
         self.rule(uid, |rules| rules.high_priority, Clone::clone).unwrap_or(false)
     }
 
-    /// Whether the user may go from `before` to `after`, beside what all users hold now, `before` included.
-    pub fn check_limits(
-        &self,
-        uid: u32,
-        before: Amount,
-        after: Amount,
-        held: &BTreeMap<u32, Amount>,
-    ) -> Result<(), String> {
-        let check = |holder: String, limits: Limits, covers: &dyn Fn(u32) -> bool| {
-            if limits == Limits::default() {
-                return Ok(());
-            }
-            let now = held
-                .iter()
-                .filter(|(uid, _)| covers(**uid))
-                .fold(Amount::default(), |sum, (_, own)| sum.plus(*own));
-            limits.check(now, now.minus(before).plus(after)).map_err(|limit| format!("{holder} {limit}"))
-        };
+    /// The user's own first.
+    fn limits(&self, uid: u32) -> Vec<(Holder, Limits)> {
         let own = Limits {
             memory: self.rule(uid, |rules| rules.max_memory, Clone::clone),
             core: self.rule(uid, |rules| rules.max_core, Clone::clone),
@@ -139,14 +126,54 @@ impl Users {
             core: rules.total_core,
             slices: rules.total_slices,
         };
-        for limits in [own].into_iter().chain(self.own_section(uid).map(total)) {
-            check(format!("user {}", self.name(uid)), limits, &|other| other == uid)?;
+        let of_user = [own]
+            .into_iter()
+            .chain(self.own_section(uid).map(total))
+            .map(|limits| (Holder::User(uid), limits));
+        let of_groups =
+            self.group_sections(uid).map(|(group, rules)| (Holder::Group(group.clone()), total(rules)));
+        let all = of_user.chain(of_groups).chain([(Holder::Everyone, total(&self.config.everyone))]);
+        all.filter(|(_, limits)| *limits != Limits::default()).collect()
+    }
+
+    /// The lowest of each kind that covers the user.
+    pub fn tightest(&self, uid: u32) -> Limits {
+        let all = self.limits(uid);
+        let each = || all.iter().map(|(_, limits)| limits);
+        Limits {
+            memory: each().filter_map(|limits| limits.memory).min(),
+            core: each().filter_map(|limits| limits.core).min(),
+            slices: each().filter_map(|limits| limits.slices).min(),
         }
-        for (group, rules) in self.group_sections(uid) {
-            check(format!("group {group}"), total(rules), &|other| {
-                self.account(other).groups.contains(group)
-            })?;
+    }
+
+    pub fn covers(&self, holder: &Holder, uid: u32) -> bool {
+        match holder {
+            Holder::User(own) => *own == uid,
+            Holder::Group(group) => self.account(uid).groups.contains(group),
+            Holder::Everyone => true,
         }
-        check("everyone together".into(), total(&self.config.everyone), &|_| true)
+    }
+
+    /// Whether the user may go from `before` to `after`, beside what all users hold now, `before` included.
+    pub fn check_limits(
+        &self,
+        uid: u32,
+        before: Amount,
+        after: Amount,
+        held: &Holdings,
+    ) -> Result<(), Excess> {
+        self.limits(uid).into_iter().try_for_each(|(holder, limits)| {
+            let covered = held.iter().filter(|(uid, _)| self.covers(&holder, **uid));
+            let now = covered.fold(Amount::default(), |sum, (_, own)| sum.plus(*own));
+            limits.check(now, now.minus(before).plus(after)).map_err(|limit| {
+                let words = match &holder {
+                    Holder::User(uid) => format!("user {} {limit}", self.name(*uid)),
+                    Holder::Group(group) => format!("group {group} {limit}"),
+                    Holder::Everyone => format!("everyone together {limit}"),
+                };
+                Excess { holder, words }
+            })
+        })
     }
 }

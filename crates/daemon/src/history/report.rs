@@ -121,6 +121,14 @@ pub fn report(home: &Home, Query { since, by, user, most_lines }: &Query) -> Res
     read(home, |database| database.prepare(&sql)?.query_map(params![user, most_lines], line)?.collect())
 }
 
+/// A history that was found damaged, and has been put aside.
+pub fn damaged_file(home: &Home) -> Option<std::path::PathBuf> {
+    let mut entries = std::fs::read_dir(home.path()).ok()?.flatten();
+    entries
+        .find(|entry| entry.file_name().to_string_lossy().starts_with("history.damaged"))
+        .map(|entry| entry.path())
+}
+
 /// Each user's weighted seconds in each hour of the last two days, with that hour's start, the oldest first.
 pub(crate) fn recent_weights(home: &Home) -> Result<Vec<(u32, f64, i64)>, Error> {
     let sql = "SELECT uid, sum(weighted_seconds), start FROM spans WHERE width = ? AND start >= ? GROUP BY start, uid ORDER BY start";

@@ -3,6 +3,7 @@
 //! `slices` has one row for each slice. `spans` has the same sums by user and card, once by the minute, once
 //! by the hour and once by the day, so that a report over a year reads few rows.
 
+use crate::state::files::set_mode;
 use gpuslice_abi::FORMAT_VERSION;
 use rusqlite::{Connection, ErrorCode, params};
 use serde::Serialize;
@@ -96,7 +97,10 @@ fn write(path: &Path, Batch(entries): &Batch) -> rusqlite::Result<()> {
     database.busy_timeout(LOCK_PATIENCE)?;
     let change = database.transaction()?;
     match change.pragma_query_value(None, "user_version", |row| row.get(0))? {
-        0 => change.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {FORMAT_VERSION};"))?,
+        0 => {
+            let _ = set_mode(path, 0o644);
+            change.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {FORMAT_VERSION};"))?
+        }
         FORMAT_VERSION => {}
         _ => return Err(rusqlite::Error::InvalidColumnName("it is from a newer gpuslice".into())),
     }

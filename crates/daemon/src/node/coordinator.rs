@@ -8,11 +8,12 @@ use super::orchestration::{CardInfo, Inventory, Orchestration, PodUpdate};
 use super::policies::Policies;
 use super::settings::{Role, Settings};
 use super::status::{describe_card, describe_tenant, describe_users};
+use super::stopping;
 use crate::api::application::{Application, Tenure};
 use crate::api::{self, Container};
 use crate::audit::auditor::Auditor;
 use crate::audit::outsiders::{self, Foreign};
-use crate::config::{file::Config, users::Users, users::uid_of};
+use crate::config::{file::Config, users::Users};
 use crate::containers::cdi::{CDI_FOLDER, Specs, qualified};
 use crate::error::{Error, OnPath};
 use crate::gpu::{cards::Cards, leases::CardLeases, monitor::HealthMonitor};
@@ -25,9 +26,8 @@ use crate::state::shim::{install_shim, shim_path};
 use crate::state::simulator::{NVML_FILE, Simulator};
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{arbiter::Arbiter, registry::Tenants, tenant::Tenant};
-use gpuslice_allocation::{Card, CardLoad, Change, Strategy};
+use gpuslice_allocation::{Card, CardLoad, Change, Strategy, TenantName};
 use gpuslice_timeshare::{Policy, Rules};
-use nix::sys::signal::Signal;
 use nix::unistd::geteuid;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -171,7 +171,7 @@ impl Node {
         }
         let lingers = !self.queue.is_empty() && self.refresh().iter().any(Foreign::lingers);
         // What fails, as on a full disk, is tried again in the next round.
-        let _ = (!self.queue.is_empty()).then(|| self.jobs().serve());
+        (!self.queue.is_empty()).then(|| self.jobs().serve());
         self.watch_exits();
         lingers
     }
@@ -192,6 +192,7 @@ impl Node {
             }
             self.auditor.set_on_violation(config.on_violation.unwrap_or_default());
             (self.placement, self.users) = (config.placement.unwrap_or_default(), Users::new(config));
+            self.jobs().dismiss_impossible();
         }
         let problem = problem.map(|problem| format!("the last good settings stay, since {problem}"));
         self.settings_problem = problem
@@ -333,68 +334,23 @@ impl Node {
     /// Ends waiting jobs, and sends SIGTERM to tenants. Returns the folders of those.
     pub fn stop(&mut self, request: &api::StopRequest, caller: Caller) -> Result<Vec<PathBuf>, Error> {
         self.reap();
-        let uid = request.user.as_deref().map(uid_of).transpose()?;
-        if uid.is_some_and(|uid| uid != caller.uid) && !caller.is_operator() {
-            return Err(Error::NotOperator("stop another user's jobs"));
-        }
-        let is_meant = |record: &Record| {
-            uid.map_or(record.name.to_string() == request.name, |uid| {
-                record.uid == uid && record.kind == Kind::Command
-            })
-        };
-        let mut meant = self
-            .tenants
-            .iter()
-            .map(Tenant::record)
-            .chain(self.queue.iter().map(|waiter| &waiter.record))
-            .filter(|record| is_meant(record));
-        match meant.next().filter(|_| uid.is_none()) {
-            None if uid.is_none() => return Err(Error::NoSuchTenant(request.name.clone())),
-            Some(record) if matches!(record.kind, Kind::Device { .. }) => {
-                return caller.may_change(record).and(Err(Error::IsDevice(record.name.clone())));
-            }
-            named => named.map_or(Ok(()), |record| caller.may_change(record))?,
-        }
-        drop(meant);
-        let is_stopped = |record: &Record| is_meant(record) && caller.may_change(record).is_ok();
-        let reason = Some(&request.reason)
-            .filter(|reason| !reason.is_empty())
-            .map(|reason| format!(": {reason:.200}").replace(char::is_control, "?"));
-        let why = format!("is stopped by user {}{}", self.users.name(caller.uid), reason.unwrap_or_default());
-        // Before it is woken, or it would ask again.
-        for Record { first_process, name, uid, .. } in
-            self.queue.iter().map(|waiter| &waiter.record).filter(|record| is_stopped(record))
-        {
-            first_process.tell(&format!("the waiting job {name} {why}"));
-            first_process.signal(*uid, Signal::SIGKILL);
-        }
-        self.queue.remove_where(|_, waiter| is_stopped(&waiter.record));
-        let paths: Vec<PathBuf> = self
-            .tenants
-            .iter()
-            .filter(|tenant| is_stopped(tenant.record()))
-            .map(|tenant| tenant.path().into())
-            .collect();
-        self.tenants.signal(&paths, Signal::SIGTERM, Some(&why));
-        Ok(paths)
+        stopping::begin(request, caller, &mut self.tenants, &mut self.queue, &self.users)
     }
 
-    /// The name of one of these tenants that is still there, if any is. With `kill`, they all get SIGKILL.
-    pub fn survivor(&mut self, paths: &[PathBuf], kill: bool) -> Option<gpuslice_allocation::TenantName> {
+    /// The name of one of these tenants that still has processes, if any has. With `kill`, they all get SIGKILL.
+    pub fn survivor(&mut self, paths: &[PathBuf], kill: bool) -> Option<TenantName> {
         self.serve_queue(true);
-        if kill {
-            self.tenants.signal(paths, Signal::SIGKILL, None);
-        }
-        self.tenants
-            .iter()
-            .find(|tenant| paths.iter().any(|path| path == tenant.path()))
-            .map(|tenant| tenant.record().name.clone())
+        stopping::survivor(paths, kill, &mut self.tenants)
     }
 
     pub fn delete(&mut self, name: &str, caller: Caller) -> Result<(), Error> {
         self.reap();
         let record = caller.authorize(name, &self.tenants)?.record();
         let own = record.kind.device().ok_or_else(|| Error::NoDevice(record.name.clone()))?.to_owned();
+        let name = record.name.clone();
+        if self.tenants.find_entered().contains(&name) {
+            return Err(Error::Entered(name));
+        }
         self.delete_devices(|device| device == own)
     }
 

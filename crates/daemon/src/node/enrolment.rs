@@ -29,7 +29,11 @@ pub fn enrol(process: ProcessId, visible: Option<&str>, cards: &Cards, tenants: 
         .collect();
     named.sort();
     let named: Vec<String> = named.into_iter().map(|(_, uuid)| uuid).collect();
-    if visible.is_some() && named.is_empty() {
+    // The driver may read a number into such as `0x`, so that is refused and not let through.
+    let first = visible.and_then(|list| list.split(',').next()).unwrap_or_default().trim();
+    let is_unclear = first.starts_with(|first: char| first.is_ascii_digit() || first == '+')
+        && first.parse::<u32>().is_err();
+    if visible.is_some() && named.is_empty() && !is_unclear {
         return Enrolment::Aside;
     }
     // A worker shares its parent's slice, or it could wait for room that only the parent's end would free.

@@ -4,6 +4,7 @@
 
 use super::admission::{self, Caller};
 use super::allocations::Allocations;
+use super::limits::{HeldByUsers, holdings, with_defaults};
 use crate::api;
 use crate::api::application::{Application, Tenure};
 use crate::config::users::Users;
@@ -22,6 +23,8 @@ use std::path::PathBuf;
 use std::rc::Rc;
 
 const MOST_HOLDERS_NAMED: usize = 4;
+/// In one pass. On a full disk every job would fail.
+const MOST_FAILURES: usize = 8;
 const MOST_WAITERS_SHOWN: usize = 1000;
 
 pub enum Submission {
@@ -49,17 +52,8 @@ impl Jobs<'_> {
     }
 
     /// Pods have quotas of their own.
-    fn of_users(&self) -> impl Iterator<Item = &Record> {
+    fn of_users(&self) -> impl Iterator<Item = &Record> + Clone {
         self.tenants.iter().map(Tenant::record).filter(|record| record.kind.container().is_none())
-    }
-
-    fn held_by_user(&self) -> BTreeMap<u32, Amount> {
-        let mut held = BTreeMap::<u32, Amount>::new();
-        for record in self.of_users() {
-            let sum = held.entry(record.uid).or_default();
-            *sum = sum.plus(record.amount());
-        }
-        held
     }
 
     /// Each slice with its card.
@@ -71,7 +65,7 @@ impl Jobs<'_> {
 
     /// Offers `visit` the waiting jobs in the order in which they would be served, until it gives an answer.
     fn judge<T>(&self, mut visit: impl FnMut(&Waiter, Rc<Verdict>) -> Option<T>) -> Option<T> {
-        let (loads, held, now) = (self.loads(), self.held_by_user(), wall_clock() as f64 / 1e3);
+        let (loads, now) = (self.loads(), wall_clock() as f64 / 1e3);
         let ending = self.of_users().filter(|record| record.kind == Kind::Command).flat_map(|record| {
             self.slices_of(record).map(|(card, amount)| Occupant {
                 card: card.index,
@@ -91,7 +85,7 @@ impl Jobs<'_> {
         });
         let mut ranked: Vec<_> = ranked.collect();
         ranked.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-        let limits = |uid, more| self.users.check_limits(uid, Amount::default(), more, &held);
+        let limits = HeldByUsers::new(self.users, self.of_users());
         let mut scheduler = Scheduler::new(&loads, &occupants, self.placement, limits);
         ranked
             .iter()
@@ -99,33 +93,78 @@ impl Jobs<'_> {
             .find_map(|waiter| visit(waiter, scheduler.judge(&waiter.candidate)))
     }
 
-    /// Starts every waiting job that may start.
-    pub fn serve(&mut self) -> Result<(), Error> {
-        let startable = |waiter: &Waiter, verdict: Rc<Verdict>| match &*verdict {
-            Verdict::Start(grants) => Some((
-                waiter.id.clone(),
-                waiter.record.clone(),
-                waiter.named_cards.clone(),
-                waiter.candidate.request,
-                grants.clone(),
-            )),
+    /// Starts every waiting job that may start. Returns why any could not, by its id; those stay in the queue.
+    pub fn serve(&mut self) -> BTreeMap<String, Error> {
+        let mut failures = BTreeMap::new();
+        while let Some((id, record)) = self.judge(|waiter, verdict| match &*verdict {
+            Verdict::Start(grants) if !failures.contains_key(&waiter.id) => {
+                let slices = self.slices(&waiter.candidate.request, grants, waiter.named_cards.as_deref());
+                Some((waiter.id.clone(), waiter.record.clone().with(slices)))
+            }
             _ => None,
-        };
-        while let Some((id, record, named, request, grants)) = self.judge(startable) {
+        }) {
             let uid = record.uid;
-            if record.first_process == ProcessId::NONE || !record.first_process.has_ended() {
-                let record = Record { name: self.tenants.free_name(record.name.clone())?, ..record };
-                admission::take_in(
-                    record.with(self.slices(&request, &grants, named.as_deref())),
-                    self.allocations,
-                    self.tenants,
-                    self.cards,
-                )?;
+            if let Err(cause) = self.start(record) {
+                failures.insert(id, cause);
+                if failures.len() == MOST_FAILURES {
+                    break;
+                }
+                continue;
+            }
+            if self.queue.of_user(uid).next().is_some_and(|oldest| oldest.id == id) {
                 self.shares.note_start(uid, wall_clock() as f64 / 1e3);
             }
             self.queue.remove(uid, &id);
         }
-        Ok(())
+        failures
+    }
+
+    fn start(&mut self, record: Record) -> Result<(), Error> {
+        if record.first_process != ProcessId::NONE && record.first_process.has_ended() {
+            return Ok(());
+        }
+        let record = Record { name: self.tenants.free_name(record.name.clone())?, ..record };
+        admission::take_in(record, self.allocations, self.tenants, self.cards).map(drop)
+    }
+
+    /// Has the jobs ask again that their user's limits no longer allow, so that they are refused.
+    pub fn dismiss_impossible(&mut self) {
+        let (loads, users) = (self.loads(), self.users);
+        self.queue.remove_where(|_, Waiter { candidate, .. }| {
+            users
+                .check_limits(candidate.uid, Amount::default(), candidate.least(&loads), &BTreeMap::new())
+                .is_err()
+        });
+    }
+
+    /// The tenant that a job was started from, if the job cannot start before that one has ended.
+    fn blocking_ancestor(&self, process: ProcessId, candidate: &Candidate) -> Option<&Record> {
+        let lineage = Vec::from_iter(process.lineage());
+        let named = process.marks().ok().and_then(|marks| marks.folder);
+        let is_above = |tenant: &&Tenant| {
+            named.as_deref() == Some(tenant.path())
+                || tenant.members().iter().any(|member| lineage.contains(member))
+        };
+        let above = Vec::from_iter(self.tenants.iter().filter(is_above).map(Tenant::record));
+        let mut loads = Vec::from_iter(
+            candidate.eligible(&self.loads()).map(|load| CardLoad::empty(load.index, load.bookable)),
+        );
+        for (card, amount) in above.iter().flat_map(|record| self.slices_of(record)) {
+            loads
+                .iter_mut()
+                .filter(|load| load.index == card.index)
+                .for_each(|load| load.booked = load.booked.plus(amount));
+        }
+        let allowed = self.users.check_limits(
+            candidate.uid,
+            Amount::default(),
+            candidate.least(&loads),
+            &holdings(above.iter().copied()),
+        );
+        above
+            .first()
+            .copied()
+            .filter(|_| allowed.is_err() || place(&candidate.request, &loads, self.placement).is_err())
     }
 
     /// In the order in which the job names its cards, so that it numbers them as it would on the bare machine.
@@ -143,16 +182,13 @@ impl Jobs<'_> {
 
     /// Fails for a request that would not fit even on an empty machine.
     fn candidate(&self, application: &Application, uid: u32, caller: Caller) -> Result<Candidate, Error> {
-        let (memory, core) = (
-            application.memory.unwrap_or(self.users.default_memory(uid)),
-            application.core.or(self.users.default_core(uid)),
-        );
-        let request = Request { memory, core, cards: application.cards };
         let mut cards: Vec<&Card> = self.cards.list().iter().collect();
         if let Some(list) = &application.candidates {
             cards.retain(|card| card.is_named_in(list));
             cards.first().ok_or_else(|| Error::NoCandidates(list.clone()))?;
         }
+        let largest = cards.iter().map(|card| card.bookable).max().unwrap_or_default();
+        let request @ Request { memory, .. } = with_defaults(application, uid, self.users, largest);
         let least = cards.iter().map(|card| least_context(&card.name)).min().unwrap_or_default();
         cards.retain(|card| memory.on_card(card.bookable) > least_context(&card.name));
         if cards.is_empty() {
@@ -168,7 +204,7 @@ impl Jobs<'_> {
         let alone =
             self.users.check_limits(uid, Amount::default(), candidate.least(&empty), &BTreeMap::new());
         let asker = if caller.uid == uid { "ask for less" } else { "raise that limit, or ask for less" };
-        alone.map(|()| candidate).map_err(|limit| Error::NeverFits(format!("{limit}; {asker}")))
+        alone.map(|()| candidate).map_err(|limit| Error::NeverFits(format!("{}; {asker}", limit.words)))
     }
 
     fn tenant_for(&self, is_meant: impl Fn(&Record) -> bool) -> Option<Submission> {
@@ -214,6 +250,13 @@ impl Jobs<'_> {
             return Err(Error::NameTaken(name));
         }
         let waits = application.wait && tenure == Tenure::Process;
+        if let Some(above) = waits.then(|| self.blocking_ancestor(record.first_process, &candidate)).flatten()
+        {
+            return Err(Error::NoRoomNow(format!(
+                "it was started from tenant {}, which holds what it would wait for; give that one less, or start this one outside it",
+                above.name
+            )));
+        }
         if waits && self.queue.of_user(uid).nth(MOST_PER_USER - 1).is_some() {
             return Err(Error::NoRoomNow(format!(
                 "user {} has {MOST_PER_USER} jobs in the queue, which is the most; try again later",
@@ -223,7 +266,7 @@ impl Jobs<'_> {
         let waiter = Waiter::new(record, candidate, application.candidates.clone());
         let id = waiter.id.clone();
         self.queue.push(waiter);
-        let outcome = self.serve().and_then(|()| {
+        let outcome = self.serve().remove(&id).map_or(Ok(()), Err).and_then(|()| {
             let Some((verdict, wake)) = self.judge(|waiter, verdict| {
                 (waiter.id == id).then(|| (verdict, waits.then(|| self.queue.store(waiter))))
             }) else {
@@ -287,7 +330,9 @@ impl Jobs<'_> {
             }
             Verdict::NoRoom(_) => "no card has room".into(),
             Verdict::OverLimit(limit) => limit.clone(),
-            Verdict::BehindOwnJob => "an earlier job of the same user waits at the user's limit".into(),
+            Verdict::BehindLimit { uid } => {
+                format!("an earlier job of user {} waits at a limit that covers both", self.users.name(*uid))
+            }
             Verdict::Reserved { uid } => format!(
                 "the room is kept for a larger job of user {}, which has waited",
                 self.users.name(*uid)
@@ -327,8 +372,13 @@ impl Jobs<'_> {
                 return Err(Error::SizeFixed(old.name));
             }
             self.users
-                .check_limits(old.uid, old.amount(), new.amount(), &self.held_by_user())
-                .map_err(Error::NeverFits)?;
+                .check_limits(old.uid, old.amount(), new.amount(), &holdings(self.of_users()))
+                .map_err(|limit| Error::NeverFits(limit.words))?;
+            if new.core.is_none() && old.core.is_some() && self.users.tightest(old.uid).core.is_some() {
+                return Err(Error::NeverFits(
+                    "your time is limited, so each of your slices needs a share".into(),
+                ));
+            }
         }
         admission::resize(
             &path,

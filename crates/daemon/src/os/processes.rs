@@ -1,6 +1,7 @@
 //! The processes of tenants, from `/proc`.
 
 use gpuslice_abi::{CONTAINER_FOLDER, FOLDER_VARIABLE, LIMITS_FILE, USAGE_FILE};
+use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::signal::{Signal, kill};
 use nix::sys::socket::{MsgFlags, send};
@@ -42,11 +43,6 @@ pub fn boot_id() -> io::Result<String> {
 
 pub fn identity(path: impl AsRef<Path>) -> Option<(u64, u64)> {
     std::fs::symlink_metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()))
-}
-
-fn leads_to_same(one: &File, other: &File) -> bool {
-    let identity = |file: &File| file.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
-    identity(one) == identity(other)
 }
 
 /// False for any other thread than a process's first, and for an id that nothing has.
@@ -138,14 +134,20 @@ impl ProcessId {
         }
     }
 
-    /// Writes a line to its stderr, unless that would block or belongs to another user.
+    /// Writes a line to its stderr, unless that would block, or is a file that its user may not write.
     pub fn tell(&self, line: &str) -> Option<()> {
-        let path = format!("/proc/{}/fd/2", self.pid);
-        let target = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
-        (Some(target.metadata().ok()?.uid()) == self.user()).then_some(())?;
-        let (line, kind) = (format!("gpuslice: {line}\n"), target.metadata().ok()?.file_type());
         // A socket cannot be opened again, and a file's own writers would write over what another descriptor adds.
-        let shared = self.borrow_stderr().filter(|own| leads_to_same(own, &target));
+        let shared = self.borrow_stderr();
+        let path = shared
+            .as_ref()
+            .map_or(format!("/proc/{}/fd/2", self.pid), |own| format!("/proc/self/fd/{}", own.as_raw_fd()));
+        let target = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
+        let is_writable = |own: &File| {
+            fcntl(own, FcntlArg::F_GETFL).is_ok_and(|flags| flags & libc::O_ACCMODE != libc::O_RDONLY)
+        };
+        let (metadata, user) = (target.metadata().ok()?, self.user()?);
+        shared.as_ref().map_or(metadata.uid() == user, is_writable).then_some(())?;
+        let (line, kind) = (format!("gpuslice: {line}\n"), metadata.file_type());
         match shared {
             Some(socket) if kind.is_socket() => {
                 send(socket.as_raw_fd(), line.as_bytes(), MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)

@@ -68,6 +68,7 @@ impl From<Error> for Status {
             | Error::NoDevice(_)
             | Error::NotEnterable(_)
             | Error::IsDevice(_)
+            | Error::Entered(_)
             | Error::InUse(_) => Code::FailedPrecondition,
             Error::Closing | Error::CardTaken => Code::Unavailable,
             _ => Code::Internal,

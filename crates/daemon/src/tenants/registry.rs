@@ -293,6 +293,24 @@ impl Tenants {
         self.arbiter.leave(tenant.folder().clone());
     }
 
+    /// Those that `create` made, and in which their owner runs a program by `run --in`.
+    pub fn find_entered(&mut self) -> Vec<TenantName> {
+        let made = Vec::from_iter(
+            self.list.iter().filter(|tenant| matches!(tenant.record().kind, Kind::Device { .. })),
+        );
+        let marked = if made.is_empty() {
+            Vec::new()
+        } else {
+            self.scanner.marked_since(0, |_| false).unwrap_or_default()
+        };
+        let is_entered = |tenant: &&Tenant| {
+            marked
+                .iter()
+                .any(|(process, folder)| folder == tenant.path() && process.answers_to(tenant.record().uid))
+        };
+        made.into_iter().filter(is_entered).map(|tenant| tenant.record().name.clone()).collect()
+    }
+
     /// Signals every process of these tenants. The oldest of each is first told `why`, if that is given.
     pub fn signal(&mut self, paths: &[PathBuf], signal: Signal, why: Option<&str>) {
         let marked = self.scanner.marked_since(0, |_| false).unwrap_or_default();
