@@ -29,7 +29,7 @@ static double nanos_per_launch(Launch *volatile launch) {
 
 static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
 
-int main(void) {
+int main(int argc, char **argv) {
   void *(*real_dlsym)(void *, const char *) = dlsym(dlopen("libdl.so.2", RTLD_NOW), "dlsym");
   Launch *forms[] = {real_dlsym(dlopen("libcuda.so.1", RTLD_NOW), "cuLaunchKernel"), cuLaunchKernel};
   static double times[2][PAIRS];
@@ -37,7 +37,7 @@ int main(void) {
   for (int pair = 0; pair < PAIRS; pair++)
     for (int form = 0; form < 2; form++) times[form][pair] = nanos_per_launch(forms[form]);
   for (int form = 0; form < 2; form++) qsort(times[form], PAIRS, sizeof(double), ascending);
-  printf("a launch into a driver that does nothing: %.1f ns bare, %.1f ns through the shim\n",
-         times[0][PAIRS / 2], times[1][PAIRS / 2]);
+  printf("a %s tenant's launch into a driver that does nothing: %.1f ns bare, %.1f ns through the shim\n",
+         argv[1], times[0][PAIRS / 2], times[1][PAIRS / 2]);
 }
 #endif

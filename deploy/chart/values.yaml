@@ -7,6 +7,7 @@ pools: []
 #    dra: false              # true offers the slices to claims, in place of resources
 #    policy: hybrid          # see `gpuslice policy`
 #    slicesPerCard: 20
+#    overbook: 1             # how many times a card's memory its suspendable slices may book
 #    driverVersion: "570.86.15"
 
 # For pools that name none. A node on another version says so.

@@ -54,6 +54,10 @@ pub fn stands_aside(leads_to_init: bool) -> bool {
     STATE.load(Relaxed) > if leads_to_init { UNENROLLED } else { IN_TENANT }
 }
 
+pub fn is_unenrolled() -> bool {
+    STATE.load(Relaxed) == UNENROLLED
+}
+
 pub fn visible_cards() -> Option<&'static CStr> {
     // SAFETY: it is null or a C string that is never freed.
     unsafe { VISIBLE.load(Acquire).as_ref().map(|list| CStr::from_ptr(list)) }

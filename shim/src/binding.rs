@@ -16,12 +16,16 @@ use libc::{Dl_info, Elf64_Ehdr, Elf64_Phdr, Elf64_Sym};
 const DEEPBIND: c_int = 8;
 
 /// A line of a loaded library's table of symbols.
-struct Entry {
+pub struct Entry {
     base: usize,
     symbol: *mut Elf64_Sym,
 }
 
 impl Entry {
+    pub fn new(base: usize, symbol: *mut Elf64_Sym) -> Self {
+        Self { base, symbol }
+    }
+
     fn of(address: usize) -> Option<Self> {
         const WITH_SYMBOL: c_int = 1;
         type Describe = unsafe extern "C" fn(usize, *mut Dl_info, *mut *mut Elf64_Sym, c_int) -> c_int;
@@ -35,7 +39,9 @@ impl Entry {
         }
     }
 
-    fn point_to(&self, address: usize) -> Option<()> {
+    pub fn point_to(&self, address: usize) -> Option<()> {
+        static WRITING: Mutex<()> = Mutex::new(());
+        let _alone = WRITING.lock();
         // SAFETY: a library's first segment begins with its headers, and the driver is never unloaded.
         // The table keeps all its access, and a reader sees the old address or the new.
         unsafe {
@@ -60,11 +66,9 @@ impl Entry {
 }
 
 fn redirect(hook: &Hook) -> Option<()> {
-    static WRITING: Mutex<()> = Mutex::new(());
     let real = hook.real.address()?;
     // A function may have several names.
     while let Some(entry) = Entry::of(real) {
-        let _alone = WRITING.lock();
         entry.point_to((hook.address)())?;
     }
     Some(())

@@ -3,7 +3,7 @@
 use crate::cuda::{CUcontext, CUdevice, OUT_OF_MEMORY, Outcome, Ptr};
 use crate::lock::Mutex;
 use crate::tenant::{self, Slice, Tenant};
-use crate::{driver, memory, sys};
+use crate::{driver, memory, suspension, sys};
 use alloc::{collections::BTreeMap, vec, vec::Vec};
 use core::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::*};
 use gpuslice_abi::{MILLIS, Nanos};
@@ -93,6 +93,7 @@ impl Tenant {
         origin: Origin,
         call: impl FnOnce() -> Outcome,
     ) -> Outcome {
+        suspension::room::pin_unless_host_allows_copy()?;
         // What the driver has taken since the last measurement is not this context's cost.
         if self.context_count(slice) > 0 {
             self.measure(slice, None);

@@ -1,7 +1,7 @@
 //! The types of `cuda.h` under their own names, so that a test can hold our declarations against it.
 #![allow(non_camel_case_types, clippy::upper_case_acronyms)]
 
-use core::ffi::{c_int, c_uint, c_void};
+use core::ffi::{CStr, c_char, c_int, c_uint, c_void};
 
 pub type CUresult = c_int;
 const SUCCESS: CUresult = 0;
@@ -39,6 +39,9 @@ aliases! {
     c_void: CUDA_MEMCPY3D_BATCH_OP CUctxCreateParams CUexecAffinityParam CUexternalSemaphore
         CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS CUgraphEdgeData CUmemcpyAttributes CUstreamBatchMemOpParams
         CUarrayMapInfo CUDA_GRAPH_INSTANTIATE_PARAMS CUDA_MEM_ALLOC_NODE_PARAMS;
+    c_void: CUcheckpointCheckpointArgs CUcheckpointRestoreArgs CUcheckpointUnlockArgs;
+    // A time limit in milliseconds, and then reserved words.
+    [c_uint; 16]: CUcheckpointLockArgs;
     ArrayShape<2>: CUDA_ARRAY_DESCRIPTOR;
     MemoryProperties: CUmemAllocationProp CUmemPoolProps;
 }
@@ -148,6 +151,14 @@ impl<T> Ptr<T> {
     /// For an argument whose type the call's other arguments, or the driver's version, decide.
     pub fn cast<U>(self) -> Ptr<U> {
         Ptr(self.0.cast())
+    }
+}
+
+impl Ptr<c_char> {
+    /// For an argument that is a C string.
+    pub fn text(&self) -> Option<&CStr> {
+        // SAFETY: the caller's promise.
+        (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) })
     }
 }
 

@@ -2,11 +2,17 @@
 
 use crate::cuda::*;
 use crate::library::imports;
+use crate::sys;
 use core::ffi::{c_float, c_int, c_uint, c_void};
+use core::ptr::null_mut;
 
 imports! {
     CUDA, NOT_FOUND;
     fn cuArrayDestroy(array: CUarray);
+    fn cuCheckpointProcessCheckpoint(pid: c_int, arguments: *mut CUcheckpointCheckpointArgs);
+    fn cuCheckpointProcessLock(pid: c_int, arguments: *mut CUcheckpointLockArgs);
+    fn cuCheckpointProcessRestore(pid: c_int, arguments: *mut CUcheckpointRestoreArgs);
+    fn cuCheckpointProcessUnlock(pid: c_int, arguments: *mut CUcheckpointUnlockArgs);
     fn cuCtxDestroy_v2(context: CUcontext);
     fn cuCtxFromGreenCtx(context: *mut CUcontext, green: CUgreenCtx);
     fn cuCtxGetCurrent(context: *mut CUcontext);
@@ -313,4 +319,25 @@ pub fn upload_graph(graph: CUgraphExec, stream: CUstream) -> Outcome {
 
 pub fn destroy_graph(graph: CUgraphExec) -> Outcome {
     tell!(cuGraphExecDestroy(graph))
+}
+
+/// Waits for the work on the card. From then on, the process's other calls block.
+pub fn lock_process(within_millis: c_uint) -> Outcome {
+    #[repr(align(8))]
+    struct Aligned(CUcheckpointLockArgs);
+    let mut arguments = Aligned([0; _]);
+    arguments.0[0] = within_millis;
+    tell!(cuCheckpointProcessLock(sys::pid() as c_int, &mut arguments.0))
+}
+
+pub fn checkpoint_process() -> Outcome {
+    tell!(cuCheckpointProcessCheckpoint(sys::pid() as c_int, null_mut()))
+}
+
+pub fn restore_process() -> Outcome {
+    tell!(cuCheckpointProcessRestore(sys::pid() as c_int, null_mut()))
+}
+
+pub fn unlock_process() -> Outcome {
+    tell!(cuCheckpointProcessUnlock(sys::pid() as c_int, null_mut()))
 }

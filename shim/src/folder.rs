@@ -8,7 +8,8 @@ use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
 use core::{ffi::CStr, fmt, ptr};
 use gpuslice_abi::{
     BELL_FILE, CONTAINER_FOLDER, DEVICE_VARIABLE_PREFIX, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE,
-    Limits, MAX_PROCESSES, OUTSIDERS_FILE, Slot, USAGE_FILE, Usage,
+    Limits, MAX_PROCESSES, MOVER_RING, OUTSIDERS_FILE, Residency, SliceLimits, Slot, SuspendableUsage,
+    USAGE_FILE, Usage, Whereabouts,
 };
 
 /// Small enough to share a page with the shim's other data. The daemon's folders have shorter paths.
@@ -107,6 +108,8 @@ pub enum Sweep {
 pub struct Folder {
     pub limits: &'static Limits,
     pub usage: &'static Usage,
+    /// By slot, if the tenant was suspendable when this process found it.
+    pub whereabouts: Option<&'static [Whereabouts]>,
     usage_path: CString,
     bell_path: CString,
     outsiders_path: CString,
@@ -132,14 +135,22 @@ fn tell(problem: Problem) {
     }
 }
 
-pub fn get() -> Option<&'static Folder> {
+fn find() -> Result<&'static Folder, Problem> {
     static FOLDER: AtomicPtr<Folder> = AtomicPtr::new(core::ptr::null_mut());
     if FOLDER.load(Acquire).is_null() {
         // If two threads race, both copies work.
-        FOLDER.store(Box::into_raw(Box::new(Folder::open().map_err(tell).ok()?)), Release);
+        FOLDER.store(Box::into_raw(Box::new(Folder::open()?)), Release);
     }
     // SAFETY: it is a box that is never freed.
-    unsafe { FOLDER.load(Acquire).as_ref() }
+    Ok(unsafe { &*FOLDER.load(Acquire) })
+}
+
+pub fn get() -> Option<&'static Folder> {
+    find().map_err(tell).ok()
+}
+
+pub fn is_suspendable() -> bool {
+    !auto::stands_aside(false) && find().is_ok_and(|folder| folder.whereabouts.is_some())
 }
 
 impl Folder {
@@ -162,11 +173,19 @@ impl Folder {
         if limits.version.load(Relaxed) != FORMAT_VERSION {
             return Err(Problem::Format(limits_path));
         }
-        // SAFETY: `Usage` is made of atomics.
-        let usage = unsafe { map(&usage_path, libc::O_RDWR, libc::PROT_READ | libc::PROT_WRITE) }?;
+        let access = libc::PROT_READ | libc::PROT_WRITE;
+        // SAFETY: both are made of atomics.
+        let (usage, whereabouts) = unsafe {
+            match limits.orders.residency.get() {
+                Residency::Suspendable => map(&usage_path, libc::O_RDWR, access)
+                    .map(|both: &SuspendableUsage| (&both.usage, Some(&both.processes[..]))),
+                _ => map(&usage_path, libc::O_RDWR, access).map(|usage| (usage, None)),
+            }
+        }?;
         Ok(Self {
             limits,
             usage,
+            whereabouts,
             usage_path,
             bell_path: path(BELL_FILE),
             outsiders_path: path(OUTSIDERS_FILE),
@@ -183,17 +202,25 @@ impl Folder {
         self.limits.slices.get(slice).map_or(0, |limits| limits.correction(found))
     }
 
+    /// Whether what the card lacks now will be made free when the slice needs it.
+    pub fn makes_room(&self, slice: usize) -> bool {
+        let is_short = |limits: &SliceLimits| {
+            limits.ceiling().is_some_and(|ceiling| ceiling < limits.quota.load(Relaxed))
+        };
+        self.whereabouts.is_some() || self.limits.slices.get(slice).is_some_and(is_short)
+    }
+
     /// What counts against a slice's quota.
     pub fn used(&self, slice: usize) -> u64 {
         self.usage.held(slice).saturating_add(self.correction(slice))
     }
 
     /// Takes a slot for the rest of this process's life.
-    pub fn take_slot(&self) -> Option<&'static Slot> {
+    pub fn take_slot(&self) -> Option<(usize, &'static Slot)> {
         self.lock_slot().map_err(tell).ok()
     }
 
-    fn lock_slot(&self) -> Result<&'static Slot, Problem> {
+    fn lock_slot(&self) -> Result<(usize, &'static Slot), Problem> {
         let failed = |error| Problem::File(self.usage_path.clone(), error);
         let file = File::open(&self.usage_path, libc::O_RDWR).map_err(failed)?;
         // A dead process's slot comes last: its memory may still be on the card.
@@ -203,10 +230,11 @@ impl Folder {
         let (number, slot) = slots.find(locks).ok_or(Problem::Crowded)?;
         file.pin_locks().map_err(failed)?;
         slot.clear(|_| 0);
+        self.whereabouts.and_then(|all| all.get(number)).inspect(|own| own.clear());
         slot.opener.store(sys::thread_number(), SeqCst);
         slot.pid.store(sys::pid(), SeqCst);
         self.usage.slot_count.fetch_max(number as u32 + 1, SeqCst);
-        Ok(slot)
+        Ok((number, slot))
     }
 
     /// Clears the slots of processes that have ended, once NVML has dropped them: a lock falls long
@@ -248,9 +276,17 @@ impl Folder {
     }
 
     /// Opened for reading too, so that the write cannot raise SIGPIPE.
-    pub fn ring(&self) {
+    fn ring_with(&self, byte: u8) {
         if let Ok(bell) = File::open(&self.bell_path, libc::O_RDWR) {
-            bell.write_byte();
+            bell.write_byte(byte);
         }
+    }
+
+    pub fn ring(&self) {
+        self.ring_with(b'!');
+    }
+
+    pub fn ring_mover(&self) {
+        self.ring_with(MOVER_RING);
     }
 }

@@ -29,6 +29,7 @@ mod route;
 #[cfg(panic = "abort")]
 mod runtime;
 mod sanitizers;
+mod suspension;
 mod sys;
 mod tenant;
 mod view;

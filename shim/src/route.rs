@@ -5,8 +5,9 @@
 
 use crate::cuda::{Outcome, Ptr};
 use crate::elf;
-use crate::hooks;
 use crate::library::{self, NEXT, Symbol};
+use crate::suspension::entries;
+use crate::{auto, folder, hooks};
 use core::ffi::{c_char, c_void};
 
 pub struct Hook {
@@ -15,12 +16,17 @@ pub struct Hook {
 }
 
 /// For both forms of `cuGetProcAddress`.
-pub fn procedure(found: Ptr<*mut c_void>, call: impl FnOnce() -> Outcome) -> Outcome {
+pub fn procedure(name: Ptr<c_char>, found: Ptr<*mut c_void>, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
-    let answer = found.get().map(|address| address as usize);
-    if let Some(hook) = hooks::of_driver().find(|hook| answer.is_some() && hook.real.address() == answer) {
-        found.set((hook.address)() as _);
-    }
+    let Some(answer) = found.get().map(|address| address as usize).filter(|&address| address != 0) else {
+        return Ok(());
+    };
+    let hook =
+        hooks::of_driver().find(|hook| hook.real.address() == Some(answer)).map(|hook| (hook.address)());
+    // The CUDA runtime asks for everything before `cuInit`, when a process under `gpuslice auto` has no slice yet.
+    let may_be_suspended = || auto::is_unenrolled() || folder::is_suspendable();
+    let stub = || may_be_suspended().then(|| entries::stub_for(answer, name.text()?.to_bytes()))?;
+    hook.or_else(stub).inspect(|&ours| found.set(ours as _));
     Ok(())
 }
 
@@ -58,8 +64,11 @@ extern "C" fn nothing(_: usize, _: *const c_char) -> usize {
 
 unsafe extern "C" fn choose(handle: usize, name: *const c_char) -> library::Dlsym {
     // SAFETY: `name` is the program's argument to `dlsym`.
-    if handle != NEXT && unsafe { hook_named(name) }.is_some() {
-        return hooked_lookup;
+    unsafe {
+        if handle != NEXT && hook_named(name).is_some() {
+            return hooked_lookup;
+        }
+        entries::before_lookup(name);
     }
     library::real_dlsym().unwrap_or(nothing)
 }

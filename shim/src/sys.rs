@@ -1,12 +1,12 @@
 //! System calls.
 
 use crate::library;
-use alloc::{format, vec, vec::Vec};
+use alloc::{ffi::CString, format, string::String, vec, vec::Vec};
 use core::ffi::{CStr, c_char, c_int, c_long, c_void};
 use core::ops::Range;
 use core::sync::atomic::AtomicU32;
 use core::{fmt, mem, ptr};
-use gpuslice_abi::Nanos;
+use gpuslice_abi::{LeaseAddress, Nanos};
 
 const SECOND: Nanos = 1_000_000_000;
 
@@ -37,6 +37,11 @@ pub fn wait(word: &AtomicU32, expected: u32, timeout: Option<Nanos>) {
 pub fn wake_one(word: &AtomicU32) {
     // SAFETY: the kernel only uses the word's address.
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, 1) };
+}
+
+pub fn wake_all(word: &AtomicU32) {
+    // SAFETY: the kernel only uses the word's address.
+    unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, c_int::MAX) };
 }
 
 pub fn pid() -> u32 {
@@ -194,19 +199,32 @@ impl File {
         }
     }
 
+    /// With the address of `path`.
+    fn socket<'a>(path: impl Iterator<Item = &'a u8>) -> Option<(Self, libc::sockaddr_un)> {
+        let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
+        // SAFETY: the call takes only numbers, and zero is a valid address.
+        let (made, mut address) = unsafe {
+            (libc::syscall(libc::SYS_socket, libc::AF_UNIX, kind, 0), mem::zeroed::<libc::sockaddr_un>())
+        };
+        address.sun_family = libc::AF_UNIX as _;
+        address.sun_path.iter_mut().zip(path).for_each(|(to, from)| *to = *from as _);
+        (made >= 0).then(|| (Self(made as c_int), address))
+    }
+
+    /// None while another process holds it.
+    pub fn lease(name: &LeaseAddress) -> Option<Self> {
+        let (socket, address) = Self::socket([0].iter().chain(name))?;
+        // SAFETY: the kernel only reads the address.
+        let bound =
+            unsafe { libc::syscall(libc::SYS_bind, socket.0, &raw const address, size_of_val(&address)) };
+        (bound == 0).then_some(socket)
+    }
+
     /// Connects to a Unix socket, sends all that there is to say, and leaves the answer to be read.
     pub fn ask(path: &[u8], question: &[u8]) -> Option<Self> {
-        // SAFETY: zero is a valid address, and the kernel only reads it and the question.
+        let (socket, address) = Self::socket(path.iter())?;
+        // SAFETY: the kernel only reads the address and the question.
         unsafe {
-            let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-            let socket = Self(
-                c_int::try_from(libc::syscall(libc::SYS_socket, libc::AF_UNIX, kind, 0))
-                    .ok()
-                    .filter(|made| *made >= 0)?,
-            );
-            let mut address: libc::sockaddr_un = mem::zeroed();
-            address.sun_family = libc::AF_UNIX as _;
-            address.sun_path.iter_mut().zip(path).for_each(|(to, from)| *to = *from as _);
             let is_sent =
                 libc::syscall(libc::SYS_connect, socket.0, &raw const address, size_of_val(&address)) == 0
                     && libc::syscall(
@@ -256,9 +274,22 @@ impl File {
         filled(|room| unsafe { libc::syscall(libc::SYS_read, self.0, room.as_mut_ptr(), room.len()) })
     }
 
-    pub fn write_byte(&self) {
+    pub fn write_byte(&self, byte: u8) {
         // SAFETY: the kernel only reads the byte.
-        unsafe { libc::syscall(libc::SYS_write, self.0, c"!".as_ptr(), 1usize) };
+        unsafe { libc::syscall(libc::SYS_write, self.0, &raw const byte, 1usize) };
+    }
+
+    pub fn words_at<const COUNT: usize>(&self, offset: u64) -> Option<[usize; COUNT]> {
+        let mut words = [0; COUNT];
+        // SAFETY: the kernel writes no more than the room.
+        let length =
+            unsafe { libc::syscall(libc::SYS_pread64, self.0, &raw mut words, size_of_val(&words), offset) };
+        (length > 0).then_some(words)
+    }
+
+    pub fn write_word_at(&self, offset: usize, word: usize) {
+        // SAFETY: the kernel only reads the word.
+        unsafe { libc::syscall(libc::SYS_pwrite64, self.0, &raw const word, size_of::<usize>(), offset) };
     }
 
     /// The mapping is never undone.
@@ -340,6 +371,35 @@ fn filled(fill: impl FnOnce(&mut [u8]) -> c_long) -> Vec<u8> {
     let length = fill(&mut bytes);
     bytes.truncate(length.max(0) as usize);
     bytes
+}
+
+/// The beginning of a file.
+pub fn text_of(path: &str) -> Option<String> {
+    Some(
+        String::from_utf8_lossy(&File::open(&CString::new(path).ok()?, libc::O_RDONLY).ok()?.beginning())
+            .into(),
+    )
+}
+
+/// The kernel's numbers for the threads of this process.
+pub fn threads() -> Vec<u32> {
+    const LENGTH_AT: usize = mem::offset_of!(libc::dirent64, d_reclen);
+    const NAME_AT: usize = mem::offset_of!(libc::dirent64, d_name);
+    let Ok(folder) = File::open(c"/proc/self/task", libc::O_RDONLY) else { return Vec::new() };
+    let more = || {
+        // SAFETY: the kernel writes no more than the room.
+        filled(|room| unsafe { libc::syscall(libc::SYS_getdents64, folder.0, room.as_mut_ptr(), room.len()) })
+    };
+    let listing: Vec<u8> =
+        core::iter::repeat_with(more).take_while(|part| !part.is_empty()).flatten().collect();
+    let entries = core::iter::successors(Some(&listing[..]), |entry| {
+        entry.get(usize::from(u16::from_ne_bytes(*entry.get(LENGTH_AT..)?.first_chunk()?)).max(1)..)
+    });
+    entries
+        .filter_map(|entry| {
+            CStr::from_bytes_until_nul(entry.get(NAME_AT..)?).ok()?.to_str().ok()?.parse().ok()
+        })
+        .collect()
 }
 
 /// Empty where the kernel does not say.

@@ -3,7 +3,7 @@
 use crate::cuda::{CUdevice, INVALID_DEVICE, NOT_INITIALIZED, OPERATING_SYSTEM, Outcome};
 use crate::folder::{self, Folder};
 use crate::lock::Mutex;
-use crate::{auto, compute, contexts, driver, library, memory, nvml, sys};
+use crate::{auto, compute, contexts, driver, library, memory, nvml, suspension, sys};
 use alloc::{boxed::Box, ffi::CString, vec::Vec};
 use core::ffi::CStr;
 use core::ptr;
@@ -16,6 +16,7 @@ const VISIBLE_DEVICES: &CStr = c"CUDA_VISIBLE_DEVICES";
 pub struct Tenant {
     pub folder: &'static Folder,
     pub slot: &'static Slot,
+    pub slot_number: usize,
     /// Those that this process can see.
     pub slices: Vec<Slice>,
     pub contexts: contexts::Contexts,
@@ -59,6 +60,7 @@ pub fn initialize(call: impl Fn() -> Outcome) -> Outcome {
 /// A child starts with nothing: the parent's slot, books and locks stay the parent's.
 extern "C" fn forget_parent() {
     TENANT.store(ptr::null_mut(), Release);
+    suspension::gate::install(None);
     // SAFETY: the child has one thread, which holds neither.
     unsafe { (JOINING.reset(()), INITIALIZING.reset((0, None))) };
 }
@@ -75,16 +77,23 @@ fn join(initialize_driver: impl FnOnce() -> Outcome) -> Outcome<&'static Tenant>
     library::NVML.load();
     library::resolve_all();
     nvml::initialize();
-    let _alone = JOINING.lock();
+    let alone = JOINING.lock();
     if let Some(tenant) = joined() {
         return Ok(tenant);
     }
-    let slot = folder.take_slot().ok_or(OPERATING_SYSTEM)?;
+    let (slot_number, slot) = folder.take_slot().ok_or(OPERATING_SYSTEM)?;
     let slices = (0..driver::device_count()?).filter_map(|device| Slice::on(device, folder, slot)).collect();
     let (contexts, memory, compute) = Default::default();
-    TENANT
-        .store(Box::into_raw(Box::new(Tenant { folder, slot, slices, contexts, memory, compute })), Release);
-    joined().ok_or(NOT_INITIALIZED)
+    let whereabouts = folder.whereabouts.and_then(|all| all.get(slot_number));
+    let tenant = Tenant { folder, slot, slot_number, slices, contexts, memory, compute };
+    suspension::gate::install(whereabouts);
+    TENANT.store(Box::into_raw(Box::new(tenant)), Release);
+    drop(alone);
+    let tenant = joined().ok_or(NOT_INITIALIZED)?;
+    if whereabouts.is_some() {
+        suspension::start(tenant);
+    }
+    Ok(tenant)
 }
 
 /// Launchers set `CUDA_VISIBLE_DEVICES=0` and mean the tenant's first card, not the machine's.

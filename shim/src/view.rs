@@ -57,7 +57,8 @@ fn memory_of(device: nvmlDevice_t, free_on_card: Option<u64>) -> Outcome<nvmlMem
     let (folder, number, limits) = slice_on(device)?;
     folder.sweep();
     let total = limits.quota.load(Relaxed);
-    let used = folder.used(number).min(total);
+    let (used, free_on_card) =
+        (folder.used(number).min(total), free_on_card.filter(|_| !folder.makes_room(number)));
     Ok(nvmlMemory_t { total, free: (total - used).min(free_on_card.unwrap_or(total)), used })
 }
 

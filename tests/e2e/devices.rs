@@ -51,8 +51,7 @@ fn a_created_slice_lasts_until_it_is_deleted_even_over_a_reboot() {
         .background();
     assert_eq!(user.line(), "true");
     for (words, cause) in [
-        ("delete nb", "stop its containers"),
-        ("stop nb", "gpuslice delete"),
+        ("delete nb", "end it first"),
         ("delete plain", "gpuslice stop"),
         ("create nb --memory 1Gi", "already"),
         ("create übung --memory 1Gi", "cannot name a device"),
@@ -61,6 +60,7 @@ fn a_created_slice_lasts_until_it_is_deleted_even_over_a_reboot() {
         assert!(node.gpuslice(words).refuses().contains(cause), "{words}");
     }
     drop(user);
+    assert!(node.gpuslice("stop nb").refuses().contains("gpuslice delete"));
     node.gpuslice("delete nb").succeeds();
     assert!(node.tenants().is_empty() && fs::read_dir(node.path("cdi")).unwrap().count() == 0);
 }

@@ -1,4 +1,4 @@
-use gpuslice_sim::{BOARD_FILE, Board};
+use gpuslice_sim::{BOARD_FILE, Board, Quirks};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{Signal, kill};
 use nix::sys::wait::{Id, WaitPidFlag, waitid, waitpid};
@@ -259,6 +259,30 @@ impl Node {
         let mut tenant = self.own(options, &format!("probe hold {mib}")).background();
         assert_eq!(tenant.line(), "true", "{options}");
         tenant
+    }
+
+    /// With moves that are so many times as fast as on a card.
+    pub fn overbooked(cards: &str, checkpoint_speedup: u32) -> Self {
+        let node = Self::with(&format!("{cards} --overbook 5"));
+        node.board().set_quirks(Quirks { checkpoint_speedup, instant_contexts: true, ..Quirks::default() });
+        node
+    }
+
+    /// A suspendable tenant with so many GiB, of which it holds all but one.
+    pub fn notebook(&self, name: &str, gib: u64) -> Background {
+        let options = format!("--suspendable --name {name} --memory {gib}Gi");
+        let mut tenant = self.own(&options, &format!("worker notebook {}", (gib - 1) << 10)).background();
+        assert_eq!(tenant.line(), "true", "{name}");
+        tenant
+    }
+
+    pub fn suspension(&self, name: &str) -> Value {
+        self.tenants().into_iter().find(|tenant| tenant["name"] == name).unwrap()["suspension"].clone()
+    }
+
+    #[track_caller]
+    pub fn await_state(&self, name: &str, state: &str) {
+        eventually(&format!("{name} is {state}"), || self.suspension(name)["state"] == state);
     }
 
     pub fn status(&self) -> Value {

@@ -92,8 +92,16 @@ fn top_into_a_pipe_prints_one_frame() {
     let _tenant = node.holder("--memory 2Gi --core 25 --name job", 918);
     let frame = node.gpuslice("top").succeeds();
     assert_eq!(
-        Vec::from_iter(frame.lines().last().unwrap().split_whitespace()),
-        ["0", "job", "0%", "25%", "1.0", "2.0"]
+        Vec::from_iter(frame.lines().last().unwrap().split_whitespace().take(7)),
+        [
+            "0",
+            "job",
+            &*node.tenants()[0]["user"].as_str().unwrap().chars().take(8).collect::<String>(),
+            "0%",
+            "25%",
+            "1.0",
+            "2.0"
+        ]
     );
 }
 

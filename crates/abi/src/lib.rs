@@ -11,12 +11,16 @@ mod drivers;
 mod leases;
 mod ledger;
 mod limits;
+mod residency;
 mod usage;
 
 pub use drivers::has_wide_process_entries;
 pub use leases::{LeaseAddress, home_lease, lease_address};
 pub use ledger::{Claim, Holdings, Shortfall, orphaned, tenant_total};
 pub use limits::{Limits, SliceLimits, Window};
+pub use residency::{
+    Obstacle, ObstacleWord, Orders, Place, Residency, SuspendableUsage, Whereabouts, room_needed,
+};
 pub use usage::{Presence, SliceUsage, Slot, Usage};
 
 // The model check puts loom's in their place.
@@ -46,6 +50,8 @@ pub const LIMITS_FILE: &str = "limits";
 pub const USAGE_FILE: &str = "usage";
 /// A FIFO. A byte in it wakes the arbiter; a lost byte only delays it until its next look.
 pub const BELL_FILE: &str = "bell";
+/// The byte that is for the mover, which makes room on the card.
+pub const MOVER_RING: u8 = b'm';
 /// One line from the daemon, while programs outside gpuslice hold memory that the tenant has booked.
 pub const OUTSIDERS_FILE: &str = "outsiders";
 /// In the folder of a tenant that an operator runs without the shim.

@@ -1,8 +1,11 @@
 //! `limits`: the daemon writes it, and the tenant maps it read-only.
 
-use crate::{MAX_SLICES, MILLIS, Nanos};
+use crate::{MAX_SLICES, MILLIS, Nanos, Orders};
 use core::mem::offset_of;
-use core::sync::atomic::{AtomicU8, AtomicU32, AtomicU64, Ordering::Relaxed};
+use core::sync::atomic::{
+    AtomicU8, AtomicU32, AtomicU64,
+    Ordering::{Relaxed, SeqCst},
+};
 
 #[repr(C)]
 #[derive(Default)]
@@ -15,6 +18,7 @@ pub struct Limits {
     pub share: AtomicU32,
     /// When any daemon was last alive.
     heartbeat: AtomicU64,
+    pub orders: Orders,
     pub slices: [SliceLimits; MAX_SLICES],
 }
 
@@ -41,6 +45,8 @@ pub struct SliceLimits {
     pub depth: AtomicU64,
     /// When a daemon that writes the three fields above was last alive.
     granted_at: AtomicU64,
+    /// One more than the ceiling, or zero on a card that has no suspendable slice.
+    ceiling: AtomicU64,
 }
 
 const _: () = assert!(size_of::<Limits>() == 2176 && offset_of!(Limits, heartbeat) == 16);
@@ -74,6 +80,16 @@ impl SliceLimits {
     #[inline]
     pub fn is_granted(&self, now: Nanos) -> bool {
         now.saturating_sub(self.granted_at.load(Relaxed)) < Self::HEARTBEAT_LOST
+    }
+
+    /// The part of the quota that the card has room for now. None where that is all of it, for good.
+    #[inline]
+    pub fn ceiling(&self) -> Option<u64> {
+        self.ceiling.load(SeqCst).checked_sub(1)
+    }
+
+    pub fn set_ceiling(&self, bytes: Option<u64>) {
+        self.ceiling.store(bytes.map_or(0, |bytes| bytes.saturating_add(1)), SeqCst);
     }
 
     pub fn uuid(&self) -> [u8; 16] {

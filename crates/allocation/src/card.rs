@@ -1,5 +1,6 @@
 //! What one card offers, and how much of that is taken.
 
+use crate::overbooking::Factor;
 use crate::quantity::{Bytes, Memory, Share};
 use std::fmt;
 
@@ -38,17 +39,32 @@ pub struct Amount {
     pub slices: u32,
     /// Those of the slices that have no share, and so divide the unbooked time.
     pub best_effort: u32,
+    /// The part of `memory` that is in suspendable slices, and the largest of those.
+    pub suspendable: Bytes,
+    pub largest_suspendable: Bytes,
 }
 
 impl Amount {
     pub fn slice(memory: Bytes, core: Option<Share>) -> Self {
-        Self { memory, core: core.map_or(0, Share::percent), slices: 1, best_effort: core.is_none().into() }
+        let (core, best_effort) = (core.map_or(0, Share::percent), core.is_none().into());
+        Self { memory, core, slices: 1, best_effort, ..Self::default() }
+    }
+
+    /// For one slice.
+    pub fn suspendable_if(self, is_suspendable: bool) -> Self {
+        let suspendable = if is_suspendable { self.memory } else { Bytes(0) };
+        Self { suspendable, largest_suspendable: suspendable, ..self }
+    }
+
+    pub fn resident(self) -> Bytes {
+        self.memory.saturating_sub(self.suspendable)
     }
 
     pub fn plus(self, other: Self) -> Self {
         self.combine(other, u64::saturating_add)
     }
 
+    /// The largest suspendable slice may then be taken for larger than it is.
     pub fn minus(self, other: Self) -> Self {
         self.combine(other, u64::saturating_sub)
     }
@@ -60,8 +76,11 @@ impl Amount {
 
     fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
         let count = |own: u32, other: u32| with(own.into(), other.into()).try_into().unwrap_or(u32::MAX);
+        let suspendable = Bytes(with(self.suspendable.0, other.suspendable.0));
         Self {
-            memory: Bytes(with(self.memory.0, other.memory.0)),
+            memory: Bytes(with(self.resident().0, other.resident().0).saturating_add(suspendable.0)),
+            suspendable,
+            largest_suspendable: self.largest_suspendable.max(other.largest_suspendable).min(suspendable),
             core: count(self.core, other.core),
             slices: count(self.slices, other.slices),
             best_effort: count(self.best_effort, other.best_effort),
@@ -80,6 +99,10 @@ pub struct CardLoad {
     pub occupancy: Occupancy,
     /// The card is out of service.
     pub faulty: bool,
+    /// None where the card has not been shown to suspend a process.
+    pub overbook: Option<Factor>,
+    /// What suspendable slices hold, and could not move out now.
+    pub immovable: Bytes,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -91,12 +114,65 @@ pub struct Card {
 
 impl CardLoad {
     pub fn empty(index: u32, bookable: Bytes) -> Self {
-        let (booked, foreign, occupancy) = Default::default();
-        Self { index, bookable, max_slices: SLICES_PER_CARD, booked, foreign, occupancy, faulty: false }
+        let (booked, foreign, occupancy, faulty, overbook, immovable) = Default::default();
+        Self {
+            index,
+            bookable,
+            max_slices: SLICES_PER_CARD,
+            booked,
+            foreign,
+            occupancy,
+            faulty,
+            overbook,
+            immovable,
+        }
     }
 
+    /// With nothing on it.
+    pub fn emptied(&self) -> Self {
+        Self { overbook: self.overbook, ..Self::empty(self.index, self.bookable) }
+    }
+
+    /// What must be on the card for these bookings: the resident slices, and room for the others to take turns in.
+    pub fn committed(&self, booked: Amount) -> Bytes {
+        let backing = self.overbook.unwrap_or_default().backing(booked.suspendable);
+        [booked.resident(), backing.max(booked.largest_suspendable).max(self.immovable)].into_iter().sum()
+    }
+
+    /// For a resident slice.
     pub fn free(&self) -> Bytes {
-        self.bookable.saturating_sub(self.booked.memory).saturating_sub(self.foreign)
+        self.bookable.saturating_sub(self.committed(self.booked)).saturating_sub(self.foreign)
+    }
+
+    fn room_for_turns(&self) -> Bytes {
+        self.bookable.saturating_sub(self.booked.resident()).saturating_sub(self.foreign)
+    }
+
+    /// What more suspendable slices may add up to.
+    pub fn suspendable_free(&self) -> Bytes {
+        self.overbook
+            .unwrap_or_default()
+            .capacity(self.room_for_turns())
+            .saturating_sub(self.booked.suspendable)
+    }
+
+    /// Whether each suspendable slice could come back.
+    pub fn has_room_for_turns(&self) -> bool {
+        self.booked.resident().0 + self.booked.largest_suspendable.0 <= self.bookable.0
+    }
+
+    /// Whether a slice is suspendable here, if it wishes to be.
+    pub fn honours(&self, wish: bool) -> bool {
+        wish && self.overbook.is_some()
+    }
+
+    /// The largest slice that fits.
+    pub fn free_for(&self, suspendable: bool) -> Bytes {
+        if self.honours(suspendable) {
+            self.suspendable_free().min(self.room_for_turns())
+        } else {
+            self.free()
+        }
     }
 
     pub fn core_free(&self) -> u32 {
@@ -121,9 +197,9 @@ impl CardLoad {
         }
     }
 
-    pub fn fits(&self, memory: Memory, core: Option<Share>) -> bool {
+    pub fn fits(&self, memory: Memory, core: Option<Share>, suspendable: bool) -> bool {
         self.slots_free() > 0
-            && memory.on_card(self.bookable) <= self.free()
+            && memory.on_card(self.bookable) <= self.free_for(suspendable)
             && core.map_or(0, Share::percent) <= self.core_free()
     }
 }
@@ -139,6 +215,9 @@ impl fmt::Display for CardLoad {
             _ => {}
         }
         write!(f, "{} of {} and {}% of its time free", self.free(), self.bookable, self.core_free())?;
+        if self.free_for(true) > self.free() {
+            write!(f, " ({} for a suspendable slice)", self.free_for(true).whole_mib())?;
+        }
         if self.foreign > Bytes(0) {
             write!(f, " (programs outside gpuslice hold {})", self.foreign)?;
         }

@@ -8,7 +8,7 @@ use std::collections::BTreeMap;
 const HALF_LIFE: f64 = 4.0 * 3600.0;
 /// What a user holds now counts as if it had been held for this much longer. Otherwise one user
 /// would get all the room that comes free at one moment.
-const LOOK_AHEAD: f64 = 60.0;
+const LOOK_AHEAD: f64 = 5.0;
 /// A user whose oldest waiting job has been the same for this long goes first, whatever they have used.
 const LONGEST_NEGLECT: f64 = 1800.0;
 

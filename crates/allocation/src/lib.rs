@@ -3,17 +3,20 @@
 mod card;
 mod fairness;
 mod limits;
+mod overbooking;
 mod placement;
 mod pod;
 mod quantity;
 mod queue;
 mod request;
 mod resizing;
+pub mod swapping;
 mod table;
 
 pub use card::{Amount, Card, CardLoad, Occupancy, SLICES_PER_CARD};
 pub use fairness::{FairShare, weight};
 pub use limits::{Excess, Holder, Limits, UserLimits};
+pub use overbooking::Factor;
 pub use placement::{Grant, Refusal, Strategy, place};
 pub use pod::{CardGrant, Placed, Placement, Role};
 pub use quantity::{Bytes, InvalidValue, Memory, Share};

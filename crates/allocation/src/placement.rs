@@ -31,6 +31,7 @@ impl FromStr for Strategy {
 pub struct Grant {
     pub card: u32,
     pub memory: Bytes,
+    pub suspendable: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
@@ -69,9 +70,10 @@ fn way_out(request: &Request, cards: &[CardLoad]) -> &'static str {
 impl Refusal {
     /// The most memory and time that the request could have now on one of the cards that it was refused.
     pub fn most_that_fits(&self) -> Option<(Bytes, u32)> {
-        let Self::NoRoom { full, .. } = self else { return None };
-        let open = full.iter().filter(|card| card.slots_free() > 0 && card.free() >= Bytes::mib(1));
-        open.map(|card| (card.free().whole_mib(), card.core_free())).max()
+        let Self::NoRoom { full, request } = self else { return None };
+        let open = full.iter().filter(|card| card.slots_free() > 0);
+        let most = open.map(|card| (card.free_for(request.suspendable).whole_mib(), card.core_free()));
+        most.filter(|(memory, _)| memory.0 > 0).max()
     }
 }
 
@@ -89,7 +91,7 @@ pub fn place(request: &Request, cards: &[CardLoad], strategy: Strategy) -> Resul
         return Err(Refusal::TooFewCards { asked, present: cards.len() });
     }
     let (mut fitting, full): (Vec<CardLoad>, _) =
-        cards.iter().partition(|card| card.fits(request.memory, request.core));
+        cards.iter().partition(|card| card.fits(request.memory, request.core, request.suspendable));
     if fitting.len() < asked as usize {
         return Err(Refusal::NoRoom { request: *request, full });
     }
@@ -100,11 +102,16 @@ pub fn place(request: &Request, cards: &[CardLoad], strategy: Strategy) -> Resul
         // A slice without a share lives on unbooked time, so a card that has none comes last.
         Strategy::Binpack => fitting.sort_by_key(|card| (card.core_free() == 0, card.free(), card.index)),
     }
+    fitting.sort_by_key(|card| !card.honours(request.suspendable));
     fitting.truncate(asked as usize);
     fitting.sort_by_key(|card| card.index);
     Ok(fitting
         .iter()
-        .map(|card| Grant { card: card.index, memory: request.memory.on_card(card.bookable) })
+        .map(|card| Grant {
+            card: card.index,
+            memory: request.memory.on_card(card.bookable),
+            suspendable: card.honours(request.suspendable),
+        })
         .collect())
 }
 
@@ -119,7 +126,12 @@ mod tests {
     }
 
     fn request(memory: &str, core: u32) -> Request {
-        Request { memory: memory.parse().unwrap(), core: core.try_into().ok(), cards: crate::CardCount::ONE }
+        Request {
+            memory: memory.parse().unwrap(),
+            core: core.try_into().ok(),
+            cards: crate::CardCount::ONE,
+            suspendable: false,
+        }
     }
 
     fn book(card: &mut CardLoad, request: &Request) {
@@ -172,6 +184,7 @@ mod tests {
             memory,
             core: core.try_into().ok(),
             cards: cards.try_into().unwrap(),
+            suspendable: false,
         })
     }
 

@@ -30,6 +30,8 @@ pub struct Placed {
     /// It has its cards without the shim.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub whole: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspendable: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,7 +67,8 @@ impl Placement {
         let ([mut main, mut sidecars, mut init], mut occupancy) = ([Amount::default(); 3], None);
         for placed in &self.containers {
             let Some(grant) = placed.cards.iter().find(|grant| grant.uuid == uuid) else { continue };
-            let own = Amount::slice(Bytes::mib(grant.mib.into()), placed.core);
+            let own =
+                Amount::slice(Bytes::mib(grant.mib.into()), placed.core).suspendable_if(placed.suspendable);
             match placed.role {
                 Role::Main => main = main.plus(own),
                 Role::Sidecar => sidecars = sidecars.plus(own),

@@ -70,6 +70,7 @@ impl Candidate {
 
     fn on(&self, card: &CardLoad) -> Amount {
         Amount::slice(self.request.memory.on_card(card.bookable), self.request.core)
+            .suspendable_if(card.honours(self.request.suspendable))
     }
 
     /// The least that it takes on any of these cards.
@@ -152,7 +153,8 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
 
     /// None where no ending of jobs would make room for it.
     fn reserve(&self, large: &Candidate) -> Option<Vec<CardLoad>> {
-        let fits = |card: CardLoad| card.fits(large.request.memory, large.request.core);
+        let fits =
+            |card: CardLoad| card.fits(large.request.memory, large.request.core, large.request.suspendable);
         let is_younger = |occupant: &Occupant| occupant.started_at > large.queued_at;
         let is_kept_out_anyway = |card: &CardLoad| !fits(self.without(card, is_younger));
         let mut possible: Vec<&CardLoad> =

@@ -10,6 +10,9 @@ pub struct Request {
     pub memory: Memory,
     pub core: Option<Share>,
     pub cards: CardCount,
+    /// A wish: on a card that cannot suspend, the slice is resident.
+    #[serde(default)]
+    pub suspendable: bool,
 }
 
 impl fmt::Display for Request {

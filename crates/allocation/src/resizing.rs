@@ -1,6 +1,6 @@
 //! Whether a slice may change its size.
 
-use crate::card::CardLoad;
+use crate::card::{Amount, CardLoad};
 use crate::quantity::{Bytes, InvalidValue, Memory, Share};
 
 /// What is left out stays as it is.
@@ -23,6 +23,7 @@ pub struct Held {
     pub memory: Bytes,
     pub core: Option<Share>,
     pub used: Bytes,
+    pub suspendable: bool,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, thiserror::Error)]
@@ -43,9 +44,11 @@ pub enum ResizeRefusal {
 pub fn resize(load: &CardLoad, held: Held, change: Change) -> Result<Bytes, ResizeRefusal> {
     let (card, asked) =
         (load.index, change.memory.map_or(held.memory, |memory| memory.on_card(load.bookable)));
-    let most: Bytes = [held.memory, load.free()].into_iter().sum();
+    let own = Amount::slice(held.memory, held.core).suspendable_if(held.suspendable);
+    let most =
+        CardLoad { booked: load.booked.minus(own), ..*load }.free_for(held.suspendable).max(held.memory);
     if asked > most {
-        return Err(ResizeRefusal::NoMemory { card, asked, free: load.free(), most });
+        return Err(ResizeRefusal::NoMemory { card, asked, free: most.saturating_sub(held.memory), most });
     }
     if asked < held.memory && asked < held.used {
         return Err(ResizeRefusal::BelowUse { card, asked, used: Bytes::mib(held.used.0.div_ceil(1 << 20)) });
@@ -59,7 +62,7 @@ pub fn resize(load: &CardLoad, held: Held, change: Change) -> Result<Bytes, Resi
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::card::{Amount, Occupancy};
+    use crate::card::Occupancy;
     use proptest::{prelude::*, test_runner::RngSeed};
 
     proptest! {
@@ -76,7 +79,7 @@ mod tests {
             load.add(Occupancy::Open, Amount::slice(Bytes::mib(others), share(others_core)));
             load.add(Occupancy::Open, Amount::slice(Bytes::mib(own), share(own_core)));
             let used = own * used_percent / 100;
-            let held = Held { memory: Bytes::mib(own), core: share(own_core), used: Bytes::mib(used) };
+            let held = Held { memory: Bytes::mib(own), core: share(own_core), used: Bytes::mib(used), suspendable: false };
             let change = Change { memory: Some(Memory::Amount(Bytes::mib(asked))), core: Some(share(asked_core)) };
             let fits = others + asked <= 1000 && asked >= used && others_core + asked_core <= 100;
             prop_assert_eq!(resize(&load, held, change).ok(), fits.then_some(Bytes::mib(asked)));

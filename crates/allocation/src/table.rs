@@ -26,6 +26,7 @@ pub struct Slices {
     /// With the card's UUID.
     pub memory: Vec<(String, Bytes)>,
     pub core: Option<Share>,
+    pub suspendable: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -76,9 +77,10 @@ impl Allocation {
     }
 
     fn on(&self, card: &str) -> Option<(Occupancy, Amount)> {
-        let amount = |Slices { memory, core }: &Slices| {
+        let amount = |Slices { memory, core, suspendable }: &Slices| {
             let own = memory.iter().filter(|(uuid, _)| uuid == card);
-            own.map(|(_, bytes)| Amount::slice(*bytes, *core)).reduce(Amount::plus)
+            own.map(|(_, bytes)| Amount::slice(*bytes, *core).suspendable_if(*suspendable))
+                .reduce(Amount::plus)
         };
         match self {
             Self::Slices(slices) => Some((Occupancy::Open, amount(slices)?)),
@@ -108,7 +110,9 @@ fn check(
             _ => Conflict::NotEmpty(others.index),
         });
     }
-    let fits = wanted.memory <= had.memory.max(others.free())
+    let committed = |own: Amount| others.committed(others.booked.plus(own));
+    let has_grown = wanted.memory > had.memory || wanted.resident() > had.resident();
+    let fits = (!has_grown || committed(wanted) <= others.bookable.saturating_sub(others.foreign))
         && wanted.core <= had.core.max(others.core_free())
         && wanted.slices <= had.slices.max(others.slots_free());
     if fits { Ok(()) } else { Err(Conflict::NoRoom(others)) }

@@ -69,6 +69,7 @@ fn play(card_count: u32, jobs: &[Job], limit: Limits) -> Vec<u64> {
             let next = waiting.into_iter().find_map(|number| {
                 let Job { uid, mib, cards, arrival, .. } = jobs[number];
                 let request = Request {
+                    suspendable: false,
                     memory: Memory::Amount(Bytes::mib(mib)),
                     core: None,
                     cards: cards.try_into().unwrap(),

@@ -51,14 +51,18 @@ fn owner(caller: Caller, number: u8) -> Owner {
 
 fn allocation(caller: Caller, Ask { cards, mib, core }: &Ask) -> Allocation {
     let (uuids, core) = (cards.iter().map(|card| format!("GPU-{card}")), Share::try_from(*core).ok());
-    let slices =
-        Slices { memory: uuids.clone().map(|uuid| (uuid, Bytes::mib((*mib).into()))).collect(), core };
+    let slices = Slices {
+        memory: uuids.clone().map(|uuid| (uuid, Bytes::mib((*mib).into()))).collect(),
+        core,
+        suspendable: false,
+    };
     let cards = uuids.map(|uuid| CardGrant { uuid, mib: *mib }).collect();
     let placed = Placed {
         container: "main".into(),
         role: Role::Main,
         cards,
         core,
+        suspendable: false,
         whole: caller == Caller::WholeCardPod,
     };
     match caller {

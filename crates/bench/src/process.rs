@@ -2,9 +2,11 @@
 
 use crate::progress::{self, Progress};
 use anyhow::{Context, Result, ensure};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::sys::{prctl, signal::Signal};
 use serde::de::DeserializeOwned;
-use std::io::{BufRead, BufReader, Read, Seek};
+use std::io::{BufRead, BufReader, Read, Seek, Write};
+use std::os::fd::AsFd;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::sync::{Arc, Mutex};
@@ -86,6 +88,18 @@ impl Process {
     /// The JSON on its last line.
     pub fn answer<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<T> {
         Ok(serde_json::from_str(self.finish(limit)?.lines().last().unwrap_or_default())?)
+    }
+
+    /// Gives it a line, and returns the JSON on its next one.
+    pub fn ask<T: DeserializeOwned>(&mut self, line: &str, limit: Duration) -> Result<T> {
+        writeln!(self.child.stdin.as_ref().context("stdin is closed")?, "{line}")?;
+        let mut output =
+            [PollFd::new(self.child.stdout.as_ref().context("stdout is taken")?.as_fd(), PollFlags::POLLIN)];
+        ensure!(
+            poll(&mut output, PollTimeout::try_from(limit)?)? == 1,
+            "no answer to {line:?} within {limit:?}"
+        );
+        self.first_line()
     }
 
     /// The JSON on its first line. The process goes on.

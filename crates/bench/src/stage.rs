@@ -17,6 +17,7 @@ pub struct Stage {
     home: tempfile::TempDir,
     /// None where there is no shell, as in the image, whose files end with its container.
     _janitor: Option<Child>,
+    simulate: Option<String>,
     pub program: PathBuf,
     pub status: api::StatusResponse,
     /// Of those that the user allows, the one with the most free memory.
@@ -30,6 +31,20 @@ fn free_memory(card: &api::Card) -> u64 {
 impl Stage {
     /// On the machine's cards, unless there is no driver or a card to simulate is named.
     pub fn new(simulate: Option<&str>) -> Result<Self> {
+        Self::with(simulate, &[])
+    }
+
+    /// A second daemon on the same cards, which overbooks them. The error says why it cannot.
+    pub fn overbooked(&self) -> Result<Result<Self, String>> {
+        let own = Self::with(self.simulate.as_deref(), &["--overbook=5"])?;
+        Ok(own
+            .card
+            .cannot_suspend
+            .clone()
+            .map_or(Ok(own), |reason| Err(format!("the card cannot suspend: {reason}"))))
+    }
+
+    fn with(simulate: Option<&str>, options: &[&str]) -> Result<Self> {
         let simulate = simulate.or_else(|| (!node::has_driver()).then_some("h100"));
         let (home, program) =
             (tempfile::Builder::new().prefix("gpuslice-").tempdir()?, std::env::current_exe()?);
@@ -37,7 +52,7 @@ impl Stage {
         janitor.args(["-c", JANITOR, "sh"]).arg(home.path()).process_group(0);
         let _janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok();
         let mut command = Command::new(&program);
-        node::leave_slice(command.env(Home::VARIABLE, home.path()).arg("daemon"));
+        node::leave_slice(command.env(Home::VARIABLE, home.path()).arg("daemon").args(options));
         let mut daemon =
             Process::start(command.args(simulate.iter().flat_map(|cards| ["--simulate", cards])))?;
         let status = loop {
@@ -59,7 +74,7 @@ impl Stage {
             let among = allowed.map_or(String::new(), |list| format!(" among CUDA_VISIBLE_DEVICES={list:?}"));
             bail!("no card can be used{among}{troubles}")
         };
-        Ok(Self { daemon, home, _janitor, program, status, card })
+        Ok(Self { daemon, home, _janitor, simulate: simulate.map(String::from), program, status, card })
     }
 
     /// An empty folder that does not outlast this process.
@@ -117,6 +132,11 @@ impl Stage {
             .args(core.map(|core| format!("--core={core}")))
             .arg("--");
         command
+    }
+
+    /// `gpuslice run --suspendable`, up to the command.
+    pub fn suspendable(&self, name: &str, mib: usize) -> Command {
+        self.own_bare(&["run", "--suspendable", "--name", name, &format!("--memory={mib}Mi"), "--"])
     }
 
     /// One of this binary's hidden commands, on the bare card.

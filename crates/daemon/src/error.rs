@@ -73,6 +73,10 @@ pub enum Error {
     NoHighPriority(String),
     #[error("tenant {0} was not made by `create`, so it cannot be entered")]
     NotEnterable(TenantName),
+    #[error("tenant {0} is resident; start it with --suspendable")]
+    NotSuspendable(TenantName),
+    #[error("tenant {0} does not move: it {1}")]
+    Immovable(TenantName, String),
     #[error("only root may {0}")]
     NotRoot(&'static str),
     #[error("root has resized tenant {0}, so its owner may only shrink it")]

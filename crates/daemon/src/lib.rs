@@ -15,6 +15,7 @@ mod os;
 mod queue;
 mod server;
 mod state;
+mod suspension;
 mod tenants;
 
 pub use api::application::{Application, Tenure, command_label};
@@ -29,6 +30,7 @@ pub use gpu::probe::memory_of;
 pub use node::orchestration::{CardInfo, ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
 pub use node::settings::{Role, Settings};
 pub use notices::Notice;
+pub use os::checkpoint_trial::try_checkpoint;
 pub use os::nvml::running_processes;
 pub use os::startup::{detach, keep_ignoring_sigpipe};
 pub use os::sync::now;

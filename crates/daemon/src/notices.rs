@@ -35,6 +35,20 @@ impl Notices {
         tenant.kind.container().inspect(|container| self.of_container(container, reason, &message));
     }
 
+    /// As `of_tenant`, for what is no trouble.
+    pub fn routine(&self, tenant: &Record, reason: &'static str, message: &str) {
+        tracing::info!(tenant = %tenant.name, reason, "{message}");
+        if let Some(container) = tenant.kind.container() {
+            let message = format!("container {} {message}", container.name);
+            let _ = self.0.send(Notice {
+                container: Some(container.clone()),
+                reason,
+                message,
+                is_warning: false,
+            });
+        }
+    }
+
     pub fn of_container(&self, container: &Container, reason: &'static str, message: &str) {
         let message = format!("container {} {message}", container.name);
         let _ = self.0.send(Notice { container: Some(container.clone()), reason, message, is_warning: true });

@@ -92,6 +92,16 @@ pub enum Action {
         #[arg(long, value_name = "PERCENT", allow_negative_numbers = true)]
         core: Option<NewShare>,
     },
+    /// Move a suspendable tenant's memory to the host. It comes back at its next use of the card
+    Suspend {
+        /// The tenant's name, as `status` shows it
+        name: String,
+    },
+    /// Bring a suspended tenant back to its card
+    Resume {
+        /// The tenant's name, as `status` shows it
+        name: String,
+    },
     /// List the policies, or change how cards divide their time
     Policy {
         /// A name, or a number from 0 to 6
@@ -115,6 +125,9 @@ pub enum Action {
         /// Which card a slice goes to: by default spread, where it and its neighbours get most time; or binpack, the fullest
         #[arg(long, value_name = "WAY")]
         placement: Option<gpuslice_allocation::Strategy>,
+        /// Let suspendable slices book this many times a card's memory, from 1 to 20. By default, 1
+        #[arg(long, value_name = "FACTOR", allow_negative_numbers = true)]
+        overbook: Option<gpuslice_allocation::Factor>,
         /// For a process without the shim, or a tenant over its quota: report it; by default protect others, by ending it once it takes their memory; or end it
         #[arg(long, value_name = "ACTION")]
         on_violation: Option<gpuslice_daemon::OnViolation>,
@@ -162,6 +175,8 @@ pub enum Action {
     Selftest(gpuslice_selftest::Options),
     #[command(hide = true)]
     KeepFiles,
+    #[command(hide = true)]
+    TryCheckpoint { library: OsString },
     #[command(subcommand, hide = true)]
     Worker(gpuslice_bench::workers::Worker),
     #[command(subcommand, hide = true)]

@@ -22,6 +22,9 @@ pub struct Asking {
     /// high or normal. A high slice goes first while it keeps to its share
     #[arg(long, value_name = "LEVEL", value_parser = priority)]
     priority: Option<(Priority, bool)>,
+    /// Let it be moved to the host while it is idle and others need the memory
+    #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "true|false", value_parser = clap::builder::BoolishValueParser::new())]
+    suspendable: Option<bool>,
     /// For a program that the shim breaks: booked and audited, but not limited. Only for the daemon's user and root
     #[arg(long)]
     without_shim: bool,
@@ -91,6 +94,7 @@ impl Asking {
                 priority,
                 candidates,
                 without_shim,
+                suspendable: self.suspendable,
                 ..Application::for_command(command)
             },
             notice: self

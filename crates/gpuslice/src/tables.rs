@@ -4,7 +4,7 @@ use crate::times::short;
 use comfy_table::{Table, presets::NOTHING};
 use gpuslice_allocation::Bytes;
 use gpuslice_daemon::Check;
-use gpuslice_daemon::api::{Card, Slice, StatusResponse, Tenant, Waiting};
+use gpuslice_daemon::api::{Card, Moves, Slice, StatusResponse, Suspension, Tenant, Waiting};
 use gpuslice_timeshare::Policy;
 
 /// Text from elsewhere must not steer the terminal.
@@ -33,13 +33,22 @@ fn card_row(card: &Card) -> [String; 6] {
         0 => String::new(),
         bytes => format!(", and {} held outside gpuslice", Bytes(bytes)),
     };
+    let suspendable = match card.overbook.filter(|factor| *factor > 1.0 || card.memory_suspendable_bytes > 0)
+    {
+        Some(factor) => format!(" ({} suspendable, overbook {factor})", Bytes(card.memory_suspendable_bytes)),
+        None => String::new(),
+    };
     [
         card.index.to_string(),
         card.name.clone(),
         card.policy.clone(),
         if card.exclusive { "exclusive".into() } else { format!("{} of {}", card.slices, card.max_slices) },
         format!("{}%", card.core_booked_percent),
-        format!("{} of {}{foreign}", Bytes(card.memory_booked_bytes), Bytes(card.memory_bookable_bytes)),
+        format!(
+            "{} of {}{suspendable}{foreign}",
+            Bytes(card.memory_booked_bytes),
+            Bytes(card.memory_bookable_bytes)
+        ),
     ]
 }
 
@@ -62,6 +71,26 @@ fn slice_row(tenant: &Tenant, slice: &Slice) -> [String; 10] {
         short(tenant.idle_seconds),
         tenant.command.clone(),
     ]
+}
+
+fn suspensions(status: &StatusResponse) -> String {
+    let row = |(tenant, of): (&Tenant, &Suspension)| {
+        let last =
+            |moves: Option<Moves>| moves.map_or("-".into(), |moves| format!("{:.1} s", moves.last_seconds));
+        [
+            tenant.name.clone(),
+            of.state.clone(),
+            Bytes(of.memory_on_host_bytes).to_string(),
+            of.moves_out.unwrap_or_default().count.to_string(),
+            last(of.moves_out),
+            last(of.moves_in),
+        ]
+    };
+    let rows = Vec::from_iter(
+        status.tenants.iter().filter_map(|tenant| Some((tenant, tenant.suspension.as_ref()?))).map(row),
+    );
+    let header = ["SUSPENDABLE", "STATE", "ON THE HOST", "MOVES OUT", "LAST OUT", "LAST IN"];
+    if rows.is_empty() { String::new() } else { format!("\n\n{}", table(header, rows.into_iter())) }
 }
 
 /// The first few.
@@ -125,5 +154,5 @@ pub fn status(status: &StatusResponse) -> String {
         ["TENANT", "USER", "PID", "PRIORITY", "CARD", "TIME USED", "MEMORY USED", "AGE", "IDLE", "COMMAND"],
         slices,
     );
-    format!("{cards}\n\n{tenants}{}{}", queue(status), remarks(status))
+    format!("{cards}\n\n{tenants}{}{}{}", suspensions(status), queue(status), remarks(status))
 }

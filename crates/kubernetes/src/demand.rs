@@ -40,6 +40,7 @@ pub struct Demand {
     /// In the order in which the kubelet admits them.
     pub needs: Vec<Need>,
     pub priority: Priority,
+    pub suspendable: bool,
     pub spread_nodes: Option<bool>,
     pub spread_cards: Option<bool>,
     pub filters: Filters,
@@ -75,6 +76,11 @@ fn priority_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Priority, BadReq
         }
         None => Ok(Priority::Normal),
     }
+}
+
+fn is_suspendable(metadata: &ObjectMeta) -> Result<bool, BadRequest> {
+    let text = annotation(metadata, SUSPENDABLE).unwrap_or("false").to_lowercase();
+    text.parse().map_err(|_| BadRequest::in_annotation(SUSPENDABLE, "give \"true\" or \"false\""))
 }
 
 fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadRequest> {
@@ -139,6 +145,7 @@ impl Demand {
         let demand = Self {
             needs: needs_of(metadata, spec)?,
             priority: priority_of(metadata, spec)?,
+            suspendable: is_suspendable(metadata)?,
             spread_nodes: spread.or(spread_by(metadata, "hami.io/node-scheduler-policy")?),
             spread_cards: spread.or(spread_by(metadata, "hami.io/gpu-scheduler-policy")?),
             filters: Filters::of(metadata),
@@ -149,6 +156,10 @@ impl Demand {
     /// Whether it asks as in KAI.
     pub fn is_annotated(metadata: &ObjectMeta) -> bool {
         [KAI_FRACTION, KAI_MEMORY].iter().any(|name| annotation(metadata, name).is_some())
+    }
+
+    pub fn wishes_suspendable(&self, need: &Need) -> bool {
+        self.suspendable && need.cards == 1 && !need.want.is_exclusive()
     }
 
     pub fn need_of(&self, container: &str) -> Option<&Need> {

@@ -20,7 +20,7 @@ pub use amounts::{containers, count, names_any, thousandths};
 pub use annotations::{ANNOTATION_VERSION, annotation, placement_of, placement_text};
 pub use demand::{Demand, Need};
 pub use dialects::{Conversion, Conversions, Dialect};
-pub use namespaces::{allows_high_priority, allows_resizing, runs_without_shim};
+pub use namespaces::{allows_high_priority, allows_resizing, defaults_to_suspendable, runs_without_shim};
 pub use packing::{Fit, Preferences, Shortage, fit};
 pub use pools::{BadPool, Cloud, Pool, Pools};
 pub use quota::{Allowance, Charge, Kind};

@@ -40,6 +40,8 @@ pub const KAI_CONTAINER: &str = "gpu-fraction-container-name";
 /// Annotations that users set on pods.
 pub const RESIZE: &str = "gpuslice.io/resize";
 pub const PRIORITY: &str = "gpuslice.io/priority";
+/// As a namespace's label, it is the default for its pods.
+pub const SUSPENDABLE: &str = "gpuslice.io/suspendable";
 pub const PLACEMENT: &str = "gpuslice.io/placement";
 pub const MODELS: &str = "gpuslice.io/models";
 pub const EXCLUDED_MODELS: &str = "gpuslice.io/exclude-models";

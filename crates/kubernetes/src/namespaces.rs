@@ -20,6 +20,10 @@ pub fn allows_resizing(namespace: &Namespace) -> Result<(), BadRequest> {
     allows(namespace, names::ALLOW_RESIZE, "resizing", names::RESIZE)
 }
 
+pub fn defaults_to_suspendable(namespace: &Namespace) -> bool {
+    allows(namespace, names::SUSPENDABLE, "", "").is_ok()
+}
+
 /// Whether the namespace's annotation names the pod. A name that ends in `*` is a prefix.
 pub fn runs_without_shim(namespace: &Namespace, pod: &str) -> bool {
     let mut names =

@@ -78,8 +78,9 @@ fn occupancy_of(need: &Need) -> Occupancy {
     if need.want.is_exclusive() { Occupancy::Whole } else { Occupancy::Pods }
 }
 
-fn has_room(need: &Need, load: &CardLoad) -> bool {
-    load.fits(Memory::Amount(memory_on(need, load)), need.want.core()) && load.is_open_to(occupancy_of(need))
+fn has_room(need: &Need, suspendable: bool, load: &CardLoad) -> bool {
+    load.fits(Memory::Amount(memory_on(need, load)), need.want.core(), suspendable)
+        && load.is_open_to(occupancy_of(need))
 }
 
 struct Packer<'a, 'b> {
@@ -101,9 +102,10 @@ impl<'a> Packer<'a, '_> {
         let need = &self.demand.needs[number];
         let suggested =
             self.preferences.suggested.and_then(|placement| placement.of_container(&need.container));
+        let suspendable = self.demand.wishes_suspendable(need);
         for _ in 0..need.cards {
             let is_open = |(card, load): &&mut (usize, CardLoad)| {
-                has_room(need, load)
+                has_room(need, suspendable, load)
                     && self.is_charged_for(need, load)
                     && !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card))
             };
@@ -114,12 +116,21 @@ impl<'a> Packer<'a, '_> {
                 // An init container costs nothing on a card that its pod has anyway.
                 let is_shared = need.role == Role::Init && self.grants.iter().any(|grant| grant.1 == *card);
                 let free = load.free().0 as i64;
-                (!is_suggested, !is_shared, load.core_free() == 0, if self.spread { -free } else { free })
+                (
+                    !is_suggested,
+                    !is_shared,
+                    !load.honours(suspendable),
+                    load.core_free() == 0,
+                    if self.spread { -free } else { free },
+                )
             };
             let (card, load) = loads.iter_mut().filter(is_open).min_by_key(rank).ok_or(number)?;
             let memory = memory_on(need, load);
             self.grants.push((number, *card, memory));
-            load.add(occupancy_of(need), Amount::slice(memory, need.want.core()));
+            load.add(
+                occupancy_of(need),
+                Amount::slice(memory, need.want.core()).suspendable_if(load.honours(suspendable)),
+            );
         }
         Ok(())
     }
@@ -220,6 +231,9 @@ impl Fit {
             Placed {
                 container: need.container.clone(),
                 role: need.role,
+                suspendable: own
+                    .iter()
+                    .all(|grant| cards[grant.1].load.honours(demand.wishes_suspendable(need))),
                 cards: own.into_iter().map(grant).collect(),
                 core: need.want.core(),
                 whole: need.want == Want::Whole,

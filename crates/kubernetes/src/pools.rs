@@ -1,7 +1,7 @@
 //! Node pools, as the chart lists them and `gpuslice pool` changes them. Both live in one ConfigMap.
 
 use crate::report::State;
-use gpuslice_allocation::SLICES_PER_CARD;
+use gpuslice_allocation::{Factor, SLICES_PER_CARD};
 use gpuslice_timeshare::{Policy, Rules};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 use kube::core::{Selector, SelectorExt};
@@ -75,6 +75,8 @@ pub struct Pool {
     pub slices_per_card: Option<u32>,
     #[serde(skip_serializing_if = "is_default")]
     pub driver_version: Option<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub overbook: Option<Factor>,
 }
 
 impl Pool {
@@ -99,8 +101,9 @@ impl Pool {
 
     /// Differs for settings that a node would act on differently.
     pub fn fingerprint(&self) -> String {
-        let Self { virtualization, dra, policy, slices_per_card, driver_version, .. } = self;
-        serde_json::json!([virtualization, dra, policy, slices_per_card, driver_version]).to_string()
+        let Self { virtualization, dra, policy, slices_per_card, driver_version, overbook, .. } = self;
+        serde_json::json!([virtualization, dra, policy, slices_per_card, driver_version, overbook])
+            .to_string()
     }
 
     /// What its nodes are to offer.

@@ -2,7 +2,7 @@
 
 use crate::annotations::ANNOTATION_VERSION;
 use crate::names::*;
-use gpuslice_allocation::{Amount, Bytes, Card, CardLoad, Occupancy, SLICES_PER_CARD};
+use gpuslice_allocation::{Amount, Bytes, Card, CardLoad, Factor, Occupancy, SLICES_PER_CARD};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -34,15 +34,27 @@ pub struct CardReport {
     pub faulty: bool,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub serves_claims: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub overbook: Option<Factor>,
+    /// In MiB, beside `taken_mib`: the suspendable slices, the largest of them, and what cannot move out.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub suspendable_mib: Option<[u32; 3]>,
 }
 
 impl From<Card> for CardReport {
     fn from(Card { uuid, model, load }: Card) -> Self {
+        let Amount { suspendable, largest_suspendable, .. } = load.booked;
+        // In whole GiB, so that each allocation does not rewrite the node.
+        let immovable = Bytes(load.immovable.0.next_multiple_of(1 << 30));
+        let suspendable_mib =
+            [suspendable, largest_suspendable, immovable].map(|bytes| (bytes.0 >> 20) as u32);
         Self {
             uuid,
+            overbook: load.overbook,
+            suspendable_mib: Some(suspendable_mib).filter(|mib| *mib != [0; 3]),
             model,
             bookable_mib: (load.bookable.0 >> 20) as u32,
-            taken_mib: (load.bookable.saturating_sub(load.free()).0 >> 20) as u32,
+            taken_mib: ((load.booked.resident().0 + load.foreign.0).min(load.bookable.0) >> 20) as u32,
             taken_core: load.booked.core,
             taken_slices: load.booked.slices,
             most_slices: if load.is_open_to(Occupancy::Pods) { load.max_slices } else { 0 },
@@ -93,25 +105,33 @@ impl NodeReport {
     }
 
     pub fn cards(&self) -> Vec<Card> {
-        let card = |(index, card): (u32, &CardReport)| Card {
-            uuid: card.uuid.clone(),
-            model: card.model.clone(),
-            load: CardLoad {
-                max_slices: card.most_slices.min(SLICES_PER_CARD),
-                booked: Amount {
-                    memory: Bytes::mib(card.taken_mib.into()),
-                    core: card.taken_core.min(100),
-                    slices: card.taken_slices.min(SLICES_PER_CARD),
-                    best_effort: 0,
+        let card = |(index, card): (u32, &CardReport)| {
+            let [suspendable, largest_suspendable, immovable] =
+                card.suspendable_mib.unwrap_or_default().map(|mib| Bytes::mib(mib.into()));
+            Card {
+                uuid: card.uuid.clone(),
+                model: card.model.clone(),
+                load: CardLoad {
+                    max_slices: card.most_slices.min(SLICES_PER_CARD),
+                    booked: Amount {
+                        memory: Bytes(Bytes::mib(card.taken_mib.into()).0 + suspendable.0),
+                        suspendable,
+                        largest_suspendable,
+                        core: card.taken_core.min(100),
+                        slices: card.taken_slices.min(SLICES_PER_CARD),
+                        best_effort: 0,
+                    },
+                    occupancy: match card.most_slices {
+                        _ if card.serves_claims => Occupancy::Claims,
+                        0 => Occupancy::OtherPlugin,
+                        _ => Occupancy::Open,
+                    },
+                    faulty: card.faulty,
+                    overbook: card.overbook,
+                    immovable,
+                    ..CardLoad::empty(index, Bytes::mib(card.bookable_mib.into()))
                 },
-                occupancy: match card.most_slices {
-                    _ if card.serves_claims => Occupancy::Claims,
-                    0 => Occupancy::OtherPlugin,
-                    _ => Occupancy::Open,
-                },
-                faulty: card.faulty,
-                ..CardLoad::empty(index, Bytes::mib(card.bookable_mib.into()))
-            },
+            }
         };
         (0..).zip(&self.cards).map(card).collect()
     }

@@ -11,6 +11,7 @@ mod puppet;
 mod report;
 #[allow(unsafe_code)]
 mod routes;
+mod suspension;
 
 use anyhow::{Result, ensure};
 use gpuslice_bench::bench::Extras;
@@ -29,6 +30,7 @@ pub enum Part {
     Demo,
     Shares,
     Frameworks,
+    Suspension,
 }
 
 #[derive(Debug, clap::Args)]
@@ -98,6 +100,7 @@ fn run_part(part: Part, stage: &Stage, extras: &Extras, page: &Path, report: &mu
         Part::Facts => facts::record(stage, report),
         Part::Demo => report.verbatim("Demo", |out| gpuslice_bench::demo(stage, out)),
         Part::Shares => figures::record(stage, extras, page, report),
+        Part::Suspension => suspension::record(stage, &extras.python, report),
         Part::Frameworks => frameworks::record(stage, &extras.python, report),
     }
 }

@@ -14,6 +14,8 @@ const REAP_PERIOD: Nanos = 10_000_000;
 /// The driver frees it as the process ends, so it is gone by the time that `wait` returns.
 const MEMORY_LINGERS: Nanos = 60_000_000;
 
+const HOST_MEMORY: u64 = 1 << 40;
+
 /// A process's place on the board.
 pub type Client = usize;
 
@@ -27,6 +29,16 @@ struct Process {
     seen_alive_at: Nanos,
 }
 
+#[repr(u8)]
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum CheckpointFault {
+    #[default]
+    None,
+    Fails,
+    Hangs,
+    LosesData,
+}
+
 /// Departures from the measured card, for tests.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
@@ -36,6 +48,11 @@ pub struct Quirks {
     /// Added to NVML's pids, as when they are another namespace's.
     pub pid_offset: u32,
     pub instant_contexts: bool,
+    /// Checkpoints and restores are so many times as fast as reported.
+    pub checkpoint_speedup: u32,
+    pub checkpoint_fault: CheckpointFault,
+    /// What the simulated host has for checkpoints, in place of `HOST_MEMORY`.
+    pub host_memory: u64,
     /// The NVML call that fails, by `call_number`, and its error.
     pub failure: (u64, u32),
 }
@@ -152,6 +169,15 @@ impl Board {
 
     pub fn card_count(&self) -> usize {
         self.locked(|state| state.card_count)
+    }
+
+    /// What the simulated host has left. None if checkpoints take more than it has.
+    pub fn host_free(&self) -> Option<u64> {
+        self.locked(|state| {
+            let all = state.cards[..state.card_count].iter().flat_map(|card| &card.memory);
+            let total = if state.quirks.host_memory == 0 { HOST_MEMORY } else { state.quirks.host_memory };
+            total.checked_sub(all.map(|process| process.on_host).sum())
+        })
     }
 
     /// Runs `action` on a card as it is at this instant.

@@ -5,6 +5,8 @@ use crate::timeline::Timeline;
 use crate::{Condition, Descriptors, Model, Nanos, SEATS};
 
 pub(crate) const EXPORTS: usize = 64;
+/// Reported: NVML lists a process for about a second after its checkpoint.
+const LISTED_AFTER_CHECKPOINT: Nanos = 1_000_000_000;
 const UTILIZATION_PERIOD: Nanos = 200_000_000;
 
 #[repr(C)]
@@ -12,6 +14,33 @@ const UTILIZATION_PERIOD: Nanos = 200_000_000;
 pub struct ProcessMemory {
     pub bytes: u64,
     pub contexts: u64,
+    /// Its checkpoint, from when the copying begins.
+    pub on_host: u64,
+    pub is_restoring: bool,
+    listed_until: Nanos,
+}
+
+impl ProcessMemory {
+    /// Each of these three returns the size of the copy.
+    pub fn begin_checkpoint(&mut self) -> u64 {
+        self.on_host = self.bytes;
+        self.on_host
+    }
+
+    pub fn end_checkpoint(&mut self, now: Nanos) -> u64 {
+        (self.bytes, self.listed_until) = (0, now + LISTED_AFTER_CHECKPOINT);
+        self.on_host
+    }
+
+    pub fn begin_restore(&mut self) -> u64 {
+        self.is_restoring = true;
+        self.on_host
+    }
+
+    /// What NVML's list of processes goes by.
+    pub fn listed(&self, now: Nanos) -> u64 {
+        if now < self.listed_until { self.bytes.max(self.on_host) } else { self.bytes }
+    }
 }
 
 /// Memory that has been exported. It lives until its last holder lets go and its last descriptor is closed.
@@ -78,6 +107,14 @@ impl Card {
 
     pub fn give_back(&mut self, client: usize, bytes: u64) {
         self.memory[client].bytes -= bytes;
+    }
+
+    /// Ends a restore. Returns whether there was room.
+    pub fn move_back(&mut self, client: usize) -> bool {
+        let is_back = self.take(client, self.memory[client].on_host);
+        self.memory[client].is_restoring = false;
+        self.memory[client].on_host *= u64::from(!is_back);
+        is_back
     }
 
     pub(crate) fn vacate(&mut self, client: usize) {

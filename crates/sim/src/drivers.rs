@@ -21,7 +21,7 @@ pub static DRIVERS: [Driver; 5] = [
 ];
 
 /// Documented: the CUDA version that brought each export that the oldest driver lacks.
-const ADDED: [(i32, &[&str]); 8] = [
+const ADDED: [(i32, &[&str]); 10] = [
     (11060, &["cuLaunchKernelEx", "nvmlDeviceGetMemoryInfo_v2"]),
     (11060, &["nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"]),
     (11070, &["cuStreamWaitValue32_v2"]),
@@ -46,7 +46,9 @@ const ADDED: [(i32, &[&str]); 8] = [
         ],
     ),
     (12050, &["cuCtxCreate_v4", "cuGreenCtxStreamCreate", "cuStreamGetCtx_v2"]),
-    (12080, &["cuEventElapsedTime_v2"]),
+    (12010, &["cuMulticastCreate"]),
+    (12080, &["cuEventElapsedTime_v2", "cuCheckpointProcessGetState", "cuCheckpointProcessLock"]),
+    (12080, &["cuCheckpointProcessCheckpoint", "cuCheckpointProcessRestore", "cuCheckpointProcessUnlock"]),
     (13000, &["cuCtxSynchronize_v2"]),
 ];
 

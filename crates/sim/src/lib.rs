@@ -16,7 +16,7 @@ mod namespaces;
 mod os;
 mod timeline;
 
-pub use board::{BOARD_FILE, Board, Client, MAX_CARDS, Quirks};
+pub use board::{BOARD_FILE, Board, CheckpointFault, Client, MAX_CARDS, Quirks};
 pub use card::{Card, ProcessMemory};
 pub use condition::Condition;
 pub use descriptors::Descriptors;

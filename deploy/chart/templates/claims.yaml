@@ -4,5 +4,15 @@ kind: DeviceClass
 metadata:
   name: gpuslice.io
 spec:
-  selectors: [{cel: {expression: 'device.driver == "gpuslice.io"'}}]
+  selectors:
+    - cel: {expression: 'device.driver == "gpuslice.io" && !device.attributes["gpuslice.io"].?suspendable.orValue(false)'}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: suspendable.gpuslice.io
+spec:
+  selectors:
+    - cel: {expression: 'device.driver == "gpuslice.io" && device.attributes["gpuslice.io"].?suspendable.orValue(false)'}
+  config: [{opaque: {driver: gpuslice.io, parameters: {suspendable: true}}}]
 {{- end }}

@@ -8,7 +8,9 @@
 extern crate alloc;
 
 pub mod blocks;
+pub mod cgroups;
 pub mod handles;
+pub mod obstacles;
 pub mod seen;
 pub mod visible;
 

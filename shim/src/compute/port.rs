@@ -26,6 +26,10 @@ impl Pacing {
         }
     }
 
+    pub fn wake_watcher(&self) {
+        self.watcher.wake();
+    }
+
     pub(super) fn resume(&self, context: CUcontext) {
         self.charges.lock().suspend(context, false);
     }

@@ -2,6 +2,7 @@
 
 use crate::cuda::{OPERATING_SYSTEM, Outcome};
 use crate::driver::Relaxed;
+use crate::suspension::gate;
 use crate::sys;
 use crate::tenant::{self, Slice};
 use core::ffi::c_void;
@@ -59,11 +60,14 @@ extern "C" fn run(number: usize) -> *mut c_void {
         return core::ptr::null_mut();
     };
     sys::become_timekeeper(c"gpuslice");
-    let (watcher, _relaxed) = (&slice.pacing.watcher, Relaxed::enter());
+    let (watcher, mut relaxed) = (&slice.pacing.watcher, None);
     loop {
         let wakes = watcher.wakes.load(SeqCst);
         watcher.is_working.store(true, SeqCst);
-        let pause = if watcher.is_stopped.load(SeqCst) { None } else { slice.launcher().watch() };
+        let pause = gate::glance().filter(|_| !watcher.is_stopped.load(SeqCst)).and_then(|_on_card| {
+            relaxed.get_or_insert_with(Relaxed::enter);
+            slice.launcher().watch()
+        });
         watcher.is_working.store(false, SeqCst);
         sys::wait(&watcher.wakes, wakes, pause);
     }

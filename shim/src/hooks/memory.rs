@@ -11,9 +11,9 @@ hooks! {
 
     fn cuInit(flags: c_uint) => tenant::initialize(call);
     fn cuGetProcAddress(name: Const<c_char>, found: Ptr<*mut c_void>, version: c_int, flags: cuuint64_t)
-        => route::procedure(found, call);
+        => route::procedure(name, found, call);
     fn cuGetProcAddress_v2(name: Const<c_char>, found: Ptr<*mut c_void>, version: c_int, flags: cuuint64_t,
-        status: Ptr<CUdriverProcAddressQueryResult>) => route::procedure(found, call);
+        status: Ptr<CUdriverProcAddressQueryResult>) => route::procedure(name, found, call);
 
     // Contexts
     fn cuCtxCreate | cuCtxCreate_v2(made: Ptr<CUcontext>, flags: c_uint, device: CUdevice)

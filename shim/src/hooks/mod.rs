@@ -18,6 +18,11 @@ const fn leads_to_init(name: &str) -> bool {
     matches!(name.as_bytes(), b"cuInit" | b"cuGetProcAddress" | b"cuGetProcAddress_v2")
 }
 
+/// Whether its hook can answer while the process is suspended.
+const fn wakes_nobody(name: &str) -> bool {
+    matches!(name.as_bytes(), b"cuMemGetInfo_v2" | b"cuDeviceTotalMem_v2" | [b'n', b'v', b'm', b'l', ..])
+}
+
 /// In a body, `$call()` calls the library's function with the same arguments, and `$on(stream)`
 /// gives the stream that a handle means. Where the library lacks the function, it fails with `$absent`.
 /// Where the condition after `unless` holds, the hook jumps straight to the library's function.
@@ -42,6 +47,8 @@ macro_rules! hooks {
         #[unsafe(no_mangle)]
         #[allow(unused_variables)]
         extern "C" fn $name($($argument: $type),*) -> c_int {
+            const WAKES: bool = !super::wakes_nobody(stringify!($name));
+
             fn real(address: usize) -> extern "C" fn($($type),*) -> c_int {
                 // SAFETY: the library's export of this name has this type, as a test holds against its header.
                 unsafe { core::mem::transmute(address) }
@@ -53,7 +60,11 @@ macro_rules! hooks {
                 if crate::auto::stands_aside(const { super::leads_to_init(stringify!($name)) }) {
                     return real(address)($($argument),*);
                 }
-                let $call = || crate::cuda::outcome(real(address)($($argument),*));
+                let once = || crate::cuda::outcome(real(address)($($argument),*));
+                let $call = || match once() {
+                    Err(crate::cuda::OUT_OF_MEMORY) if WAKES => crate::suspension::room::retry_with_quota(once),
+                    outcome => outcome,
+                };
                 let $on = |stream| if stream == 0 { const { super::default_stream(stringify!($name)) } } else { stream };
                 let outcome: crate::cuda::Outcome = $body;
                 let is_cuda = core::ptr::eq(&crate::library::$library, &crate::library::CUDA);
@@ -63,8 +74,19 @@ macro_rules! hooks {
                 outcome.err().unwrap_or(0)
             }
 
-            let direct = $name::REAL.known().filter(|_| $direct);
-            direct.map_or(hooked as extern "C" fn($($type),*) -> c_int, real)($($argument),*)
+            #[inline(always)]
+            fn chosen($($argument: $type),*) -> extern "C" fn($($type),*) -> c_int {
+                $name::REAL.known().filter(|_| $direct).map_or(hooked as extern "C" fn($($type),*) -> c_int, real)
+            }
+
+            #[inline(never)]
+            extern "C" fn gated($($argument: $type),*) -> c_int {
+                let obstacle = const { gpuslice_shim_logic::obstacles::obstacle_of(stringify!($name).as_bytes()) };
+                crate::suspension::entries::on_card(obstacle, || chosen($($argument),*)($($argument),*))
+            }
+
+            let is_gated = WAKES && crate::suspension::gate::own().is_some();
+            (if is_gated { gated } else { chosen($($argument),*) })($($argument),*)
         }
     };
 }

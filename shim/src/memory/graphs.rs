@@ -3,6 +3,7 @@
 use super::measure;
 use crate::cuda::{CUgraphExec, CUstream, OUT_OF_MEMORY, Outcome, Ptr};
 use crate::driver;
+use crate::suspension::room;
 use crate::tenant::{self, Slice, Tenant};
 use alloc::vec::Vec;
 use core::ffi::c_uint;
@@ -43,6 +44,9 @@ pub fn add_node(kind: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
 /// Makes a call that may upload a graph. Returns a slice that it took over its quota, and by how much
 /// its reserve grew. The driver is asked, since another thread may bring the books up to date meanwhile.
 fn overdraft(tenant: &Tenant, call: impl FnOnce() -> Outcome) -> Outcome<Option<(&Slice, u64)>> {
+    if tenant.graphs_allocate() {
+        room::reserve_quota()?;
+    }
     let slices = tenant.active_slices().filter(|_| tenant.graphs_allocate());
     let before: Vec<_> =
         slices.map(|slice| (slice, driver::graph_reserve(slice.device).unwrap_or(0))).collect();

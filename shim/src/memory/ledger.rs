@@ -33,6 +33,9 @@ impl Slice {
         if self.quota() < quota {
             return Err(Shortfall::Contended);
         }
+        if !self.await_room() {
+            return Err(Shortfall::Full);
+        }
         self.folder.usage.note_peak(self.number, bytes);
         Ok(claim)
     }
@@ -106,7 +109,7 @@ impl Tenant {
     /// Whether the tenant is within its quota, after a charge that could not be claimed beforehand.
     pub fn fits(&self, slice: &Slice) -> bool {
         let within = || (slice.used() <= slice.quota()).then_some(()).ok_or(Shortfall::Full);
-        within().is_ok() || self.persist(slice, 0, PATIENCE, within).is_some()
+        (within().is_ok() || self.persist(slice, 0, PATIENCE, within).is_some()) && slice.await_room()
     }
 
     /// For a call whose cost cannot be known or undone: it is made only from within the quota.

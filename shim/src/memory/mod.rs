@@ -15,9 +15,10 @@ pub mod vmm;
 
 pub use ledger::{explain_refusal, mib};
 
-use crate::cuda::{CUcontext, CUdevice, MANAGED, MemoryProperties, Outcome, Ptr};
+use crate::cuda::{CUcontext, CUdevice, INVALID_DEVICE, MANAGED, MemoryProperties, Outcome, Ptr};
 use crate::driver;
 use crate::lock::Mutex;
+use crate::suspension::gate;
 use crate::tenant::{self, Slice, Tenant};
 use core::sync::atomic::{AtomicBool, AtomicU32, AtomicUsize};
 use gpuslice_shim_logic::{blocks::Blocks, handles::Handles};
@@ -78,17 +79,25 @@ fn here() -> Outcome<(&'static Tenant, CUcontext, &'static Slice)> {
 }
 
 pub fn info(free: Ptr<usize>, total: Ptr<usize>, call: impl FnOnce() -> Outcome) -> Outcome {
-    call()?;
-    let (tenant, _, slice) = here()?;
-    tenant.tidy();
+    let slice = match gate::glance() {
+        Some(_on_card) => call().and_then(|()| here()).map(|(tenant, _, slice)| (tenant.tidy(), slice).1)?,
+        None => tenant::get()?.slices.first().ok_or(INVALID_DEVICE)?,
+    };
     let left = slice.quota().saturating_sub(slice.used()) as usize;
-    free.set(free.get().map_or(left, |on_card| on_card.min(left)));
+    free.set(
+        free.get()
+            .filter(|_| !slice.folder.makes_room(slice.number))
+            .map_or(left, |on_card| on_card.min(left)),
+    );
     total.set(slice.quota() as usize);
     Ok(())
 }
 
 pub fn total(bytes: Ptr<usize>, device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
-    call()?;
+    match gate::glance() {
+        Some(_on_card) => call()?,
+        None => tenant::get()?.slice_on(device).map(drop)?,
+    }
     bytes.set(tenant::get()?.slice_on(device).map_or(0, Slice::quota) as usize);
     Ok(())
 }

@@ -3,11 +3,12 @@
 use crate::cuda::{CUdeviceptr, CUmemoryPool, CUstream, MANAGED, MemoryProperties, Outcome, Ptr};
 use crate::driver::{self, Relaxed};
 use crate::lock::Mutex;
+use crate::suspension::room;
 use crate::sys;
 use crate::tenant::{self, Slice, Tenant};
 use alloc::collections::BTreeMap;
 use core::sync::atomic::{AtomicBool, Ordering};
-use gpuslice_abi::{MILLIS, Nanos};
+use gpuslice_abi::{MILLIS, Nanos, Obstacle};
 
 /// A pool grows in steps of this size. So little is checked after the call; more is claimed before it.
 const GROWTH: u64 = 32 << 20;
@@ -186,10 +187,13 @@ pub fn note(
 ) -> Outcome {
     let tenant = tenant::get()?;
     let slice = properties.map_or(Ok(None), |properties| tenant.slice_at(properties))?;
+    let managed = properties.is_some_and(|properties| properties.kind == MANAGED);
+    if managed {
+        room::pin(Obstacle::ManagedMemory)?;
+    }
     call()?;
     let handle = found.get().unwrap_or(0);
     tenant.note_pool(handle, || slice.map(|slice| slice.number));
-    let managed = properties.is_some_and(|properties| properties.kind == MANAGED);
     tenant.memory.pools.known.lock().entry(handle).and_modify(|pool| pool.managed = managed);
     Ok(())
 }

@@ -25,6 +25,10 @@ pub enum Goal {
     NeighbourSurvives,
     LaunchNanos(f64),
     LaunchPercent(f64),
+    AllWake,
+    WakeAdded(f64),
+    /// The share that is due, and the points by which it may be missed.
+    NeighbourKeeps(f64, f64),
 }
 
 /// What a run is held against.
@@ -99,6 +103,9 @@ impl Goal {
             Self::NeighbourSurvives => "the neighbour then gets its own memory".into(),
             Self::LaunchNanos(nanos) => format!("at most {nanos} ns added"),
             Self::LaunchPercent(percent) => format!("at most {percent}% added"),
+            Self::AllWake => "each wakes with its data".into(),
+            Self::WakeAdded(millis) => format!("a wake at most {millis} ms beyond the driver's copying"),
+            Self::NeighbourKeeps(due, points) => format!("the resident neighbour within {points} of {due}"),
         }
     }
 
@@ -163,6 +170,18 @@ impl Goal {
             }),
             Self::NeighbourSurvives => run.memory.as_ref().map(|got| {
                 (if got.neighbour_survived { "yes" } else { "refused" }.into(), got.neighbour_survived)
+            }),
+            Self::AllWake => {
+                run.wakes.as_ref().map(|got| (format!("{} failed", got.failures), got.failures == 0))
+            }
+            Self::WakeAdded(most) => run.wakes.as_ref().map(|got| {
+                (
+                    format!("{:.1} ms of {:.0}", got.beyond_copying_ms, got.wake_ms),
+                    got.beyond_copying_ms <= most,
+                )
+            }),
+            Self::NeighbourKeeps(due, points) => run.wakes.as_ref().map(|got| {
+                (format!("{:.1}", got.neighbour_share), (got.neighbour_share - due).abs() <= points)
             }),
             Self::LaunchNanos(most) => {
                 launch().map(|(added, bare)| (format!("{added:.0} ns to {bare:.0}"), added <= most))

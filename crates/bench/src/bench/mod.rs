@@ -4,6 +4,7 @@ mod answers;
 mod figures;
 mod goals;
 mod loads;
+mod notebooks;
 mod page;
 mod plots;
 mod results;

@@ -49,6 +49,17 @@ pub struct Run {
     pub tenants: Vec<Got>,
     pub memory: Option<MemoryGot>,
     pub launch_nanos: Option<LaunchCost>,
+    pub wakes: Option<WakesGot>,
+}
+
+/// The times are medians.
+#[derive(Debug, Clone, Serialize)]
+pub struct WakesGot {
+    /// Wakes after which a call failed, or the data had changed.
+    pub failures: u32,
+    pub wake_ms: f64,
+    pub beyond_copying_ms: f64,
+    pub neighbour_share: f64,
 }
 
 #[derive(Debug, Clone, Serialize)]

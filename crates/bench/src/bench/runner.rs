@@ -5,7 +5,7 @@ use super::loads::{Load, PROCESSES};
 use super::results::{Figure, Got, Latency, MemoryGot, Outcome, Results, Run, Verdict};
 use super::scenarios::{Scenario, Setup, Tenant, Trial};
 use super::systems::{Quota, System};
-use super::{Plan, Words, figures};
+use super::{Plan, Words, figures, notebooks};
 use crate::host::{HostLoad, on_host};
 use crate::process::Process;
 use crate::progress::Progress;
@@ -175,6 +175,7 @@ impl Runner<'_> {
             Setup::Together(tenants, stretch) => {
                 self.together(system, trial, tenants, *stretch).map(|got| run.tenants = got)
             }
+            Setup::Notebooks => notebooks::run(self.stage).map(|got| run.wakes = Some(got)),
             Setup::Greedy => self.greed(system).map(|got| run.memory = Some(got)),
             Setup::LaunchCost { core } => self.launch_cost(system, *core).map(|cost| run.launch_nanos = cost),
         };
@@ -186,7 +187,8 @@ impl Runner<'_> {
         let first = if let Setup::Together(tenants, _) = &trial.setup { Some(tenants[0].load) } else { None };
         let server = first.filter(|load| matches!(load, Load::Server { .. }));
         let latency_alone = server.and_then(|server| self.alone(server).ok()?.latency);
-        let other = self.plan.extras.compare.as_ref().map(System::Other);
+        let other =
+            self.plan.extras.compare.as_ref().map(System::Other).filter(|_| scenario != Scenario::Suspension);
         let systems = [Some(System::Gpuslice), trial.needs_bare_run().then_some(System::Bare), other];
         let runs: Vec<Run> = systems.into_iter().flatten().map(|system| self.run(system, trial)).collect();
         let driver = runs.iter().find(|run| run.system == System::BARE && run.error.is_none());
@@ -222,6 +224,7 @@ fn obstacle(scenario: Scenario, stage: &Stage, plan: &Plan) -> Option<String> {
         Process::start(command.args(["-c", "import torch, torchvision"]))?.finish(LONGEST_PROBE)
     };
     match scenario {
+        Scenario::Suspension => stage.overbooked().ok()?.err(),
         Scenario::Models if stage.status.simulated => Some("PyTorch needs a real card".into()),
         Scenario::Models => {
             has_torch().err().map(|error| format!("--python lacks PyTorch or torchvision ({error:#})"))

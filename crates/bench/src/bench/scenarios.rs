@@ -3,6 +3,7 @@
 use super::Plan;
 use super::goals::Goal::{self, *};
 use super::loads::Load;
+use super::notebooks::{NEIGHBOUR_CORE, NOTEBOOKS};
 use crate::workers::Shape::{self, *};
 use gpuslice_timeshare::Policy;
 use serde::Serialize;
@@ -30,6 +31,8 @@ pub enum Scenario {
     Priority,
     /// A program asks for the whole card, beside a neighbour
     Memory,
+    /// More notebooks than the card has memory for, beside a resident tenant
+    Suspension,
     /// What a slice costs a program that has the card to itself
     Overhead,
     /// ResNet-50 training and graph-replayed decoding, in PyTorch
@@ -58,6 +61,7 @@ pub enum Setup {
     /// They run together for so many times the planned seconds.
     Together(Vec<Tenant>, u32),
     Greedy,
+    Notebooks,
     LaunchCost {
         core: u32,
     },
@@ -247,6 +251,13 @@ impl Scenario {
                     goals: vec![WithinQuota, NeighbourSurvives],
                 }]
             }
+            Self::Suspension => vec![Trial {
+                title: format!("{NOTEBOOKS} notebooks where three fit"),
+                policy: Policy::Hybrid,
+                setup: Setup::Notebooks,
+                is_host_busy: false,
+                goals: vec![AllWake, WakeAdded(20.0), NeighbourKeeps(NEIGHBOUR_CORE.into(), 2.0)],
+            }],
             Self::Overhead => overhead(),
             Self::Models => {
                 let [train, decode] = ["train", "decode"].map(Load::Model);

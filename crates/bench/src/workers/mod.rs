@@ -6,6 +6,7 @@ mod greedy;
 mod grower;
 pub mod launch_cost;
 mod load;
+mod notebook;
 mod server;
 
 use crate::gpu::Gpu;
@@ -37,6 +38,8 @@ pub enum Worker {
         #[arg(long, default_value = "0")]
         rest_millis: u64,
     },
+    /// Holds this much memory, and uses the card only when it is told to
+    Notebook { mib: usize },
     /// Serves requests of this length, with pauses between them
     Server { request_millis: u32 },
     /// Times launches through the shim and past it
@@ -58,6 +61,7 @@ impl Worker {
             Self::Greedy { mib } => report(&greedy::run(&gpu, mib)?),
             Self::Grower { from, mib } => grower::run(&gpu, from, mib),
             Self::Load { shape, rest_millis } => load::run(&gpu, shape, Duration::from_millis(rest_millis)),
+            Self::Notebook { mib } => notebook::run(&gpu, mib),
             Self::Server { request_millis } => server::run(&gpu, request_millis),
             Self::AllocationCost { live_blocks } => report(&allocation_cost::run(&gpu, live_blocks)?),
             Self::LaunchCost => report(&launch_cost::run(&gpu)?),

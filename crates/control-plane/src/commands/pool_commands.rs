@@ -36,6 +36,9 @@ enum Action {
         /// From 1 to 20
         #[arg(long, value_name = "COUNT")]
         slices_per_card: Option<u32>,
+        /// Let suspendable slices book this many times a card's memory, from 1 to 20
+        #[arg(long, value_name = "FACTOR")]
+        overbook: Option<gpuslice_allocation::Factor>,
         /// The driver that the nodes should have, such as 570 or 570.86.15
         #[arg(long, value_name = "VERSION")]
         driver_version: Option<String>,
@@ -81,6 +84,7 @@ fn describe(pools: &Pools, shown: &[&Pool], nodes: &[Node]) -> Result<String> {
         "VIRTUALIZATION",
         "POLICY",
         "SLICES/CARD",
+        "OVERBOOK",
         "DRIVER",
         "NODES READY",
         "CARDS",
@@ -101,6 +105,7 @@ fn describe(pools: &Pools, shown: &[&Pool], nodes: &[Node]) -> Result<String> {
             .into(),
             rules.policy.to_string(),
             rules.most_slices.to_string(),
+            pool.overbook.unwrap_or_default().to_string(),
             pools.driver_of(pool).unwrap_or("any").into(),
             format!("{} of {}", ready.clone().count(), members.len()),
             ready.map(|report| report.cards.len()).sum::<usize>().to_string(),
@@ -130,7 +135,7 @@ fn choices(pools: &Pools, nodes: &[Node]) -> String {
 fn changed(action: Action, pools: &Pools, nodes: &[Node]) -> Result<Pool> {
     let known = |name: &str| pools.list.iter().find(|pool| pool.name == name).cloned();
     match action {
-        Action::Enable { name, selector, policy, slices_per_card, driver_version, dra } => {
+        Action::Enable { name, selector, policy, slices_per_card, driver_version, dra, overbook } => {
             let mut pool = known(&name).unwrap_or(Pool { name: name.clone(), ..Pool::default() });
             let is_real = known(&name).is_some()
                 || !selector.is_empty()
@@ -145,6 +150,7 @@ fn changed(action: Action, pools: &Pools, nodes: &[Node]) -> Result<Pool> {
             }
             Ok(Pool {
                 virtualization: true,
+                overbook: overbook.or(pool.overbook),
                 dra: dra.unwrap_or(pool.dra),
                 policy: policy.map(|policy| policy.to_string()).or(pool.policy),
                 slices_per_card: slices_per_card.or(pool.slices_per_card),

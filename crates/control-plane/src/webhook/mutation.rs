@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 /// Stands in for the card where none is known: in templates, and before a pool has nodes.
 const SMALL_CARD: Bytes = Bytes::mib(14 << 10);
 /// They decide what a pod is granted, and so must not change once it has been admitted.
-const FIXED_ANNOTATIONS: [&str; 3] = [CARDS, CONVERTED, PRIORITY];
+const FIXED_ANNOTATIONS: [&str; 4] = [CARDS, CONVERTED, PRIORITY, SUSPENDABLE];
 /// Volcano would otherwise choose a card that the node refuses.
 const FILTERS_FOR_VOLCANO: [(&str, &str); 5] = [
     (MODELS, "nvidia.com/use-gputype"),

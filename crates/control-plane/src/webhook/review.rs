@@ -11,9 +11,11 @@ use axum::{
     http::StatusCode,
     routing::{get, post},
 };
-use gpuslice_allocation::Priority;
+use gpuslice_allocation::{Factor, Priority};
 use gpuslice_kubernetes::{
-    BadRequest, Charge, Demand, Kind, Pools, allows_high_priority, allows_resizing, names::RESIZE, resizes,
+    BadRequest, Charge, Demand, Kind, Pools, allows_high_priority, allows_resizing, defaults_to_suspendable,
+    names::{RESIZE, SUSPENDABLE},
+    resizes,
 };
 use k8s_openapi::api::core::v1::{Namespace, Pod};
 use kube::core::DynamicObject;
@@ -122,6 +124,18 @@ impl Review<'_> {
         }
         if !path.is_empty() {
             return Ok(workload.admit_template(pod).map_err(in_object)?);
+        }
+        let overbooks = pools.list.iter().any(|pool| pool.overbook > Some(Factor::ONE));
+        if workload.demand.suspendable && !overbooks {
+            self.warnings.push(format!(
+                "{SUSPENDABLE} has no effect, as no pool has `overbook`; the slice is resident"
+            ));
+        }
+        if overbooks
+            && pod["metadata"]["annotations"][SUSPENDABLE].is_null()
+            && self.lookups.namespace(namespace).await.is_ok_and(|own| defaults_to_suspendable(&own))
+        {
+            pod["metadata"]["annotations"][SUSPENDABLE] = "true".into();
         }
         let cache = plane.cache.lock();
         workload.admit_pod(

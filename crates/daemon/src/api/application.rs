@@ -24,6 +24,7 @@ pub struct Application {
     pub time_limit_seconds: Option<u64>,
     pub for_parent: bool,
     pub owner: Option<String>,
+    pub suspendable: Option<bool>,
 }
 
 impl Application {
@@ -59,6 +60,7 @@ impl Application {
             time_limit_seconds,
             for_parent,
             owner,
+            suspendable: None,
         }
     }
 }
@@ -108,6 +110,7 @@ impl From<Application> for api::AdmitRequest {
             time_limit_seconds: application.time_limit_seconds,
             for_parent: application.for_parent,
             owner: application.owner,
+            suspendable: application.suspendable,
         }
     }
 }
@@ -142,6 +145,7 @@ impl TryFrom<api::AdmitRequest> for Application {
             time_limit_seconds: wire.time_limit_seconds,
             for_parent: wire.for_parent,
             owner: wire.owner,
+            suspendable: wire.suspendable,
         })
     }
 }

@@ -71,6 +71,8 @@ impl Page {
         self.gauge("gpuslice_card_slices", "Slices booked", labels, f64::from(card.slices));
         self.gauge("gpuslice_card_memory_bookable_bytes", "What the card offers", labels, card.memory_bookable_bytes as f64);
         self.gauge("gpuslice_card_memory_booked_bytes", "The sum of the quotas", labels, card.memory_booked_bytes as f64);
+        self.gauge("gpuslice_card_memory_suspendable_bytes", "The part of that in suspendable slices", labels, card.memory_suspendable_bytes as f64);
+        self.gauge("gpuslice_card_overbook_factor", "How far suspendable slices may be overbooked", labels, card.overbook.unwrap_or(1.0));
         self.gauge("gpuslice_card_memory_foreign_bytes", "Held outside gpuslice", labels, card.memory_foreign_bytes as f64);
         self.gauge("gpuslice_card_memory_used_bytes", "Held by all programs", labels, used);
         self.gauge("gpuslice_card_time_booked_ratio", "The sum of the shares", labels, ratio(card.core_booked_percent));
@@ -130,6 +132,16 @@ impl Page {
         self.counter("gpuslice_slice_busy_seconds_total", "Time that its kernels took on the card", labels, slice.busy_seconds);
         self.counter("gpuslice_slice_throttled_seconds_total", "Time spent waiting for the card", labels, slice.throttled_seconds);
         self.counter("gpuslice_slice_idle_seconds_total", "Time with nothing to run", labels, slice.idle_seconds);
+        if let Some(suspension) = &tenant.suspension {
+            self.gauge("gpuslice_slice_suspended", "1 while it has memory on the host", labels, flag(suspension.memory_on_host_bytes > 0));
+            self.gauge("gpuslice_slice_memory_on_host_bytes", "The part of its memory that is there", labels, suspension.memory_on_host_bytes as f64);
+            self.counter("gpuslice_slice_room_wait_seconds_total", "Time spent waiting for room on the card", labels, suspension.waited_seconds);
+            for (direction, moves) in [("out", suspension.moves_out), ("in", suspension.moves_in)] {
+                let (labels, moves) = (&[labels, &[("direction", direction.into())][..]].concat(), moves.unwrap_or_default());
+                self.counter("gpuslice_slice_moves_total", "Moves to the host, and back", labels, moves.count as f64);
+                self.counter("gpuslice_slice_move_seconds_total", "The time that they took", labels, moves.seconds);
+            }
+        }
         if let Some(container) = &tenant.container {
             self.pod(container, slice.card, (quota, Some(used)), (share, core_used));
         }

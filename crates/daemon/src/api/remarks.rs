@@ -1,6 +1,6 @@
 //! What `status` says below its tables. `doctor` fails on each that has a fix.
 
-use crate::api::{Card, LeftOut, Outsider, Slice, StatusResponse, Tenant};
+use crate::api::{Card, LeftOut, Outsider, Slice, StatusResponse, Suspension, Tenant};
 use gpuslice_allocation::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -63,7 +63,8 @@ impl LeftOut {
 
 fn of_card(card: &Card, has_tenants: bool) -> impl Iterator<Item = Check> {
     let trouble = |text: String, fix| Check::failed("cards", format!("card {} {text}", card.index), fix);
-    let wanted = card.memory_booked_bytes.saturating_add(card.memory_foreign_bytes);
+    let wanted =
+        card.memory_booked_bytes.min(card.memory_bookable_bytes).saturating_add(card.memory_foreign_bytes);
     let is_short = has_tenants && card.holder.is_none() && card.memory_foreign_bytes > 0;
     let shortage =
         wanted.checked_sub(card.memory_bookable_bytes).filter(|&bytes| bytes > 0 && is_short).map(|bytes| {
@@ -93,7 +94,14 @@ fn of_card(card: &Card, has_tenants: bool) -> impl Iterator<Item = Check> {
             "have root start one daemon for everyone",
         )
     });
-    [fault, shortage, holder, other_daemon].into_iter().flatten().chain(unwatched)
+    let cannot_suspend = card.cannot_suspend.as_ref().map(|reason| match card.overbooking_withheld {
+        true => trouble(
+            format!("is not overbooked: {reason}"),
+            "remove the cause and restart the daemon, or set overbook to 1",
+        ),
+        false => Check::passed("cards", format!("card {} has no suspendable slices: {reason}", card.index)),
+    });
+    [fault, shortage, holder, other_daemon, cannot_suspend].into_iter().flatten().chain(unwatched)
 }
 
 fn of_slice(slice: &Slice) -> impl Iterator<Item = (String, Option<&'static str>)> {
@@ -119,6 +127,14 @@ fn of_slice(slice: &Slice) -> impl Iterator<Item = (String, Option<&'static str>
     notes.into_iter().flatten().map(|text| (text, None)).chain(troubles)
 }
 
+fn of_suspension(suspension: &Suspension) -> Option<(String, Option<&'static str>)> {
+    Some(match (&*suspension.state, &suspension.obstacle) {
+        ("lost", _) => ("has a process that the driver could not bring back".into(), Some("start it again")),
+        ("resident", obstacle) => (format!("counts as resident, as it {}", obstacle.as_ref()?), None),
+        (_, obstacle) => (obstacle.clone()?, None),
+    })
+}
+
 fn of_tenant(tenant: &Tenant) -> impl Iterator<Item = Check> {
     let bypassing =
         tenant.bypassing_pids.iter().map(|pid| format!("uses a card past the shim, in process {pid}"));
@@ -135,6 +151,7 @@ fn of_tenant(tenant: &Tenant) -> impl Iterator<Item = Check> {
                 .map(|pid| (format!("had process {pid} ended for breaking its limits"), None)),
         )
         .chain(tenant.without_shim.then(|| ("runs without the shim, by an operator's choice".into(), None)))
+        .chain(tenant.suspension.as_ref().and_then(of_suspension))
         .chain(tenant.slices.iter().flat_map(of_slice))
         .map(|(text, fix)| Check {
             fix: fix.map(String::from),

@@ -113,7 +113,7 @@ impl Auditor {
         for (card, booked) in cards.list().iter().zip(table.cards()) {
             let listed = lists[&card.index].as_deref().unwrap_or_default();
             let outside = || listed.iter().filter(|process| self.known.get(process.pid).is_none());
-            let booked = booked.load.booked.memory;
+            let booked = booked.load.booked.memory.min(card.bookable);
             let wanted: Bytes = outside().map(|process| process.memory).chain([booked]).sum();
             short.extend((wanted > card.bookable).then(|| (&card.uuid, describe(outside()))));
             self.count_unpaced(card, listed, tenants);

@@ -37,7 +37,8 @@ pub fn read_ledger(tenant: &Tenant) -> Vec<LedgerReading> {
             held: usage
                 .taken_slots()
                 .map(|slot| slot.kept(slice))
-                .fold(usage.held(slice), u64::saturating_sub),
+                .fold(usage.held(slice), u64::saturating_sub)
+                .saturating_sub(tenant.folder().held_on_host(usage)),
             found: usage.slices[slice].found.load(Relaxed),
         };
         (0..tenant.record().slices.len()).map(of_slice).collect()

@@ -5,7 +5,7 @@ use crate::api::Outsider;
 use crate::gpu::cards::{Card, CardProcess, Cards};
 use crate::os::processes::ProcessId;
 use crate::tenants::registry::Tenants;
-use gpuslice_abi::tenant_total;
+use gpuslice_abi::{Usage, tenant_total};
 use gpuslice_allocation::Bytes;
 use nix::unistd::User;
 use procfs::process::Process;
@@ -45,8 +45,11 @@ pub fn measure(cards: &Cards, tenants: &Tenants, known: &GpuProcesses) -> Vec<Fo
         let slices =
             || tenants.iter().filter_map(|tenant| Some((tenant, tenant.record().slice_on(&card.uuid)?)));
         let on_ledgers = slices().map(|(tenant, (slice, record))| {
-            Bytes(tenant.folder().live_usage(|usage| tenant_total(usage.holdings(slice), true)))
-                .min(record.memory)
+            let on_card = |usage: &_| {
+                tenant_total(Usage::holdings(usage, slice), true)
+                    .saturating_sub(tenant.folder().held_on_host(usage))
+            };
+            Bytes(tenant.folder().live_usage(on_card)).min(record.memory)
         });
         let on_ledgers: Bytes = on_ledgers.sum();
         let is_charged = |pid| {

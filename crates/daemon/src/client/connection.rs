@@ -220,6 +220,20 @@ impl Client {
         self.call(async |mut admin| admin.stop(request).await).map(drop)
     }
 
+    /// Both return once the tenant has moved.
+    pub fn suspend(&self, name: &str) -> Result<(), Error> {
+        while !self.call(async |mut admin| admin.suspend(api::MoveRequest { name: name.into() }).await)?.done
+        {
+        }
+        Ok(())
+    }
+
+    pub fn resume(&self, name: &str) -> Result<(), Error> {
+        while !self.call(async |mut admin| admin.resume(api::MoveRequest { name: name.into() }).await)?.done {
+        }
+        Ok(())
+    }
+
     pub fn resize(&self, name: String, change: Change) -> Result<api::ResizeResponse, Error> {
         self.call(async |mut admin| admin.resize(api::ResizeRequest::new(name, change)).await)
     }

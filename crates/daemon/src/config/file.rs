@@ -4,7 +4,7 @@ use crate::audit::violations::OnViolation;
 use crate::error::{Error, OnPath};
 use crate::state::files::write_atomically;
 use crate::state::home::Home;
-use gpuslice_allocation::{Bytes, Memory, Share, Strategy};
+use gpuslice_allocation::{Bytes, Factor, Memory, Share, Strategy};
 use gpuslice_sim::Simulated;
 use gpuslice_timeshare::Policy;
 use serde::{Deserialize, Deserializer, de::Error as _};
@@ -100,6 +100,9 @@ pub struct UserRules {
     pub total_slices: Option<u32>,
     #[serde(alias = "high-priority", deserialize_with = "switch")]
     pub high_priority: Option<bool>,
+    /// For slices that do not say.
+    #[serde(deserialize_with = "switch")]
+    pub suspendable: Option<bool>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -109,6 +112,8 @@ pub struct Config {
     pub policy: Option<Policy>,
     #[serde(deserialize_with = "parsed")]
     pub placement: Option<Strategy>,
+    #[serde(deserialize_with = "parsed")]
+    pub overbook: Option<Factor>,
     #[serde(alias = "on-violation", deserialize_with = "parsed")]
     pub on_violation: Option<OnViolation>,
     #[serde(deserialize_with = "address")]
@@ -191,6 +196,7 @@ impl ConfigSource {
         Config {
             policy: given.policy.or(file.policy),
             placement: given.placement.or(file.placement),
+            overbook: given.overbook.or(file.overbook),
             on_violation: given.on_violation.or(file.on_violation),
             // A bare `--metrics` only switches them on.
             metrics: given

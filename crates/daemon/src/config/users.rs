@@ -110,6 +110,10 @@ impl Users {
         self.rule(uid, |rules| rules.default_core, |share| share.percent())
     }
 
+    pub fn is_suspendable(&self, uid: u32) -> bool {
+        self.rule(uid, |rules| rules.suspendable, Clone::clone).unwrap_or(false)
+    }
+
     pub fn may_have_high_priority(&self, uid: u32) -> bool {
         self.rule(uid, |rules| rules.high_priority, Clone::clone).unwrap_or(false)
     }

@@ -153,7 +153,7 @@ impl Cards {
         let answers: Vec<_> = std::thread::scope(|scope| {
             let ask = |index: u32| {
                 scope.spawn(move || {
-                    (index, probes[index as usize].ask(patience, move |device| describe(index, device)))
+                    (index, probes[index as usize].line.ask(patience, move |device| describe(index, device)))
                 })
             };
             Vec::from_iter(indices.map(ask)).into_iter().flat_map(|thread| thread.join()).collect()
@@ -204,7 +204,7 @@ impl Cards {
 
     /// What programs hold of a card, the driver's reserve left out.
     pub fn used(&self, card: &Card) -> Option<Bytes> {
-        self.probe(card).ask(PATIENCE, |device| Ok(Bytes(memory_of(device)?.used))).ok()
+        self.probe(card).line.ask(PATIENCE, |device| Ok(Bytes(memory_of(device)?.used))).ok()
     }
 
     /// Older drivers list a process under the thread that opened the driver. Once that has ended, only
@@ -214,7 +214,7 @@ impl Cards {
         card: &Card,
         mut by_opener: impl FnMut(i32) -> Option<i32>,
     ) -> Option<Vec<CardProcess>> {
-        let listed = self.probe(card).ask(PATIENCE, running_processes).ok()?;
+        let listed = self.probe(card).line.ask(PATIENCE, running_processes).ok()?;
         let describe = |(id, bytes)| CardProcess {
             pid: processes::process_of(id).or_else(|| by_opener(id)).unwrap_or(id),
             memory: Bytes(bytes),
@@ -225,7 +225,8 @@ impl Cards {
     /// Pids with their part of the card's time, from the samples after `newest`, which moves on.
     pub fn busy_processes(&self, card: &Card, newest: &mut u64) -> Vec<(i32, u32)> {
         let since = *newest;
-        let samples = self.probe(card).ask(PATIENCE, move |device| device.process_utilization_stats(since));
+        let samples =
+            self.probe(card).line.ask(PATIENCE, move |device| device.process_utilization_stats(since));
         let samples = samples.unwrap_or_default();
         *newest = samples.iter().map(|sample| sample.timestamp).fold(since, u64::max);
         samples

@@ -44,10 +44,16 @@ struct Latest {
 
 type Question = Box<dyn FnOnce(&Nvml) + Send>;
 
-pub struct Probe {
+/// A thread that puts questions about one card to NVML.
+pub struct Line {
     index: u32,
     questions: mpsc::Sender<Question>,
     is_busy: Arc<AtomicBool>,
+}
+
+pub struct Probe {
+    nvml: Arc<Nvml>,
+    pub line: Line,
     latest: Arc<Mutex<Latest>>,
 }
 
@@ -170,24 +176,13 @@ fn watch(nvml: &Nvml, index: u32, latest: &Weak<Mutex<Latest>>) {
     }
 }
 
-impl Probe {
-    pub fn start(nvml: &Arc<Nvml>, index: u32) -> io::Result<Self> {
+impl Line {
+    fn start(nvml: Arc<Nvml>, index: u32) -> io::Result<Self> {
         let (questions, inbox) = mpsc::channel::<Question>();
-        // Until the first reading, a card that was out of service before a restart stays out.
-        let latest = Latest {
-            reading: Reading { sign: Sign::Damaged, ..Reading::default() },
-            read_at: Instant::now(),
-            xids: Vec::new(),
-        };
-        let latest = Arc::new(Mutex::new(latest));
-        let (for_answers, for_watch, watched) = (nvml.clone(), nvml.clone(), Arc::downgrade(&latest));
         thread::Builder::new()
             .name(format!("nvml-{index}"))
-            .spawn(move || inbox.iter().for_each(|question| question(&for_answers)))?;
-        thread::Builder::new()
-            .name(format!("health-{index}"))
-            .spawn(move || watch(&for_watch, index, &watched))?;
-        Ok(Self { index, questions, is_busy: Arc::default(), latest })
+            .spawn(move || inbox.iter().for_each(|question| question(&nvml)))?;
+        Ok(Self { index, questions, is_busy: Arc::default() })
     }
 
     /// Times out at once while an earlier question still hangs.
@@ -206,6 +201,28 @@ impl Probe {
             let _ = reply.send(outcome);
         }));
         answer.recv_timeout(patience).unwrap_or(Err(NvmlError::Timeout))
+    }
+}
+
+impl Probe {
+    pub fn start(nvml: &Arc<Nvml>, index: u32) -> io::Result<Self> {
+        // Until the first reading, a card that was out of service before a restart stays out.
+        let latest = Latest {
+            reading: Reading { sign: Sign::Damaged, ..Reading::default() },
+            read_at: Instant::now(),
+            xids: Vec::new(),
+        };
+        let latest = Arc::new(Mutex::new(latest));
+        let (for_watch, watched) = (nvml.clone(), Arc::downgrade(&latest));
+        thread::Builder::new()
+            .name(format!("health-{index}"))
+            .spawn(move || watch(&for_watch, index, &watched))?;
+        Ok(Self { nvml: nvml.clone(), line: Line::start(nvml.clone(), index)?, latest })
+    }
+
+    /// For another thread, whose questions would otherwise collide with these.
+    pub fn second_line(&self) -> io::Result<Line> {
+        Line::start(self.nvml.clone(), self.line.index)
     }
 
     /// With its age.

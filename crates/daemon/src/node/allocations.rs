@@ -91,7 +91,12 @@ impl Allocations {
             .slices
             .iter()
             .map(|slice| CardGrant { uuid: slice.card_uuid.clone(), mib: (slice.memory.0 >> 20) as u32 });
-        let recorded = Placed { cards: grants.collect(), core: record.core, ..placed.clone() };
+        let recorded = Placed {
+            cards: grants.collect(),
+            core: record.core,
+            suspendable: record.suspendable,
+            ..placed.clone()
+        };
         if recorded != *placed {
             self.table.restore(
                 Owner::Pod(container.pod_uid.clone()),

@@ -4,6 +4,8 @@ use super::admission::Caller;
 use super::allocations::Allocations;
 use super::enrolment::{Enrolment, enrol};
 use super::jobs::{Jobs, Submission};
+use super::limits::wishes_suspendable;
+use super::moves::{self, Announcer};
 use super::orchestration::{CardInfo, Inventory, Orchestration, PodUpdate};
 use super::policies::Policies;
 use super::settings::{Role, Settings};
@@ -13,7 +15,7 @@ use crate::api::application::{Application, Tenure};
 use crate::api::{self, Container};
 use crate::audit::auditor::Auditor;
 use crate::audit::outsiders::{self, Foreign};
-use crate::config::{file::Config, users::Users};
+use crate::config::{file::Config, users::Users, users::uid_of};
 use crate::containers::cdi::{CDI_FOLDER, Specs, qualified};
 use crate::error::{Error, OnPath};
 use crate::gpu::{cards::Cards, leases::CardLeases, monitor::HealthMonitor};
@@ -23,10 +25,12 @@ use crate::os::{processes::ProcessId, processes::boot_id, startup::is_better_pla
 use crate::queue::{exits::ExitWatch, waiters::Queue};
 use crate::state::home::Home;
 use crate::state::shim::{install_shim, shim_path};
-use crate::state::simulator::{NVML_FILE, Simulator};
+use crate::state::simulator::{CUDA_FILE, NVML_FILE, Simulator};
+use crate::suspension::mover::{Command, Mover};
+use crate::suspension::proofs::Proofs;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{arbiter::Arbiter, registry::Tenants, tenant::Tenant};
-use gpuslice_allocation::{Card, CardLoad, Change, Strategy, TenantName};
+use gpuslice_allocation::{Card, CardLoad, Change, Factor, Strategy, TenantName};
 use gpuslice_timeshare::{Policy, Rules};
 use nix::unistd::geteuid;
 use std::collections::{BTreeMap, HashSet};
@@ -45,6 +49,8 @@ pub struct Node {
     cards: Cards,
     health: HealthMonitor,
     policies: Policies,
+    proofs: Proofs,
+    announcer: Announcer,
     allocations: Allocations,
     tenants: Tenants,
     queue: Queue,
@@ -73,21 +79,26 @@ impl Node {
         let simulator =
             simulated.then(|| Simulator::install(&home, &config.simulate, &boot_id)).transpose()?;
         let simulator_folder = simulator.as_ref().map(Simulator::folder);
-        let cards =
-            Cards::discover(simulator_folder.map(|folder| folder.join(NVML_FILE)).or(settings.nvml.clone()))?;
+        let nvml = simulator_folder.map(|folder| folder.join(NVML_FILE)).or(settings.nvml.clone());
+        let cuda = nvml.as_ref().map_or(CUDA_FILE.into(), |nvml| nvml.with_file_name(CUDA_FILE));
+        let cards = Cards::discover(nvml)?;
         // On a full disk, the tenants that run still need their daemon.
         let _ = install_shim(&home).inspect_err(|cause| tracing::warn!("{cause}"));
-        let (arbiter, policies) = (
-            Arbiter::start().on("start the arbiter for", home.path())?,
-            Policies::load(&home, settings.rules())?,
-        );
+        let (policies, (to_mover, inbox)) =
+            (Policies::load(&home, settings.rules())?, std::sync::mpsc::channel());
+        let ring = to_mover.clone();
+        let arbiter =
+            Arbiter::start(move || _ = ring.send(Command::Look)).on("start the arbiter for", home.path())?;
+        let board = simulator.as_ref().map(Simulator::board).transpose()?;
+        let mover =
+            Mover::start((to_mover, inbox), arbiter.clone(), board).on("start the mover for", home.path())?;
         policies.announce(cards.list(), &arbiter);
         let specs = Specs {
             folder: config.cdi_folder.clone().unwrap_or(CDI_FOLDER.into()),
             host_root: settings.host_root.clone().unwrap_or("/".into()),
             simulator: simulator_folder.map(PathBuf::from),
         };
-        let mut tenants = Tenants::load(home.clone(), boot_id.clone(), specs, arbiter, &cards)?;
+        let mut tenants = Tenants::load(home.clone(), boot_id.clone(), specs, (arbiter, mover), &cards)?;
         tenants.reap(|_| false);
         // A card that does not answer may be the one, and must not keep the others from their daemon.
         for record in tenants
@@ -113,6 +124,8 @@ impl Node {
             users: Users::new(config.clone()),
             settings_problem: None,
             recorder: Recorder::start(&home)?,
+            proofs: Proofs::load(&home, &boot_id, &cards, cuda)?,
+            announcer: Announcer::default(),
             health: HealthMonitor::load(&home, &boot_id)?,
             allocations: Allocations::load(
                 &home,
@@ -135,7 +148,25 @@ impl Node {
         };
         node.cards.log();
         node.refresh();
+        node.set_overbooking(config.overbook.unwrap_or_default());
         Ok(node)
+    }
+
+    /// It takes a second or two where a card is still to be tried.
+    fn prove_cards(&mut self) {
+        self.proofs.complete(&self.cards, self.allocations.table());
+        self.refresh();
+    }
+
+    fn set_overbooking(&mut self, factor: Factor) {
+        if self.proofs.set_factor(factor) && self.proofs.wants_overbooking() {
+            self.refresh();
+            self.prove_cards();
+        }
+    }
+
+    pub fn tenants(&self) -> &Tenants {
+        &self.tenants
     }
 
     fn simulator_folder(&self) -> Option<&Path> {
@@ -191,6 +222,7 @@ impl Node {
                 self.policies.announce(self.cards.list(), self.tenants.arbiter());
             }
             self.auditor.set_on_violation(config.on_violation.unwrap_or_default());
+            self.set_overbooking(config.overbook.unwrap_or_default());
             (self.placement, self.users) = (config.placement.unwrap_or_default(), Users::new(config));
             self.jobs().dismiss_impossible();
         }
@@ -217,6 +249,8 @@ impl Node {
                 max_slices,
                 faulty,
                 foreign: foreign.memory,
+                overbook: self.proofs.overbook(card),
+                immovable: self.tenants.mover().immovable(card.index),
                 ..CardLoad::empty(card.index, card.bookable)
             };
             Card { uuid: card.uuid.clone(), model: card.name.clone(), load }
@@ -247,15 +281,21 @@ impl Node {
         if submission.is_none() {
             self.reap();
             lingers = self.refresh().iter().any(Foreign::lingers);
+            let owner = application.owner.as_deref().and_then(|owner| uid_of(owner).ok());
+            if wishes_suspendable(application, owner.unwrap_or(caller.uid), &self.users) {
+                self.prove_cards();
+            }
             submission = Some(self.jobs().submit(application, caller, tenure)?);
             self.watch_exits();
         }
         match submission {
-            Some(Submission::Admitted(path)) => Ok(self
-                .tenants
-                .iter()
-                .find(|tenant| tenant.path() == path)
-                .map(|tenant| self.admitted(tenant))),
+            Some(Submission::Admitted(path)) => {
+                Ok(self.tenants.iter().find(|tenant| tenant.path() == path).map(|tenant| {
+                    let (admitted, is_asked) = (self.admitted(tenant), application.suspendable == Some(true));
+                    let why = moves::why_resident(tenant.record(), &self.proofs).filter(|_| is_asked);
+                    api::AdmitResponse { notice: why.or(admitted.notice), ..admitted }
+                }))
+            }
             Some(Submission::Waiting(queued)) => {
                 Ok(Some(api::AdmitResponse { queued: Some(queued), ..Default::default() }))
             }
@@ -322,6 +362,7 @@ impl Node {
         self.reap();
         self.refresh();
         self.jobs().resize(name, change, caller)?;
+        self.tenants.tell_mover(&self.cards);
         tracing::info!(tenant = name, uid = caller.uid, "resized");
         let record = caller.authorize(name, &self.tenants)?.record();
         let mut policies = record.slices.iter().map(|slice| (slice.card, self.policies.of(&slice.card_uuid)));
@@ -388,6 +429,7 @@ impl Node {
         if self.policies.set_default(update.rules) {
             self.policies.announce(self.cards.list(), self.tenants.arbiter());
         }
+        self.set_overbooking(update.overbook);
         self.orchestration().release_ended(&update);
         self.pod_names = update.pods;
         if self.tenants.iter().any(Tenant::is_released) {
@@ -417,6 +459,15 @@ impl Node {
             simulator: self.simulator_folder().map(PathBuf::from),
             cards: cards.collect(),
             table: self.allocations.table().clone(),
+            not_overbooked: Vec::from_iter(
+                self.cards.list().iter().filter(|_| self.proofs.wants_overbooking()).filter_map(|card| {
+                    Some(format!(
+                        "card {} is not overbooked: {}",
+                        card.index,
+                        self.proofs.failure(&card.uuid)?
+                    ))
+                }),
+            ),
             claims_without_shim: exempt.collect(),
         }
     }
@@ -454,6 +505,8 @@ impl Node {
             self.cards.list().iter().zip(booked).zip(foreign).map(|((card, booked), foreign)| api::Card {
                 policy: self.policies.of(&card.uuid).to_string(),
                 holder: self.holder(&card.uuid),
+                cannot_suspend: self.proofs.failure(&card.uuid).cloned(),
+                overbooking_withheld: self.proofs.wants_overbooking() && booked.load.overbook.is_none(),
                 ..describe_card(card, booked.load, &foreign, &self.cards, &self.health)
             });
         let left_out = self
@@ -471,7 +524,15 @@ impl Node {
                 .tenants
                 .iter()
                 .map(|tenant| {
-                    describe_tenant(tenant, &self.cards, &self.auditor, &self.recorder, &self.users)
+                    let suspension = self.tenants.mover().report(tenant.path()).map(|report| report.shown);
+                    describe_tenant(
+                        tenant,
+                        suspension,
+                        &self.cards,
+                        &self.auditor,
+                        &self.recorder,
+                        &self.users,
+                    )
                 })
                 .collect(),
             left_out: left_out.collect(),
@@ -505,6 +566,9 @@ impl Node {
         }
         if thoroughly {
             self.look_for_cards();
+            if self.proofs.wants_overbooking() {
+                self.prove_cards();
+            }
             let _ = self.simulator.as_ref().map(|simulator| simulator.put_back(&self.home));
         }
         self.tenants.mend(&self.cards, thoroughly);
@@ -513,6 +577,8 @@ impl Node {
             self.reap();
         }
         self.tenants.enforce_time_limits();
+        moves::pin(&mut self.tenants, &mut self.allocations, &self.cards, &self.notices);
+        self.announcer.announce(&self.tenants, &self.notices);
         self.sample();
         self.recorder.flush_if_due();
         self.queue.drop_ended(1, thoroughly);

@@ -59,7 +59,10 @@ impl Jobs<'_> {
     /// Each slice with its card.
     fn slices_of<'r>(&'r self, record: &'r Record) -> impl Iterator<Item = (&'r Card, Amount)> {
         record.slices.iter().filter_map(|slice| {
-            Some((self.cards.with_uuid(&slice.card_uuid)?, Amount::slice(slice.memory, record.core)))
+            Some((
+                self.cards.with_uuid(&slice.card_uuid)?,
+                Amount::slice(slice.memory, record.core).suspendable_if(record.suspendable),
+            ))
         })
     }
 
@@ -146,9 +149,7 @@ impl Jobs<'_> {
                 || tenant.members().iter().any(|member| lineage.contains(member))
         };
         let above = Vec::from_iter(self.tenants.iter().filter(is_above).map(Tenant::record));
-        let mut loads = Vec::from_iter(
-            candidate.eligible(&self.loads()).map(|load| CardLoad::empty(load.index, load.bookable)),
-        );
+        let mut loads = Vec::from_iter(candidate.eligible(&self.loads()).map(CardLoad::emptied));
         for (card, amount) in above.iter().flat_map(|record| self.slices_of(record)) {
             loads
                 .iter_mut()
@@ -177,6 +178,7 @@ impl Jobs<'_> {
         Slices {
             memory: own.into_iter().map(|(card, memory)| (card.uuid.clone(), memory)).collect(),
             core: request.core,
+            suspendable: grants.iter().any(|grant| grant.suspendable),
         }
     }
 

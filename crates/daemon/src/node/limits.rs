@@ -46,6 +46,12 @@ impl UserLimits for HeldByUsers<'_> {
     }
 }
 
+pub fn wishes_suspendable(asked: &Application, uid: u32, users: &Users) -> bool {
+    asked.suspendable.unwrap_or_else(|| users.is_suspendable(uid))
+        && asked.cards.get() == 1
+        && !asked.without_shim
+}
+
 /// Fills in what a job leaves out, within its user's limits. `largest` is the most that one of its cards offers.
 pub fn with_defaults(asked: &Application, uid: u32, users: &Users, largest: Bytes) -> Request {
     let (limits, count) = (users.tightest(uid), asked.cards.get());
@@ -63,5 +69,5 @@ pub fn with_defaults(asked: &Application, uid: u32, users: &Users, largest: Byte
         let wanted = users.default_core(uid).map_or(like_memory, u32::from);
         Share::try_from(wanted.min(most / count).clamp(1, 100)).ok()
     });
-    Request { memory, core, cards: asked.cards }
+    Request { memory, core, cards: asked.cards, suspendable: wishes_suspendable(asked, uid, users) }
 }

@@ -6,6 +6,7 @@ pub mod coordinator;
 pub mod enrolment;
 pub mod jobs;
 pub mod limits;
+pub mod moves;
 pub mod orchestration;
 pub mod policies;
 pub mod settings;

@@ -10,7 +10,8 @@ use crate::state::{home::Home, shim::install_shim};
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::registry::Tenants;
 use gpuslice_allocation::{
-    Allocation, AllocationTable, Arrival, Bytes, Change, Memory, Owner, Placed, Priority, Slices, TenantName,
+    Allocation, AllocationTable, Arrival, Bytes, Change, Factor, Memory, Owner, Placed, Priority, Slices,
+    TenantName,
 };
 use gpuslice_timeshare::Rules;
 use std::collections::{BTreeMap, BTreeSet};
@@ -33,6 +34,8 @@ pub struct Inventory {
     pub simulator: Option<PathBuf>,
     pub cards: Vec<CardInfo>,
     pub table: AllocationTable,
+    /// Why each card that is to be overbooked is not.
+    pub not_overbooked: Vec<String>,
     /// The devices of claims that run without the shim, each with the pod that it was made for.
     pub claims_without_shim: Vec<(String, Container)>,
 }
@@ -40,6 +43,7 @@ pub struct Inventory {
 #[derive(Debug, Default)]
 pub struct PodUpdate {
     pub rules: Rules,
+    pub overbook: Factor,
     /// The namespace and name of each pod that has not ended, by UID.
     pub pods: BTreeMap<String, (String, String)>,
     /// False where the list is from the node's own record. Nothing is then released for being absent from it.
@@ -73,7 +77,7 @@ pub struct TenantFiles {
 
 fn slices_of(placed: &Placed) -> Slices {
     let memory = placed.cards.iter().map(|grant| (grant.uuid.clone(), Bytes::mib(grant.mib.into())));
-    Slices { memory: memory.collect(), core: placed.core }
+    Slices { memory: memory.collect(), core: placed.core, suspendable: placed.suspendable }
 }
 
 /// The parts of the node that these calls change. Each call may be repeated.
@@ -142,11 +146,9 @@ impl Orchestration<'_> {
         let folder = match self.tenants.find(|record| record.kind == kind) {
             Some(tenant) => tenant.path().into(),
             None => {
-                let record = Record {
-                    priority,
-                    without_shim,
-                    ..Record::new(self.tenants.free_name(name)?, kind).with(slices)
-                };
+                let record =
+                    Record { priority, without_shim, ..Record::new(self.tenants.free_name(name)?, kind) }
+                        .with(slices);
                 take_in(record, self.allocations, self.tenants, self.cards)?.path().into()
             }
         };
@@ -195,7 +197,7 @@ impl Orchestration<'_> {
             let record =
                 Record::new(self.tenants.free_name(name)?, Kind::Claim { device: device.clone(), container });
             take_in(
-                Record { without_shim, ..record.with(slices) },
+                Record { without_shim, ..record }.with(slices),
                 self.allocations,
                 self.tenants,
                 self.cards,

@@ -40,6 +40,8 @@ pub fn describe_card(
         memory_total_bytes: card.total.0,
         memory_bookable_bytes: load.bookable.0,
         memory_booked_bytes: load.booked.memory.0,
+        memory_suspendable_bytes: load.booked.suspendable.0,
+        overbook: load.overbook.map(f64::from),
         memory_foreign_bytes: foreign.memory.0,
         core_booked_percent: load.booked.core,
         slices: load.booked.slices,
@@ -94,6 +96,7 @@ fn describe_slice(
 
 pub fn describe_tenant(
     tenant: &Tenant,
+    suspension: Option<api::Suspension>,
     cards: &Cards,
     auditor: &Auditor,
     recorder: &Recorder,
@@ -126,6 +129,10 @@ pub fn describe_tenant(
         user: users.name(record.uid),
         age_seconds,
         idle_seconds,
+        suspension: suspension.map(|shown| api::Suspension {
+            obstacle: record.pinned_because.clone().or(shown.obstacle),
+            ..shown
+        }),
     }
 }
 

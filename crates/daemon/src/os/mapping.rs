@@ -1,6 +1,6 @@
 //! A tenant's shared files in the daemon's memory. A file that is cut short must not kill the daemon.
 
-use gpuslice_abi::{Limits, Usage};
+use gpuslice_abi::{Limits, Usage, Whereabouts};
 use nix::libc;
 use nix::sys::mman::{MapFlags, ProtFlags, mmap, munmap};
 use nix::sys::signal::{SaFlags, SigAction, SigHandler, SigSet, Signal, sigaction};
@@ -84,4 +84,11 @@ pub fn read_usage(file: &File, usage: &mut Usage, slots: usize) -> io::Result<()
     let length = Usage::slot_offset(slots).min(size_of::<Usage>());
     // SAFETY: the borrow is exclusive, any bytes are a valid `Usage`, and the slice is only written.
     file.read_exact_at(unsafe { slice::from_raw_parts_mut(ptr::from_mut(usage).cast(), length) }, 0)
+}
+
+/// Copies the first of a suspendable tenant's `processes`.
+pub fn read_whereabouts(file: &File, processes: &mut [Whereabouts]) -> io::Result<()> {
+    // SAFETY: as in `read_usage`.
+    let bytes = unsafe { slice::from_raw_parts_mut(processes.as_mut_ptr().cast(), size_of_val(processes)) };
+    file.read_exact_at(bytes, size_of::<Usage>() as u64)
 }

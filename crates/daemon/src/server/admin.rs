@@ -6,6 +6,7 @@ use crate::api;
 use crate::api::application::{Application, Tenure};
 use crate::error::Error;
 use crate::node::admission::Caller;
+use crate::node::moves::{Direction, Order};
 use crate::tenants::registry::GRACE;
 use gpuslice_allocation::ResizeRefusal;
 use std::time::Duration;
@@ -16,9 +17,32 @@ const RETRY: Duration = Duration::from_millis(20);
 /// A process's memory outlasts it. A script's next `run` should not be refused for that.
 const MEMORY_PATIENCE: Duration = Duration::from_secs(2);
 
+/// Less than a client waits for an answer.
+const MOVE_PATIENCE: Duration = Duration::from_secs(20);
+
 pub struct AdminService(pub NodeHandle);
 
 impl AdminService {
+    async fn carry_out(
+        &self,
+        request: tonic::Request<api::MoveRequest>,
+        direction: Direction,
+    ) -> Result<Response<api::MoveResponse>, Status> {
+        let ((caller, _call), deadline) = (caller(&request)?, Instant::now() + MOVE_PATIENCE);
+        let order = self
+            .0
+            .call(move |node| Order::give(&request.get_ref().name, direction, caller, node.tenants()))
+            .await?;
+        loop {
+            let order = order.clone();
+            let done = self.0.call(move |node| order.is_done(node.tenants())).await?;
+            if done || Instant::now() > deadline {
+                return Ok(Response::new(api::MoveResponse { done }));
+            }
+            sleep(RETRY).await;
+        }
+    }
+
     async fn book(
         &self,
         request: tonic::Request<api::AdmitRequest>,
@@ -69,6 +93,8 @@ impl From<Error> for Status {
             | Error::NotEnterable(_)
             | Error::IsDevice(_)
             | Error::Entered(_)
+            | Error::NotSuspendable(_)
+            | Error::Immovable(..)
             | Error::InUse(_) => Code::FailedPrecondition,
             Error::Closing | Error::CardTaken => Code::Unavailable,
             _ => Code::Internal,
@@ -148,6 +174,20 @@ impl api::admin_server::Admin for AdminService {
         let ((caller, _call), change) = (caller(&request)?, request.get_ref().change()?);
         let notice = self.0.call(move |node| node.resize(&request.get_ref().name, change, caller)).await?;
         Ok(Response::new(api::ResizeResponse { notice }))
+    }
+
+    async fn suspend(
+        &self,
+        request: tonic::Request<api::MoveRequest>,
+    ) -> Result<Response<api::MoveResponse>, Status> {
+        self.carry_out(request, Direction::Out).await
+    }
+
+    async fn resume(
+        &self,
+        request: tonic::Request<api::MoveRequest>,
+    ) -> Result<Response<api::MoveResponse>, Status> {
+        self.carry_out(request, Direction::In).await
     }
 
     async fn set_policy(

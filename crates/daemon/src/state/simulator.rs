@@ -11,7 +11,7 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
 pub const NVML_FILE: &str = "libnvidia-ml.so.1";
-const CUDA_FILE: &str = "libcuda.so.1";
+pub const CUDA_FILE: &str = "libcuda.so.1";
 
 pub struct Simulator {
     folder: PathBuf,
@@ -71,6 +71,10 @@ impl Simulator {
 
     pub fn folder(&self) -> &Path {
         &self.folder
+    }
+
+    pub fn board(&self) -> Result<Board, Error> {
+        Board::open(&self.folder.join(BOARD_FILE)).on("open the board in", &self.folder)
     }
 
     pub fn put_back(&self, home: &Home) -> Result<(), Error> {

@@ -3,7 +3,7 @@
 
 use super::folder::Folder;
 use crate::os::sync::{now, wake_all};
-use gpuslice_abi::{Limits, Nanos, Usage};
+use gpuslice_abi::{Limits, MOVER_RING, Nanos, Usage};
 use gpuslice_timeshare::{Booking, Files, Gauge, Rules, Scheduler, Terms};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -20,24 +20,33 @@ enum Command {
     Join(Arc<Folder>, Vec<Booking>),
     Leave(Arc<Folder>),
     Terms(Arc<Folder>, Terms),
+    Suspended(Arc<Folder>, bool),
     Rules(u32, Rules),
     Outsiders(u32, u32),
 }
 
+#[derive(Clone)]
 pub struct Arbiter {
     commands: mpsc::Sender<Command>,
     nudge: Arc<EventFd>,
 }
 
 impl Arbiter {
-    /// A card is known once it has rules.
-    pub fn start() -> io::Result<Self> {
+    /// A card is known once it has rules. It listens to all bells, so it passes on the rings that are for the mover.
+    pub fn start(ring_mover: impl Fn() + Send + 'static) -> io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let nudge = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
         let own = Self { commands, nudge: nudge.clone() };
         let run = || {
-            Thread { inbox, nudge, bells: Vec::new(), rings_counted_since: 0, scheduler: Default::default() }
-                .run()
+            Thread {
+                inbox,
+                nudge,
+                ring_mover: Box::new(ring_mover),
+                bells: Vec::new(),
+                rings_counted_since: 0,
+                scheduler: Default::default(),
+            }
+            .run()
         };
         std::thread::Builder::new().name("arbiter".into()).spawn(run)?;
         Ok(own)
@@ -53,6 +62,10 @@ impl Arbiter {
 
     pub fn set_terms(&self, folder: Arc<Folder>, terms: Terms) {
         self.send(Command::Terms(folder, terms));
+    }
+
+    pub fn set_suspended(&self, folder: Arc<Folder>, is_suspended: bool) {
+        self.send(Command::Suspended(folder, is_suspended));
     }
 
     pub fn set_rules(&self, card: u32, rules: Rules) {
@@ -109,6 +122,7 @@ struct Bell {
 struct Thread {
     inbox: mpsc::Receiver<Command>,
     nudge: Arc<EventFd>,
+    ring_mover: Box<dyn Fn()>,
     bells: Vec<Bell>,
     rings_counted_since: Nanos,
     scheduler: Scheduler<SharedFiles>,
@@ -140,6 +154,9 @@ impl Thread {
                 self.bells.retain(|bell| bell.tenant != tenant);
             }
             Command::Terms(folder, terms) => self.scheduler.set_terms(&tenant(folder), terms),
+            Command::Suspended(folder, is_suspended) => {
+                self.scheduler.set_suspended(&tenant(folder), is_suspended)
+            }
             Command::Rules(card, rules) => self.scheduler.set_rules(card, rules, now()),
             Command::Outsiders(card, count) => self.scheduler.set_outsiders(card, count),
         }
@@ -166,7 +183,10 @@ impl Thread {
             let _ = self.nudge.read();
         }
         for (bell, _) in self.bells.iter_mut().zip(rang).filter(|(_, rang)| *rang) {
-            let _ = (&bell.tenant.folder.bell).read(&mut [0; 256]);
+            let mut rings = [0; 256];
+            if (&bell.tenant.folder.bell).read(&mut rings).is_ok() && rings.contains(&MOVER_RING) {
+                (self.ring_mover)();
+            }
             bell.rings += 1;
             self.scheduler.ring(&bell.tenant);
         }

@@ -3,11 +3,12 @@
 use super::keeper::{is_kept, link_through_keeper};
 use super::record::Record;
 use crate::error::{Error, OnPath};
-use crate::os::mapping::{MappedLimits, read_usage};
-use crate::os::sync::{is_locked, lock_within, now};
+use crate::os::mapping::{MappedLimits, read_usage, read_whereabouts};
+use crate::os::sync::{is_locked, lock_within, now, wake_all};
 use crate::state::files::{leads_to, set_mode};
 use gpuslice_abi::{
-    BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, Slot, USAGE_FILE, Usage,
+    BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, Place, Residency, Slot,
+    SuspendableUsage, USAGE_FILE, Usage, Whereabouts,
 };
 use gpuslice_timeshare::Gauge;
 use nix::{libc, sys::stat::Mode, unistd::mkfifo};
@@ -15,7 +16,7 @@ use std::cell::Cell;
 use std::fs::{self, File};
 use std::os::unix::fs::{FileExt, FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::Ordering::{Relaxed, SeqCst};
 use std::time::Duration;
 
 /// Most tenants have no more processes than this, so one read is enough.
@@ -117,9 +118,16 @@ impl Folder {
     }
 
     /// A ledger that was cut short would give new processes no GPU.
-    pub fn restore_ledger_length(&self) {
+    pub fn restore_ledger_length(&self, record: &Record) -> Result<(), Error> {
+        let wanted = if record.residency() == Residency::Resident {
+            size_of::<Usage>()
+        } else {
+            size_of::<SuspendableUsage>()
+        };
         let length = self.usage.metadata().map_or(u64::MAX, |metadata| metadata.len());
-        let _ = self.usage.write_all_at(&vec![0; size_of::<Usage>().saturating_sub(length as usize)], length);
+        self.usage
+            .write_all_at(&vec![0; wanted.saturating_sub(length as usize)], length)
+            .on("write in", &self.path)
     }
 
     fn is_cut_short(&self) -> bool {
@@ -146,6 +154,14 @@ impl Folder {
             let uuid = uuid::Uuid::parse_str(slice.card_uuid.trim_start_matches("GPU-")).unwrap_or_default();
             limits.uuid.iter().zip(uuid.into_bytes()).for_each(|(byte, value)| byte.store(value, Relaxed));
             limits.quota.store(slice.memory.0, Relaxed);
+        }
+        if record.suspendable {
+            self.restore_ledger_length(record)?;
+            self.limits.slices[0].set_ceiling(self.limits.slices[0].ceiling().or(Some(0)));
+        }
+        if self.limits.orders.residency.get() != record.residency() {
+            self.limits.orders.residency.set(record.residency());
+            self.signal();
         }
         self.limits.share.store(record.core.map_or(0, u32::from), Relaxed);
         self.limits.slice_count.store(record.slices.len() as u32, Relaxed);
@@ -181,6 +197,32 @@ impl Folder {
             ended.for_each(|(_, slot)| slot.clear(|slice| open_pages(slot, slice)));
             read(usage)
         })
+    }
+
+    /// Wakes the threads that wait for an order or for room.
+    pub fn signal(&self) {
+        self.limits.orders.signal.fetch_add(1, SeqCst);
+        wake_all(&self.limits.orders.signal);
+    }
+
+    /// A copy, for the slots of `usage`, which `live_usage` gave. Empty for a tenant that has always been resident.
+    pub fn whereabouts(&self, usage: &Usage) -> Vec<Whereabouts> {
+        let slots = usage.taken_slots().filter(|_| self.limits.orders.residency.get() != Residency::Resident);
+        let mut processes = Vec::from_iter(slots.clone().map(|_| Whereabouts::default()));
+        let _ = read_whereabouts(&self.usage, &mut processes);
+        slots
+            .zip(&processes)
+            .filter(|(slot, _)| slot.pid.load(Relaxed) == 0)
+            .for_each(|(_, ended)| ended.clear());
+        processes
+    }
+
+    /// The part of the ledger's memory that is not on the card, or soon may not be.
+    pub fn held_on_host(&self, usage: &Usage) -> u64 {
+        let processes = usage.holdings(0).zip(self.whereabouts(usage));
+        let away =
+            processes.filter(|(_, process)| !matches!(process.place.get(), Place::Card | Place::Draining));
+        away.map(|(memory, _)| memory.held()).fold(0, u64::saturating_add)
     }
 
     /// For how long a slice's work has gone on behind its closed gate, if that is remarkable.

@@ -2,7 +2,7 @@
 
 use crate::api::Container;
 use crate::os::processes::ProcessId;
-use gpuslice_abi::{FORMAT_VERSION, Limits};
+use gpuslice_abi::{FORMAT_VERSION, Limits, Residency};
 use gpuslice_allocation::{Allocation, Amount, Bytes, Owner, Priority, Share, Slices, TenantName};
 use gpuslice_timeshare::Terms;
 use serde::{Deserialize, Serialize};
@@ -96,6 +96,11 @@ pub struct Record {
     /// The record was damaged, and this one is made from the shared files.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_salvaged: bool,
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub suspendable: bool,
+    /// Why it is no longer suspendable. It goes on from "it".
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub pinned_because: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -130,13 +135,20 @@ impl Record {
             time_limit_seconds: None,
             is_size_fixed: false,
             is_salvaged: false,
+            suspendable: false,
+            pinned_because: None,
         }
     }
 
     /// The slices get their numbers when the tenant is registered.
-    pub fn with(self, Slices { memory, core }: Slices) -> Self {
+    pub fn with(self, Slices { memory, core, suspendable }: Slices) -> Self {
         let slice = |(card_uuid, memory)| SliceRecord { card_uuid, memory, number: 0, card: 0 };
-        Self { slices: memory.into_iter().map(slice).collect(), core, ..self }
+        Self {
+            slices: memory.into_iter().map(slice).collect(),
+            core,
+            suspendable: suspendable && !self.without_shim,
+            ..self
+        }
     }
 
     /// With the slices that the tenant's processes are held to.
@@ -144,8 +156,11 @@ impl Record {
         let memory = limits.granted().map(|slice| {
             (format!("GPU-{}", uuid::Uuid::from_bytes(slice.uuid())), Bytes(slice.quota.load(Relaxed)))
         });
-        let slices = Slices { memory: memory.collect(), core: limits.share.load(Relaxed).try_into().ok() };
-        Self { is_salvaged: true, ..Self::new(name, kind).with(slices) }
+        let (core, residency) = (limits.share.load(Relaxed).try_into().ok(), limits.orders.residency.get());
+        let slices =
+            Slices { memory: memory.collect(), core, suspendable: residency == Residency::Suspendable };
+        let pinned_because = (residency == Residency::Pinned).then(|| "could not move".into());
+        Self { is_salvaged: true, pinned_because, ..Self::new(name, kind).with(slices) }
     }
 
     /// Whether its processes are in containers. They are then not ours to follow, and the pids that they
@@ -161,6 +176,14 @@ impl Record {
             .fold(Amount::default(), |sum, slice| sum.plus(Amount::slice(slice.memory, self.core)))
     }
 
+    pub fn residency(&self) -> Residency {
+        match (self.suspendable, &self.pinned_because) {
+            (true, _) => Residency::Suspendable,
+            (false, Some(_)) => Residency::Pinned,
+            (false, None) => Residency::Resident,
+        }
+    }
+
     pub fn owner(&self) -> Owner {
         match &self.kind {
             Kind::Container { container } => {
@@ -172,7 +195,7 @@ impl Record {
 
     pub fn allocation(&self) -> Allocation {
         let memory = self.slices.iter().map(|slice| (slice.card_uuid.clone(), slice.memory)).collect();
-        let slices = Slices { memory, core: self.core };
+        let slices = Slices { memory, core: self.core, suspendable: self.suspendable };
         if matches!(self.kind, Kind::Claim { .. }) {
             Allocation::Claim(slices)
         } else {
@@ -186,6 +209,10 @@ impl Record {
     }
 
     pub fn terms(&self) -> Terms {
-        Terms { percent: self.core.map(Share::percent), high_priority: self.priority == Priority::High }
+        Terms {
+            percent: self.core.map(Share::percent),
+            high_priority: self.priority == Priority::High,
+            is_suspended: false,
+        }
     }
 }

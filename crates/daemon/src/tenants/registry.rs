@@ -14,11 +14,12 @@ use crate::os::sync::wall_clock;
 use crate::state::files::sync_folder;
 use crate::state::home::Home;
 use crate::state::shim::{install_shim, restore_shim, shim_path, shims_in};
-use gpuslice_abi::LIMITS_FILE;
+use crate::suspension::mover::Mover;
+use gpuslice_abi::{LIMITS_FILE, Residency};
 use gpuslice_allocation::TenantName;
 use gpuslice_timeshare::{Booking, MOST_CONTENDERS};
 use nix::sys::signal::Signal;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, path::Path, path::PathBuf, time::Duration};
 
@@ -34,6 +35,7 @@ pub struct Tenants {
     boot_id: String,
     specs: Specs,
     arbiter: Arbiter,
+    mover: Mover,
     scanner: Scanner,
     /// The paths under which the tenants that were taken over preload a shim.
     earlier_shims: Vec<PathBuf>,
@@ -47,19 +49,21 @@ impl Tenants {
         home: Home,
         boot_id: String,
         specs: Specs,
-        arbiter: Arbiter,
+        (arbiter, mover): (Arbiter, Mover),
         cards: &Cards,
     ) -> Result<Self, Error> {
         let list = takeover::load_all(&home.subfolder(FOLDER)?, &boot_id, &specs)?;
         let folders = list.iter().flat_map(|tenant| [tenant.path().into(), home.path().join("lib")]);
         let earlier_shims =
             BTreeSet::<PathBuf>::from_iter(folders).iter().flat_map(|folder| shims_in(folder)).collect();
-        let own = Self { home, boot_id, specs, arbiter, scanner: Scanner::default(), earlier_shims, list };
+        let mut own =
+            Self { home, boot_id, specs, arbiter, mover, scanner: Scanner::default(), earlier_shims, list };
         for tenant in own.iter() {
             own.schedule(tenant, cards);
             // A new shim or driver has other paths, and a reboot has emptied the specs' folder.
             let _ = own.write_spec(tenant, cards).inspect_err(|cause| tracing::warn!("{cause}"));
         }
+        own.tell_mover(cards);
         Ok(own)
     }
 
@@ -93,6 +97,36 @@ impl Tenants {
 
     pub fn arbiter(&self) -> &Arbiter {
         &self.arbiter
+    }
+
+    pub fn mover(&self) -> &Mover {
+        &self.mover
+    }
+
+    pub fn tell_mover(&mut self, cards: &Cards) {
+        let mut slices = BTreeMap::<_, Vec<_>>::new();
+        for (card, tenant) in
+            cards.list().iter().flat_map(|card| self.list.iter().map(move |tenant| (card, tenant)))
+        {
+            if let Some((slice, _)) = tenant.record().slice_on(&card.uuid) {
+                slices.entry(card.index).or_default().push((tenant.folder().clone(), slice));
+            }
+        }
+        self.mover.follow(slices, cards);
+    }
+
+    /// Suspendable slices may have a newcomer's memory now, so it gets none until the mover has made room.
+    fn withhold_room(&self, newcomer: &Tenant) {
+        for (limits, SliceRecord { card_uuid, .. }) in
+            newcomer.folder().limits.slices.iter().zip(&newcomer.record().slices)
+        {
+            if self
+                .find(|other| other.residency() != Residency::Resident && other.slice_on(card_uuid).is_some())
+                .is_some()
+            {
+                limits.set_ceiling(Some(0));
+            }
+        }
     }
 
     pub fn is_free(&self, name: &TenantName) -> bool {
@@ -135,6 +169,7 @@ impl Tenants {
         let path = parent.join(uuid::Uuid::new_v4().simple().to_string());
         let create = || {
             let tenant = Tenant::new(record, Folder::open(&path)?)?;
+            self.withhold_room(&tenant);
             restore_shim(&self.home, &path);
             tenant.save().and_then(|()| sync_folder(&parent))?;
             self.write_spec(&tenant, cards).map(|()| tenant)
@@ -146,7 +181,9 @@ impl Tenants {
             let share = core.map_or("no share".into(), |core| core.to_string());
             tracing::info!(tenant = %name, uid, "admitted to card {card} with {memory} and {share}");
         }
-        Ok(self.list.push_mut(tenant))
+        self.list.push(tenant);
+        self.tell_mover(cards);
+        self.list.last().ok_or(Error::Closing)
     }
 
     /// Gives the tenant to the arbiter, on those of its cards that are there.
@@ -169,11 +206,12 @@ impl Tenants {
     }
 
     /// For a card that has only now answered.
-    pub fn reschedule(&self, card_uuid: &str, cards: &Cards) {
+    pub fn reschedule(&mut self, card_uuid: &str, cards: &Cards) {
         for tenant in self.iter().filter(|tenant| tenant.record().slice_on(card_uuid).is_some()) {
             self.arbiter.leave(tenant.folder().clone());
             self.schedule(tenant, cards);
         }
+        self.tell_mover(cards);
     }
 
     /// Only for a tenant that is a device.
@@ -221,7 +259,7 @@ impl Tenants {
     fn mend_one(&mut self, position: usize, cards: &Cards) -> Result<(), Error> {
         let tenant = &mut self.list[position];
         let (folder, mut is_renewed) = (tenant.folder().clone(), false);
-        folder.restore_ledger_length();
+        let _ = folder.restore_ledger_length(tenant.record());
         if !folder.has_its_files() {
             self.home.subfolder(FOLDER)?;
             is_renewed = !folder.has_gpu_processes();
@@ -233,8 +271,10 @@ impl Tenants {
             self.arbiter.leave(folder);
             let published = tenant.folder().publish(tenant.record());
             self.schedule(tenant, cards);
+            self.tell_mover(cards);
             published?;
         }
+        let tenant = &self.list[position];
         if !fs::metadata(tenant.path().join(RECORD_FILE)).is_ok_and(|record| record.len() > 0) {
             tracing::warn!(tenant = %tenant.record().name, "its record was removed or emptied, and is written again");
             restore_shim(&self.home, tenant.path());
@@ -291,6 +331,7 @@ impl Tenants {
         // `limits` goes first, so that a crash leaves no folder that the next daemon would salvage.
         let _ = (fs::remove_file(tenant.path().join(LIMITS_FILE)), fs::remove_dir_all(tenant.path()));
         self.arbiter.leave(tenant.folder().clone());
+        self.mover.leave(tenant.path());
     }
 
     /// Those that `create` made, and in which their owner runs a program by `run --in`.

@@ -24,7 +24,12 @@ pub fn plan(tenant: &Tenant, cards: &[Card], change_on: impl Fn(&str) -> Change)
             .find(|card| card.uuid == *card_uuid)
             .ok_or_else(|| Error::NoSuchCard(card_uuid.clone()))?;
         let (held, change) = (
-            Held { memory: *memory, core: tenant.record().core, used: in_use(tenant, slice) },
+            Held {
+                memory: *memory,
+                core: tenant.record().core,
+                used: in_use(tenant, slice),
+                suspendable: tenant.record().suspendable,
+            },
             change_on(card_uuid),
         );
         *memory = resize(&card.load, held, change)?;

@@ -89,6 +89,7 @@ fn card_row(card: &Card) -> (String, Look) {
 fn trouble(status: &StatusResponse, tenant: &Tenant, slice: &Slice) -> Option<&'static str> {
     let troubles = [
         (!status.cards.iter().any(|card| card.index == slice.card && card.fault.is_none()), "card is out"),
+        (tenant.suspension.as_ref().is_some_and(|of| of.state == "lost"), "lost"),
         (slice.over_quota, "over quota"),
         (!tenant.bypassing_pids.is_empty(), "past the shim"),
         (slice.persistent_seconds.is_some(), "long kernel"),
@@ -160,6 +161,11 @@ fn slice_row(status: &StatusResponse, tenant: &Tenant, slice: &Slice, columns: C
     let remark = [(tenant.without_shim, "no shim"), (tenant.priority == "high", "high priority")]
         .into_iter()
         .find_map(|(holds, word)| holds.then_some(word));
+    let away = tenant.suspension.as_ref().and_then(|of| match (&*of.state, of.moves_out, of.moves_in) {
+        ("suspended", Some(moves), _) => Some(format!("suspended {:.1}s", moves.last_seconds)),
+        ("on the card", _, moves) => Some(format!("resumed {:.1}s", moves?.last_seconds)),
+        (state, ..) => Some(state.into()),
+    });
     let (trouble, used, quota) =
         (trouble(status, tenant, slice), gib(slice.memory_used_bytes), gib(slice.memory_quota_bytes));
     let cells = [
@@ -173,7 +179,7 @@ fn slice_row(status: &StatusResponse, tenant: &Tenant, slice: &Slice, columns: C
         &short(tenant.age_seconds),
         &short(tenant.idle_seconds),
         &plain(&tenant.command),
-        trouble.or(remark).unwrap_or(""),
+        trouble.or(away.as_deref()).or(remark).unwrap_or(""),
     ];
     (columns.line(cells), if trouble.is_some() { Look::Trouble } else { Look::Plain })
 }

@@ -84,7 +84,13 @@ fn notes(view: &NodeView, driver: &Driver) -> Vec<String> {
         },
     );
     let faulty = view.cards.iter().filter(|card| card.load.faulty).map(|card| card.load.to_string());
-    notes.into_iter().flatten().chain(held).chain(faulty).collect()
+    notes
+        .into_iter()
+        .flatten()
+        .chain(held)
+        .chain(faulty)
+        .chain(view.inventory.not_overbooked.clone())
+        .collect()
 }
 
 /// The merge patches that give the node this report, these labels and these annotations for Volcano, unless it has them.

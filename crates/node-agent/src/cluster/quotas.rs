@@ -17,7 +17,7 @@ fn kind_of(pod: &Pod) -> Kind {
     Kind::of(pod.spec.as_ref())
 }
 
-fn is_pending(pod: &Pod) -> bool {
+pub fn is_pending(pod: &Pod) -> bool {
     pod.status.as_ref().is_none_or(|status| status.phase.as_deref() == Some("Pending"))
 }
 

@@ -28,6 +28,7 @@ pub fn assignment(pod: &Pod) -> Option<Placement> {
         cards: group.split(':').filter_map(grant).collect(),
         core: None,
         whole: false,
+        suspendable: false,
     };
     let groups = annotation(&pod.metadata, ASSIGNMENT)?.split(';');
     Some(Placement { version: ANNOTATION_VERSION, containers: askers(pod).zip(groups).map(placed).collect() })

@@ -3,13 +3,14 @@
 use super::guess::{Guess, guess};
 use super::handover::{Answer, Handover};
 use crate::api::ContainerAllocateResponse;
-use crate::cluster::{cache::ClusterCache, quotas::Quotas};
+use crate::cluster::{cache::ClusterCache, quotas::Quotas, quotas::is_pending};
 use crate::kubelet::{checkpoint::Entry, client::Kubelet};
 use crate::reconcile::pods::{container_of, demand_of, tenant_name};
 use crate::reconcile::{reconciler::Reconciler, view::NodeView};
 use anyhow::{Context, Result, anyhow, ensure};
 use gpuslice_allocation::Priority;
 use gpuslice_daemon::ContainerRequest;
+use gpuslice_kubernetes::events::{self, Report};
 use gpuslice_kubernetes::{
     allows_high_priority, allows_resizing, containers, count, names::*, runs_without_shim,
 };
@@ -145,6 +146,19 @@ impl Starter {
                     .is_some_and(|namespace| runs_without_shim(&namespace, &container.pod)),
                 container,
             };
+            if !placed.suspendable
+                && is_pending(pod)
+                && demand_of(pod).ok().flatten().is_some_and(|demand| demand.suspendable)
+            {
+                let about =
+                    events::pod(request.container.namespace.clone(), pod.name_any(), entry.pod.clone());
+                let message = format!(
+                    "container {} has a resident slice: to be suspendable it needs a single card, which its pool overbooks; see `gpuslice pool list`",
+                    entry.container
+                );
+                let report = Report { about, is_warning: true, reason: "GPUKeptResident", message };
+                tokio::spawn(events::record(self.cluster.client(), report));
+            }
             tenant = Some(self.reconciler.open_container(request).await?);
         }
         self.handover

@@ -1,19 +1,24 @@
 //! The cards as DRA devices, and the slices that a claim's allocation stands for. No I/O.
 
 use crate::reconcile::view::NodeView;
-use gpuslice_allocation::{Allocation, AllocationTable, Bytes, Card, Occupancy, Share, Slices};
+use gpuslice_allocation::{Allocation, AllocationTable, Bytes, Card, Factor, Occupancy, Share, Slices};
 use gpuslice_kubernetes::{State, names::DRA_DRIVER};
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
+/// An overbooked card has a second device, whose name ends so, for suspendable claims.
+const SUSPENDABLE: &str = "-suspendable";
+
 fn device_name(card: &Card) -> String {
     card.uuid.to_lowercase()
 }
 
-/// With all booked but the claims, which the scheduler counts by itself.
-pub fn cards_for_claims(table: &AllocationTable) -> Vec<Card> {
-    table.cards_with(|_, allocation| !matches!(allocation, Allocation::Claim(_)))
+/// With all booked but the claims of one kind, which the scheduler counts by itself.
+pub fn cards_for_claims(table: &AllocationTable, suspendable: bool) -> Vec<Card> {
+    table.cards_with(
+        |_, allocation| !matches!(allocation, Allocation::Claim(slices) if slices.suspendable == suspendable),
+    )
 }
 
 /// None where the node neither offers devices nor has claims.
@@ -21,21 +26,54 @@ pub fn devices(view: &NodeView) -> Option<Vec<Value>> {
     if view.state != State::Claims || view.is_paused {
         return (view.claimed_slices() > 0).then(Vec::new);
     }
-    let device = |card @ Card { load, .. }: &Card| {
-        let (mib, cores, slots) = (load.free().0 >> 20, load.core_free(), load.slots_free());
+    let device = |card @ Card { load, .. }: &Card, suspendable: bool| {
+        let mib = if suspendable { load.suspendable_free() } else { load.free() }.0 >> 20;
+        let (most, cores, slots) = (load.free_for(suspendable).0 >> 20, load.core_free(), load.slots_free());
         // The API server wants room for one step above the least.
-        (load.is_open_to(Occupancy::Claims) && mib > 1 && slots > 0).then(|| json!({
-            "name": device_name(card),
+        (load.is_open_to(Occupancy::Claims) && most > 1 && slots > 0).then(|| json!({
+            "name": device_name(card) + if suspendable { SUSPENDABLE } else { "" },
             "allowMultipleAllocations": true,
-            "attributes": {"uuid": {"string": card.uuid}, "model": {"string": format!("{:.64}", card.model)}, "index": {"int": load.index}},
+            "attributes": {"uuid": {"string": card.uuid}, "model": {"string": format!("{:.64}", card.model)}, "index": {"int": load.index}, "suspendable": {"bool": suspendable}},
             "capacity": {
-                "memory": {"value": format!("{mib}Mi"), "requestPolicy": {"default": format!("{mib}Mi"), "validRange": {"min": "1Mi", "step": "1Mi"}}},
+                "memory": {"value": format!("{mib}Mi"), "requestPolicy": {"default": format!("{most}Mi"), "validRange": {"min": "1Mi", "max": format!("{most}Mi"), "step": "1Mi"}}},
                 "compute": {"value": cores.to_string(), "requestPolicy": {"default": "0", "validRange": {"min": "0", "step": (cores > 0).then_some("1")}}},
                 "slots": {"value": slots.to_string(), "requestPolicy": {"default": "1", "validValues": ["1"]}},
             },
         }))
     };
-    Some(cards_for_claims(&view.inventory.table).iter().filter_map(device).collect())
+    let [resident, suspendable] = [false, true].map(|kind| cards_for_claims(&view.inventory.table, kind));
+    let overbooked = suspendable.iter().filter(|card| card.load.overbook > Some(Factor::ONE));
+    Some(
+        resident
+            .iter()
+            .filter_map(|card| device(card, false))
+            .chain(overbooked.filter_map(|card| device(card, true)))
+            .collect(),
+    )
+}
+
+/// Whether the request's parameters say `suspendable: true`. The claim's own come after its class's.
+pub fn wishes_suspendable(claim: &ResourceClaim, request: &str) -> Result<bool, String> {
+    let all = claim
+        .status
+        .as_ref()
+        .and_then(|status| status.allocation.as_ref()?.devices.as_ref()?.config.as_ref());
+    let covering = all.into_iter().flatten().filter(|config| {
+        config.requests.as_ref().is_none_or(|names| {
+            names.is_empty() || names.iter().any(|name| name.split('/').next() == Some(request))
+        })
+    });
+    let mut own =
+        covering.filter_map(|config| config.opaque.as_ref()).filter(|opaque| opaque.driver == DRA_DRIVER);
+    own.try_fold(false, |earlier, opaque| match &opaque.parameters.0["suspendable"] {
+        Value::Null => Ok(earlier),
+        given => given
+            .to_string()
+            .trim_matches('"')
+            .to_lowercase()
+            .parse()
+            .map_err(|_| "suspendable: give true or false".into()),
+    })
 }
 
 /// This node's part of a claim's allocation, by request. Each request becomes one tenant.
@@ -58,12 +96,16 @@ pub fn own_requests<'a>(
 }
 
 /// `results` are those of one request.
-pub fn claimed(results: &[&DeviceRequestAllocationResult], cards: &[Card]) -> Result<Slices, String> {
+pub fn claimed(
+    results: &[&DeviceRequestAllocationResult],
+    cards: &[Card],
+    wish: bool,
+) -> Result<Slices, String> {
     let mut taken = BTreeMap::<&str, [u64; 2]>::new();
     for result in results {
         let card = cards
             .iter()
-            .find(|card| device_name(card) == result.device)
+            .find(|card| device_name(card) == result.device.trim_end_matches(SUSPENDABLE))
             .ok_or_else(|| format!("the node has no card {}", result.device))?;
         if result.admin_access == Some(true) {
             return Err("adminAccess is not offered; remove it".into());
@@ -85,7 +127,9 @@ pub fn claimed(results: &[&DeviceRequestAllocationResult], cards: &[Card]) -> Re
             "its cards have unequal shares; add the constraint distinctAttribute: gpuslice.io/uuid".into()
         );
     }
+    let is_honoured = |card: &Card| taken.contains_key(&*card.uuid) && card.load.honours(wish);
+    let suspendable = taken.len() == 1 && cards.iter().any(is_honoured);
     let slices =
         taken.into_iter().map(|(uuid, [memory, _])| (uuid.into(), Bytes(memory).whole_mib())).collect();
-    Ok(Slices { memory: slices, core: Share::try_from(cores as u32).ok() })
+    Ok(Slices { memory: slices, core: Share::try_from(cores as u32).ok(), suspendable })
 }

@@ -1,6 +1,6 @@
 //! The DRA driver's socket for the kubelet.
 
-use super::devices::{cards_for_claims, claimed, devices, own_requests};
+use super::devices::{cards_for_claims, claimed, devices, own_requests, wishes_suspendable};
 use super::resource_slice::{keep_published, withdraw};
 use super::sharing::{is_only_for, uses};
 use crate::api::dra::dra_plugin_server::{DraPlugin, DraPluginServer};
@@ -140,7 +140,7 @@ impl DraDriver {
         let pod = self.first_pod(&claim).await?;
         let without_shim = self.runs_without_shim(&claim, &pod).await?;
         let (cards, mut devices) =
-            (cards_for_claims(&self.reconciler.reconcile().await?.inventory.table), Vec::new());
+            (cards_for_claims(&self.reconciler.reconcile().await?.inventory.table, false), Vec::new());
         for (request, results) in own_requests(&claim, self.cluster.node_name()) {
             let (namespace, pod_uid) = (namespace.clone(), pod.uid().unwrap_or_default());
             let wanted = ClaimRequest {
@@ -152,7 +152,9 @@ impl DraDriver {
                     pod_uid,
                     name: format!("{name}/{request}"),
                 },
-                slices: claimed(&results, &cards).map_err(anyhow::Error::msg)?,
+                slices: wishes_suspendable(&claim, request)
+                    .and_then(|wish| claimed(&results, &cards, wish))
+                    .map_err(anyhow::Error::msg)?,
                 without_shim,
             };
             let device = self.node.prepare_claim(wanted).await?;

@@ -99,7 +99,9 @@ fn offer(resource: &str, view: &NodeView) -> Offer {
                 CORES => core as usize,
                 _ => slices as usize,
             };
-            let offered = |Card { load, .. }: &Card| counted(load.bookable.0, 100, load.max_slices);
+            let offered = |Card { load, .. }: &Card| {
+                counted(load.overbook.unwrap_or_default().capacity(load.bookable).0, 100, load.max_slices)
+            };
             let is_open = |card: &&Card| {
                 matches!(card.load.occupancy, Occupancy::Open | Occupancy::Pods | Occupancy::Whole)
                     && !view.is_held_whole(card)

@@ -104,6 +104,7 @@ impl Reconciler {
         let state = settings.pool.as_ref().filter(|_| !has_other_plugin).map_or(State::Waiting, Pool::state);
         let update = PodUpdate {
             rules: settings.pool.clone().unwrap_or_default().rules()?,
+            overbook: settings.pool.as_ref().and_then(|pool| pool.overbook).unwrap_or_default(),
             pods: pods
                 .iter()
                 .map(|(uid, pod)| (uid.clone(), (pod.namespace().unwrap_or_default(), pod.name_any())))

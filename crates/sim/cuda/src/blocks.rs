@@ -30,6 +30,12 @@ pub struct Blocks {
     roomy: BTreeSet<Address>,
 }
 
+impl Blocks {
+    pub fn has_managed(&self) -> bool {
+        self.pages.values().any(|pages| pages.managed)
+    }
+}
+
 impl Pages {
     fn gap(&self, start: Address, bytes: u64) -> Option<Address> {
         let end = self.blocks.last_key_value().map_or(start, |(address, size)| address + size);
@@ -150,7 +156,8 @@ api! {
     }
     // Assumed: an importer takes no memory. Here it does not see the contents either.
     4010 fn cuIpcGetMemHandle(made: Ptr<IpcHandle>, address: Address) {
-        let driver = driver()?;
+        let mut driver = driver()?;
+        driver.entanglements.has_ipc_handle = true;
         let bytes = driver.blocks.pages.get(&(address - address % PAGE)).and_then(|page| page.blocks.get(&address));
         made.set(IpcHandle([*bytes.ok_or(Error::InvalidValue)?; 8]))
     }

@@ -103,6 +103,7 @@ pub struct Driver {
     pub captures: Table<capture::Capture>,
     pub graphs: Table<graphs::Graph>,
     pub engine: engine::Engine,
+    pub entanglements: crate::checkpoint::Entanglements,
 }
 
 struct Process {
@@ -159,7 +160,13 @@ fn process() -> Outcome<&'static Process> {
     PROCESS.get().and_then(Option::as_ref).filter(|_| !FORKED.load(Relaxed)).ok_or(Error::NotInitialized)
 }
 
+/// A call that was under way when the process was locked gets no further.
 pub fn driver() -> Outcome<MutexGuard<'static, Driver>> {
+    crate::checkpoint::wait_while_locked();
+    driver_past_lock()
+}
+
+pub fn driver_past_lock() -> Outcome<MutexGuard<'static, Driver>> {
     Ok(process()?.driver.lock().unwrap_or_else(PoisonError::into_inner))
 }
 

@@ -1,6 +1,6 @@
 //! Moves work from streams to the card, and applies its effects once the card has served it.
 
-use crate::driver::{Device, Driver, driver};
+use crate::driver::{Device, Driver, driver, driver_past_lock};
 use crate::ffi::{Address, Error, Handle, Outcome};
 use crate::graphs::Node;
 use gpuslice_sim::{Nanos, now};
@@ -140,6 +140,11 @@ impl Driver {
         self.pending_effects() == 0 && self.held_streams().is_empty()
     }
 
+    pub fn has_finished(&mut self) -> bool {
+        self.catch_up();
+        self.is_idle()
+    }
+
     /// Returns the least time until the next effect.
     fn catch_up(&mut self) -> Option<Nanos> {
         for (device, effects) in self.engine.effects.values_mut().filter(|(_, effects)| !effects.is_empty()) {
@@ -212,7 +217,9 @@ fn spawn() -> Thread {
         let (mut all, mut before) = std::mem::zeroed();
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
-        let thread = thread::spawn(run).thread().clone();
+        // Reported: the names of the driver's threads begin so.
+        let thread =
+            thread::Builder::new().name("cuda-engine".into()).spawn(run).expect("a thread").thread().clone();
         libc::pthread_sigmask(libc::SIG_SETMASK, &before, std::ptr::null_mut());
         thread
     }
@@ -221,7 +228,7 @@ fn spawn() -> Thread {
 /// The thread that does what a card does behind a program's back.
 fn run() -> Outcome {
     loop {
-        let mut state = driver()?;
+        let mut state = driver_past_lock()?;
         let call = state.due_call();
         let next_effect = state.catch_up().map(|wait| wait.max(EFFECT_PERIOD));
         let pause = if state.held_streams().is_empty() { next_effect } else { Some(POLL) };
@@ -229,7 +236,7 @@ fn run() -> Outcome {
         drop(state);
         if let Some((stream, function, data)) = call {
             function(data);
-            let _ = driver()?.streams.get(stream).map(|stream| stream.held.pop_front());
+            let _ = driver_past_lock()?.streams.get(stream).map(|stream| stream.held.pop_front());
         } else if let Some(pause) = pause {
             thread::park_timeout(Duration::from_nanos(pause));
         } else {

@@ -23,6 +23,7 @@ errors! {
     InvalidDevice = 101 c"CUDA_ERROR_INVALID_DEVICE" c"invalid device ordinal",
     InvalidContext = 201 c"CUDA_ERROR_INVALID_CONTEXT" c"invalid device context",
     FileNotFound = 301 c"CUDA_ERROR_FILE_NOT_FOUND" c"file not found",
+    OperatingSystem = 304 c"CUDA_ERROR_OPERATING_SYSTEM" c"OS call failed or operation not supported on this OS",
     InvalidHandle = 400 c"CUDA_ERROR_INVALID_HANDLE" c"invalid resource handle",
     IllegalState = 401 c"CUDA_ERROR_ILLEGAL_STATE" c"the operation cannot be performed in the present state",
     NotFound = 500 c"CUDA_ERROR_NOT_FOUND" c"named symbol not found",
@@ -130,6 +131,9 @@ macro_rules! api {
             #[unsafe(no_mangle)]
             extern "C" fn $name($($argument: $type),*) -> i32 {
                 fn body($($argument: $type),*) -> $crate::ffi::Outcome $body
+                if const { !matches!(stringify!($name).as_bytes(), [b'c', b'u', b'C', b'h', b'e', b'c', b'k', ..]) } {
+                    $crate::checkpoint::wait_while_locked();
+                }
                 body($($argument),*).map_or_else(|error| error as i32, |()| 0)
             }
             api!(@twin $name $($twin)? ($($argument: $type),*));

@@ -7,6 +7,7 @@ mod ffi;
 mod arrays;
 mod blocks;
 mod capture;
+mod checkpoint;
 mod contexts;
 mod copies;
 mod devices;

@@ -60,6 +60,11 @@ impl Regions {
         Ok(())
     }
 
+    pub fn wipe_cards(&self) {
+        let on_cards = self.0.iter().filter(|(_, region)| !region.on_host);
+        on_cards.for_each(|(&address, region)| _ = self.fill(address, region.bytes, [0; 4]));
+    }
+
     /// Fills with a pattern of four bytes. Zeroing whole pages hands them back to the system.
     pub fn fill(&self, address: Address, bytes: u64, pattern: [u8; 4]) -> Outcome {
         self.containing(address, bytes)?;

@@ -3,7 +3,8 @@
 use crate::driver::release;
 use crate::ffi::{ERROR_TEXTS, Error, Export, Outcome, Ptr, require};
 use crate::{
-    arrays, blocks, capture, contexts, copies, devices, graphs, green, kernels, modules, pools, streams, vmm,
+    arrays, blocks, capture, checkpoint, contexts, copies, devices, graphs, green, kernels, modules, pools,
+    streams, vmm,
 };
 use std::ffi::{CStr, c_char};
 
@@ -17,6 +18,7 @@ const ALL: &[&[Export]] = &[
     arrays::EXPORTS,
     blocks::EXPORTS,
     capture::EXPORTS,
+    checkpoint::EXPORTS,
     contexts::EXPORTS,
     copies::EXPORTS,
     devices::EXPORTS,

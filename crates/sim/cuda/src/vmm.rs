@@ -29,6 +29,7 @@ pub struct Vmm {
     physical: Table<Physical>,
     /// Address to size and handle.
     mappings: BTreeMap<Address, (u64, Handle)>,
+    pub has_imports: bool,
 }
 
 impl Vmm {
@@ -75,6 +76,7 @@ api! {
         let export_on = |device: &'static Device| Some((device.board.descriptors().export_of(device.index, descriptor as i32)?, device));
         let (id, device) = devices()?.iter().find_map(export_on).ok_or(Error::InvalidValue)?;
         let bytes = device.card(|card| card.import(id, device.client)).ok_or(Error::InvalidValue)?;
+        driver()?.vmm.has_imports = true;
         made.set(driver()?.vmm.physical.add(Physical { holding: Some(device.hold(0)?), export: Some(id), bytes, references: 1 }))
     }
     10020 fn cuMemGetAllocationPropertiesFromHandle(found: Ptr<MemoryProperties>, handle: Handle) {

@@ -69,9 +69,10 @@ fn bus_id(card: &Card) -> String {
 
 fn processes(device: Device) -> Outcome<Vec<ProcessInfo>> {
     let figures = |card: &mut Card| {
-        let present = card.memory.iter().enumerate().filter(|(_, process)| process.bytes > 0);
+        let now = now();
+        let present = card.memory.iter().enumerate().filter(|(_, process)| process.listed(now) > 0);
         let figure = |client, process: &ProcessMemory| {
-            process.bytes.saturating_sub(process.contexts * UNATTRIBUTED) + card.exports_of(client)
+            process.listed(now).saturating_sub(process.contexts * UNATTRIBUTED) + card.exports_of(client)
         };
         present.map(|(client, process)| (client, figure(client, process))).collect::<Vec<_>>()
     };

@@ -98,9 +98,19 @@ impl<F: Files> Scheduler<F> {
         self.gangs.retain(|gang| gang != files);
     }
 
+    fn change_terms(&mut self, files: &F, change: impl Fn(Terms) -> Terms) {
+        for (card, contender) in self.contenders_of(files) {
+            card.change(|arbiter| arbiter.set_terms(contender, change(arbiter.contenders[contender].terms)));
+        }
+    }
+
+    /// It stays suspended if it is.
     pub fn set_terms(&mut self, files: &F, terms: Terms) {
-        self.contenders_of(files)
-            .for_each(|(card, contender)| card.change(|arbiter| arbiter.set_terms(contender, terms)));
+        self.change_terms(files, |old| Terms { is_suspended: old.is_suspended, ..terms });
+    }
+
+    pub fn set_suspended(&mut self, files: &F, is_suspended: bool) {
+        self.change_terms(files, |old| Terms { is_suspended, ..old });
     }
 
     /// The tenant has news.

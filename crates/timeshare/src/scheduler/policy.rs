@@ -11,6 +11,8 @@ const PERCENT: Rate = WHOLE_CARD / 100;
 pub struct Terms {
     pub percent: Option<u32>,
     pub high_priority: bool,
+    /// Its memory is on the host, so its share counts as unbooked.
+    pub is_suspended: bool,
 }
 
 /// The numbers are xGPU's.
@@ -50,8 +52,8 @@ pub(super) struct Entitlement {
 
 /// A slice without a share counts as having booked an equal part of the rest.
 fn bookings(slices: &[(Terms, bool)]) -> Vec<Rate> {
-    let shares =
-        || slices.iter().map(|(terms, _)| terms.percent.map(|percent| Rate::from(percent) * PERCENT));
+    let share = |terms: &Terms| if terms.is_suspended { Some(0) } else { terms.percent };
+    let shares = || slices.iter().map(|(terms, _)| share(terms).map(|percent| Rate::from(percent) * PERCENT));
     // One percent even of a fully booked card, so that nobody starves.
     let rest = WHOLE_CARD.saturating_sub(shares().flatten().sum()).max(PERCENT);
     let without = shares().filter(Option::is_none).count() as Rate;
@@ -63,13 +65,16 @@ impl Rules {
     pub(super) fn entitlements(self, slices: &[(Terms, bool)]) -> Vec<Entitlement> {
         let bookings = bookings(slices);
         let booked: Rate = bookings.iter().sum();
-        let attached = slices.iter().filter(|(_, is_attached)| *is_attached).count() as Rate;
+        let attached =
+            slices.iter().filter(|(terms, is_attached)| *is_attached && !terms.is_suspended).count() as Rate;
         let entitle = |(&(terms, is_attached), booking): (&(Terms, bool), Rate)| {
             let rate = match self.policy {
                 Policy::Native => WHOLE_CARD,
                 Policy::Fixed | Policy::Hybrid => booking,
                 Policy::Average => WHOLE_CARD / Rate::from(self.most_slices).max(slices.len() as Rate),
-                Policy::Preemptive => WHOLE_CARD / (attached + Rate::from(!is_attached)),
+                Policy::Preemptive => {
+                    WHOLE_CARD / (attached + Rate::from(!is_attached || terms.is_suspended))
+                }
                 Policy::Weighted | Policy::Elastic => booking * WHOLE_CARD / booked,
             };
             let is_hybrid = self.policy == Policy::Hybrid;

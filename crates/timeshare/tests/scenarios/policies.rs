@@ -101,7 +101,7 @@ fn a_resized_slice_has_its_new_share_in_the_next_second() {
     let mut simulation = under(Hybrid, &[80, 20], mid());
     for percent in [10, 70, 1] {
         simulation.run(SECOND);
-        simulation.set_terms(0, Terms { percent: Some(percent), high_priority: false });
+        simulation.set_terms(0, Terms { percent: Some(percent), ..Terms::default() });
         assert_near(&simulation.run(SECOND), &[percent.into(), 20.0], 4.0);
     }
 }

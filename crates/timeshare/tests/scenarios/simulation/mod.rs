@@ -47,7 +47,7 @@ pub struct Tenant {
 
 /// A `percent` of zero asks for no share.
 pub fn tenant(percent: u32, program: Program) -> Tenant {
-    let terms = Terms { percent: (percent > 0).then_some(percent), high_priority: false };
+    let terms = Terms { percent: (percent > 0).then_some(percent), ..Terms::default() };
     Tenant { terms, processes: vec![(0, vec![program])], is_outside: false, cpu_limit: None }
 }
 

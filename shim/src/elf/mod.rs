@@ -3,6 +3,10 @@
 //! Sanitizers call `dlsym` before they are ready, so the usual path calls nothing that they
 //! intercept, not even `strlen`.
 
+mod loaded;
+
+pub use loaded::{Loaded, rebind};
+
 use core::ffi::{c_char, c_int, c_void};
 use core::{iter, ptr, slice};
 use libc::{Elf64_Phdr, Elf64_Sym};

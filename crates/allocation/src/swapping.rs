@@ -1,0 +1,233 @@
+//! Who has a card's memory now, where its suspendable slices want more than it has.
+//!
+//! Each slice has a *ceiling*, and the ceilings fit on the card. A slice that needs more waits. It gets
+//! what is spare, then what others have and do not use, and only then is somebody moved out.
+//! Amounts are in bytes, and times in nanoseconds.
+
+const SECOND: u64 = 1_000_000_000;
+/// A turn lasts this many times as long as the moves that end it.
+const TURN_TO_MOVES: u64 = 10;
+/// Those who made a call within this time are equally active, and the one that came first goes first.
+const IDLE_TIE: u64 = SECOND / 20;
+
+/// The time for one move, by the speeds that others report.
+pub fn expected_move(bytes: u64) -> u64 {
+    SECOND / 5 + bytes / 3
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Mobility {
+    #[default]
+    Free,
+    Leaving,
+    /// It has just declined, for a reason that passes by itself.
+    Later,
+    Never,
+}
+
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Member {
+    pub is_suspendable: bool,
+    pub quota: u64,
+    pub ceiling: u64,
+    /// The least ceiling that lets it go on. For a resident slice, its quota.
+    pub need: u64,
+    pub on_card: u64,
+    /// One of its processes is on the host, and wants to come back.
+    pub wants_restore: bool,
+    pub mobility: Mobility,
+    pub waiting_since: u64,
+    pub arrived_at: u64,
+    pub active_at: u64,
+    /// How long it paused, if it has twice come straight back after being moved out for idle.
+    pub usual_pause: Option<u64>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Situation {
+    pub now: u64,
+    pub bookable: u64,
+    /// As NVML shows it.
+    pub free: u64,
+    pub host_free: u64,
+    pub is_restoring: bool,
+    /// Nothing has moved or ended lately, so what NVML does not show as free will not come by itself.
+    pub is_settled: bool,
+    /// The time that moves have taken on this card, over `expected_move`.
+    pub pace: f64,
+}
+
+/// Members are given by their position.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Step {
+    Raise {
+        member: usize,
+        ceiling: u64,
+    },
+    /// Lower each suspendable slice's ceiling to its need.
+    Trim,
+    Evict(usize),
+    Restore(usize),
+    /// With those for whom no room can be made.
+    Wait {
+        hopeless: Vec<usize>,
+    },
+}
+
+impl Situation {
+    /// Out and in again.
+    pub fn round_trip(&self, bytes: u64) -> u64 {
+        (2.0 * expected_move(bytes) as f64 * self.pace) as u64
+    }
+
+    pub fn turn(&self, bytes: u64) -> u64 {
+        TURN_TO_MOVES * self.round_trip(bytes)
+    }
+}
+
+impl Member {
+    fn lacks(&self) -> u64 {
+        self.need.saturating_sub(self.ceiling)
+    }
+
+    pub fn is_waiting(&self) -> bool {
+        self.lacks() > 0 || self.wants_restore
+    }
+
+    /// What it keeps from others once its ceiling is trimmed.
+    fn floor(&self) -> u64 {
+        self.need.min(self.ceiling).max(self.on_card)
+    }
+
+    fn promised(&self) -> u64 {
+        self.ceiling.max(self.on_card)
+    }
+
+    fn slack(&self) -> u64 {
+        self.ceiling.saturating_sub(self.floor())
+    }
+
+    fn may_go_for(&self, waiter: &Self, situation: &Situation) -> bool {
+        let turn = situation.turn(self.need.max(waiter.need));
+        let patience =
+            self.usual_pause.map_or(situation.round_trip(self.need) / 10, |pause| turn.min(2 * pause));
+        let since = |time: u64| situation.now.saturating_sub(time);
+        let is_idle = since(self.active_at) >= patience;
+        // One that waits for room itself gains nothing from the rest of its turn.
+        let is_due = !waiter.is_suspendable || self.lacks() > 0 || is_idle || since(self.arrived_at) >= turn;
+        self.on_card > 0 && !(self.wants_restore && self.lacks() == 0) && is_due
+    }
+}
+
+fn total<'a>(members: impl IntoIterator<Item = &'a Member>, of: impl Fn(&Member) -> u64) -> i64 {
+    members.into_iter().map(|member| of(member) as i64).sum()
+}
+
+/// What can be done for the first in line, who does not fit.
+enum Prospect {
+    Evict(usize),
+    /// Moves under way will do, with so much to spare.
+    Soon(i64),
+    /// Turns have to end first. So much would then be to spare.
+    AfterTurns(i64),
+    Unclear,
+    Hopeless,
+}
+
+fn prospect(members: &[Member], first: usize, shortage: i64, situation: &Situation) -> Prospect {
+    let waiter = &members[first];
+    let others = |mobility| {
+        (0..members.len())
+            .filter(move |&at| at != first && members[at].is_suspendable && members[at].mobility == mobility)
+    };
+    let floors = |positions: &[usize]| total(positions.iter().map(|&at| &members[at]), Member::floor);
+    let shortage = shortage - floors(&Vec::from_iter(others(Mobility::Leaving)));
+    if shortage <= 0 {
+        return Prospect::Soon(-shortage);
+    }
+    // Growth must leave the host room for one more copy, or nobody could ever be swapped back in.
+    let largest = members.iter().filter(|member| member.is_suspendable).map(|member| member.on_card).max();
+    let kept = if waiter.wants_restore || !waiter.is_suspendable { 0 } else { largest.unwrap_or(0) };
+    let choose = |mut candidates: Vec<usize>| {
+        candidates.sort_by_key(|&at| {
+            (members[at].active_at.min(situation.now.saturating_sub(IDLE_TIE)), members[at].arrived_at)
+        });
+        let (mut host_left, mut chosen) = (situation.host_free.saturating_sub(kept), Vec::new());
+        for at in candidates {
+            if floors(&chosen) < shortage && members[at].on_card <= host_left {
+                host_left -= members[at].on_card;
+                chosen.push(at);
+            }
+        }
+        let mut excess = floors(&chosen) - shortage;
+        // A small one need not go if a later, larger one has to anyway.
+        chosen.retain(|&at| {
+            let is_spared = members[at].floor() as i64 <= excess;
+            excess -= if is_spared { members[at].floor() as i64 } else { 0 };
+            !is_spared
+        });
+        chosen.first().copied().filter(|_| excess >= 0)
+    };
+    let free = || others(Mobility::Free);
+    if let Some(victim) = choose(free().filter(|&at| members[at].may_go_for(waiter, situation)).collect()) {
+        Prospect::Evict(victim)
+    } else if choose(free().collect()).is_some() {
+        let older =
+            free().filter(|&at| members[at].on_card > 0 && members[at].arrived_at <= waiter.waiting_since);
+        Prospect::AfterTurns(floors(&Vec::from_iter(older)) - shortage)
+    } else if choose(free().chain(others(Mobility::Later)).collect()).is_some() {
+        Prospect::Unclear
+    } else {
+        Prospect::Hopeless
+    }
+}
+
+/// The next thing to do. Ask again once it is done.
+pub fn next_step(members: &[Member], situation: &Situation) -> Step {
+    let unbooked = situation.bookable as i64 - total(members, Member::promised);
+    let untaken = total(members, |member| member.promised() - member.on_card);
+    let (spare, slack) = (unbooked.min(situation.free as i64 - untaken), total(members, Member::slack));
+    let mut line: Vec<usize> = (0..members.len()).filter(|&at| members[at].is_waiting()).collect();
+    line.sort_by_key(|&at| (members[at].is_suspendable, members[at].waiting_since));
+    // What those behind the first may take, and since when it has waited if turns have to end for it.
+    let (mut leftover, mut hopeless) = (None::<(i64, Option<u64>)>, Vec::new());
+    for &at in &line {
+        let (member, lacks) = (&members[at], members[at].lacks() as i64);
+        let may_pass = leftover.is_none_or(|(bytes, since)| {
+            lacks <= bytes.max(0) || (member.on_card > 0 && since >= Some(member.arrived_at))
+        });
+        if may_pass && lacks <= spare && lacks > 0 {
+            let extra = if line.len() == 1 { (spare - lacks) as u64 / 2 } else { 0 };
+            return Step::Raise { member: at, ceiling: (member.need + extra).min(member.quota) };
+        } else if lacks == 0 && spare >= 0 {
+            if !situation.is_restoring && member.mobility != Mobility::Leaving {
+                return Step::Restore(at);
+            }
+        } else if may_pass && slack > 0 && lacks <= spare + slack {
+            return Step::Trim;
+        } else if leftover.is_none() && member.mobility != Mobility::Leaving {
+            let shortage = lacks - slack - if situation.is_settled { spare } else { unbooked };
+            match prospect(members, at, shortage, situation) {
+                Prospect::Evict(victim) => return Step::Evict(victim),
+                Prospect::Soon(bytes) => leftover = Some((bytes, None)),
+                Prospect::AfterTurns(bytes) => leftover = Some((bytes, Some(member.waiting_since))),
+                Prospect::Unclear => {}
+                // An outsider has the memory. The driver refuses the allocation then, as on any card.
+                Prospect::Hopeless if lacks > 0 && lacks <= unbooked && !member.wants_restore => {
+                    return Step::Raise { member: at, ceiling: member.need };
+                }
+                Prospect::Hopeless if slack > 0 => return Step::Trim,
+                Prospect::Hopeless if !member.is_suspendable && unbooked > 0 => {
+                    return Step::Raise { member: at, ceiling: member.ceiling + unbooked as u64 };
+                }
+                Prospect::Hopeless => hopeless.push(at),
+            }
+        }
+    }
+    let all_fit = line.is_empty() && total(members, |member| member.quota) <= situation.bookable as i64;
+    let is_short = |member: &Member| (1..=unbooked).contains(&(member.quota as i64 - member.ceiling as i64));
+    match members.iter().position(is_short).filter(|_| all_fit) {
+        Some(member) => Step::Raise { member, ceiling: members[member].quota },
+        None => Step::Wait { hopeless },
+    }
+}

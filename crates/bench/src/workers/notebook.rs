@@ -1,0 +1,48 @@
+//! Holds data and a graph, and uses the card only when it is told to.
+
+use super::{launch_cost::past_shim, report};
+use crate::cu;
+use crate::gpu::{self, Gpu, MIB};
+use anyhow::{Result, bail};
+use std::time::Instant;
+
+/// Only so much of each block is written, since a simulated card's memory is the host's.
+const STAMP_WORDS: usize = 1024;
+const BLOCK_MIB: usize = 512;
+
+fn stamp(block: u64) -> [u32; STAMP_WORDS] {
+    std::array::from_fn(|word| (block >> 20) as u32 ^ word as u32)
+}
+
+fn take(blocks: &mut Vec<u64>, mib: usize) -> Result<bool> {
+    for from in (0..mib).step_by(BLOCK_MIB) {
+        let Ok(block) = gpu::allocate((mib - from).min(BLOCK_MIB) * MIB) else { return Ok(false) };
+        cu!(cuMemcpyHtoD_v2(block, stamp(block).as_ptr().cast(), 4 * STAMP_WORDS))?;
+        blocks.push(block);
+    }
+    Ok(true)
+}
+
+/// Says whether it has its memory. Then it answers each line of stdin with whether it went well, and the microseconds.
+#[allow(unsafe_code)]
+pub fn run(gpu: &Gpu, mib: usize) -> Result<()> {
+    let (mut blocks, graph) = (Vec::new(), gpu.capture(|| gpu.burn(2, 20, None))?);
+    report(&take(&mut blocks, mib)?)?;
+    std::io::stdin().lines().try_for_each(|line| {
+        let (line, began) = (line?, Instant::now());
+        let went_well = match line.split_once(' ').unwrap_or((&line, "")) {
+            ("work", _) => {
+                cu!(cuGraphLaunch(graph, gpu.stream)).and_then(|()| gpu.synchronize()).is_ok()
+                    && blocks.iter().all(|&block| gpu::read(block) == Ok(stamp(block)))
+            }
+            ("take", mib) => take(&mut blocks, mib.parse()?)?,
+            ("free", _) => gpu::memory_info().is_ok(),
+            ("unhooked", _) => gpu::new_stream().is_ok(),
+            ("managed", _) => cu!(made => cuMemAllocManaged(made, MIB, 1)).is_ok(),
+            // SAFETY: that is the call's type.
+            ("past", _) => unsafe { past_shim::<extern "C" fn() -> i32>(c"cuCtxSynchronize")?() == 0 },
+            _ => bail!("no such command"),
+        };
+        report(&(went_well, began.elapsed().as_micros()))
+    })
+}

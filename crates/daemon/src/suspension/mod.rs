@@ -1,0 +1,5 @@
+//! Overbooking: the proof that a card can suspend a process, and the thread that moves tenants.
+
+pub mod mover;
+pub mod proofs;
+pub mod tracker;

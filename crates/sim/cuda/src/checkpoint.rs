@@ -1,0 +1,149 @@
+//! The checkpoint calls, on the calling process only.
+//!
+//! *Reported* marks what users of NVIDIA's cuda-checkpoint have seen. The copy takes no real memory of the host.
+
+use crate::driver::{Device, Driver, devices, driver_past_lock};
+use crate::ffi::{Error, Handle, Outcome, Ptr, require};
+use gpuslice_sim::{CheckpointFault, Nanos, ProcessMemory, now};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::sync::{Condvar, Mutex, PoisonError};
+use std::{thread, time::Duration};
+
+/// Reported: 3 GB/s out, 3 to 8 GB/s in, and 0.2 s more for each.
+const BYTES_OUT_PER_NANOSECOND: u64 = 3;
+const BYTES_IN_PER_NANOSECOND: u64 = 5;
+const OVERHEAD: Nanos = 200_000_000;
+
+/// The numbers are those of `CUprocessState`.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum State {
+    Running,
+    Locked,
+    Checkpointed,
+    Failed,
+}
+
+static STATE: Mutex<State> = Mutex::new(State::Running);
+static UNLOCKED: Condvar = Condvar::new();
+static IS_LOCKED: AtomicBool = AtomicBool::new(false);
+
+/// What the process has done that a checkpoint cannot carry.
+#[derive(Default)]
+pub struct Entanglements {
+    pub has_ipc_handle: bool,
+    has_multicast: bool,
+}
+
+fn state() -> State {
+    *STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+fn enter(state: State) {
+    *STATE.lock().unwrap_or_else(PoisonError::into_inner) = state;
+    IS_LOCKED.store(state != State::Running, SeqCst);
+    UNLOCKED.notify_all();
+}
+
+/// Documented: while a process is locked its calls block. Assumed: all of them do.
+#[inline]
+pub fn wait_while_locked() {
+    if IS_LOCKED.load(SeqCst) && devices().is_ok() {
+        let state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+        drop(UNLOCKED.wait_while(state, |state| *state != State::Running));
+    }
+}
+
+fn expect(pid: i32, wanted: State) -> Outcome<&'static [Device]> {
+    require(pid as u32 == std::process::id())?;
+    devices().and_then(|devices| (state() == wanted).then_some(devices).ok_or(Error::IllegalState))
+}
+
+fn on_each(devices: &[Device], change: impl Fn(&mut ProcessMemory) -> u64) -> u64 {
+    devices.iter().map(|device| device.card(|card| change(&mut card.memory[device.client]))).sum()
+}
+
+fn copy(devices: &[Device], bytes: u64, bytes_per_nanosecond: u64) {
+    let speedup = devices[0].board.quirks().checkpoint_speedup.max(1);
+    thread::sleep(Duration::from_nanos((OVERHEAD + bytes / bytes_per_nanosecond) / u64::from(speedup)));
+}
+
+fn hang() -> ! {
+    loop {
+        thread::park();
+    }
+}
+
+/// Reported: managed memory and `cuIpcGetMemHandle` make it fail, and multicast hangs it.
+fn check(driver: &Driver, fault: CheckpointFault) -> Outcome {
+    if driver.entanglements.has_multicast || fault == CheckpointFault::Hangs {
+        hang();
+    }
+    let fails =
+        driver.entanglements.has_ipc_handle || driver.blocks.has_managed() || fault == CheckpointFault::Fails;
+    if fails { Err(Error::NotSupported) } else { Ok(()) }
+}
+
+/// Reported: too little free memory gives 2, every retry 304, and the unlock 401. So does an imported handle.
+fn restore(devices: &'static [Device]) -> Outcome {
+    let fits = |device: &Device| device.card(|card| card.memory[device.client].on_host <= card.free());
+    devices.iter().all(fits).then_some(()).ok_or(Error::OutOfMemory)?;
+    copy(devices, on_each(devices, |memory| memory.begin_restore()), BYTES_IN_PER_NANOSECOND);
+    // Assumed: others can take the memory until the last moment.
+    let is_back = devices.iter().all(|device| device.card(|card| card.move_back(device.client)));
+    is_back.then_some(()).ok_or(Error::OutOfMemory)?;
+    let driver = driver_past_lock()?;
+    if devices[0].board.quirks().checkpoint_fault == CheckpointFault::LosesData {
+        driver.regions.wipe_cards();
+    }
+    if driver.vmm.has_imports { Err(Error::OperatingSystem) } else { Ok(()) }
+}
+
+api! {
+    12010 fn cuMulticastCreate(made: Ptr<Handle>, _properties: usize) {
+        crate::driver::driver()?.entanglements.has_multicast = true;
+        made.set(1)
+    }
+    // Documented: it waits for the work on the card, and gives up after the time limit.
+    12080 fn cuCheckpointProcessLock(pid: i32, arguments: Ptr<u32>) {
+        expect(pid, State::Running)?;
+        let deadline = arguments.get().ok().filter(|millis| *millis > 0).map(|millis| now() + u64::from(millis) * 1_000_000);
+        enter(State::Locked);
+        while !driver_past_lock()?.has_finished() {
+            if deadline.is_some_and(|deadline| now() > deadline) {
+                enter(State::Running);
+                return Err(Error::NotReady);
+            }
+            thread::sleep(Duration::from_micros(200));
+        }
+        Ok(())
+    }
+    12080 fn cuCheckpointProcessCheckpoint(pid: i32, _arguments: usize) {
+        let devices = expect(pid, State::Locked)?;
+        check(&*driver_past_lock()?, devices[0].board.quirks().checkpoint_fault)?;
+        let bytes = on_each(devices, |memory| memory.begin_checkpoint());
+        // Reported: the copy is the process's own anonymous memory. So a host without room kills it.
+        if devices[0].board.host_free().is_none() {
+            // SAFETY: it takes only a number.
+            unsafe { libc::raise(libc::SIGKILL) };
+        }
+        copy(devices, bytes, BYTES_OUT_PER_NANOSECOND);
+        on_each(devices, |memory| memory.end_checkpoint(now()));
+        enter(State::Checkpointed);
+        Ok(())
+    }
+    12080 fn cuCheckpointProcessRestore(pid: i32, _arguments: usize) {
+        if state() == State::Failed {
+            return Err(Error::OperatingSystem);
+        }
+        let outcome = restore(expect(pid, State::Checkpointed)?);
+        enter(if outcome.is_ok() { State::Locked } else { State::Failed });
+        outcome
+    }
+    12080 fn cuCheckpointProcessUnlock(pid: i32, _arguments: usize) {
+        expect(pid, State::Locked).map(|_| enter(State::Running))
+    }
+    12080 fn cuCheckpointProcessGetState(pid: i32, found: Ptr<u32>) {
+        require(pid as u32 == std::process::id())?;
+        found.set(state() as u32)
+    }
+}

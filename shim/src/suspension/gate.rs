@@ -1,0 +1,94 @@
+//! Every call of the program passes here on its way to the driver, so that none enters it while the process is away.
+
+use crate::cuda::{OPERATING_SYSTEM, Outcome};
+use crate::{sys, tenant};
+use core::ptr;
+use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
+use gpuslice_abi::{MILLIS, Nanos, Place, Whereabouts};
+
+/// A lost ring is repeated after this long.
+pub(super) const REMINDER: Nanos = 250 * MILLIS;
+const DAEMON_PATIENCE: Nanos = 10_000 * MILLIS;
+
+static OWN: AtomicPtr<Whereabouts> = AtomicPtr::new(ptr::null_mut());
+
+/// None in a resident tenant, and before the process has joined its tenant.
+#[inline(always)]
+pub fn own() -> Option<&'static Whereabouts> {
+    // SAFETY: it is null, or lies in a mapping that is never undone.
+    unsafe { OWN.load(Acquire).as_ref() }
+}
+
+pub fn install(own: Option<&'static Whereabouts>) {
+    OWN.store(own.map_or(ptr::null_mut(), |own| ptr::from_ref(own).cast_mut()), Release);
+}
+
+/// While one lives, the process stays on the card.
+pub struct Pass(Option<&'static Whereabouts>, u64);
+
+impl Drop for Pass {
+    #[inline(always)]
+    fn drop(&mut self) {
+        self.0.inspect(|own| _ = own.calls.fetch_sub(self.1, Release));
+    }
+}
+
+/// Wakes the process if it is away.
+#[inline(always)]
+pub fn enter(own: &'static Whereabouts) -> Outcome<Pass> {
+    own.calls.fetch_add(Whereabouts::BEGUN + Whereabouts::CALL, SeqCst);
+    let pass = Pass(Some(own), Whereabouts::CALL);
+    if own.place.get() != Place::Card {
+        step_out(|| ())?;
+    }
+    Ok(pass)
+}
+
+/// None while the process is away, or about to be.
+pub fn glance() -> Option<Pass> {
+    own().inspect(|own| _ = own.calls.fetch_add(Whereabouts::GLANCE, SeqCst));
+    Some(Pass(own(), Whereabouts::GLANCE)).filter(|_| own().is_none_or(|own| own.place.get() == Place::Card))
+}
+
+/// For a wait within a call, during which the process may be moved. It is back on the card afterwards.
+#[cold]
+pub(super) fn step_out(wait: impl FnOnce()) -> Outcome {
+    let Some(own) = own() else {
+        wait();
+        return Ok(());
+    };
+    own.calls.fetch_sub(Whereabouts::CALL, SeqCst);
+    wait();
+    let began = sys::now();
+    loop {
+        own.calls.fetch_add(Whereabouts::CALL, SeqCst);
+        let place = own.place.get();
+        match place {
+            Place::Card => return Ok(()),
+            Place::Lost => return Err(OPERATING_SYSTEM),
+            _ => own.calls.fetch_sub(Whereabouts::CALL, SeqCst),
+        };
+        ask_to_return(own);
+        sys::wait(&own.place.0, place as u32, Some(REMINDER));
+        explain_long_wait(began);
+    }
+}
+
+pub(super) fn ask_to_return(own: &Whereabouts) {
+    own.wants_back.store(1, SeqCst);
+    tenant::joined().inspect(|tenant| tenant.folder.ring_mover());
+}
+
+pub(super) fn has_daemon() -> bool {
+    tenant::joined()
+        .is_some_and(|tenant| tenant.folder.limits.granted().any(|slice| slice.is_granted(sys::now())))
+}
+
+pub(super) fn explain_long_wait(began: Nanos) {
+    static TOLD: AtomicBool = AtomicBool::new(false);
+    if sys::now() - began > DAEMON_PATIENCE && !has_daemon() && !TOLD.swap(true, Relaxed) {
+        sys::warn(format_args!(
+            "waiting for room on the card, which only the daemon can make; start it again"
+        ));
+    }
+}

@@ -1,0 +1,11 @@
+//! A suspendable tenant's process: it moves its memory to the host when the daemon asks, and wakes at its next call.
+//!
+//! In a resident tenant only `room` does anything, and only on a card that has suspendable slices.
+
+mod blocked;
+pub mod entries;
+pub mod gate;
+mod mover;
+pub mod room;
+
+pub use mover::start;

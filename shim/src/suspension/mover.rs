@@ -1,0 +1,173 @@
+//! The thread that makes the driver's checkpoint calls on its own process.
+
+use super::blocked::BlockedThreads;
+use super::{entries, gate, room};
+use crate::cuda::{NOT_READY, Outcome};
+use crate::sys::{self, File};
+use crate::tenant::{self, Slice, Tenant};
+use crate::{driver, nvml};
+use core::ffi::c_void;
+use core::sync::atomic::Ordering::SeqCst;
+use gpuslice_abi::{MICROS, MILLIS, Nanos, Obstacle, Orders, Place, Whereabouts, lease_address};
+
+/// Work on the card may be waiting for a call that the closed gate holds back, so neither wait is final.
+const LONGEST_DRAIN: Nanos = 5000 * MILLIS;
+const LONGEST_LOCK_MILLIS: u32 = 10_000;
+/// The process goes on using the host while it is away.
+const CGROUP_RESERVE: u64 = 128 << 20;
+const LOOK_WHILE_AWAY: Nanos = 500 * MILLIS;
+const LOOK_FOR_FREE_MEMORY: Nanos = 5 * MILLIS;
+
+/// For a process that has just joined a suspendable tenant.
+pub fn start(tenant: &Tenant) {
+    entries::cover();
+    if !sys::spawn(run, tenant.slot_number) {
+        gate::own().inspect(|own| own.obstacle.set(Obstacle::DriverRefused));
+    }
+}
+
+struct Mover {
+    slice: &'static Slice,
+    orders: &'static Orders,
+    own: &'static Whereabouts,
+    slot: usize,
+    blocked: BlockedThreads,
+}
+
+/// It never ends: the driver's destructors for the thread could run after the driver's own end.
+extern "C" fn run(slot: usize) -> *mut c_void {
+    let Some((slice, own)) = tenant::joined().and_then(|tenant| tenant.slices.first()).zip(gate::own())
+    else {
+        return core::ptr::null_mut();
+    };
+    sys::become_timekeeper(c"gpuslice-mover");
+    let orders = &slice.folder.limits.orders;
+    let mut mover = Mover { slice, orders, own, slot, blocked: BlockedThreads::default() };
+    loop {
+        let signal = orders.signal.load(SeqCst);
+        let pause = mover.step();
+        sys::wait(&orders.signal, signal, pause);
+    }
+}
+
+impl Mover {
+    /// Returns how long to sleep if the daemon says nothing.
+    fn step(&mut self) -> Option<Nanos> {
+        let (own, order) = (self.own, self.orders.leave.load(SeqCst));
+        let is_to_leave =
+            order != 0 && order != own.declined.load(SeqCst) && self.slice.own.memory.held() > 0;
+        match own.place.get() {
+            Place::Card if is_to_leave => {
+                if let Err(obstacle) = self.move_out() {
+                    own.declined_for.set(obstacle);
+                    own.declined.store(order, SeqCst);
+                    self.arrive(Place::Card);
+                }
+                Some(0)
+            }
+            Place::Host => Some(self.while_away()),
+            _ => None,
+        }
+    }
+
+    fn arrive(&self, place: Place) {
+        self.own.place.set(place);
+        sys::wake_all(&self.own.place.0);
+        self.slice.pacing.wake_watcher();
+        self.slice.folder.ring_mover();
+    }
+
+    fn check_obstacles(&self) -> Result<(), Obstacle> {
+        let copies = self.orders.copying.load(SeqCst).max(self.slice.own.memory.held());
+        match self.own.obstacle.get() {
+            Obstacle::None if tenant::joined().is_some_and(|tenant| tenant.compute.has_captures()) => {
+                Err(Obstacle::Busy)
+            }
+            Obstacle::None if room::host_allowance().room < copies.saturating_add(CGROUP_RESERVE) => {
+                Err(Obstacle::CgroupFull)
+            }
+            Obstacle::None => Ok(()),
+            lasting => Err(lasting),
+        }
+    }
+
+    fn refused_by_driver(&self) -> Obstacle {
+        self.own.obstacle.set(Obstacle::DriverRefused);
+        Obstacle::DriverRefused
+    }
+
+    fn move_out(&mut self) -> Result<(), Obstacle> {
+        let (own, deadline) = (self.own, sys::now() + LONGEST_DRAIN);
+        own.wants_back.store(0, SeqCst);
+        own.place.set(Place::Draining);
+        while own.is_in_driver() {
+            if sys::now() > deadline {
+                return Err(Obstacle::Busy);
+            }
+            sys::sleep(200 * MICROS);
+        }
+        self.check_obstacles()?;
+        self.blocked = BlockedThreads::before_lock();
+        let began = sys::now();
+        driver::lock_process(LONGEST_LOCK_MILLIS)
+            .map_err(|code| if code == NOT_READY { Obstacle::Busy } else { self.refused_by_driver() })?;
+        own.place.set(Place::CopyingOut);
+        if driver::checkpoint_process().is_err() {
+            let obstacle = self.refused_by_driver();
+            let Err(code) = driver::unlock_process() else { return Err(obstacle) };
+            self.give_up(code);
+            return Ok(());
+        }
+        own.copied_out_in.store(sys::now() - began, SeqCst);
+        self.arrive(Place::Host);
+        Ok(())
+    }
+
+    /// Its calls would block in the driver for good, so they fail instead.
+    fn give_up(&self, code: i32) {
+        sys::warn(format_args!(
+            "the driver cannot bring this process back to the card (CUDA error {code}); start it again"
+        ));
+        self.arrive(Place::Lost);
+    }
+
+    fn is_my_turn(&self) -> bool {
+        self.orders.restorer.load(SeqCst) as usize == self.slot + 1
+    }
+
+    fn while_away(&mut self) -> Nanos {
+        let (own, card) = (self.own, self.slice.limits.uuid());
+        if own.wants_back.load(SeqCst) == 0 && !self.is_my_turn() {
+            if self.blocked.any_in_driver() {
+                gate::ask_to_return(own);
+            }
+            return LOOK_WHILE_AWAY;
+        }
+        own.wants_back.store(1, SeqCst);
+        // With no daemon, a ceiling that it has left still holds, and a lease gives the turn.
+        let may_go_alone = !gate::has_daemon() && self.slice.has_room();
+        let lease = may_go_alone.then(|| File::lease(&lease_address(&[b"restore", &card]))).flatten();
+        if lease.is_none() && !self.is_my_turn() {
+            return LOOK_WHILE_AWAY;
+        }
+        // A restore that finds too little memory loses the process.
+        if nvml::free_memory(card).is_some_and(|free| free < self.slice.own.memory.held()) {
+            return if lease.is_some() { LOOK_WHILE_AWAY } else { LOOK_FOR_FREE_MEMORY };
+        }
+        own.place.set(Place::CopyingIn);
+        if !(lease.is_some() || self.is_my_turn()) || !self.slice.has_room() {
+            own.place.set(Place::Host);
+            return LOOK_FOR_FREE_MEMORY;
+        }
+        self.move_in().map_or_else(|code| self.give_up(code), |()| self.arrive(Place::Card));
+        0
+    }
+
+    fn move_in(&self) -> Outcome {
+        let began = sys::now();
+        driver::restore_process().and_then(|()| driver::unlock_process())?;
+        self.own.copied_back_in.store(sys::now() - began, SeqCst);
+        self.own.wants_back.store(0, SeqCst);
+        Ok(())
+    }
+}
