@@ -171,7 +171,7 @@ impl Card {
                 _ if !is_needed => return,
                 Step::Raise { member, ceiling } => self.trackers[member].set_ceiling(Some(ceiling)),
                 Step::Trim => self.trackers.iter().for_each(Tracker::trim),
-                Step::Evict(member) => self.trackers[member].order_out(copying),
+                Step::Evict(member) => self.trackers[member].evict(copying),
                 Step::Restore(member) => self.trackers[member].order_in(),
                 Step::Wait { hopeless } => {
                     let all = self.trackers.iter_mut().enumerate();

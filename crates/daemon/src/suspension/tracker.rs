@@ -61,6 +61,7 @@ pub struct Tracker {
     /// Until when it is left alone, and why.
     refusal: Option<(Nanos, Mobility, &'static str)>,
     is_called_back: bool,
+    is_evicted: bool,
     /// When it was last active before it left, and how often in a row it has come straight back.
     left_after: Option<Nanos>,
     quick_returns: u32,
@@ -96,6 +97,7 @@ impl Tracker {
             restoring,
             refusal,
             is_called_back,
+            is_evicted: false,
             left_after,
             quick_returns,
             hopeless_since,
@@ -185,6 +187,10 @@ impl Tracker {
         };
         self.orders().leave.store(0, SeqCst);
         (self.leaving, self.changed_at) = (None, now);
+        // A busy tenant wants back at once, and with its old ceiling it would pass those who wait.
+        if std::mem::take(&mut self.is_evicted) && failure.is_none() {
+            self.set_ceiling(Some(self.sight.on_card));
+        }
         if let Some((mobility, reason)) = failure {
             self.refusal = Some((now + PAUSE_AFTER_REFUSAL, mobility, reason));
             self.report.failed_exits += 1;
@@ -321,6 +327,12 @@ impl Tracker {
                 (Some((now, bytes)), Some(self.member.active_at), false);
             self.folder.signal();
         }
+    }
+
+    /// As `order_out`, for the sake of another who needs its room.
+    pub fn evict(&mut self, others: u64) {
+        self.is_evicted = true;
+        self.order_out(others);
     }
 
     pub fn order_in(&mut self) {
