@@ -81,6 +81,42 @@ fn a_stopped_tenant_is_passed_over() {
 }
 
 #[test]
+fn no_room_is_kept_for_one_that_was_stopped_while_it_waited() {
+    let node = Node::overbooked("t4", 20);
+    let mut stopped = node.notebook("a", 10);
+    let mut other = node.notebook("b", 10);
+    other.stop();
+    stopped.tell("work");
+    node.await_state("a", "waiting");
+    stopped.stop();
+    other.signal(Signal::SIGCONT);
+    node.await_state("b", "suspended");
+    assert!(other.ask("work").0);
+    stopped.signal(Signal::SIGCONT);
+    assert_eq!(stopped.json()[0], true);
+}
+
+#[test]
+fn a_program_without_the_shim_starts_once_its_room_is_clear() {
+    let node = Node::overbooked("t4", 2);
+    let _notebooks = ["a", "b", "c"].map(|name| node.notebook(name, 4));
+    node.holder("--without-shim --memory 9Gi", 8000);
+}
+
+#[test]
+fn a_card_that_lasting_slices_overbook_is_tried_again_after_a_reboot() {
+    let mut node = Node::empty();
+    let options = format!("--simulate t4 --overbook 5 --cdi-folder {}", node.path("cdi").display());
+    node.start(&options);
+    for name in ["a", "b", "c"] {
+        node.gpuslice(&format!("create {name} --suspendable --memory 10Gi")).succeeds();
+    }
+    std::fs::remove_file(node.path("proofs.json")).unwrap();
+    node.start(&options);
+    node.gpuslice("create d --suspendable --memory 10Gi").succeeds();
+}
+
+#[test]
 fn busy_tenants_that_do_not_fit_together_take_turns() {
     let node = Node::overbooked("t4", 50);
     let mut notebooks = ["a", "b", "c"].map(|name| node.notebook(name, 10));

@@ -46,7 +46,8 @@ fn jobs_keep_their_order_over_a_restart_and_killed_ones_leave() {
     let [interrupted, killed, mut first, mut second] =
         ["a", "b", "first", "second"].map(|name| waiter(&node, name, "--memory 10Gi"));
     assert!(node.gpuslice("status").succeeds().contains("no card has room"));
-    interrupted.end_unreaped(Signal::SIGINT);
+    // SIGINT would be ignored where a script has started the tests in the background.
+    interrupted.end_unreaped(Signal::SIGTERM);
     killed.end_unreaped(Signal::SIGKILL);
     node.start("--simulate t4");
     assert_eq!(

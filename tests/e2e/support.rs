@@ -144,7 +144,8 @@ impl Background {
     /// Returns once the process is a zombie, whose memory still lingers on the card.
     pub fn end_unreaped(&self, signal: Signal) {
         self.signal(signal);
-        waitid(Id::Pid(self.pid()), WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT).unwrap();
+        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WNOWAIT | WaitPidFlag::WNOHANG;
+        eventually("it ends", || waitid(Id::Pid(self.pid()), flags).unwrap().pid().is_some());
     }
 
     pub fn stop(&self) {

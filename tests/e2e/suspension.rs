@@ -169,6 +169,23 @@ fn without_a_daemon_it_wakes_into_room_that_is_still_its_own() {
 }
 
 #[test]
+fn an_order_that_a_killed_daemon_left_is_followed_once() {
+    let mut node = Node::overbooked("t4", 1);
+    let mut notebook = node.notebook("a", 4);
+    let _order = node.gpuslice("suspend a").stderr(Stdio::null()).background();
+    node.await_state("a", "moving out");
+    let board = node.board();
+    let used_mib = || board.card(0, |card| card.used()) / MIB;
+    node.daemon = None;
+    eventually("it has left", || used_mib() == 0);
+    assert!(notebook.ask("work").0);
+    for _ in 0..30 {
+        assert!(used_mib() > 3072);
+        std::thread::sleep(std::time::Duration::from_millis(100));
+    }
+}
+
+#[test]
 fn a_suspended_tenants_share_goes_to_those_without_one() {
     let node = Node::overbooked("t4", 20);
     let mut notebook =
@@ -191,9 +208,9 @@ fn nobody_moves_out_past_its_cgroups_limit() {
     // The limit is a file of the test's own, since the machine's cgroups are not ours to change.
     let script = r#"mount -t tmpfs none /sys/fs/cgroup && cd /sys/fs/cgroup && mkdir memory &&
         for file in memory.max memory/memory.limit_in_bytes; do echo $0 >$file; done &&
-        for file in memory.current memory/memory.usage_in_bytes; do echo 1073741824 >$file; done && exec "$@""#;
+        for file in memory.current memory/memory.usage_in_bytes; do echo 2147483648 >$file; done && exec "$@""#;
     for (gib, reason) in
-        [(5u64, None), (4, Some("no room for the copy")), (3, Some("below its slice's size"))]
+        [(6u64, None), (5, Some("no room for the copy")), (4, Some("not above its slice's size"))]
     {
         let mut command = node.run(&format!("--suspendable --name n{gib} --memory 4Gi"));
         command.args([

@@ -91,7 +91,7 @@ impl Obstacle {
             Self::Multicast => "uses multicast memory",
             Self::Interop => "shares memory with graphics or another device",
             Self::OwnCheckpoints => "makes checkpoints of its own",
-            Self::CgroupLimit => "has a limit on host memory that is below its slice's size",
+            Self::CgroupLimit => "has a limit on host memory that is not above its slice's size",
             Self::DriverRefused => "could not be moved by the driver",
             Self::CgroupFull => "has no room for the copy under its limit on host memory",
             Self::Busy => "is in a long call, or capturing a graph",

@@ -144,7 +144,7 @@ impl CardLoad {
         self.bookable.saturating_sub(self.committed(self.booked)).saturating_sub(self.foreign)
     }
 
-    fn room_for_turns(&self) -> Bytes {
+    pub fn room_for_turns(&self) -> Bytes {
         self.bookable.saturating_sub(self.booked.resident()).saturating_sub(self.foreign)
     }
 

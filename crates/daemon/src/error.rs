@@ -77,6 +77,8 @@ pub enum Error {
     NotSuspendable(TenantName),
     #[error("tenant {0} does not move: it {1}")]
     Immovable(TenantName, String),
+    #[error("suspendable slices are still moving out to make room")]
+    MakingRoom,
     #[error("only root may {0}")]
     NotRoot(&'static str),
     #[error("root has resized tenant {0}, so its owner may only shrink it")]

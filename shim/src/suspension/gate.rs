@@ -86,9 +86,14 @@ pub(super) fn has_daemon() -> bool {
 
 pub(super) fn explain_long_wait(began: Nanos) {
     static TOLD: AtomicBool = AtomicBool::new(false);
-    if sys::now() - began > DAEMON_PATIENCE && !has_daemon() && !TOLD.swap(true, Relaxed) {
-        sys::warn(format_args!(
-            "waiting for room on the card, which only the daemon can make; start it again"
-        ));
+    let advice = match () {
+        _ if sys::now() - began <= DAEMON_PATIENCE => return,
+        _ if !has_daemon() => "only the daemon can make; start it again",
+        // A suspendable tenant expects to wait for its turn.
+        _ if own().is_none() => "a suspendable tenant has not left yet; see `gpuslice status`",
+        _ => return,
+    };
+    if !TOLD.swap(true, Relaxed) {
+        sys::warn(format_args!("waiting for room on the card, which {advice}"));
     }
 }

@@ -13,8 +13,6 @@ use gpuslice_abi::{MICROS, MILLIS, Nanos, Obstacle, Orders, Place, Whereabouts, 
 /// Work on the card may be waiting for a call that the closed gate holds back, so neither wait is final.
 const LONGEST_DRAIN: Nanos = 5000 * MILLIS;
 const LONGEST_LOCK_MILLIS: u32 = 10_000;
-/// The process goes on using the host while it is away.
-const CGROUP_RESERVE: u64 = 128 << 20;
 const LOOK_WHILE_AWAY: Nanos = 500 * MILLIS;
 const LOOK_FOR_FREE_MEMORY: Nanos = 5 * MILLIS;
 
@@ -31,6 +29,8 @@ struct Mover {
     orders: &'static Orders,
     own: &'static Whereabouts,
     slot: usize,
+    /// The last order to leave that it has carried out. A killed daemon leaves that standing.
+    obeyed: u32,
     blocked: BlockedThreads,
 }
 
@@ -42,7 +42,7 @@ extern "C" fn run(slot: usize) -> *mut c_void {
     };
     sys::become_timekeeper(c"gpuslice-mover");
     let orders = &slice.folder.limits.orders;
-    let mut mover = Mover { slice, orders, own, slot, blocked: BlockedThreads::default() };
+    let mut mover = Mover { slice, orders, own, slot, obeyed: 0, blocked: BlockedThreads::default() };
     loop {
         let signal = orders.signal.load(SeqCst);
         let pause = mover.step();
@@ -55,9 +55,10 @@ impl Mover {
     fn step(&mut self) -> Option<Nanos> {
         let (own, order) = (self.own, self.orders.leave.load(SeqCst));
         let is_to_leave =
-            order != 0 && order != own.declined.load(SeqCst) && self.slice.own.memory.held() > 0;
+            ![0, self.obeyed, own.declined.load(SeqCst)].contains(&order) && self.slice.own.memory.held() > 0;
         match own.place.get() {
             Place::Card if is_to_leave => {
+                self.obeyed = order;
                 if let Err(obstacle) = self.move_out() {
                     own.declined_for.set(obstacle);
                     own.declined.store(order, SeqCst);
@@ -83,7 +84,7 @@ impl Mover {
             Obstacle::None if tenant::joined().is_some_and(|tenant| tenant.compute.has_captures()) => {
                 Err(Obstacle::Busy)
             }
-            Obstacle::None if room::host_allowance().room < copies.saturating_add(CGROUP_RESERVE) => {
+            Obstacle::None if room::host_allowance().room < copies.saturating_add(room::CGROUP_RESERVE) => {
                 Err(Obstacle::CgroupFull)
             }
             Obstacle::None => Ok(()),
@@ -150,8 +151,8 @@ impl Mover {
         if lease.is_none() && !self.is_my_turn() {
             return LOOK_WHILE_AWAY;
         }
-        // A restore that finds too little memory loses the process.
-        if nvml::free_memory(card).is_some_and(|free| free < self.slice.own.memory.held()) {
+        // A restore that finds too little memory loses the process. A daemon that gives the turn has looked too.
+        if nvml::free_memory(card).map_or(lease.is_some(), |free| free < self.slice.own.memory.held()) {
             return if lease.is_some() { LOOK_WHILE_AWAY } else { LOOK_FOR_FREE_MEMORY };
         }
         own.place.set(Place::CopyingIn);

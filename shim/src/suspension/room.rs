@@ -8,6 +8,9 @@ use core::sync::atomic::Ordering::SeqCst;
 use gpuslice_abi::{MILLIS, Obstacle, Residency, room_needed, tenant_total};
 use gpuslice_shim_logic::cgroups;
 
+/// The process goes on using the host while it is away.
+pub(super) const CGROUP_RESERVE: u64 = 128 << 20;
+
 impl Slice {
     pub fn is_suspendable(&self) -> bool {
         self.folder.limits.orders.residency.get() == Residency::Suspendable
@@ -117,7 +120,9 @@ pub(super) fn host_allowance() -> cgroups::Allowance {
 
 /// For before a context is made.
 pub fn pin_unless_host_allows_copy() -> Outcome {
-    match suspendable_slice().filter(|slice| host_allowance().limit < slice.quota()) {
+    match suspendable_slice()
+        .filter(|slice| host_allowance().limit < slice.quota().saturating_add(CGROUP_RESERVE))
+    {
         Some(_) => pin(Obstacle::CgroupLimit),
         None => Ok(()),
     }

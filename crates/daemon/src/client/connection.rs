@@ -190,6 +190,9 @@ impl Client {
                 answer => answer?,
             };
             let Some(api::Queued { wake, reason }) = answer.queued.take() else {
+                if answer.is_making_room {
+                    client.resume(&answer.name)?;
+                }
                 return Ok((client, answer));
             };
             if !std::mem::replace(&mut has_waited, true) {

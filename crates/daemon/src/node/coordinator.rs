@@ -342,6 +342,7 @@ impl Node {
             device: record.kind.device().map(qualified),
             simulator: self.simulator_folder().map(|folder| folder.display().to_string()),
             notice: self.starvation(record).filter(|_| record.core.is_none()),
+            is_making_room: tenant.must_not_start(),
             queued: None,
         }
     }

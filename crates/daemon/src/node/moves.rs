@@ -38,6 +38,7 @@ impl Order {
         let tenant = in_pod.map_or_else(|| caller.authorize(name, tenants), Ok)?;
         let (record, folder) = (tenant.record(), tenant.path().to_owned());
         match (record.suspendable, &record.pinned_because) {
+            (false, None) if record.without_shim && direction == Direction::In => {}
             (false, None) => return Err(Error::NotSuspendable(record.name.clone())),
             (false, Some(reason)) if direction == Direction::Out => {
                 return Err(Error::Immovable(record.name.clone(), reason.clone()));
@@ -51,6 +52,9 @@ impl Order {
     }
 
     pub fn is_done(&self, tenants: &Tenants) -> Result<bool, Error> {
+        if let Some(tenant) = tenants.find(|record| record.without_shim && record.name == self.name) {
+            return Ok(!tenant.must_not_start());
+        }
         let report =
             tenants.mover().report(&self.folder).ok_or_else(|| Error::NoSuchTenant(self.name.to_string()))?;
         match self.direction {

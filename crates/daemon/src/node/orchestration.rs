@@ -152,6 +152,7 @@ impl Orchestration<'_> {
                 take_in(record, self.allocations, self.tenants, self.cards)?.path().into()
             }
         };
+        self.check_room(|tenant| tenant.path() == folder)?;
         Ok(TenantFiles { folder, shim: (!without_shim).then(|| install_shim(self.home)).transpose()? })
     }
 
@@ -203,7 +204,14 @@ impl Orchestration<'_> {
                 self.cards,
             )?;
         }
+        self.check_room(|tenant| tenant.record().kind.device() == Some(&device))?;
         Ok(qualified(&device))
+    }
+
+    /// The kubelet asks again.
+    fn check_room(&self, is_meant: impl Fn(&crate::tenants::tenant::Tenant) -> bool) -> Result<(), Error> {
+        let waits = self.tenants.iter().any(|tenant| is_meant(tenant) && tenant.must_not_start());
+        if waits { Err(Error::MakingRoom) } else { Ok(()) }
     }
 
     /// For the containers that start from now on. Returns whether the device exists.

@@ -146,13 +146,14 @@ impl Card {
             let pace = (took as f64 / expected_move(bytes) as f64).min(4.0);
             self.pace = Some(self.pace.map_or(pace, |earlier| earlier.midpoint(pace)));
         }
-        let used = self.is_busy().then(|| self.nvml.ask(NVML_PATIENCE, |device| Ok(memory_of(device)?.used)));
+        let used =
+            self.is_busy().then(|| self.nvml.ask(NVML_PATIENCE, |device| Ok(memory_of(device)?.used)).ok());
         let is_quiet =
             |tracker: &Tracker| !tracker.is_moving() && now - tracker.changed_at.min(now) > SETTLING;
         Situation {
+            free: used.flatten().map_or(bookable, |used| bookable.saturating_sub(used)),
             // Where NVML does not answer, nobody is brought back.
-            free: used.map_or(bookable, |used| used.map_or(0, |used| bookable.saturating_sub(used))),
-            is_restoring: self.trackers.iter().any(Tracker::is_restoring),
+            is_restoring: used == Some(None) || self.trackers.iter().any(Tracker::is_restoring),
             is_settled: self.trackers.iter().all(is_quiet) && now - self.changed_at > SETTLING,
             ..situation
         }

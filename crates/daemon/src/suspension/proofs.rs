@@ -100,8 +100,9 @@ impl Proofs {
             {
                 continue;
             }
-            let has_room =
-                booked.load.free().0 >= card.context_estimate.0 + HEADROOM.0 && booked.load.slots_free() > 0;
+            // Suspendable slices on such a card are from before a reboot, and hold nothing.
+            let has_room = booked.load.room_for_turns().0 >= card.context_estimate.0 + HEADROOM.0
+                && !(booked.load.faulty || booked.load.occupancy.is_exclusive());
             let reason = match () {
                 _ if is_too_old => {
                     format!("its driver is {version}, and that takes {OLDEST_DRIVER} or newer")

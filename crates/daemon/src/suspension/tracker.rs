@@ -209,7 +209,10 @@ impl Tracker {
             Some(Place::CopyingIn) if now - since < longest_move(bytes) => return None,
             Some(Place::Host) if now - since < LONGEST_ANSWER && !self.lacks_room() => return None,
             Some(Place::Host) if now - since >= LONGEST_ANSWER => {
-                self.refusal = Some((now + PAUSE_AFTER_REFUSAL, Mobility::Later, SILENT))
+                self.refusal = Some((now + PAUSE_AFTER_REFUSAL, Mobility::Later, SILENT));
+                // Or the room would be kept for it, for as long as it is stopped.
+                self.is_called_back = false;
+                self.folder.withdraw_wish_to_return(restorer - 1);
             }
             _ => {}
         }

@@ -217,6 +217,13 @@ impl Folder {
         processes
     }
 
+    /// A process that still wants to come back says so again.
+    pub fn withdraw_wish_to_return(&self, slot: u32) {
+        let start = size_of::<Usage>() + slot as usize * size_of::<Whereabouts>();
+        let _ =
+            self.usage.write_all_at(&[0; 4], (start + std::mem::offset_of!(Whereabouts, wants_back)) as u64);
+    }
+
     /// The part of the ledger's memory that is not on the card, or soon may not be.
     pub fn held_on_host(&self, usage: &Usage) -> u64 {
         let processes = usage.holdings(0).zip(self.whereabouts(usage));

@@ -40,6 +40,14 @@ impl Tenant {
         &self.folder.path
     }
 
+    /// The shim waits for suspendable slices to make room. Without it, the program must not start until they have.
+    pub fn must_not_start(&self) -> bool {
+        let is_short = |slice: &gpuslice_abi::SliceLimits| {
+            slice.ceiling().is_some_and(|ceiling| ceiling < slice.quota.load(Relaxed))
+        };
+        self.record.without_shim && self.folder.limits.slices.iter().any(is_short)
+    }
+
     pub fn members(&self) -> &[ProcessId] {
         &self.members
     }
