@@ -27,8 +27,8 @@ volcano: false
 simulate: ""
 # How containers get the driver: mounts, toolkit or cdi.
 handover: mounts
-# For pods that do not say: binpack or spread.
-placement: binpack
+# For pods that do not say: least-stranded, binpack or spread.
+placement: least-stranded
 # For a process that runs without the shim, or stays over its quota: report it; protect its neighbours, by ending
 # it once it takes memory that they have booked; or end it in any case.
 onViolation: protect
@@ -39,17 +39,23 @@ image:
   repository: gpuslice
   # By default, the chart's version.
   tag: ""
+  digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
 node:
-  # On the host. It must allow execution; on GKE's COS, use /home/kubernetes/bin/gpuslice.
-  stateFolder: /var/lib/gpuslice
+  # On the host. It must allow execution; by default /var/lib/gpuslice, or on GKE /home/kubernetes/bin/gpuslice.
+  stateFolder: ""
+  # The kubelet's --root-dir.
   kubeletFolder: /var/lib/kubelet
   nodeSelector: {kubernetes.io/os: linux}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists}
     - {key: sku, value: gpu}
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  updateStrategy: {}
   resources:
     requests: {cpu: 50m, memory: 64Mi}
 
@@ -59,6 +65,10 @@ control:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists}
     - {key: sku, value: gpu}
+  affinity: {}
+  podLabels: {}
+  podAnnotations: {}
+  updateStrategy: {}
   resources:
     requests: {cpu: 50m, memory: 64Mi}
 
@@ -66,5 +76,26 @@ scheduler:
   repository: registry.k8s.io/kube-scheduler
   # By default, the cluster's version.
   tag: ""
+  digest: ""
   resources:
     requests: {cpu: 50m, memory: 128Mi}
+
+webhook:
+  # Fail refuses GPU pods while no control pod answers.
+  failurePolicy: Ignore
+  # Which objects it sees. The others are checked only on the node.
+  namespaceSelector: {}
+  objectSelector: {}
+
+# For the Prometheus Operator.
+serviceMonitor:
+  enabled: false
+  labels: {}
+  interval: 30s
+
+# For a namespace that denies all traffic by default.
+networkPolicy:
+  enabled: false
+  # Who may read metrics, as a policy's peers; by default, anyone. List the API server too, for `gpuslice status`.
+  metricsFrom: []
+  apiServerPorts: [443, 6443]

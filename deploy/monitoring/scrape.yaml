@@ -1,4 +1,4 @@
-# For a Prometheus in the cluster. With its operator, a PodMonitor on the port `metrics`, with honorLabels, does the same.
+# For a Prometheus in the cluster. With its operator, the chart's `serviceMonitor` does the same.
 scrape_configs:
   - job_name: gpuslice
     # The series name the tenants' pods, not the one that is scraped.

@@ -4,7 +4,7 @@ from support import SYSTEM, Cluster
 
 def pytest_collection_modifyitems(items):
     """The longest files start first."""
-    items.sort(key=lambda item: item.path.stem not in ("test_scale", "test_operations", "test_pods"))
+    items.sort(key=lambda item: item.path.stem not in ("test_gitops", "test_operations", "test_pods"))
 
 
 @pytest.fixture(scope="module")
@@ -34,4 +34,6 @@ def cluster(installed, request):
         warnings = "get events -A --field-selector=type=Warning,reason!=MissingClusterDNS --sort-by=.lastTimestamp"
         print(installed.kubectl(warnings)[-1500:], installed.kubectl("get pods"))
         print(installed.kubectl(f"logs -n {SYSTEM} --tail=10 daemonset/gpuslice-node"))
+        # What it has left in other namespaces would fail the tests after it.
+        installed.kubectl(f"delete deployments,pods -A --field-selector=metadata.namespace!={SYSTEM}")
     installed.clear()

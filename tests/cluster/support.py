@@ -21,6 +21,7 @@ BLOCKS, CORES, GPUS = "volcano.sh/gpu-mem.128Mi", "volcano.sh/gpu-core.percentag
 XGPU_STATUS = "node-status.volcano.sh/nvidia"
 NODE, POOL, SYSTEM = "node-1", "gpu-pool", "gpuslice-system"
 TOOLS = Path(os.environ["CLUSTER_TOOLS"])
+MINOR = int(os.environ.get("CLUSTER_KUBERNETES", "1.34").split(".")[1])
 IMAGE = "localhost/gpuslice:dev"
 # What a simulated T4 offers.
 CARD_MIB, CARD_BLOCKS = 14866, 116
@@ -28,6 +29,7 @@ VALUES = {
     "simulate": "t4,t4",
     "image": {"repository": "localhost/gpuslice", "tag": "dev"},
     "scheduler": {"repository": "localhost/scheduler", "tag": "dev"},
+    "node": {"kubeletFolder": os.environ.get("CLUSTER_KUBELET_ROOT", "/var/lib/kubelet")},
 }
 
 
@@ -55,6 +57,12 @@ def pod(name, *containers, annotations=None, labels=None, **spec):
     spec = {"containers": containers, "terminationGracePeriodSeconds": 1, "automountServiceAccountToken": False, **spec}
     metadata = {"name": name, "annotations": annotations or {}, "labels": labels or {}}
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
+
+
+def deployment(name, *containers, **spec):
+    template = {"metadata": {"labels": {"app": name}}, "spec": pod(name, *containers, **spec)["spec"]}
+    spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+    return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}
 
 
 def placed(stored):
@@ -133,7 +141,7 @@ class Cluster:
         listed = subprocess.run(["ldd", self.binary, *programs], capture_output=True, text=True, check=False).stdout
         for library in re.findall(r"(/\S+) \(", listed):
             # The tools bring some of their own.
-            copy = root / library[1:].replace(f"{str(TOOLS)[1:]}/", "")
+            copy = root / re.sub(f"{TOOLS}(/kubernetes-[^/]+)?", "", library)[1:]
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(library, copy)
 
@@ -147,7 +155,7 @@ class Cluster:
         self.script("up")
         subprocess.run(["strip", "-o", self.binary, os.environ["GPUSLICE"]], check=True)
         self.image("gpuslice", self.binary)
-        self.image("scheduler", TOOLS / "bin/kube-scheduler")
+        self.image("scheduler", self.inside("which", "kube-scheduler").strip())
         self.socket.unlink(missing_ok=True)
         self.proxy = self.start_inside("kubectl", "proxy", f"--unix-socket={self.socket}", stdout=subprocess.DEVNULL)
         eventually("the proxy listens", self.proxy_listens)
@@ -166,6 +174,10 @@ class Cluster:
     def helm(self, *words, **values):
         return self.inside("helm", *words, "gpuslice", DEPLOY / "chart", "-n", SYSTEM, "-f", "-",
                            input=json.dumps({**VALUES, **values}))
+
+    def render(self, *words, chart=DEPLOY / "chart", values=None):
+        """As without a cluster. `values` is YAML."""
+        return self.inside("helm", "template", "gpuslice", chart, "-n", SYSTEM, "-f", "-", *words, input=values or "{}")
 
     def install(self, **values):
         self.helm("upgrade", "--install", "--create-namespace", "--wait", "--timeout=90s", **values)
@@ -191,6 +203,10 @@ class Cluster:
 
     def apply(self, manifest):
         return self.kubectl("apply -f -", input=manifest if isinstance(manifest, str) else json.dumps(manifest))
+
+    def warnings(self, manifest, namespace="default"):
+        """Creates it."""
+        return self.inside("sh", "-c", f"kubectl -n {namespace} create -f - 2>&1", input=json.dumps(manifest))
 
     def namespace(self, name, labels=None, quota=None):
         self.api("POST", "/api/v1/namespaces", {"metadata": {"name": name, "labels": labels}})

@@ -1,10 +1,12 @@
 """DRA, on a node with two simulated T4s. The scheduler of 1.34 gives out card 1 only while card 0 has room too."""
 import json
+import time
 
 import pytest
 from support import (
     BLOCKS,
     CARD_MIB,
+    CORES,
     DEVICES,
     GPUS,
     GREEDY,
@@ -24,13 +26,13 @@ def request(name, count=1, **capacity):
     return {"name": name, "exactly": {"deviceClassName": "gpuslice.io", "count": count, "capacity": {"requests": capacity}}}
 
 
-def claimant(cluster, name, *requests, constraints=()):
+def claimant(cluster, name, *requests, constraints=(), namespace="default", **fields):
     """A pod with one container for each request."""
     spec = {"spec": {"devices": {"requests": requests, "constraints": constraints}}}
-    cluster.apply({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": {"name": name}, "spec": spec})
+    cluster.apply({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": {"name": name, "namespace": namespace}, "spec": spec})
     containers = [{**container({}, f"{DEVICES}; {GREEDY}", one["name"]), "resources": {"claims": [{"name": "gpu", "request": one["name"]}]}}
                   for one in requests]
-    cluster.create(pod(name, *containers, resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": name}]))
+    cluster.create(pod(name, *containers, resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": name}], **fields), namespace)
 
 
 def offered(cluster):
@@ -139,3 +141,29 @@ def test_a_card_never_serves_claims_and_resources_at_once(cluster):
     cluster.delete("claims")
     cluster.running("new")
     eventually("the slice is gone", lambda: not cluster.api("GET", "/apis/resource.k8s.io/v1/resourceslices")["items"])
+
+
+def test_claims_count_against_the_quota(for_claims):
+    cluster = for_claims
+    cluster.namespace("team", quota={BLOCKS: 40, CORES: 30})
+    # The older pod comes to the node second, while the younger is still pending there.
+    claimant(cluster, "beyond", request("main", memory="4Gi", compute="5"), namespace="team", nodeSelector={"late": "yes"})
+    cluster.event("beyond", "didn't match")
+    time.sleep(1)
+    claimant(cluster, "within", request("main", memory="4Gi", compute="20"), namespace="team", initContainers=[container({}, name="slow")])
+    eventually("it has its slice", cluster.slices)
+    cluster.label_node({"late": "yes"})
+    claimant(cluster, "timeless", request("main", memory="1Gi"), namespace="team")
+    cluster.event("beyond", "quota")
+    cluster.event("timeless", "must name compute")
+    assert list(cluster.slices()) == ["within.main"]
+    cluster.clear("team")
+
+
+def test_a_pod_with_a_claim_starts_again_after_a_reboot(for_claims):
+    cluster = for_claims
+    claimant(cluster, "lasting", request("main", memory="4Gi"))
+    cluster.log("lasting")
+    cluster.script("reboot")
+    eventually("it runs again", lambda: cluster.restarts("lasting") and cluster.succeeds("exec lasting -- true"), seconds=150)
+    assert_mib(cluster.log("lasting"), 4096)

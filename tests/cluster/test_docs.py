@@ -51,7 +51,7 @@ def test_commands_run(cluster):
     cluster.create(pod("trainer", container({BLOCKS: 40})))
     cluster.running("trainer")
     for line in "".join(blocks("sh")).replace("\\\n", "").splitlines():
-        words = shlex.split(line, comments=True)
+        words = shlex.split(line.removesuffix(" | kubectl apply -f -"), comments=True)
         if words[0] == "kubectl":
             cluster.inside(*words, *["--dry-run=server"] * (words[1] == "apply"), cwd=ROOT)
         elif words[0] == "helm":

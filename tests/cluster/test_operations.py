@@ -51,8 +51,12 @@ def prometheus(cluster):
         yield query
 
 
-def test_prometheus_reads_the_pages_the_rules_and_the_dashboard(cluster):
-    cluster.create(pod("busy", container({BLOCKS: 40, CORES: 25}, f"{GREEDY}; {LOAD}")))
+def test_prometheus_reads_the_pages_the_rules_and_the_dashboard(cluster, request):
+    cluster.gpuslice(f"pool enable {POOL} --overbook 2")
+    request.addfinalizer(lambda: cluster.gpuslice(f"pool enable {POOL} --overbook 1"))
+    eventually("it is overbooked", lambda: int(cluster.node()["status"]["allocatable"][BLOCKS]) > 4 * CARD_BLOCKS)
+    suspendable = {"gpuslice.io/suspendable": "true"}
+    cluster.create(pod("busy", container({BLOCKS: 40, CORES: 25}, f"{GREEDY}; {LOAD}"), annotations=suspendable))
     cluster.create(pod("whole", container({GPUS: 1})))
     with prometheus(cluster) as query:
         value = lambda expression: next((float(one["value"][1]) for one in query(expression) or []), None)
@@ -84,7 +88,11 @@ def test_prometheus_reads_the_pages_the_rules_and_the_dashboard(cluster):
 def test_an_operator_can_restart_one_workload_without_the_shim(cluster):
     script = f"{GREEDY}; sleep 9999 | gpuslice probe hold 100 & until [ -e /again ]; do sleep 0.2; done; exit"
     for name in ["trainer-1", "other"]:
-        cluster.create(pod(name, container({BLOCKS: 8}, script), annotations={"gpuslice.io/without-shim": "*"}))
+        wishful = pod(name, container({BLOCKS: 8}, script), annotations={"gpuslice.io/without-shim": "*"})
+        with pytest.raises(Refused, match="sets this on the namespace"):
+            cluster.create(wishful)
+        with cluster.webhook_down():
+            cluster.create(wishful)
         assert_quota(cluster.log(name), 8)
     cluster.kubectl("annotate namespace default", "gpuslice.io/without-shim=notebook, trainer-*")
     for name in ["other", "trainer-1"]:
@@ -196,7 +204,7 @@ def test_an_agent_that_starts_without_the_api_server_keeps_its_bookings_and_rest
     cluster.gpuslice(f"pool enable {POOL} --policy hybrid")
 
 
-def test_pods_come_back_on_their_cards_after_a_reboot_that_wipes_the_state(cluster):
+def test_containers_restart_on_their_cards_though_the_state_is_wiped(cluster):
     for card in range(2):
         cluster.create(pod(f"on-{card}", container({BLOCKS: 70 + card}, GREEDY), annotations=on(cluster.uuids()[1 - card])))
         cluster.log(f"on-{card}")

@@ -12,6 +12,7 @@ from support import (
     DEVICES,
     GPUS,
     GREEDY,
+    MINOR,
     NODE,
     SYSTEM,
     Refused,
@@ -82,6 +83,7 @@ def test_a_process_that_passes_the_shim_by_is_charged_to_its_container(cluster):
     cluster.event("sly", "container main uses a card past the shim")
 
 
+@pytest.mark.skipif(MINOR < 29, reason="no sidecars")
 def test_each_container_of_a_pod_has_its_own_slice(cluster):
     init = [container({BLOCKS: 5}, GREEDY, "side", restartPolicy="Always"),
             container({BLOCKS: 100}, f"{GREEDY}; exit", "large"),
@@ -114,6 +116,7 @@ def test_fractions_work_in_every_kind_of_workload(cluster):
     job["template"]["spec"]["restartPolicy"] = "Never"
     specs = {kind: {"selector": {"matchLabels": {"app": kind}}, "template": template(kind)}
              for kind in ["Deployment", "StatefulSet", "DaemonSet"]}
+    specs["StatefulSet"]["serviceName"] = "none"
     specs |= {"Job": job, "CronJob": {"schedule": "0 0 1 1 *", "jobTemplate": {"spec": job}}}
     for kind, spec in specs.items():
         version = "batch/v1" if "Job" in kind else "apps/v1"
@@ -165,19 +168,21 @@ def test_bad_requests_are_refused_with_the_field_and_the_fix(cluster):
         (pod("p", container({BLOCKS: 8, CORES: 101})), "more than 100"),
         (pod("p", container({BLOCKS: 9}), labels={"volcano.sh/gpu-num": "2"}), "ask for 10"),
         (pod("p", container({BLOCKS: 8, GPUS: 0.5})), "keep one way"),
-        (pod("p", container({BLOCKS: 8}), annotations={"gpuslice.io/cards": "{}"}), "gpuslice sets this"),
         (pod("p", container({BLOCKS: 8}), annotations={"gpuslice.io/priority": "high"}), "label namespace default"),
         ({"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "j"},
           "spec": {"template": pod("p", container({CORES: 20}))}}, r": spec.template.spec.containers\[0\]"),
     ]:
         with pytest.raises(Refused, match=message):
             cluster.create(manifest)
+    forged = pod("p", container({BLOCKS: 8}), annotations={"gpuslice.io/cards": "{}"})
+    assert "gpuslice.io/cards" not in cluster.create(forged, dry_run=True)["metadata"].get("annotations", {})
     cluster.create(pod("huge", container({BLOCKS: 999})))
     cluster.event("huge", "127872 MiB, and the largest card offers 14866 MiB")
     with pytest.raises(Refused, match="cannot change"):
         cluster.kubectl("annotate pod huge gpuslice.io/priority=high")
 
 
+@pytest.mark.skipif(MINOR < 28, reason="no match conditions")
 def test_the_api_server_never_asks_about_pods_with_no_gpu(cluster):
     def calls():
         metrics = cluster.kubectl("get --raw /metrics")
@@ -201,10 +206,10 @@ def test_high_priority_needs_the_namespaces_permission(cluster):
 
 
 def test_every_request_is_charged_to_the_namespaces_quota(cluster):
-    cluster.namespace("team", quota={BLOCKS: 200, CORES: 130})
+    cluster.namespace("team", quota={BLOCKS: 200, CORES: 180})
     for name, limits in [("whole", {GPUS: 1}), ("half", {GPUS: 0.5}), ("named", {BLOCKS: 10, CORES: 30})]:
         cluster.create(pod(name, container(limits, GREEDY)), "team")
-    assert cluster.quota_used("team") == {f"requests.{BLOCKS}": str(116 + 58 + 10), f"requests.{CORES}": "130"}
+    assert cluster.quota_used("team") == {f"requests.{BLOCKS}": str(116 + 58 + 10), f"requests.{CORES}": str(100 + 49 + 30)}
     with pytest.raises(Refused, match="exceeded quota"):
         cluster.create(pod("more", container({GPUS: 0.2})), "team")
     assert '"held_mib":14784' in cluster.log("whole", namespace="team")
@@ -269,6 +274,7 @@ def test_restarts_of_the_agent_the_kubelet_and_the_api_server_lose_nothing(clust
     assert placed(cluster.pods()["new"])["main"]["cards"][0]["uuid"] != card
 
 
+@pytest.mark.skipif(MINOR < 34, reason="no such gate")
 def test_a_burst_over_both_cards_is_right_on_an_older_kubelet(cluster):
     agent = cluster.own_pods("node")[0]
     registrations = lambda: cluster.log(agent, "registered", "node", SYSTEM).count("registered")

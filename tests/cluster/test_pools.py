@@ -134,7 +134,9 @@ def test_the_examples_are_admitted(installed):
 def test_uninstalling_refuses_while_slices_run_and_then_leaves_nothing(installed):
     with pytest.raises(Refused, match="gpuslice-uninstall"):
         installed.inside("helm", "uninstall", "gpuslice", "-n", SYSTEM)
-    assert "default/first" in installed.kubectl(f"logs -n {SYSTEM} job/gpuslice-uninstall")
+    refusal = installed.kubectl(f"logs -n {SYSTEM} job/gpuslice-uninstall")
+    revision = json.loads(installed.inside("helm", "history", "gpuslice", "-n", SYSTEM, "-o", "json"))[-1]["revision"]
+    assert "default/first" in refusal and f"rollback gpuslice {revision}`" in refusal
     assert_quota(installed.kubectl("exec first -- sh -c", GREEDY), 8)
     installed.kubectl(f"-n {SYSTEM} annotate configmap gpuslice-pools gpuslice.io/force-uninstall=true")
     installed.inside("helm", "uninstall", "gpuslice", "-n", SYSTEM, "--wait")

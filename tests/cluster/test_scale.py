@@ -4,9 +4,9 @@ import random
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
+import pytest
 from support import BLOCKS, CORES, SYSTEM, container, eventually, placed, pod
 
-NODES, PODS = 500, 5000
 SIZES = [14866, 40376]
 
 
@@ -22,10 +22,12 @@ def made_up_node(number):
     return {"metadata": metadata, "status": status}
 
 
-def test_no_card_is_overbooked_though_the_leader_is_killed(installed):
+@pytest.mark.parametrize("node_count", [60, pytest.param(500, marks=pytest.mark.benchmark)])
+def test_no_card_is_overbooked_though_the_leader_is_killed(installed, node_count):
+    pod_count = 10 * node_count
     installed.gpuslice("pool enable made-up --selector made-up=no")
-    nodes, chance = [made_up_node(number) for number in range(NODES)], random.Random(1)
-    asks = [{BLOCKS: chance.randint(1, 40), CORES: chance.choice([0, 5, 10, 30])} for _ in range(PODS)]
+    nodes, chance = [made_up_node(number) for number in range(node_count)], random.Random(1)
+    asks = [{BLOCKS: chance.randint(1, 40), CORES: chance.choice([0, 5, 10, 30])} for _ in range(pod_count)]
     # The controller manager takes long to untaint so many nodes.
     spec = {"nodeSelector": {"made-up": "yes"}, "tolerations": [{"operator": "Exists"}]}
     pods = [pod(f"p{number}", container(limits), **spec) for number, limits in enumerate(asks)]
@@ -40,10 +42,10 @@ def test_no_card_is_overbooked_though_the_leader_is_killed(installed):
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda node: installed.api("POST", "/api/v1/nodes", node), nodes))
         first_leader = eventually("there is a leader", leader)
-        list(threads.map(installed.create, pods[:PODS // 2]))
+        list(threads.map(installed.create, pods[:pod_count // 2]))
         # A pod that the webhook misses would go to the default scheduler, so these name ours.
         rest = threads.map(installed.create, [{**one, "spec": {**one["spec"], "schedulerName": "gpuslice"}}
-                                              for one in pods[PODS // 2:]])
+                                              for one in pods[pod_count // 2:]])
         eventually("binds are in flight", unbound)
         installed.kill(first_leader.split("_")[0])
         list(rest)
@@ -59,8 +61,8 @@ def test_no_card_is_overbooked_though_the_leader_is_killed(installed):
         slices[seat["uuid"]] += 1
     reports = [json.loads(node["metadata"]["annotations"]["gpuslice.io/node"]) for node in nodes]
     sizes = {card["uuid"]: card["bookableMib"] for report in reports for card in report["cards"]}
-    assert slices.total() == PODS
+    assert slices.total() == pod_count
     assert all(memory[uuid] <= size for uuid, size in sizes.items())
     # The cards are packed to the brim, so a pod that was forgotten would show.
     assert max(cores.values()) == 100 and max(slices.values()) <= 20
-    assert sum(size - memory[uuid] < 256 for uuid, size in sizes.items()) > 100
+    assert sum(size - memory[uuid] < 256 for uuid, size in sizes.items()) > node_count / 5

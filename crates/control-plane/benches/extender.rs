@@ -1,7 +1,7 @@
 //! What one pod costs the extender: filter and score over every node, with the JSON both ways.
 
 use gpuslice_control_plane::cache::SchedulerCache;
-use gpuslice_control_plane::decisions::{Candidate, Question};
+use gpuslice_control_plane::decisions::{Candidate, Packing, Question};
 use gpuslice_kubernetes::{CardReport, NodeReport, State, names::*};
 use serde_json::{Value, json};
 use std::{hint::black_box, time::Instant};
@@ -33,7 +33,8 @@ fn cluster(names: &[String]) -> SchedulerCache {
         cache.set_node(name, Some(report), Default::default());
         for number in node * SLICES_PER_NODE..(node + 1) * SLICES_PER_NODE {
             let pod = serde_json::from_value(pod(number, 8 + (number * 7 + node) % 64)).unwrap();
-            let candidate = Candidate::of(&pod, &cache, node % 2 == 0).unwrap().unwrap();
+            let candidate =
+                Candidate::of(&pod, &cache, [Packing::Spread, Packing::Binpack][node % 2]).unwrap().unwrap();
             candidate.begin_bind(&mut cache, name, Instant::now()).unwrap();
         }
     }
@@ -43,7 +44,7 @@ fn cluster(names: &[String]) -> SchedulerCache {
 fn schedule(cache: &SchedulerCache, body: &str) {
     let read = |body: &str| {
         let Question { pod, node_names } = serde_json::from_str(body).unwrap();
-        (Candidate::of(&pod, cache, false).unwrap().unwrap(), node_names.unwrap())
+        (Candidate::of(&pod, cache, Packing::default()).unwrap().unwrap(), node_names.unwrap())
     };
     let (candidate, names) = read(body);
     black_box(serde_json::to_vec(&candidate.filter(cache, names)).unwrap());

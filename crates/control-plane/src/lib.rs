@@ -11,6 +11,6 @@ mod webhook;
 
 pub use commands::inspection::{Checks, Statuses, check_cluster, cluster_status};
 pub use commands::pool_commands::PoolCommand;
-pub use commands::uninstall::prepare_uninstall;
+pub use commands::uninstall::{Uninstall, prepare_uninstall};
 pub use scheduler::{cache, decisions, preemption};
 pub use server::{Options, run};

@@ -1,7 +1,7 @@
 //! `gpuslice control`: one replica of the webhook and the extender.
 
 use crate::webhook::certificate::{self, Identity};
-use crate::{scheduler::extender, state::ControlPlane, webhook::review};
+use crate::{scheduler::decisions::Packing, scheduler::extender, state::ControlPlane, webhook::review};
 use anyhow::{Context, Result};
 use axum::{extract::DefaultBodyLimit, extract::State, routing::get};
 use axum_server::tls_rustls::RustlsConfig;
@@ -11,12 +11,6 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 /// An update brings two objects, and the API server takes none above 3 MiB.
 const LARGEST_BODY: usize = 7 << 20;
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(10);
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Packing {
-    Binpack,
-    Spread,
-}
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -30,7 +24,7 @@ pub struct Options {
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:2112")]
     metrics: SocketAddr,
     /// For pods that do not say
-    #[arg(long, value_name = "WAY", default_value = "binpack")]
+    #[arg(long, value_name = "WAY", default_value = "least-stranded")]
     placement: Packing,
 }
 
@@ -73,7 +67,7 @@ pub async fn run(options: Options, ended: impl AsyncFnOnce()) -> Result<()> {
     // A disruption budget refuses with 429, and our callers do not wait long.
     config.default_retry = false;
     let client = kube::Client::try_from(config)?;
-    let plane = Arc::new(ControlPlane::new(client, options.placement == Packing::Spread));
+    let plane = Arc::new(ControlPlane::new(client, options.placement));
     let serve = async |address, routes: axum::Router<Arc<ControlPlane>>| {
         let listener = tokio::net::TcpListener::bind(address)
             .await
@@ -86,6 +80,7 @@ pub async fn run(options: Options, ended: impl AsyncFnOnce()) -> Result<()> {
         failed = serve(options.extender, extender::routes()) => failed,
         failed = serve(options.metrics, axum::Router::new().route("/metrics", get(metrics))) => failed,
         () = plane.clone().follow() => Ok(()),
+        () = crate::scheduler::displacement::serve(&plane) => Ok(()),
         () = ended() => Ok(()),
     }
 }

@@ -1,12 +1,13 @@
 //! Keeps the cache in step with the API server.
 
 use crate::metrics::Metrics;
+use crate::scheduler::agents::Agent;
 use crate::scheduler::cache::{PodInfo, SchedulerCache};
-use crate::scheduler::decisions::{Candidate, full_name};
+use crate::scheduler::decisions::{Candidate, Packing, full_name, millicpu_of};
 use anyhow::Result;
 use gpuslice_kubernetes::events::{self, Report};
 use gpuslice_kubernetes::watch::{self, Identity, LIVE_PODS, Update};
-use gpuslice_kubernetes::{Allowance, NodeReport, Pools, names::*, placement_of};
+use gpuslice_kubernetes::{Allowance, NodeReport, Pools, booked_placement, names::*, thousandths};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
@@ -17,7 +18,7 @@ use serde_json::json;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use tokio::sync::{Notify, watch::Sender};
+use tokio::sync::{Notify, mpsc, watch::Sender};
 
 /// Another scheduler cannot have led and lost the lease again in so short a pause.
 const SHORTEST_TERM: Duration = Duration::from_secs(1);
@@ -44,15 +45,17 @@ struct Candidates {
 
 pub struct ControlPlane {
     pub client: Client,
-    pub spread: bool,
+    pub packing: Packing,
     pub cache: Mutex<SchedulerCache>,
     pub pools: Mutex<Option<Pools>>,
     candidates: Mutex<Candidates>,
-    /// Of the pods that have cards or are ours to schedule.
+    /// Of the pods that are bound, or are ours to schedule.
     live_pods: Store<Identity>,
     live_pods_writer: tokio::sync::Mutex<Writer<Identity>>,
     /// Why each waiting pod was last said to wait, by UID.
     explained: Mutex<HashMap<String, String>>,
+    /// The pods that the scheduler has found no node for.
+    pub unschedulable: (mpsc::Sender<Pod>, tokio::sync::Mutex<mpsc::Receiver<Pod>>),
     pub released: Notify,
     pub metrics: Metrics,
     listed: Sender<Listed>,
@@ -76,7 +79,7 @@ async fn lease(client: Client) -> Result<LeaseSpec> {
 }
 
 /// A scheduler holds the lease under its pod's name, followed by `_` and an id.
-async fn is_leader(client: Client) -> bool {
+pub async fn is_leader(client: Client) -> bool {
     let (holder, own) =
         (lease(client).await.ok().and_then(|lease| lease.holder_identity), std::env::var("HOSTNAME"));
     holder.zip(own.ok()).is_none_or(|(holder, own)| holder.split('_').next() == Some(&own))
@@ -91,13 +94,15 @@ fn keep_if(names: &mut HashSet<String>, name: String, is_kept: bool) {
 }
 
 impl ControlPlane {
-    pub fn new(client: Client, spread: bool) -> Self {
+    pub fn new(client: Client, packing: Packing) -> Self {
         let (cache, pools, candidates, released, metrics, listed, term, last_call) = Default::default();
         let (writer, explained) = (Writer::default(), Mutex::default());
         let (live_pods, live_pods_writer) = (writer.as_reader(), writer.into());
+        let (sender, receiver) = mpsc::channel(FEW_CANDIDATES);
         Self {
+            unschedulable: (sender, receiver.into()),
             client,
-            spread,
+            packing,
             cache,
             pools,
             candidates,
@@ -178,18 +183,27 @@ impl ControlPlane {
         let (uid, Some(spec)) = (pod.uid().unwrap_or_default(), &pod.spec) else { return };
         let Some(node) = &spec.node_name else { return };
         self.take_candidate(&uid);
-        if let Some(placement) = placement_of(&pod.metadata) {
-            let (name, priority) = (full_name(pod).into(), spec.priority.unwrap_or(0));
-            let is_leaving = pod.metadata.deletion_timestamp.is_some();
-            let mut cache = self.cache.lock();
-            cache.add_pod(&uid, node, PodInfo { placement, name, priority, is_leaving, binding_since: None });
-            cache.note_growth(&uid, pod);
+        let (mut cache, millicpu) = (self.cache.lock(), millicpu_of(pod));
+        if let Some(agent) = Agent::of(pod, self.client.default_namespace()) {
+            cache.set_agent(node, agent, Instant::now());
         }
+        let Some(placement) = booked_placement(pod) else { return cache.add_bystander(&uid, node, millicpu) };
+        let (name, priority) = (full_name(pod).into(), spec.priority.unwrap_or(0));
+        let is_leaving = pod.metadata.deletion_timestamp.is_some();
+        cache.add_pod(
+            &uid,
+            node,
+            PodInfo { placement, name, priority, millicpu, is_leaving, binding_since: None },
+        );
+        cache.note_growth(&uid, pod);
     }
 
     fn release(&self, uid: &str) {
         self.take_candidate(uid);
-        if self.cache.lock().release(uid) {
+        let (mut cache, now) = (self.cache.lock(), Instant::now());
+        cache.forget_agent(uid, now);
+        cache.note_departure(uid, now);
+        if cache.release(uid) {
             self.released.notify_waiters();
         }
     }
@@ -198,7 +212,7 @@ impl ControlPlane {
     fn explain(&self, pod: &Pod) {
         let cache = self.cache.lock();
         let Some(message) =
-            Candidate::of(pod, &cache, self.spread).ok().flatten().and_then(|pod| pod.explain(&cache))
+            Candidate::of(pod, &cache, self.packing).ok().flatten().and_then(|pod| pod.explain(&cache))
         else {
             return;
         };
@@ -223,12 +237,16 @@ impl ControlPlane {
     async fn follow_pods(&self) {
         let (mut terms, mut writer) = (self.term.subscribe(), self.live_pods_writer.lock().await);
         let keep = |pod: &Pod| {
-            (is_ours_to_schedule(pod) || pod.annotations().contains_key(CARDS)).then(|| Identity::of(pod))
+            (is_ours_to_schedule(pod) || pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_some()))
+                .then(|| Identity::of(pod))
         };
         loop {
             let term = *terms.borrow_and_update();
             let take = |update: Update<Pod>| match update {
-                Update::Applied(pod) if is_unschedulable(pod) => self.explain(pod),
+                Update::Applied(pod) if is_unschedulable(pod) => {
+                    self.explain(pod);
+                    let _ = self.unschedulable.0.try_send(pod.clone());
+                }
                 Update::Applied(pod) => self.note_pod(pod),
                 Update::Deleted(pod) => self.release(&pod.uid),
                 Update::Listed => self.listed.send_modify(|listed| listed.pods = Some(term)),
@@ -245,6 +263,11 @@ impl ControlPlane {
             Update::Applied(node) => {
                 let mut cache = self.cache.lock();
                 cache.set_node(&node.name_any(), NodeReport::of(&node.metadata), node.labels().clone());
+                let cpu = node
+                    .status
+                    .as_ref()
+                    .and_then(|status| thousandths(&status.allocatable.as_ref()?.get("cpu")?.0));
+                cache.set_millicpu(&node.name_any(), cpu.unwrap_or(0));
                 keep_if(
                     &mut cache.hami_nodes,
                     node.name_any(),

@@ -51,7 +51,7 @@ impl Cluster {
         api.put("namespaces", json!({"metadata": {"name": "team"}}));
         api.put("leases", lease("first"));
         pods.into_iter().for_each(|pod| api.put("pods", pod));
-        let plane = Arc::new(ControlPlane::new(api.client(), false));
+        let plane = Arc::new(ControlPlane::new(api.client(), Default::default()));
         tokio::spawn(plane.clone().follow());
         eventually("all is listed", async || plane.is_ready()).await;
         Self { api, routes: extender::routes().merge(review::routes()).with_state(plane.clone()), plane }

@@ -1,8 +1,8 @@
 //! The extender's cache and answers, with no cluster.
 
 use gpuslice_control_plane::cache::{PodInfo, SchedulerCache};
-use gpuslice_control_plane::decisions::Candidate;
-use gpuslice_control_plane::preemption::{hold_room, victims};
+use gpuslice_control_plane::decisions::{Candidate, Packing, Score, score_bystander};
+use gpuslice_control_plane::preemption::{Budget, hold_room, plans_across_kinds, victims};
 use gpuslice_kubernetes::{CardReport, NodeReport, State, names::*};
 use serde_json::json;
 use std::time::{Duration, Instant};
@@ -26,7 +26,7 @@ fn cluster(nodes: &[&str]) -> SchedulerCache {
 fn pod(uid: &str, resource: &str, amount: u32, priority: i32) -> Candidate {
     let spec = json!({"priority": priority, "containers": [{"name": "c", "resources": {"limits": {resource: amount.to_string()}}}]});
     let pod = serde_json::from_value(json!({"metadata": {"uid": uid}, "spec": spec})).unwrap();
-    Candidate::of(&pod, &SchedulerCache::default(), false).unwrap().unwrap()
+    Candidate::of(&pod, &SchedulerCache::default(), Packing::Binpack).unwrap().unwrap()
 }
 
 /// Each pod is given by its UID, blocks and priority.
@@ -116,11 +116,82 @@ fn victims_are_few_unimportant_and_on_one_card() {
     let cache = node_with(&[("x", 4, 1), ("y", 4, 0), ("z", 2, 0), ("u", 6, 5), ("v", 4, 0)]);
     let named = ["y", "v", "cpu-hog"].map(String::from);
     let evicted = |blocks, priority| {
-        victims(&pod("new", BLOCKS, blocks, priority), cache.node("a").unwrap(), &named)
+        victims(&pod("new", BLOCKS, blocks, priority), cache.node("a").unwrap(), &named, &[])
             .map(|uids| uids.join(" "))
     };
     assert_eq!(evicted(3, 9).unwrap(), "y cpu-hog");
     assert_eq!(evicted(6, 9).unwrap(), "z y cpu-hog");
     assert_eq!(evicted(8, 9).unwrap(), "x y cpu-hog");
     assert_eq!(evicted(8, 1), None);
+}
+
+#[test]
+fn a_budget_is_broken_only_where_nothing_else_helps() {
+    let cache = node_with(&[("x", 10, 0), ("y", 10, 1)]);
+    let evicted = |protected: &[&str]| {
+        let budget = Budget { allowed: 0, uids: protected.iter().map(|uid| uid.to_string()).collect() };
+        victims(&pod("new", BLOCKS, 5, 9), cache.node("a").unwrap(), &["y".into()], &[budget])
+            .unwrap()
+            .concat()
+    };
+    assert_eq!([evicted(&[]), evicted(&["x"]), evicted(&["x", "y"])], ["x", "y", "x"]);
+}
+
+#[test]
+fn a_whole_card_displaces_only_less_important_slices() {
+    let cache = node_with(&[("x", 6, 1), ("y", 6, 5)]);
+    let plans = |priority| plans_across_kinds(&pod("new", GPUS, 1, priority), &cache);
+    assert_eq!([plans(1), plans(2)], [vec![], vec![("a".to_string(), vec!["x".to_string()])]]);
+}
+
+fn winner(scores: Vec<Score>) -> String {
+    scores.into_iter().filter(|one| one.score == 10).map(|one| one.host).collect()
+}
+
+#[test]
+fn a_pod_goes_where_it_leaves_room_that_others_can_use() {
+    let (mut cache, now) = (cluster(&["a", "b", "c"]), Instant::now());
+    for (uid, node, blocks) in
+        [("p", "a", 10), ("q", "a", 4), ("r", "b", 10), ("s", "b", 3), ("t", "c", 3), ("u", "c", 3)]
+    {
+        pod(uid, BLOCKS, blocks, 0).begin_bind(&mut cache, node, now).unwrap();
+    }
+    // It leaves two blocks on the fuller node, and no pod is so small.
+    let mut next = pod("new", BLOCKS, 4, 0);
+    for (avoids_stranding, expected) in [(false, "a"), (true, "b")] {
+        next.avoids_stranding = avoids_stranding;
+        assert_eq!(winner(next.score(&cache, vec!["a".into(), "b".into()])), expected);
+    }
+}
+
+#[test]
+fn a_pod_without_cards_leaves_cpus_for_the_free_ones() {
+    let mut cache = cluster(&["a", "b"]);
+    Candidate { millicpu: 1000, ..pod("p", BLOCKS, 10, 0) }
+        .begin_bind(&mut cache, "a", Instant::now())
+        .unwrap();
+    [("a", 2000), ("b", 5000)].into_iter().for_each(|(node, offered)| cache.set_millicpu(node, offered));
+    assert_eq!(winner(score_bystander(&cache, 1000, vec!["a".into(), "b".into()])), "b");
+}
+
+proptest::proptest! {
+    #![proptest_config(proptest::test_runner::Config {
+        rng_seed: proptest::test_runner::RngSeed::Fixed(1), failure_persistence: None, ..Default::default()
+    })]
+
+    #[test]
+    fn pods_that_have_gone_leave_no_trace_in_the_scores(pods in proptest::collection::vec((1..=10u32, 0..3usize, 0..2000u32), 0..12), stay in 0..12usize) {
+        let (names, now) = (["a", "b", "c"], Instant::now());
+        let scores = [&pods[..], &pods[..stay.min(pods.len())]].map(|arrived| {
+            let mut cache = cluster(&names);
+            names.iter().for_each(|name| cache.set_millicpu(name, 4000));
+            for (uid, &(blocks, node, millicpu)) in arrived.iter().enumerate() {
+                let _ = Candidate { millicpu, ..pod(&uid.to_string(), BLOCKS, blocks, 0) }.begin_bind(&mut cache, names[node], now);
+            }
+            (stay..arrived.len()).for_each(|uid| _ = cache.release(&uid.to_string()));
+            let next = Candidate { avoids_stranding: true, millicpu: 500, ..pod("new", BLOCKS, 3, 0) };
+            Vec::from_iter(next.score(&cache, names.map(String::from).into()).iter().map(|one| one.score))
+        });
+        assert_eq!(scores[0], scores[1]);
+    }
 }

@@ -158,8 +158,8 @@ pub enum Action {
         #[command(flatten)]
         log: Log,
     },
-    #[command(hide = true)]
-    PrepareUninstall,
+    /// Have the cluster's nodes clean up, before the chart is removed without Helm
+    PrepareUninstall(gpuslice_control_plane::Uninstall),
     #[command(hide = true)]
     NestedRuntime { words: Vec<OsString> },
     /// Print completions for a shell

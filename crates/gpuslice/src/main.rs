@@ -159,9 +159,9 @@ fn perform(action: Action) -> Result<ExitCode> {
             let _log = start_log(log);
             gpuslice_control_plane::run(options, async || daemon::until_signal().await)?;
         }
-        Action::PrepareUninstall => {
+        Action::PrepareUninstall(options) => {
             let _log = start_log(Log::default());
-            gpuslice_control_plane::prepare_uninstall()?;
+            gpuslice_control_plane::prepare_uninstall(options)?;
         }
         Action::Bench(options) => gpuslice_bench::bench::run(options)?,
         Action::Daemon {

@@ -21,6 +21,8 @@ pub fn thousandths(text: &str) -> Option<u64> {
         ("Ki", 1024.0),
         ("Mi", 1024e0 * 1024.0),
         ("Gi", 1024e0f64.powi(3)),
+        ("Ti", 1024e0f64.powi(4)),
+        ("T", 1e12),
         ("m", 1e-3),
         ("k", 1e3),
         ("M", 1e6),
@@ -58,4 +60,19 @@ pub fn count(container: &Container, resource: &str) -> u64 {
 pub fn names_any(spec: &PodSpec, resources: &[&str]) -> bool {
     let names = |container, resource| !matches!(named(container, resource), Ok(None | Some(0)));
     containers(spec).any(|(.., container)| resources.iter().any(|resource| names(container, resource)))
+}
+
+/// A pod's request at its peak, as Kubernetes counts it, in thousandths.
+pub fn peak_request(spec: &PodSpec, resource: &str) -> u64 {
+    let (mut lasting, mut peak) = (0u64, 0);
+    for (list, _, container) in containers(spec) {
+        let lists = container.resources.iter().flat_map(|resources| [&resources.requests, &resources.limits]);
+        let own = lists.flatten().find_map(|list| thousandths(&list.get(resource)?.0));
+        let with_it = lasting.saturating_add(own.unwrap_or(0));
+        peak = with_it.max(peak);
+        if list == "containers" || container.restart_policy.as_deref() == Some("Always") {
+            lasting = with_it;
+        }
+    }
+    peak
 }

@@ -136,7 +136,8 @@ fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadReque
 impl Demand {
     /// None for a pod that asks for no GPU, whatever its other annotations say.
     pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Option<Self>, BadRequest> {
-        let resources = [&[GPUS, BLOCKS, CORES, HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES][..], &VGPU_RESOURCES];
+        let resources =
+            [&[GPUS, BLOCKS, CORES, MEMORY, HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES][..], &VGPU_RESOURCES];
         if !resources.iter().any(|resources| names_any(spec, resources)) && !Self::is_annotated(metadata) {
             return Ok(None);
         }

@@ -20,6 +20,8 @@ pub enum Dialect {
     Hami,
     Kai,
     Volcano,
+    /// A size with its unit.
+    Sized,
     /// Another, which the webhook has written in xGPU's resources.
     Converted,
 }
@@ -112,6 +114,18 @@ fn in_xgpu(blocks: u64, cores: u64, split: Option<CardCount>) -> Result<Asked, P
     }
 }
 
+/// As in xGPU, both are totals.
+fn in_bytes(bytes: u64, cores: u64, split: Option<CardCount>) -> Result<Asked, Problem> {
+    let cards = split.map_or(1, CardCount::get);
+    match bytes.div_ceil(u64::from(cards) << 20) {
+        mib @ 2..=MOST_MIB => {
+            let core = in_xgpu(cards.into(), cores, split)?.want.core();
+            Ok(Asked { want: Want::Slice { size: Size::Mib(mib), core }, cards, dialect: Dialect::Sized })
+        }
+        _ => Err((MEMORY, "give a size with its unit, such as 4Gi".into())),
+    }
+}
+
 fn in_nvidia(thousandths: u64) -> Result<Asked, Problem> {
     match thousandths {
         ..1000 => Ok(slice(Size::Thousandths(thousandths), 0, 1, Dialect::Nvidia)),
@@ -169,9 +183,14 @@ pub fn from_resources(
         resources.iter().copied().find(|resource| named(container, resource) != Ok(None))
     };
     let (hami, volcano) = (first_of(&[HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES]), first_of(&VGPU_RESOURCES));
-    let xgpu = (converted.is_none() && totals != (0, 0)).then_some(if totals.0 > 0 { BLOCKS } else { CORES });
+    let bytes = named(container, MEMORY).map_err(|problem| (MEMORY, problem))?.unwrap_or(0) / 1000;
+    let is_xgpu = converted.is_none() && (totals.0 > 0 || (totals.1 > 0 && bytes == 0));
+    let xgpu = is_xgpu.then_some(if totals.0 > 0 { BLOCKS } else { CORES });
     let spoken: Vec<&str> =
-        [hami.or((gpus > 0).then_some(GPUS)), volcano, xgpu].into_iter().flatten().collect();
+        [hami.or((gpus > 0).then_some(GPUS)), volcano, xgpu, (bytes > 0).then_some(MEMORY)]
+            .into_iter()
+            .flatten()
+            .collect();
     match spoken[..] {
         [first, second, ..] => Err((first, format!("it cannot go with {second}; keep one way of asking"))),
         [] => match converted {
@@ -182,6 +201,7 @@ pub fn from_resources(
             None => Ok(None),
         },
         _ if xgpu.is_some() => in_xgpu(totals.0, totals.1, split).map(Some),
+        _ if bytes > 0 => in_bytes(bytes, totals.1, split).map(Some),
         [resource] if split.is_some() && converted.is_none() => Err((
             resource,
             format!("it cannot go with the label {CARD_COUNT}; remove that, or ask in {BLOCKS}"),

@@ -14,10 +14,11 @@ mod quota;
 mod report;
 mod request;
 mod resizing;
+mod spelling;
 pub mod watch;
 
-pub use amounts::{containers, count, names_any, thousandths};
-pub use annotations::{ANNOTATION_VERSION, annotation, placement_of, placement_text};
+pub use amounts::{containers, count, names_any, peak_request, thousandths};
+pub use annotations::{ANNOTATION_VERSION, annotation, booked_placement, placement_of, placement_text};
 pub use demand::{Demand, Need};
 pub use dialects::{Conversion, Conversions, Dialect};
 pub use namespaces::{allows_high_priority, allows_resizing, defaults_to_suspendable, runs_without_shim};
@@ -27,6 +28,7 @@ pub use quota::{Allowance, Charge, Kind};
 pub use report::{CardReport, NodeReport, State};
 pub use request::{BadRequest, Size, Want};
 pub use resizing::{Resize, resizes};
+pub use spelling::check_spelling;
 
 use k8s_openapi::api::core::v1::Pod;
 

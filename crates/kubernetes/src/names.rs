@@ -8,6 +8,8 @@ pub const XGPU_STATUS: &str = "node-status.volcano.sh/nvidia";
 pub const BLOCK_MIB: u64 = 128;
 
 pub const GPUS: &str = "nvidia.com/gpu";
+/// A size with its unit, such as 4Gi. The webhook turns it into blocks.
+pub const MEMORY: &str = "gpuslice.io/memory";
 /// Lets the scheduler itself see that a node's slots have run out, which is when it preempts.
 pub const SLICES: &str = "gpuslice.io/slices";
 
@@ -42,6 +44,7 @@ pub const RESIZE: &str = "gpuslice.io/resize";
 pub const PRIORITY: &str = "gpuslice.io/priority";
 /// As a namespace's label, it is the default for its pods.
 pub const SUSPENDABLE: &str = "gpuslice.io/suspendable";
+pub const CUDA_COMPAT: &str = "gpuslice.io/cuda-compat";
 pub const PLACEMENT: &str = "gpuslice.io/placement";
 pub const MODELS: &str = "gpuslice.io/models";
 pub const EXCLUDED_MODELS: &str = "gpuslice.io/exclude-models";
@@ -56,10 +59,19 @@ pub const WITHOUT_SHIM: &str = "gpuslice.io/without-shim";
 /// A node's label.
 pub const RELEASE_CARDS: &str = "gpuslice.io/release-cards";
 
+/// On a template whose fractions have left `nvidia.com/gpu: 0` behind. Those of the first release have not.
+pub const MARKED: &str = "gpuslice.io/marked";
+/// On a pod that its node has counted against the quota, where the API server could not.
+pub const COUNTED: &str = "gpuslice.io/counted";
+
 /// Annotations that gpuslice sets: two on pods, and one on nodes.
 pub const CONVERTED: &str = "gpuslice.io/converted";
 pub const CARDS: &str = "gpuslice.io/cards";
 pub const NODE_REPORT: &str = "gpuslice.io/node";
+
+/// With "true", these keep the cluster autoscaler and Karpenter from removing a node.
+pub const KEEP_NODE: [&str; 2] =
+    ["cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt"];
 
 /// On each agent's own pod: the key to its pages that name pods, and the header in which it is given.
 pub const ACCESS_KEY: &str = "gpuslice.io/access-key";

@@ -25,6 +25,8 @@ pub struct Fit {
     grants: Vec<(usize, usize, Bytes)>,
     /// From 0 to 1: how well the node suits the pod's way of packing.
     pub score: f64,
+    /// The cards that pass the pod's filters, with the pod booked.
+    pub loads: Vec<(usize, CardLoad)>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -196,7 +198,7 @@ impl<'a> Packer<'a, '_> {
         let of_card = loads.iter().filter(is_chosen).map(used).fold(0.0, f64::max);
         let fullness = of_card.midpoint(loads.iter().map(used).sum::<f64>() / loads.len() as f64);
         let spread = self.demand.spread_nodes.unwrap_or(self.preferences.spread);
-        Ok(Fit { grants: self.grants, score: if spread { 1.0 - fullness } else { fullness } })
+        Ok(Fit { grants: self.grants, score: if spread { 1.0 - fullness } else { fullness }, loads })
     }
 }
 

@@ -209,6 +209,22 @@ impl Pools {
         })
     }
 
+    /// The entries of changes that have lapsed, with their pools' names. Left there, each would come back to life
+    /// with the chart's old entry.
+    pub fn lapsed<'a>(&self, data: &'a BTreeMap<String, String>) -> Vec<(&'a String, String)> {
+        let lapsed = |(key, text): (&'a String, &String)| {
+            let Change { chart, pool } = serde_json::from_str(text).ok()?;
+            (chart.as_ref() != self.in_chart.iter().find(|own| own.name == pool.name))
+                .then_some((key, pool.name))
+        };
+        data.iter().filter(|(key, _)| key.starts_with(CHANGE_PREFIX)).filter_map(lapsed).collect()
+    }
+
+    /// Whether a command has made the pool differ from the chart's values.
+    pub fn overrides_chart(&self, pool: &Pool) -> bool {
+        self.in_chart.iter().any(|own| own.name == pool.name && own != pool)
+    }
+
     /// The ConfigMap's entry that puts `pool` in force.
     pub fn entry_for(&self, pool: Pool) -> Result<(String, String), BadPool> {
         pool.check()?;

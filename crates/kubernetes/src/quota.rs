@@ -1,12 +1,13 @@
 //! What a `ResourceQuota` cannot see by itself: the part of a pod that its resources do not name.
 
-use crate::amounts::{containers, count, thousandths};
+use crate::amounts::{containers, count, peak_request, thousandths};
 use crate::annotations::placement_of;
 use crate::demand::Demand;
-use crate::names::{BLOCK_MIB, BLOCKS, CORES, RESIZE};
+use crate::names::{BLOCK_MIB, BLOCKS, CORES, DRA_DRIVER, RESIZE};
 use crate::resizing::resizes;
-use gpuslice_allocation::Role;
+use gpuslice_allocation::{Bytes, Placed, Placement, Role};
 use k8s_openapi::api::core::v1::{Pod, PodSpec, ResourceQuota, ScopedResourceSelectorRequirement};
+use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
 use std::collections::BTreeMap;
@@ -28,32 +29,49 @@ impl std::iter::Sum for Charge {
 impl Charge {
     /// At its peak, as Kubernetes counts it.
     pub fn named_by(spec: &PodSpec) -> Self {
-        Self(CHARGED.map(|resource| {
-            let (mut lasting, mut peak) = (0u64, 0);
-            for (list, _, container) in containers(spec) {
-                let with_it = lasting.saturating_add(count(container, resource));
-                peak = with_it.max(peak);
-                if list == "containers" || container.restart_policy.as_deref() == Some("Always") {
-                    lasting = with_it;
-                }
-            }
-            peak
-        }))
+        Self(CHARGED.map(|resource| peak_request(spec, resource) / 1000))
+    }
+
+    /// Of a claim's slices. Where the cluster has no consumable capacity, each has a whole `card`.
+    pub fn of_claim(claim: &ResourceClaim, card: Bytes) -> Self {
+        let results = claim
+            .status
+            .as_ref()
+            .and_then(|status| status.allocation.as_ref()?.devices.as_ref()?.results.as_ref());
+        let of_result = |result: &DeviceRequestAllocationResult| {
+            let consumed =
+                |name: &str| Some(thousandths(&result.consumed_capacity.as_ref()?.get(name)?.0)? / 1000);
+            let blocks = |bytes: u64| bytes.div_ceil(BLOCK_MIB << 20);
+            Self(consumed("memory").map_or([(card.0 >> 20) / BLOCK_MIB, 100], |bytes| {
+                [blocks(bytes), consumed("compute").unwrap_or(0)]
+            }))
+        };
+        results.into_iter().flatten().filter(|result| result.driver == DRA_DRIVER).map(of_result).sum()
     }
 
     /// What a pod has, or asks for, beyond its resources. A resize counts at once, so that two on
     /// different nodes see each other.
     pub fn growth_of(pod: &Pod) -> Self {
+        Self::beyond_resources(pod, placement_of(&pod.metadata).as_ref())
+    }
+
+    /// As `growth_of`, by a placement that its annotation may not show yet.
+    pub fn beyond_resources(pod: &Pod, placement: Option<&Placement>) -> Self {
         let Some(spec) = &pod.spec else { return Self::default() };
-        let placement = placement_of(&pod.metadata);
         let demand = pod.annotations().get(RESIZE).and_then(|_| Demand::of(&pod.metadata, spec).ok()?);
         let resizes =
             demand.as_ref().and_then(|demand| resizes(&pod.metadata, demand).ok()).unwrap_or_default();
         let of_container = |(.., container): (_, _, &k8s_openapi::api::core::v1::Container)| {
             let placed = placement.iter().filter_map(|placement| placement.of_container(&container.name));
-            let placed = placed.filter(|placed| !placed.whole && placed.role != Role::Init).map(|placed| {
-                let blocks = placed.cards.iter().map(|grant| u64::from(grant.mib).div_ceil(BLOCK_MIB)).sum();
-                [blocks, placed.core.map_or(0, |core| core.percent().into()) * placed.cards.len() as u64]
+            let is_counted = |placed: &&Placed| placed.role != Role::Init || count(container, BLOCKS) == 0;
+            let placed = placed.filter(is_counted).map(|placed| {
+                let blocks = |mib: u64| if placed.whole { mib / BLOCK_MIB } else { mib.div_ceil(BLOCK_MIB) };
+                let core =
+                    if placed.whole { 100 } else { placed.core.map_or(0, |core| core.percent().into()) };
+                [
+                    placed.cards.iter().map(|grant| blocks(grant.mib.into())).sum(),
+                    core * placed.cards.len() as u64,
+                ]
             });
             let need = demand.as_ref().and_then(|demand| demand.need_of(&container.name));
             let requested = resizes.get(&container.name).zip(need).map(|(resize, need)| {
@@ -123,6 +141,11 @@ impl Allowance {
         Some(allowance).filter(|allowance| allowance.hard != [None; 2])
     }
 
+    /// None where it does not limit cores.
+    pub fn cores_left(&self) -> Option<u64> {
+        Some(self.hard[1]?.saturating_sub(self.used.0[1]))
+    }
+
     /// A scope that we do not know covers every pod.
     pub fn covers(&self, Kind { priority_class, has_deadline }: &Kind) -> bool {
         self.scopes.iter().all(|scope| {
@@ -149,7 +172,7 @@ impl Allowance {
         let Charge(used) = covered.chain([counted]).sum();
         (0..CHARGED.len()).try_for_each(|at| match self.hard[at].filter(|_| self.covers(kind)) {
             Some(hard) if asked.0[at] > hard.saturating_sub(used[at]) => Err(format!(
-                "exceeded quota {}: {} more of {} are asked for, and {} of {hard} are in use, resized pods included",
+                "exceeded quota {}: {} more of {} are asked for, and {} of {hard} are in use, with resizes, claims and whole cards",
                 self.name, asked.0[at], CHARGED[at], used[at]
             )),
             _ => Ok(()),

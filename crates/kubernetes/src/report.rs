@@ -83,6 +83,9 @@ pub struct NodeReport {
     pub cards: Vec<CardReport>,
     /// The node's labels that are ours to change and remove.
     pub own_labels: Vec<String>,
+    /// The same for the annotations that keep autoscalers off.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub own_annotations: Vec<String>,
 }
 
 impl NodeReport {
@@ -97,7 +100,8 @@ impl NodeReport {
             Map::from_iter(names.map(|name| (name.into(), Value::Null)))
         };
         let volcanos = [VGPU_REGISTER, VGPU_HANDSHAKE].into_iter().filter(|_| self.volcano);
-        let annotations = nulls(&mut [NODE_REPORT, XGPU_STATUS].into_iter().chain(volcanos));
+        let own = self.own_annotations.iter().map(String::as_str);
+        let annotations = nulls(&mut [NODE_REPORT, XGPU_STATUS].into_iter().chain(volcanos).chain(own));
         let labels = nulls(&mut self.own_labels.iter().map(String::as_str));
         let status =
             self.volcano.then(|| json!({"status": {"capacity": {VGPU_MEMORY: null, VGPU_CORES: null}}}));

@@ -6,10 +6,13 @@ mod checks;
 mod cluster;
 mod containers;
 mod dra;
+#[allow(unsafe_code)]
+mod host;
 mod kubelet;
 mod lifecycle;
 mod options;
 mod reconcile;
+mod state_folder;
 #[cfg(test)]
 mod tests;
 mod web;

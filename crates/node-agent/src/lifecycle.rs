@@ -1,17 +1,18 @@
 //! From waiting for a driver to cleaning up for an uninstall.
 
-use crate::agent::{Agent, CONTAINERS_FOLDER};
-use crate::cluster::{cache::ClusterCache, publish, snapshot};
+use crate::agent::Agent;
+use crate::cluster::{cache::ClusterCache, publish};
 use crate::dra::resource_slice;
 use crate::options::Options;
 use crate::web::{self, Pages};
+use crate::{host, kubelet::client::Kubelet, state_folder::StateFolder};
 use anyhow::{Context, Result};
 use gpuslice_daemon::config::file::Config;
 use gpuslice_daemon::containers::{cdi::CDI_FOLDER, driver::Driver};
 use gpuslice_daemon::{Daemon, Error, Home, LimitedListener, Role, Settings, until_signal};
 use gpuslice_kubernetes::names::RELEASE_CARDS;
 use kube::ResourceExt;
-use std::{fs, path::Path, sync::Arc, time::Duration};
+use std::{fs, sync::Arc, time::Duration};
 
 const DRIVER_PATIENCE: Duration = Duration::from_secs(5);
 /// For the scheduler to see the pause, and for the kubelet to admit the pods that it had bound before.
@@ -33,18 +34,28 @@ fn reason_to_leave_cards(cluster: &ClusterCache) -> Option<&'static str> {
     }
 }
 
-async fn until_cards_are_unneeded(options: &Options, cluster: &ClusterCache, agent: &Agent) {
+async fn until_cards_are_unneeded(
+    options: &Options,
+    cluster: &ClusterCache,
+    agent: &Agent,
+    folder: &StateFolder,
+) {
     loop {
         tokio::time::sleep(DRIVER_PATIENCE).await;
-        let is_idle = agent
-            .reconciler()
-            .view()
-            .inventory
-            .table
-            .iter()
-            .all(|(_, allocation)| matches!(allocation, gpuslice_allocation::Allocation::OtherPlugin(_)));
+        let is_idle = || {
+            let view = agent.reconciler().view();
+            view.inventory
+                .table
+                .iter()
+                .all(|(_, allocation)| matches!(allocation, gpuslice_allocation::Allocation::OtherPlugin(_)))
+        };
+        if folder.successor.is_some() && is_idle() {
+            agent.reconciler().pause();
+            tokio::time::sleep(LAST_CALL).await;
+            return tracing::info!("starting anew, since the old state folder is no longer in use");
+        }
         if let Some(reason) =
-            reason_to_leave_cards(cluster).filter(|_| is_idle && options.simulate.is_empty())
+            reason_to_leave_cards(cluster).filter(|_| is_idle() && options.simulate.is_empty())
         {
             return tracing::info!("starting anew without the cards: {reason}");
         }
@@ -54,7 +65,7 @@ async fn until_cards_are_unneeded(options: &Options, cluster: &ClusterCache, age
 /// A node may get its driver long after it has joined, or never.
 async fn start_daemon(
     options: &Options,
-    home: &Home,
+    folder: &StateFolder,
     cluster: &ClusterCache,
     pages: &Pages,
 ) -> Result<(Daemon, Option<Driver>)> {
@@ -80,11 +91,12 @@ async fn start_daemon(
             host_root: Some(options.host_root.clone()),
             rules: Some(rules),
             role: Role::Kubernetes,
+            history: folder.successor.clone(),
         };
         let reason = match (driver, unneeded) {
             (Some(None), _) => "no NVIDIA driver is installed on the node".into(),
             (_, Some(reason)) => reason.into(),
-            (driver, None) => match Daemon::start(home.clone(), &settings).await {
+            (driver, None) => match Daemon::start(folder.home.clone(), &settings).await {
                 Ok(daemon) => return Ok((daemon, driver.flatten())),
                 Err(
                     cause @ (Error::NoDriver(_)
@@ -106,35 +118,39 @@ async fn start_daemon(
     }
 }
 
-async fn serve(options: &Options, home: &Home, cluster: &Arc<ClusterCache>, pages: &Pages) -> Result<()> {
-    let (daemon, driver) = start_daemon(options, home, cluster, pages).await?;
+async fn serve(
+    options: &Options,
+    folder: &StateFolder,
+    cluster: &Arc<ClusterCache>,
+    pages: &Pages,
+) -> Result<()> {
+    let home = &folder.home;
+    let (daemon, driver) = start_daemon(options, folder, cluster, pages).await?;
+    folder.note_use();
+    if let Some(Err(cause)) = driver.as_ref().map(|driver| host::ensure_uvm(&driver.device("nvidia-uvm"))) {
+        tracing::warn!("cannot make /dev/nvidia-uvm: {cause:#}");
+    }
     let agent = Arc::new(Agent::new(options, home, daemon.node(), driver, cluster.clone()).await);
     pages.set_agent(Ok(agent.clone()));
     tokio::select! {
         ended = daemon.run() => Ok(ended?),
         ended = agent.run() => ended,
-        () = until_cards_are_unneeded(options, cluster, &agent) => Ok(()),
+        () = until_cards_are_unneeded(options, cluster, &agent, folder) => Ok(()),
     }
 }
 
 async fn serve_until_uninstalled(
     options: &Options,
-    home: &Home,
+    folder: &StateFolder,
     cluster: &Arc<ClusterCache>,
     pages: &Pages,
 ) -> Result<()> {
     tokio::select! {
-        ended = serve(options, home, cluster, pages) => return ended,
+        ended = serve(options, folder, cluster, pages) => return ended,
         () = cluster.until_leaving(true) => {}
     }
     pages.set_agent(Err("gpuslice is being uninstalled".into()));
-    let _ = (
-        fs::remove_file(home.path().join(snapshot::FILE)),
-        fs::remove_dir_all(home.path().join(CONTAINERS_FOLDER)),
-    );
-    home.clear();
-    // Here the folder is a mount point, so it is removed through the host's view.
-    let _ = fs::remove_dir(Path::new("/proc/1/root").join(home.path().strip_prefix("/")?));
+    folder.remove();
     let specs = fs::read_dir(CDI_FOLDER).into_iter().flatten().flatten();
     specs
         .filter(|spec| spec.file_name().to_string_lossy().starts_with("gpuslice-"))
@@ -149,7 +165,9 @@ async fn serve_until_uninstalled(
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(options: Options) -> Result<()> {
-    let (ended, home) = (until_signal(), Home::locate()?);
+    let (ended, folder) =
+        (until_signal(), StateFolder::choose(Home::locate()?, &Kubelet::at(&options.kubelet).plugins));
+    let home = &folder.home;
     let client = kube::Client::try_default().await.context("cannot reach the cluster")?;
     let cluster = Arc::new(ClusterCache::new(client, options.name.clone(), home.path())?);
     let listener = tokio::net::TcpListener::bind(options.metrics)
@@ -164,7 +182,7 @@ pub async fn run(options: Options) -> Result<()> {
         }
     };
     tokio::select! {
-        ended = serve_until_uninstalled(&options, &home, &cluster, &pages) => ended,
+        ended = serve_until_uninstalled(&options, &folder, &cluster, &pages) => ended,
         failed = axum::serve(LimitedListener::new(listener), web::routes(pages.clone())) => Ok(failed?),
         ((), ()) = futures_util::future::join(cluster.follow(), pages.publish_key()) => Ok(()),
         () = ended => Ok(()),

@@ -16,6 +16,8 @@ use parking_lot::Mutex;
 use serde_json::json;
 use std::sync::{Arc, OnceLock};
 
+const STARTING: &str = "the agent is starting";
+
 type Refusal = (StatusCode, String);
 
 pub struct Pages {
@@ -29,13 +31,7 @@ pub struct Pages {
 
 impl Pages {
     pub fn new(options: Options, home: Home, cluster: Arc<ClusterCache>) -> Self {
-        Self {
-            options,
-            home,
-            cluster,
-            agent: Mutex::new(Err("the agent is starting".into())),
-            key: OnceLock::new(),
-        }
+        Self { options, home, cluster, agent: Mutex::new(Err(STARTING.into())), key: OnceLock::new() }
     }
 
     pub fn agent(&self) -> Result<Arc<Agent>, String> {
@@ -114,9 +110,21 @@ async fn checks(State(pages): State<Arc<Pages>>, headers: HeaderMap) -> Result<J
     }))
 }
 
+/// Our scheduler sends pods only to a ready agent. One that waits for a driver or a pool has done all it can.
+async fn readiness(State(pages): State<Arc<Pages>>) -> StatusCode {
+    let is_ready = match pages.agent() {
+        Ok(agent) => {
+            agent.reconciler().view().settings.is_current && agent.reconciler().offers().are_registered()
+        }
+        Err(reason) => reason != STARTING && pages.cluster.settings().is_some(),
+    };
+    if is_ready { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }
+}
+
 pub fn routes(pages: Arc<Pages>) -> Router {
     Router::new()
         .route("/healthz", get(async || "ok"))
+        .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
         .route("/status", get(status))
         .route("/checks", get(checks))

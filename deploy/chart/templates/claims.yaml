@@ -1,4 +1,9 @@
-{{- if .Capabilities.APIVersions.Has "resource.k8s.io/v1/DeviceClass" }}
+{{- $hasClaims := .Capabilities.APIVersions.Has "resource.k8s.io/v1/DeviceClass" }}
+{{- /* `helm template` lists no kinds. */}}
+{{- if not (.Capabilities.APIVersions.Has "apps/v1/Deployment") }}
+  {{- range .Values.pools }}{{ $hasClaims = or $hasClaims .dra }}{{ end }}
+{{- end }}
+{{- if $hasClaims }}
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass
 metadata:

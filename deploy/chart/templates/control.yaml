@@ -1,5 +1,6 @@
 {{- $namespace := quote .Release.Namespace }}
-{{- $version := .Capabilities.KubeVersion.Version }}
+{{- $version := include "gpuslice.version" . }}
+{{- $part := dict "root" . "part" "control" }}
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -7,16 +8,18 @@ metadata:
   namespace: {{ $namespace }}
 spec:
   replicas: {{ .Values.control.replicas }}
+  {{- with .Values.control.updateStrategy }}
+  strategy: {{ toJson . }}
+  {{- end }}
   selector:
     matchLabels: {app.kubernetes.io/name: gpuslice-control}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: gpuslice-control}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "2112"}
+      {{- include "gpuslice.podMetadata" $part | nindent 6 }}
     spec:
       serviceAccountName: gpuslice-control
       priorityClassName: gpuslice
-      {{- include "gpuslice.controlPlacement" . | nindent 6 }}
+      {{- include "gpuslice.placement" $part | nindent 6 }}
       topologySpreadConstraints:
         - maxSkew: 1
           topologyKey: kubernetes.io/hostname
@@ -41,7 +44,7 @@ spec:
           readinessProbe: {httpGet: {path: /readyz, port: 10250, scheme: HTTPS}, timeoutSeconds: 5, periodSeconds: 2}
         # Managed clusters let nobody add an extender to their own scheduler.
         - name: scheduler
-          image: "{{ .Values.scheduler.repository }}:{{ .Values.scheduler.tag | default (regexFind "v[0-9]+\\.[0-9]+\\.[0-9]+" $version) }}"
+          image: {{ include "gpuslice.reference" (merge (dict "defaultTag" $version) .Values.scheduler) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [kube-scheduler, --config=/config/scheduler.yaml, --secure-port=0]
           {{- include "gpuslice.unprivileged" . | nindent 10 }}
@@ -58,7 +61,12 @@ data:
   scheduler.yaml: |
     apiVersion: kubescheduler.config.k8s.io/{{ ternary "v1" "v1beta3" (semverCompare ">=1.25.0-0" $version) }}
     kind: KubeSchedulerConfiguration
-    profiles: [{schedulerName: gpuslice}]
+    profiles:
+      - schedulerName: gpuslice
+        {{- if eq .Values.placement "least-stranded" }}
+        # The extender weighs CPUs too, and these would spread what it packs.
+        plugins: {score: {disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}]}}
+        {{- end }}
     leaderElection: {leaderElect: true, resourceName: gpuslice-scheduler, resourceNamespace: {{ $namespace }}}
     clientConnection: {qps: 200, burst: 400}
     # A sample of the nodes may hold none whose cards fit.
@@ -72,10 +80,6 @@ data:
         weight: 10
         nodeCacheCapable: true
         httpTimeout: 30s
-        managedResources:
-          - name: volcano.sh/gpu-mem.128Mi
-          - name: volcano.sh/gpu-core.percentage
-          - name: nvidia.com/gpu
 ---
 apiVersion: v1
 kind: Service

@@ -12,7 +12,7 @@
 apiVersion: nvidia.com/v1alpha1
 kind: NVIDIADriver
 metadata:
-  name: gpuslice-{{ $pool.name | lower | replace "_" "-" }}
+  name: gpuslice-{{ include "gpuslice.text" $pool.name | lower | replace "_" "-" }}
 spec:
   driverType: gpu
   repository: {{ $.Values.gpuOperator.repository | quote }}

@@ -1,24 +1,28 @@
 {{- $node := .Values.node }}
+{{- $part := dict "root" . "part" "node" }}
+{{- /* On GKE's own system, nothing under /var/lib may be executed. */}}
+{{- $isGke := or (contains "-gke" .Capabilities.KubeVersion.Version) (.Capabilities.APIVersions.Has "networking.gke.io/v1") }}
+{{- $state := $node.stateFolder | default (ternary "/home/kubernetes/bin/gpuslice" "/var/lib/gpuslice" $isGke) }}
 apiVersion: apps/v1
 kind: DaemonSet
 metadata:
   name: gpuslice-node
   namespace: {{ .Release.Namespace | quote }}
 spec:
+  {{- with $node.updateStrategy }}
+  updateStrategy: {{ toJson . }}
+  {{- end }}
   selector:
     matchLabels: {app.kubernetes.io/name: gpuslice-node}
   template:
     metadata:
-      labels: {app.kubernetes.io/name: gpuslice-node}
-      annotations: {prometheus.io/scrape: "true", prometheus.io/port: "2112"}
+      {{- include "gpuslice.podMetadata" $part | nindent 6 }}
     spec:
       serviceAccountName: gpuslice-node
       # The audit must see the pids that NVML gives.
       hostPID: true
       priorityClassName: gpuslice
-      imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
-      nodeSelector: {{ toJson $node.nodeSelector }}
-      tolerations: {{ toJson $node.tolerations }}
+      {{- include "gpuslice.placement" $part | nindent 6 }}
       containers:
         - name: node
           {{- include "gpuslice.image" . | nindent 10 }}
@@ -39,24 +43,25 @@ spec:
             {{- end }}
           ports: [{name: metrics, containerPort: 2112}]
           env:
-            - {name: GPUSLICE_HOME, value: {{ quote $node.stateFolder }}}
+            - {name: GPUSLICE_HOME, value: {{ quote $state }}}
             - {name: NODE_NAME, valueFrom: {fieldRef: {fieldPath: spec.nodeName}}}
             - {name: POD_NAME, valueFrom: {fieldRef: {fieldPath: metadata.name}}}
           securityContext: {privileged: true, readOnlyRootFilesystem: true}
           resources: {{ toJson $node.resources }}
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5, failureThreshold: 6}
-          readinessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5, periodSeconds: 3}
+          readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 5, periodSeconds: 2}
           volumeMounts:
             # At the host's own path, since the kubelet is given paths in it.
-            - {name: state, mountPath: {{ quote $node.stateFolder }}}
+            - {name: state, mountPath: {{ quote $state }}}
             - {name: plugins, mountPath: "{{ $node.kubeletFolder }}/device-plugins"}
             - {name: pod-resources, mountPath: "{{ $node.kubeletFolder }}/pod-resources", readOnly: true}
             - {name: registry, mountPath: "{{ $node.kubeletFolder }}/plugins_registry"}
             - {name: cdi, mountPath: /var/run/cdi}
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
       volumes:
-        - {name: state, hostPath: {path: {{ quote $node.stateFolder }}, type: DirectoryOrCreate}}
-        - {name: plugins, hostPath: {path: "{{ $node.kubeletFolder }}/device-plugins", type: Directory}}
+        - {name: state, hostPath: {path: {{ quote $state }}, type: DirectoryOrCreate}}
+        # The kubelet keeps this one here, whatever its --root-dir.
+        - {name: plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - {name: pod-resources, hostPath: {path: "{{ $node.kubeletFolder }}/pod-resources", type: Directory}}
         - {name: registry, hostPath: {path: "{{ $node.kubeletFolder }}/plugins_registry", type: Directory}}
         - {name: cdi, hostPath: {path: /var/run/cdi, type: DirectoryOrCreate}}

@@ -33,7 +33,7 @@ rules:
   - {apiGroups: [""], resources: [resourcequotas], verbs: [list]}
   # For Volcano's memory and cores.
   - {apiGroups: [""], resources: [nodes/status], verbs: [patch]}
-  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
+  - {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get, list]}
   - {apiGroups: [resource.k8s.io], resources: [resourceslices], verbs: [list, watch, create, patch, delete]}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -73,4 +73,4 @@ apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
 metadata: {name: gpuslice-uninstall, namespace: {{ $namespace }}}
 rules:
-  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-pools], verbs: [get, patch]}
+  - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-pools], verbs: [list, patch]}

@@ -1,3 +1,5 @@
+{{- /* kubectl knows no hooks, and would run this as it installs the chart. */}}
+{{- if include "gpuslice.isLive" . }}
 apiVersion: batch/v1
 kind: Job
 metadata:
@@ -10,12 +12,16 @@ metadata:
 spec:
   backoffLimit: 0
   template:
+    metadata:
+      labels: {app.kubernetes.io/name: gpuslice-uninstall}
     spec:
       serviceAccountName: gpuslice-uninstall
       restartPolicy: Never
-      {{- include "gpuslice.controlPlacement" . | nindent 6 }}
+      {{- include "gpuslice.placement" (dict "root" . "part" "control") | nindent 6 }}
       containers:
         - name: uninstall
           {{- include "gpuslice.image" . | nindent 10 }}
           command: [gpuslice, prepare-uninstall]
+          args: ["--namespace={{ .Release.Namespace }}", "--release={{ .Release.Name }} {{ .Release.Revision }}"]
           {{- include "gpuslice.unprivileged" . | nindent 10 }}
+{{- end }}

@@ -1,5 +1,6 @@
 //! The chart in a cluster, as an operator's commands find it.
 
+use crate::scheduler::agents::PORT as AGENT_PORT;
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::{StreamExt, stream};
 use gpuslice_kubernetes::names::{ACCESS_KEY, ACCESS_KEY_HEADER, POOLS};
@@ -8,7 +9,6 @@ use kube::{Api, Client, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
 use std::{collections::BTreeMap, time::Duration};
 
-const AGENT_PORT: u16 = 2112;
 const PATIENCE: Duration = Duration::from_secs(10);
 const AT_ONCE: usize = 32;
 

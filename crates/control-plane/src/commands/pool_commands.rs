@@ -79,6 +79,7 @@ fn members<'a>(pools: &Pools, name: &str, nodes: &'a [Node]) -> Vec<(&'a Node, O
 
 fn describe(pools: &Pools, shown: &[&Pool], nodes: &[Node]) -> Result<String> {
     let (mut table, mut notes) = (Table::new(), BTreeMap::<String, Vec<String>>::new());
+    let mut of_pools = String::new();
     table.load_style(NOTHING).set_header([
         "POOL",
         "VIRTUALIZATION",
@@ -110,6 +111,23 @@ fn describe(pools: &Pools, shown: &[&Pool], nodes: &[Node]) -> Result<String> {
             format!("{} of {}", ready.clone().count(), members.len()),
             ready.map(|report| report.cards.len()).sum::<usize>().to_string(),
         ]);
+        if members.is_empty() {
+            let why = match nodes
+                .iter()
+                .find(|node| pool.has(node.labels()))
+                .and_then(|node| pools.of_node(node.labels()))
+            {
+                Some(first) => format!("its nodes belong to pool {}, which comes first", first.name),
+                None => "no node matches it now; compare with `kubectl get nodes --show-labels`".into(),
+            };
+            of_pools += &format!("\n ! pool {}: {why}", pool.name);
+        }
+        if pools.overrides_chart(pool) {
+            of_pools += &format!(
+                "\n ! pool {}: a command has changed it, and holds until its entry in the chart's values changes",
+                pool.name
+            );
+        }
         for (node, report) in members {
             let own = report
                 .map_or(vec!["no word yet; is the gpuslice-node pod running there?".into()], |report| {
@@ -122,7 +140,7 @@ fn describe(pools: &Pools, shown: &[&Pool], nodes: &[Node]) -> Result<String> {
         let more = if nodes.len() > 1 { format!(" and {} more", nodes.len() - 1) } else { String::new() };
         format!("\n ! {}{more}: {}", nodes[0], note.replace(char::is_control, "?"))
     };
-    Ok(table.trim_fmt() + &notes.iter().map(line).collect::<String>())
+    Ok(table.trim_fmt() + &of_pools + &notes.iter().map(line).collect::<String>())
 }
 
 fn choices(pools: &Pools, nodes: &[Node]) -> String {

@@ -1,7 +1,7 @@
 //! `gpuslice pool template`. The autoscaler tries a pending pod against a made-up node, which must have its resources.
 
 use anyhow::{Context, Result};
-use gpuslice_allocation::{Bytes, CardCount, Memory, SLICES_PER_CARD};
+use gpuslice_allocation::{Bytes, CardCount, Factor, Memory, SLICES_PER_CARD};
 use gpuslice_kubernetes::{Cloud, NodeReport, Pools, names::*};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -44,11 +44,17 @@ fn amount(text: &str) -> Result<Bytes, &'static str> {
     }
 }
 
-fn resources(cards: &[Bytes], most_slices: u32, speaks_volcano: bool) -> Vec<(&'static str, u64)> {
+fn resources(
+    cards: &[Bytes],
+    most_slices: u32,
+    overbook: Factor,
+    speaks_volcano: bool,
+) -> Vec<(&'static str, u64)> {
     let (count, slices) = (cards.len() as u64, cards.len() as u64 * u64::from(most_slices));
-    let sum = |unit: u64| cards.iter().map(|card| (card.0 >> 20) / unit).sum();
-    let volcanos = [(VGPU_COUNT, slices), (VGPU_MEMORY, sum(1)), (VGPU_CORES, 100 * count)];
-    let own = [(BLOCKS, sum(BLOCK_MIB)), (CORES, 100 * count), (SLICES, slices)];
+    let mib = cards.iter().map(|card| card.0 >> 20).sum();
+    let blocks = cards.iter().map(|card| (overbook.capacity(*card).0 >> 20) / BLOCK_MIB).sum();
+    let volcanos = [(VGPU_COUNT, slices), (VGPU_MEMORY, mib), (VGPU_CORES, 100 * count)];
+    let own = [(BLOCKS, blocks), (CORES, 100 * count), (SLICES, slices)];
     own.into_iter().chain(volcanos.into_iter().filter(|_| speaks_volcano)).collect()
 }
 
@@ -92,8 +98,11 @@ impl Template {
 
     /// None unless the options say it all.
     pub fn without_cluster(&self) -> Option<String> {
-        let command =
-            command(self.cloud?, &self.name, &resources(&self.given_cards()?, SLICES_PER_CARD, false));
+        let command = command(
+            self.cloud?,
+            &self.name,
+            &resources(&self.given_cards()?, SLICES_PER_CARD, Factor::ONE, false),
+        );
         Some(format!("# No gpuslice was found in a cluster, so this is for the chart's defaults.\n{command}"))
     }
 
@@ -116,9 +125,9 @@ impl Template {
                 _ => None,
             });
         let provider = provider.context("the nodes are not of GKE, EKS or AKS; give --cloud")?;
-        let most_slices =
-            pools.list.iter().find(|pool| pool.name == self.name).and_then(|pool| pool.slices_per_card);
-        let resources = resources(&cards, most_slices.unwrap_or(SLICES_PER_CARD), pools.volcano);
+        let pool = pools.list.iter().find(|pool| pool.name == self.name).cloned().unwrap_or_default();
+        let most_slices = pool.slices_per_card.unwrap_or(SLICES_PER_CARD);
+        let resources = resources(&cards, most_slices, pool.overbook.unwrap_or_default(), pools.volcano);
         Ok(command(provider, cloud.map_or(&self.name, |(_, pool)| pool), &resources))
     }
 }

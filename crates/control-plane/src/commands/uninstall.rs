@@ -1,11 +1,12 @@
 //! The chart's step before it is removed.
 
+use crate::commands::installation::Installation;
 use crate::scheduler::decisions::full_name;
-use anyhow::{Context, Result, ensure};
-use gpuslice_kubernetes::{NodeReport, Pools, names::*, placement_of, watch::LIVE_PODS};
+use anyhow::{Result, ensure};
+use gpuslice_kubernetes::{NodeReport, Pools, booked_placement, names::*, watch::LIVE_PODS};
 use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use kube::api::{ListParams, Patch};
-use kube::{Api, Client, ResourceExt};
+use kube::{Api, ResourceExt};
 use serde_json::json;
 use std::time::{Duration, Instant};
 
@@ -15,32 +16,42 @@ const PATIENCE: Duration = Duration::from_secs(60);
 /// Nodes outside every pool have no annotation by which to say that they are done.
 const LEAST_WAIT: Duration = Duration::from_secs(3);
 
-/// Refuses while slices run, unless forced. Then has every node remove what it has made.
+#[derive(Debug, clap::Args)]
+pub struct Uninstall {
+    /// Where the chart is installed. By default it is looked for
+    #[arg(long, short)]
+    namespace: Option<String>,
+    /// Helm's name for the release, and its revision
+    #[arg(long, hide = true)]
+    release: Option<String>,
+}
+
+/// Refuses while pods have cards, unless forced: the next plugin would hand those out again.
+/// Then has every node remove what it has made.
 #[tokio::main(flavor = "current_thread")]
-pub async fn prepare_uninstall() -> Result<()> {
-    let client = Client::try_default().await.context("cannot reach the cluster")?;
-    let maps = Api::<ConfigMap>::default_namespaced(client.clone());
-    if maps.get(POOLS).await?.annotations().get(FORCE).is_none_or(|value| value != "true") {
+pub async fn prepare_uninstall(options: Uninstall) -> Result<()> {
+    let Installation { client, namespace, pools } = Installation::find(options.namespace.as_deref()).await?;
+    let maps = Api::<ConfigMap>::namespaced(client.clone(), &namespace);
+    if pools.annotations().get(FORCE).is_none_or(|value| value != "true") {
         let pods = Api::<Pod>::all(client.clone()).list(&ListParams::default().fields(LIVE_PODS)).await?;
-        let has_slice = |pod: &&Pod| {
-            placement_of(&pod.metadata)
-                .is_some_and(|placement| placement.containers.iter().any(|placed| !placed.whole))
-        };
         let nodes = Api::<Node>::all(client.clone()).list(&Default::default()).await?;
         let claimed = nodes
             .iter()
             .filter(|node| NodeReport::of(&node.metadata).is_some_and(|report| report.claims > 0));
         let names: Vec<String> = pods
             .iter()
-            .filter(has_slice)
+            .filter(|pod| booked_placement(pod).is_some())
             .map(full_name)
             .chain(claimed.map(|node| format!("claims on {}", node.name_any())))
             .collect();
         let shown = names[..names.len().min(10)].join(", ");
+        let way_back = options
+            .release
+            .map(|release| format!(". To keep gpuslice, run `helm -n {namespace} rollback {release}`"));
         ensure!(
             names.is_empty(),
-            "slices are still held ({shown}); delete their pods, or force it with `kubectl -n {} annotate configmap {POOLS} {FORCE}=true`. To keep gpuslice, run `helm rollback`",
-            client.default_namespace()
+            "cards are still held ({shown}); delete their pods, or force it with `kubectl -n {namespace} annotate configmap {POOLS} {FORCE}=true`{}",
+            way_back.unwrap_or_default()
         );
     }
     let patch = Patch::Merge(json!({"data": {Pools::LEAVING_KEY: "true"}}));

@@ -1,5 +1,7 @@
 //! Every node's cards, with the pods that are bound to them or about to be. No I/O.
 
+use crate::scheduler::agents::Agent;
+use crate::scheduler::fragmentation::Workload;
 use gpuslice_allocation::{Bytes, Card, Placement};
 use gpuslice_kubernetes::{Allowance, Charge, Demand, Kind, NodeReport, State};
 use k8s_openapi::api::core::v1::Pod;
@@ -7,6 +9,7 @@ use kube::ResourceExt;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
+const CHANGEOVER: Duration = Duration::from_secs(2);
 /// Longer than the API server works on any request.
 const LONGEST_BIND: Duration = Duration::from_secs(90);
 
@@ -15,6 +18,7 @@ pub struct PodInfo {
     /// As `NAMESPACE/NAME`.
     pub name: Box<str>,
     pub priority: i32,
+    pub millicpu: u32,
     /// It is being deleted.
     pub is_leaving: bool,
     /// None once the watch has shown the pod to be bound. Room that is held for it counts as a bind.
@@ -29,11 +33,28 @@ pub struct NodeInfo {
     pub pods: HashMap<Box<str>, PodInfo>,
     /// With the pods booked.
     pub cards: Vec<Card>,
+    /// What the node offers, and what its pods ask for, with or without cards.
+    millicpu: i64,
+    millicpu_used: i64,
+    pub agent_address: Option<std::net::SocketAddr>,
+    pub agent_down_since: Option<Instant>,
+    /// When a pod with whole cards last left, and one with slices.
+    left_at: [Option<Instant>; 2],
 }
 
 impl NodeInfo {
     pub fn state(&self) -> State {
         self.report.as_ref().map_or(State::Waiting, |report| report.state)
+    }
+
+    /// A card that is used one way is withdrawn from the other's count, and the kubelet fails a pod that comes
+    /// before the agent has offered it again.
+    pub fn changeover_left(&self, wants_slices: bool, now: Instant) -> Option<Duration> {
+        CHANGEOVER.checked_sub(now.duration_since(self.left_at[usize::from(!wants_slices)]?))
+    }
+
+    pub fn free_millicpu(&self) -> i64 {
+        self.millicpu - self.millicpu_used
     }
 
     pub fn cards_with(&self, counts: impl Fn(&str) -> bool) -> Vec<Card> {
@@ -47,6 +68,11 @@ impl NodeInfo {
 pub struct SchedulerCache {
     nodes: HashMap<String, NodeInfo>,
     node_of: HashMap<Box<str>, Box<str>>,
+    /// The node and the CPU of each pod without cards, by UID.
+    bystanders: HashMap<Box<str>, (Box<str>, u32)>,
+    /// The node of each agent's pod, by UID.
+    agents: HashMap<String, String>,
+    pub workload: Workload,
     /// By the quota's UID.
     pub quotas: HashMap<String, Allowance>,
     /// With the namespace, by the pod's UID.
@@ -64,7 +90,7 @@ impl SchedulerCache {
     }
 
     pub fn node_names(&self) -> impl Iterator<Item = &String> {
-        self.nodes.keys()
+        self.nodes.iter().filter(|(_, node)| node.report.is_some()).map(|(name, _)| name)
     }
 
     pub fn pod_count(&self) -> usize {
@@ -73,6 +99,55 @@ impl SchedulerCache {
 
     pub fn has_quota(&self, namespace: &str) -> bool {
         self.quotas.values().any(|quota| quota.namespace == namespace)
+    }
+
+    /// The least that the quotas on cores leave for a pod. None where none covers it.
+    pub fn cores_left(&self, namespace: &str, kind: &Kind) -> Option<u64> {
+        let covering =
+            self.quotas.values().filter(|quota| quota.namespace == namespace && quota.covers(kind));
+        covering.filter_map(Allowance::cores_left).min()
+    }
+
+    pub fn set_agent(&mut self, node_name: &str, agent: Agent, now: Instant) {
+        let node = self.nodes.entry(node_name.into()).or_default();
+        node.agent_address = agent.address;
+        node.agent_down_since = (!agent.is_ready).then(|| node.agent_down_since.unwrap_or(now));
+        self.agents.insert(agent.uid, node_name.into());
+    }
+
+    pub fn forget_agent(&mut self, uid: &str, now: Instant) {
+        let Some(name) =
+            self.agents.remove(uid).filter(|name| self.agents.values().all(|other| other != name))
+        else {
+            return;
+        };
+        if let Some(node) = self.nodes.get_mut(&name) {
+            (node.agent_address, node.agent_down_since) = (None, node.agent_down_since.or(Some(now)));
+        }
+        self.drop_if_blank(&name);
+    }
+
+    /// For before `release`.
+    pub fn note_departure(&mut self, uid: &str, now: Instant) {
+        let Some(node) = self.node_of.get(uid).and_then(|name| self.nodes.get_mut(&**name)) else { return };
+        for placed in node.pods.get(uid).iter().flat_map(|info| &info.placement.containers) {
+            node.left_at[usize::from(!placed.whole)] = Some(now);
+        }
+    }
+
+    pub fn set_millicpu(&mut self, name: &str, offered: u64) {
+        if let Some(node) = self.nodes.get_mut(name) {
+            node.millicpu = offered.min(u32::MAX.into()) as i64;
+        }
+    }
+
+    /// For a pod without cards, which only takes CPU from those with.
+    pub fn add_bystander(&mut self, uid: &str, node_name: &str, millicpu: u32) {
+        self.release(uid);
+        if millicpu > 0 {
+            self.nodes.entry(node_name.into()).or_default().millicpu_used += i64::from(millicpu);
+            self.bystanders.insert(uid.into(), (node_name.into(), millicpu));
+        }
     }
 
     pub fn note_growth(&mut self, uid: &str, pod: &Pod) {
@@ -122,7 +197,13 @@ impl SchedulerCache {
     }
 
     fn drop_if_blank(&mut self, name: &str) {
-        if self.nodes.get(name).is_some_and(|node| node.report.is_none() && node.pods.is_empty()) {
+        let is_blank = |node: &NodeInfo| {
+            node.report.is_none()
+                && node.pods.is_empty()
+                && node.millicpu_used == 0
+                && node.agent_address.is_none()
+        };
+        if self.nodes.get(name).is_some_and(is_blank) {
             self.nodes.remove(name);
         }
     }
@@ -134,13 +215,17 @@ impl SchedulerCache {
     /// A pod counts once, however often it is told of.
     pub fn add_pod(&mut self, uid: &str, node_name: &str, info: PodInfo) {
         let known = self.nodes.get_mut(node_name).and_then(|node| node.pods.get_mut(uid));
-        if let Some(known) = known.filter(|known| known.placement == info.placement) {
+        if let Some(known) =
+            known.filter(|known| known.placement == info.placement && known.millicpu == info.millicpu)
+        {
             *known = info;
             return;
         }
         self.release(uid);
         let node = self.nodes.entry(node_name.into()).or_default();
         info.placement.book(&mut node.cards);
+        node.millicpu_used += i64::from(info.millicpu);
+        self.workload.count(&info.placement, info.millicpu, 1);
         node.pods.insert(uid.into(), info);
         self.node_of.insert(uid.into(), node_name.into());
     }
@@ -149,9 +234,16 @@ impl SchedulerCache {
     pub fn release(&mut self, uid: &str) -> bool {
         self.growth.remove(uid);
         self.evictions.remove(uid);
+        if let Some((name, millicpu)) = self.bystanders.remove(uid) {
+            self.nodes.get_mut(&*name).into_iter().for_each(|node| node.millicpu_used -= i64::from(millicpu));
+            self.drop_if_blank(&name);
+        }
         let Some(name) = self.node_of.remove(uid) else { return false };
-        if let Some(node) = self.nodes.get_mut(&*name) {
-            node.pods.remove(uid);
+        if let Some(node) = self.nodes.get_mut(&*name)
+            && let Some(info) = node.pods.remove(uid)
+        {
+            node.millicpu_used -= i64::from(info.millicpu);
+            self.workload.count(&info.placement, info.millicpu, -1);
             node.cards = node.cards_with(|_| true);
         }
         self.drop_if_blank(&name);

@@ -2,14 +2,26 @@
 
 use crate::scheduler::cache::{NodeInfo, PodInfo, SchedulerCache};
 use gpuslice_allocation::Placement;
-use gpuslice_kubernetes::{Demand, Fit, Preferences, Shortage, State, fit};
+use gpuslice_kubernetes::{Demand, Fit, Preferences, Shortage, State, fit, peak_request};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use serde::{Deserialize, Serialize};
-use std::collections::BTreeMap;
 use std::{fmt, time::Instant};
 
-const HIGHEST_SCORE: f64 = 10.0;
+const HIGHEST_SCORE: u32 = 10;
+/// Nodes that are not the best stay this far behind, or the scheduler's own scores would often decide.
+const LEAD: u32 = 2;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
+pub enum Packing {
+    /// The node where the pod leaves least that other pods cannot use
+    #[default]
+    LeastStranded,
+    /// The fullest node
+    Binpack,
+    /// The emptiest node
+    Spread,
+}
 
 /// A pod that is being scheduled.
 #[derive(Debug, Clone)]
@@ -20,12 +32,15 @@ pub struct Candidate {
     pub demand: Demand,
     pub priority: i32,
     pub may_preempt: bool,
+    pub millicpu: u32,
+    pub avoids_stranding: bool,
     pub preferences: Preferences<'static>,
 }
 
 pub enum Refusal<'a> {
     NotEnabled,
     Paused,
+    AgentDown,
     Short(Shortage<'a>),
 }
 
@@ -34,6 +49,7 @@ impl fmt::Display for Refusal<'_> {
         match self {
             Self::NotEnabled => f.write_str("not in an enabled pool; see `gpuslice pool list`"),
             Self::Paused => f.write_str("its gpuslice-node pod is being replaced"),
+            Self::AgentDown => f.write_str("its gpuslice-node pod is not ready"),
             Self::Short(shortage) => shortage.fmt(f),
         }
     }
@@ -50,9 +66,11 @@ pub struct Question {
 #[serde(rename_all = "PascalCase")]
 pub struct Filtered {
     pub node_names: Vec<String>,
-    pub failed_nodes: BTreeMap<String, String>,
+    #[serde(serialize_with = "as_map")]
+    pub failed_nodes: Vec<(String, String)>,
     /// Preemption cannot help on these.
-    pub failed_and_unresolvable_nodes: BTreeMap<String, String>,
+    #[serde(serialize_with = "as_map")]
+    pub failed_and_unresolvable_nodes: Vec<(String, String)>,
     pub error: String,
 }
 
@@ -63,21 +81,52 @@ pub struct Score {
     pub score: u32,
 }
 
+fn as_map<S: serde::Serializer>(reasons: &[(String, String)], serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_map(reasons.iter().map(|(node, reason)| (node, reason)))
+}
+
+pub fn millicpu_of(pod: &Pod) -> u32 {
+    pod.spec.as_ref().map_or(0, |spec| peak_request(spec, "cpu").try_into().unwrap_or(u32::MAX))
+}
+
+/// Stretched over the whole scale, or one small pod would make no difference. A node without a merit gets 0.
+fn scaled(names: Vec<String>, merit: impl Fn(&str) -> Option<f64>) -> Vec<Score> {
+    let merits = Vec::from_iter(names.iter().map(|name| merit(name)));
+    let (least, most) = merits
+        .iter()
+        .flatten()
+        .fold((f64::MAX, f64::MIN), |(least, most), &merit| (least.min(merit), most.max(merit)));
+    let scale = |merit: f64| match merit < most {
+        true => ((merit - least) / (most - least) * f64::from(HIGHEST_SCORE - LEAD)).round() as u32,
+        false => HIGHEST_SCORE,
+    };
+    names.into_iter().zip(merits).map(|(host, merit)| Score { host, score: merit.map_or(0, scale) }).collect()
+}
+
+/// For a pod that asks for no card, and names our scheduler: it goes where its CPUs strand least.
+pub fn score_bystander(cache: &SchedulerCache, millicpu: u32, names: Vec<String>) -> Vec<Score> {
+    let forecast = cache.workload.forecast();
+    let cost = |node: &NodeInfo| forecast.cost(&node.cards, &[], node.free_millicpu(), millicpu);
+    scaled(names, |name| Some(-cache.node(name).map_or(0.0, cost)))
+}
+
 pub fn full_name(pod: &Pod) -> String {
     format!("{}/{}", pod.namespace().unwrap_or_default(), pod.name_any())
 }
 
 impl Candidate {
-    pub fn of(pod: &Pod, cache: &SchedulerCache, spread: bool) -> Result<Option<Self>, String> {
+    pub fn of(pod: &Pod, cache: &SchedulerCache, packing: Packing) -> Result<Option<Self>, String> {
         let Some(spec) = &pod.spec else { return Ok(None) };
         let within_charge = cache.has_quota(pod.metadata.namespace.as_deref().unwrap_or_default());
         Ok(Demand::of(&pod.metadata, spec).map_err(|bad| bad.to_string())?.map(|demand| Self {
             uid: pod.metadata.uid.clone().unwrap_or_default(),
+            avoids_stranding: packing == Packing::LeastStranded && demand.spread_nodes.is_none(),
             demand,
+            millicpu: millicpu_of(pod),
             name: full_name(pod),
             priority: spec.priority.unwrap_or(0),
             may_preempt: spec.preemption_policy.as_deref() != Some("Never"),
-            preferences: Preferences { spread, within_charge, suggested: None },
+            preferences: Preferences { spread: packing == Packing::Spread, within_charge, suggested: None },
         }))
     }
 
@@ -94,6 +143,7 @@ impl Candidate {
             (Some(node), _) if node.report.as_ref().is_some_and(|report| report.paused) => {
                 Err(Refusal::Paused)
             }
+            (Some(node), _) if node.agent_down_since.is_some() => Err(Refusal::AgentDown),
             (_, State::Whole) if self.demand.has_slices() => Err(Refusal::NotEnabled),
             // A bind of this pod that was never heard of must not stand in its way.
             (Some(node), _) if may_be_booked && node.pods.contains_key(&*self.uid) => {
@@ -113,31 +163,30 @@ impl Candidate {
             match self.fit_knowing(cache.node(&name), is_booked) {
                 // Its plugin would fail a pod that its scheduler has not placed.
                 Ok(None) if cache.has_hami() && cache.hami_nodes.contains(&name) => {
-                    _ = filtered.failed_and_unresolvable_nodes.insert(name, "HAMi serves it".into())
+                    filtered.failed_and_unresolvable_nodes.push((name, "HAMi serves it".into()))
                 }
                 Ok(_) => filtered.node_names.push(name),
                 Err(Refusal::Short(shortage)) if shortage.may_pass() => {
-                    _ = filtered.failed_nodes.insert(name, shortage.to_string())
+                    filtered.failed_nodes.push((name, shortage.to_string()))
                 }
-                Err(refusal) => _ = filtered.failed_and_unresolvable_nodes.insert(name, refusal.to_string()),
+                Err(refusal) => filtered.failed_and_unresolvable_nodes.push((name, refusal.to_string())),
             }
         }
         filtered
     }
 
     pub fn score(&self, cache: &SchedulerCache, names: Vec<String>) -> Vec<Score> {
-        let is_booked = cache.pod(&self.uid).is_some();
-        let score = |name: &String| {
-            self.fit_knowing(cache.node(name), is_booked).ok().flatten().map_or(0.0, |fitted| fitted.score)
-        };
-        let scores: Vec<f64> = names.iter().map(score).collect();
-        // Stretched over the whole scale, or one small pod would make no difference.
-        let (least, most) =
-            scores.iter().fold((f64::MAX, 0f64), |(least, most), &score| (least.min(score), most.max(score)));
-        let scaled = |score: f64| {
-            if most > least { ((score - least) / (most - least) * HIGHEST_SCORE).round() as u32 } else { 0 }
-        };
-        names.into_iter().zip(scores).map(|(host, score)| Score { host, score: scaled(score) }).collect()
+        let (is_booked, forecast) = (cache.pod(&self.uid).is_some(), cache.workload.forecast());
+        scaled(names, |name| {
+            let node = cache.node(name)?;
+            let fitted = self.fit_knowing(Some(node), is_booked).ok()??;
+            Some(match self.avoids_stranding {
+                // Others have been evicted there for its sake.
+                _ if is_booked && node.pods.contains_key(&*self.uid) => f64::INFINITY,
+                true => -forecast.cost(&node.cards, &fitted.loads, node.free_millicpu(), self.millicpu),
+                false => fitted.score,
+            })
+        })
     }
 
     /// Checks again and books in one step, since binds run side by side.
@@ -162,13 +211,22 @@ impl Candidate {
 
     pub fn info(&self, placement: Placement, now: Instant) -> PodInfo {
         let name = self.name.as_str().into();
-        PodInfo { placement, name, priority: self.priority, is_leaving: false, binding_since: Some(now) }
+        PodInfo {
+            placement,
+            name,
+            priority: self.priority,
+            millicpu: self.millicpu,
+            is_leaving: false,
+            binding_since: Some(now),
+        }
     }
 
     /// Why no node takes the pod, unless one would.
     pub fn explain(&self, cache: &SchedulerCache) -> Option<String> {
         const MOST_SHOWN: usize = 3;
-        let filtered = self.filter(cache, cache.node_names().cloned());
+        let mut filtered = self.filter(cache, cache.node_names().cloned());
+        filtered.failed_nodes.sort();
+        filtered.failed_and_unresolvable_nodes.sort();
         let refusals = filtered.failed_nodes.iter().chain(&filtered.failed_and_unresolvable_nodes);
         let mut lines: Vec<String> = refusals.map(|(node, reason)| format!("{node}: {reason}")).collect();
         let more = lines.len().saturating_sub(MOST_SHOWN);

@@ -1,7 +1,9 @@
 //! The scheduler extender's protocol.
 
-use super::{eviction, preemption};
-use crate::scheduler::decisions::{Candidate, Filtered, Question, Refusal, Score};
+use super::{agents, budgets, eviction, preemption};
+use crate::scheduler::decisions::{
+    Candidate, Filtered, Packing, Question, Refusal, Score, millicpu_of, score_bystander,
+};
 use crate::state::ControlPlane;
 use anyhow::{Context, Result};
 use axum::{Json, Router, extract::State, routing::post};
@@ -16,6 +18,8 @@ use std::time::{Duration, Instant};
 
 /// The scheduler may have seen a pod end a moment before we do, and would not ask again for long.
 const WATCH_LAG: Duration = Duration::from_millis(25);
+/// After this the kubelet has withdrawn a dead agent's resources, and their return wakes the scheduler.
+const SHORT_OUTAGE: Duration = Duration::from_secs(30);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -57,7 +61,7 @@ async fn filter(
     }
     let timer = plane.metrics.filter_seconds.start_timer();
     let (names, released) = (node_names.unwrap_or_default(), plane.released.notified());
-    let candidate = Candidate::of(&pod, &plane.cache.lock(), plane.spread);
+    let candidate = Candidate::of(&pod, &plane.cache.lock(), plane.packing);
     let candidate = match candidate {
         Ok(Some(candidate)) => candidate,
         Ok(None) => return Json(Filtered { node_names: names, ..Filtered::default() }),
@@ -74,16 +78,26 @@ async fn filter(
     }
     drop(timer);
     if filtered.node_names.is_empty() {
-        let (plane, pod, nodes) =
-            (plane.clone(), candidate.clone(), Vec::from_iter(filtered.failed_nodes.keys().cloned()));
+        // After an error the scheduler asks again soon. After a refusal it waits for news, and none may come.
+        let is_back_soon = |(name, _): &&(String, String)| {
+            let since = plane.cache.lock().node(name).and_then(|node| node.agent_down_since);
+            since.is_some_and(|since| since.elapsed() < SHORT_OUTAGE)
+        };
+        if let Some((name, reason)) = filtered.failed_and_unresolvable_nodes.iter().find(is_back_soon) {
+            return Json(Filtered { error: format!("{name}: {reason}"), ..Filtered::default() });
+        }
+        let (plane, pod, nodes) = (
+            plane.clone(),
+            candidate.clone(),
+            Vec::from_iter(filtered.failed_nodes.iter().map(|(name, _)| name.clone())),
+        );
         // In a task of its own, as a bind is.
         let _ = tokio::spawn(async move { eviction::make_room(&plane, &pod, &nodes).await }).await;
     }
     plane.remember(candidate);
     // The scheduler takes a reason for a format string.
-    let reasons =
-        filtered.failed_nodes.values_mut().chain(filtered.failed_and_unresolvable_nodes.values_mut());
-    reasons.for_each(|reason| *reason = reason.replace('%', " percent"));
+    let reasons = filtered.failed_nodes.iter_mut().chain(&mut filtered.failed_and_unresolvable_nodes);
+    reasons.for_each(|(_, reason)| *reason = reason.replace('%', " percent"));
     Json(filtered)
 }
 
@@ -92,12 +106,14 @@ async fn prioritize(
     Json(Question { pod, node_names }): Json<Question>,
 ) -> Json<Vec<Score>> {
     let cache = plane.cache.lock();
-    let candidate = Candidate::of(&pod, &cache, plane.spread).ok().flatten();
-    Json(
-        candidate
-            .map(|candidate| candidate.score(&cache, node_names.unwrap_or_default()))
-            .unwrap_or_default(),
-    )
+    let names = node_names.unwrap_or_default();
+    Json(match Candidate::of(&pod, &cache, plane.packing) {
+        Ok(Some(candidate)) => candidate.score(&cache, names),
+        Ok(None) if plane.packing == Packing::LeastStranded => {
+            score_bystander(&cache, millicpu_of(&pod), names)
+        }
+        _ => Vec::new(),
+    })
 }
 
 /// One write both binds the pod and records its cards.
@@ -114,12 +130,25 @@ async fn bind_pod(
             let pod = Some(pods.get(&pod_name).await?)
                 .filter(|pod| pod.uid().as_ref() == Some(&pod_uid))
                 .context("the pod is gone")?;
-            Candidate::of(&pod, &plane.cache.lock(), plane.spread).map_err(anyhow::Error::msg)?
+            Candidate::of(&pod, &plane.cache.lock(), plane.packing).map_err(anyhow::Error::msg)?
         }
     };
-    let begun =
-        candidate.map(|candidate| candidate.begin_bind(&mut plane.cache.lock(), &node, Instant::now()));
+    let agent = candidate
+        .as_ref()
+        .and_then(|_| plane.cache.lock().node(&node).filter(|node| node.report.is_some())?.agent_address);
+    if let Some(address) = agent {
+        anyhow::ensure!(!agents::refuses_connections(address).await, "{node}: {}", Refusal::AgentDown);
+    }
+    let begun = candidate
+        .as_ref()
+        .map(|candidate| candidate.begin_bind(&mut plane.cache.lock(), &node, Instant::now()));
     let placement = begun.transpose().map_err(anyhow::Error::msg)?.flatten();
+    let changeover = candidate.and_then(|candidate| {
+        plane.cache.lock().node(&node)?.changeover_left(candidate.demand.has_slices(), Instant::now())
+    });
+    if let Some(left) = changeover {
+        tokio::time::sleep(left).await;
+    }
     let annotations: BTreeMap<_, _> =
         placement.map(|placement| (CARDS, placement_text(&placement))).into_iter().collect();
     let binding = json!({
@@ -153,17 +182,28 @@ async fn preempt(
 ) -> Json<Value> {
     let mut nodes = node_name_to_meta_victims.unwrap_or_default();
     let is_current = plane.take_over().await.is_ok();
+    let namespaces = {
+        let cache = plane.cache.lock();
+        let pods = nodes.keys().filter_map(|name| cache.node(name)).flat_map(|node| node.pods.values());
+        pods.filter_map(|info| Some(info.name.split_once('/')?.0.to_string())).collect()
+    };
+    let budgets = budgets::list(&plane.client, &namespaces).await;
+    let (is_current, budgets) = (is_current && budgets.is_ok(), budgets.unwrap_or_default());
     let cache = plane.cache.lock();
-    if let Ok(Some(candidate)) = Candidate::of(&pod, &cache, plane.spread) {
+    if let Ok(Some(candidate)) = Candidate::of(&pod, &cache, plane.packing) {
         nodes.retain(|name, named| {
             let uids: Vec<String> =
                 named.pods.take().into_iter().flatten().map(|victim| victim.uid).collect();
             let chosen = match candidate.fit_on(cache.node(name)) {
                 _ if cache.awaits_victims(&candidate.uid) => None,
-                Ok(None) => Some(uids),
-                Err(Refusal::NotEnabled | Refusal::Paused) => None,
-                _ => cache.node(name).and_then(|node| preemption::victims(&candidate, node, &uids)),
+                Ok(None) => Some(uids.clone()),
+                Err(Refusal::NotEnabled | Refusal::Paused | Refusal::AgentDown) => None,
+                _ => cache.node(name).and_then(|node| preemption::victims(&candidate, node, &uids, &budgets)),
             };
+            // The scheduler prefers the node with the fewest.
+            let broken = |uids: &[String]| preemption::violations(uids, &budgets).count() as i64;
+            named.budget_violations =
+                (named.budget_violations - broken(&uids)).max(0) + chosen.as_deref().map_or(0, broken);
             named.pods = chosen.map(|uids| uids.into_iter().map(|uid| Victim { uid }).collect());
             is_current && named.pods.is_some()
         });

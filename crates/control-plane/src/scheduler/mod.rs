@@ -1,7 +1,12 @@
 //! The scheduler extender: which node and cards a pod gets, and who makes room for it.
 
+pub mod agents;
+pub mod budgets;
 pub mod cache;
 pub mod decisions;
+pub mod displacement;
 pub mod eviction;
 pub mod extender;
+pub mod fragmentation;
 pub mod preemption;
+pub mod suitability;

@@ -1,10 +1,23 @@
 //! Which pods must go for a more important one to fit. No I/O.
 
 use crate::scheduler::cache::{NodeInfo, PodInfo, SchedulerCache};
-use crate::scheduler::decisions::Candidate;
+use crate::scheduler::decisions::{Candidate, Refusal};
 use gpuslice_allocation::{Card, Placement};
 use gpuslice_kubernetes::fit;
-use std::{cmp::Reverse, time::Instant};
+use std::{cmp::Reverse, collections::HashSet, time::Instant};
+
+/// A disruption budget: how many of these pods may go.
+pub struct Budget {
+    pub allowed: usize,
+    pub uids: HashSet<String>,
+}
+
+/// The victims that go beyond a budget.
+pub fn violations<'a>(victims: &'a [String], budgets: &'a [Budget]) -> impl Iterator<Item = &'a String> {
+    budgets
+        .iter()
+        .flat_map(|budget| victims.iter().filter(|uid| budget.uids.contains(*uid)).skip(budget.allowed))
+}
 
 /// The fewest of the least important pods, among those that `may_go`. The scheduler's own choices
 /// are spared last, since it has heeded disruption budgets.
@@ -65,12 +78,51 @@ fn cheapest<'a>(
 }
 
 /// The scheduler has `named` enough for the node's totals, but they may lie on different cards.
-/// None where no eviction makes room.
-pub fn victims(pod: &Candidate, node: &NodeInfo, named: &[String]) -> Option<Vec<String>> {
-    let chosen = cheapest(pod, node, named, &[])?;
-    // With room on the cards, the shortage is of something else, which the scheduler knows best.
-    let kept = named.iter().filter(|uid| chosen.is_empty() || !node.pods.contains_key(uid.as_str()));
-    Some(chosen.iter().map(|(uid, _)| uid.to_string()).chain(kept.cloned()).collect())
+/// None where no eviction makes room. As in Kubernetes, a budget is broken only where nothing else helps.
+pub fn victims(
+    pod: &Candidate,
+    node: &NodeInfo,
+    named: &[String],
+    budgets: &[Budget],
+) -> Option<Vec<String>> {
+    let plan = |spared: &[String]| {
+        let chosen = cheapest(pod, node, named, spared)?;
+        // With room on the cards, the shortage is of something else, which the scheduler knows best.
+        let kept = named.iter().filter(|uid| chosen.is_empty() || !node.pods.contains_key(uid.as_str()));
+        Some(Vec::from_iter(chosen.iter().map(|(uid, _)| uid.to_string()).chain(kept.cloned())))
+    };
+    let mut spared = Vec::new();
+    while let Some(victims) = plan(&spared) {
+        let protected = violations(&victims, budgets)
+            .find(|uid| node.pods.contains_key(uid.as_str()) && !spared.contains(uid))
+            .cloned();
+        match protected {
+            Some(uid) => spared.push(uid),
+            None => return Some(victims),
+        }
+    }
+    plan(&[])
+}
+
+/// The nodes where cards are used the other way than the pod's, whole or in slices, and evictions would make
+/// room. Each comes with its victims, the cheapest first.
+pub fn plans_across_kinds(pod: &Candidate, cache: &SchedulerCache) -> Vec<(String, Vec<String>)> {
+    if !pod.may_preempt || cache.pod(&pod.uid).is_some() {
+        return Vec::new();
+    }
+    let is_other_kind = |info: &PodInfo| {
+        info.priority < pod.priority
+            && info.placement.containers.iter().any(|placed| placed.whole == pod.demand.has_slices())
+    };
+    let plan = |name: &String| {
+        let node = cache.node(name).filter(|node| node.pods.values().any(is_other_kind))?;
+        matches!(pod.fit_on(Some(node)), Err(Refusal::Short(_))).then_some(())?;
+        let victims = cheapest(pod, node, &[], &[])?;
+        Some((cost(node, &victims), name.clone(), victims.iter().map(|(uid, _)| uid.to_string()).collect()))
+    };
+    let mut plans = Vec::from_iter(cache.node_names().filter_map(plan));
+    plans.sort();
+    plans.into_iter().map(|(_, name, victims)| (name, victims)).collect()
 }
 
 #[derive(Debug, PartialEq, Eq)]

@@ -1,6 +1,7 @@
 //! The admission webhook: it checks requests, and rewrites them into the resources that nodes offer.
 
 pub mod certificate;
+pub mod leftovers;
 pub mod lookups;
 pub mod mutation;
 pub mod ownership;

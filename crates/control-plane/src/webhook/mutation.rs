@@ -2,9 +2,10 @@
 
 use crate::scheduler::cache::SchedulerCache;
 use crate::webhook::ownership::{Neighbours, VOLCANO};
-use gpuslice_allocation::{Bytes, Priority};
+use gpuslice_allocation::{Bytes, Priority, Share};
 use gpuslice_kubernetes::{
-    BadRequest, Conversion, Conversions, Demand, Dialect, Need, Size, Want, annotation, containers, names::*,
+    BadRequest, Conversion, Conversions, Demand, Dialect, Kind, Need, Size, Want, annotation, containers,
+    count, names::*,
 };
 use k8s_openapi::api::core::v1::{PodSpec, PodTemplateSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -46,8 +47,12 @@ pub fn parts_of(pod: &Value) -> Option<(ObjectMeta, PodSpec)> {
     Some((parts.metadata.unwrap_or_default(), parts.spec?))
 }
 
+pub fn remove_annotation(pod: &mut Value, name: &str) -> Option<Value> {
+    pod.pointer_mut("/metadata/annotations")?.as_object_mut()?.remove(name)
+}
+
 /// Zero removes it.
-fn set_resource(container: &mut Value, lists: &[&str], resource: &str, amount: u64) {
+pub fn set_resource(container: &mut Value, lists: &[&str], resource: &str, amount: u64) {
     for list in BOTH_LISTS {
         let amounts = container.pointer_mut(&format!("/resources/{list}")).and_then(Value::as_object_mut);
         amounts.map(|amounts| amounts.remove(resource));
@@ -75,13 +80,24 @@ fn conversion_of(need: &Need, bookable: Bytes) -> Conversion {
 impl Workload {
     /// None if it asks for no GPU.
     pub fn read((metadata, spec): (ObjectMeta, PodSpec)) -> Result<Option<Self>, BadRequest> {
-        let Some(demand) = Demand::of(&metadata, &spec)? else { return Ok(None) };
-        if annotation(&metadata, CARDS).is_some() {
-            return Err(BadRequest::in_annotation(
-                CARDS,
-                format!("gpuslice sets this; remove it, and choose cards with {UUIDS}"),
-            ));
+        let demand = Demand::of(&metadata, &spec)?;
+        for (list, index, container) in containers(&spec) {
+            let refuse =
+                |problem| Err(BadRequest { field: format!("spec.{list}[{index}].resources"), problem });
+            match demand.as_ref().and_then(|demand| demand.need_of(&container.name)).map(|need| need.want) {
+                Some(Want::Slice { size: Size::Mib(mib @ ..BLOCK_MIB), .. }) => {
+                    return refuse(format!(
+                        "no CUDA context fits in {mib} MiB; if you mean GiB, ask for {} MiB",
+                        mib << 10
+                    ));
+                }
+                None | Some(Want::Whole) if count(container, SLICES) > 0 => {
+                    return refuse(format!("gpuslice sets {SLICES}; ask in {MEMORY} or {BLOCKS}"));
+                }
+                _ => {}
+            }
         }
+        let Some(demand) = demand else { return Ok(None) };
         if annotation(&metadata, RESIZE).is_some() {
             return Err(BadRequest::in_annotation(
                 RESIZE,
@@ -131,13 +147,24 @@ impl Workload {
             return Err(BadRequest::in_annotation(KAI_FRACTION, problem));
         }
         self.convert(template, &["limits"], |need, container| match (need.dialect, need.want) {
-            (Dialect::Xgpu, _) => None,
-            (Dialect::Nvidia | Dialect::Converted, Want::Slice { .. }) => {
+            (Dialect::Xgpu | Dialect::Sized, _) => None,
+            (Dialect::Nvidia, Want::Slice { .. }) => {
                 set_resource(container, &[], GPUS, 0);
+                // See `drop_removed_fractions`.
+                container["resources"]["limits"][GPUS] = "0".into();
                 Some(conversion_of(need, SMALL_CARD))
             }
+            (Dialect::Converted, _) => Some(conversion_of(need, SMALL_CARD)),
             _ => Some(Conversion::default()),
         });
+        if has(Dialect::Nvidia) {
+            template["metadata"]["annotations"][MARKED] = "true".into();
+        } else if template
+            .get("metadata")
+            .is_some_and(|metadata| metadata["annotations"][CONVERTED].is_null())
+        {
+            remove_annotation(template, MARKED);
+        }
         Ok(())
     }
 
@@ -157,6 +184,30 @@ impl Workload {
         }
     }
 
+    /// Under a quota on cores, a slice without a share would use time that is charged to nobody. It gets the
+    /// part of the card's time that it has of its memory, as far as the quota goes. Returns the warnings.
+    pub fn assign_shares(&mut self, cluster: &Cluster) -> Result<Vec<String>, BadRequest> {
+        let Some(left) = cluster.cache.cores_left(cluster.namespace, &Kind::of(Some(&self.spec))) else {
+            return Ok(Vec::new());
+        };
+        let (bookable, needs) = (self.card_to_charge(cluster)?.0, &mut self.demand.needs);
+        let named: u64 = needs.iter().map(|need| conversion_of(need, bookable).cores).sum();
+        let is_bare = |need: &Need| matches!(need.want, Want::Slice { core: None, .. });
+        let bare: u64 = needs.iter().filter(|need| is_bare(need)).map(|need| u64::from(need.cards)).sum();
+        let assign = |need: &mut Need| {
+            let size = need.want.size();
+            let fair = size.mib_on(bookable) * 100 / (bookable.0 >> 20).max(1);
+            // 100 would take the card.
+            let percent = fair.min(left.saturating_sub(named) / bare).clamp(1, 99);
+            need.want = Want::Slice { size, core: Share::try_from(percent as u32).ok() };
+            format!(
+                "container {} names no cores, and the namespace has a quota on them, so it gets {percent}",
+                need.container
+            )
+        };
+        Ok(needs.iter_mut().filter(|need| is_bare(need)).map(assign).collect())
+    }
+
     pub fn admit_pod(&self, pod: &mut Value, cluster: &Cluster) -> Result<(), BadRequest> {
         let ((bookable, is_only_size), has_quota) =
             (self.card_to_charge(cluster)?, cluster.cache.has_quota(cluster.namespace));
@@ -172,9 +223,13 @@ impl Workload {
                 return Some(if has_quota { conversion } else { Conversion::default() });
             };
             set(GPUS, 0);
+            set(MEMORY, 0);
             if !is_for_volcano {
                 VGPU_RESOURCES.into_iter().for_each(|resource| set(resource, 0));
                 set(SLICES, need.cards.into());
+                if conversion.cores > 0 {
+                    set(CORES, conversion.cores);
+                }
                 return (need.dialect != Dialect::Xgpu).then_some(conversion);
             }
             set(VGPU_COUNT, need.cards.into());
@@ -183,11 +238,11 @@ impl Workload {
                 set(VGPU_PERCENT, 0);
                 set(VGPU_MEMORY, size.mib_on(bookable));
             }
+            set(VGPU_CORES, core.map_or(0, |core| core.percent().into()));
             if need.dialect == Dialect::Volcano {
                 // Without blocks, Volcano may also choose a node that its own plugin serves.
                 return (has_quota || need.charged_blocks > 0).then_some(conversion);
             }
-            set(VGPU_CORES, core.map_or(0, |core| core.percent().into()));
             Some(conversion)
         });
         if self.demand.priority == Priority::High && annotation(&self.metadata, PRIORITY).is_none() {
@@ -230,13 +285,20 @@ pub fn keep_rewrites(old: &Value, new: &mut Value) {
     let Some((before, after)) = workload(old).zip(workload(new)) else { return };
     for (list, index, container) in containers(&after.spec) {
         let asked = |workload: &Workload| {
-            workload.demand.need_of(&container.name).map(|need| (need.want, need.cards))
+            workload
+                .demand
+                .need_of(&container.name)
+                .map(|need| (need.want == Want::Whole, need.want.size(), need.cards, need.want.core()))
         };
         let resources = &old["spec"][list][index]["resources"];
-        if asked(&before).is_none() || asked(&before) != asked(&after) {
+        // A share that the manifest leaves out may have been assigned.
+        let is_same = asked(&before)
+            .zip(asked(&after))
+            .is_some_and(|(old, new)| old == (new.0, new.1, new.2, new.3.or(old.3)));
+        if !is_same {
             continue;
         }
-        for resource in [GPUS].into_iter().chain(HAMI_RESOURCES).chain(VGPU_RESOURCES) {
+        for resource in [GPUS, MEMORY].into_iter().chain(HAMI_RESOURCES).chain(VGPU_RESOURCES) {
             if resources["limits"].get(resource).is_none() {
                 set_resource(&mut new["spec"][list][index], &[], resource, 0);
             }
@@ -284,18 +346,11 @@ mod tests {
     fn a_converted_template_means_the_same_and_stays_as_it_is() {
         let typed = pod(json!({GPUS: "500m"}));
         let converted = as_template(typed.clone());
-        assert_eq!(converted["spec"]["containers"][1]["resources"]["limits"], json!({BLOCKS: "56"}));
+        assert_eq!(
+            converted["spec"]["containers"][1]["resources"]["limits"],
+            json!({BLOCKS: "56", GPUS: "0"})
+        );
         assert_eq!((want(&converted), as_template(converted.clone())), (want(&typed), converted));
-    }
-
-    #[test]
-    fn a_later_apply_wins_over_what_was_converted() {
-        for (resource, amount) in [(GPUS, "250m"), (GPUS, "1"), (BLOCKS, "40"), (HAMI_MEMORY, "3000")] {
-            let mut applied = as_template(pod(json!({GPUS: "500m"})));
-            applied["spec"]["containers"][1]["resources"]["limits"][resource] = amount.into();
-            let (applied, fresh) = (as_template(applied), as_template(pod(json!({resource: amount}))));
-            assert_eq!((&applied["spec"], want(&applied)), (&fresh["spec"], want(&fresh)));
-        }
     }
 
     fn admitted(mut pod: Value, scheduler: &str, neighbours: Neighbours) -> Value {
@@ -314,6 +369,7 @@ mod tests {
             ("default-scheduler", ALL, SCHEDULER),
             ("volcano", Neighbours::default(), SCHEDULER),
             ("runai-scheduler", Neighbours::default(), SCHEDULER),
+            ("gke.io/optimize-utilization-scheduler", ALL, SCHEDULER),
             ("volcano", ALL, "volcano"),
             ("kai-scheduler", ALL, "kai-scheduler"),
             ("other", Neighbours::default(), "other"),
@@ -331,6 +387,7 @@ mod tests {
         let requests = [
             json!({BLOCKS: "8", CORES: "30"}),
             json!({GPUS: "2"}),
+            json!({MEMORY: "4Gi", CORES: "30"}),
             json!({GPUS: "2", HAMI_MEMORY: "3k", HAMI_CORES: "30", HAMI_PRIORITY: "0"}),
             json!({VGPU_MEMORY: "3000"}),
             json!({VGPU_COUNT: "2", VGPU_PERCENT: "40", VGPU_CORES: "10"}),

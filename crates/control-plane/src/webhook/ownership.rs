@@ -35,7 +35,7 @@ impl Neighbours {
         let scheduler = spec.scheduler_name.as_deref().unwrap_or_default();
         let speaks_hami = (names_any(spec, &HAMI_RESOURCES)
             || containers(spec).any(|(.., container)| count(container, GPUS) > 0))
-            && !names_any(spec, &[BLOCKS]);
+            && !names_any(spec, &[BLOCKS, MEMORY]);
         let is_hamis = self.hami
             && speaks_hami
             && ["", "default-scheduler", "hami-scheduler"].contains(&scheduler)
@@ -51,6 +51,8 @@ impl Neighbours {
     pub fn leave_scheduling_to_us(self, scheduler: Option<&str>, is_annotated: bool) -> bool {
         match scheduler {
             None | Some("default-scheduler" | "hami-scheduler") => true,
+            // GKE's own webhook names one of these in every pod.
+            Some(name) if name.starts_with("gke.io/") => true,
             Some(VOLCANO) => !self.volcano,
             Some(name) => KAI_SCHEDULERS.contains(&name) && (!self.kai || is_annotated),
         }

@@ -1,5 +1,6 @@
 //! The admission webhook's protocol.
 
+use super::leftovers::{differs_only_by_markers, drop_lapsed_changes, drop_removed_fractions, reset_copy};
 use super::lookups::{Lookups, Outage};
 use crate::state::ControlPlane;
 use crate::webhook::mutation::{Cluster, Workload, check_update, keep_rewrites, parts_of};
@@ -13,7 +14,8 @@ use axum::{
 };
 use gpuslice_allocation::{Factor, Priority};
 use gpuslice_kubernetes::{
-    BadRequest, Charge, Demand, Kind, Pools, allows_high_priority, allows_resizing, defaults_to_suspendable,
+    BadRequest, Charge, Demand, Kind, Pools, allows_high_priority, allows_resizing, check_spelling,
+    defaults_to_suspendable,
     names::{RESIZE, SUSPENDABLE},
     resizes,
 };
@@ -78,7 +80,12 @@ impl Review<'_> {
         let Some(demand) = Demand::of(&new.metadata, &new.spec.clone().unwrap_or_default())? else {
             return Ok(());
         };
-        resizes(&new.metadata, &demand)?;
+        let drops_share = resizes(&new.metadata, &demand)?.values().any(|resize| resize.core == Some(None));
+        if drops_share
+            && self.plane.cache.lock().cores_left(self.namespace, &Kind::of(new.spec.as_ref())).is_some()
+        {
+            Err(BadRequest::in_annotation(RESIZE, "the namespace has a quota on cores, so give a share"))?;
+        }
         self.check_namespace(allows_resizing).await?;
         let (plane, namespace) = (self.plane, self.namespace);
         let (before, after) = (Charge::growth_of(&old), Charge::growth_of(&new));
@@ -104,11 +111,14 @@ impl Review<'_> {
             ),
             ..bad
         };
-        let Some((metadata, spec)) =
-            parts_of(pod).filter(|(metadata, spec)| Demand::of(metadata, spec) != Ok(None))
-        else {
-            return Ok(());
-        };
+        if path.is_empty() {
+            reset_copy(pod);
+        }
+        let Some((metadata, spec)) = parts_of(pod) else { return Ok(()) };
+        self.warnings.extend(check_spelling(&metadata, &spec).map_err(in_object)?);
+        if Demand::of(&metadata, &spec) == Ok(None) {
+            return Ok(Workload::read((metadata, spec)).map(drop).map_err(in_object)?);
+        }
         let neighbours = self.neighbours(spec.scheduler_name.as_deref().unwrap_or_default()).await?;
         let of_namespace = if neighbours.hami {
             self.lookups.namespace(namespace).await?.metadata
@@ -118,7 +128,7 @@ impl Review<'_> {
         if neighbours.keep(&metadata, &spec, &of_namespace, pools) {
             return Ok(());
         }
-        let Some(workload) = Workload::read((metadata, spec)).map_err(in_object)? else { return Ok(()) };
+        let Some(mut workload) = Workload::read((metadata, spec)).map_err(in_object)? else { return Ok(()) };
         if workload.demand.priority == Priority::High {
             self.check_namespace(allows_high_priority).await.map_err(in_object)?;
         }
@@ -138,10 +148,9 @@ impl Review<'_> {
             pod["metadata"]["annotations"][SUSPENDABLE] = "true".into();
         }
         let cache = plane.cache.lock();
-        workload.admit_pod(
-            pod,
-            &Cluster { cache: &cache, namespace, neighbours, speaks_volcano: pools.volcano },
-        )?;
+        let cluster = Cluster { cache: &cache, namespace, neighbours, speaks_volcano: pools.volcano };
+        self.warnings.extend(workload.assign_shares(&cluster)?);
+        workload.admit_pod(pod, &cluster)?;
         // The API server does the same sum, but knows nothing of growth.
         let grown = cache.growth_in(namespace, None);
         if let Some((_, spec)) = parts_of(pod).filter(|_| !grown.is_empty()) {
@@ -158,10 +167,18 @@ impl Review<'_> {
         let (kind, user) = (&*request.kind.kind, request.user_info.username.as_deref().unwrap_or_default());
         let own_accounts = format!("system:serviceaccount:{}:gpuslice-", plane.client.default_namespace());
         let (path, pools) = (template_path(kind), plane.pools.lock().clone().unwrap_or_default());
+        let last_applied =
+            &object["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"];
+        let applied: Value = last_applied
+            .as_str()
+            .and_then(|manifest| serde_json::from_str(manifest).ok())
+            .unwrap_or_default();
+        let old_template = old.pointer(path).filter(|_| !path.is_empty());
+        if let Some((old, template)) = old_template.zip(object.pointer_mut(path)) {
+            drop_removed_fractions(old, template, applied.pointer(path));
+        }
         match kind {
-            "ConfigMap" => {
-                _ = Pools::read(&serde_json::from_value(object["data"].clone()).unwrap_or_default())?
-            }
+            "ConfigMap" => self.warnings = drop_lapsed_changes(old, &mut object)?,
             "Pod" if !old.is_null() && user.starts_with(&own_accounts) => {}
             "Pod" if !old.is_null() => {
                 check_update(old, &object)?;
@@ -173,6 +190,9 @@ impl Review<'_> {
             _ => {
                 if let Some(pod) = object.pointer_mut(path) {
                     self.admit_workload(&pools, path, pod).await?;
+                    if let Some(old) = old_template.filter(|old| differs_only_by_markers(old, pod)) {
+                        *pod = old.clone();
+                    }
                 }
             }
         }

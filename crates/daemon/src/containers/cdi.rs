@@ -45,6 +45,9 @@ impl Specs {
             driver.ok_or_else(|| Error::NoDriver("its files are in none of the usual folders".into()))?;
         let (mut edits, list) = (driver.edits(minors.into_iter()), tenant.join(LIST_FILE));
         write_atomically(&list, if without_shim { "" } else { PRELOAD_LIST }.as_bytes(), 0o644)?;
+        let empty = tenant.join("empty");
+        fs::create_dir_all(&empty).on("create", &empty)?;
+        edits.mounts.push(Driver::compat_mask(&empty));
         edits.mounts.extend(Mount::of_slice(&list, &shim, tenant));
         // A second device's mounts would silently cover the first's. The shim counts these variables.
         edits.env.push(format!("{DEVICE_VARIABLE_PREFIX}{}={device}", hash(&[device.as_bytes()])));

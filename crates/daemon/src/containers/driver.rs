@@ -10,23 +10,52 @@ use std::path::{Path, PathBuf};
 const ROOTS: [&str; 5] =
     ["run/nvidia/driver", "home/kubernetes/bin/nvidia", "usr/local/nvidia", "opt/cloud/cce/nvidia", ""];
 const NVML_PREFIX: &str = "libnvidia-ml.so.";
-/// What computing, monitoring and video need, each with the number in its soname.
-const LIBRARIES: [(&str, Option<u32>); 15] = [
+/// What computing, monitoring, video and graphics need, each with the number in its soname. A device plugin
+/// cannot see which of these an image asks for, so it gets all.
+const LIBRARIES: [(&str, Option<u32>); 31] = [
+    ("EGL_nvidia", Some(0)),
+    ("GLESv1_CM_nvidia", Some(1)),
+    ("GLESv2_nvidia", Some(2)),
+    ("GLX_nvidia", Some(0)),
     ("cuda", Some(1)),
     ("cudadebugger", Some(1)),
     ("nvcuvid", Some(1)),
     ("nvidia-allocator", Some(1)),
     ("nvidia-cfg", Some(1)),
+    ("nvidia-compiler", None),
+    ("nvidia-eglcore", None),
     ("nvidia-encode", Some(1)),
+    ("nvidia-fbc", Some(1)),
+    ("nvidia-glcore", None),
+    ("nvidia-glsi", None),
+    ("nvidia-glvkspirv", None),
     ("nvidia-gpucomp", None),
     ("nvidia-ml", Some(1)),
+    ("nvidia-ngx", Some(1)),
+    ("nvidia-nscq", Some(2)),
     ("nvidia-nvvm", Some(4)),
     ("nvidia-opencl", Some(1)),
     ("nvidia-opticalflow", Some(1)),
     ("nvidia-pkcs11", None),
     ("nvidia-pkcs11-openssl3", None),
     ("nvidia-ptxjitcompiler", Some(1)),
+    ("nvidia-rtcore", None),
+    ("nvidia-sandboxutils", Some(1)),
     ("nvidia-tileiras", None),
+    ("nvidia-tls", None),
+    ("nvoptix", Some(1)),
+];
+/// These do not carry the driver's version.
+const OTHER_LIBRARIES: [&str; 3] = ["libnvidia-nvvm70.so.4", "libnvidia-api.so.1", "libnvidia-egl-gbm.so.1"];
+const PROGRAMS: [&str; 4] =
+    ["nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"];
+/// By which the loaders of Vulkan, EGL, OpenCL and OptiX find the driver: the folder in a container, and the path in it.
+const SETTINGS: [(&str, &str); 5] = [
+    ("/etc", "vulkan/icd.d/nvidia_icd.json"),
+    ("/etc", "vulkan/implicit_layer.d/nvidia_layers.json"),
+    ("/usr/share", "glvnd/egl_vendor.d/10_nvidia.json"),
+    ("/etc", "OpenCL/vendors/nvidia.icd"),
+    ("/usr/share", "nvidia/nvoptix.bin"),
 ];
 const SHARED_DEVICES: [&str; 4] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools", "nvidia-modeset"];
 
@@ -106,8 +135,17 @@ impl Driver {
             );
         }
         let nvml = folder.join(format!("{NVML_PREFIX}{version}"));
-        let smi = ["usr/bin/nvidia-smi", "bin/nvidia-smi"].iter().find_map(|path| on_host(root.join(path)));
-        mounts.extend(smi.map(|file| Mount::new("/usr/bin/nvidia-smi", &file, true)));
+        for name in OTHER_LIBRARIES {
+            mounts.extend(
+                on_host(folder.join(name)).iter().flat_map(|file| beside_libraries(name, file, true)),
+            );
+        }
+        let mut mount_first = |sources: &[&str], target: &str, name: &str| {
+            let file = sources.iter().find_map(|source| on_host(root.join(source).join(name)));
+            mounts.extend(file.map(|file| Mount::new(format!("{target}/{name}"), &file, true)));
+        };
+        PROGRAMS.iter().for_each(|name| mount_first(&["usr/bin", "bin"], "/usr/bin", name));
+        SETTINGS.iter().for_each(|(target, name)| mount_first(&["etc", "usr/share", ""], target, name));
         let devices =
             if on_host(root.join("dev/nvidiactl")).is_some() { root.join("dev") } else { "dev".into() };
         let devices = DeviceFolder {
@@ -128,6 +166,12 @@ impl Driver {
         let mounts =
             files.iter().flat_map(|name| beside_libraries(name, &folder.join(name), name.starts_with("lib")));
         Self { nvml: PathBuf::new(), nvml_file: PathBuf::new(), mounts: mounts.collect(), devices: None }
+    }
+
+    /// An image's `ld.so.cache` may list its own `libcuda`, which fails with error 803 on any newer driver.
+    /// With that folder hidden behind an `empty` one, the loader goes on to the node's.
+    pub fn compat_mask(empty: &Path) -> Mount {
+        Mount::new("/usr/local/cuda/compat", empty, true)
     }
 
     /// What gives a container this driver, and the cards with these minor numbers.
@@ -202,11 +246,11 @@ mod tests {
                 "libcuda.so.535.54.03",
                 "libGLX_nvidia.so.535.54.03",
             ];
-            for (folder, name) in libraries
-                .map(|name| (folder, name))
-                .into_iter()
-                .chain([(smi, "nvidia-smi"), (devices, "nvidiactl")])
-            {
+            for (folder, name) in libraries.map(|name| (folder, name)).into_iter().chain([
+                (smi, "nvidia-smi"),
+                (devices, "nvidiactl"),
+                (folder, "libnvidia-nvvm70.so.4"),
+            ]) {
                 fs::create_dir_all(host.path().join(folder)).unwrap();
                 fs::write(host.path().join(folder).join(name), "").unwrap();
             }
@@ -222,7 +266,12 @@ mod tests {
             };
             assert_eq!(source("/usr/lib64/libcuda.so.1"), Some(format!("/{folder}/libcuda.so.535.54.03")));
             assert_eq!(source("/usr/bin/nvidia-smi"), Some(format!("/{smi}/nvidia-smi")));
-            assert_eq!((driver.mounts.len(), driver.shared_devices().count()), (11, 1));
+            assert_eq!((driver.mounts.len(), driver.shared_devices().count()), (17, 1));
+            assert!(
+                ["libGLX_nvidia.so.0", "libnvidia-nvvm70.so.4"]
+                    .iter()
+                    .all(|name| source(&format!("/usr/lib64/{name}")).is_some())
+            );
             assert_eq!(driver.device("nvidia3"), Path::new(&format!("/{devices}/nvidia3")));
         }
     }

@@ -17,10 +17,19 @@ pub struct Mount {
     pub options: Vec<String>,
 }
 
+/// The agent may reach a folder through the host's first process, and a runtime cannot mount from there.
+pub fn for_runtime(path: &Path) -> std::path::PathBuf {
+    path.strip_prefix("/proc/1/root").map_or(path.into(), |rest| Path::new("/").join(rest))
+}
+
 impl Mount {
     pub fn new(container_path: impl Into<String>, host_path: &Path, read_only: bool) -> Self {
         let options = vec!["rbind".into(), if read_only { "ro" } else { "rw" }.into()];
-        Self { container_path: container_path.into(), host_path: host_path.display().to_string(), options }
+        Self {
+            container_path: container_path.into(),
+            host_path: for_runtime(host_path).display().to_string(),
+            options,
+        }
     }
 
     pub fn is_read_only(&self) -> bool {

@@ -123,7 +123,7 @@ impl Node {
             exits: ExitWatch::start(on_exit).on("start a thread for", home.path())?,
             users: Users::new(config.clone()),
             settings_problem: None,
-            recorder: Recorder::start(&home)?,
+            recorder: Recorder::start(settings.history.as_ref().unwrap_or(&home))?,
             proofs: Proofs::load(&home, &boot_id, &cards, cuda)?,
             announcer: Announcer::default(),
             health: HealthMonitor::load(&home, &boot_id)?,

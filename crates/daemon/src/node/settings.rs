@@ -14,6 +14,8 @@ pub struct Settings {
     /// A pool's, in place of the policy in `config`.
     pub rules: Option<Rules>,
     pub role: Role,
+    /// Where the history is kept, if not in the state folder.
+    pub history: Option<crate::state::home::Home>,
 }
 
 impl Settings {

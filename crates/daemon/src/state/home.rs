@@ -72,6 +72,11 @@ impl Home {
         }
     }
 
+    /// For a path through `/proc`, whose links lead elsewhere when they are read.
+    pub fn unresolved(path: PathBuf) -> Self {
+        Self(path)
+    }
+
     fn unfit(&self, reason: &'static str) -> Error {
         Error::UnfitHome { path: self.0.clone(), reason }
     }
@@ -160,6 +165,7 @@ impl Home {
             "policies.json",
             "pods.json",
             "health.json",
+            "proofs.json",
             "daemon.log",
         ]
         .iter()

@@ -111,11 +111,22 @@ fn node_writes(
         .into_iter()
         .map(|(name, value)| (name, Some(value)))
         .chain(dropped.into_iter().map(|name| (name.into(), None)));
+    // What somebody else has set stays theirs.
+    let is_ours =
+        |name: &String| earlier.own_annotations.contains(name) || !node.annotations().contains_key(name);
+    let kept =
+        Vec::from_iter(report.iter().flat_map(|report| report.own_annotations.clone()).filter(is_ours));
+    let for_autoscalers = earlier
+        .own_annotations
+        .iter()
+        .map(|name| (name.clone(), None))
+        .chain(kept.iter().map(|name| (name.clone(), Some("true".into()))));
     let own = earlier.own_labels;
     labels.retain(|name, _| own.contains(name) || !node.labels().contains_key(name));
     let report = report.map(|report| NodeReport {
         version: ANNOTATION_VERSION,
         own_labels: labels.keys().cloned().collect(),
+        own_annotations: kept.clone(),
         ..report
     });
     // Without a report of ours, the status may be xGPU's own.
@@ -128,6 +139,7 @@ fn node_writes(
     let annotations = status
         .into_iter()
         .chain(for_volcano)
+        .chain(for_autoscalers)
         .chain([(NODE_REPORT.into(), report.map(|report| json!(report).to_string()))]);
     let labels = own
         .into_iter()
@@ -189,7 +201,13 @@ impl Publisher {
             if volcano && is_registered { self.for_volcano(view) } else { Default::default() };
         // The scheduler books our pods by itself.
         let cards = table.cards_with(|_, allocation| !matches!(allocation, Allocation::Pod(_)));
+        // Autoscalers go by `nvidia.com/gpu`, of which slices name none.
+        let has_slices = view.claimed_slices() > 0
+            || view
+                .placements()
+                .any(|(_, placement)| placement.containers.iter().any(|placed| !placed.whole));
         let report = pool.as_ref().map(|pool| NodeReport {
+            own_annotations: KEEP_NODE.into_iter().filter(|_| has_slices).map(String::from).collect(),
             pool: pool.name.clone(),
             settings: pool.fingerprint(),
             state: view.state,

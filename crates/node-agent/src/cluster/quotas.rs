@@ -1,24 +1,51 @@
-//! The node's checks of a namespace's quotas, for what the API server cannot count.
+//! The node's checks of a namespace's quotas, for what the API server cannot count and the webhook may have missed.
 
 use crate::reconcile::pods::demand_of;
 use anyhow::{Context, Result, anyhow, ensure};
-use gpuslice_allocation::{Card, Placed};
-use gpuslice_kubernetes::{Allowance, Charge, Kind, Size, names::BLOCKS, watch::LIVE_PODS};
+use gpuslice_allocation::{Bytes, Card, Placed, Placement};
+use gpuslice_kubernetes::events::{self, Report};
+use gpuslice_kubernetes::{Allowance, Charge, Kind, Size, names::*, watch::LIVE_PODS};
 use k8s_openapi::NamespaceResourceScope;
 use k8s_openapi::api::core::v1::{Pod, ResourceQuota};
-use kube::{Api, Client, Resource, ResourceExt, api::ListParams};
+use k8s_openapi::api::resource::v1::ResourceClaim;
+use k8s_openapi::jiff::{SignedDuration, Timestamp};
+use kube::api::{ListParams, Patch};
+use kube::{Api, Client, Resource, ResourceExt};
 use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
 use std::{fmt::Debug, time::Duration};
 
 /// The kubelet gives a container's start half a minute, for this and all else.
 const PATIENCE: Duration = Duration::from_secs(3);
+/// How long a pod that its quota does not count may keep cards from other teams. Ending it at once would
+/// have its controller make new ones as fast as it can.
+const LONGEST_UNCHARGED_WAIT: SignedDuration = SignedDuration::from_secs(20);
 
 fn kind_of(pod: &Pod) -> Kind {
     Kind::of(pod.spec.as_ref())
 }
 
+fn named_by(pod: &Pod) -> Charge {
+    pod.spec.as_ref().map(Charge::named_by).unwrap_or_default()
+}
+
 pub fn is_pending(pod: &Pod) -> bool {
     pod.status.as_ref().is_none_or(|status| status.phase.as_deref() == Some("Pending"))
+}
+
+fn serves(claim: &ResourceClaim, pod: &Pod) -> bool {
+    let mut consumers = claim.status.iter().flat_map(|status| status.reserved_for.iter().flatten());
+    consumers.any(|consumer| pod.metadata.uid.as_ref() == Some(&consumer.uid))
+}
+
+/// A pod that is about to start here.
+pub struct Arrival<'a> {
+    pub pod: &'a Pod,
+    /// None for a pod with claims.
+    pub placement: Option<&'a Placement>,
+    /// One of its slices has no share of the card's time.
+    pub lacks_share: bool,
+    pub cards: &'a [Card],
 }
 
 pub struct Quotas(pub Client);
@@ -30,30 +57,51 @@ impl Quotas {
     {
         let api = Api::<K>::namespaced(self.0.clone(), &pod.namespace().unwrap_or_default());
         let listed = tokio::time::timeout(PATIENCE, api.list(&ListParams::default().fields(fields))).await;
-        Ok(listed.with_context(|| format!("cannot read the namespace's {}", K::plural(&())))??.items)
+        match listed.with_context(|| format!("cannot read the namespace's {}", K::plural(&())))? {
+            // Older clusters have no claims.
+            Err(kube::Error::Api(status)) if status.code == 404 => Ok(Vec::new()),
+            listed => Ok(listed?.items),
+        }
     }
 
-    /// Those that the pod was admitted under. None while the API server is out of reach.
-    async fn earlier_allowances(&self, pod: &Pod) -> Vec<Allowance> {
-        let quotas = self.beside::<ResourceQuota>(pod, "").await.unwrap_or_default();
+    /// Those that the pod was admitted under.
+    async fn earlier_allowances(&self, pod: &Pod) -> Result<Vec<Allowance>> {
+        let quotas = self.beside::<ResourceQuota>(pod, "").await?;
         let earlier = quotas.iter().filter(|quota| quota.creation_timestamp() <= pod.creation_timestamp());
-        earlier.filter_map(Allowance::of).filter(|allowance| allowance.covers(&kind_of(pod))).collect()
+        Ok(earlier.filter_map(Allowance::of).filter(|allowance| allowance.covers(&kind_of(pod))).collect())
+    }
+
+    /// The claims that have slices of ours, each with its charge.
+    async fn claims(&self, pod: &Pod, cards: &[Card]) -> Result<Vec<(ResourceClaim, Charge)>> {
+        let card = cards.iter().map(|card| card.load.bookable).max().unwrap_or(Bytes(0));
+        let all = self.beside::<ResourceClaim>(pod, "").await?.into_iter();
+        let charged = all.map(|claim| (Charge::of_claim(&claim, card), claim));
+        Ok(charged
+            .filter(|(charge, _)| *charge != Charge::default())
+            .map(|(charge, claim)| (claim, charge))
+            .collect())
     }
 
     /// The webhook has checked this too, unless it was down.
-    pub async fn check_growth(&self, pod: &Pod) -> Result<()> {
+    pub async fn check_growth(&self, pod: &Pod, new: &Placed, cards: &[Card]) -> Result<()> {
         let allowances: Vec<Allowance> =
             self.beside::<ResourceQuota>(pod, "").await?.iter().filter_map(Allowance::of).collect();
         if allowances.is_empty() {
             return Ok(());
         }
-        let pods = self.beside::<Pod>(pod, LIVE_PODS).await?;
-        let others: Vec<_> = pods
-            .iter()
-            .filter(|other| other.uid() != pod.uid())
-            .map(|other| (kind_of(other), Charge::growth_of(other)))
-            .collect();
-        let asked = (&kind_of(pod), Charge::growth_of(pod));
+        let limits_cores =
+            allowances.iter().any(|one| one.covers(&kind_of(pod)) && one.cores_left().is_some());
+        ensure!(
+            new.core.is_some() || !limits_cores,
+            "the namespace has a quota on cores, so give it a share"
+        );
+        let (pods, claims) = (self.beside::<Pod>(pod, LIVE_PODS).await?, self.claims(pod, cards).await?);
+        let others = pods.iter().filter(|other| other.uid() != pod.uid());
+        let grown = others.map(|other| (kind_of(other), Charge::growth_of(other)));
+        let claimed = claims.iter().filter_map(|(claim, charge)| {
+            Some((kind_of(pods.iter().find(|other| serves(claim, other))?), *charge))
+        });
+        let (asked, others) = ((&kind_of(pod), Charge::growth_of(pod)), Vec::from_iter(grown.chain(claimed)));
         allowances
             .iter()
             .try_for_each(|allowance| allowance.check(asked, allowance.used, &others))
@@ -61,25 +109,90 @@ impl Quotas {
     }
 
     /// Pods that come together pass the webhook before it has heard of each other. So the older ones go first here.
-    pub async fn check_arrival(&self, pod: &Pod) -> Result<()> {
-        let allowances = if is_pending(pod) { self.earlier_allowances(pod).await } else { Vec::new() };
+    pub async fn check_arrival(&self, arrival @ Arrival { pod, cards, .. }: &Arrival<'_>) -> Result<()> {
+        if !is_pending(pod) {
+            return Ok(());
+        }
+        let allowances = match self.earlier_allowances(pod).await {
+            // Containers must restart while the API server is out of reach. A claim needs it anyway.
+            Err(_) if arrival.placement.is_some() => Vec::new(),
+            allowances => allowances?,
+        };
         if allowances.is_empty() {
             return Ok(());
         }
+        if arrival.lacks_share && allowances.iter().any(|allowance| allowance.cores_left().is_some()) {
+            let name = if arrival.placement.is_some() { CORES } else { "compute in its claim" };
+            return self
+                .refuse(pod, format!("the namespace has a quota on cores, so a slice must name {name}"))
+                .await;
+        }
+        let claims = self.claims(pod, cards).await?;
+        let own_claims = claims.iter().filter(|(claim, _)| serves(claim, pod)).map(|(_, charge)| *charge);
+        let uncounted: Charge = own_claims.chain([Charge::beyond_resources(pod, arrival.placement)]).sum();
         let (pods, age) =
             (self.beside::<Pod>(pod, LIVE_PODS).await?, |pod: &Pod| (pod.creation_timestamp(), pod.uid()));
-        let named = |pod: &Pod| pod.spec.as_ref().map(Charge::named_by).unwrap_or_default();
-        let ahead = pods
+        let has_passed = |other: &Pod| !is_pending(other) || other.annotations().contains_key(COUNTED);
+        let is_ahead =
+            |other: &&Pod| other.uid() != pod.uid() && (has_passed(other) || age(other) < age(pod));
+        let ahead = Vec::from_iter(pods.iter().filter(is_ahead));
+        // Then the API server's verdict stands, even if the quota has been lowered since.
+        if uncounted == Charge::default()
+            && claims.is_empty()
+            && ahead.iter().all(|other| Charge::growth_of(other) == Charge::default())
+        {
+            return Ok(());
+        }
+        let of_pods = ahead
             .iter()
-            .filter(|other| other.uid() != pod.uid() && (!is_pending(other) || age(other) < age(pod)));
-        let others: Vec<_> = ahead
-            .map(|other| (kind_of(other), [named(other), Charge::growth_of(other)].into_iter().sum()))
-            .collect();
-        let asked = (&kind_of(pod), named(pod));
-        allowances
+            .map(|other| (kind_of(other), [named_by(other), Charge::growth_of(other)].into_iter().sum()));
+        let of_claims =
+            claims.iter().filter(|(claim, _)| !serves(claim, pod)).filter_map(|(claim, charge)| {
+                Some((kind_of(ahead.iter().find(|other| serves(claim, other))?), *charge))
+            });
+        let (others, asked) =
+            (Vec::from_iter(of_pods.chain(of_claims)), [named_by(pod), uncounted].into_iter().sum());
+        match allowances
             .iter()
-            .try_for_each(|allowance| allowance.check(asked, Charge::default(), &others))
-            .map_err(|problem| anyhow!(problem))
+            .try_for_each(|allowance| allowance.check((&kind_of(pod), asked), Charge::default(), &others))
+        {
+            Err(problem) => self.refuse(pod, problem).await,
+            Ok(()) if uncounted == Charge::default() => Ok(()),
+            // It may stay pending for long, while its image is pulled, and an older pod must not overlook it.
+            Ok(()) => {
+                self.patch(pod, json!({"metadata": {"uid": pod.uid(), "annotations": {COUNTED: "true"}}}))
+                    .await
+            }
+        }
+    }
+
+    async fn patch(&self, pod: &Pod, patch: Value) -> Result<()> {
+        let pods = Api::<Pod>::namespaced(self.0.clone(), &pod.namespace().unwrap_or_default());
+        tokio::time::timeout(
+            PATIENCE,
+            pods.patch(&pod.name_any(), &Default::default(), &Patch::Merge(patch)),
+        )
+        .await??;
+        Ok(())
+    }
+
+    /// A pod that waits keeps its cards, so in the end the kubelet is made to fail it.
+    async fn refuse(&self, pod: &Pod, problem: String) -> Result<()> {
+        let came_at = pod.status.as_ref().and_then(|status| status.start_time.as_ref());
+        if came_at.is_some_and(|came_at| Timestamp::now().duration_since(came_at.0) > LONGEST_UNCHARGED_WAIT)
+        {
+            let (namespace, name) = (pod.namespace().unwrap_or_default(), pod.name_any());
+            let _ = self
+                .patch(pod, json!({"metadata": {"uid": pod.uid()}, "spec": {"activeDeadlineSeconds": 1}}))
+                .await;
+            let (about, message) =
+                (events::pod(namespace, name, pod.uid().unwrap_or_default()), format!("ended: {problem}"));
+            tokio::spawn(events::record(
+                self.0.clone(),
+                Report { about, is_warning: true, reason: "GPUOverQuota", message },
+            ));
+        }
+        Err(anyhow!(problem))
     }
 
     /// Our scheduler keeps a fraction within its charge. Any other may not, and a conversion can be forged.
@@ -95,14 +208,13 @@ impl Quotas {
             .map(|card| need.want.size().blocks_on(card.load.bookable))
             .sum();
         let is_fraction = matches!(need.want.size(), Size::Thousandths(_)) && need.charged_blocks > 0;
-        if !is_fraction || blocks <= need.charged_blocks {
+        if !is_fraction
+            || blocks <= need.charged_blocks
+            || self.earlier_allowances(pod).await.unwrap_or_default().is_empty()
+        {
             return Ok(());
         }
-        ensure!(
-            self.earlier_allowances(pod).await.is_empty(),
-            "it would get {blocks} blocks here, and the namespace's quota was charged {}; ask in {BLOCKS}",
-            need.charged_blocks
-        );
-        Ok(())
+        let charged = need.charged_blocks;
+        self.refuse(pod, format!("it would get {blocks} blocks here, and the namespace's quota was charged {charged}; ask in {BLOCKS}")).await
     }
 }

@@ -55,6 +55,15 @@ impl Answer {
     }
 }
 
+/// What is known of the container that an answer is for.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Recipient {
+    pub may_be_slice: bool,
+    pub may_be_privileged: bool,
+    /// It wants its image's own `cuda-compat` libraries.
+    pub keeps_compat: bool,
+}
+
 pub struct Handover {
     pub way: Way,
     pub driver: Driver,
@@ -74,8 +83,7 @@ impl Handover {
     pub fn answer(
         &self,
         named: Option<Vec<String>>,
-        may_be_slice: bool,
-        may_be_privileged: bool,
+        Recipient { may_be_slice, may_be_privileged, keeps_compat }: Recipient,
         cards: &[CardInfo],
     ) -> ContainerAllocateResponse {
         let token = uuid::Uuid::new_v4().simple().to_string();
@@ -110,7 +118,12 @@ impl Handover {
                 .driver
                 .shared_devices()
                 .map(|name| (name.into(), self.driver.device(name).display().to_string()));
-            let nodes = reachable.map(device_name).map(|name| (name.clone(), own(&name))).chain(shared);
+            // CRI-O refuses a privileged container a device that has another path on the host.
+            let is_direct = may_be_privileged && named.is_some();
+            let source = |name: &str| {
+                if is_direct { self.driver.device(name).display().to_string() } else { own(name) }
+            };
+            let nodes = reachable.map(device_name).map(|name| (name.clone(), source(&name))).chain(shared);
             let spec = |(name, host_path)| DeviceSpec {
                 container_path: format!("/dev/{name}"),
                 host_path,
@@ -120,6 +133,7 @@ impl Handover {
         }
         if way == Way::Mounts {
             mounts.clone_from(&self.driver.mounts);
+            mounts.extend((!keeps_compat).then(|| Driver::compat_mask(own("empty").as_ref())));
             response.envs.insert(Driver::VARIABLE.0.into(), Driver::VARIABLE.1.into());
             response.annotations.insert(NAMED_DRIVER.into(), self.driver.nvml.display().to_string());
         }
@@ -160,12 +174,12 @@ impl Handover {
         let link = |target: &Path, name: &str| {
             let draft = folder.join("draft");
             let _ = fs::remove_file(&draft);
-            symlink(target, &draft).and_then(|()| fs::rename(&draft, folder.join(name)))
+            symlink(edits::for_runtime(target), &draft).and_then(|()| fs::rename(&draft, folder.join(name)))
         };
         let shim = tenant.and_then(|tenant| tenant.shim.as_ref());
         let (blank, preload) =
             (folder.join("blank"), folder.join(if shim.is_some() { "shim-list" } else { "no-list" }));
-        fs::create_dir_all(&blank)?;
+        [&blank, &folder.join("empty")].into_iter().try_for_each(fs::create_dir_all)?;
         fs::write(blank.join(USAGE_FILE), "")?;
         if !preload.exists() {
             let list = shim.map_or("", |_| PRELOAD_LIST);
@@ -229,7 +243,7 @@ mod tests {
                 driver: Driver::find(host.path()).unwrap(),
                 parent: host.path().join("containers"),
             };
-            let answer = handover.answer(named.clone(), false, false, &cards);
+            let answer = handover.answer(named.clone(), Recipient::default(), &cards);
             assert_eq!(answer.envs[VISIBLE_DEVICES], visible);
             assert_eq!(
                 answer.devices.iter().map(|device| &*device.container_path).collect::<String>(),
@@ -247,6 +261,9 @@ mod tests {
                     if device.container_path == "/dev/nvidia2" { "/dev/nvidia2" } else { "/dev/null" };
                 assert_eq!(fs::read_link(device.host_path).unwrap(), Path::new(expected));
             }
+            let privileged =
+                handover.answer(own(), Recipient { may_be_privileged: true, ..Recipient::default() }, &cards);
+            assert!(privileged.devices.iter().all(|device| device.host_path == device.container_path));
             let upgraded = Handover { driver: Driver::simulated(host.path()), ..handover };
             assert_eq!(upgraded.link(&stored, &own().unwrap(), None, &cards).is_err(), driver_mounts);
         }

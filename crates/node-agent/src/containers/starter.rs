@@ -1,9 +1,9 @@
 //! The kubelet's two calls for a container. Many may run at once.
 
 use super::guess::{Guess, guess};
-use super::handover::{Answer, Handover};
+use super::handover::{Answer, Handover, Recipient};
 use crate::api::ContainerAllocateResponse;
-use crate::cluster::{cache::ClusterCache, quotas::Quotas, quotas::is_pending};
+use crate::cluster::{cache::ClusterCache, quotas::Arrival, quotas::Quotas, quotas::is_pending};
 use crate::kubelet::{checkpoint::Entry, client::Kubelet};
 use crate::reconcile::pods::{container_of, demand_of, tenant_name};
 use crate::reconcile::{reconciler::Reconciler, view::NodeView};
@@ -11,23 +11,24 @@ use anyhow::{Context, Result, anyhow, ensure};
 use gpuslice_allocation::Priority;
 use gpuslice_daemon::ContainerRequest;
 use gpuslice_kubernetes::events::{self, Report};
-use gpuslice_kubernetes::{
-    allows_high_priority, allows_resizing, containers, count, names::*, runs_without_shim,
-};
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use gpuslice_kubernetes::{allows_high_priority, annotation, containers, count, names::*, runs_without_shim};
+use k8s_openapi::api::core::v1::{Container, Namespace, Pod};
 use kube::ResourceExt;
 use std::{collections::BTreeSet, sync::Arc};
 
-fn may_be_privileged(pod: &Pod, resource: &str, entries: &[Entry]) -> bool {
-    pod.spec.iter().flat_map(containers).any(|(.., container)| {
+/// Those that the kubelet has yet to ask about.
+fn waiting_containers<'a>(
+    pod: &'a Pod,
+    resource: &str,
+    entries: &[Entry],
+) -> impl Iterator<Item = &'a Container> {
+    pod.spec.iter().flat_map(containers).map(|(.., container)| container).filter(move |container| {
         let is_own = |entry: &Entry| {
             Some(&entry.pod) == pod.metadata.uid.as_ref()
                 && entry.container == container.name
                 && entry.resource == resource
         };
-        container.security_context.as_ref().is_some_and(|context| context.privileged == Some(true))
-            && count(container, resource) > 0
-            && !entries.iter().any(is_own)
+        count(container, resource) > 0 && !entries.iter().any(is_own)
     })
 }
 
@@ -81,13 +82,22 @@ impl Starter {
         let is_admitted =
             |pod: &&Pod| admitted.contains(&(pod.namespace().unwrap_or_default(), pod.name_any()));
         let pods: Vec<&Pod> = view.pods.values().map(|pod| &**pod).filter(is_admitted).collect();
-        let is_privileged = pods.iter().any(|pod| may_be_privileged(pod, resource, &view.entries));
+        let is_privileged =
+            pods.iter().flat_map(|pod| waiting_containers(pod, resource, &view.entries)).any(|container| {
+                container.security_context.as_ref().is_some_and(|context| context.privileged == Some(true))
+            });
         let cards = match guess(&view, resource, ids, &pods) {
             Guess::OnlyCharged => return ContainerAllocateResponse::default(),
             Guess::Cards(uuids) => Some(uuids),
             Guess::Unknown => None,
         };
-        self.handover.answer(cards, resource != GPUS, is_privileged, &view.inventory.cards)
+        let keeps_compat = pods.iter().any(|pod| {
+            annotation(&pod.metadata, CUDA_COMPAT).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+                && waiting_containers(pod, resource, &view.entries).next().is_some()
+        });
+        let recipient =
+            Recipient { may_be_slice: resource != GPUS, may_be_privileged: is_privileged, keeps_compat };
+        self.handover.answer(cards, recipient, &view.inventory.cards)
     }
 
     /// The kubelet shows an error in the pod's status, and tries again. An init container's ids are
@@ -133,12 +143,18 @@ impl Starter {
             "the container's cards are no longer its own; delete the pod"
         );
         let namespace = self.cluster.namespace(&container.namespace).await;
-        if namespace.as_ref().is_some_and(|namespace| allows_resizing(namespace).is_ok()) {
-            quotas.check_arrival(pod).await?;
-        }
-        let mut tenant = None;
         if !placed.whole {
             quotas.check_charge(pod, placed, &view.cards).await?;
+        }
+        let arrival = Arrival {
+            pod,
+            placement: view.inventory.table.placement(&entry.pod),
+            lacks_share: !placed.whole && placed.core.is_none(),
+            cards: &view.cards,
+        };
+        quotas.check_arrival(&arrival).await?;
+        let mut tenant = None;
+        if !placed.whole {
             let request = ContainerRequest {
                 name: tenant_name(&container.namespace, &container.pod, &container.name)?,
                 priority: priority_of(pod, namespace.as_ref())?,

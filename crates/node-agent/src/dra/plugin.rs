@@ -7,6 +7,7 @@ use crate::api::dra::dra_plugin_server::{DraPlugin, DraPluginServer};
 use crate::api::dra::registration_server::{Registration, RegistrationServer};
 use crate::api::dra::*;
 use crate::cluster::cache::{API_PATIENCE, ClusterCache};
+use crate::cluster::quotas::{Arrival, Quotas};
 use crate::containers::runtime::{cdi_remedy, runtime_of};
 use crate::kubelet::sockets;
 use crate::reconcile::{pods::tenant_name, reconciler::Reconciler};
@@ -157,6 +158,10 @@ impl DraDriver {
                     .map_err(anyhow::Error::msg)?,
                 without_shim,
             };
+            let lacks_share = wanted.slices.core.is_none()
+                && results.iter().any(|result| result.consumed_capacity.is_some());
+            let arrival = Arrival { pod: &pod, placement: None, lacks_share, cards: &cards };
+            Quotas(self.cluster.client()).check_arrival(&arrival).await?;
             let device = self.node.prepare_claim(wanted).await?;
             devices.extend(results.into_iter().map(|result| ClaimedDevice {
                 request_names: vec![request.into()],

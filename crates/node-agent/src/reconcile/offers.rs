@@ -1,9 +1,10 @@
 //! How many ids of each resource the kubelet is offered. They only count, and choose no card.
 
-use super::view::NodeView;
+use super::{pods::demand_of, view::NodeView};
 use crate::api::Device;
 use gpuslice_allocation::{Card, Occupancy};
-use gpuslice_kubernetes::{Cloud, State, containers, count, names::*};
+use gpuslice_kubernetes::{Cloud, State, Want, containers, count, names::*};
+use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use std::collections::BTreeSet;
@@ -11,6 +12,8 @@ use tokio::sync::watch;
 
 pub const RESOURCES: [&str; 5] = [BLOCKS, CORES, SLICES, GPUS, VGPU_COUNT];
 const ID_PREFIX: &str = "gs-";
+/// Keeps the list of ids within what the kubelet takes.
+const MOST_IDLE_SLOTS: usize = 50_000;
 
 pub fn is_own(id: &str) -> bool {
     id.starts_with(ID_PREFIX)
@@ -75,6 +78,33 @@ fn charged_to_whole_cards(resource: &str, view: &NodeView) -> usize {
         .sum()
 }
 
+/// The slots that pods name without a slice to go with them, as they can while the webhook is down.
+/// As many more are offered, so that they keep nobody out.
+fn idle_slots(view: &NodeView) -> usize {
+    let of_pod = |pod: &Pod| {
+        let (uid, all) = (pod.uid().unwrap_or_default(), pod.spec.iter().flat_map(containers));
+        let holds = |name: &str| {
+            view.entries
+                .iter()
+                .any(|entry| (&entry.pod, &*entry.container, &*entry.resource) == (&uid, name, SLICES))
+        };
+        let demand = demand_of(pod).ok().flatten();
+        let needed = |name: &str| {
+            demand
+                .as_ref()
+                .and_then(|demand| demand.need_of(name))
+                .filter(|need| need.want != Want::Whole)
+                .map_or(0, |need| need.cards)
+        };
+        all.filter(|(.., container)| holds(&container.name))
+            .map(|(.., container)| {
+                count(container, SLICES).saturating_sub(needed(&container.name).into()) as usize
+            })
+            .sum::<usize>()
+    };
+    view.pods.values().map(|pod| of_pod(pod)).sum::<usize>().min(MOST_IDLE_SLOTS)
+}
+
 /// A card can go whole or in slices, and the kubelet counts the two apart. So a card that is used one way is
 /// withdrawn from the other's count.
 fn offer(resource: &str, view: &NodeView) -> Offer {
@@ -115,7 +145,9 @@ fn offer(resource: &str, view: &NodeView) -> Offer {
                 }
             };
             let open: usize = cards.iter().filter(is_open).map(in_service).sum();
-            Offer::of(cards.iter().map(offered).sum(), open + charged_to_whole_cards(resource, view), in_use)
+            let extra = if resource == SLICES { idle_slots(view) } else { 0 };
+            let capacity = cards.iter().map(offered).sum::<usize>() + extra;
+            Offer::of(capacity, open + extra + charged_to_whole_cards(resource, view), in_use)
         }
         _ => Offer::of(0, 0, in_use.into_iter().filter(|id| is_own(id)).collect()),
     }

@@ -58,13 +58,14 @@ async fn resize(
     old: &Placed,
     new: &Placed,
     is_requested: bool,
+    cards: &[Card],
 ) -> Result<bool> {
     if is_requested {
         let namespace = cluster.namespace(&pod.namespace().unwrap_or_default()).await;
         allows_resizing(&namespace.context("cannot read the namespace, which must allow resizing")?)
             .map_err(|bad| anyhow!(bad.problem))?;
-        if grows(old, new) {
-            Quotas(cluster.client()).check_growth(pod).await?;
+        if grows(old, new) || (old.core.is_some() && new.core.is_none()) {
+            Quotas(cluster.client()).check_growth(pod, new, cards).await?;
         }
     }
     Ok(node.resize_container(container_of(pod, &new.container), new.clone()).await?)
@@ -106,7 +107,7 @@ impl Resizer {
                 }
                 let share = new.core.map_or("no share".into(), |core| format!("{core} of the time"));
                 let size = format!("{} and {share}", Bytes::mib(new.cards[0].mib.into()));
-                match resize(cluster, node, pod, old, &new, is_requested).await {
+                match resize(cluster, node, pod, old, &new, is_requested, &view.cards).await {
                     Ok(false) => {}
                     Ok(true) => {
                         has_resized = true;
