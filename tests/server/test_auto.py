@@ -57,7 +57,8 @@ def test_a_program_at_its_users_limit_waits_and_heeds_ctrl_c(server):
     assert server.line_of(first) == "2048"
     impatient, patient = (server.start_as("student1", "train") for _ in range(2))
     assert all("waiting in the queue: user student1" in server.line_of(job) for job in (impatient, patient))
-    impatient.send_signal(signal.SIGINT)
+    # Python only notes a signal that comes between the message and the wait and goes on, so it is sent again.
+    server.eventually("it has ended", lambda: impatient.send_signal(signal.SIGINT) or impatient.poll() is not None)
     assert impatient.wait(30) != 0 and len(server.status()["waiting"]) == 1
     server.stop_daemon()
     server.start_daemon()
