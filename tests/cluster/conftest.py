@@ -1,5 +1,5 @@
 import pytest
-from support import SYSTEM, Cluster
+from support import SYSTEM, Cluster, eventually
 
 
 def pytest_collection_modifyitems(items):
@@ -28,6 +28,7 @@ def installed(bare_cluster):
 def cluster(installed, request):
     """With the pool enabled and its cards empty."""
     installed.enable()
+    eventually("the webhook answers", installed.webhook_answers)
     failures = request.session.testsfailed
     yield installed
     if request.session.testsfailed > failures:

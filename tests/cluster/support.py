@@ -298,14 +298,15 @@ class Cluster:
         with contextlib.suppress(Refused):
             return self.kubectl(line) is not None
 
+    def webhook_answers(self):
+        return self.create(pod("probe", container({BLOCKS: 1})), dry_run=True)["spec"]["schedulerName"] == "gpuslice"
+
     @contextlib.contextmanager
     def webhook_down(self):
         def set_port(port):
             patch = {"webhooks": [{"name": "pods.gpuslice.io", "clientConfig": {"service": {"port": port}}}]}
             self.kubectl("patch mutatingwebhookconfiguration gpuslice -p", json.dumps(patch))
-            probe = pod("probe", container({BLOCKS: 1}))
-            is_taken = lambda: self.create(probe, dry_run=True)["spec"]["schedulerName"] == "gpuslice"
-            eventually("the API server has noticed", lambda: is_taken() == (port == 443))
+            eventually("the API server has noticed", lambda: self.webhook_answers() == (port == 443))
         set_port(444)
         try:
             yield

@@ -30,6 +30,8 @@ def test_no_card_is_overbooked_though_the_leader_is_killed(installed, node_count
     asks = [{BLOCKS: chance.randint(1, 40), CORES: chance.choice([0, 5, 10, 30])} for _ in range(pod_count)]
     # The controller manager takes long to untaint so many nodes.
     spec = {"nodeSelector": {"made-up": "yes"}, "tolerations": [{"operator": "Exists"}]}
+    # A pod that the webhook misses would go to the default scheduler, and these nodes have no agent to give it a card.
+    spec["schedulerName"] = "gpuslice"
     pods = [pod(f"p{number}", container(limits), **spec) for number, limits in enumerate(asks)]
 
     def leader():
@@ -43,9 +45,7 @@ def test_no_card_is_overbooked_though_the_leader_is_killed(installed, node_count
         list(threads.map(lambda node: installed.api("POST", "/api/v1/nodes", node), nodes))
         first_leader = eventually("there is a leader", leader)
         list(threads.map(installed.create, pods[:pod_count // 2]))
-        # A pod that the webhook misses would go to the default scheduler, so these name ours.
-        rest = threads.map(installed.create, [{**one, "spec": {**one["spec"], "schedulerName": "gpuslice"}}
-                                              for one in pods[pod_count // 2:]])
+        rest = threads.map(installed.create, pods[pod_count // 2:])
         eventually("binds are in flight", unbound)
         installed.kill(first_leader.split("_")[0])
         list(rest)
