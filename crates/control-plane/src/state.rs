@@ -4,10 +4,11 @@ use crate::metrics::Metrics;
 use crate::scheduler::agents::Agent;
 use crate::scheduler::cache::{PodInfo, SchedulerCache};
 use crate::scheduler::decisions::{Candidate, Packing, full_name, millicpu_of};
+use crate::scheduler::suitability::allocatable;
 use anyhow::Result;
 use gpuslice_kubernetes::events::{self, Report};
 use gpuslice_kubernetes::watch::{self, Identity, LIVE_PODS, Update};
-use gpuslice_kubernetes::{Allowance, NodeReport, Pools, booked_placement, names::*, thousandths};
+use gpuslice_kubernetes::{Allowance, NodeReport, Pools, booked_placement, names::*};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
@@ -263,11 +264,7 @@ impl ControlPlane {
             Update::Applied(node) => {
                 let mut cache = self.cache.lock();
                 cache.set_node(&node.name_any(), NodeReport::of(&node.metadata), node.labels().clone());
-                let cpu = node
-                    .status
-                    .as_ref()
-                    .and_then(|status| thousandths(&status.allocatable.as_ref()?.get("cpu")?.0));
-                cache.set_millicpu(&node.name_any(), cpu.unwrap_or(0));
+                cache.set_millicpu(&node.name_any(), allocatable(node, "cpu"));
                 keep_if(
                     &mut cache.hami_nodes,
                     node.name_any(),

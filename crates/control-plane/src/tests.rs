@@ -109,9 +109,10 @@ async fn eviction_passes_over_a_pod_that_a_budget_protects() {
     let important = pod("important", 7, 9);
     let cluster = Cluster::with([bound("a", 6, 0), bound("b", 6, 1), important.clone()]).await;
     let spec = json!({"selector": {"matchLabels": {"app": "a"}}});
-    cluster
-        .api
-        .put("poddisruptionbudgets", json!({"metadata": {"name": "keep-a", "uid": "budget"}, "spec": spec}));
+    cluster.api.put(
+        "poddisruptionbudgets",
+        json!({"metadata": {"namespace": "team", "name": "keep-a"}, "spec": spec}),
+    );
     assert!(!cluster.fits(&important).await);
     assert_eq!(cluster.evicted(), ["uid-b"]);
     cluster.api.delete("pods", "b");

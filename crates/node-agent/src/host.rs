@@ -1,23 +1,22 @@
 //! What the agent sets up on the host, outside its own mounts.
 
 use anyhow::{Context, Result, ensure};
+use gpuslice_daemon::containers::edits::HOST_ROOT;
 use nix::sys::stat::{Mode, SFlag, makedev, mknod};
 use std::os::unix::{fs::PermissionsExt, process::CommandExt};
 use std::{fs, path::Path, path::PathBuf, process::Command};
 
-/// The host's root, writable. The path means the same here and on the host, since the agent shares its pids.
-const ROOT: &str = "/proc/1/root";
 const UVM_NODES: [&str; 2] = ["nvidia-uvm", "nvidia-uvm-tools"];
 const CONTAINER_FILE: &str = "system_u:object_r:container_file_t:s0";
 
 pub fn path(on_host: &Path) -> PathBuf {
-    Path::new(ROOT).join(on_host.strip_prefix("/").unwrap_or(on_host))
+    Path::new(HOST_ROOT).join(on_host.strip_prefix("/").unwrap_or(on_host))
 }
 
 fn load_uvm_module() -> Result<()> {
     let mut modprobe = Command::new("/sbin/modprobe");
     // SAFETY: the child only makes two system calls.
-    unsafe { modprobe.pre_exec(|| std::os::unix::fs::chroot(ROOT).and(std::env::set_current_dir("/"))) };
+    unsafe { modprobe.pre_exec(|| std::os::unix::fs::chroot(HOST_ROOT).and(std::env::set_current_dir("/"))) };
     let output = modprobe.arg("nvidia-uvm").output().context("cannot run the node's modprobe")?;
     ensure!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr).trim());
     Ok(())

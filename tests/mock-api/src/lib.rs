@@ -1,4 +1,5 @@
-//! An API server in memory, behind the real Kubernetes client. It ignores selectors, and checks nothing.
+//! An API server in memory, behind the real Kubernetes client. It checks nothing, and of all selectors knows only a
+//! list's single `label=value`.
 
 use axum::body::{Body, to_bytes};
 use axum::extract::{Request, State};
@@ -116,10 +117,17 @@ impl MockApi {
         Body::from_stream(lines).into_response()
     }
 
-    fn list(&self, plural: &str) -> Response {
-        let stored = self.0.lock();
-        let items: Vec<_> =
-            stored.objects.iter().filter(|((own, _), _)| own == plural).map(|(_, object)| object).collect();
+    fn list(&self, plural: &str, selector: Option<&str>) -> Response {
+        let (stored, label) = (self.0.lock(), selector.and_then(|selector| selector.split_once("%3D")));
+        let is_selected =
+            |object: &&Value| label.is_none_or(|(name, value)| object["metadata"]["labels"][name] == value);
+        let items: Vec<_> = stored
+            .objects
+            .iter()
+            .filter(|((own, _), _)| own == plural)
+            .map(|(_, object)| object)
+            .filter(is_selected)
+            .collect();
         Json(json!({"metadata": {"resourceVersion": stored.events.len().to_string()}, "items": items}))
             .into_response()
     }
@@ -162,7 +170,7 @@ async fn serve(State(api): State<MockApi>, request: Request) -> Response {
             plural.to_string(),
             parameter("resourceVersion").and_then(|version| version.parse().ok()).unwrap_or(0),
         ),
-        (Method::GET, [plural]) => api.list(plural),
+        (Method::GET, [plural]) => api.list(plural, parameter("labelSelector")),
         (Method::GET, [plural, name]) => {
             api.get(plural, name).map_or(status(404), |object| Json(object).into_response())
         }

@@ -55,7 +55,8 @@ async fn make_room(plane: &ControlPlane, pod: &Pod, candidate: &Candidate) -> Re
         let pods = Api::<Pod>::all(client.clone()).list(&on_node).await?;
         let staying =
             Vec::from_iter(pods.iter().filter(|other| !victims.contains(&other.uid().unwrap_or_default())));
-        if suitability::has_room(node, spec, &staying, &CARD_RESOURCES) {
+        let is_repelled = staying.iter().any(|other| suitability::may_repel(other, pod));
+        if !is_repelled && suitability::has_room(node, spec, &staying, &CARD_RESOURCES) {
             suited.push(node.name_any());
         }
     }

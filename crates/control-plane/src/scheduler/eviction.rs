@@ -1,15 +1,12 @@
 //! Evicts pods for a more important one that only the cards' fragmentation keeps out.
 
-use crate::scheduler::decisions::Candidate;
-use crate::scheduler::preemption::{Victim, hold_room};
+use crate::scheduler::preemption::{Victim, hold_room, violations};
+use crate::scheduler::{budgets, decisions::Candidate};
 use crate::state::ControlPlane;
 use gpuslice_kubernetes::events::{self, Report};
 use k8s_openapi::api::core::v1::Pod;
-use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use kube::Api;
 use kube::api::{DeleteParams, EvictParams, Preconditions};
-use kube::core::{Selector, SelectorExt};
-use kube::{Api, ResourceExt};
-use std::collections::HashMap;
 use std::time::Instant;
 
 /// The scheduler waits meanwhile, and asks again later.
@@ -51,29 +48,13 @@ fn tell(plane: &ControlPlane, Victim { uid, name }: Victim, pod: &Candidate) {
 
 /// The first that may not go together with those before it. A trial eviction looks at each by itself.
 async fn first_protected<'a>(plane: &ControlPlane, victims: &'a [Victim]) -> Option<&'a Victim> {
-    let mut spent = HashMap::new();
+    let namespaces =
+        victims.iter().filter_map(|victim| Some(victim.name.split_once('/')?.0.to_string())).collect();
+    let Ok(budgets) = budgets::list(&plane.client, &namespaces).await else { return victims.first() };
+    let uids = Vec::from_iter(victims.iter().map(|victim| victim.uid.clone()));
+    let beyond_budget = Vec::from_iter(violations(&uids, &budgets));
     for victim in victims {
-        let (namespace, name) = victim.name.split_once('/').unwrap_or_default();
-        let (pods, budgets) = (
-            Api::<Pod>::namespaced(plane.client.clone(), namespace),
-            Api::<PodDisruptionBudget>::namespaced(plane.client.clone(), namespace),
-        );
-        let (Ok(pod), Ok(budgets)) = (pods.get_opt(name).await, budgets.list(&Default::default()).await)
-        else {
-            return Some(victim);
-        };
-        let covers = |budget: &&PodDisruptionBudget| {
-            let selector =
-                budget.spec.as_ref().and_then(|spec| Selector::try_from(spec.selector.clone()?).ok());
-            selector.zip(pod.as_ref()).is_some_and(|(selector, pod)| selector.matches(pod.labels()))
-        };
-        for budget in budgets.iter().filter(covers) {
-            let count = spent.entry(budget.uid()).and_modify(|count| *count += 1).or_insert(1);
-            if *count > budget.status.as_ref().map_or(0, |status| status.disruptions_allowed) {
-                return Some(victim);
-            }
-        }
-        if !evict(plane, victim, true).await {
+        if beyond_budget.contains(&&victim.uid) || !evict(plane, victim, true).await {
             return Some(victim);
         }
     }

@@ -3,6 +3,7 @@
 use gpuslice_kubernetes::{peak_request, thousandths};
 use k8s_openapi::api::core::v1::{Node, NodeSelector, NodeSelectorRequirement, Pod, PodSpec, Taint};
 use kube::ResourceExt;
+use kube::core::{Selector, SelectorExt};
 
 fn holds(
     NodeSelectorRequirement { operator, values, .. }: &NodeSelectorRequirement,
@@ -71,15 +72,35 @@ pub fn admits(node: &Node, spec: &PodSpec, of_volumes: &[NodeSelector]) -> bool 
         && node.spec.iter().flat_map(|own| own.taints.iter().flatten()).all(|taint| tolerates(spec, taint))
 }
 
+/// In thousandths.
+pub fn allocatable(node: &Node, resource: &str) -> u64 {
+    let offered = node.status.as_ref().and_then(|status| status.allocatable.as_ref()?.get(resource));
+    offered.and_then(|amount| thousandths(&amount.0)).unwrap_or(0)
+}
+
+/// Whether a running pod's required anti-affinity may keep `pod` from its surroundings. Namespaces that it chooses by
+/// label are taken to include the pod's.
+pub fn may_repel(running: &Pod, pod: &Pod) -> bool {
+    let rules = running.spec.as_ref().and_then(|spec| spec.affinity.as_ref()?.pod_anti_affinity.as_ref());
+    let terms = rules.and_then(|rules| rules.required_during_scheduling_ignored_during_execution.as_ref());
+    terms.into_iter().flatten().any(|term| {
+        let is_in_reach = match term.namespaces.as_deref().unwrap_or_default() {
+            _ if term.namespace_selector.is_some() => true,
+            [] => running.namespace() == pod.namespace(),
+            named => pod.namespace().is_some_and(|own| named.contains(&own)),
+        };
+        let selector = term.label_selector.clone().and_then(|selector| Selector::try_from(selector).ok());
+        is_in_reach && selector.is_some_and(|selector| selector.matches(pod.labels()))
+    })
+}
+
 /// Whether the node has all but the `ignored` resources that the pod asks for, beside those `staying`.
 pub fn has_room(node: &Node, spec: &PodSpec, staying: &[&Pod], ignored: &[&str]) -> bool {
     let lists =
         spec.containers.iter().filter_map(|container| container.resources.as_ref()?.requests.as_ref());
     lists.flat_map(|requests| requests.keys()).filter(|name| !ignored.contains(&name.as_str())).all(|name| {
         let all = staying.iter().filter_map(|pod| pod.spec.as_ref()).chain([spec]);
-        let offered =
-            node.status.as_ref().and_then(|status| thousandths(&status.allocatable.as_ref()?.get(name)?.0));
-        all.map(|spec| u128::from(peak_request(spec, name))).sum::<u128>() <= offered.unwrap_or(0).into()
+        all.map(|spec| u128::from(peak_request(spec, name))).sum::<u128>() <= allocatable(node, name).into()
     })
 }
 
@@ -115,5 +136,28 @@ mod tests {
             ["500m", "0.6"].map(|cpu| has_room(&node, &spec(json!({}), cpu), &[&staying], &[])),
             [true, false]
         );
+    }
+
+    #[test]
+    fn a_running_pod_repels_only_the_pods_that_its_rule_names() {
+        let pod: Pod =
+            from_value(json!({"metadata": {"namespace": "a", "labels": {"app": "train"}}})).unwrap();
+        let repels = |(namespace, app, mut term): (&str, &str, Value)| {
+            (term["topologyKey"], term["labelSelector"]) =
+                (json!("host"), json!({"matchLabels": {"app": app}}));
+            let rules =
+                json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+            let running =
+                json!({"metadata": {"namespace": namespace}, "spec": {"containers": [], "affinity": rules}});
+            may_repel(&from_value(running).unwrap(), &pod)
+        };
+        let cases = [
+            ("a", "train", json!({})),
+            ("a", "serve", json!({})),
+            ("b", "train", json!({})),
+            ("b", "train", json!({"namespaces": ["a"]})),
+            ("b", "train", json!({"namespaceSelector": {}})),
+        ];
+        assert_eq!(cases.map(repels), [true, false, false, true, true]);
     }
 }

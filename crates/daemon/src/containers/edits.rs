@@ -17,9 +17,12 @@ pub struct Mount {
     pub options: Vec<String>,
 }
 
+/// The host's root, writable. The path means the same in the agent's pod and on the host, which share their pids.
+pub const HOST_ROOT: &str = "/proc/1/root";
+
 /// The agent may reach a folder through the host's first process, and a runtime cannot mount from there.
 pub fn for_runtime(path: &Path) -> std::path::PathBuf {
-    path.strip_prefix("/proc/1/root").map_or(path.into(), |rest| Path::new("/").join(rest))
+    path.strip_prefix(HOST_ROOT).map_or(path.into(), |rest| Path::new("/").join(rest))
 }
 
 impl Mount {

@@ -38,6 +38,14 @@ fn serves(claim: &ResourceClaim, pod: &Pod) -> bool {
     consumers.any(|consumer| pod.metadata.uid.as_ref() == Some(&consumer.uid))
 }
 
+/// None where the claim serves none of these pods.
+fn charged_to<'a>(
+    pods: impl IntoIterator<Item = &'a Pod>,
+    (claim, charge): &(ResourceClaim, Charge),
+) -> Option<(Kind, Charge)> {
+    Some((kind_of(pods.into_iter().find(|pod| serves(claim, pod))?), *charge))
+}
+
 /// A pod that is about to start here.
 pub struct Arrival<'a> {
     pub pod: &'a Pod,
@@ -98,9 +106,7 @@ impl Quotas {
         let (pods, claims) = (self.beside::<Pod>(pod, LIVE_PODS).await?, self.claims(pod, cards).await?);
         let others = pods.iter().filter(|other| other.uid() != pod.uid());
         let grown = others.map(|other| (kind_of(other), Charge::growth_of(other)));
-        let claimed = claims.iter().filter_map(|(claim, charge)| {
-            Some((kind_of(pods.iter().find(|other| serves(claim, other))?), *charge))
-        });
+        let claimed = claims.iter().filter_map(|claim| charged_to(&pods, claim));
         let (asked, others) = ((&kind_of(pod), Charge::growth_of(pod)), Vec::from_iter(grown.chain(claimed)));
         allowances
             .iter()
@@ -146,10 +152,10 @@ impl Quotas {
         let of_pods = ahead
             .iter()
             .map(|other| (kind_of(other), [named_by(other), Charge::growth_of(other)].into_iter().sum()));
-        let of_claims =
-            claims.iter().filter(|(claim, _)| !serves(claim, pod)).filter_map(|(claim, charge)| {
-                Some((kind_of(ahead.iter().find(|other| serves(claim, other))?), *charge))
-            });
+        let of_claims = claims
+            .iter()
+            .filter(|(claim, _)| !serves(claim, pod))
+            .filter_map(|claim| charged_to(ahead.iter().copied(), claim));
         let (others, asked) =
             (Vec::from_iter(of_pods.chain(of_claims)), [named_by(pod), uncounted].into_iter().sum());
         match allowances
