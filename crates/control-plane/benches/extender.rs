@@ -41,22 +41,25 @@ fn cluster(names: &[String]) -> SchedulerCache {
     cache
 }
 
+fn read<'a>(cache: &SchedulerCache, body: &'a str) -> (Candidate, Vec<&'a str>) {
+    let Question { pod, node_names } = serde_json::from_slice(body.as_bytes()).unwrap();
+    (Candidate::of(&pod, cache, Packing::default()).unwrap().unwrap(), node_names.unwrap())
+}
+
 fn schedule(cache: &SchedulerCache, body: &str) {
-    let read = |body: &str| {
-        let Question { pod, node_names } = serde_json::from_str(body).unwrap();
-        (Candidate::of(&pod, cache, Packing::default()).unwrap().unwrap(), node_names.unwrap())
-    };
-    let (candidate, names) = read(body);
-    black_box(serde_json::to_vec(&candidate.filter(cache, names)).unwrap());
-    let (candidate, names) = read(body);
-    black_box(serde_json::to_vec(&candidate.score(cache, names)).unwrap());
+    let (candidate, names) = read(cache, body);
+    black_box(serde_json::to_vec(&candidate.filter(cache, &names)).unwrap());
+    let (candidate, names) = read(cache, body);
+    black_box(serde_json::to_vec(&candidate.score(cache, &names)).unwrap());
 }
 
 fn main() {
     let mut first = None;
     for nodes in [1000, 10_000] {
-        let names: Vec<String> = (0..nodes).map(|node| format!("gpu-node-{node:05}")).collect();
+        let mut names: Vec<String> = (0..nodes).map(|node| format!("gpu-node-{node:05}")).collect();
         let cache = cluster(&names);
+        // The scheduler has an order of its own.
+        fastrand::Rng::with_seed(1).shuffle(&mut names);
         let time = |number: usize| {
             // The larger ones fit on half of the nodes.
             let body =

@@ -123,6 +123,7 @@ fn cache_of(nodes: &[Node]) -> SchedulerCache {
 struct Cluster<'a> {
     empty: &'a [Node],
     nodes: Vec<Node>,
+    names: Vec<String>,
     cache: SchedulerCache,
     rng: Rng,
 }
@@ -144,9 +145,10 @@ impl Cluster<'_> {
 
     fn by_extender(&mut self, uid: usize, pod: &Pod, method: Method) -> Option<(usize, Vec<usize>)> {
         let roomy = self.nodes.iter().enumerate().filter(|(_, node)| node.has_room(pod));
-        let names = roomy.clone().map(|(number, _)| number.to_string());
-        let numbered =
-            |scores: Vec<Score>| scores.into_iter().map(|one| (one.host.parse().unwrap(), one.score));
+        let names = Vec::from_iter(roomy.clone().map(|(number, _)| self.names[number].as_str()));
+        let numbered = |scores: Vec<Score>| {
+            Vec::from_iter(scores.iter().map(|one| (one.host.parse().unwrap(), one.score))).into_iter()
+        };
         if pod.num_gpu == 0 {
             let least_allocated = |(number, node): (usize, &Node)| {
                 let (cpu, memory) = (node.cpu_milli - pod.cpu_milli, node.memory_mib - pod.memory_mib);
@@ -156,10 +158,9 @@ impl Cluster<'_> {
                 )
             };
             let number = match method {
-                Method::Ours => best(
-                    numbered(score_bystander(&self.cache, pod.cpu_milli, names.collect())),
-                    &mut self.rng,
-                ),
+                Method::Ours => {
+                    best(numbered(score_bystander(&self.cache, pod.cpu_milli, &names)), &mut self.rng)
+                }
                 _ => best(roomy.map(least_allocated), &mut self.rng),
             }?;
             self.cache.add_bystander(&uid.to_string(), &number.to_string(), pod.cpu_milli);
@@ -167,8 +168,8 @@ impl Cluster<'_> {
         }
         let manifest = serde_json::from_value(pod.manifest(uid)).unwrap();
         let candidate = Candidate::of(&manifest, &self.cache, Packing::default()).unwrap().unwrap();
-        let passed = candidate.filter(&self.cache, names).node_names;
-        let number = best(numbered(candidate.score(&self.cache, passed)), &mut self.rng)?;
+        let passed = candidate.filter(&self.cache, &names).node_names;
+        let number = best(numbered(candidate.score(&self.cache, &passed)), &mut self.rng)?;
         let placement =
             candidate.begin_bind(&mut self.cache, &number.to_string(), Instant::now()).unwrap().unwrap();
         let cards = placement.containers[0]
@@ -192,8 +193,14 @@ fn arrivals<'a>(pods: &'a [Pod], asked: u32, rng: &mut Rng) -> Vec<&'a Pod> {
 
 /// Returns the percentage of the GPUs that is allocated in the end.
 fn replay(nodes: &[Node], pods: &[Pod], method: Method, seed: u64) -> f64 {
-    let mut cluster =
-        Cluster { empty: nodes, nodes: nodes.into(), cache: cache_of(nodes), rng: Rng::with_seed(seed) };
+    let names = (0..nodes.len()).map(|number| number.to_string()).collect();
+    let mut cluster = Cluster {
+        empty: nodes,
+        nodes: nodes.into(),
+        names,
+        cache: cache_of(nodes),
+        rng: Rng::with_seed(seed),
+    };
     let (capacity, mut allocated) = (nodes.iter().flat_map(|node| &node.free).sum::<u32>(), 0);
     for (uid, pod) in
         arrivals(pods, capacity / 100 * ARRIVED_PERCENT, &mut cluster.rng).into_iter().enumerate()

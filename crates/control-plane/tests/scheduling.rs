@@ -48,7 +48,7 @@ fn booked(cache: &SchedulerCache, node: &str) -> Vec<u64> {
 fn binds_in_flight_hold_their_room_and_a_pod_counts_once() {
     let (mut cache, now) = (cluster(&["a", "b"]), Instant::now());
     let pods = ["p", "q", "r"].map(|uid| pod(uid, BLOCKS, 6, 0));
-    assert!(pods.iter().all(|pod| pod.filter(&cache, ["a".into()]).node_names == ["a"]));
+    assert!(pods.iter().all(|pod| pod.filter(&cache, &["a"]).node_names == ["a"]));
     let bound = pods.each_ref().map(|pod| pod.begin_bind(&mut cache, "a", now));
     assert!(bound[2].as_ref().is_err_and(|reason| reason.contains("512 MiB")));
 
@@ -73,17 +73,13 @@ fn binpack_prefers_the_used_node_and_spread_the_empty_one() {
     let mut next = pod("q", BLOCKS, 1, 0);
     for (spread, expected) in [(false, [0, 10]), (true, [10, 0])] {
         next.preferences.spread = spread;
-        assert_eq!(
-            Vec::from_iter(next.score(&cache, vec!["a".into(), "b".into()]).iter().map(|score| score.score)),
-            expected
-        );
+        assert_eq!(Vec::from_iter(next.score(&cache, &["a", "b"]).iter().map(|score| score.score)), expected);
     }
 }
 
 #[test]
 fn only_whole_cards_may_go_to_a_node_that_is_not_ours() {
-    let passes =
-        |resource| !pod("p", resource, 1, 0).filter(&cluster(&[]), ["other".into()]).node_names.is_empty();
+    let passes = |resource| !pod("p", resource, 1, 0).filter(&cluster(&[]), &["other"]).node_names.is_empty();
     assert_eq!([GPUS, BLOCKS].map(passes), [true, false]);
 }
 
@@ -102,8 +98,7 @@ fn room_is_held_for_a_pod_until_its_victims_have_gone() {
         victims.map(|victims| victims.into_iter().map(|victim| victim.uid).collect::<String>())
     };
     assert_eq!([hold(&["x", "y"]), hold(&["x"]), hold(&[])], [None, Some("y".into()), Some("x".into())]);
-    let fits =
-        |cache: &SchedulerCache, pod: &Candidate| !pod.filter(cache, nodes.clone()).node_names.is_empty();
+    let fits = |cache: &SchedulerCache, pod: &Candidate| !pod.filter(cache, &["a"]).node_names.is_empty();
     cache.give_up_binds(now + Duration::from_secs(100));
     cache.release("x");
     assert_eq!([&pod("sneak", BLOCKS, 6, 0), &new].map(|pod| fits(&cache, pod)), [false, true]);
@@ -160,7 +155,7 @@ fn a_pod_goes_where_it_leaves_room_that_others_can_use() {
     let mut next = pod("new", BLOCKS, 4, 0);
     for (avoids_stranding, expected) in [(false, "a"), (true, "b")] {
         next.avoids_stranding = avoids_stranding;
-        assert_eq!(winner(next.score(&cache, vec!["a".into(), "b".into()])), expected);
+        assert_eq!(winner(next.score(&cache, &["a", "b"])), expected);
     }
 }
 
@@ -171,7 +166,22 @@ fn a_pod_without_cards_leaves_cpus_for_the_free_ones() {
         .begin_bind(&mut cache, "a", Instant::now())
         .unwrap();
     [("a", 2000), ("b", 5000)].into_iter().for_each(|(node, offered)| cache.set_millicpu(node, offered));
-    assert_eq!(winner(score_bystander(&cache, 1000, vec!["a".into(), "b".into()])), "b");
+    assert_eq!(winner(score_bystander(&cache, 1000, &["a", "b"])), "b");
+}
+
+#[test]
+fn a_pod_leaves_no_cpus_over_that_are_too_few_for_another() {
+    let mut cache = cluster(&["a", "b", "c"]);
+    for (node, offered) in [("a", 1500), ("b", 2000), ("c", 2000)] {
+        cache.set_millicpu(node, offered);
+        for uid in ["p", "q"].map(|uid| format!("{node}{uid}")) {
+            let millicpu = if node == "c" { 1000 } else { 0 };
+            Candidate { millicpu, ..pod(&uid, BLOCKS, 10, 0) }
+                .begin_bind(&mut cache, node, Instant::now())
+                .unwrap();
+        }
+    }
+    assert_eq!(winner(score_bystander(&cache, 1000, &["a", "b"])), "b");
 }
 
 proptest::proptest! {
@@ -190,7 +200,7 @@ proptest::proptest! {
             }
             (stay..arrived.len()).for_each(|uid| _ = cache.release(&uid.to_string()));
             let next = Candidate { avoids_stranding: true, millicpu: 500, ..pod("new", BLOCKS, 3, 0) };
-            Vec::from_iter(next.score(&cache, names.map(String::from).into()).iter().map(|one| one.score))
+            Vec::from_iter(next.score(&cache, &names).iter().map(|one| one.score))
         });
         assert_eq!(scores[0], scores[1]);
     }

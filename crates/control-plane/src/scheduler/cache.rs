@@ -2,10 +2,12 @@
 
 use crate::scheduler::agents::Agent;
 use crate::scheduler::fragmentation::Workload;
+use crate::scheduler::node_map::NodeMap;
 use gpuslice_allocation::{Bytes, Card, Placement};
 use gpuslice_kubernetes::{Allowance, Charge, Demand, Kind, NodeReport, State};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
+use smallvec::SmallVec;
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::time::{Duration, Instant};
 
@@ -31,8 +33,8 @@ pub struct NodeInfo {
     labels: BTreeMap<String, String>,
     /// By UID.
     pub pods: HashMap<Box<str>, PodInfo>,
-    /// With the pods booked.
-    pub cards: Vec<Card>,
+    /// With the pods booked. Those of a usual server lie in the node itself, for the reason that `NodeMap` gives.
+    pub cards: SmallVec<[Card; 8]>,
     /// What the node offers, and what its pods ask for, with or without cards.
     millicpu: i64,
     millicpu_used: i64,
@@ -66,7 +68,7 @@ impl NodeInfo {
 
 #[derive(Default)]
 pub struct SchedulerCache {
-    nodes: HashMap<String, NodeInfo>,
+    nodes: NodeMap<NodeInfo>,
     node_of: HashMap<Box<str>, Box<str>>,
     /// The node and the CPU of each pod without cards, by UID.
     bystanders: HashMap<Box<str>, (Box<str>, u32)>,
@@ -89,7 +91,15 @@ impl SchedulerCache {
         self.nodes.get(name)
     }
 
-    pub fn node_names(&self) -> impl Iterator<Item = &String> {
+    /// Each name's position with its node, in whatever order is quickest.
+    pub fn visit<'a>(
+        &'a self,
+        names: &[&str],
+    ) -> impl Iterator<Item = (usize, Option<&'a NodeInfo>)> + use<'a> {
+        self.nodes.visit(names)
+    }
+
+    pub fn node_names(&self) -> impl Iterator<Item = &str> {
         self.nodes.iter().filter(|(_, node)| node.report.is_some()).map(|(name, _)| name)
     }
 
@@ -109,7 +119,7 @@ impl SchedulerCache {
     }
 
     pub fn set_agent(&mut self, node_name: &str, agent: Agent, now: Instant) {
-        let node = self.nodes.entry(node_name.into()).or_default();
+        let node = self.nodes.get_or_default(node_name);
         node.agent_address = agent.address;
         node.agent_down_since = (!agent.is_ready).then(|| node.agent_down_since.unwrap_or(now));
         self.agents.insert(agent.uid, node_name.into());
@@ -129,7 +139,7 @@ impl SchedulerCache {
 
     /// For before `release`.
     pub fn note_departure(&mut self, uid: &str, now: Instant) {
-        let Some(node) = self.node_of.get(uid).and_then(|name| self.nodes.get_mut(&**name)) else { return };
+        let Some(node) = self.node_of.get(uid).and_then(|name| self.nodes.get_mut(name)) else { return };
         for placed in node.pods.get(uid).iter().flat_map(|info| &info.placement.containers) {
             node.left_at[usize::from(!placed.whole)] = Some(now);
         }
@@ -145,7 +155,7 @@ impl SchedulerCache {
     pub fn add_bystander(&mut self, uid: &str, node_name: &str, millicpu: u32) {
         self.release(uid);
         if millicpu > 0 {
-            self.nodes.entry(node_name.into()).or_default().millicpu_used += i64::from(millicpu);
+            self.nodes.get_or_default(node_name).millicpu_used += i64::from(millicpu);
             self.bystanders.insert(uid.into(), (node_name.into(), millicpu));
         }
     }
@@ -187,11 +197,11 @@ impl SchedulerCache {
 
     /// A node's pods outlast its report, since they may still run.
     pub fn set_node(&mut self, name: &str, report: Option<NodeReport>, labels: BTreeMap<String, String>) {
-        let node = self.nodes.entry(name.into()).or_default();
+        let node = self.nodes.get_or_default(name);
         node.labels = labels;
         if node.report != report {
             node.report = report;
-            node.cards = node.cards_with(|_| true);
+            node.cards = node.cards_with(|_| true).into_iter().collect();
         }
         self.drop_if_blank(name);
     }
@@ -209,7 +219,7 @@ impl SchedulerCache {
     }
 
     pub fn pod(&self, uid: &str) -> Option<&PodInfo> {
-        self.nodes.get(&**self.node_of.get(uid)?)?.pods.get(uid)
+        self.nodes.get(self.node_of.get(uid)?)?.pods.get(uid)
     }
 
     /// A pod counts once, however often it is told of.
@@ -222,7 +232,7 @@ impl SchedulerCache {
             return;
         }
         self.release(uid);
-        let node = self.nodes.entry(node_name.into()).or_default();
+        let node = self.nodes.get_or_default(node_name);
         info.placement.book(&mut node.cards);
         node.millicpu_used += i64::from(info.millicpu);
         self.workload.count(&info.placement, info.millicpu, 1);
@@ -235,23 +245,23 @@ impl SchedulerCache {
         self.growth.remove(uid);
         self.evictions.remove(uid);
         if let Some((name, millicpu)) = self.bystanders.remove(uid) {
-            self.nodes.get_mut(&*name).into_iter().for_each(|node| node.millicpu_used -= i64::from(millicpu));
+            self.nodes.get_mut(&name).into_iter().for_each(|node| node.millicpu_used -= i64::from(millicpu));
             self.drop_if_blank(&name);
         }
         let Some(name) = self.node_of.remove(uid) else { return false };
-        if let Some(node) = self.nodes.get_mut(&*name)
+        if let Some(node) = self.nodes.get_mut(&name)
             && let Some(info) = node.pods.remove(uid)
         {
             node.millicpu_used -= i64::from(info.millicpu);
             self.workload.count(&info.placement, info.millicpu, -1);
-            node.cards = node.cards_with(|_| true);
+            node.cards = node.cards_with(|_| true).into_iter().collect();
         }
         self.drop_if_blank(&name);
         true
     }
 
     fn release_where(&mut self, is_gone: impl Fn(&str, &PodInfo) -> bool) {
-        let all = self.nodes.values().flat_map(|node| &node.pods);
+        let all = self.nodes.iter().flat_map(|(_, node)| &node.pods);
         let gone: Vec<Box<str>> =
             all.filter(|(uid, info)| is_gone(uid, info)).map(|(uid, _)| uid.clone()).collect();
         gone.iter().for_each(|uid| _ = self.release(uid));
@@ -262,8 +272,7 @@ impl SchedulerCache {
         let waiting: Vec<Box<str>> =
             self.evictions.keys().filter(|uid| self.awaits_victims(uid)).cloned().collect();
         for uid in waiting {
-            let info =
-                self.node_of.get(&uid).and_then(|node| self.nodes.get_mut(&**node)?.pods.get_mut(&uid));
+            let info = self.node_of.get(&uid).and_then(|node| self.nodes.get_mut(node)?.pods.get_mut(&uid));
             info.into_iter().for_each(|info| info.binding_since = info.binding_since.and(Some(now)));
         }
         self.release_where(|_, info| info.binding_since.is_some_and(|since| now - since > LONGEST_BIND));
@@ -275,7 +284,7 @@ impl SchedulerCache {
             node.state() == State::Slices
                 && selector.iter().all(|(name, value)| node.labels.get(name) == Some(value))
         };
-        let cards = self.nodes.values().filter(is_selected).flat_map(|node| &node.cards);
+        let cards = self.nodes.iter().map(|(_, node)| node).filter(is_selected).flat_map(|node| &node.cards);
         let sizes = cards
             .filter(|card| demand.filters.accept(&card.model, &card.uuid))
             .map(|card| card.load.bookable);

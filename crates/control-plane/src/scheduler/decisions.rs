@@ -37,10 +37,15 @@ pub struct Candidate {
     pub preferences: Preferences<'static>,
 }
 
+#[derive(Debug)]
 pub enum Refusal<'a> {
     NotEnabled,
     Paused,
     AgentDown,
+    /// Its plugin would fail a pod that its scheduler has not placed.
+    ServedByHami,
+    /// What is wrong with the pod itself.
+    BadRequest(&'a str),
     Short(Shortage<'a>),
 }
 
@@ -50,39 +55,45 @@ impl fmt::Display for Refusal<'_> {
             Self::NotEnabled => f.write_str("not in an enabled pool; see `gpuslice pool list`"),
             Self::Paused => f.write_str("its gpuslice-node pod is being replaced"),
             Self::AgentDown => f.write_str("its gpuslice-node pod is not ready"),
+            Self::ServedByHami => f.write_str("HAMi serves it"),
+            Self::BadRequest(problem) => f.write_str(problem),
             Self::Short(shortage) => shortage.fmt(f),
         }
     }
 }
 
+/// Questions and answers borrow the nodes' names from the request, since there may be thousands for each pod.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Question {
+pub struct Question<'a> {
     pub pod: Pod,
-    pub node_names: Option<Vec<String>>,
+    #[serde(borrow)]
+    pub node_names: Option<Vec<&'a str>>,
 }
 
 #[derive(Debug, Default, Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Filtered {
-    pub node_names: Vec<String>,
+pub struct Filtered<'a> {
+    pub node_names: Vec<&'a str>,
     #[serde(serialize_with = "as_map")]
-    pub failed_nodes: Vec<(String, String)>,
+    pub failed_nodes: Vec<(&'a str, Refusal<'a>)>,
     /// Preemption cannot help on these.
     #[serde(serialize_with = "as_map")]
-    pub failed_and_unresolvable_nodes: Vec<(String, String)>,
+    pub failed_and_unresolvable_nodes: Vec<(&'a str, Refusal<'a>)>,
     pub error: String,
 }
 
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Score {
-    pub host: String,
+pub struct Score<'a> {
+    pub host: &'a str,
     pub score: u32,
 }
 
-fn as_map<S: serde::Serializer>(reasons: &[(String, String)], serializer: S) -> Result<S::Ok, S::Error> {
-    serializer.collect_map(reasons.iter().map(|(node, reason)| (node, reason)))
+fn as_map<S: serde::Serializer>(refusals: &[(&str, Refusal)], serializer: S) -> Result<S::Ok, S::Error> {
+    // The scheduler takes a reason for a format string.
+    serializer
+        .collect_map(refusals.iter().map(|(node, why)| (node, why.to_string().replace('%', " percent"))))
 }
 
 pub fn millicpu_of(pod: &Pod) -> u32 {
@@ -90,8 +101,13 @@ pub fn millicpu_of(pod: &Pod) -> u32 {
 }
 
 /// Stretched over the whole scale, or one small pod would make no difference. A node without a merit gets 0.
-fn scaled(names: Vec<String>, merit: impl Fn(&str) -> Option<f64>) -> Vec<Score> {
-    let merits = Vec::from_iter(names.iter().map(|name| merit(name)));
+fn scaled<'a>(
+    cache: &SchedulerCache,
+    names: &[&'a str],
+    merit: impl Fn(Option<&NodeInfo>) -> Option<f64>,
+) -> Vec<Score<'a>> {
+    let mut merits = vec![None; names.len()];
+    cache.visit(names).for_each(|(position, node)| merits[position] = merit(node));
     let (least, most) = merits
         .iter()
         .flatten()
@@ -100,14 +116,14 @@ fn scaled(names: Vec<String>, merit: impl Fn(&str) -> Option<f64>) -> Vec<Score>
         true => ((merit - least) / (most - least) * f64::from(HIGHEST_SCORE - LEAD)).round() as u32,
         false => HIGHEST_SCORE,
     };
-    names.into_iter().zip(merits).map(|(host, merit)| Score { host, score: merit.map_or(0, scale) }).collect()
+    names.iter().zip(merits).map(|(host, merit)| Score { host, score: merit.map_or(0, scale) }).collect()
 }
 
 /// For a pod that asks for no card, and names our scheduler: it goes where its CPUs strand least.
-pub fn score_bystander(cache: &SchedulerCache, millicpu: u32, names: Vec<String>) -> Vec<Score> {
+pub fn score_bystander<'a>(cache: &SchedulerCache, millicpu: u32, names: &[&'a str]) -> Vec<Score<'a>> {
     let forecast = cache.workload.forecast();
     let cost = |node: &NodeInfo| forecast.cost(&node.cards, &[], node.free_millicpu(), millicpu);
-    scaled(names, |name| Some(-cache.node(name).map_or(0.0, cost)))
+    scaled(cache, names, |node| Some(-node.map_or(0.0, cost)))
 }
 
 pub fn full_name(pod: &Pod) -> String {
@@ -157,28 +173,27 @@ impl Candidate {
         }
     }
 
-    pub fn filter(&self, cache: &SchedulerCache, names: impl IntoIterator<Item = String>) -> Filtered {
+    pub fn filter<'a>(&'a self, cache: &SchedulerCache, names: &[&'a str]) -> Filtered<'a> {
         let (mut filtered, is_booked) = (Filtered::default(), cache.pod(&self.uid).is_some());
-        for name in names {
-            match self.fit_knowing(cache.node(&name), is_booked) {
-                // Its plugin would fail a pod that its scheduler has not placed.
-                Ok(None) if cache.has_hami() && cache.hami_nodes.contains(&name) => {
-                    filtered.failed_and_unresolvable_nodes.push((name, "HAMi serves it".into()))
+        for (name, node) in cache.visit(names).map(|(position, node)| (names[position], node)) {
+            match self.fit_knowing(node, is_booked) {
+                Ok(None) if cache.has_hami() && cache.hami_nodes.contains(name) => {
+                    filtered.failed_and_unresolvable_nodes.push((name, Refusal::ServedByHami))
                 }
                 Ok(_) => filtered.node_names.push(name),
                 Err(Refusal::Short(shortage)) if shortage.may_pass() => {
-                    filtered.failed_nodes.push((name, shortage.to_string()))
+                    filtered.failed_nodes.push((name, Refusal::Short(shortage)))
                 }
-                Err(refusal) => filtered.failed_and_unresolvable_nodes.push((name, refusal.to_string())),
+                Err(refusal) => filtered.failed_and_unresolvable_nodes.push((name, refusal)),
             }
         }
         filtered
     }
 
-    pub fn score(&self, cache: &SchedulerCache, names: Vec<String>) -> Vec<Score> {
+    pub fn score<'a>(&self, cache: &SchedulerCache, names: &[&'a str]) -> Vec<Score<'a>> {
         let (is_booked, forecast) = (cache.pod(&self.uid).is_some(), cache.workload.forecast());
-        scaled(names, |name| {
-            let node = cache.node(name)?;
+        scaled(cache, names, |node| {
+            let node = node?;
             let fitted = self.fit_knowing(Some(node), is_booked).ok()??;
             Some(match self.avoids_stranding {
                 // Others have been evicted there for its sake.
@@ -224,13 +239,12 @@ impl Candidate {
     /// Why no node takes the pod, unless one would.
     pub fn explain(&self, cache: &SchedulerCache) -> Option<String> {
         const MOST_SHOWN: usize = 3;
-        let mut filtered = self.filter(cache, cache.node_names().cloned());
-        filtered.failed_nodes.sort();
-        filtered.failed_and_unresolvable_nodes.sort();
+        let mut filtered = self.filter(cache, &Vec::from_iter(cache.node_names()));
+        filtered.failed_nodes.sort_by_key(|(node, _)| *node);
+        filtered.failed_and_unresolvable_nodes.sort_by_key(|(node, _)| *node);
         let refusals = filtered.failed_nodes.iter().chain(&filtered.failed_and_unresolvable_nodes);
-        let mut lines: Vec<String> = refusals.map(|(node, reason)| format!("{node}: {reason}")).collect();
-        let more = lines.len().saturating_sub(MOST_SHOWN);
-        lines.truncate(MOST_SHOWN);
+        let more = refusals.clone().count().saturating_sub(MOST_SHOWN);
+        let mut lines = Vec::from_iter(refusals.take(MOST_SHOWN).map(|(node, why)| format!("{node}: {why}")));
         lines.extend((more > 0).then(|| format!("{more} more nodes do not fit either")));
         (filtered.node_names.is_empty() && !lines.is_empty()).then(|| lines.join(". "))
     }

@@ -2,11 +2,12 @@
 
 use super::{agents, budgets, eviction, preemption};
 use crate::scheduler::decisions::{
-    Candidate, Filtered, Packing, Question, Refusal, Score, millicpu_of, score_bystander,
+    Candidate, Filtered, Packing, Question, Refusal, millicpu_of, score_bystander,
 };
 use crate::state::ControlPlane;
 use anyhow::{Context, Result};
-use axum::{Json, Router, extract::State, routing::post};
+use axum::response::{IntoResponse, Response};
+use axum::{Json, Router, body::Bytes, extract::State, http::StatusCode, routing::post};
 use gpuslice_kubernetes::{names::CARDS, placement_text};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, ResourceExt};
@@ -20,6 +21,8 @@ use std::time::{Duration, Instant};
 const WATCH_LAG: Duration = Duration::from_millis(25);
 /// After this the kubelet has withdrawn a dead agent's resources, and their return wakes the scheduler.
 const SHORT_OUTAGE: Duration = Duration::from_secs(30);
+
+type Malformed = (StatusCode, String);
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
@@ -52,68 +55,69 @@ struct Victim {
     uid: String,
 }
 
-async fn filter(
-    State(plane): State<Arc<ControlPlane>>,
-    Json(Question { pod, node_names }): Json<Question>,
-) -> Json<Filtered> {
+fn read_question(body: &[u8]) -> Result<(Pod, Vec<&str>), Malformed> {
+    let Question { pod, node_names } =
+        serde_json::from_slice(body).map_err(|cause| (StatusCode::BAD_REQUEST, cause.to_string()))?;
+    Ok((pod, node_names.unwrap_or_default()))
+}
+
+async fn filter(State(plane): State<Arc<ControlPlane>>, body: Bytes) -> Result<Response, Malformed> {
+    let (pod, names) = read_question(&body)?;
+    let answer = |filtered: Filtered| Ok(Json(filtered).into_response());
     if let Err(cause) = plane.take_over().await {
-        return Json(Filtered { error: format!("{cause:#}"), ..Filtered::default() });
+        return answer(Filtered { error: format!("{cause:#}"), ..Filtered::default() });
     }
-    let timer = plane.metrics.filter_seconds.start_timer();
-    let (names, released) = (node_names.unwrap_or_default(), plane.released.notified());
+    let (timer, released) = (plane.metrics.filter_seconds.start_timer(), plane.released.notified());
     let candidate = Candidate::of(&pod, &plane.cache.lock(), plane.packing);
     let candidate = match candidate {
         Ok(Some(candidate)) => candidate,
-        Ok(None) => return Json(Filtered { node_names: names, ..Filtered::default() }),
+        Ok(None) => return answer(Filtered { node_names: names, ..Filtered::default() }),
         Err(problem) => {
             let failed_and_unresolvable_nodes =
-                names.into_iter().map(|name| (name, problem.clone())).collect();
-            return Json(Filtered { failed_and_unresolvable_nodes, ..Filtered::default() });
+                names.into_iter().map(|name| (name, Refusal::BadRequest(&problem))).collect();
+            return answer(Filtered { failed_and_unresolvable_nodes, ..Filtered::default() });
         }
     };
-    let mut filtered = candidate.filter(&plane.cache.lock(), names.iter().cloned());
+    let mut filtered = candidate.filter(&plane.cache.lock(), &names);
     let may_pass = filtered.node_names.is_empty() && !filtered.failed_nodes.is_empty();
     if may_pass && tokio::time::timeout(WATCH_LAG, released).await.is_ok() {
-        filtered = candidate.filter(&plane.cache.lock(), names);
+        filtered = candidate.filter(&plane.cache.lock(), &names);
     }
     drop(timer);
     if filtered.node_names.is_empty() {
         // After an error the scheduler asks again soon. After a refusal it waits for news, and none may come.
-        let is_back_soon = |(name, _): &&(String, String)| {
+        let is_back_soon = |(name, _): &&(&str, Refusal)| {
             let since = plane.cache.lock().node(name).and_then(|node| node.agent_down_since);
             since.is_some_and(|since| since.elapsed() < SHORT_OUTAGE)
         };
         if let Some((name, reason)) = filtered.failed_and_unresolvable_nodes.iter().find(is_back_soon) {
-            return Json(Filtered { error: format!("{name}: {reason}"), ..Filtered::default() });
+            return answer(Filtered { error: format!("{name}: {reason}"), ..Filtered::default() });
         }
         let (plane, pod, nodes) = (
             plane.clone(),
             candidate.clone(),
-            Vec::from_iter(filtered.failed_nodes.iter().map(|(name, _)| name.clone())),
+            Vec::from_iter(filtered.failed_nodes.iter().map(|(name, _)| name.to_string())),
         );
         // In a task of its own, as a bind is.
         let _ = tokio::spawn(async move { eviction::make_room(&plane, &pod, &nodes).await }).await;
     }
+    let response = answer(filtered);
     plane.remember(candidate);
-    // The scheduler takes a reason for a format string.
-    let reasons = filtered.failed_nodes.iter_mut().chain(&mut filtered.failed_and_unresolvable_nodes);
-    reasons.for_each(|(_, reason)| *reason = reason.replace('%', " percent"));
-    Json(filtered)
+    response
 }
 
-async fn prioritize(
-    State(plane): State<Arc<ControlPlane>>,
-    Json(Question { pod, node_names }): Json<Question>,
-) -> Json<Vec<Score>> {
+async fn prioritize(State(plane): State<Arc<ControlPlane>>, body: Bytes) -> Result<Response, Malformed> {
+    let (pod, names) = read_question(&body)?;
     let cache = plane.cache.lock();
-    let names = node_names.unwrap_or_default();
-    Json(match Candidate::of(&pod, &cache, plane.packing) {
-        Ok(Some(candidate)) => candidate.score(&cache, names),
+    let scores = match Candidate::of(&pod, &cache, plane.packing) {
+        Ok(Some(candidate)) => candidate.score(&cache, &names),
         Ok(None) if plane.packing == Packing::LeastStranded => {
-            score_bystander(&cache, millicpu_of(&pod), names)
+            score_bystander(&cache, millicpu_of(&pod), &names)
         }
         _ => Vec::new(),
-    })
+    };
+    drop(cache);
+    Ok(Json(scores).into_response())
 }
 
 /// One write both binds the pod and records its cards.

@@ -15,6 +15,8 @@ pub struct Workload {
     /// How many grants there are of each size in MiB, and of each share.
     sizes: BTreeMap<u32, i64>,
     shares: BTreeMap<u32, i64>,
+    /// How many pods ask for each amount of CPU.
+    millicpus: BTreeMap<u32, i64>,
     mib: i64,
     millicpu: i64,
 }
@@ -39,23 +41,28 @@ impl Tail {
 pub struct Forecast {
     sizes: Tail,
     shares: Tail,
+    millicpus: Tail,
     /// None while no pod asks for CPU.
     mib_per_millicpu: Option<f64>,
+}
+
+fn tally(counts: &mut BTreeMap<u32, i64>, amount: u32, times: i64) {
+    if *counts.entry(amount).and_modify(|count| *count += times).or_insert(times) == 0 {
+        counts.remove(&amount);
+    }
 }
 
 impl Workload {
     /// `times` is 1 for a pod that comes, and -1 for one that goes.
     pub fn count(&mut self, placement: &Placement, millicpu: u32, times: i64) {
         self.millicpu += times * i64::from(millicpu);
+        tally(&mut self.millicpus, millicpu, times);
         for placed in placement.containers.iter().filter(|placed| placed.role != Role::Init) {
             let share = if placed.whole { 100 } else { placed.core.map_or(0, u32::from) };
             for grant in &placed.cards {
                 self.mib += times * i64::from(grant.mib);
-                for (counts, amount) in [(&mut self.sizes, grant.mib), (&mut self.shares, share)] {
-                    if *counts.entry(amount).and_modify(|count| *count += times).or_insert(times) == 0 {
-                        counts.remove(&amount);
-                    }
-                }
+                tally(&mut self.sizes, grant.mib, times);
+                tally(&mut self.shares, share, times);
             }
         }
     }
@@ -64,6 +71,7 @@ impl Workload {
         Forecast {
             sizes: Tail::of(&self.sizes),
             shares: Tail::of(&self.shares),
+            millicpus: Tail::of(&self.millicpus),
             mib_per_millicpu: (self.millicpu > 0).then(|| self.mib as f64 / self.millicpu as f64),
         }
     }
@@ -81,11 +89,14 @@ impl Forecast {
         if load.slots_free() == 0 { free } else { free * misses }
     }
 
-    /// The free memory for which the node's CPUs will not do.
+    /// The free memory for which the node's CPUs will not do, in all or for the next pod. CPUs that are too few for
+    /// a pod are lost too, and count as the memory that they would have served.
     fn stranded_by_cpu(&self, free_mib: f64, free_millicpu: i64) -> f64 {
         let Some(rate) = self.mib_per_millicpu else { return 0.0 };
-        let stranded = CPU_NEEDS.map(|need| (free_mib - rate / need * free_millicpu.max(0) as f64).max(0.0));
-        stranded.iter().sum::<f64>() / CPU_NEEDS.len() as f64
+        let free_millicpu = free_millicpu.clamp(0, u32::MAX.into()) as u32;
+        let served = rate * f64::from(free_millicpu);
+        let unserved: f64 = CPU_NEEDS.iter().map(|need| (free_mib - served / need).max(0.0)).sum();
+        unserved / CPU_NEEDS.len() as f64 + (free_mib + served) * self.millicpus.above(free_millicpu)
     }
 
     /// How many MiB more a node strands with a pod. `after` has cards by position, as the pod leaves them.

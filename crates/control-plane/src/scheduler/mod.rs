@@ -8,5 +8,6 @@ pub mod displacement;
 pub mod eviction;
 pub mod extender;
 pub mod fragmentation;
+mod node_map;
 pub mod preemption;
 pub mod suitability;

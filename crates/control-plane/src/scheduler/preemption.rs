@@ -114,11 +114,15 @@ pub fn plans_across_kinds(pod: &Candidate, cache: &SchedulerCache) -> Vec<(Strin
         info.priority < pod.priority
             && info.placement.containers.iter().any(|placed| placed.whole == pod.demand.has_slices())
     };
-    let plan = |name: &String| {
+    let plan = |name: &str| {
         let node = cache.node(name).filter(|node| node.pods.values().any(is_other_kind))?;
         matches!(pod.fit_on(Some(node)), Err(Refusal::Short(_))).then_some(())?;
         let victims = cheapest(pod, node, &[], &[])?;
-        Some((cost(node, &victims), name.clone(), victims.iter().map(|(uid, _)| uid.to_string()).collect()))
+        Some((
+            cost(node, &victims),
+            name.to_string(),
+            victims.iter().map(|(uid, _)| uid.to_string()).collect(),
+        ))
     };
     let mut plans = Vec::from_iter(cache.node_names().filter_map(plan));
     plans.sort();
