@@ -155,7 +155,7 @@ class Cluster:
         self.script("up")
         subprocess.run(["strip", "-o", self.binary, os.environ["GPUSLICE"]], check=True)
         self.image("gpuslice", self.binary)
-        self.image("scheduler", self.inside("which", "kube-scheduler").strip())
+        self.image("scheduler", os.environ.get("CLUSTER_SCHEDULER") or self.inside("which", "kube-scheduler").strip())
         self.socket.unlink(missing_ok=True)
         self.proxy = self.start_inside("kubectl", "proxy", f"--unix-socket={self.socket}", stdout=subprocess.DEVNULL)
         eventually("the proxy listens", self.proxy_listens)

@@ -90,6 +90,11 @@ def test_it_renders_for_the_cluster_that_it_is_told_of_and_as_a_subchart(install
     assert objects["ServiceMonitor"]["spec"]["endpoints"][0]["honorLabels"] and "Job" not in objects
 
 
+def test_an_older_scheduler_is_told_to_ask_again_soon_if_it_has_the_flag(installed):
+    has_flag = ["--pod-max-in-unschedulable" in installed.render(f"--kube-version={version}") for version in ["1.23.6", "1.25.3", "1.34.3"]]
+    assert has_flag == [False, True, False]
+
+
 def test_a_command_does_not_come_back_over_the_values(installed):
     installed.offers({BLOCKS: 2 * CARD_BLOCKS})
     installed.gpuslice(f"pool disable {POOL}")

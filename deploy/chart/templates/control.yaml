@@ -47,6 +47,10 @@ spec:
           image: {{ include "gpuslice.reference" (merge (dict "defaultTag" $version) .Values.scheduler) | quote }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [kube-scheduler, --config=/config/scheduler.yaml, --secure-port=0]
+          {{- if semverCompare ">=1.24.0-0 <1.34.0-0" $version }}
+          # An older scheduler may not notice that an agent is back, and then asks again only after five minutes.
+          args: [--pod-max-in-unschedulable-pods-duration=10s]
+          {{- end }}
           {{- include "gpuslice.unprivileged" . | nindent 10 }}
           resources: {{ toJson .Values.scheduler.resources }}
           volumeMounts: [{name: config, mountPath: /config}]
