@@ -153,7 +153,7 @@ def test_without_the_webhook_slices_still_work_and_whole_cards_wait(cluster):
         with pytest.raises(Refused, match="must be an integer"):
             cluster.create(pod("half", container({GPUS: 0.5})))
     cluster.event("whole", "Insufficient nvidia.com/gpu")
-    cluster.event("third", "waiting for room: main asks for 8960 MiB")
+    cluster.event("third", "waiting for room: container main asks for 8960 MiB")
     pods = cluster.pods()
     assert {placed(pods[name])["main"]["cards"][0]["uuid"] for name in "ab"} == set(cluster.uuids())
     assert pods["a"]["spec"]["schedulerName"] == "default-scheduler" and "nodeName" not in pods["whole"]["spec"]

@@ -1,7 +1,8 @@
 //! `gpuslice control`: one replica of the webhook and the extender.
 
+use crate::scheduler::{decisions::Packing, displacement, extender};
 use crate::webhook::certificate::{self, Identity};
-use crate::{scheduler::decisions::Packing, scheduler::extender, state::ControlPlane, webhook::review};
+use crate::{state::ControlPlane, webhook::review};
 use anyhow::{Context, Result};
 use axum::{extract::DefaultBodyLimit, extract::State, routing::get};
 use axum_server::tls_rustls::RustlsConfig;
@@ -80,7 +81,7 @@ pub async fn run(options: Options, ended: impl AsyncFnOnce()) -> Result<()> {
         failed = serve(options.extender, extender::routes()) => failed,
         failed = serve(options.metrics, axum::Router::new().route("/metrics", get(metrics))) => failed,
         () = plane.clone().follow() => Ok(()),
-        () = crate::scheduler::displacement::serve(&plane) => Ok(()),
+        () = displacement::serve(&plane, displacement::RETRY) => Ok(()),
         () = ended() => Ok(()),
     }
 }

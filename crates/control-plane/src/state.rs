@@ -4,6 +4,7 @@ use crate::metrics::Metrics;
 use crate::scheduler::agents::Agent;
 use crate::scheduler::cache::{PodInfo, SchedulerCache};
 use crate::scheduler::decisions::{Candidate, Packing, full_name, millicpu_of};
+use crate::scheduler::displacement::Waiting;
 use crate::scheduler::suitability::allocatable;
 use anyhow::Result;
 use gpuslice_kubernetes::events::{self, Report};
@@ -19,7 +20,7 @@ use serde_json::json;
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
-use tokio::sync::{Notify, mpsc, watch::Sender};
+use tokio::sync::{Notify, watch::Sender};
 
 /// Another scheduler cannot have led and lost the lease again in so short a pause.
 const SHORTEST_TERM: Duration = Duration::from_secs(1);
@@ -55,8 +56,7 @@ pub struct ControlPlane {
     live_pods_writer: tokio::sync::Mutex<Writer<Identity>>,
     /// Why each waiting pod was last said to wait, by UID.
     explained: Mutex<HashMap<String, String>>,
-    /// The pods that the scheduler has found no node for.
-    pub unschedulable: (mpsc::Sender<Pod>, tokio::sync::Mutex<mpsc::Receiver<Pod>>),
+    pub(crate) waiting: Waiting,
     pub released: Notify,
     pub metrics: Metrics,
     listed: Sender<Listed>,
@@ -99,9 +99,8 @@ impl ControlPlane {
         let (cache, pools, candidates, released, metrics, listed, term, last_call) = Default::default();
         let (writer, explained) = (Writer::default(), Mutex::default());
         let (live_pods, live_pods_writer) = (writer.as_reader(), writer.into());
-        let (sender, receiver) = mpsc::channel(FEW_CANDIDATES);
         Self {
-            unschedulable: (sender, receiver.into()),
+            waiting: Waiting::default(),
             client,
             packing,
             cache,
@@ -182,9 +181,11 @@ impl ControlPlane {
 
     fn note_pod(&self, pod: &Pod) {
         let (uid, Some(spec)) = (pod.uid().unwrap_or_default(), &pod.spec) else { return };
+        self.waiting.forget(&uid);
         let Some(node) = &spec.node_name else { return };
         self.take_candidate(&uid);
         let (mut cache, millicpu) = (self.cache.lock(), millicpu_of(pod));
+        cache.anti_affinities.note(pod, node);
         if let Some(agent) = Agent::of(pod, self.client.default_namespace()) {
             cache.set_agent(node, agent, Instant::now());
         }
@@ -201,8 +202,10 @@ impl ControlPlane {
 
     fn release(&self, uid: &str) {
         self.take_candidate(uid);
+        self.waiting.forget(uid);
         let (mut cache, now) = (self.cache.lock(), Instant::now());
         cache.forget_agent(uid, now);
+        cache.anti_affinities.forget(uid);
         cache.note_departure(uid, now);
         if cache.release(uid) {
             self.released.notify_waiters();
@@ -246,7 +249,7 @@ impl ControlPlane {
             let take = |update: Update<Pod>| match update {
                 Update::Applied(pod) if is_unschedulable(pod) => {
                     self.explain(pod);
-                    let _ = self.unschedulable.0.try_send(pod.clone());
+                    self.waiting.note(pod);
                 }
                 Update::Applied(pod) => self.note_pod(pod),
                 Update::Deleted(pod) => self.release(&pod.uid),

@@ -1,6 +1,6 @@
 //! The extender and the webhook against a mock API server.
 
-use crate::scheduler::extender;
+use crate::scheduler::{displacement, extender};
 use crate::state::ControlPlane;
 use crate::webhook::review;
 use axum::{Router, http::Request};
@@ -45,7 +45,7 @@ impl Cluster {
         let cards =
             [0, 1].map(|card| json!({"uuid": format!("GPU-{card}"), "bookableMib": 1280, "mostSlices": 20}));
         let report = json!({"version": 1, "state": "slices", "cards": cards}).to_string();
-        api.put("nodes", json!({"metadata": {"name": "node", "annotations": {NODE_REPORT: report}}}));
+        api.put("nodes", json!({"metadata": {"name": "node", "labels": {"zone": "east"}, "annotations": {NODE_REPORT: report}}}));
         let pools = json!({"pools": [{"name": "pool", "virtualization": true}]}).to_string();
         api.put("configmaps", json!({"metadata": {"name": POOLS}, "data": {"pools.json": pools}}));
         api.put("namespaces", json!({"metadata": {"name": "team"}}));
@@ -62,6 +62,13 @@ impl Cluster {
             call(&self.routes, Request::post("/filter"), &json!({"Pod": pod, "NodeNames": ["node"]})).await;
         assert_eq!(answer["Error"], "");
         answer["NodeNames"] == json!(["node"])
+    }
+
+    fn protect(&self, app: &str, allowed: u32) {
+        let spec = json!({"selector": {"matchLabels": {"app": app}}});
+        let status = json!({"disruptionsAllowed": allowed, "currentHealthy": 0, "desiredHealthy": 0, "expectedPods": 0});
+        let budget = json!({"metadata": {"namespace": "team", "name": app}, "spec": spec, "status": status});
+        self.api.put("poddisruptionbudgets", budget);
     }
 
     /// The pods that were evicted in earnest, by UID.
@@ -108,17 +115,61 @@ async fn a_new_leader_knows_all_that_the_last_one_did_before_it_answers() {
 async fn eviction_passes_over_a_pod_that_a_budget_protects() {
     let important = pod("important", 7, 9);
     let cluster = Cluster::with([bound("a", 6, 0), bound("b", 6, 1), important.clone()]).await;
-    let spec = json!({"selector": {"matchLabels": {"app": "a"}}});
-    cluster.api.put(
-        "poddisruptionbudgets",
-        json!({"metadata": {"namespace": "team", "name": "keep-a"}, "spec": spec}),
-    );
+    cluster.protect("a", 0);
     assert!(!cluster.fits(&important).await);
     assert_eq!(cluster.evicted(), ["uid-b"]);
     cluster.api.delete("pods", "b");
     eventually("the room is there", async || cluster.fits(&important).await).await;
     assert!(!cluster.fits(&pod("sneak", 5, 0)).await);
     assert_eq!(cluster.evicted(), ["uid-b"]);
+}
+
+#[tokio::test]
+async fn many_protected_replicas_do_not_hide_a_pod_that_may_go() {
+    for allowed in [0, 1] {
+        let (important, mut batch) = (pod("important", 3, 9), bound("batch", 9, 1));
+        batch["spec"]["priority"] = 1.into();
+        let replicas = (0..10).map(|number| {
+            let mut replica = bound(&format!("web-{number}"), 1, 0);
+            replica["metadata"]["labels"]["app"] = "web".into();
+            replica
+        });
+        let cluster = Cluster::with(replicas.chain([batch, important.clone()])).await;
+        cluster.protect("web", allowed);
+        assert!(!cluster.fits(&important).await);
+        assert_eq!(cluster.evicted(), ["uid-batch"]);
+    }
+}
+
+#[tokio::test]
+async fn a_pod_displaces_others_only_once_no_anti_affinity_is_in_its_way() {
+    let (mut repeller, mut innocent, mut whole) =
+        (bound("repeller", 1, 0), bound("innocent", 1, 1), pod("whole", 0, 9));
+    let term = json!({"topologyKey": "zone", "labelSelector": {"matchLabels": {"app": "whole"}}});
+    repeller["spec"]["affinity"] =
+        json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
+    innocent["spec"]["priority"] = 1.into();
+    whole["spec"]["containers"][0]["resources"] = json!({"limits": {GPUS: "1"}});
+    let message = format!("Insufficient {GPUS}");
+    whole["status"] = json!({"conditions": [{"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message}]});
+    let cluster = Cluster::with([repeller, innocent, whole]).await;
+    // With no holder, every replica takes itself for the leader.
+    cluster.api.put("leases", json!({"metadata": {"name": LEASE}}));
+    cluster.protect("repeller", 0);
+    let steps = async {
+        eventually("it has been tried twice", async || {
+            cluster.api.requests("/poddisruptionbudgets").len() > 2
+        })
+        .await;
+        assert!(cluster.evicted().is_empty());
+        cluster.api.delete("poddisruptionbudgets", "repeller");
+        eventually("one is evicted", async || !cluster.evicted().is_empty()).await;
+    };
+    tokio::select! {
+        () = displacement::serve(&cluster.plane, Duration::from_millis(20)) => {}
+        () = steps => {}
+    }
+    assert_eq!(cluster.evicted(), ["uid-repeller"]);
 }
 
 #[tokio::test]

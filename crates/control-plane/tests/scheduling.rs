@@ -2,7 +2,7 @@
 
 use gpuslice_control_plane::cache::{PodInfo, SchedulerCache};
 use gpuslice_control_plane::decisions::{Candidate, Packing, Score, score_bystander};
-use gpuslice_control_plane::preemption::{Budget, hold_room, plans_across_kinds, victims};
+use gpuslice_control_plane::preemption::{Budget, hold_room, nodes_across_kinds, victims};
 use gpuslice_kubernetes::{CardReport, NodeReport, State, names::*};
 use serde_json::json;
 use std::time::{Duration, Instant};
@@ -92,7 +92,8 @@ fn room_is_held_for_a_pod_until_its_victims_have_gone() {
             &new,
             &mut cache,
             &nodes,
-            &Vec::from_iter(spared.iter().map(|uid| uid.to_string())),
+            |_, _| true,
+            &spared.iter().map(|uid| uid.to_string()).collect(),
             now,
         );
         victims.map(|victims| victims.into_iter().map(|victim| victim.uid).collect::<String>())
@@ -114,7 +115,7 @@ fn victims_are_few_unimportant_and_on_one_card() {
         victims(&pod("new", BLOCKS, blocks, priority), cache.node("a").unwrap(), &named, &[])
             .map(|uids| uids.join(" "))
     };
-    assert_eq!(evicted(3, 9).unwrap(), "y cpu-hog");
+    assert_eq!(evicted(3, 9).unwrap(), "y v cpu-hog", "the scheduler's choice stands where it makes room");
     assert_eq!(evicted(6, 9).unwrap(), "z y cpu-hog");
     assert_eq!(evicted(8, 9).unwrap(), "x y cpu-hog");
     assert_eq!(evicted(8, 1), None);
@@ -125,7 +126,7 @@ fn a_budget_is_broken_only_where_nothing_else_helps() {
     let cache = node_with(&[("x", 10, 0), ("y", 10, 1)]);
     let evicted = |protected: &[&str]| {
         let budget = Budget { allowed: 0, uids: protected.iter().map(|uid| uid.to_string()).collect() };
-        victims(&pod("new", BLOCKS, 5, 9), cache.node("a").unwrap(), &["y".into()], &[budget])
+        victims(&pod("new", BLOCKS, 5, 9), cache.node("a").unwrap(), &["x".into()], &[budget])
             .unwrap()
             .concat()
     };
@@ -135,8 +136,8 @@ fn a_budget_is_broken_only_where_nothing_else_helps() {
 #[test]
 fn a_whole_card_displaces_only_less_important_slices() {
     let cache = node_with(&[("x", 6, 1), ("y", 6, 5)]);
-    let plans = |priority| plans_across_kinds(&pod("new", GPUS, 1, priority), &cache);
-    assert_eq!([plans(1), plans(2)], [vec![], vec![("a".to_string(), vec!["x".to_string()])]]);
+    let plans = |priority| nodes_across_kinds(&pod("new", GPUS, 1, priority), &cache);
+    assert_eq!([plans(1), plans(2)], [vec![], vec!["a"]]);
 }
 
 fn winner(scores: Vec<Score>) -> String {

@@ -26,7 +26,8 @@ pub struct Need {
 impl fmt::Display for Need {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self.want.size() {
-            _ if self.want == Want::Whole => return write!(f, "{} whole card(s)", self.cards),
+            _ if self.want == Want::Whole && self.cards == 1 => return write!(f, "a whole card"),
+            _ if self.want == Want::Whole => return write!(f, "{} whole cards", self.cards),
             Size::Mib(mib) => write!(f, "{}", Bytes::mib(mib)),
             Size::Thousandths(part) => write!(f, "{} of a card's memory", part as f64 / 1000.0),
         }?;

@@ -51,23 +51,33 @@ impl fmt::Display for Shortage<'_> {
         match self {
             Self::Filtered => write!(f, "no card passes the pod's model and UUID filters"),
             Self::TooFewCards(need, cards) => {
-                write!(f, "{} asks for {need}, and the node has {cards} that suit", need.container)
+                write!(f, "container {} asks for {need}, and the node has {cards} that suit", need.container)
             }
             Self::TooSmall(need, largest) => {
-                write!(f, "{} asks for {need}, and the largest card offers {largest}", need.container)
+                write!(
+                    f,
+                    "container {} asks for {need}, and the largest card offers {largest}",
+                    need.container
+                )
             }
             Self::Uncharged(need) => write!(
                 f,
-                "{} was charged {} blocks of the namespace's quota, less than it would get here; name the model in {MODELS}",
+                "container {} was charged {} blocks of the namespace's quota, less than it would get here; name the model in {MODELS}",
                 need.container, need.charged_blocks
             ),
             Self::Full(need, load) if load.occupancy == Occupancy::Claims => {
-                write!(f, "{} asks for {need}, and card {} serves claims", need.container, load.index)
+                write!(
+                    f,
+                    "container {} asks for {need}, and card {} serves claims",
+                    need.container, load.index
+                )
             }
             Self::Full(need, load) if need.want.is_exclusive() => {
-                write!(f, "{} asks for {need}, and too few cards are empty: {load}", need.container)
+                write!(f, "container {} asks for {need}, and too few cards are empty: {load}", need.container)
             }
-            Self::Full(need, load) => write!(f, "{} asks for {need}, and at best {load}", need.container),
+            Self::Full(need, load) => {
+                write!(f, "container {} asks for {need}, and at best {load}", need.container)
+            }
         }
     }
 }

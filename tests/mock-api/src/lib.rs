@@ -1,5 +1,5 @@
-//! An API server in memory, behind the real Kubernetes client. It checks nothing, and of all selectors knows only a
-//! list's single `label=value`.
+//! An API server in memory, behind the real Kubernetes client. It checks nothing. It ignores selectors, unless
+//! a list asks for one `label=value`.
 
 use axum::body::{Body, to_bytes};
 use axum::extract::{Request, State};

@@ -1,6 +1,7 @@
 //! Every node's cards, with the pods that are bound to them or about to be. No I/O.
 
 use crate::scheduler::agents::Agent;
+use crate::scheduler::anti_affinity::AntiAffinities;
 use crate::scheduler::fragmentation::Workload;
 use crate::scheduler::node_map::NodeMap;
 use gpuslice_allocation::{Bytes, Card, Placement};
@@ -75,6 +76,7 @@ pub struct SchedulerCache {
     /// The node of each agent's pod, by UID.
     agents: HashMap<String, String>,
     pub workload: Workload,
+    pub(crate) anti_affinities: AntiAffinities,
     /// By the quota's UID.
     pub quotas: HashMap<String, Allowance>,
     /// With the namespace, by the pod's UID.
@@ -92,11 +94,11 @@ impl SchedulerCache {
     }
 
     /// Each name's position with its node, in whatever order is quickest.
-    pub fn visit<'a>(
+    pub fn look_up_all<'a>(
         &'a self,
         names: &[&str],
     ) -> impl Iterator<Item = (usize, Option<&'a NodeInfo>)> + use<'a> {
-        self.nodes.visit(names)
+        self.nodes.look_up_all(names)
     }
 
     pub fn node_names(&self) -> impl Iterator<Item = &str> {
@@ -105,6 +107,11 @@ impl SchedulerCache {
 
     pub fn pod_count(&self) -> usize {
         self.node_of.len()
+    }
+
+    /// Of the pods that have cards.
+    pub fn lowest_priority(&self) -> Option<i32> {
+        self.nodes.iter().flat_map(|(_, node)| node.pods.values()).map(|info| info.priority).min()
     }
 
     pub fn has_quota(&self, namespace: &str) -> bool {

@@ -62,7 +62,7 @@ impl fmt::Display for Refusal<'_> {
     }
 }
 
-/// Questions and answers borrow the nodes' names from the request, since there may be thousands for each pod.
+/// The nodes' names are borrowed from the request, since there may be thousands for each pod.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "PascalCase")]
 pub struct Question<'a> {
@@ -107,7 +107,7 @@ fn scaled<'a>(
     merit: impl Fn(Option<&NodeInfo>) -> Option<f64>,
 ) -> Vec<Score<'a>> {
     let mut merits = vec![None; names.len()];
-    cache.visit(names).for_each(|(position, node)| merits[position] = merit(node));
+    cache.look_up_all(names).for_each(|(position, node)| merits[position] = merit(node));
     let (least, most) = merits
         .iter()
         .flatten()
@@ -175,7 +175,7 @@ impl Candidate {
 
     pub fn filter<'a>(&'a self, cache: &SchedulerCache, names: &[&'a str]) -> Filtered<'a> {
         let (mut filtered, is_booked) = (Filtered::default(), cache.pod(&self.uid).is_some());
-        for (name, node) in cache.visit(names).map(|(position, node)| (names[position], node)) {
+        for (name, node) in cache.look_up_all(names).map(|(position, node)| (names[position], node)) {
             match self.fit_knowing(node, is_booked) {
                 Ok(None) if cache.has_hami() && cache.hami_nodes.contains(name) => {
                     filtered.failed_and_unresolvable_nodes.push((name, Refusal::ServedByHami))

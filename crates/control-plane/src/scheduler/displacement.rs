@@ -7,7 +7,12 @@ use anyhow::{Context, Result};
 use gpuslice_kubernetes::{names::*, watch::LIVE_PODS};
 use k8s_openapi::api::core::v1::{Node, NodeSelector, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec};
 use kube::{Api, Client, ResourceExt, api::ListParams};
+use parking_lot::Mutex;
+use std::{collections::HashMap, sync::Arc, time::Duration};
+use tokio::{sync::Notify, time::Instant};
 
+/// What stood in a pod's way, such as a budget, may go without any change to the pod.
+pub const RETRY: Duration = Duration::from_secs(30);
 const MOST_NODES_TRIED: usize = 32;
 const CARD_RESOURCES: [&str; 4] = [GPUS, BLOCKS, CORES, SLICES];
 
@@ -32,47 +37,91 @@ fn lacks_cards(pod: &Pod) -> bool {
         .any(|message| CARD_RESOURCES.iter().any(|name| message.contains(&format!("Insufficient {name}"))))
 }
 
+/// The pods that the scheduler has given up on for want of cards.
+#[derive(Default)]
+pub struct Waiting {
+    /// By UID, each with whether it has changed since it was last tried.
+    pods: Mutex<HashMap<String, (Arc<Pod>, bool)>>,
+    news: Notify,
+}
+
+impl Waiting {
+    /// For a pod that the scheduler has found no node for.
+    pub fn note(&self, pod: &Pod) {
+        let uid = pod.uid().unwrap_or_default();
+        let is_preempting = pod.status.as_ref().is_some_and(|status| status.nominated_node_name.is_some());
+        if is_preempting || !lacks_cards(pod) || !pod.spec.as_ref().is_some_and(suitability::can_be_judged) {
+            return self.forget(&uid);
+        }
+        let mut pod = Pod { status: None, ..pod.clone() };
+        pod.metadata.managed_fields = None;
+        self.pods.lock().insert(uid, (pod.into(), true));
+        self.news.notify_one();
+    }
+
+    pub fn forget(&self, uid: &str) {
+        self.pods.lock().remove(uid);
+    }
+
+    /// The most important come first.
+    fn due(&self, all: bool) -> Vec<Arc<Pod>> {
+        let is_due = |(pod, has_changed): &mut (Arc<Pod>, bool)| {
+            (std::mem::take(has_changed) || all).then(|| pod.clone())
+        };
+        let mut pods = Vec::from_iter(self.pods.lock().values_mut().filter_map(is_due));
+        pods.sort_by_key(|pod| std::cmp::Reverse(pod.spec.as_ref().and_then(|spec| spec.priority)));
+        pods
+    }
+}
+
 async fn make_room(plane: &ControlPlane, pod: &Pod, candidate: &Candidate) -> Result<()> {
     let (client, spec) = (&plane.client, pod.spec.as_ref().context("the pod has no spec")?);
-    let is_preempting = pod.status.as_ref().is_some_and(|status| status.nominated_node_name.is_some());
-    if is_preempting || !lacks_cards(pod) || !suitability::can_be_judged(spec) {
-        return Ok(());
-    }
-    let plans = preemption::plans_across_kinds(candidate, &plane.cache.lock());
-    if plans.is_empty() || !is_leader(client.clone()).await {
+    let mut names = preemption::nodes_across_kinds(candidate, &plane.cache.lock());
+    if names.is_empty() || !is_leader(client.clone()).await {
         return Ok(());
     }
     plane.take_over().await?;
     let of_volumes = selectors_of_volumes(client, &pod.namespace().unwrap_or_default(), spec).await?;
     let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default().match_any()).await?;
-    let admitted = plans.into_iter().filter_map(|(name, victims)| {
-        let node = nodes.iter().find(|node| node.metadata.name.as_ref() == Some(&name))?;
-        suitability::admits(node, spec, &of_volumes).then_some((node, victims))
-    });
-    let mut suited = Vec::new();
-    for (node, victims) in Vec::from_iter(admitted.take(MOST_NODES_TRIED)) {
-        let on_node = ListParams::default().fields(&format!("spec.nodeName={},{LIVE_PODS}", node.name_any()));
-        let pods = Api::<Pod>::all(client.clone()).list(&on_node).await?;
-        let staying =
-            Vec::from_iter(pods.iter().filter(|other| !victims.contains(&other.uid().unwrap_or_default())));
-        let is_repelled = staying.iter().any(|other| suitability::may_repel(other, pod));
-        if !is_repelled && suitability::has_room(node, spec, &staying, &CARD_RESOURCES) {
-            suited.push(node.name_any());
-        }
+    let nodes = HashMap::from_iter(nodes.into_iter().map(|node| (node.name_any(), node)));
+    names.retain(|name| nodes.get(name).is_some_and(|node| suitability::admits(node, spec, &of_volumes)));
+    names.truncate(MOST_NODES_TRIED);
+    let mut pods = HashMap::new();
+    for name in &names {
+        let on_node = ListParams::default().fields(&format!("spec.nodeName={name},{LIVE_PODS}"));
+        pods.insert(name.as_str(), Api::<Pod>::all(client.clone()).list(&on_node).await?);
     }
-    eviction::make_room(plane, candidate, &suited).await;
+    let exclusions = plane.cache.lock().anti_affinities.exclusions(pod, &nodes);
+    let suits = |name: &str, victims: &[String]| {
+        let staying = pods[name].iter().filter(|other| !victims.contains(&other.uid().unwrap_or_default()));
+        suitability::has_room(&nodes[name], spec, &Vec::from_iter(staying), &CARD_RESOURCES)
+            && !exclusions.iter().any(|exclusion| exclusion.closes(&nodes[name], victims))
+    };
+    eviction::make_room(plane, candidate, &names, suits).await;
+    // If the pod stays out for a reason that we cannot see, retries would evict others without end.
+    if plane.cache.lock().pod(&candidate.uid).is_some() {
+        plane.waiting.forget(&candidate.uid);
+    }
     Ok(())
 }
 
-/// Never returns.
-pub async fn serve(plane: &ControlPlane) {
-    let mut pods = plane.unschedulable.1.lock().await;
-    while let Some(pod) = pods.recv().await {
-        let candidate = Candidate::of(&pod, &plane.cache.lock(), plane.packing);
-        if let Ok(Some(candidate)) = candidate
-            && let Err(cause) = make_room(plane, &pod, &candidate).await
-        {
-            tracing::warn!("cannot make room for {}: {cause:#}", candidate.name);
+/// Never returns. A pod is tried when it changes, and again after each `retry`.
+pub async fn serve(plane: &ControlPlane, retry: Duration) {
+    let mut next_retry = Instant::now() + retry;
+    loop {
+        let _ = tokio::time::timeout_at(next_retry, plane.waiting.news.notified()).await;
+        let (is_retry, lowest) = (Instant::now() >= next_retry, plane.cache.lock().lowest_priority());
+        for pod in plane.waiting.due(is_retry) {
+            let candidate = Candidate::of(&pod, &plane.cache.lock(), plane.packing);
+            if let Ok(Some(candidate)) = candidate
+                && lowest.is_some_and(|lowest| lowest < candidate.priority)
+                && let Err(cause) = make_room(plane, &pod, &candidate).await
+            {
+                tracing::warn!("cannot make room for {}: {cause:#}", candidate.name);
+            }
+        }
+        if is_retry {
+            next_retry = Instant::now() + retry;
         }
     }
 }

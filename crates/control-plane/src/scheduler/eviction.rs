@@ -1,13 +1,14 @@
 //! Evicts pods for a more important one that only the cards' fragmentation keeps out.
 
-use crate::scheduler::preemption::{Victim, hold_room, violations};
+use crate::scheduler::preemption::{Budget, Victim, hold_room, protected_from, violations};
 use crate::scheduler::{budgets, decisions::Candidate};
 use crate::state::ControlPlane;
 use gpuslice_kubernetes::events::{self, Report};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::{DeleteParams, EvictParams, Preconditions};
-use std::time::Instant;
+use std::{collections::HashSet, time::Instant};
+use tokio::sync::OnceCell;
 
 /// The scheduler waits meanwhile, and asks again later.
 const MOST_PLANS: usize = 8;
@@ -46,34 +47,51 @@ fn tell(plane: &ControlPlane, Victim { uid, name }: Victim, pod: &Candidate) {
     tokio::spawn(events::record(plane.client.clone(), report));
 }
 
-/// The first that may not go together with those before it. A trial eviction looks at each by itself.
-async fn first_protected<'a>(plane: &ControlPlane, victims: &'a [Victim]) -> Option<&'a Victim> {
-    let namespaces =
-        victims.iter().filter_map(|victim| Some(victim.name.split_once('/')?.0.to_string())).collect();
-    let Ok(budgets) = budgets::list(&plane.client, &namespaces).await else { return victims.first() };
+/// The pods that the next plan must spare. Empty where all of these victims may go.
+async fn protected(plane: &ControlPlane, victims: &[Victim], budgets: &[Budget]) -> HashSet<String> {
     let uids = Vec::from_iter(victims.iter().map(|victim| victim.uid.clone()));
-    let beyond_budget = Vec::from_iter(violations(&uids, &budgets));
+    // A trial eviction looks at each pod by itself, so it would miss two that share a budget of one.
+    if violations(&uids, budgets).next().is_some() {
+        return protected_from(&uids, budgets);
+    }
     for victim in victims {
-        if beyond_budget.contains(&&victim.uid) || !evict(plane, victim, true).await {
-            return Some(victim);
+        if !evict(plane, victim, true).await {
+            return [victim.uid.clone()].into();
         }
     }
-    None
+    HashSet::new()
 }
 
-/// `nodes` have passed all of the scheduler's own filters.
-pub async fn make_room(plane: &ControlPlane, pod: &Candidate, nodes: &[String]) {
-    let mut spared = Vec::new();
+/// `suits` says whether one of the `nodes` passes the scheduler's own filters, once these victims have gone.
+pub async fn make_room(
+    plane: &ControlPlane,
+    pod: &Candidate,
+    nodes: &[String],
+    suits: impl Fn(&str, &[String]) -> bool,
+) {
+    let (mut spared, listed) = (HashSet::new(), OnceCell::new());
     if !pod.may_preempt || plane.cache.lock().awaits_victims(&pod.uid) {
         return;
     }
     for _ in 0..MOST_PLANS {
-        let Some(victims) = hold_room(pod, &mut plane.cache.lock(), nodes, &spared, Instant::now()) else {
+        let Some(victims) = hold_room(pod, &mut plane.cache.lock(), nodes, &suits, &spared, Instant::now())
+        else {
             return;
         };
+        let budgets = match listed.get_or_try_init(|| budgets::list(plane, nodes)).await {
+            Ok(budgets) => budgets,
+            Err(cause) => {
+                plane.cache.lock().release(&pod.uid);
+                return tracing::warn!(
+                    "nobody is evicted for {}, as the disruption budgets cannot be read: {cause}",
+                    pod.name
+                );
+            }
+        };
         // Nobody goes unless all of them may.
-        if let Some(victim) = first_protected(plane, &victims).await {
-            spared.push(victim.uid.clone());
+        let protected = protected(plane, &victims, budgets).await;
+        if !protected.is_empty() {
+            spared.extend(protected);
             plane.cache.lock().release(&pod.uid);
             continue;
         }

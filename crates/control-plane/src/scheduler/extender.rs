@@ -99,7 +99,8 @@ async fn filter(State(plane): State<Arc<ControlPlane>>, body: Bytes) -> Result<R
             Vec::from_iter(filtered.failed_nodes.iter().map(|(name, _)| name.to_string())),
         );
         // In a task of its own, as a bind is.
-        let _ = tokio::spawn(async move { eviction::make_room(&plane, &pod, &nodes).await }).await;
+        let _ =
+            tokio::spawn(async move { eviction::make_room(&plane, &pod, &nodes, |_, _| true).await }).await;
     }
     let response = answer(filtered);
     plane.remember(candidate);
@@ -186,12 +187,7 @@ async fn preempt(
 ) -> Json<Value> {
     let mut nodes = node_name_to_meta_victims.unwrap_or_default();
     let is_current = plane.take_over().await.is_ok();
-    let namespaces = {
-        let cache = plane.cache.lock();
-        let pods = nodes.keys().filter_map(|name| cache.node(name)).flat_map(|node| node.pods.values());
-        pods.filter_map(|info| Some(info.name.split_once('/')?.0.to_string())).collect()
-    };
-    let budgets = budgets::list(&plane.client, &namespaces).await;
+    let budgets = budgets::list(&plane, &Vec::from_iter(nodes.keys().cloned())).await;
     let (is_current, budgets) = (is_current && budgets.is_ok(), budgets.unwrap_or_default());
     let cache = plane.cache.lock();
     if let Ok(Some(candidate)) = Candidate::of(&pod, &cache, plane.packing) {

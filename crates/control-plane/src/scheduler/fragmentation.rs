@@ -89,8 +89,8 @@ impl Forecast {
         if load.slots_free() == 0 { free } else { free * misses }
     }
 
-    /// The free memory for which the node's CPUs will not do, in all or for the next pod. CPUs that are too few for
-    /// a pod are lost too, and count as the memory that they would have served.
+    /// The sum of two losses, which may overlap. One is the free memory that the node's CPUs cannot serve. The other
+    /// comes if the next pod needs more CPU than is left: all free memory, and the memory that those CPUs could serve.
     fn stranded_by_cpu(&self, free_mib: f64, free_millicpu: i64) -> f64 {
         let Some(rate) = self.mib_per_millicpu else { return 0.0 };
         let free_millicpu = free_millicpu.clamp(0, u32::MAX.into()) as u32;
@@ -99,7 +99,7 @@ impl Forecast {
         unserved / CPU_NEEDS.len() as f64 + (free_mib + served) * self.millicpus.above(free_millicpu)
     }
 
-    /// How many MiB more a node strands with a pod. `after` has cards by position, as the pod leaves them.
+    /// How much more a node strands with a pod, in MiB. `after` has cards by position, as the pod leaves them.
     pub fn cost(
         &self,
         cards: &[Card],

@@ -1,6 +1,7 @@
 //! The scheduler extender: which node and cards a pod gets, and who makes room for it.
 
 pub mod agents;
+pub(crate) mod anti_affinity;
 pub mod budgets;
 pub mod cache;
 pub mod decisions;

@@ -44,7 +44,10 @@ impl<T: Default> NodeMap<T> {
     }
 
     /// Gives each name's position with its node, in the order in which the nodes lie in memory.
-    pub fn visit<'a>(&'a self, names: &[&str]) -> impl Iterator<Item = (usize, Option<&'a T>)> + use<'a, T> {
+    pub fn look_up_all<'a>(
+        &'a self,
+        names: &[&str],
+    ) -> impl Iterator<Item = (usize, Option<&'a T>)> + use<'a, T> {
         let mut order = Vec::from_iter(names.iter().map(|name| self.slot(name)).enumerate());
         order.sort_unstable_by_key(|(_, slot)| *slot);
         order.into_iter().map(|(position, slot)| (position, slot.map(|slot| &self.nodes[slot].1)))
@@ -75,7 +78,7 @@ mod tests {
                     *plain.entry(name).or_default() += amount;
                 }
             }
-            let mut visited = Vec::from_iter(map.visit(&names));
+            let mut visited = Vec::from_iter(map.look_up_all(&names));
             visited.sort();
             assert_eq!(visited, Vec::from_iter(names.iter().map(|name| plain.get(name)).enumerate()));
             assert_eq!(HashMap::from_iter(map.iter().map(|(name, amount)| (name, *amount))), plain);

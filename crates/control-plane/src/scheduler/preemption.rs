@@ -19,6 +19,20 @@ pub fn violations<'a>(victims: &'a [String], budgets: &'a [Budget]) -> impl Iter
         .flat_map(|budget| victims.iter().filter(|uid| budget.uids.contains(*uid)).skip(budget.allowed))
 }
 
+/// The pods that the next plan must spare. For each budget that these victims would break, that is all of its pods
+/// but the victims that it allows. Sparing them one by one would take as many plans as a Deployment has replicas.
+pub fn protected_from(victims: &[String], budgets: &[Budget]) -> HashSet<String> {
+    let of_budget = |budget: &Budget| {
+        let covered = Vec::from_iter(victims.iter().filter(|uid| budget.uids.contains(*uid)));
+        let is_protected = |uid: &&String| {
+            budget.allowed == 0
+                || (covered.len() > budget.allowed && !covered[..budget.allowed].contains(uid))
+        };
+        Vec::from_iter(budget.uids.iter().filter(is_protected).cloned())
+    };
+    budgets.iter().flat_map(of_budget).collect()
+}
+
 /// The fewest of the least important pods, among those that `may_go`. The scheduler's own choices
 /// are spared last, since it has heeded disruption budgets.
 fn victims_among<'a>(
@@ -67,9 +81,9 @@ fn cheapest<'a>(
     pod: &Candidate,
     node: &'a NodeInfo,
     named: &[String],
-    spared: &[String],
+    spared: &HashSet<String>,
 ) -> Option<Vec<(&'a str, i32)>> {
-    let may_go = |uid: &str| spared.iter().all(|spared| spared != uid);
+    let may_go = |uid: &str| !spared.contains(uid);
     let on_card = |card: &Card| {
         victims_among(pod, node, named, |uid, placement| may_go(uid) && placement.uses(&card.uuid))
     };
@@ -85,28 +99,35 @@ pub fn victims(
     named: &[String],
     budgets: &[Budget],
 ) -> Option<Vec<String>> {
-    let plan = |spared: &[String]| {
+    // It may have named them for their CPUs or their anti-affinity too, which other victims would not mend.
+    let without_named = node.cards_with(|uid| uid != pod.uid && named.iter().all(|name| name != uid));
+    if fit(&pod.demand, &without_named, pod.preferences).is_ok()
+        && violations(named, budgets).next().is_none()
+    {
+        return Some(named.to_vec());
+    }
+    let plan = |spared: &HashSet<String>| {
         let chosen = cheapest(pod, node, named, spared)?;
         // With room on the cards, the shortage is of something else, which the scheduler knows best.
         let kept = named.iter().filter(|uid| chosen.is_empty() || !node.pods.contains_key(uid.as_str()));
         Some(Vec::from_iter(chosen.iter().map(|(uid, _)| uid.to_string()).chain(kept.cloned())))
     };
-    let mut spared = Vec::new();
+    let mut spared = HashSet::new();
     while let Some(victims) = plan(&spared) {
         let protected = violations(&victims, budgets)
-            .find(|uid| node.pods.contains_key(uid.as_str()) && !spared.contains(uid))
+            .find(|uid| node.pods.contains_key(uid.as_str()) && !spared.contains(*uid))
             .cloned();
         match protected {
-            Some(uid) => spared.push(uid),
+            Some(uid) => _ = spared.insert(uid),
             None => return Some(victims),
         }
     }
-    plan(&[])
+    plan(&HashSet::new())
 }
 
 /// The nodes where cards are used the other way than the pod's, whole or in slices, and evictions would make
-/// room. Each comes with its victims, the cheapest first.
-pub fn plans_across_kinds(pod: &Candidate, cache: &SchedulerCache) -> Vec<(String, Vec<String>)> {
+/// room. The cheapest comes first.
+pub fn nodes_across_kinds(pod: &Candidate, cache: &SchedulerCache) -> Vec<String> {
     if !pod.may_preempt || cache.pod(&pod.uid).is_some() {
         return Vec::new();
     }
@@ -117,16 +138,11 @@ pub fn plans_across_kinds(pod: &Candidate, cache: &SchedulerCache) -> Vec<(Strin
     let plan = |name: &str| {
         let node = cache.node(name).filter(|node| node.pods.values().any(is_other_kind))?;
         matches!(pod.fit_on(Some(node)), Err(Refusal::Short(_))).then_some(())?;
-        let victims = cheapest(pod, node, &[], &[])?;
-        Some((
-            cost(node, &victims),
-            name.to_string(),
-            victims.iter().map(|(uid, _)| uid.to_string()).collect(),
-        ))
+        Some((cost(node, &cheapest(pod, node, &[], &HashSet::new())?), name.to_string()))
     };
     let mut plans = Vec::from_iter(cache.node_names().filter_map(plan));
     plans.sort();
-    plans.into_iter().map(|(_, name, victims)| (name, victims)).collect()
+    plans.into_iter().map(|(_, name)| name).collect()
 }
 
 #[derive(Debug, PartialEq, Eq)]
@@ -137,20 +153,23 @@ pub struct Victim {
 }
 
 /// For a pod that the `nodes`' totals have room for, but none of their cards. The room is booked for it at once.
-/// Returns those of the victims that are not leaving yet.
+/// `suits` says whether a node takes the pod in all else, once these victims have gone. Returns those of the victims
+/// that are not leaving yet.
 pub fn hold_room(
     pod: &Candidate,
     cache: &mut SchedulerCache,
     nodes: &[String],
-    spared: &[String],
+    suits: impl Fn(&str, &[String]) -> bool,
+    spared: &HashSet<String>,
     now: Instant,
 ) -> Option<Vec<Victim>> {
     let plans = nodes.iter().filter_map(|name| {
         let node = cache.node(name)?;
-        Some((name, node, cheapest(pod, node, &[], spared).filter(|victims| !victims.is_empty())?))
+        let victims = cheapest(pod, node, &[], spared).filter(|victims| !victims.is_empty())?;
+        let uids = Vec::from_iter(victims.iter().map(|(uid, _)| uid.to_string()));
+        suits(name, &uids).then(|| (cost(node, &victims), name, node, uids))
     });
-    let (name, node, victims) = plans.min_by_key(|(_, node, victims)| cost(node, victims))?;
-    let uids: Vec<String> = victims.iter().map(|(uid, _)| uid.to_string()).collect();
+    let (_, name, node, uids) = plans.min_by_key(|(cost, ..)| *cost)?;
     let cards = node.cards_with(|uid| uid != pod.uid && uids.iter().all(|victim| victim != uid));
     let placement = fit(&pod.demand, &cards, pod.preferences).ok()?.placement(&pod.demand, &cards);
     let staying = uids.iter().map(|uid| (uid, &node.pods[&**uid])).filter(|(_, info)| !info.is_leaving);

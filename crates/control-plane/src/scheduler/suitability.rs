@@ -3,7 +3,6 @@
 use gpuslice_kubernetes::{peak_request, thousandths};
 use k8s_openapi::api::core::v1::{Node, NodeSelector, NodeSelectorRequirement, Pod, PodSpec, Taint};
 use kube::ResourceExt;
-use kube::core::{Selector, SelectorExt};
 
 fn holds(
     NodeSelectorRequirement { operator, values, .. }: &NodeSelectorRequirement,
@@ -78,22 +77,6 @@ pub fn allocatable(node: &Node, resource: &str) -> u64 {
     offered.and_then(|amount| thousandths(&amount.0)).unwrap_or(0)
 }
 
-/// Whether a running pod's required anti-affinity may keep `pod` from its surroundings. Namespaces that it chooses by
-/// label are taken to include the pod's.
-pub fn may_repel(running: &Pod, pod: &Pod) -> bool {
-    let rules = running.spec.as_ref().and_then(|spec| spec.affinity.as_ref()?.pod_anti_affinity.as_ref());
-    let terms = rules.and_then(|rules| rules.required_during_scheduling_ignored_during_execution.as_ref());
-    terms.into_iter().flatten().any(|term| {
-        let is_in_reach = match term.namespaces.as_deref().unwrap_or_default() {
-            _ if term.namespace_selector.is_some() => true,
-            [] => running.namespace() == pod.namespace(),
-            named => pod.namespace().is_some_and(|own| named.contains(&own)),
-        };
-        let selector = term.label_selector.clone().and_then(|selector| Selector::try_from(selector).ok());
-        is_in_reach && selector.is_some_and(|selector| selector.matches(pod.labels()))
-    })
-}
-
 /// Whether the node has all but the `ignored` resources that the pod asks for, beside those `staying`.
 pub fn has_room(node: &Node, spec: &PodSpec, staying: &[&Pod], ignored: &[&str]) -> bool {
     let lists =
@@ -136,28 +119,5 @@ mod tests {
             ["500m", "0.6"].map(|cpu| has_room(&node, &spec(json!({}), cpu), &[&staying], &[])),
             [true, false]
         );
-    }
-
-    #[test]
-    fn a_running_pod_repels_only_the_pods_that_its_rule_names() {
-        let pod: Pod =
-            from_value(json!({"metadata": {"namespace": "a", "labels": {"app": "train"}}})).unwrap();
-        let repels = |(namespace, app, mut term): (&str, &str, Value)| {
-            (term["topologyKey"], term["labelSelector"]) =
-                (json!("host"), json!({"matchLabels": {"app": app}}));
-            let rules =
-                json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
-            let running =
-                json!({"metadata": {"namespace": namespace}, "spec": {"containers": [], "affinity": rules}});
-            may_repel(&from_value(running).unwrap(), &pod)
-        };
-        let cases = [
-            ("a", "train", json!({})),
-            ("a", "serve", json!({})),
-            ("b", "train", json!({})),
-            ("b", "train", json!({"namespaces": ["a"]})),
-            ("b", "train", json!({"namespaceSelector": {}})),
-        ];
-        assert_eq!(cases.map(repels), [true, false, false, true, true]);
     }
 }
