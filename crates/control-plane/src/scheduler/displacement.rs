@@ -1,20 +1,18 @@
 //! Preemption between whole cards and slices. A card that is used one way is withdrawn from the other's count,
 //! so the scheduler sees nothing to gain from an eviction, and never asks the extender.
 
-use crate::scheduler::{decisions::Candidate, eviction, preemption, suitability};
+use crate::scheduler::{decisions::Candidate, eviction, preemption, suitability, waiting::CARD_RESOURCES};
 use crate::state::{ControlPlane, is_leader};
 use anyhow::{Context, Result};
-use gpuslice_kubernetes::{names::*, watch::LIVE_PODS};
+use gpuslice_kubernetes::watch::LIVE_PODS;
 use k8s_openapi::api::core::v1::{Node, NodeSelector, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec};
 use kube::{Api, Client, ResourceExt, api::ListParams};
-use parking_lot::Mutex;
-use std::{collections::HashMap, sync::Arc, time::Duration};
-use tokio::{sync::Notify, time::Instant};
+use std::{collections::HashMap, time::Duration};
+use tokio::time::Instant;
 
 /// What stood in a pod's way, such as a budget, may go without any change to the pod.
 pub const RETRY: Duration = Duration::from_secs(30);
 const MOST_NODES_TRIED: usize = 32;
-const CARD_RESOURCES: [&str; 4] = [GPUS, BLOCKS, CORES, SLICES];
 
 async fn selectors_of_volumes(client: &Client, namespace: &str, spec: &PodSpec) -> Result<Vec<NodeSelector>> {
     let (claims, mut selectors) =
@@ -27,51 +25,6 @@ async fn selectors_of_volumes(client: &Client, namespace: &str, spec: &PodSpec) 
         selectors.extend(volume.spec.and_then(|spec| spec.node_affinity?.required));
     }
     Ok(selectors)
-}
-
-/// By the scheduler's own account. It may have given up for a reason that no eviction mends.
-fn lacks_cards(pod: &Pod) -> bool {
-    let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
-    let mut messages = conditions.filter_map(|condition| condition.message.as_ref());
-    messages
-        .any(|message| CARD_RESOURCES.iter().any(|name| message.contains(&format!("Insufficient {name}"))))
-}
-
-/// The pods that the scheduler has given up on for want of cards.
-#[derive(Default)]
-pub struct Waiting {
-    /// By UID, each with whether it has changed since it was last tried.
-    pods: Mutex<HashMap<String, (Arc<Pod>, bool)>>,
-    news: Notify,
-}
-
-impl Waiting {
-    /// For a pod that the scheduler has found no node for.
-    pub fn note(&self, pod: &Pod) {
-        let uid = pod.uid().unwrap_or_default();
-        let is_preempting = pod.status.as_ref().is_some_and(|status| status.nominated_node_name.is_some());
-        if is_preempting || !lacks_cards(pod) || !pod.spec.as_ref().is_some_and(suitability::can_be_judged) {
-            return self.forget(&uid);
-        }
-        let mut pod = Pod { status: None, ..pod.clone() };
-        pod.metadata.managed_fields = None;
-        self.pods.lock().insert(uid, (pod.into(), true));
-        self.news.notify_one();
-    }
-
-    pub fn forget(&self, uid: &str) {
-        self.pods.lock().remove(uid);
-    }
-
-    /// The most important come first.
-    fn due(&self, all: bool) -> Vec<Arc<Pod>> {
-        let is_due = |(pod, has_changed): &mut (Arc<Pod>, bool)| {
-            (std::mem::take(has_changed) || all).then(|| pod.clone())
-        };
-        let mut pods = Vec::from_iter(self.pods.lock().values_mut().filter_map(is_due));
-        pods.sort_by_key(|pod| std::cmp::Reverse(pod.spec.as_ref().and_then(|spec| spec.priority)));
-        pods
-    }
 }
 
 async fn make_room(plane: &ControlPlane, pod: &Pod, candidate: &Candidate) -> Result<()> {

@@ -12,3 +12,4 @@ pub mod fragmentation;
 mod node_map;
 pub mod preemption;
 pub mod suitability;
+pub(crate) mod waiting;
