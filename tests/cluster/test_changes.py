@@ -137,7 +137,10 @@ def test_nobody_is_evicted_unless_the_budget_lets_all_victims_go(cluster):
     cluster.event("pressing", "0/1 nodes are available")
     assert sorted(name for name, stored in cluster.pods().items() if "deletionTimestamp" not in stored["metadata"]) == [
         "a", "b", "equal", "pressing"]
+    # The scheduler takes no budget's end for news, and by now it has had all other.
+    time.sleep(5)
     cluster.kubectl("delete pdb pair")
+    cluster.running("pressing")
 
 
 def test_room_that_an_eviction_frees_does_not_go_to_a_waiting_resize(cluster):

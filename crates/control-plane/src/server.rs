@@ -1,8 +1,8 @@
 //! `gpuslice control`: one replica of the webhook and the extender.
 
-use crate::scheduler::{decisions::Packing, displacement, extender};
+use crate::scheduler::{decisions::Packing, displacement, extender, reminder};
 use crate::webhook::certificate::{self, Identity};
-use crate::{state::ControlPlane, webhook::review};
+use crate::{state::ControlPlane, state::own_pod, webhook::review};
 use anyhow::{Context, Result};
 use axum::{extract::DefaultBodyLimit, extract::State, routing::get};
 use axum_server::tls_rustls::RustlsConfig;
@@ -76,12 +76,14 @@ pub async fn run(options: Options, ended: impl AsyncFnOnce()) -> Result<()> {
         Ok(axum::serve(listener, routes.layer(DefaultBodyLimit::max(LARGEST_BODY)).with_state(plane.clone()))
             .await?)
     };
+    let own_pod = own_pod();
     tokio::select! {
         failed = serve_webhook(plane.clone(), options.webhook) => failed,
         failed = serve(options.extender, extender::routes()) => failed,
         failed = serve(options.metrics, axum::Router::new().route("/metrics", get(metrics))) => failed,
         () = plane.clone().follow() => Ok(()),
         () = displacement::serve(&plane, displacement::RETRY) => Ok(()),
+        () = reminder::serve(&plane, own_pod.as_deref().unwrap_or_default(), reminder::INTERVAL), if own_pod.is_some() => Ok(()),
         () = ended() => Ok(()),
     }
 }

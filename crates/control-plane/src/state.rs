@@ -58,6 +58,8 @@ pub struct ControlPlane {
     explained: Mutex<HashMap<String, String>>,
     pub(crate) waiting: Waiting,
     pub released: Notify,
+    /// The filter has passed no node for a pod.
+    pub refused: Notify,
     pub metrics: Metrics,
     listed: Sender<Listed>,
     /// Counts the times that the lease has changed hands.
@@ -79,11 +81,15 @@ async fn lease(client: Client) -> Result<LeaseSpec> {
     Ok(Api::<Lease>::default_namespaced(client).get(LEASE).await?.spec.unwrap_or_default())
 }
 
+/// This replica's pod, where it runs in one.
+pub fn own_pod() -> Option<String> {
+    std::env::var("HOSTNAME").ok()
+}
+
 /// A scheduler holds the lease under its pod's name, followed by `_` and an id.
 pub async fn is_leader(client: Client) -> bool {
-    let (holder, own) =
-        (lease(client).await.ok().and_then(|lease| lease.holder_identity), std::env::var("HOSTNAME"));
-    holder.zip(own.ok()).is_none_or(|(holder, own)| holder.split('_').next() == Some(&own))
+    let holder = lease(client).await.ok().and_then(|lease| lease.holder_identity);
+    holder.zip(own_pod()).is_none_or(|(holder, own)| holder.split('_').next() == Some(&own))
 }
 
 fn keep_if(names: &mut HashSet<String>, name: String, is_kept: bool) {
@@ -96,7 +102,8 @@ fn keep_if(names: &mut HashSet<String>, name: String, is_kept: bool) {
 
 impl ControlPlane {
     pub fn new(client: Client, packing: Packing) -> Self {
-        let (cache, pools, candidates, released, metrics, listed, term, last_call) = Default::default();
+        let (cache, pools, candidates, released, refused, metrics, listed, term, last_call) =
+            Default::default();
         let (writer, explained) = (Writer::default(), Mutex::default());
         let (live_pods, live_pods_writer) = (writer.as_reader(), writer.into());
         Self {
@@ -110,6 +117,7 @@ impl ControlPlane {
             live_pods_writer,
             explained,
             released,
+            refused,
             metrics,
             listed,
             term,

@@ -1,6 +1,6 @@
 //! The extender and the webhook against a mock API server.
 
-use crate::scheduler::{displacement, extender};
+use crate::scheduler::{displacement, extender, reminder};
 use crate::state::ControlPlane;
 use crate::webhook::review;
 use axum::{Router, http::Request};
@@ -170,6 +170,27 @@ async fn a_pod_displaces_others_only_once_no_anti_affinity_is_in_its_way() {
         () = steps => {}
     }
     assert_eq!(cluster.evicted(), ["uid-repeller"]);
+}
+
+#[tokio::test]
+async fn the_scheduler_is_reminded_once_of_a_refusal_even_through_an_outage() {
+    let cluster = Cluster::with([bound("a", 6, 0), bound("b", 6, 1), pod("replica", 0, 0)]).await;
+    let reminders = async || {
+        tokio::time::sleep(Duration::from_millis(100)).await;
+        cluster.api.requests("/pods/replica/status").len()
+    };
+    let steps = async {
+        assert!(cluster.fits(&pod("small", 4, 0)).await);
+        assert_eq!(reminders().await, 0);
+        cluster.api.inject("/status", Fault::Status(500), 2);
+        assert!(!cluster.fits(&pod("large", 5, 0)).await);
+        eventually("one has got through", async || reminders().await >= 3).await;
+        assert_eq!(reminders().await, 3);
+    };
+    tokio::select! {
+        () = reminder::serve(&cluster.plane, "replica", Duration::from_millis(1)) => unreachable!(),
+        () = steps => {}
+    }
 }
 
 #[tokio::test]

@@ -48,7 +48,7 @@ spec:
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           command: [kube-scheduler, --config=/config/scheduler.yaml, --secure-port=0]
           {{- if semverCompare ">=1.24.0-0 <1.34.0-0" $version }}
-          # An older scheduler may not notice that an agent is back, and then asks again only after five minutes.
+          # An older scheduler may miss an agent's return and the extender's reminders, and wait five minutes.
           args: [--pod-max-in-unschedulable-pods-duration=10s]
           {{- end }}
           {{- include "gpuslice.unprivileged" . | nindent 10 }}

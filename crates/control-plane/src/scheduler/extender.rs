@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// The scheduler may have seen a pod end a moment before we do, and would not ask again for long.
+/// The scheduler may have seen a pod end a moment before we do, and would ask again only when reminded.
 const WATCH_LAG: Duration = Duration::from_millis(25);
 /// After this the kubelet has withdrawn a dead agent's resources, and their return wakes the scheduler.
 const SHORT_OUTAGE: Duration = Duration::from_secs(30);
@@ -93,6 +93,7 @@ async fn filter(State(plane): State<Arc<ControlPlane>>, body: Bytes) -> Result<R
         if let Some((name, reason)) = filtered.failed_and_unresolvable_nodes.iter().find(is_back_soon) {
             return answer(Filtered { error: format!("{name}: {reason}"), ..Filtered::default() });
         }
+        plane.refused.notify_one();
         let (plane, pod, nodes) = (
             plane.clone(),
             candidate.clone(),

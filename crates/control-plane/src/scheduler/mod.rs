@@ -11,5 +11,6 @@ pub mod extender;
 pub mod fragmentation;
 mod node_map;
 pub mod preemption;
+pub mod reminder;
 pub mod suitability;
 pub(crate) mod waiting;
