@@ -137,8 +137,8 @@ def test_nobody_is_evicted_unless_the_budget_lets_all_victims_go(cluster):
     cluster.event("pressing", "0/1 nodes are available")
     assert sorted(name for name, stored in cluster.pods().items() if "deletionTimestamp" not in stored["metadata"]) == [
         "a", "b", "equal", "pressing"]
-    # The scheduler takes no budget's end for news, and by now it has had all other.
-    time.sleep(5)
+    # A budget's end is no news to the scheduler. The node's next status, due within ten seconds, still is.
+    time.sleep(13)
     cluster.kubectl("delete pdb pair")
     cluster.running("pressing")
 
