@@ -5,7 +5,7 @@ use crate::scheduler::agents::Agent;
 use crate::scheduler::cache::{PodInfo, SchedulerCache};
 use crate::scheduler::decisions::{Candidate, Packing, full_name, millicpu_of};
 use crate::scheduler::suitability::allocatable;
-use crate::scheduler::waiting::Waiting;
+use crate::scheduler::{waiting::Waiting, watch_lag::WatchLag};
 use anyhow::Result;
 use gpuslice_kubernetes::events::{self, Report};
 use gpuslice_kubernetes::watch::{self, Identity, LIVE_PODS, Update};
@@ -58,6 +58,7 @@ pub struct ControlPlane {
     explained: Mutex<HashMap<String, String>>,
     pub(crate) waiting: Waiting,
     pub released: Notify,
+    pub(crate) watch_lag: Mutex<WatchLag>,
     /// The filter has passed no node for a pod.
     pub refused: Notify,
     pub metrics: Metrics,
@@ -117,6 +118,7 @@ impl ControlPlane {
             live_pods_writer,
             explained,
             released,
+            watch_lag: Mutex::default(),
             refused,
             metrics,
             listed,

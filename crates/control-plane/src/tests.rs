@@ -173,6 +173,25 @@ async fn a_pod_displaces_others_only_once_no_anti_affinity_is_in_its_way() {
 }
 
 #[tokio::test]
+async fn the_scheduler_is_not_reminded_while_it_works_through_a_backlog() {
+    let cluster = Cluster::with([pod("replica", 0, 0)]).await;
+    let refusals = async {
+        loop {
+            cluster.plane.refused.notify_one();
+            tokio::task::yield_now().await;
+        }
+    };
+    // In this order, so that a refusal is there each time that the reminder looks.
+    tokio::select! {
+        biased;
+        () = tokio::time::sleep(Duration::from_millis(100)) => {}
+        () = refusals => {}
+        () = reminder::serve(&cluster.plane, "replica", Duration::from_millis(1)) => {}
+    }
+    assert!(cluster.api.requests("/pods/replica/status").is_empty());
+}
+
+#[tokio::test]
 async fn the_scheduler_is_reminded_once_of_a_refusal_even_through_an_outage() {
     let cluster = Cluster::with([bound("a", 6, 0), bound("b", 6, 1), pod("replica", 0, 0)]).await;
     let reminders = async || {

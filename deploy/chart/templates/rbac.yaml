@@ -42,7 +42,7 @@ metadata: {name: gpuslice-node, namespace: {{ $namespace }}}
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-pools], verbs: [list, watch]}
 ---
-# Pods, nodes, bindings and events come with the scheduler's own role.
+# Pods, their status, nodes, bindings and events come with the scheduler's own role.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: gpuslice-control}

@@ -17,8 +17,6 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// The scheduler may have seen a pod end a moment before we do, and would ask again only when reminded.
-const WATCH_LAG: Duration = Duration::from_millis(25);
 /// After this the kubelet has withdrawn a dead agent's resources, and their return wakes the scheduler.
 const SHORT_OUTAGE: Duration = Duration::from_secs(30);
 
@@ -80,7 +78,10 @@ async fn filter(State(plane): State<Arc<ControlPlane>>, body: Bytes) -> Result<R
     };
     let mut filtered = candidate.filter(&plane.cache.lock(), &names);
     let may_pass = filtered.node_names.is_empty() && !filtered.failed_nodes.is_empty();
-    if may_pass && tokio::time::timeout(WATCH_LAG, released).await.is_ok() {
+    let wait = may_pass.then(|| plane.watch_lag.lock().allow_wait(Instant::now())).flatten();
+    if let Some(wait) = wait
+        && tokio::time::timeout(wait, released).await.is_ok()
+    {
         filtered = candidate.filter(&plane.cache.lock(), &names);
     }
     drop(timer);

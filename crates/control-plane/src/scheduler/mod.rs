@@ -14,3 +14,4 @@ pub mod preemption;
 pub mod reminder;
 pub mod suitability;
 pub(crate) mod waiting;
+pub(crate) mod watch_lag;

@@ -9,6 +9,7 @@ use k8s_openapi::{api::core::v1::Pod, jiff::Timestamp};
 use kube::{Api, api::Patch};
 use serde_json::json;
 use std::time::Duration;
+use tokio::time::timeout;
 
 /// The scheduler's longest backoff, at which a busy cluster tries such pods anyway.
 pub const INTERVAL: Duration = Duration::from_secs(10);
@@ -19,7 +20,8 @@ pub async fn serve(plane: &ControlPlane, own_pod: &str, interval: Duration) {
     let pods = Api::<Pod>::default_namespaced(plane.client.clone());
     loop {
         plane.refused.notified().await;
-        tokio::time::sleep(interval).await;
+        // The scheduler takes pods by priority. Reminded in mid-round, it would never come to the last ones.
+        while timeout(interval, plane.refused.notified()).await.is_ok() {}
         let condition = json!({"type": CONDITION, "status": "True", "lastProbeTime": Timestamp::now()});
         let patch = Patch::Strategic(json!({"status": {"conditions": [condition]}}));
         if let Err(cause) = pods.patch_status(own_pod, &Default::default(), &patch).await {
