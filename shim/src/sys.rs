@@ -1,6 +1,6 @@
 //! System calls.
 
-use crate::library;
+use crate::{library, sanitizers};
 use alloc::{ffi::CString, format, string::String, vec, vec::Vec};
 use core::ffi::{CStr, c_char, c_int, c_long, c_void};
 use core::ops::Range;
@@ -435,6 +435,7 @@ pub fn spawn(run: extern "C" fn(usize) -> *mut c_void, argument: usize) -> bool 
     type Create =
         unsafe extern "C" fn(*mut usize, usize, extern "C" fn(usize) -> *mut c_void, usize) -> c_int;
     let Some(create) = library::threads(c"pthread_create") else { return false };
+    sanitizers::prepare_to_hide_thread();
     // SAFETY: `Create` is the type of `pthread_create`, and the masks are initialised before use.
     unsafe {
         let (mut all, mut before) = mem::zeroed();
@@ -446,8 +447,9 @@ pub fn spawn(run: extern "C" fn(usize) -> *mut c_void, argument: usize) -> bool 
     }
 }
 
-/// Names the calling thread, and makes its short sleeps exact.
+/// Names the calling thread, which never ends, and makes its short sleeps exact.
 pub fn become_timekeeper(name: &CStr) {
+    sanitizers::hide_thread();
     // SAFETY: the kernel only reads the name. Valgrind wants the unused arguments set too.
     unsafe {
         libc::syscall(libc::SYS_prctl, libc::PR_SET_NAME, name.as_ptr(), 0usize, 0usize, 0usize);

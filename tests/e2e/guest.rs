@@ -83,6 +83,10 @@ fn a_program_runs_under_the_usual_tools_as_it_does_bare() {
     for allocator in ["libjemalloc.so.2", "libtcmalloc_minimal.so.4", "libmimalloc.so.2"] {
         check("", allocator, "-g");
     }
+    // Beside a neighbour, the shim's thread records events that the program's thread has used.
+    let mut neighbour = node.own("--memory 1Gi --core 40", "worker load long").background();
+    neighbour.json();
+    (0..3).for_each(|_| check("", "", "-fsanitize=thread"));
 }
 
 #[test]
