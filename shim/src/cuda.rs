@@ -47,6 +47,7 @@ aliases! {
 }
 
 pub const MANAGED: CUmemAllocationType = 2;
+pub const EVENT_DISABLE_TIMING: c_uint = 2;
 pub const LEGACY_STREAM: CUstream = 1;
 pub const PER_THREAD_STREAM: CUstream = 2;
 

@@ -51,7 +51,6 @@ imports! {
     fn cuMipmappedArrayDestroy(array: CUmipmappedArray);
     fn cuModuleUnload(module: CUmodule);
     fn cuPointerGetAttribute(value: *mut c_void, attribute: CUpointer_attribute, address: CUdeviceptr);
-    fn cuStreamCreate(stream: *mut CUstream, flags: c_uint);
     fn cuStreamGetCtx(stream: CUstream, context: *mut CUcontext);
     fn cuStreamGetCtx_v2(stream: CUstream, context: *mut CUcontext, green: *mut CUgreenCtx);
     fn cuStreamIsCapturing(stream: CUstream, status: *mut CUstreamCaptureStatus);
@@ -163,19 +162,13 @@ pub fn is_captured(stream: CUstream) -> bool {
     ask!(status => cuStreamIsCapturing(stream, status)) != Ok(0)
 }
 
-/// It does not take turns with the legacy stream.
-pub fn create_side_stream() -> Outcome<CUstream> {
-    const NON_BLOCKING: c_uint = 1;
-    ask!(stream => cuStreamCreate(stream, NON_BLOCKING))
-}
-
 /// Returns whether the stream has run out. Pools give memory back only at a synchronisation.
 pub fn synchronize_if_done(stream: CUstream) -> bool {
     tell!(cuStreamQuery(stream)).and_then(|()| tell!(cuStreamSynchronize(stream))) != Err(NOT_READY)
 }
 
-pub fn create_event() -> Outcome<CUevent> {
-    ask!(event => cuEventCreate(event, 0))
+pub fn create_event(is_timed: bool) -> Outcome<CUevent> {
+    ask!(event => cuEventCreate(event, if is_timed { 0 } else { EVENT_DISABLE_TIMING }))
 }
 
 pub fn destroy_event(event: CUevent) -> Outcome {

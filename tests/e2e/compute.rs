@@ -1,5 +1,5 @@
-//! The shim and the daemon hold real processes to their shares. The bounds are wide, so that they do
-//! not depend on the machine's speed. The close ones are in `crates/timeshare`, in virtual time.
+//! The shim and the daemon hold real processes to their shares. Bounds on a speed are wide, so that they
+//! do not depend on the machine. Those on a charge are close, since the simulated card's clock is exact.
 
 use crate::support::*;
 use nix::sys::signal::Signal;
@@ -21,6 +21,44 @@ fn no_shape_of_work_gets_past_its_share() {
 }
 
 #[test]
+fn a_slice_is_charged_what_its_kernels_took() {
+    let node = Node::with("h100");
+    let program = node.compile_client("known_work");
+    for mode in ["long", "graph", "streams", "forty", "default", "pauses"] {
+        let mut tenant =
+            node.run(&format!("--memory 1Gi --core 50 --name {mode}")).arg(&program).arg(mode).background();
+        assert_eq!(tenant.line(), "done");
+        // By then the last review of the charges is over, and the daemon has seen it.
+        let slice =
+            || node.tenants().into_iter().find(|tenant| tenant["name"] == mode).unwrap()["slices"][0].clone();
+        let idle_at_the_end = slice()["idle_seconds"].as_f64().unwrap();
+        eventually("it has been idle for a while", || {
+            slice()["idle_seconds"].as_f64() > Some(idle_at_the_end + 0.6)
+        });
+        let charged = slice()["busy_seconds"].as_f64().unwrap();
+        assert!((0.39..0.42).contains(&charged), "{mode}: {charged} s for 0.4");
+        node.gpuslice(&format!("stop {mode}")).succeeds();
+    }
+}
+
+#[test]
+fn a_programs_own_events_time_its_kernel_and_not_its_wait() {
+    let node = Node::with("h100 --policy fixed");
+    let mut command = node.run("--memory 1Gi --core 25");
+    let micros: u32 =
+        command.arg(node.compile_client("known_work")).arg("timings").succeeds().parse().unwrap();
+    assert!((20_000..22_000).contains(&micros), "{micros}");
+}
+
+#[test]
+fn with_one_hardware_queue_a_kernel_may_still_wait_for_one_on_another_stream() {
+    let node = Node::with("h100");
+    let mut command = node.run("--memory 1Gi --core 50");
+    command.env("CUDA_DEVICE_MAX_CONNECTIONS", "1").arg(node.compile_client("known_work")).arg("waits");
+    assert_eq!(command.background().line(), "done");
+}
+
+#[test]
 fn a_program_that_leaves_the_card_idle_is_charged_only_for_its_kernels() {
     let node = Node::with("h100");
     let mut worker = node.own("--memory 1Gi --core 25", "worker load sparse").background();
@@ -33,19 +71,15 @@ fn a_program_that_leaves_the_card_idle_is_charged_only_for_its_kernels() {
 }
 
 #[test]
-fn time_that_a_program_outside_takes_is_not_shown_as_the_slices() {
+fn time_that_a_program_outside_takes_is_not_charged_to_a_slice() {
     let node = Node::with("h100");
     let _outside = node
         .gpuslice(&format!("sim exec -- {GPUSLICE} worker load long"))
         .stdout(std::process::Stdio::null())
         .background();
-    let mut worker = node.own("--memory 1Gi --core 80", "worker load long").background();
-    share(&mut worker);
-    eventually("the use that is shown is near the 45 that the driver leaves it", || {
-        node.tenants()[0]["slices"][0]["core_used_percent"]
-            .as_f64()
-            .is_some_and(|shown| (38.0..52.0).contains(&shown))
-    });
+    let mut worker = node.own("--memory 1Gi --core 30", "worker load long").background();
+    // Charged for all the time between its marks, it would get 13.
+    eventually("it gets four fifths of its share", || (24.0..33.0).contains(&share(&mut worker)));
 }
 
 #[test]
@@ -92,18 +126,21 @@ fn a_stopped_or_killed_holder_does_not_keep_the_card() {
 }
 
 #[test]
-fn a_slice_without_a_share_has_the_card_only_until_another_books_it() {
+fn a_slice_without_a_share_has_the_card_only_until_its_owner_uses_it() {
     let node = Node::with("h100");
     let mut worker = node.own("--memory 1Gi", "worker load long").background();
     assert_held(&mut worker, 100.0, "a slice alone");
     assert!(node.tenants()[0]["slices"][0]["core_used_percent"].as_f64() > Some(30.0));
-    let _owner = node.idler("--memory 1Gi --core 80");
+    let _idle_owner = node.idler("--memory 1Gi --core 20");
+    assert_held(&mut worker, 100.0, "a slice beside an idle booking");
+    let mut owner = node.own("--memory 1Gi --core 80", "worker load mid").background();
+    share(&mut owner);
     assert_held(&mut worker, 20.0, "a slice with the rest");
 }
 
 #[test]
 fn no_use_of_streams_gets_a_deep_queue_past_the_gate() {
-    let node = Node::with("h100");
+    let node = Node::with("h100 --policy fixed");
     let program = node.compile_client("queues");
     for mode in ["callbacks", "parked", "streams", "churn", "warm", "green", "threads"] {
         let launched: u32 =

@@ -5,7 +5,7 @@ use std::process::{Command, Stdio};
 
 #[test]
 fn a_deeply_bound_library_is_held_to_the_slice() {
-    let node = Node::with("h100");
+    let node = Node::with("h100 --policy fixed");
     let library = node.compile_library("deep", &[&format!("-L{}", node.simulator().display()), "-lcuda"]);
     let program = node.compile_client("deep");
     let run = |prefix| -> Vec<u32> {

@@ -64,3 +64,12 @@ pub const SYSTEM_HOME: &str = "/var/lib/gpuslice";
 /// if that is set. The answer's lines are one of: `slice`, the folder and the cards to show; `wait`, a FIFO
 /// and the reason; `aside`; `refused` and the reason.
 pub const AUTO_SOCKET: &str = "auto.sock";
+
+/// A part of a card's time, in millionths.
+pub type Rate = u64;
+pub const WHOLE_CARD: Rate = 1_000_000;
+pub const PERCENT: Rate = WHOLE_CARD / 100;
+
+pub fn part_of(time: Nanos, rate: Rate) -> Nanos {
+    time.saturating_mul(rate) / WHOLE_CARD
+}

@@ -47,6 +47,10 @@ pub struct SliceLimits {
     granted_at: AtomicU64,
     /// One more than the ceiling, or zero on a card that has no suspendable slice.
     ceiling: AtomicU64,
+    /// While the slice has work on the card: the part of the time that goes to others, in millionths.
+    pub crowding: AtomicU32,
+    /// Non-zero while it may take spare time, so that the end of its budget is no sign of a lasting need.
+    pub may_burst: AtomicU32,
 }
 
 const _: () = assert!(size_of::<Limits>() == 2176 && offset_of!(Limits, heartbeat) == 16);
@@ -65,6 +69,14 @@ impl Limits {
     #[inline]
     pub fn is_paced(&self, slice: usize) -> bool {
         self.paced.load(Relaxed) >> slice & 1 == 1
+    }
+
+    pub fn set_paced(&self, slice: usize, is_paced: bool) {
+        if is_paced {
+            self.paced.fetch_or(1 << slice, SeqCst);
+        } else {
+            self.paced.fetch_and(!(1 << slice), SeqCst);
+        }
     }
 
     pub fn granted(&self) -> impl Iterator<Item = &SliceLimits> {

@@ -30,8 +30,8 @@ pub struct SliceUsage {
     pub stalled_since: AtomicU64,
     /// While the slice is busy: when its queued work should end.
     pub ends_at: AtomicU64,
-    /// The time for which its work was queued but off the card, and so was not charged.
-    pub excused: AtomicU64,
+    /// How often it has launched into an empty queue. Each time, the card may have to switch to it.
+    pub arrivals: AtomicU64,
     /// What the last context cost, to be claimed before the next is made.
     pub context_bytes: AtomicU64,
     /// All that was ever charged after the driver had taken it. See `SliceLimits::correction`.
@@ -137,6 +137,12 @@ impl Usage {
 /// The time in `word`, if it is set and lies within `span` of `now`.
 fn within(word: &AtomicU64, span: Nanos, now: Nanos) -> Option<Nanos> {
     Some(word.load(Acquire)).filter(|&time| time != 0 && time.abs_diff(now) < span)
+}
+
+impl Presence {
+    pub fn is_busy(&self, now: Nanos) -> bool {
+        within(&self.busy_at, Usage::LEASE, now).is_some()
+    }
 }
 
 impl SliceUsage {

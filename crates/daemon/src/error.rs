@@ -34,8 +34,8 @@ pub enum Error {
     Refused(#[from] Refusal),
     #[error(transparent)]
     NotResized(#[from] ResizeRefusal),
-    #[error(transparent)]
-    UnknownPolicy(#[from] gpuslice_timeshare::UnknownPolicy),
+    #[error("{0}")]
+    UnknownPolicy(String),
     #[error("there is no card {0:?}; give an index or UUID from `gpuslice status`")]
     NoSuchCard(String),
     #[error("only the daemon's user or root may {0}")]

@@ -116,7 +116,8 @@ pub enum Action {
         /// The settings file, which options override. The daemon of /var/lib/gpuslice reads /etc/gpuslice/config.toml
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
-        /// Simulate these cards in place of the machine's own: t4, v100, a100, h100. With h100@535, on an older driver
+        /// Simulate these cards in place of the machine's own: t4, v100, a100, h100. With h100@535, on an older driver.
+        /// With h100+short-slices, with another timing
         #[arg(long, value_name = "CARDS", value_delimiter = ',')]
         simulate: Vec<Simulated>,
         /// How each card's time is divided; see `gpuslice policy`. By default, hybrid

@@ -135,8 +135,20 @@ pub fn cluster(statuses: &gpuslice_control_plane::Statuses) -> String {
     statuses.iter().map(of_node).collect::<Vec<_>>().join("\n\n")
 }
 
+fn summary(policy: Policy) -> &'static str {
+    match policy {
+        Policy::Native => "only memory is limited, and the driver divides the time",
+        Policy::Fixed => "each slice gets its share and no more",
+        Policy::Average => "each slice gets a twentieth, whatever it asked for",
+        Policy::Preemptive => "equal parts for the slices that have the card open",
+        Policy::Weighted => "the whole card, in proportion to the shares",
+        Policy::Hybrid => "shares with bursts; slices without one get the unused time",
+        Policy::Elastic => "as weighted, and idle slices lend their time",
+    }
+}
+
 pub fn policies() -> String {
-    let row = |policy: Policy| [(policy as u8).to_string(), policy.to_string(), policy.summary().into()];
+    let row = |policy: Policy| [(policy as u8).to_string(), policy.to_string(), summary(policy).into()];
     table(["NUMBER", "POLICY", "MEANING"], Policy::ALL.into_iter().map(row))
 }
 

@@ -1,7 +1,7 @@
 //! The file that holds the cards, beside the stand-in libraries.
 
 use crate::lock::Lock;
-use crate::{Card, DRIVERS, Descriptors, Driver, Model, Nanos, SEATS, namespaces, os};
+use crate::{Card, DRIVERS, Descriptors, Driver, Nanos, SEATS, Simulated, namespaces, os};
 use std::fs::{File, OpenOptions};
 use std::path::{Path, PathBuf};
 use std::{io, mem, sync::OnceLock};
@@ -106,16 +106,18 @@ fn open(path: &Path) -> io::Result<File> {
 
 impl Board {
     /// Makes a board of up to `MAX_CARDS` cards at a path that nobody else uses yet.
-    pub fn create(path: &Path, models: &[&Model], driver: &Driver) -> io::Result<Self> {
+    pub fn create(path: &Path, cards: &[Simulated], driver: &Driver) -> io::Result<Self> {
         // Not sparse: a page that a full disk cannot supply later would kill the program.
         io::Write::write_all(&mut File::create_new(path)?, &vec![0; size_of::<Shared>()])?;
         let board = Self::open(path)?;
         board.locked(|state| {
             state.driver = DRIVERS.iter().position(|known| known == driver).unwrap_or(0);
             (state.pid_namespace, state.descriptors) = (namespaces::own(), Descriptors::apart());
-            state.card_count = models.len().min(MAX_CARDS);
-            for (index, (card, model)) in state.cards.iter_mut().zip(models).enumerate() {
-                (card.index, card.model) = (index, model.number());
+            state.card_count = cards.len().min(MAX_CARDS);
+            for (index, (card, simulated)) in state.cards.iter_mut().zip(cards).enumerate() {
+                card.index = index;
+                card.model = simulated.model.number();
+                card.timeline.behaviour = simulated.behaviour;
             }
         });
         Ok(board)

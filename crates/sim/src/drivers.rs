@@ -1,6 +1,6 @@
 //! The drivers that can be simulated, and how they differ.
 
-use crate::Model;
+use crate::{Behaviour, Model};
 use std::str::FromStr;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -91,17 +91,20 @@ impl Driver {
     }
 }
 
-/// A card to simulate, as in `h100` or `h100@535`. A machine has one driver, so naming it once is enough.
+/// A card to simulate, as in `h100`, `h100@535` or `h100+short-slices`.
+/// A machine has one driver, so naming it once is enough.
 #[derive(Debug, Clone, Copy)]
 pub struct Simulated {
     pub model: &'static Model,
     pub driver: Option<&'static Driver>,
+    pub behaviour: Behaviour,
 }
 
 impl FromStr for Simulated {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
+        let (text, behaviour) = text.split_once('+').unwrap_or((text, ""));
         let (model, branch) =
             text.split_once('@').map_or((text, None), |(model, branch)| (model, Some(branch)));
         let driver = |branch: &str| {
@@ -113,6 +116,7 @@ impl FromStr for Simulated {
         Ok(Self {
             model: model.parse().map_err(|cause| format!("{cause}"))?,
             driver: branch.map(driver).transpose()?,
+            behaviour: behaviour.parse()?,
         })
     }
 }

@@ -3,6 +3,7 @@
 //! Comments mark a behaviour as *measured* (on an H200, driver 580), *documented* or *assumed*.
 //! Nothing here is shared with the shim, or it would agree with the shim's mistakes.
 
+mod behaviour;
 #[allow(unsafe_code)]
 mod board;
 mod card;
@@ -16,6 +17,7 @@ mod namespaces;
 mod os;
 mod timeline;
 
+pub use behaviour::{Behaviour, FAMILY};
 pub use board::{BOARD_FILE, Board, CheckpointFault, Client, MAX_CARDS, Quirks};
 pub use card::{Card, ProcessMemory};
 pub use condition::Condition;

@@ -1,16 +1,9 @@
 //! How a card divides its time between processes. Time is computed from the clock, not burned.
 
 use crate::os::raise;
-use crate::{Nanos, SEATS};
+use crate::{Behaviour, Nanos, SEATS};
+use std::ops::Range;
 
-/// What CUDA asks of the kernel driver for its channels.
-const TIME_SLICE: Nanos = 2_048_000;
-/// Fitted to the measured total of 89 to 90% for two busy contexts, and to the measured overlapping turns.
-const PREEMPTION: Nanos = 228_000;
-/// From a context with no running kernel to save. Assumed, to fit the measured overlapping turns.
-const SWITCH: Nanos = 50_000;
-/// The card time that a timed event takes. Assumed.
-const STAMP: Nanos = 1_500;
 /// So many of the card's last spells of work are remembered, to date events by.
 const SPELLS: usize = 4096;
 
@@ -40,20 +33,21 @@ pub struct Timeline {
     slice_left: Nanos,
     clients: u64,
     busy_total: Nanos,
-    /// Zero for `SWITCH`.
-    switch: Nanos,
+    pub behaviour: Behaviour,
+    /// It stands in for the kernels' data, where their times vary.
+    kernels: u64,
     queues: [Queue; SEATS],
     spell_count: u64,
     spells: [Spell; SPELLS],
 }
 
 impl Timeline {
-    /// An idle card of its own, on which a switch from a drained context takes `switch`.
-    pub fn with_switch(switch: Nanos) -> Box<Self> {
+    /// An idle card of its own.
+    pub fn new(behaviour: Behaviour) -> Box<Self> {
         // SAFETY: it is made of integers, and too large for a stack.
         #[allow(unsafe_code)]
         let mut timeline = unsafe { Box::<Self>::new_zeroed().assume_init() };
-        timeline.switch = switch;
+        timeline.behaviour = behaviour;
         timeline
     }
 
@@ -100,11 +94,10 @@ impl Timeline {
         let Some(next) = order.find(|&client| self.backlog(client) > 0) else { return false };
         self.switch_left = match self.backlog(self.current) {
             _ if next == self.current => 0,
-            0 if self.switch == 0 => SWITCH,
-            0 => self.switch,
-            _ => PREEMPTION,
+            0 => self.behaviour.switch,
+            _ => self.behaviour.preemption,
         };
-        self.slice_left = TIME_SLICE;
+        self.slice_left = self.behaviour.time_slice;
         self.current = next;
         true
     }
@@ -116,11 +109,33 @@ impl Timeline {
         self.queues[client].submitted
     }
 
-    /// The position of a timed event on a stream whose work ends at `tail`. Assumed: the card writes
-    /// the time, so the event waits for its process to be switched in, but not for other streams.
+    /// Adds a kernel of `time` on average, to a stream whose work ends at `tail`. Returns the part of
+    /// the process's queue that it adds, and the position at which it ends.
+    pub fn submit_kernel(&mut self, client: usize, tail: Nanos, time: Nanos) -> (Range<Nanos>, Nanos) {
+        let time = self.vary(time);
+        let Queue { submitted, served } = self.queues[client];
+        let ahead = if self.behaviour.side_by_side == 0 { submitted } else { tail };
+        let start = ahead.max(served + self.behaviour.start);
+        let end = start + time;
+        let last = self.submit(client, end.saturating_sub(submitted));
+        (start.max(submitted)..last, end)
+    }
+
+    /// Evenly between the shortest and the longest run.
+    fn vary(&mut self, mean: Nanos) -> Nanos {
+        self.kernels = self.kernels.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+        let shortest = 2 * mean / (self.behaviour.spread + 1);
+        shortest + (self.kernels >> 16) % (2 * (mean - shortest) + 1)
+    }
+
+    /// The position of a timed event on a stream whose work ends at `tail`. The card writes the time,
+    /// so the event waits for its process to be switched in.
     pub fn submit_stamp(&mut self, client: usize, tail: Nanos) -> Nanos {
         let Queue { submitted, served, .. } = self.queues[client];
-        if tail.max(served) >= submitted { self.submit(client, STAMP) } else { tail.max(served + 1) }
+        if tail.max(served) < submitted {
+            return tail.max(served + 1);
+        }
+        self.submit(client, self.behaviour.event)
     }
 
     /// When `served` reached `position`. Documented: two events span all the time between them.
@@ -152,11 +167,12 @@ mod tests {
     use super::*;
 
     const MICROS: Nanos = 1_000;
+    const USUAL: Behaviour = Behaviour::USUAL;
     const SPAN: Nanos = 4_000_000 * MICROS;
 
     /// Percentages of the card, where `feed` says how much each of two processes submits now.
     fn shares(mut feed: impl FnMut(&Timeline, usize) -> Nanos) -> [f64; 2] {
-        let mut card = Timeline::with_switch(SWITCH);
+        let mut card = Timeline::new(USUAL);
         for now in (0..SPAN).step_by(10_000) {
             card.advance(now);
             for client in 0..2 {
@@ -172,7 +188,7 @@ mod tests {
     #[test]
     fn a_pair_of_events_spans_its_own_cost_and_the_time_switched_out() {
         let span = |neighbours_work| {
-            let mut card = Timeline::with_switch(SWITCH);
+            let mut card = Timeline::new(USUAL);
             let start = card.submit_stamp(0, 0);
             let tail = card.submit(0, 3000 * MICROS);
             let end = card.submit_stamp(0, tail);
@@ -182,8 +198,26 @@ mod tests {
             card.advance(SPAN);
             card.reached_at(0, end).unwrap() - card.reached_at(0, start).unwrap()
         };
-        assert_eq!(span(0), 3000 * MICROS + STAMP);
-        assert_eq!(span(500 * MICROS), 3500 * MICROS + STAMP + PREEMPTION + SWITCH);
+        assert_eq!(span(0), 3000 * MICROS + USUAL.event);
+        assert_eq!(span(500 * MICROS), 3500 * MICROS + USUAL.event + USUAL.preemption + USUAL.switch);
+    }
+
+    #[test]
+    fn a_kernels_end_follows_the_cards_behaviour() {
+        let second_end = |line: &str| {
+            let mut card = Timeline::new(line.parse().unwrap());
+            card.submit_kernel(0, 0, 100 * MICROS);
+            card.submit_kernel(0, 0, 30 * MICROS).1 / MICROS
+        };
+        assert_eq!(["usual", "slow-starts", "side-by-side"].map(second_end), [130, 135, 30]);
+    }
+
+    #[test]
+    fn uneven_kernels_keep_their_mean() {
+        let mut card = Timeline::new("uneven-kernels".parse().unwrap());
+        let times: Vec<Nanos> = (0..10_000).map(|_| card.vary(100)).collect();
+        assert_eq!((times.iter().min(), times.iter().max()), (Some(&40), Some(&160)));
+        assert!(times.iter().sum::<Nanos>().abs_diff(1_000_000) < 10_000);
     }
 
     #[test]

@@ -13,11 +13,9 @@ extern crate alloc;
     deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used, clippy::panic)
 )]
 pub mod launcher;
+mod mechanisms;
 mod scheduler;
 mod tuning;
 
-pub use scheduler::{Booking, Files, Gauge, MOST_CONTENDERS, Policy, Rules, Scheduler, Terms, UnknownPolicy};
-
-/// A part of a card's time, in millionths.
-pub type Rate = u64;
-pub const WHOLE_CARD: Rate = 1_000_000;
+pub use mechanisms::Mechanism;
+pub use scheduler::{Booking, Files, Gauge, MOST_CONTENDERS, Policy, Rules, Scheduler, Terms};

@@ -1,24 +1,28 @@
-//! Every constant that trades one good for another, with its reason.
+//! The constants that trade one good for another, each with its reason.
 
-use gpuslice_abi::{MICROS, MILLIS, Nanos};
+use gpuslice_abi::{MICROS, MILLIS, Nanos, PERCENT, Rate};
 
 // The card
 
-/// How long one busy neighbour keeps a context off the card: the driver's time slice and a switch.
-pub const NEIGHBOURS_SLICE: Nanos = 2500 * MICROS;
+/// What CUDA asks of the kernel driver for a context.
+pub const TIME_SLICE: Nanos = 2048 * MICROS;
 /// Work that is queued this deep may be switched out before it ends.
-pub const INTERRUPTIBLE: Nanos = 1500 * MICROS;
+pub const INTERRUPTIBLE: Nanos = MILLIS;
+/// What a card loses by switching between busy contexts, as measured on an H200.
+pub const SWITCHING_LOSS: Rate = 11 * PERCENT;
+/// What it loses by one switch to a light slice and back.
+pub const VISIT: Nanos = 280 * MICROS;
 
 // Credit
 
-/// An idle slice saves up this much of its income. More would let it pass its share in a second.
-pub const SAVINGS: Nanos = 40 * MILLIS;
-/// Card time that a high-priority slice may save whatever its share, as requests come in bursts.
-pub const HIGH_SAVINGS: Nanos = 25 * MILLIS;
+/// An idle slice keeps this much of its income as credit. More would take too much from a busy neighbour.
+pub const RESERVE: Nanos = 40 * MILLIS;
+/// Card time that a high-priority slice keeps whatever its share, as requests come in bursts.
+pub const HIGH_RESERVE: Nanos = 25 * MILLIS;
+/// For how long savings let a slice have the whole card.
+pub const LONGEST_BURST: Nanos = 1000 * MILLIS;
 /// A slice that was kept from the card catches up on no more than this much income.
 pub const ARREARS: Nanos = 2000 * MILLIS;
-/// More debt than any turn leaves.
-pub const OVERDRAFT: Nanos = 2 * LONGEST_TURN;
 /// A kernel that ran for a day must not shut its slice out for a week.
 pub const DEEPEST_DEBT: Nanos = 15_000 * MILLIS;
 
@@ -32,15 +36,12 @@ pub const SLOWEST_ROUND: Nanos = 400 * MILLIS;
 pub const FASTEST_ROUND: Nanos = 80 * MILLIS;
 /// For a slice in arrears. A CPU limit lets its threads run once in this period.
 pub const LONGEST_TURN: Nanos = 100 * MILLIS;
-/// The next turn opens before the card runs dry, by a time within these bounds that follows how soon
-/// threads wake. A late start idles the card for all the delay, while an early one only risks a switch.
-pub const SHORTEST_LEAD: Nanos = 200 * MICROS;
-pub const LONGEST_LEAD: Nanos = 3 * MILLIS;
+/// The next turn opens so long before the card runs dry. A late start idles the card, and an early one risks a switch.
+pub const LEAD: Nanos = 400 * MICROS;
 /// A turn that has not been started after this long goes to the next slice.
-pub const ABSENCE: Nanos = 4 * MILLIS;
-/// A waiting thread renews its request this often. After a longer silence its process was stopped.
+pub const ABSENCE: Nanos = 2 * MILLIS;
+/// A waiting thread renews its request this often.
 pub const RENEWAL: Nanos = 40 * MILLIS;
-pub const STOPPED: Nanos = 50 * MILLIS;
 /// Work that goes on for longer behind a closed gate is no longer waited for.
 pub const DRAIN_LIMIT: Nanos = 500 * MILLIS;
 /// A slice that wakes after this long is serving a request, and is not between two steps of a loop.
@@ -49,11 +50,6 @@ pub const REST: Nanos = 5 * MILLIS;
 pub const TICK: Nanos = 20 * MILLIS;
 /// For how long a slice counts as active, and a tenant's cards as coupled.
 pub const LATELY: Nanos = 1000 * MILLIS;
-/// The percentage of its time that a card has shown to be left when it switches between busy contexts.
-pub const SWITCHING_YIELD: u64 = 89;
-/// For how long turns are tried against that, and for how long they are suspended if they do worse.
-pub const TRIAL: Nanos = 500 * MILLIS;
-pub const LONGEST_TRUCE: Nanos = 8000 * MILLIS;
 
 // Queues
 
@@ -82,22 +78,20 @@ pub const SAMPLE_PERIOD: Nanos = 2 * MILLIS;
 pub const RAREST_SAMPLE: u64 = 128;
 /// An estimate is the mean of about so many launches.
 pub const MEMORY: u64 = 4096;
-/// The price of a kernel that has not been timed, and how many such launches may be in flight.
-pub const UNTIMED_PRICE: Nanos = MILLIS;
-pub const MOST_UNTIMED: u32 = 3;
+/// Launches in flight whose kernels have not been timed yet.
+pub const MOST_UNPRICED: u32 = 3;
+/// How often the charges are held to the marks.
+pub const REVIEW_PERIOD: Nanos = 100 * MILLIS;
+/// Beside others, marks may show so much more than the prices, since the cost of switches is only estimated.
+pub const TOLERANCE: Rate = 20 * PERCENT;
 /// A launch that takes longer has loaded code, or lost its CPU.
 pub const SLOW_CALL: Nanos = 50 * MICROS;
-/// A mark on an empty stream that takes longer has waited for its context to be switched in.
-pub const PROMPT: Nanos = 30 * MICROS;
-/// From this length on, a kernel may have a mark to itself, which then costs the card a few percent.
-pub const WORTH_A_MARK: Nanos = 25 * MICROS;
+/// A sample counts as exact if its marks are dated this closely.
+pub const SHARP: Nanos = 15 * MICROS;
 
 // Stalls
 
 /// Work has stalled once it has run for half as long again as its price, and this much more.
 pub const PATIENCE: Nanos = 2 * MILLIS;
-/// The stalled kernel itself may be merely long, so its repeats pass only this often.
-pub const TRICKLE: Nanos = 1000 * MILLIS;
+/// The stalled kernel itself may be merely long, so its first repeat passes only after this, and others once a second.
 pub const FIRST_TRICKLE: Nanos = 50 * MILLIS;
-/// A kernel cannot be timed behind a stall or an obstacle. After so many launches, it passes once in `FIRST_TRICKLE`.
-pub const UNTIMED_REPEATS: u32 = 4;

@@ -3,20 +3,25 @@
 //! A launch that need not wait takes two locks for a moment, and makes no system call.
 
 mod port;
+mod queues;
 mod routes;
 mod shapes;
+mod timing;
 mod watcher;
 
 pub use gpuslice_timeshare::launcher::{Break, Shape};
 pub use port::Pacing;
+pub use queues::create_stream;
 pub use shapes::Kernel;
+pub use timing::{create_event, destroy_event, read_elapsed, record_event};
 
 use crate::cuda::*;
 use crate::lock::Mutex;
 use crate::tenant::{self, Slice, Tenant};
 use crate::{driver, sys};
+use alloc::collections::BTreeSet;
 use core::sync::atomic::{AtomicU32, Ordering::*};
-use gpuslice_timeshare::launcher::{Stream, Wait};
+use gpuslice_timeshare::launcher::{Admitted, Launch, Stream};
 use routes::Route;
 
 #[derive(Default)]
@@ -25,6 +30,8 @@ pub struct Compute {
     /// Held to destroy a stream, and to mark one that the calling thread has not named.
     closing: Mutex<()>,
     captures: AtomicU32,
+    streams: Mutex<queues::Streams>,
+    timed_events: Mutex<BTreeSet<CUevent>>,
 }
 
 impl Compute {
@@ -105,17 +112,24 @@ fn paced_launch(stream: CUstream, work: Work, call: &dyn Fn() -> Outcome) -> Out
         Work::Kernel(kernel) => tenant.shape_of(kernel),
         Work::Other(shape) => shape,
     };
-    let (launcher, mut wait) = (slice.launcher(), Wait::default());
-    let ticket = loop {
-        let gate = slice.limits.gate.load(Acquire);
-        match launcher.admit(stream, shape, &mut wait) {
-            Ok(ticket) => break ticket,
-            Err(nap) => sys::wait(&slice.limits.gate, gate, Some(nap)),
-        }
-    };
+    let launcher = slice.launcher();
+    let mut launch = Launch::new(stream, shape);
+    let ticket = wait_at_gate(slice, || launcher.admit(&mut launch));
     let result = call();
     launcher.launched(stream, ticket, result.is_ok());
     result
+}
+
+/// Sleeps for as long as `admit` says, or until the daemon changes the gate.
+#[inline]
+fn wait_at_gate<T>(slice: &Slice, mut admit: impl FnMut() -> Admitted<T>) -> T {
+    loop {
+        let gate = slice.limits.gate.load(Acquire);
+        match admit() {
+            Ok(admitted) => return admitted,
+            Err(nap) => sys::wait(&slice.limits.gate, gate, Some(nap)),
+        }
+    }
 }
 
 pub fn launch_on_each(list: Ptr<CUDA_LAUNCH_PARAMS>, count: u32, call: &dyn Fn() -> Outcome) -> Outcome {
@@ -226,6 +240,7 @@ pub fn end_capture(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome 
 /// A destroyed stream runs on, so its last launches get their mark first.
 pub fn destroy_stream(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
     if let Some(tenant) = tenant::joined() {
+        tenant.count_streams(|streams| streams.created = streams.created.saturating_sub(1));
         let alone = tenant.compute.closing.lock();
         let route = tenant.compute.routes.lock().forget_stream(stream);
         drop(alone);

@@ -1,19 +1,18 @@
 //! A slice's launcher, with the driver's events, the clock and the bell behind it.
 
 use super::watcher::Watcher;
-use crate::cuda::{CUcontext, CUstream, Outcome};
+use crate::cuda::{CUcontext, Outcome};
 use crate::driver::{self, Relaxed};
 use crate::lock::Mutex;
 use crate::sys;
 use crate::tenant::Slice;
-use alloc::{collections::BTreeMap, vec::Vec};
+use alloc::vec::Vec;
 use gpuslice_abi::{MICROS, Nanos};
 use gpuslice_timeshare::launcher::{Charges, Context, Event, Launcher, Port, Shape, Shared, Stream};
 
 #[derive(Default)]
 pub struct Pacing {
     charges: Mutex<Charges>,
-    side_streams: Mutex<BTreeMap<CUcontext, Option<CUstream>>>,
     pub(super) watcher: Watcher,
 }
 
@@ -42,6 +41,14 @@ impl Pacing {
         self.charges.lock().forget(shape);
     }
 
+    pub(super) fn set_streams(&self, streams: usize, hardware_queues: usize) {
+        self.charges.lock().set_streams(streams, hardware_queues);
+    }
+
+    pub(super) fn stop_timing(&self) {
+        self.charges.lock().stop_timing();
+    }
+
     pub(super) fn launches(&self) -> u64 {
         self.charges.lock().launches()
     }
@@ -49,7 +56,6 @@ impl Pacing {
 
 impl Slice {
     pub(super) fn retire(&'static self, context: CUcontext, waited: Nanos) {
-        self.pacing.side_streams.lock().remove(&context);
         self.pacing.charges.lock().retire(&self.launcher().shared, context, waited);
     }
 
@@ -58,7 +64,15 @@ impl Slice {
         let Self { number, limits, usage, own, folder, .. } = *self;
         Launcher {
             port: self,
-            shared: Shared { all_limits: folder.limits, all_usage: folder.usage, number, limits, usage, own },
+            shared: Shared {
+                all_limits: folder.limits,
+                all_usage: folder.usage,
+                number,
+                limits,
+                usage,
+                own,
+                without: None,
+            },
         }
     }
 }
@@ -80,23 +94,14 @@ impl Port for &Slice {
         change(&mut self.pacing.charges.lock())
     }
 
-    fn record(&self, stream: Stream, spare: Option<Event>) -> Option<Event> {
-        let event = spare.or_else(|| quietly(stream.context, driver::create_event))?;
-        if driver::record(event, stream.handle).is_err() {
-            quietly(stream.context, || driver::destroy_event(event));
+    fn record(&self, stream: Stream, spare: Option<Event>, is_timed: bool) -> Option<Event> {
+        let create = || quietly(stream.context, || driver::create_event(is_timed));
+        let handle = spare.map(|event| event.handle).or_else(create)?;
+        if driver::record(handle, stream.handle).is_err() {
+            quietly(stream.context, || driver::destroy_event(handle));
             return None;
         }
-        Some(event)
-    }
-
-    fn side_stream(&self, context: Context) -> Option<Stream> {
-        let known = self.pacing.side_streams.lock().get(&context).copied();
-        let handle = known.unwrap_or_else(|| {
-            let made = quietly(context, driver::create_side_stream);
-            self.pacing.side_streams.lock().insert(context, made);
-            made
-        });
-        Some(Stream { context, handle: handle?, thread: 0 })
+        Some(Event { handle, is_timed })
     }
 
     fn reading<T>(&self, context: Context, read: impl FnOnce() -> T) -> Option<T> {
@@ -104,11 +109,11 @@ impl Port for &Slice {
     }
 
     fn is_reached(&self, event: Event) -> bool {
-        driver::is_reached(event)
+        driver::is_reached(event.handle)
     }
 
     fn elapsed(&self, from: Event, to: Event) -> Option<i64> {
-        driver::elapsed(from, to).ok()
+        driver::elapsed(from.handle, to.handle).ok()
     }
 
     fn ring(&self) {

@@ -57,6 +57,7 @@ impl Tenant {
         };
         if handle == PER_THREAD_STREAM {
             route.stream.thread = sys::thread_id();
+            self.note_thread_stream(route.stream.thread);
         }
         Ok(Some(route))
     }
@@ -67,6 +68,7 @@ impl Tenant {
         let Ok(context) = driver::context_of(handle) else { return Ok(None) };
         let slice = self.slice_of(context)?;
         slice.start_watcher()?;
+        self.count_streams(|_| {});
         let route = Route { slice, stream: Stream { context, handle, thread: 0 } };
         self.compute.routes.lock().streams.insert((handle, scope), route);
         Ok(Some(route))

@@ -5,7 +5,7 @@ use crate::compute::{
 };
 use crate::cuda::*;
 use crate::memory::{code, graphs};
-use core::ffi::{c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
+use core::ffi::{c_float, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
 
 #[inline(always)]
 fn needs_nothing(function: CUfunction) -> bool {
@@ -171,16 +171,27 @@ hooks! {
         => obstacle(on(stream), call);
 
     // What ends a burst of launches. The synchronisations are among the hooks for memory.
-    fn cuEventRecord | cuEventRecord_ptsz(event: CUevent, stream: CUstream) => interrupt(on(stream), Break::Event, call);
+    fn cuEventRecord | cuEventRecord_ptsz(event: CUevent, stream: CUstream)
+        => compute::record_event(event, on(stream), call);
     fn cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: CUevent, stream: CUstream, flags: c_uint)
-        => interrupt(on(stream), Break::Event, call);
+        => compute::record_event(event, on(stream), call);
     fn cuStreamQuery | cuStreamQuery_ptsz(stream: CUstream) => interrupt(on(stream), Break::Event, call);
     fn cuMemcpyHtoD_v2 | cuMemcpyHtoD_v2_ptds(to: CUdeviceptr, from: *const c_void, bytes: usize)
         => interrupt(on(0), Break::Synchronisation, call);
     fn cuMemcpyDtoH_v2 | cuMemcpyDtoH_v2_ptds(to: *mut c_void, from: CUdeviceptr, bytes: usize)
         => interrupt(on(0), Break::Synchronisation, call);
 
+    // The program's own timings
+    fn cuEventCreate(made: Ptr<CUevent>, flags: c_uint) => compute::create_event(made, flags, call);
+    fn cuEventDestroy | cuEventDestroy_v2(event: CUevent) => compute::destroy_event(event, call);
+    fn cuEventElapsedTime | cuEventElapsedTime_v2(milliseconds: *mut c_float, start: CUevent, end: CUevent)
+        => compute::read_elapsed(call);
+
     // Streams and capture
+    fn cuStreamCreate(made: Ptr<CUstream>, flags: c_uint) => compute::create_stream(call);
+    fn cuStreamCreateWithPriority(made: Ptr<CUstream>, flags: c_uint, priority: c_int) => compute::create_stream(call);
+    fn cuGreenCtxStreamCreate(made: Ptr<CUstream>, context: CUgreenCtx, flags: c_uint, priority: c_int)
+        => compute::create_stream(call);
     fn cuStreamDestroy | cuStreamDestroy_v2(stream: CUstream) => compute::destroy_stream(stream, call);
     fn cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream: CUstream) => compute::begin_capture(call);
     fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: CUstream, mode: CUstreamCaptureMode)

@@ -116,8 +116,11 @@ impl Auditor {
             let booked = booked.load.booked.memory.min(card.bookable);
             let wanted: Bytes = outside().map(|process| process.memory).chain([booked]).sum();
             short.extend((wanted > card.bookable).then(|| (&card.uuid, describe(outside()))));
-            self.count_unpaced(card, listed, tenants);
-            self.check_time(cards, card, listed, tenants, span);
+            let busy_percent = cards.probe(card).reading().0.busy_percent;
+            self.count_unpaced(card, listed, tenants, busy_percent.unwrap_or(0));
+            if let Some(busy_percent) = busy_percent {
+                self.check_time(cards, card, listed, tenants, busy_percent, span);
+            }
             self.enforce(
                 card,
                 listed,
@@ -149,14 +152,15 @@ impl Auditor {
         }
     }
 
-    /// Tells the arbiter of the processes that share a card's time without being paced.
-    fn count_unpaced(&mut self, card: &Card, listed: &[CardProcess], tenants: &Tenants) {
+    /// Tells the arbiter of the processes that share a card's time without being paced, and how busy it is.
+    fn count_unpaced(&mut self, card: &Card, listed: &[CardProcess], tenants: &Tenants, busy_percent: u32) {
         let count = listed
             .iter()
             .filter(|process| !self.known.get(process.pid).is_some_and(|own| own.has_slot))
             .count() as u32;
-        if self.cards.entry(card.index).or_default().unpaced_processes.replace(count) != Some(count) {
-            tenants.arbiter().set_outsiders(card.index, count);
+        let before = self.cards.entry(card.index).or_default().unpaced_processes.replace(count);
+        if count > 0 || before != Some(0) {
+            tenants.arbiter().set_outsiders(card.index, count, busy_percent);
         }
     }
 
@@ -166,9 +170,9 @@ impl Auditor {
         card: &Card,
         listed: &[CardProcess],
         tenants: &Tenants,
+        busy_percent: u32,
         span: Nanos,
     ) {
-        let Some(busy_percent) = cards.probe(card).reading().0.busy_percent else { return };
         let pids: Vec<i32> = listed.iter().map(|process| process.pid).collect();
         let present =
             tenants.iter().filter_map(|tenant| Some((tenant, tenant.record().slice_on(&card.uuid)?.0)));

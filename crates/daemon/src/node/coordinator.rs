@@ -355,7 +355,9 @@ impl Node {
                 && self.policies.of(uuid).heeds_shares()
         };
         let card = self.allocations.table().cards().into_iter().find(starves)?.load.index;
-        Some(format!("all the time of card {card} is booked, so slices without --core share 1% of it"))
+        Some(format!(
+            "all the time of card {card} is booked, so slices without --core are sure of only 1% of it"
+        ))
     }
 
     /// Changes all of the tenant's slices, or none. Returns what the user should know.

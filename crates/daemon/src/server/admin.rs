@@ -195,7 +195,7 @@ impl api::admin_server::Admin for AdminService {
         request: tonic::Request<api::SetPolicyRequest>,
     ) -> Result<Response<api::SetPolicyResponse>, Status> {
         let ((caller, _call), policy) =
-            (caller(&request)?, request.get_ref().policy.parse().map_err(Error::from)?);
+            (caller(&request)?, request.get_ref().policy.parse().map_err(Error::UnknownPolicy)?);
         self.0.call(move |node| node.set_policy(policy, &request.get_ref().cards, caller)).await?;
         Ok(Response::new(api::SetPolicyResponse {}))
     }

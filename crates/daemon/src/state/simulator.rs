@@ -51,18 +51,19 @@ impl Simulator {
         if drivers.any(|other| other != driver) {
             return Err(Error::TwoDrivers);
         }
-        let models: Vec<_> = cards.iter().map(|card| card.model).collect();
-        let keys = models.iter().map(|model| model.key).chain([driver.version]).collect::<Vec<_>>().join(",");
+        let keys: String =
+            cards.iter().map(|card| format!("{}+{},", card.model.key, card.behaviour)).collect();
         let parent = home.subfolder("sim")?;
         // The path outlasts a reboot, since pods' mounts name it. The board does not.
-        let folder = parent.join(hash(&[SIMULATED_CUDA, SIMULATED_NVML, keys.as_bytes()]));
+        let folder =
+            parent.join(hash(&[SIMULATED_CUDA, SIMULATED_NVML, keys.as_bytes(), driver.version.as_bytes()]));
         let board = folder.join(BOARD_FILE);
         if !folder.join(boot_id).exists() || !board.exists() {
             let _ = fs::remove_dir_all(&folder);
             let draft = tempfile::tempdir_in(&parent).on("create a folder in", &parent)?;
             fs::write(draft.path().join(boot_id), "").on("write in", &parent)?;
             write_libraries(draft.path(), driver)?;
-            Board::create(&draft.path().join(BOARD_FILE), &models, driver).on("create", &board)?;
+            Board::create(&draft.path().join(BOARD_FILE), cards, driver).on("create", &board)?;
             set_mode(&draft.path().join(BOARD_FILE), 0o666)?;
             fs::rename(draft.keep(), &folder).on("create", &folder)?;
         }

@@ -22,7 +22,7 @@ enum Command {
     Terms(Arc<Folder>, Terms),
     Suspended(Arc<Folder>, bool),
     Rules(u32, Rules),
-    Outsiders(u32, u32),
+    Outsiders { card: u32, count: u32, busy_percent: u32 },
 }
 
 #[derive(Clone)]
@@ -44,7 +44,7 @@ impl Arbiter {
                 ring_mover: Box::new(ring_mover),
                 bells: Vec::new(),
                 rings_counted_since: 0,
-                scheduler: Default::default(),
+                scheduler: Scheduler::new(None),
             }
             .run()
         };
@@ -72,8 +72,8 @@ impl Arbiter {
         self.send(Command::Rules(card, rules));
     }
 
-    pub fn set_outsiders(&self, card: u32, count: u32) {
-        self.send(Command::Outsiders(card, count));
+    pub fn set_outsiders(&self, card: u32, count: u32, busy_percent: u32) {
+        self.send(Command::Outsiders { card, count, busy_percent });
     }
 
     fn send(&self, command: Command) {
@@ -158,7 +158,9 @@ impl Thread {
                 self.scheduler.set_suspended(&tenant(folder), is_suspended)
             }
             Command::Rules(card, rules) => self.scheduler.set_rules(card, rules, now()),
-            Command::Outsiders(card, count) => self.scheduler.set_outsiders(card, count),
+            Command::Outsiders { card, count, busy_percent } => {
+                self.scheduler.set_outsiders(card, count, busy_percent)
+            }
         }
     }
 

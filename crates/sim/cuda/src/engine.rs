@@ -44,7 +44,12 @@ pub enum Op {
     Work(Nanos, Effect),
     Signal(Arc<Fence>),
     Await(Arc<Fence>),
-    AwaitValue { address: Address, at_least: u32 },
+    AwaitValue {
+        address: Address,
+        at_least: u32,
+    },
+    /// Holds up its stream until then.
+    Until(Nanos),
     Call(extern "C" fn(usize), usize),
 }
 
@@ -55,8 +60,15 @@ type Effects = VecDeque<(Nanos, Effect)>;
 pub struct Engine {
     /// By ordinal.
     effects: BTreeMap<usize, (&'static Device, Effects)>,
+    /// The last timed event in each hardware queue of each context.
+    holding_events: BTreeMap<(Handle, usize), Arc<Fence>>,
     thread: Option<Thread>,
     parked: bool,
+}
+
+fn insert(effects: &mut Effects, position: Nanos, effect: Effect) {
+    let place = effects.partition_point(|(other, _)| *other <= position);
+    effects.insert(place, (position, effect));
 }
 
 fn served(device: &Device) -> Nanos {
@@ -70,7 +82,7 @@ impl Driver {
             return Ok(());
         }
         match node {
-            Node::Op(op) => self.streams.get(stream)?.held.push_back(op),
+            Node::Op(op) => self.push(stream, op)?,
             Node::Allocate { .. } | Node::Free(_) => return self.run_memory_node(&node),
         }
         self.issue(stream)?;
@@ -82,6 +94,51 @@ impl Driver {
         Ok(())
     }
 
+    /// Puts `op` into a stream, behind what the card's treatment of timed events makes it wait for.
+    fn push(&mut self, handle: Handle, op: Op) -> Outcome {
+        match &op {
+            Op::Work(..) => self.await_holding_event(handle)?,
+            Op::Signal(event) if event.timed => return self.push_timed_event(handle, event),
+            _ => {}
+        }
+        self.streams.get(handle)?.held.push_back(op);
+        Ok(())
+    }
+
+    fn await_holding_event(&mut self, handle: Handle) -> Outcome {
+        let stream = self.streams.get(handle)?;
+        let event = self.engine.holding_events.get(&(stream.context, stream.queue));
+        if let Some(event) = event.filter(|event| event.reached_at.get().is_none()) {
+            stream.held.push_back(Op::Await(event.clone()));
+        }
+        Ok(())
+    }
+
+    fn push_timed_event(&mut self, handle: Handle, event: &Arc<Fence>) -> Outcome {
+        let stream = self.streams.get(handle)?;
+        let queue = (stream.context, stream.queue);
+        let behaviour = stream.device.card(|card| card.timeline.behaviour);
+        if behaviour.event_holds_queue != 0 {
+            let sharers = self.streams.0.values().filter(|other| (other.context, other.queue) == queue);
+            let last_tail = sharers.map(|other| other.tail).max().unwrap_or(0);
+            self.streams.get(handle)?.tail = last_tail;
+            self.await_holding_event(handle)?;
+            self.engine.holding_events.insert(queue, event.clone());
+        }
+        let stream = self.streams.get(handle)?;
+        let is_empty = stream.held.is_empty() && served(stream.device) >= stream.tail;
+        if is_empty && behaviour.idle_event_waits == 0 {
+            event.position.get_or_init(|| stream.tail);
+            event.reached_at.get_or_init(now);
+            return Ok(());
+        }
+        if is_empty && behaviour.idle_event > 0 {
+            stream.held.push_back(Op::Until(now() + behaviour.idle_event));
+        }
+        stream.held.push_back(Op::Signal(event.clone()));
+        Ok(())
+    }
+
     /// Gives the card as much of a stream as waits for nothing.
     fn issue(&mut self, handle: Handle) -> Outcome {
         let stream = self.streams.get(handle)?;
@@ -90,15 +147,15 @@ impl Driver {
         while let Some(op) = stream.held.front() {
             match op {
                 Op::Work(time, effect) => {
-                    stream.tail = device.card(|card| card.timeline.submit(device.client, *time));
-                    effects.push_back((stream.tail, effect.clone()));
+                    (_, stream.tail) =
+                        device.card(|card| card.timeline.submit_kernel(device.client, stream.tail, *time));
+                    insert(effects, stream.tail, effect.clone());
                 }
                 Op::Signal(fence) => {
                     if fence.timed {
                         stream.tail =
                             device.card(|card| card.timeline.submit_stamp(device.client, stream.tail));
-                        let place = effects.partition_point(|(position, _)| *position <= stream.tail);
-                        effects.insert(place, (stream.tail, Effect::Stamp(fence.clone())));
+                        insert(effects, stream.tail, Effect::Stamp(fence.clone()));
                     }
                     let _ = fence.position.set(stream.tail);
                 }
@@ -116,7 +173,8 @@ impl Driver {
                         break;
                     }
                 }
-                Op::Call(..) => break,
+                Op::Until(time) if now() >= *time => {}
+                Op::Until(_) | Op::Call(..) => break,
             }
             stream.held.pop_front();
         }

@@ -30,6 +30,8 @@ pub struct Stream {
     pub context: Handle,
     pub device: &'static Device,
     pub kind: Kind,
+    /// Its hardware queue, among those of its context.
+    pub queue: usize,
     /// Not yet given to the card, because the first of them waits for something.
     pub held: VecDeque<Op>,
     /// Where its last work ends in the card's queue.
@@ -48,15 +50,27 @@ pub struct Event {
 impl Driver {
     pub fn add_stream(&mut self, context: Handle, kind: Kind) -> Outcome<Handle> {
         let device = self.contexts.get(context)?.device;
+        let queue = self.emptiest_queue(context);
         Ok(self.streams.add(Stream {
             context,
             device,
             kind,
+            queue,
             held: VecDeque::new(),
             tail: 0,
             capture: None,
             green: None,
         }))
+    }
+
+    /// Documented: streams share hardware queues once there are more than the variable says, or than 8.
+    fn emptiest_queue(&self, context: Handle) -> usize {
+        let asked = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|count| count.parse().ok());
+        let mut users = vec![0; asked.unwrap_or(8usize).clamp(1, 32)];
+        for stream in self.streams.0.values().filter(|stream| stream.context == context) {
+            users[stream.queue] += 1;
+        }
+        (0..users.len()).min_by_key(|&queue| users[queue]).unwrap_or(0)
     }
 
     /// The stream that a caller's handle means, in this thread and this form of the call.

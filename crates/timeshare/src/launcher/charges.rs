@@ -1,84 +1,66 @@
-//! All that a process knows about its work on a slice.
+//! All that a process knows about its work on a slice, behind one lock.
 
-use super::batch::{Batch, Kind, Lane};
-use super::clock::Clock;
-use super::fallback::Fallback;
-use super::kernels::Kernels;
-use super::residency::Residency;
-use super::shared::Shared;
-use super::stall::{Released, Stall};
-use super::{Break, Context, Event, Shape, Stream};
-use crate::tuning::{BATCH, INTERRUPTIBLE, LINGER, LOOK, NEIGHBOURS_SLICE, SLOW_CALL};
-use alloc::collections::{BTreeMap, VecDeque};
-use alloc::vec::Vec;
-use core::ops::Range;
-use core::sync::atomic::Ordering::*;
+use super::admission::{Admission, Lack, Launch};
+use super::batch::{Batch, Kind};
+use super::events::Events;
+use super::handles::{Break, Context, Event, Stream};
+use super::meter::Meter;
+use super::pricing::{Prices, Shape};
+use super::queue::Queue;
+use super::samples::Samples;
+use super::shared::{Company, Shared};
+use super::stall::Stalls;
+use crate::mechanisms::Mechanism;
+use crate::tuning::*;
+use alloc::{boxed::Box, collections::BTreeMap, vec::Vec};
+use core::sync::atomic::Ordering::Relaxed;
+use core::{mem, ops::Range};
 use gpuslice_abi::{Nanos, Usage};
 
-/// More than are pending beside twenty busy neighbours.
-const MOST_PROBES: usize = 64;
+/// The error is how long to sleep on the gate at most, before asking again.
+pub type Admitted<T = ()> = Result<T, Nanos>;
 
-#[derive(Default)]
-pub(super) struct Events {
-    pub clock: Clock,
-    pub spare: Vec<Event>,
-    /// Each with the span of the call that recorded it.
-    pub probes: VecDeque<(Event, Range<Nanos>)>,
-    /// The context may be ending, so its events are left alone.
-    pub is_suspended: bool,
+/// An admitted launch.
+pub struct Ticket {
+    /// Boxed, because most launches have none.
+    pub(super) marks: Option<Box<Marks>>,
+    pub(super) has_news: bool,
 }
 
-#[derive(Default)]
-pub(super) struct News {
-    pub for_daemon: bool,
-    pub for_watcher: bool,
+/// The batches that get their marks round a launch.
+pub(super) struct Marks {
+    pub before: Option<Batch>,
+    pub blank: Option<Batch>,
+    pub after: Option<Batch>,
+    /// The launching thread dates the marks by watching them, since they are not timed.
+    pub are_awaited: bool,
 }
+
+/// A context's last timed mark that was read, and each of its streams' pending marks.
+pub(super) type Reading = (Context, Option<Event>, Vec<(Stream, Vec<Event>)>);
+
+/// A stream's next mark has been reached, so long after the last timed one.
+pub(super) type Answer = (Stream, Option<i64>);
 
 #[derive(Default)]
 pub struct Charges {
-    pub(super) kernels: Kernels,
-    pub(super) lanes: BTreeMap<Stream, Lane>,
-    pub(super) events: BTreeMap<Context, Events>,
-    pub(super) batches: u64,
-    pub(super) launches: u64,
-    pub(super) launched_at: Nanos,
-    pub(super) last_stream: Option<Stream>,
-    /// When the launches that were left without a mark should end: on that stream, and on any other.
-    pub(super) unmarked_until: [Nanos; 2],
-    pub(super) untimed: u32,
-    pub(super) random: u64,
-
-    /// When the queued work should end, or did.
-    pub(super) ends_at: Nanos,
-    /// Work is still running that should have ended.
-    pub(super) is_late: bool,
-    /// It has outrun a light slice's queue, and has left few `gaps` since. So it runs only in its turns.
-    pub(super) is_heavy: bool,
-    pub(super) gaps: Nanos,
-    /// It has told the daemon that it is heavy and has work on the card.
-    pub(super) is_busy: bool,
-    pub(super) waiters: u32,
-    pub(super) sleepers: u32,
-    pub(super) stall: Option<Stall>,
-    pub(super) released: Released,
-    pub(super) fallback: Fallback,
-
-    pub(super) company: u64,
-    pub(super) residency: Residency,
-    /// Up to here, time has been counted. Streams that run side by side pay for it once.
-    pub(super) counted_until: Nanos,
-    /// What a mark adds to the time before it: from its call on an idle stream, and from the mark ahead of it.
-    pub(super) idle_pair_cost: Option<Nanos>,
-    pub(super) queued_pair_cost: Option<Nanos>,
-    /// Of the last 32 samples, those that were queued whole before the card began them.
-    pub(super) sheltered: u32,
-    pub(super) looked_at: Nanos,
-    /// How many threads are calling the driver with the events.
-    pub(super) readers: u32,
-    /// The watcher has been woken to send a probe.
-    pub(super) expects_probe: bool,
-    pub(super) watcher_is_awake: bool,
-    pub(super) news: News,
+    prices: Prices,
+    queue: Queue,
+    samples: Samples,
+    meter: Meter,
+    admission: Admission,
+    stalls: Stalls,
+    events: BTreeMap<Context, Events>,
+    launches: u64,
+    last_stream: Option<Stream>,
+    /// Streams may share a hardware queue, in which a timed event would hold up the others.
+    shares_queues: bool,
+    /// Until then, no thread awaits a sample that only keeps a price fresh.
+    next_awaited_at: Nanos,
+    /// A thread is calling the driver with the events.
+    is_reading: bool,
+    watcher_is_awake: bool,
+    wakes_watcher: bool,
 }
 
 impl Charges {
@@ -86,16 +68,20 @@ impl Charges {
         self.launches
     }
 
+    /// Documented: streams share hardware queues once there are more streams. The program may add one at any time.
+    pub fn set_streams(&mut self, streams: usize, hardware_queues: usize) {
+        self.shares_queues = streams >= hardware_queues;
+    }
+
     /// For code whose handle is about to mean something else.
     pub fn forget(&mut self, shape: Shape) {
-        self.kernels.forget(shape);
+        self.prices.forget(shape);
     }
 
     /// The streams of `context` with launches that have no mark yet.
     pub fn unmarked(&self, context: Context) -> Vec<Stream> {
-        let open =
-            self.lanes.iter().filter(|(stream, lane)| stream.context == context && lane.open.launches > 0);
-        open.map(|(&stream, _)| stream).collect()
+        let open = self.queue.lanes.iter().filter(|(_, lane)| lane.open.launches > 0);
+        open.map(|(&stream, _)| stream).filter(|stream| stream.context == context).collect()
     }
 
     /// Once `is_reading` is false as well, no event of a suspended context is touched.
@@ -104,151 +90,218 @@ impl Charges {
     }
 
     pub fn is_reading(&self) -> bool {
-        self.readers > 0
+        self.is_reading
     }
 
     /// The context has ended, and its events with it. If it had work left, the driver `waited` for that.
     pub fn retire(&mut self, shared: &Shared, context: Context, waited: Nanos) {
-        let lanes = self.lanes.iter().filter(|(stream, _)| stream.context == context);
-        let left = lanes.flat_map(|(_, lane)| lane.running()).filter(|batch| batch.launches > 0);
-        left.map(Batch::remaining)
-            .reduce(Nanos::saturating_add)
-            .inspect(|&paid| shared.charge(waited.saturating_sub(paid)));
+        let lanes: Vec<_> = self.queue.lanes.extract_if(.., |stream, _| stream.context == context).collect();
+        let remaining = lanes.iter().flat_map(|(_, lane)| lane.running()).map(Batch::remaining);
+        if let Some(paid) = remaining.reduce(Nanos::saturating_add) {
+            shared.charge(waited.saturating_sub(paid));
+        }
         self.events.remove(&context);
-        self.lanes.retain(|stream, _| stream.context != context);
     }
 
-    pub(super) fn turn_heavy(&mut self) {
-        (self.is_heavy, self.gaps) = (true, 0);
+    /// The program reads a time from two events, so its next timed event starts another measurement.
+    pub fn stop_timing(&mut self) {
+        self.admission.stopwatch = None;
     }
 
-    /// For how long neighbours can keep a light slice's work waiting.
-    pub(super) fn grace(&self) -> Nanos {
-        self.company.saturating_mul(NEIGHBOURS_SLICE)
+    pub(super) fn admit(&mut self, shared: &Shared, launch: &mut Launch, now: Nanos) -> Admitted<Ticket> {
+        launch.quote = self.prices.quote(launch.shape, now);
+        self.decide(shared, launch, now)?;
+        Ok(self.book(shared, launch, now))
     }
 
+    /// A program's timed events are taken to start and end a measurement in turn. A start waits as a
+    /// launch would, so that the launches which are measured need not.
+    pub(super) fn admit_event(&mut self, shared: &Shared, event: &mut Launch, now: Nanos) -> Admitted {
+        let starts = self.admission.stopwatch.is_none() && shared.has(Mechanism::Stopwatch);
+        if starts {
+            self.decide(shared, event, now)?;
+        } else {
+            self.admission.note_wait(shared, event, None, now);
+        }
+        self.admission.stopwatch = starts.then_some(LONGEST_TURN);
+        Ok(())
+    }
+
+    fn decide(&mut self, shared: &Shared, launch: &mut Launch, now: Nanos) -> Admitted {
+        let mut lack = self.admission.lack(shared, &self.queue, launch, now);
+        if !shared.all_limits.is_paced(shared.number) {
+            lack = None;
+        } else if launch.quote.is_piling_up && !self.stalls.looks_like_a_wait() {
+            lack = lack.or(Some(Lack::Mark));
+        } else if lack.is_some() && self.stalls.release(shared, launch, now) {
+            lack = None;
+        }
+        self.admission.note_wait(shared, launch, lack, now);
+        self.admission.nap(shared, &self.queue, launch, now).map_or(Ok(()), Err)
+    }
+
+    /// Charges a launch and puts it into a batch.
+    fn book(&mut self, shared: &Shared, &Launch { stream, shape, quote, .. }: &Launch, now: Nanos) -> Ticket {
+        let depth = self.queue.depth(now);
+        // After a wait that was in vain, not even a new kernel is awaited for a while.
+        let has_patience = self.next_awaited_at < now + LIGHT_DEPTH * RAREST_SAMPLE * 3 / 4;
+        let is_soon_over = depth < INTERRUPTIBLE && quote.price <= INTERRUPTIBLE && !self.queue.is_late();
+        let can_await = self.shares_queues && has_patience && is_soon_over;
+        let can_refresh = !self.shares_queues || (can_await && now >= self.next_awaited_at);
+        let is_sample = quote.needs_sample || (quote.is_drawn && can_refresh);
+        // Unmarked work on several streams would hide how long they took together.
+        let changes_stream = self.last_stream.replace(stream) != Some(stream) && self.admission.is_heavy();
+        let most = if changes_stream && shared.has(Mechanism::FinerMarks) { BATCH / 10 } else { BATCH };
+        let kind = if is_sample { Kind::Sample { shape, is_first: quote.is_unpriced } } else { Kind::Work };
+        if quote.is_unpriced {
+            self.prices.kernel(shape).note_unpriced(now);
+        }
+        if self.queue.idle(now) > 0 {
+            shared.usage.arrivals.fetch_add(1, Relaxed);
+        }
+        self.launches += 1;
+        self.meter.charge(shared, &self.queue, quote.price, now);
+        self.admission.stopwatch = self.admission.stopwatch.map(|left| left.saturating_sub(quote.price));
+        let before = self.queue.prepare(stream, kind, now);
+        let mut after = self.queue.add(stream, shape, quote.price, most, now);
+        self.wakes_watcher |= self.admission.publish(shared, &self.queue, now);
+        if before.is_none() && after.is_none() {
+            return Ticket { marks: None, has_news: self.admission.has_news };
+        }
+        if let Some(sample) = after.as_mut().filter(|_| is_sample && !quote.is_unpriced) {
+            sample.is_spoilt = depth > 0 && self.queue.unmarked_price() > 0;
+        }
+        // The thread may be the one that feeds the tenant's other cards.
+        let are_awaited = is_sample && can_await && shared.busy_peers(now).next().is_none();
+        let measures_marks = is_sample && !self.shares_queues && self.samples.wants_blank(shared);
+        let blank = (are_awaited || measures_marks).then(|| Batch::empty(Kind::Blank, now));
+        Ticket { marks: Some(Box::new(Marks { before, blank, after, are_awaited })), has_news: true }
+    }
+
+    /// Returns the batch that needs a mark now.
     pub(super) fn interrupt(&mut self, stream: Stream, reason: Break) -> Option<Batch> {
         let lane = match reason {
-            Break::Obstacle => self.lanes.entry(stream).or_default(),
-            _ => self.lanes.get_mut(&stream)?,
+            Break::Obstacle => self.queue.lanes.entry(stream).or_default(),
+            _ => self.queue.lanes.get_mut(&stream)?,
         };
         lane.is_obstructed = reason == Break::Obstacle || (reason == Break::Event && lane.is_obstructed);
-        // Beside others, the context may be off the card by now, and the program would wait for it to
-        // be switched in for the mark alone. So a light slice's small remainder mostly goes into the next batch.
-        let can_wait = reason == Break::Synchronisation
-            && self.company > 0
-            && !self.is_heavy
-            && lane.open.price < BATCH / 4
-            && !lane.open.number.is_multiple_of(4);
-        (lane.open.launches > 0 && !can_wait).then(|| core::mem::take(&mut lane.open))
+        (lane.open.launches > 0).then(|| mem::take(&mut lane.open))
     }
 
-    pub(super) fn spare_event(&mut self, context: Context) -> Option<Event> {
-        self.events.entry(context).or_default().spare.pop()
+    /// An event to reuse, and whether the mark is to be timed. In a shared hardware queue, a timed mark
+    /// holds up later work of other streams, unless there is nothing for it to wait for.
+    pub(super) fn next_mark(&mut self, context: Context, kind: Kind) -> (Option<Event>, bool) {
+        let is_timed = !self.shares_queues || (kind == Kind::Blank && self.queue.lanes.is_empty());
+        (self.events.entry(context).or_default().spare(is_timed), is_timed)
     }
 
     /// A batch that could not be marked stays charged at its price.
-    pub(super) fn add_marked(
-        &mut self,
-        stream: Stream,
-        mut batch: Batch,
-        event: Option<Event>,
-        recorded_at: Nanos,
-    ) {
-        let Some(event) = event else { return self.note_end_of_untimed(&batch) };
-        (batch.event, batch.recorded_at, batch.solid_from) = (event, recorded_at, recorded_at);
+    pub(super) fn add_marked(&mut self, stream: Stream, mut batch: Batch, mark: Option<Event>) {
+        let Some(mark) = mark else { return self.end_sample(&batch) };
+        batch.mark = mark;
+        batch.uncounted_from = batch.recorded_at;
         if let Kind::Sample { shape, .. } = batch.kind {
             // Calls that are slow every time are waiting for the kernel, as under `CUDA_LAUNCH_BLOCKING`.
-            let is_slow = recorded_at.saturating_sub(batch.opened_at) > SLOW_CALL;
-            if core::mem::replace(&mut self.kernels.get(shape).was_slow, is_slow) || !is_slow {
-                batch.solid_from = batch.opened_at;
+            let is_slow = batch.recorded_at.saturating_sub(batch.opened_at) > SLOW_CALL;
+            if mem::replace(&mut self.prices.kernel(shape).was_slow, is_slow) || !is_slow {
+                batch.uncounted_from = batch.opened_at;
             }
         }
-        // Until then the card may be running another stream's work, which pays for itself.
-        let [own, others] = self.unmarked_until;
-        let beside = if self.last_stream == Some(stream) { others } else { others.max(own) };
-        batch.solid_from = batch.solid_from.max(if batch.is_untimed() { 0 } else { beside });
-        let queued = self.ends_at.saturating_sub(recorded_at);
-        batch.is_clocked =
-            self.company == 0 || self.is_heavy || (queued >= INTERRUPTIBLE && !batch.is_untimed());
-        let starts_probes = batch.is_clocked
-            && self.company > 0
-            && !self.residency.is_probing(recorded_at)
-            && !self.expects_probe;
-        self.expects_probe |= starts_probes;
-        let lane = self.lanes.entry(stream).or_default();
+        let lane = self.queue.lanes.entry(stream).or_default();
         lane.marked_launches += batch.launches;
         lane.marked.push_back(batch);
-        self.news.for_watcher |= !self.watcher_is_awake || starts_probes;
+        self.wakes_watcher |= !self.watcher_is_awake;
     }
 
-    pub(super) fn note_end_of_untimed(&mut self, batch: &Batch) {
-        if let Kind::Sample { shape, is_untimed: true } = batch.kind {
-            let kernel = self.kernels.get(shape);
-            (self.untimed, kernel.untimed) =
-                (self.untimed.saturating_sub(1), kernel.untimed.saturating_sub(1));
+    fn end_sample(&mut self, batch: &Batch) {
+        if let Kind::Sample { shape, is_first: true } = batch.kind {
+            self.prices.kernel(shape).note_priced();
         }
     }
 
-    /// Tells the daemon whether this process fills the card, and until when.
-    #[inline]
-    pub(super) fn publish(&mut self, shared: &Shared, now: Nanos) {
-        let is_busy = self.is_heavy && (self.is_late || now < self.ends_at.saturating_add(LINGER));
-        if is_busy {
-            shared.usage.ends_at.store(self.ends_at, Relaxed);
-            shared.own.busy_at.store(now, Release);
+    /// Whether a thread that began to await its marks at `began` is to go on. A kernel may be waiting for its next launch.
+    pub(super) fn goes_on_awaiting(&mut self, began: Nanos, now: Nanos) -> bool {
+        let waited = now.saturating_sub(began);
+        self.next_awaited_at = self.next_awaited_at.max(now + waited * RAREST_SAMPLE);
+        self.queue.has_marks() && waited < LIGHT_DEPTH && !self.is_reading
+    }
+
+    /// `end_look` must follow, unless it gives None.
+    pub(super) fn begin_look(&mut self) -> Option<Vec<Reading>> {
+        if mem::replace(&mut self.is_reading, true) {
+            return None;
         }
-        if core::mem::replace(&mut self.is_busy, is_busy) != is_busy {
-            if !is_busy {
-                shared.own.busy_at.store(0, Release);
+        let mut readings = Vec::new();
+        for (&context, events) in self.events.iter().filter(|(_, events)| !events.is_suspended) {
+            let mut marks = Vec::new();
+            for (&stream, lane) in self.queue.lanes.iter_mut().filter(|(stream, _)| stream.context == context)
+            {
+                lane.marked.iter_mut().for_each(|batch| batch.is_asked = true);
+                marks.push((stream, lane.marked.iter().map(|batch| batch.mark).collect()));
             }
-            self.news.for_daemon = true;
-            self.news.for_watcher |= is_busy;
+            readings.extend((!marks.is_empty()).then(|| (context, events.anchor(), marks)));
         }
+        Some(readings)
     }
 
-    fn needs_probes(&self) -> Option<Context> {
-        let is_clocked = |lane: &Lane| lane.running().any(|batch| batch.is_clocked && batch.launches > 0);
-        let mut lanes = self.lanes.iter().filter(|_| self.company > 0);
-        lanes.find(|(_, lane)| is_clocked(lane)).map(|(stream, _)| stream.context)
-    }
-
-    /// `add_probe` must follow.
-    pub(super) fn probe_due(&mut self, now: Nanos) -> Option<(Context, Option<Event>)> {
-        self.expects_probe = false;
-        let context = self.needs_probes();
-        if context.is_none() {
-            self.residency.stop();
+    pub(super) fn end_look(&mut self, shared: &Shared, look: Range<Nanos>, answers: &[Answer]) {
+        self.is_reading = false;
+        let company = shared.company(look.end);
+        let take = |&(stream, since_anchor): &Answer| {
+            let events = self.events.get_mut(&stream.context)?;
+            let earliest = |batch: &Batch| batch.recorded_at.max(batch.span.end);
+            let date = |batch: &Batch| events.date(batch.mark, since_anchor, earliest(batch)..look.end);
+            self.queue.lanes.get_mut(&stream)?.take_ended(date)
+        };
+        let mut ended: Vec<Batch> = answers.iter().filter_map(take).collect();
+        let pending = self.queue.lanes.values_mut().filter_map(|lane| lane.note_pending(look.start));
+        self.meter.count(ended.iter_mut().chain(pending).collect(), company);
+        ended.sort_by_key(|batch| batch.span.start);
+        for batch in &ended {
+            let due = self.learn(shared, batch, company);
+            self.meter.close(shared, batch, due);
+            self.end_sample(batch);
         }
-        let context = context.filter(|_| self.residency.is_due(now))?;
-        let events = self
-            .events
-            .get_mut(&context)
-            .filter(|events| !events.is_suspended && events.probes.len() < MOST_PROBES)?;
-        self.readers += 1;
-        Some((context, events.spare.pop()))
-    }
-
-    pub(super) fn add_probe(&mut self, context: Context, event: Option<Event>, call: Range<Nanos>) {
-        self.readers = self.readers.saturating_sub(1);
-        if let Some(event) = event {
-            self.residency.note_sent(call.end);
-            self.events.entry(context).or_default().probes.push_back((event, call));
+        self.queue.forecast(ended.iter().map(|batch| batch.span.end + batch.unseen / 2).max(), look.start);
+        self.meter.review(shared, &self.queue, look.start);
+        if self.stalls.find(shared, &self.queue, &mut self.prices, look.start) {
+            self.admission.note_stall();
         }
+        self.wakes_watcher |= self.admission.publish(shared, &self.queue, look.end);
     }
 
+    /// Returns what the batch should have been charged at its launch.
+    fn learn(&mut self, shared: &Shared, batch: &Batch, company: Company) -> Nanos {
+        if batch.kind == Kind::Blank {
+            self.samples.read_blank(batch);
+        }
+        let Kind::Sample { shape, is_first } = batch.kind else { return batch.price };
+        let kernel = self.prices.kernel(shape);
+        if self.stalls.has_freed(batch) && !self.admission.has_sleepers() {
+            // It was waiting, and its next wait is to be found soon.
+            kernel.bound(0..=BATCH);
+        } else if !batch.is_spoilt {
+            self.samples.read(shared, batch, kernel, company);
+        }
+        if is_first { kernel.price() } else { batch.price }
+    }
+
+    /// How soon the watcher is to look again, unless it can sleep until it is woken.
     pub(super) fn watchers_pause(&mut self, now: Nanos) -> Option<Nanos> {
-        let is_active = now < self.ends_at.saturating_add(Usage::LEASE)
-            || self.lanes.values().any(|lane| !lane.marked.is_empty());
+        let is_active = self.queue.idle(now) < Usage::LEASE + REVIEW_PERIOD || self.queue.has_marks();
         // The daemon looks at an idle card only now and then.
-        self.news.for_daemon |= is_active && !self.watcher_is_awake;
+        self.admission.has_news |= is_active && !self.watcher_is_awake;
         self.watcher_is_awake = is_active;
-        let pause = match self.ends_at.checked_sub(now) {
-            Some(left) if self.is_busy => left.saturating_add(LINGER).min(LOOK),
-            None if self.is_busy => ((now - self.ends_at) / 4).clamp(LINGER, LOOK),
-            _ if self.needs_probes().is_some() => LOOK,
-            _ => 3 * LOOK,
+        let pause = match self.queue.ends_at().checked_sub(now) {
+            _ if !self.admission.is_busy() => 3 * LOOK,
+            Some(left) => left.saturating_add(LINGER).min(LOOK),
+            None => ((now - self.queue.ends_at()) / 4).clamp(LINGER, LOOK),
         };
         is_active.then_some(pause)
+    }
+
+    /// Whether there is any for the daemon, and for the watcher.
+    pub(super) fn take_news(&mut self) -> (bool, bool) {
+        (mem::take(&mut self.admission.has_news), mem::take(&mut self.wakes_watcher))
     }
 }

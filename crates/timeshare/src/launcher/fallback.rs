@@ -1,6 +1,6 @@
 //! What a slice grants itself while there is no daemon: its share, in a window that overlaps no other.
 
-use super::shared::{Grant, Shared};
+use super::shared::{Permit, Shared};
 use crate::tuning::{LOOK, TICK};
 use gpuslice_abi::Nanos;
 
@@ -11,19 +11,14 @@ pub(super) struct Fallback {
 }
 
 impl Fallback {
-    #[inline]
-    pub fn grant(&mut self, shared: &Shared, now: Nanos) -> Grant {
-        match shared.grant(now) {
-            Some(grant) => {
-                self.earned = None;
-                grant
-            }
-            None => self.own_grant(shared, now),
-        }
+    pub fn permit(&mut self, shared: &Shared, now: Nanos) -> Permit {
+        let Some(permit) = shared.permit(now) else { return self.own_permit(shared, now) };
+        self.earned = None;
+        permit
     }
 
     #[cold]
-    fn own_grant(&mut self, shared: &Shared, now: Nanos) -> Grant {
+    fn own_permit(&mut self, shared: &Shared, now: Nanos) -> Permit {
         let (window, charged) = (shared.limits.window(), shared.charged());
         let (before, since) = self.earned.unwrap_or((charged, now));
         let income = now.saturating_sub(since).saturating_mul(window.length) / window.period.max(1);
@@ -31,7 +26,7 @@ impl Fallback {
             before.saturating_add(income).min(charged.saturating_add(window.length.saturating_mul(2)));
         self.earned = Some((budget, now));
         let opens_in = window.opens_in(now);
-        Grant {
+        Permit {
             // What light neighbours took from its window is made up outside it.
             gate: (opens_in == 0 || budget.saturating_sub(charged) > window.length).into(),
             budget,

@@ -1,8 +1,9 @@
 //! The launcher's view of the tenant's files.
 
-use crate::tuning::LATELY;
-use core::sync::atomic::Ordering::*;
-use gpuslice_abi::{Limits, Nanos, Presence, SliceLimits, SliceUsage, Usage};
+use crate::mechanisms::Mechanism;
+use crate::tuning::{TIME_SLICE, VISIT};
+use core::{ptr, sync::atomic::Ordering::*};
+use gpuslice_abi::{Limits, Nanos, Presence, Rate, SliceLimits, SliceUsage, Usage, WHOLE_CARD};
 
 #[derive(Clone, Copy)]
 pub struct Shared<'a> {
@@ -13,11 +14,13 @@ pub struct Shared<'a> {
     pub limits: &'a SliceLimits,
     pub usage: &'a SliceUsage,
     pub own: &'a Presence,
+    /// For benchmarks.
+    pub without: Option<Mechanism>,
 }
 
 /// What the slice may do now.
-#[derive(Debug, Clone, Copy)]
-pub(super) struct Grant {
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Permit {
     pub gate: u32,
     pub budget: Nanos,
     pub depth: Nanos,
@@ -25,11 +28,30 @@ pub(super) struct Grant {
     pub changes_in: Option<Nanos>,
 }
 
+/// The other processes on the card.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Company {
+    /// How many may have work.
+    pub count: u64,
+    /// The part of the time that they take while this process has work.
+    pub crowding: Rate,
+}
+
+impl Company {
+    /// For how long work that finds its queue empty may wait for the card.
+    pub fn longest_wait(self) -> Nanos {
+        self.count.saturating_mul(TIME_SLICE + VISIT).saturating_add(VISIT)
+    }
+}
+
 impl Shared<'_> {
+    pub(super) fn has(&self, mechanism: Mechanism) -> bool {
+        self.without != Some(mechanism)
+    }
+
     /// None while there is no daemon.
-    #[inline]
-    pub(super) fn grant(&self, now: Nanos) -> Option<Grant> {
-        self.limits.is_granted(now).then(|| Grant {
+    pub(super) fn permit(&self, now: Nanos) -> Option<Permit> {
+        self.limits.is_granted(now).then(|| Permit {
             gate: self.limits.gate.load(Acquire),
             budget: self.limits.budget.load(Relaxed),
             depth: self.limits.depth.load(Relaxed),
@@ -37,30 +59,35 @@ impl Shared<'_> {
         })
     }
 
-    #[inline]
     pub(super) fn charged(&self) -> Nanos {
         self.usage.charged.load(Relaxed)
     }
 
-    #[inline]
     pub(super) fn charge(&self, time: Nanos) {
         self.usage.charged.fetch_add(time, Relaxed);
     }
 
-    pub(super) fn refund(&self, time: Nanos) {
-        let _ = self.usage.charged.fetch_update(Relaxed, Relaxed, |total| Some(total.saturating_sub(time)));
+    /// Charges or refunds the difference.
+    pub(super) fn correct(&self, paid: Nanos, due: Nanos) {
+        let corrected = |total: Nanos| Some(total.saturating_add(due).saturating_sub(paid));
+        let _ = self.usage.charged.fetch_update(Relaxed, Relaxed, corrected);
     }
 
     pub(super) fn is_overdrawn(&self) -> bool {
         self.limits.overdrawn.load(Relaxed) != 0
     }
 
-    /// How many other processes may take turns with this one on the card.
-    pub(super) fn company(&self) -> u64 {
-        let has_context =
-            |process: &&Presence| process.memory.held() > 0 && !core::ptr::eq(*process, self.own);
-        let siblings = self.all_usage.presences(self.number).filter(has_context).count();
-        u64::from(self.limits.company.load(Relaxed)) + siblings as u64
+    /// The daemon tells of other slices and outsiders. The slice's own processes are added here.
+    pub(super) fn company(&self, now: Nanos) -> Company {
+        let siblings = self.all_usage.presences(self.number).filter(|other| !ptr::eq(*other, self.own));
+        let with_context = siblings.clone().filter(|sibling| sibling.memory.held() > 0).count() as u64;
+        let busy = siblings.filter(|sibling| sibling.is_busy(now)).count() as u64;
+        let crowding = if self.limits.is_granted(now) { self.limits.crowding.load(Relaxed) } else { 0 };
+        let left = WHOLE_CARD.saturating_sub(crowding.into());
+        Company {
+            count: u64::from(self.limits.company.load(Relaxed)) + with_context,
+            crowding: WHOLE_CARD - left / (busy + 1),
+        }
     }
 
     /// The tenant's other cards that have a deep queue.
@@ -69,9 +96,5 @@ impl Shared<'_> {
         slices
             .filter(move |(number, _)| *number != self.number && self.all_usage.is_busy(*number, now))
             .map(|(_, (peer, _))| peer)
-    }
-
-    pub(super) fn is_coupled(&self, now: Nanos) -> bool {
-        self.all_usage.is_coupled(now, LATELY)
     }
 }

@@ -1,33 +1,28 @@
 //! One card: its slices, their credit, and what each may do.
 
-use super::contender::{Contender, Observed, Rank};
+use super::contender::{Contender, Observed, Rank, Standing};
 use super::credit::{self, TokenBucket};
+use super::crowding::{self, Outsiders};
 use super::gang::Booked;
-use super::losses::Losses;
-use super::truce::Truce;
+use super::policy::{Policy, Rules, Terms};
 use super::turns::Turn;
-use super::{Policy, Rules, Terms};
-use crate::tuning::{DEPTH, LIGHT_DEPTH, OVERDRAFT, SHORT_DEPTH, TICK};
-use crate::{Rate, WHOLE_CARD};
+use crate::mechanisms::Mechanism;
+use crate::tuning::{DEPTH, LIGHT_DEPTH, LONGEST_TURN, LOOK, SHORT_DEPTH, SWITCHING_LOSS, TICK};
 use alloc::vec::Vec;
-use gpuslice_abi::{MICROS, Nanos};
-
-const SHORTEST_SLEEP: Nanos = 100 * MICROS;
+use gpuslice_abi::{Nanos, Rate, WHOLE_CARD, part_of};
 
 /// Contenders are numbered in the order of joining, without gaps.
 #[derive(Debug, Default)]
 pub struct Arbiter {
-    rules: Rules,
+    pub(super) rules: Rules,
     pub(super) contenders: Vec<Contender>,
     pub(super) buckets: Vec<TokenBucket>,
     pub(super) turn: Option<Turn>,
     pub(super) booked: Option<Booked>,
-    /// Processes on the card that no slice holds.
-    pub outsiders: u32,
-    /// How far beyond `SHORTEST_LEAD` turns open early.
-    pub(super) extra_lead: Nanos,
-    losses: Losses,
-    truce: Truce,
+    pub outsiders: Outsiders,
+    pub without: Option<Mechanism>,
+    /// At the last step, no slice with credit wanted the card.
+    pub(super) has_spare_time: bool,
     observed_at: Option<Nanos>,
 }
 
@@ -43,8 +38,8 @@ pub struct Grant {
 }
 
 impl Arbiter {
-    pub fn rules(&self) -> Rules {
-        self.rules
+    pub(super) fn has(&self, mechanism: Mechanism) -> bool {
+        self.without != Some(mechanism)
     }
 
     pub fn set_rules(&mut self, rules: Rules) {
@@ -69,27 +64,18 @@ impl Arbiter {
         self.contenders.remove(left);
         self.buckets.remove(left);
         let moved = |contender: usize| (contender != left).then(|| contender - usize::from(contender > left));
-        self.booked =
-            self.booked.and_then(|booked| Some(Booked { contender: moved(booked.contender)?, ..booked }));
-        self.turn = self.turn.and_then(|mut turn| {
-            turn.contender = moved(turn.contender)?;
-            Some(turn)
-        });
+        self.booked = self.booked.and_then(|old| Some(Booked { contender: moved(old.contender)?, ..old }));
+        self.turn = self.turn.and_then(|old| Some(Turn { contender: moved(old.contender)?, ..old }));
         self.entitle();
     }
 
     fn entitle(&mut self) {
-        self.truce = Truce::default();
         let slices: Vec<_> =
             self.contenders.iter().map(|contender| (contender.terms, contender.seen.attached)).collect();
         let entitlements = self.rules.entitlements(&slices);
         for ((bucket, (terms, _)), entitlement) in self.buckets.iter_mut().zip(slices).zip(entitlements) {
-            let has_shrunk = entitlement.rate < bucket.entitlement.rate;
-            (bucket.entitlement, bucket.high_priority) = (entitlement, terms.high_priority);
-            // Credit from a larger share would let the slice pass its new one.
-            if has_shrunk {
-                bucket.credit = bucket.credit.min(bucket.savings());
-            }
+            bucket.high_priority = terms.high_priority;
+            bucket.set_entitlement(entitlement);
         }
     }
 
@@ -98,18 +84,26 @@ impl Arbiter {
         self.buckets.iter().map(|bucket| bucket.entitlement.rate)
     }
 
+    /// It has more debt than any turn leaves.
     pub fn is_overdrawn(&self, contender: usize) -> bool {
-        self.buckets[contender].credit < -(OVERDRAFT as i64)
+        self.buckets[contender].credit < -2 * LONGEST_TURN as i64
     }
 
-    /// How many others have used the card lately. One that is idle may start at any moment.
+    fn others(&self, of: usize) -> impl Iterator<Item = &Contender> {
+        self.contenders[..of].iter().chain(&self.contenders[of + 1..])
+    }
+
+    /// How many others have used the card lately.
     pub fn company(&self, of: usize, now: Nanos) -> u32 {
-        let others = self
-            .contenders
-            .iter()
-            .enumerate()
-            .filter(|(number, contender)| *number != of && contender.is_active(now));
-        self.outsiders.saturating_add(others.count() as u32).max((self.contenders.len() > 1).into())
+        self.outsiders
+            .count
+            .saturating_add(self.others(of).filter(|other| other.is_active(now)).count() as u32)
+    }
+
+    pub fn crowding(&self, of: usize, now: Nanos) -> Rate {
+        let duty = if self.has(Mechanism::BusyOutsiders) { self.outsiders.duty() } else { 0 };
+        let others = self.others(of).map(|other| (other.has_work(now), other.visits));
+        if self.has(Mechanism::Crowding) { crowding::crowding(others, duty) } else { 0 }
     }
 
     /// False where no slice can ever be contended. One that has only borrowed the whole card stays
@@ -124,75 +118,99 @@ impl Arbiter {
     /// `observed` has one entry per contender. `decide` must follow.
     pub fn observe(&mut self, now: Nanos, observed: &[Observed]) {
         let elapsed = self.observed_at.replace(now).map_or(0, |before| now.saturating_sub(before));
-        let fees = self.losses.share_out(
-            &self.contenders,
-            &self.buckets,
-            observed,
-            self.outsiders,
-            now - elapsed..now,
-        );
-        self.truce.observe(&self.contenders, &self.buckets, observed, now - elapsed..now);
-        credit::settle(
-            &mut self.buckets,
-            elapsed,
-            observed.iter().zip(fees).map(|(seen, fee)| seen.spent + fee),
-        );
+        let held = if self.contenders.iter().any(|contender| contender.seen.busy) { elapsed } else { 0 };
+        let is_short = |bucket: &TokenBucket| bucket.wants_card && bucket.credit >= bucket.reserve();
+        let charges_switches = self.buckets.iter().any(is_short) && self.has(Mechanism::SwitchFees);
+        let mut light_work = 0;
         let mut attachment_changed = false;
         for ((contender, bucket), seen) in self.contenders.iter_mut().zip(&mut self.buckets).zip(observed) {
+            let is_light = !contender.seen.busy && !seen.busy;
+            let work = if is_light { seen.spent.max(0) as Nanos } else { 0 };
+            contender.visits.observe(work, seen.arrivals * u64::from(is_light), held > 0, elapsed);
+            light_work += work;
+            // Switches cost time that nobody is charged for. Once a slice goes short, those that cause them pay.
+            let switching =
+                if contender.seen.is_split { SWITCHING_LOSS } else { contender.visits.switching() };
+            let pays = charges_switches && (!seen.busy || contender.seen.is_split);
+            bucket.settle(elapsed, seen.spent + if pays { part_of(held, switching) as i64 } else { 0 });
             attachment_changed |= contender.seen.attached != seen.attached;
             contender.observe(*seen, bucket, now);
         }
+        self.outsiders.observe(held + light_work, elapsed);
+        if self.has(Mechanism::Forgiveness) {
+            credit::forgive(&mut self.buckets);
+        }
         if attachment_changed {
             self.entitle();
+        }
+        self.has_spare_time = !self.is_wanted(now) && self.has(Mechanism::Savings);
+        if self.has_spare_time {
+            let wait = self.longest_queue(now);
+            credit::share_spare_time(&mut self.buckets, wait);
         }
         if !self.limits_anyone() {
             self.buckets.iter_mut().for_each(|bucket| bucket.credit = 0);
         }
     }
 
+    /// Whether a slice with credit is waiting for the card, or using it.
+    fn is_wanted(&self, now: Nanos) -> bool {
+        (0..self.contenders.len()).any(|number| {
+            let can_go = self.contenders[number].standing != Standing::HeldBack;
+            can_go && self.buckets[number].wants_card && self.is_solvent(number, now)
+        })
+    }
+
     pub fn decide(&mut self, now: Nanos) -> Vec<Grant> {
-        let is_high_and_active =
-            |contender: &Contender| contender.terms.high_priority && contender.is_active(now);
-        let high_contenders =
-            self.contenders.iter().filter(|contender| is_high_and_active(contender)).count();
-        let is_truce = self.truce.holds(now);
-        self.turn.take_if(|_| is_truce);
-        let started = if is_truce { None } else { self.move_turn(now) };
-        let (holder, rank) = self.turn.map(|turn| (turn.contender, turn.rank)).unzip();
-        let grant = |(number, (contender, bucket)): (usize, (&mut Contender, &TokenBucket))| {
-            let (is_high, holds) = (contender.terms.high_priority, holder == Some(number));
-            let yields = !is_high && rank >= Some(Rank::High);
-            // A high slice at rest finds its gate open, which spares its request a round trip.
-            let is_on_call =
-                is_high && bucket.credit >= 0 && !bucket.wants_card && rank != Some(Rank::HighAndRested);
-            let needs_no_turn = is_on_call || (is_truce && bucket.credit >= 0);
-            if !holds {
-                contender.depth = DEPTH;
-                let slack = if needs_no_turn { bucket.turn_length() } else { LIGHT_DEPTH };
-                contender.allowance = bucket.credit.saturating_add(slack as i64);
-            }
-            if high_contenders > usize::from(is_high_and_active(contender)) {
-                contender.depth = SHORT_DEPTH;
-            }
-            let is_freed = (contender.yields && !yields) || (is_truce && needs_no_turn);
-            let wakes = started == Some(number) || (is_freed && contender.seen.asked_at.is_some());
-            contender.set_gate(holds || needs_no_turn, now);
-            contender.yields = yields;
-            Grant {
-                is_open: contender.is_open,
-                allowance: (!yields).then_some(contender.allowance),
-                depth: contender.depth,
-                wakes,
-            }
-        };
-        self.contenders.iter_mut().zip(&self.buckets).enumerate().map(grant).collect()
+        let started = self.move_turn(now);
+        (0..self.contenders.len()).map(|number| self.grant(number, started, now)).collect()
+    }
+
+    fn grant(&mut self, number: usize, started: Option<usize>, now: Nanos) -> Grant {
+        let is_beside_high =
+            self.others(number).any(|other| other.terms.high_priority && other.is_active(now));
+        let holds = self.holds(number);
+        let holders_rank = self.turn.map(|turn| turn.rank);
+        let (contender, bucket) = (&mut self.contenders[number], &self.buckets[number]);
+        let is_high = contender.terms.high_priority;
+        let yields = !is_high && holders_rank >= Some(Rank::High);
+        // A high slice at rest finds its gate open, which spares its request a round trip.
+        let is_on_call = is_high
+            && bucket.credit >= 0
+            && !bucket.wants_card
+            && holders_rank != Some(Rank::HighAndRested)
+            && self.without != Some(Mechanism::OnCall);
+        let needs_no_turn = is_on_call || (self.without == Some(Mechanism::Turns) && bucket.credit >= 0);
+        if !holds {
+            let slack = if needs_no_turn { bucket.turn_length() } else { LIGHT_DEPTH };
+            let spare = if self.has_spare_time { bucket.spare_allowance() } else { 0 };
+            contender.allowance = bucket.credit + slack as i64 + spare;
+            contender.depth = DEPTH;
+        }
+        if is_beside_high {
+            contender.depth = SHORT_DEPTH;
+        }
+        let is_freed = (contender.yields && !yields) || needs_no_turn;
+        contender.set_gate(holds || needs_no_turn, now);
+        contender.yields = yields;
+        Grant {
+            is_open: contender.is_open,
+            allowance: (!yields).then_some(contender.allowance),
+            depth: contender.depth,
+            wakes: started == Some(number) || (is_freed && contender.seen.asked_at.is_some()),
+        }
     }
 
     /// When to step again if no slice rings before then.
     pub fn next_step(&self, now: Nanos) -> Option<Nanos> {
         let is_active = self.contenders.iter().any(|contender| contender.is_active(now));
-        let solvency = credit::next_solvency(&self.buckets).map(|wait| now.saturating_add(wait));
+        let solvency = self
+            .buckets
+            .iter()
+            .filter_map(TokenBucket::solvent_in)
+            .min()
+            .map(|wait| now.saturating_add(wait));
         let deadlines = [is_active.then_some(now + TICK), solvency, self.turn_deadline(now)];
-        deadlines.into_iter().flatten().min().map(|at| at.max(now + SHORTEST_SLEEP))
+        deadlines.into_iter().flatten().min().map(|at| at.max(now + LOOK / 10))
     }
 }

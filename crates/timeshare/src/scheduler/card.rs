@@ -1,13 +1,14 @@
 //! One card's arbiter, wired to its tenants' files.
 
 use super::arbiter::Arbiter;
+use super::files::Files;
 use super::gate::Gate;
-use super::{Files, Policy};
+use super::policy::Policy;
+use crate::mechanisms::Mechanism;
 use crate::tuning::{LATELY, SLOWEST_ROUND};
-use crate::{Rate, WHOLE_CARD};
 use alloc::vec::Vec;
-use core::sync::atomic::Ordering::{Relaxed, Release};
-use gpuslice_abi::{Nanos, Usage, Window};
+use core::sync::atomic::Ordering::Relaxed;
+use gpuslice_abi::{Nanos, Rate, Usage, WHOLE_CARD, Window};
 
 pub struct Card<F> {
     pub arbiter: Arbiter,
@@ -21,9 +22,17 @@ pub struct Card<F> {
 }
 
 impl<F: Files> Card<F> {
-    pub fn new(now: Nanos) -> Self {
-        let (arbiter, gates, published) = Default::default();
-        Self { arbiter, gates, next_step: Nanos::MAX, published, locks_checked_at: 0, use_shown_at: now }
+    pub fn new(without: Option<Mechanism>, now: Nanos) -> Self {
+        let mut arbiter = Arbiter::default();
+        arbiter.without = without;
+        Self {
+            arbiter,
+            gates: Vec::new(),
+            next_step: Nanos::MAX,
+            published: Vec::new(),
+            locks_checked_at: 0,
+            use_shown_at: now,
+        }
     }
 
     pub fn contender_of(&self, files: &F) -> Option<usize> {
@@ -39,7 +48,7 @@ impl<F: Files> Card<F> {
     pub fn observe(&mut self, now: Nanos) {
         // It costs a system call for each slice, and only one policy asks.
         let check_locks =
-            self.arbiter.rules().policy == Policy::Preemptive && now - self.locks_checked_at >= Usage::LEASE;
+            self.arbiter.rules.policy == Policy::Preemptive && now - self.locks_checked_at >= Usage::LEASE;
         if check_locks {
             self.locks_checked_at = now;
         }
@@ -53,16 +62,18 @@ impl<F: Files> Card<F> {
             self.publish_terms();
         }
         // Closing comes first, so that two turns are never open together.
-        for is_open in [false, true] {
-            let all = self.gates.iter().zip(&grants).zip(&self.arbiter.contenders).enumerate();
-            for (number, ((gate, grant), contender)) in
-                all.filter(|(_, ((_, grant), _))| grant.is_open == is_open)
-            {
-                gate.limits().overdrawn.store(self.arbiter.is_overdrawn(number).into(), Relaxed);
-                gate.limits().company.store(self.arbiter.company(number, now), Relaxed);
-                gate.gauge().overrun.store(contender.overrun(now), Relaxed);
-                gate.set(*grant, contender.terms.high_priority);
-            }
+        let mut order: Vec<usize> = (0..grants.len()).collect();
+        order.sort_by_key(|&number| grants[number].is_open);
+        for number in order {
+            let (gate, contender) = (&self.gates[number], &self.arbiter.contenders[number]);
+            gate.limits().overdrawn.store(self.arbiter.is_overdrawn(number).into(), Relaxed);
+            gate.limits().company.store(self.arbiter.company(number, now), Relaxed);
+            gate.limits().crowding.store(self.arbiter.crowding(number, now) as u32, Relaxed);
+            gate.limits()
+                .may_burst
+                .store((self.arbiter.buckets[number].spare_allowance() > 0).into(), Relaxed);
+            gate.gauge().overrun.store(contender.overrun(now), Relaxed);
+            gate.set(grants[number], contender.terms.high_priority);
         }
         let look_again = now + LATELY / 2;
         let planned = self.arbiter.next_step(now).map_or(look_again, |at| at.min(look_again));
@@ -84,12 +95,7 @@ impl<F: Files> Card<F> {
             gate.limits().set_window(Window { period: SLOWEST_ROUND, offset, length });
             offset += length;
             gate.gauge().rate.store(rate, Relaxed);
-            let (paced, bit) = (&gate.files.limits().paced, 1 << gate.slice);
-            _ = if self.arbiter.limits_anyone() {
-                paced.fetch_or(bit, Release)
-            } else {
-                paced.fetch_and(!bit, Release)
-            };
+            gate.files.limits().set_paced(gate.slice, self.arbiter.limits_anyone());
         }
     }
 }

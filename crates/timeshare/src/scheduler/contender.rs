@@ -1,9 +1,9 @@
 //! What the arbiter knows of one slice, and the slice's claim to the next turn.
 
-use super::Terms;
 use super::credit::TokenBucket;
-use crate::tuning::{DEEPEST_DEBT, DRAIN_LIMIT, LATELY, LOOK, REST, STOPPED};
-use core::ops::Range;
+use super::crowding::Visits;
+use super::policy::Terms;
+use crate::tuning::{DEEPEST_DEBT, DRAIN_LIMIT, LATELY, LEAD, LOOK, REST};
 use gpuslice_abi::Nanos;
 
 /// What a slice reports.
@@ -13,24 +13,23 @@ pub struct Observed {
     pub attached: bool,
     /// It is heavy, and has work on the card. A light slice shows only in `spent`.
     pub busy: bool,
+    /// Several of its processes are, so the card switches between them.
+    pub is_split: bool,
     /// When that work should end. None where it is late.
     pub ends_at: Option<Nanos>,
+    /// Its work has lately been found waiting for another of its tenant's cards.
+    pub is_coupled: bool,
     /// When it last asked for the card, while it waits.
     pub asked_at: Option<Nanos>,
     /// What it was charged since the previous step, less refunds.
     pub spent: i64,
-    /// The time since then for which it says that it was kept off the card.
-    pub excused: Nanos,
+    /// How often it has launched into an empty queue since then.
+    pub arrivals: u64,
 }
 
 impl Observed {
     pub fn queued(&self, at: Nanos) -> i64 {
         self.ends_at.filter(|_| self.busy).map_or(0, |end| end.saturating_sub(at).min(DEEPEST_DEBT)) as i64
-    }
-
-    /// The work that the card did in `span`. Launches are charged before that.
-    pub fn done_since(&self, before: &Self, span: &Range<Nanos>) -> i64 {
-        self.spent + before.queued(span.start) - self.queued(span.end)
     }
 }
 
@@ -58,6 +57,7 @@ pub enum Standing {
 pub struct Contender {
     pub terms: Terms,
     pub seen: Observed,
+    pub visits: Visits,
     pub standing: Standing,
     /// How much more it may be charged.
     pub allowance: i64,
@@ -65,10 +65,8 @@ pub struct Contender {
     pub is_open: bool,
     /// A high slice keeps it from the card.
     pub yields: bool,
-    /// It woke with its savings in hand, and has not had a turn since.
+    /// It woke with its reserve in hand, and has not had a turn since.
     pub is_rested: bool,
-    /// Its last turn began without waiting for another's work.
-    pub has_cut_in: bool,
     /// When it let a turn go unused, as a stopped process does.
     pub missed_at: Option<Nanos>,
     wanted_at: Option<Nanos>,
@@ -87,18 +85,11 @@ impl Contender {
 
     pub fn observe(&mut self, seen: Observed, bucket: &mut TokenBucket, now: Nanos) {
         let wants_card = seen.busy || seen.asked_at.is_some();
-        let was_stopped = self
-            .seen
-            .asked_at
-            .zip(seen.asked_at)
-            .is_some_and(|(before, at)| at.saturating_sub(before) > STOPPED);
-        let is_back =
-            self.missed_at.take_if(|missed_at| !wants_card || seen.asked_at > Some(*missed_at)).is_some()
-                || was_stopped;
+        self.missed_at.take_if(|missed_at| !wants_card || seen.asked_at > Some(*missed_at));
         let had_work = self.seen.asked_at.is_some() || self.has_work(now.saturating_sub(REST));
         let has_woken = !had_work && !self.wanted_within(REST, now);
-        let has_savings = bucket.credit.saturating_add(seen.spent) >= bucket.savings() / 2;
-        self.is_rested = wants_card && (self.is_rested || ((has_woken || is_back) && has_savings));
+        let has_reserve = bucket.credit.saturating_add(seen.spent) >= bucket.reserve() / 2;
+        self.is_rested = wants_card && (self.is_rested || (has_woken && has_reserve));
         if wants_card || seen.spent > 0 {
             self.active_at = Some(now);
         }
@@ -146,10 +137,10 @@ impl Contender {
     }
 
     /// Until when the next turn waits for this slice's work, if it does.
-    pub fn awaited_until(&self, lead: Nanos, now: Nanos) -> Option<Nanos> {
+    pub fn awaited_until(&self, now: Nanos) -> Option<Nanos> {
         let limit = self.busy_behind_gate_since.unwrap_or(now) + DRAIN_LIMIT;
         let until =
-            self.seen.ends_at.map_or(limit, |end| end.saturating_sub(lead.min(self.depth / 4)).min(limit));
+            self.seen.ends_at.map_or(limit, |end| end.saturating_sub(LEAD.min(self.depth / 4)).min(limit));
         (self.seen.busy && now < until).then_some(until)
     }
 

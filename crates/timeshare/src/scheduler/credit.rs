@@ -1,17 +1,27 @@
 //! How far each slice is behind or ahead of its entitlement.
 
-use super::policy::Entitlement;
+use super::policy::{Entitlement, Spare};
 use crate::tuning::*;
-use crate::{Rate, WHOLE_CARD};
-use gpuslice_abi::Nanos;
+use gpuslice_abi::{Nanos, Rate, WHOLE_CARD};
 
+/// Amounts are card time in nanoseconds.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct TokenBucket {
     pub entitlement: Entitlement,
-    /// Card time in nanoseconds; below zero it is debt.
+    /// Below zero it is debt.
     pub credit: i64,
     pub wants_card: bool,
     pub high_priority: bool,
+    /// Its tenant is busy on another card, from where one thread may come back to this one.
+    pub is_awaited: bool,
+    /// Income that it left unused. It buys only time that no slice with credit wants.
+    savings: i64,
+    /// For how long it has been in debt since it last saved.
+    burst: Nanos,
+}
+
+fn scale(value: i64, times: Rate, over: Rate) -> i64 {
+    (i128::from(value) * i128::from(times) / i128::from(over)).clamp(i64::MIN.into(), i64::MAX.into()) as i64
 }
 
 impl TokenBucket {
@@ -19,8 +29,9 @@ impl TokenBucket {
         scale(elapsed as i64, self.entitlement.rate, WHOLE_CARD)
     }
 
-    pub fn savings(&self) -> i64 {
-        self.income(SAVINGS).max(if self.high_priority { HIGH_SAVINGS as i64 } else { 0 })
+    /// The credit that it keeps while it is idle.
+    pub fn reserve(&self) -> i64 {
+        self.income(RESERVE).max(if self.high_priority { HIGH_RESERVE as i64 } else { 0 })
     }
 
     /// The time it takes to earn `credit`, which compares slices of different shares.
@@ -29,9 +40,8 @@ impl TokenBucket {
     }
 
     pub fn turn_length(&self) -> Nanos {
-        (self.income(SLOWEST_ROUND) as Nanos)
-            .clamp(LIGHT_DEPTH, TURN)
-            .max(self.income(FASTEST_ROUND) as Nanos)
+        let usual = (self.income(SLOWEST_ROUND) as Nanos).clamp(LIGHT_DEPTH, TURN);
+        usual.max(self.income(FASTEST_ROUND) as Nanos)
     }
 
     /// Since when it has had the credit for a whole turn. This order spreads a large share's turns evenly.
@@ -39,63 +49,84 @@ impl TokenBucket {
         self.time_to_earn(self.credit - self.turn_length() as i64)
     }
 
-    fn takes_spare_time(&self) -> bool {
-        self.entitlement.borrows && (self.wants_card || self.credit < self.savings() / 2)
+    /// What it will still owe after `wait`.
+    pub fn debt_after(&self, wait: Nanos) -> i64 {
+        (-self.credit - self.income(wait)).max(0)
     }
-}
 
-fn scale(value: i64, times: Rate, over: Rate) -> i64 {
-    (i128::from(value) * i128::from(times) / i128::from(over)).clamp(i64::MIN.into(), i64::MAX.into()) as i64
-}
+    pub fn solvent_in(&self) -> Option<Nanos> {
+        (self.credit < 0).then(|| self.time_to_earn(-self.credit) as Nanos)
+    }
 
-fn sum_of_rates(buckets: &[TokenBucket], among: impl Fn(&TokenBucket) -> bool) -> Rate {
-    buckets.iter().filter(|bucket| among(bucket)).map(|bucket| bucket.entitlement.rate).sum()
-}
+    /// How much of the card's spare time it may take before it has to ask again.
+    pub fn spare_allowance(&self) -> i64 {
+        if self.entitlement.spare == Spare::Borrowed { TICK as i64 } else { self.savings.min(TICK as i64) }
+    }
 
-/// Pays each slice for `elapsed` and takes what it `spent`, by what it wanted during that time.
-pub(super) fn settle(buckets: &mut [TokenBucket], elapsed: Nanos, spent: impl Iterator<Item = i64>) {
-    let mut spare = 0;
-    for (bucket, spent) in buckets.iter_mut().zip(spent) {
-        let income = bucket.income(elapsed);
-        bucket.credit =
-            bucket.credit.saturating_add(income).saturating_sub(spent).max(-(DEEPEST_DEBT as i64));
-        if !bucket.wants_card {
-            // Arrears fade rather than vanish: a short pause between two steps must not cost them.
-            let excess = (bucket.credit - bucket.savings()).clamp(0, income + elapsed as i64);
-            bucket.credit -= excess;
-            spare += if bucket.entitlement.lends { excess } else { 0 };
+    pub fn set_entitlement(&mut self, entitlement: Entitlement) {
+        let has_shrunk = entitlement.rate < self.entitlement.rate;
+        self.entitlement = entitlement;
+        // What a larger share earned would let the slice pass its new one.
+        if has_shrunk {
+            self.credit = self.credit.min(self.reserve());
+        }
+        if has_shrunk || entitlement.spare != Spare::Saved {
+            self.savings = 0;
         }
     }
-    let takers = sum_of_rates(buckets, TokenBucket::takes_spare_time);
-    for bucket in buckets.iter_mut().filter(|bucket| bucket.takes_spare_time()) {
-        bucket.credit += scale(spare, bucket.entitlement.rate, takers);
+
+    /// Pays it for `elapsed`, and takes what it `spent`.
+    pub fn settle(&mut self, elapsed: Nanos, spent: i64) {
+        let income = self.income(elapsed);
+        self.credit = self.credit.saturating_add(income).saturating_sub(spent).max(-(DEEPEST_DEBT as i64));
+        // Arrears fade rather than vanish: a short pause between two steps must not cost them.
+        let unused = (self.credit - self.reserve()).clamp(0, income + elapsed as i64);
+        if !self.wants_card && !self.is_awaited && unused > 0 {
+            self.credit -= unused;
+            self.save(unused);
+        } else if self.wants_card || self.credit < 0 {
+            self.burst += elapsed.min(TICK * 2);
+        }
+        if self.burst > LONGEST_BURST {
+            self.savings = 0;
+        }
     }
-    forgive(buckets);
+
+    fn save(&mut self, unused: i64) {
+        if self.entitlement.spare == Spare::Saved {
+            self.savings = (self.savings + unused).min(LONGEST_BURST as i64 - self.income(LONGEST_BURST));
+            self.burst = 0;
+        }
+    }
+}
+
+/// Gives out time that no slice with credit wants: debts that would outlast `wait` are paid from
+/// savings. Those that borrow are all moved ahead together, until the first of them can go on.
+pub(super) fn share_spare_time(buckets: &mut [TokenBucket], wait: Nanos) {
+    for bucket in buckets.iter_mut() {
+        let drawn = bucket.debt_after(wait).min(bucket.savings);
+        bucket.savings -= drawn;
+        bucket.credit += drawn;
+    }
+    let borrows = |bucket: &TokenBucket| bucket.entitlement.spare == Spare::Borrowed;
+    let behind = |bucket: &TokenBucket| bucket.time_to_earn(bucket.debt_after(wait) + 1) as Nanos;
+    let borrowers = || buckets.iter().filter(|bucket| borrows(bucket));
+    let first_waiting = borrowers().filter(|bucket| bucket.wants_card).map(behind).min();
+    let loan = first_waiting.or(borrowers().map(behind).max()).unwrap_or(0);
+    for bucket in buckets.iter_mut().filter(|bucket| borrows(bucket)) {
+        bucket.credit = (bucket.credit + bucket.income(loan)).min(bucket.reserve()).max(bucket.credit);
+    }
 }
 
 /// Hand-overs cost time, so on a full card everyone falls behind. Writing off the lag that all
 /// have in common keeps the ratios. The wait for one long turn is no such lag.
-fn forgive(buckets: &mut [TokenBucket]) {
-    let beyond_savings = |bucket: &TokenBucket| {
-        bucket.time_to_earn(bucket.credit - bucket.savings().max(bucket.income(LONGEST_TURN)))
+pub(super) fn forgive(buckets: &mut [TokenBucket]) {
+    let lag = |bucket: &TokenBucket| {
+        bucket.time_to_earn(bucket.credit - bucket.reserve().max(bucket.income(LONGEST_TURN)))
     };
-    let common =
-        buckets.iter().filter(|bucket| bucket.wants_card).map(beyond_savings).min().unwrap_or(0).max(0);
+    let common = buckets.iter().filter(|bucket| bucket.wants_card).map(lag).min().unwrap_or(0).max(0);
     for bucket in buckets.iter_mut().filter(|bucket| bucket.wants_card) {
-        let most = bucket.income(ARREARS).max(bucket.savings());
+        let most = bucket.income(ARREARS).max(bucket.reserve());
         bucket.credit = (bucket.credit - bucket.income(common as Nanos)).min(most);
     }
-}
-
-/// The least time until a slice that is in debt is out of it.
-pub(super) fn next_solvency(buckets: &[TokenBucket]) -> Option<Nanos> {
-    let spare =
-        sum_of_rates(buckets, |bucket| bucket.entitlement.lends && !bucket.wants_card && bucket.credit >= 0);
-    let takers = sum_of_rates(buckets, TokenBucket::takes_spare_time);
-    let reached_in = |bucket: &TokenBucket| {
-        let own = bucket.entitlement.rate;
-        let rate = own + if bucket.takes_spare_time() { spare * own / takers } else { 0 };
-        (bucket.credit < 0).then(|| scale(-bucket.credit, WHOLE_CARD, rate) as Nanos)
-    };
-    buckets.iter().filter_map(reached_in).min()
 }

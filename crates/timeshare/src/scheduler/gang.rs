@@ -2,7 +2,7 @@
 
 use super::arbiter::Arbiter;
 use super::contender::Standing;
-use crate::tuning::{LIGHT_DEPTH, LONGEST_TURN, TURN};
+use crate::tuning::{LIGHT_DEPTH, LONGEST_TURN, SLOWEST_ROUND, TURN};
 use alloc::vec::Vec;
 use gpuslice_abi::Nanos;
 
@@ -19,7 +19,13 @@ pub struct Booked {
 }
 
 /// Each of a tenant's slices comes as its card and its position there. Call it between `observe` and `decide`.
-pub fn align(slices: Vec<(&mut Arbiter, usize)>, is_coupled: bool, now: Nanos) {
+pub fn align(mut slices: Vec<(&mut Arbiter, usize)>, now: Nanos) {
+    let is_coupled = slices.iter().any(|(card, contender)| card.contenders[*contender].seen.is_coupled);
+    let is_busy = slices.iter().any(|(card, contender)| card.buckets[*contender].wants_card);
+    for (card, contender) in &mut slices {
+        card.buckets[*contender].is_awaited =
+            is_busy && card.contenders[*contender].wanted_within(SLOWEST_ROUND, now);
+    }
     let (mut gang, mut single): (Vec<_>, Vec<_>) = slices.into_iter().partition(|(card, contender)| {
         let own = &card.contenders[*contender];
         card.limits_anyone() && (own.wanted_within(LONGEST_TURN, now) || (is_coupled && own.is_active(now)))
@@ -35,7 +41,7 @@ pub fn align(slices: Vec<(&mut Arbiter, usize)>, is_coupled: bool, now: Nanos) {
         gang.iter().all(|(card, contender)| card.booked.is_none() && card.is_solvent(*contender, now));
     for (card, contender) in &mut gang {
         // Where one card gives more than another, the difference is not wasted, unless it would only be spent waiting.
-        let has_surplus = card.buckets[*contender].credit >= card.buckets[*contender].savings() * 9 / 10;
+        let has_surplus = card.buckets[*contender].credit >= card.buckets[*contender].reserve() * 9 / 10;
         let is_booked = card.booked.is_some_and(|booked| booked.contender == *contender);
         card.contenders[*contender].standing = match () {
             _ if is_ready => Standing::Ready,

@@ -2,19 +2,18 @@
 
 use super::arbiter::Grant;
 use super::contender::Observed;
-use super::{Files, Gauge};
-use crate::tuning::{DEEPEST_DEBT, LATELY, SHORTEST_LEAD};
+use super::files::{Files, Gauge};
+use crate::tuning::{DEEPEST_DEBT, LATELY, LINGER};
 use core::sync::atomic::Ordering::{Relaxed, Release};
 use gpuslice_abi::{Nanos, SliceLimits};
 
 pub struct Gate<F> {
     pub files: F,
     pub slice: usize,
-    pub is_coupled: bool,
     seen: Observed,
     seen_at: Nanos,
     charged: Option<Nanos>,
-    excused: Option<Nanos>,
+    arrivals: Option<u64>,
     /// Charged, but not yet shown as use: the card cannot have done it yet.
     ahead: i64,
     /// Shown as use since `show_use` was last called.
@@ -24,17 +23,7 @@ pub struct Gate<F> {
 impl<F: Files> Gate<F> {
     pub fn new(files: F, slice: usize, now: Nanos) -> Self {
         let seen = Observed::default();
-        Self {
-            files,
-            slice,
-            is_coupled: false,
-            seen,
-            seen_at: now,
-            charged: None,
-            excused: None,
-            ahead: 0,
-            used: 0,
-        }
+        Self { files, slice, seen, seen_at: now, charged: None, arrivals: None, ahead: 0, used: 0 }
     }
 
     pub fn limits(&self) -> &SliceLimits {
@@ -55,18 +44,19 @@ impl<F: Files> Gate<F> {
             let slice = &usage.slices[self.slice];
             let (charged, ends_at) = (slice.charged.load(Relaxed), slice.ends_at.load(Relaxed));
             let spent = charged.wrapping_sub(self.charged.replace(charged).unwrap_or(charged)) as i64;
-            let excused = slice.excused.load(Relaxed);
+            let arrivals = slice.arrivals.load(Relaxed);
             let busy_at = usage.busy_at(self.slice, now);
             // Work is late only if it was seen running. A process that has lost its CPU says nothing.
-            let is_late = ends_at <= now && busy_at.is_some_and(|seen_at| seen_at + SHORTEST_LEAD >= ends_at);
-            self.is_coupled = usage.is_coupled(now, LATELY);
+            let is_late = ends_at <= now && busy_at.is_some_and(|seen_at| seen_at + LINGER >= ends_at);
             Observed {
                 attached: was.attached,
                 busy: busy_at.is_some(),
+                is_split: usage.presences(self.slice).filter(|process| process.is_busy(now)).count() > 1,
+                is_coupled: usage.is_coupled(now, LATELY),
                 ends_at: (!is_late).then_some(ends_at),
                 asked_at: usage.waiting_at(self.slice, now),
                 spent: spent.clamp(-(DEEPEST_DEBT as i64), DEEPEST_DEBT as i64),
-                excused: excused.saturating_sub(self.excused.replace(excused).unwrap_or(excused)).min(LATELY),
+                arrivals: arrivals.saturating_sub(self.arrivals.replace(arrivals).unwrap_or(arrivals)),
             }
         });
         if self.seen.busy || self.seen.asked_at.is_some() || self.seen.spent > 0 {
@@ -106,10 +96,8 @@ impl<F: Files> Gate<F> {
             .map_or(0, |allowance| self.charged.unwrap_or(0).saturating_add_signed(allowance).max(1));
         limits.budget.store(budget, Relaxed);
         limits.depth.store(grant.depth, Relaxed);
-        limits.gate.store(
-            if grant.is_open && is_high { SliceLimits::ON_CALL } else { grant.is_open.into() },
-            Release,
-        );
+        let gate = if grant.is_open && is_high { SliceLimits::ON_CALL } else { grant.is_open.into() };
+        limits.gate.store(gate, Release);
         if grant.wakes {
             self.files.wake(&limits.gate);
         }

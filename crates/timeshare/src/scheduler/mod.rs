@@ -4,47 +4,24 @@ mod arbiter;
 mod card;
 mod contender;
 mod credit;
+mod crowding;
+mod files;
 mod gang;
 mod gate;
-mod losses;
 mod policy;
-mod truce;
 mod turns;
 
-pub use policy::{Policy, Rules, Terms, UnknownPolicy};
+pub use files::{Files, Gauge};
+pub use policy::{Policy, Rules, Terms};
 
+use crate::mechanisms::Mechanism;
 use alloc::{collections::BTreeMap, vec::Vec};
 use card::Card;
-use core::sync::atomic::{AtomicU32, AtomicU64};
 use gate::Gate;
-use gpuslice_abi::{Limits, Nanos, Usage};
+use gpuslice_abi::{Limits, Nanos, PERCENT};
 
 /// More than a card has slices, since an init container and its successor count each.
 pub const MOST_CONTENDERS: usize = 64;
-
-/// A handle on a tenant's files. Handles on the same tenant are equal.
-pub trait Files: Clone + PartialEq {
-    fn limits(&self) -> &Limits;
-    /// Nothing in it is trusted.
-    fn read_usage<T>(&self, read: impl FnOnce(&Usage) -> T) -> T;
-    fn has_gpu_processes(&self) -> bool;
-    fn gauge(&self, slice: usize) -> &Gauge;
-    /// Wakes all threads that sleep on a gate.
-    fn wake(&self, gate: &AtomicU32);
-}
-
-/// What the scheduler tells the rest of the daemon about a slice.
-#[derive(Default)]
-pub struct Gauge {
-    /// What the policy gives it, in millionths of the card.
-    pub rate: AtomicU64,
-    /// For how many nanoseconds its work has gone on behind a closed gate.
-    pub overrun: AtomicU64,
-    /// Nanoseconds, while it was paced.
-    pub busy: AtomicU64,
-    pub throttled: AtomicU64,
-    pub idle: AtomicU64,
-}
 
 pub struct Booking {
     pub card: u32,
@@ -58,24 +35,27 @@ pub struct Scheduler<F> {
     /// The tenants with several cards.
     gangs: Vec<F>,
     next_heartbeat: Nanos,
-}
-
-impl<F> Default for Scheduler<F> {
-    fn default() -> Self {
-        Self { cards: BTreeMap::new(), gangs: Vec::new(), next_heartbeat: 0 }
-    }
+    without: Option<Mechanism>,
 }
 
 impl<F: Files> Scheduler<F> {
-    /// A card is known once it has rules.
-    pub fn set_rules(&mut self, card: u32, rules: Rules, now: Nanos) {
-        self.cards.entry(card).or_insert_with(|| Card::new(now)).change(|arbiter| arbiter.set_rules(rules));
+    /// Only benchmarks go `without` a mechanism.
+    pub fn new(without: Option<Mechanism>) -> Self {
+        Self { cards: BTreeMap::new(), gangs: Vec::new(), next_heartbeat: 0, without }
     }
 
-    /// How many processes on a card are held by no slice.
-    pub fn set_outsiders(&mut self, card: u32, count: u32) {
+    /// A card is known once it has rules.
+    pub fn set_rules(&mut self, card: u32, rules: Rules, now: Nanos) {
+        let card = self.cards.entry(card).or_insert_with(|| Card::new(self.without, now));
+        card.change(|arbiter| arbiter.set_rules(rules));
+    }
+
+    /// How many processes on a card are held by no slice, and the card's utilisation by NVML.
+    pub fn set_outsiders(&mut self, card: u32, count: u32, busy_percent: u32) {
         if let Some(card) = self.cards.get_mut(&card) {
-            card.change(|arbiter| arbiter.outsiders = count);
+            card.arbiter.outsiders.count = count;
+            card.arbiter.outsiders.card_busy = u64::from(busy_percent.min(100)) * PERCENT;
+            card.next_step = 0;
         }
     }
 
@@ -86,7 +66,7 @@ impl<F: Files> Scheduler<F> {
                 card.change(|arbiter| arbiter.join(booking.terms));
             }
         }
-        self.gangs.extend((bookings.len() > 1).then_some(files));
+        self.gangs.extend((bookings.len() > 1 && self.without != Some(Mechanism::Gangs)).then_some(files));
         self.next_heartbeat = 0;
     }
 
@@ -131,24 +111,13 @@ impl<F: Files> Scheduler<F> {
         }
         self.cards.values_mut().filter(|card| card.next_step <= now).for_each(|card| card.observe(now));
         for gang in self.gangs.iter().filter(|_| gangs_are_due) {
-            let contenders: Vec<_> = self
-                .cards
-                .values_mut()
-                .filter_map(|card| card.contender_of(gang).map(|contender| (card, contender)))
-                .collect();
-            let is_coupled = contenders.iter().any(|(card, contender)| card.gates[*contender].is_coupled);
-            gang::align(
-                contenders.into_iter().map(|(card, contender)| (&mut card.arbiter, contender)).collect(),
-                is_coupled,
-                now,
-            );
+            let places = self.cards.values_mut().filter_map(|card| Some((card.contender_of(gang)?, card)));
+            gang::align(places.map(|(contender, card)| (&mut card.arbiter, contender)).collect(), now);
         }
         self.cards.values_mut().filter(|card| card.next_step <= now).for_each(|card| card.decide(now));
         if self.next_heartbeat <= now {
-            self.cards
-                .values()
-                .flat_map(|card| &card.gates)
-                .for_each(|gate| gate.files.limits().beat(gate.slice, now));
+            let gates = self.cards.values().flat_map(|card| &card.gates);
+            gates.for_each(|gate| gate.files.limits().beat(gate.slice, now));
             self.next_heartbeat = now + Limits::HEARTBEAT_PERIOD;
         }
         let in_use = self.cards.values().filter(|card| !card.gates.is_empty());

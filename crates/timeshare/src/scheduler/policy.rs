@@ -1,10 +1,8 @@
 //! What each slice of a card is entitled to.
 
-use crate::{Rate, WHOLE_CARD};
-use alloc::{format, string::ToString, vec::Vec};
+use alloc::{format, string::String, string::ToString, vec::Vec};
 use core::{fmt, str::FromStr};
-
-const PERCENT: Rate = WHOLE_CARD / 100;
+use gpuslice_abi::{PERCENT, Rate, WHOLE_CARD};
 
 /// What a slice was granted.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -45,9 +43,17 @@ impl Default for Rules {
 pub(super) struct Entitlement {
     /// Never zero.
     pub rate: Rate,
-    /// The time that it leaves unused goes to those that borrow.
-    pub lends: bool,
-    pub borrows: bool,
+    pub spare: Spare,
+}
+
+/// What a slice gets of the time that no slice with credit wants.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(super) enum Spare {
+    #[default]
+    Nothing,
+    /// As much as it has saved, for a burst.
+    Saved,
+    Borrowed,
 }
 
 /// A slice without a share counts as having booked an equal part of the rest.
@@ -77,9 +83,13 @@ impl Rules {
                 }
                 Policy::Weighted | Policy::Elastic => booking * WHOLE_CARD / booked,
             };
-            let is_hybrid = self.policy == Policy::Hybrid;
-            let borrows = self.policy == Policy::Elastic || (is_hybrid && terms.percent.is_none());
-            Entitlement { rate: rate.max(1), lends: borrows || (is_hybrid && terms.high_priority), borrows }
+            let spare = match self.policy {
+                Policy::Native | Policy::Fixed | Policy::Average => Spare::Nothing,
+                Policy::Elastic => Spare::Borrowed,
+                Policy::Hybrid if terms.percent.is_none() => Spare::Borrowed,
+                Policy::Hybrid | Policy::Preemptive | Policy::Weighted => Spare::Saved,
+            };
+            Entitlement { rate: rate.max(1), spare }
         };
         slices.iter().zip(bookings).map(entitle).collect()
     }
@@ -99,42 +109,19 @@ impl Policy {
     pub fn heeds_shares(self) -> bool {
         !matches!(self, Self::Native | Self::Average | Self::Preemptive)
     }
-
-    pub fn summary(self) -> &'static str {
-        match self {
-            Self::Native => "only memory is limited, and the driver divides the time",
-            Self::Fixed => "each slice gets its share and no more",
-            Self::Average => "each slice gets a twentieth, whatever it asked for",
-            Self::Preemptive => "equal parts for the slices that have the card open",
-            Self::Weighted => "the whole card, in proportion to the shares",
-            Self::Hybrid => "as fixed, but slices without a share lend to each other",
-            Self::Elastic => "as weighted, and idle slices lend their time",
-        }
-    }
 }
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct UnknownPolicy;
-
-impl fmt::Display for UnknownPolicy {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let names = Policy::ALL.map(|policy| format!("{policy} ({})", policy as u8));
-        write!(f, "no such policy; use {}", names.join(", "))
-    }
-}
-
-impl core::error::Error for UnknownPolicy {}
 
 impl FromStr for Policy {
-    type Err = UnknownPolicy;
+    type Err = String;
 
     /// A name or a number.
-    fn from_str(text: &str) -> Result<Self, UnknownPolicy> {
+    fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
         let is_meant = |policy: &Self| {
             text.eq_ignore_ascii_case(&policy.to_string()) || text.parse() == Ok(*policy as u8)
         };
-        Self::ALL.into_iter().find(is_meant).ok_or(UnknownPolicy)
+        let names = Self::ALL.map(|policy| format!("{policy} ({})", policy as u8));
+        Self::ALL.into_iter().find(is_meant).ok_or(format!("no such policy; use {}", names.join(", ")))
     }
 }
 

@@ -5,18 +5,17 @@
 
 use super::arbiter::Arbiter;
 use super::contender::{Contender, Rank, Standing};
-use crate::tuning::{ABSENCE, DEPTH, LIGHT_DEPTH, LONGEST_LEAD, LONGEST_TURN, SHORTEST_LEAD, TURN};
-use gpuslice_abi::Nanos;
+use crate::mechanisms::Mechanism;
+use crate::tuning::{ABSENCE, DEPTH, LIGHT_DEPTH, LONGEST_TURN, TURN};
+use gpuslice_abi::{Nanos, WHOLE_CARD};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Turn {
     pub contender: usize,
     pub rank: Rank,
-    until: Nanos,
+    pub until: Nanos,
     /// The turn is lost at this time, unless it has been started.
-    lapses_at: Option<Nanos>,
-    /// Until it has been started: when the work before it runs out.
-    needed_at: Option<Nanos>,
+    pub lapses_at: Option<Nanos>,
 }
 
 impl Arbiter {
@@ -27,15 +26,16 @@ impl Arbiter {
     /// When the work of all but `next` is nearly done, if it is not yet.
     pub(super) fn free_at(&self, next: usize, now: Nanos) -> Option<Nanos> {
         let others = self.contenders.iter().enumerate().filter(|(number, _)| *number != next);
-        others
-            .filter_map(|(_, contender)| contender.awaited_until(SHORTEST_LEAD + self.extra_lead, now))
-            .max()
+        others.filter_map(|(_, contender)| contender.awaited_until(now)).max()
     }
 
     /// Launches are charged ahead, so credit is judged for the time when the card is next free.
     pub(super) fn is_solvent(&self, contender: usize, now: Nanos) -> bool {
-        let wait = self.contenders.iter().map(|contender| contender.queued(now)).max().unwrap_or(0);
-        self.buckets[contender].credit + self.buckets[contender].income(wait) >= 0
+        self.buckets[contender].debt_after(self.longest_queue(now)) == 0
+    }
+
+    pub(super) fn longest_queue(&self, now: Nanos) -> Nanos {
+        self.contenders.iter().map(|contender| contender.queued(now)).max().unwrap_or(0)
     }
 
     /// A high slice that has started through its open gate has been charged for that already.
@@ -80,12 +80,6 @@ impl Arbiter {
         if let Some(turn) = &mut self.turn {
             let contender = &mut self.contenders[turn.contender];
             turn.lapses_at = turn.lapses_at.filter(|_| contender.seen.spent <= 0);
-            // These steps settle where about one start in five is late.
-            if let Some(needed_at) = turn.needed_at.take_if(|_| contender.seen.spent > 0) {
-                let lead = SHORTEST_LEAD + self.extra_lead;
-                let lead = if now > needed_at { lead + lead / 4 } else { lead - lead / 16 };
-                self.extra_lead = lead.clamp(SHORTEST_LEAD, LONGEST_LEAD) - SHORTEST_LEAD;
-            }
             if !goes_on && turn.lapses_at.is_some() {
                 contender.missed_at = Some(now);
             }
@@ -100,7 +94,8 @@ impl Arbiter {
         // Others use the time before a booked turn.
         let room = self.booked.map_or(Nanos::MAX, |booked| booked.at.saturating_sub(now));
         let starts = |&contender: &usize| {
-            let cuts_in = self.contenders[contender].is_rested || self.has_started(contender);
+            let is_rested = self.contenders[contender].is_rested && self.has(Mechanism::CuttingIn);
+            let cuts_in = is_rested || self.has_started(contender);
             (cuts_in || self.free_at(contender, now).is_none())
                 && room >= self.contenders[contender].queued(now) + LIGHT_DEPTH / 2
         };
@@ -114,33 +109,19 @@ impl Arbiter {
 
     fn start(&mut self, number: usize, room: Nanos, now: Nanos) -> Option<usize> {
         let has_started = self.has_started(number);
-        let cuts_in = (self.contenders[number].rank() == Rank::Rested || self.contenders[number].has_cut_in)
-            && self.free_at(number, now).is_some();
-        let before = self
-            .contenders
-            .iter()
-            .filter(|contender| contender.has_work(now))
-            .filter_map(|contender| contender.seen.ends_at)
-            .max();
-        let needed_at = before.filter(|_| {
-            self.contenders[number].rank() == Rank::Ordinary && !self.contenders[number].seen.busy
-        });
         let (contender, bucket) = (&mut self.contenders[number], &self.buckets[number]);
         let arrears = (bucket.credit.max(0) as Nanos).min(LONGEST_TURN);
         if !has_started {
             contender.allowance =
                 bucket.turn_length().max(arrears).min(room.saturating_sub(contender.queued(now))) as i64;
         }
-        contender.depth = DEPTH.max(arrears);
+        // Time that is only spare must soon be free for whoever comes back for it.
+        let is_spare = self.has_spare_time && bucket.entitlement.rate < WHOLE_CARD;
+        contender.depth = if is_spare { TURN } else { DEPTH.max(arrears) };
         let lapses_at = (!contender.has_work(now)).then_some(now + ABSENCE);
-        self.turn = Some(Turn {
-            contender: number,
-            rank: contender.rank(),
-            until: now + TURN.min(room),
-            lapses_at,
-            needed_at,
-        });
-        (contender.is_rested, contender.has_cut_in) = (false, cuts_in);
+        self.turn =
+            Some(Turn { contender: number, rank: contender.rank(), until: now + TURN.min(room), lapses_at });
+        contender.is_rested = false;
         Some(number)
     }
 

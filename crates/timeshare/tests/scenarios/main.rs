@@ -1,8 +1,10 @@
 //! Launchers and the scheduler together, on the simulator's timeline, in virtual time.
 
+mod bursts;
 mod cards;
 mod hosts;
 mod meter;
+mod mixes;
 mod policies;
 mod priority;
 mod programs;

@@ -8,9 +8,18 @@ use std::rc::Rc;
 /// Numbers name streams and flags.
 #[derive(Clone, Copy)]
 pub enum Step {
-    Launch { on: usize, shape: Shape, command: Command },
+    Launch {
+        on: usize,
+        shape: Shape,
+        command: Command,
+    },
     Synchronise(usize),
     Event(usize),
+    /// Starts or ends a timing of the program's own.
+    TimedEvent(usize),
+    ReadEvents,
+    /// Later steps go to this card of the tenant's.
+    UseCard(usize),
     HostCopy(usize, Nanos),
     Host(Nanos),
     SetFromHost(u64),
@@ -77,6 +86,14 @@ pub fn token() -> Program {
     repeating([vec![Step::Host(4 * MILLIS)], kernels(20, 100 * MICROS), vec![SYNC]])
 }
 
+/// The same in steps of uneven length, so that several of them do not fall into step.
+pub fn uneven_token() -> Program {
+    Rc::new(|_, random| {
+        let pause = Step::Host(3 * MILLIS + random.below(2 * MILLIS));
+        [vec![pause], kernels(15 + random.below(11) as usize, 100 * MICROS), vec![SYNC]].concat()
+    })
+}
+
 /// A framework that makes `launches` of many kernels, up to `longest`, with `host` time before every third.
 fn framework(launches: u64, longest: Nanos, host: Nanos) -> Program {
     let time = move |number: u64| 2 * MICROS + longest * (number * 7 % 20).pow(3) / 19u64.pow(3);
@@ -121,6 +138,34 @@ pub fn server(work: Nanos) -> Program {
     Rc::new(move |_, random| {
         let pause = Step::Host(10 * MILLIS + random.below(20 * MILLIS));
         [vec![pause, Step::RequestBegins], kernels(10, work / 10), vec![SYNC, Step::RequestEnds]].concat()
+    })
+}
+
+/// Requests of `work` in kernels of 200 us, which need a tenth of the card.
+pub fn requests(work: Nanos) -> Program {
+    Rc::new(move |_, random| {
+        let pause = Step::Host(6 * work + random.below(6 * work));
+        let request = kernels((work / (200 * MICROS)) as usize, 200 * MICROS);
+        [vec![pause, Step::RequestBegins], request, vec![SYNC, Step::RequestEnds]].concat()
+    })
+}
+
+/// Times `work` in four kernels again and again, after a `fill` if there is one, as Triton's autotuner does.
+pub fn tuner(work: Nanos, fill: Option<Nanos>) -> Program {
+    let fill = Vec::from_iter(fill.map(|time| kernel_on(0, time)));
+    let run = [fill, vec![Step::TimedEvent(0)], kernels(4, work / 4), vec![Step::TimedEvent(0)]].concat();
+    let runs = (100 * MILLIS / work).max(1) as usize;
+    repeating([run.repeat(runs), vec![SYNC, Step::Host(20 * MICROS), Step::ReadEvents]])
+}
+
+/// One kernel in ten takes `long` instead of 5 us, and nothing in the launch shows which.
+pub fn data_dependent(long: Nanos) -> Program {
+    Rc::new(move |_, random| {
+        let mut step = |_| {
+            let time = if random.below(10) == 0 { long } else { 5 * MICROS };
+            [launch(0, 1, Command::Work(time)), Step::Host(100 * MICROS)]
+        };
+        (0..100).flat_map(&mut step).chain([SYNC]).collect()
     })
 }
 

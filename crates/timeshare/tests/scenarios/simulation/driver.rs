@@ -10,8 +10,6 @@ pub const SPIN: Nanos = 20 * MICROS;
 /// As XLA's delay kernel does.
 pub const SPIN_LIMIT: Nanos = 100 * MILLIS;
 
-pub const SIDE_STREAM: usize = usize::MAX;
-
 /// A tenant, and the number of its flag.
 pub type Flag = (usize, u64);
 
@@ -26,7 +24,10 @@ pub enum Command {
     Set(Flag),
     /// Holds up the stream without using the card.
     Delay(Nanos),
-    Stamp(usize),
+    /// An event, and whether it is timed.
+    Signal(usize, bool),
+    /// Holds up the stream until a timed event of its hardware queue has been reached.
+    Await(usize),
 }
 
 /// A process on a card.
@@ -41,18 +42,20 @@ struct Stream {
     held: VecDeque<Command>,
     head_since: Option<Nanos>,
     tail: Nanos,
+    queue: usize,
 }
 
 #[derive(Default)]
 pub struct Driver {
     pub now: Nanos,
     pub cards: Vec<Box<Timeline>>,
-    /// All streams of a process share one hardware queue.
-    pub has_one_queue: bool,
-    /// Added to the time of each event on the side stream, as by a card that is slow to serve it.
-    pub probe_delay: Nanos,
+    /// For each process.
+    pub hardware_queues: usize,
     pub timeouts: u32,
     streams: BTreeMap<(Client, usize), Stream>,
+    stream_counts: BTreeMap<Client, usize>,
+    /// The last timed event in each hardware queue.
+    last_timed: BTreeMap<(Client, usize), usize>,
     holding: Vec<(Client, usize)>,
     events: Vec<(Client, Option<Nanos>, Option<Nanos>)>,
     pending: Vec<usize>,
@@ -84,10 +87,24 @@ impl Driver {
         self.pass_until(self.now + cost);
     }
 
+    fn stream(&mut self, client: Client, stream: usize) -> &mut Stream {
+        self.streams.entry((client, stream)).or_insert_with(|| {
+            let count = self.stream_counts.entry(client).or_default();
+            *count += 1;
+            Stream { queue: *count % self.hardware_queues, ..Stream::default() }
+        })
+    }
+
     pub fn enqueue(&mut self, client: Client, stream: usize, command: Command) {
-        let held = &mut self.streams.entry((client, stream)).or_default().held;
+        let queue = self.stream(client, stream).queue;
+        let holder = self.last_timed.get(&(client, queue)).copied();
+        let holder = holder.filter(|&event| self.reached_at(event).is_none());
+        let passes = matches!(command, Command::Signal(_, false) | Command::Delay(_));
+        let held = &mut self.stream(client, stream).held;
+        let was_free = held.is_empty();
+        held.extend(holder.filter(|_| !passes).map(Command::Await));
         held.push_back(command);
-        if held.len() == 1 {
+        if was_free {
             self.issue((client, stream));
         }
     }
@@ -106,20 +123,23 @@ impl Driver {
             let mut waited = || self.now - *stream.head_since.get_or_insert(self.now);
             match command {
                 Command::Work(time) => {
-                    stream.tail = card.submit(client.process, time);
-                    self.work.entry(client).or_default().1.push_back((stream.tail, time));
+                    let (added, end) = card.submit_kernel(client.process, stream.tail, time);
+                    stream.tail = end;
+                    self.work.entry(client).or_default().1.push_back((added.end, added.end - added.start));
                 }
                 Command::Set(flag) => {
                     stream.tail = card.submit(client.process, 2 * MICROS);
                     self.flags.insert(flag, Some((client, stream.tail)));
                 }
-                Command::Stamp(event) => {
-                    stream.tail = card.submit_stamp(
-                        client.process,
-                        if self.has_one_queue { Nanos::MAX } else { stream.tail },
-                    );
+                Command::Signal(event, true) => {
+                    stream.tail = card.submit_stamp(client.process, stream.tail);
                     self.events[event].1 = Some(stream.tail);
                 }
+                Command::Signal(event, false) => self.events[event].1 = Some(stream.tail),
+                Command::Await(event) => match self.events[event].1 {
+                    Some(position) => stream.tail = stream.tail.max(position),
+                    None => return self.holding.push(key),
+                },
                 Command::Spin { .. } if is_set => {}
                 Command::Spin { .. } if left > SPIN / 2 => return self.holding.push(key),
                 Command::Spin { limit, .. } if waited() >= limit => self.timeouts += 1,
@@ -145,15 +165,32 @@ impl Driver {
         (left > 0 || !stream.held.is_empty()).then_some(left)
     }
 
-    pub fn record(&mut self, client: Client, stream: usize, spare: Option<usize>) -> usize {
+    pub fn record(&mut self, client: Client, stream: usize, spare: Option<usize>, is_timed: bool) -> usize {
         let event = spare.unwrap_or(self.events.len());
         self.events.resize(self.events.len().max(event + 1), (client, None, None));
+        self.last_timed.retain(|_, last| *last != event);
         self.events[event] = (client, None, None);
-        self.pending.push(event);
-        if stream == SIDE_STREAM && self.probe_delay > 0 {
-            self.enqueue(client, stream, Command::Delay(self.probe_delay));
+        let behaviour = self.cards[client.card].behaviour;
+        let holds_queue = is_timed && behaviour.event_holds_queue != 0;
+        let queue = self.stream(client, stream).queue;
+        if holds_queue {
+            let own = self.streams.range((client, 0)..=(client, usize::MAX));
+            let last_tail = own.filter(|(_, other)| other.queue == queue).map(|(_, other)| other.tail).max();
+            self.stream(client, stream).tail = last_tail.unwrap();
         }
-        self.enqueue(client, stream, Command::Stamp(event));
+        let is_empty = self.left(client, stream).is_none();
+        if is_empty && (!is_timed || behaviour.idle_event_waits == 0) {
+            self.events[event] = (client, Some(0), Some(self.now));
+        } else {
+            if is_empty && behaviour.idle_event > 0 {
+                self.enqueue(client, stream, Command::Delay(behaviour.idle_event));
+            }
+            self.pending.push(event);
+            self.enqueue(client, stream, Command::Signal(event, is_timed));
+        }
+        if holds_queue {
+            self.last_timed.insert((client, queue), event);
+        }
         self.call(EVENT_CALL);
         event
     }

@@ -1,15 +1,18 @@
 //! A node on one virtual clock: cards, tenants, their watchers and the daemon, which all share one core.
 
 mod driver;
+mod family;
 mod process;
 mod thread;
 
 pub use driver::{Command, SPIN_LIMIT};
+pub use family::{Card, assert_within, family, on_every_card};
 
-use crate::programs::Program;
+use crate::programs::{Program, Step};
 use driver::{Client, Driver};
 use gpuslice_abi::{MICROS, MILLIS, Nanos, Usage};
 use gpuslice_sim::Timeline;
+use gpuslice_timeshare::launcher::Charges;
 use gpuslice_timeshare::{Booking, Policy, Rules, Scheduler, Terms};
 use process::{Folder, Handle, Process};
 use std::cell::RefCell;
@@ -19,8 +22,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use thread::{Pause, Thread};
 
 pub const SECOND: Nanos = 1000 * MILLIS;
-/// The cost of a context switch is only fitted, so nothing may depend on it.
-pub const SWITCHES: [Nanos; 3] = [25 * MICROS, 50 * MICROS, 200 * MICROS];
+/// How often the daemon asks NVML.
+const AUDIT_PERIOD: Nanos = 300 * MILLIS;
+const UTILIZATION_PERIOD: Nanos = 200 * MILLIS;
 const CPU_PERIOD: Nanos = 100 * MILLIS;
 
 pub struct Random(u64);
@@ -70,6 +74,9 @@ impl Tenant {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 enum Actor {
     Daemon,
+    /// NVML takes a sample of the first card, and the daemon reads the last one.
+    Nvml,
+    Audit,
     Watcher(usize),
     Thread(usize),
 }
@@ -86,20 +93,24 @@ pub struct Simulation {
     agenda: BTreeSet<(Nanos, Actor)>,
     due: BTreeMap<Actor, Nanos>,
     random: Random,
+    card: Card,
+    /// At NVML's last sample: the first card's busy time so far, and its percentage.
+    utilization: (Nanos, u32),
 }
 
 impl Simulation {
-    pub fn new(switch: Nanos, tenants: &[Tenant]) -> Self {
-        Self::under(Policy::Hybrid, switch, tenants)
+    pub fn new(card: Card, tenants: &[Tenant]) -> Self {
+        Self::under(Policy::Hybrid, card, tenants)
     }
 
-    pub fn under(policy: Policy, switch: Nanos, tenants: &[Tenant]) -> Self {
+    pub fn under(policy: Policy, card: Card, tenants: &[Tenant]) -> Self {
         let mut driver = Driver::default();
-        driver.cards = (0..2).map(|_| Timeline::with_switch(switch)).collect();
+        driver.cards = (0..2).map(|_| Timeline::new(card.behaviour)).collect();
+        driver.hardware_queues = card.hardware_queues;
         driver.pass_until(SECOND);
         let mut simulation = Self {
             driver: Rc::new(driver.into()),
-            scheduler: Some(Scheduler::default()),
+            scheduler: Some(Scheduler::new(card.without)),
             is_host_busy: false,
             daemon_steps: 0,
             tenants: Vec::new(),
@@ -107,9 +118,13 @@ impl Simulation {
             threads: Vec::new(),
             agenda: BTreeSet::new(),
             due: BTreeMap::new(),
-            random: Random(switch),
+            random: Random(1),
+            card,
+            utilization: (0, 0),
         };
         simulation.set_policy(policy);
+        simulation.plan(Actor::Nvml, SECOND);
+        simulation.plan(Actor::Audit, SECOND);
         tenants.iter().for_each(|tenant| simulation.add(tenant.clone()));
         simulation
     }
@@ -156,7 +171,9 @@ impl Simulation {
         for (slot, (card, programs)) in tenant.processes.iter().enumerate() {
             let (process, slice) = (self.processes.len(), cards.range(..card).count());
             folder.usage.slots[slot].slices[slice].memory.adjust(0, 1);
-            let (charges, wakes_watcher) = Default::default();
+            let mut charges = Charges::default();
+            let streams: usize = programs.iter().map(streams_of).sum();
+            charges.set_streams(streams.max(1), self.card.hardware_queues);
             let (client, driver) = (Client { card: *card, process }, self.driver.clone());
             self.processes.push(Process {
                 tenant: self.tenants.len(),
@@ -165,34 +182,22 @@ impl Simulation {
                 slot,
                 slice,
                 driver,
-                charges,
-                wakes_watcher,
+                charges: charges.into(),
+                without: self.card.without,
+                wakes_watcher: false.into(),
             });
             for (number, program) in programs.iter().enumerate() {
                 let start = self.now() + MILLIS + self.random.below(MILLIS);
                 self.plan(Actor::Thread(self.threads.len()), start);
-                let (steps, rounds, wait, is_at_gate, request_began, latencies) = Default::default();
-                self.threads.push(Thread {
-                    process,
-                    program: program.clone(),
-                    first_stream: number << 16,
-                    steps,
-                    rounds,
-                    wait,
-                    is_at_gate,
-                    request_began,
-                    latencies,
-                });
+                self.threads.push(Thread::new(process, program.clone(), number << 16));
             }
         }
         let booking =
             |(slice, &card): (usize, &usize)| Booking { card: card as u32, slice, terms: tenant.terms };
         let bookings: Vec<_> = cards.iter().enumerate().map(booking).collect();
-        let outsiders = self.tenants.iter().filter(|(tenant, _)| tenant.is_outside).count() as u32 + 1;
-        self.tell_daemon(|daemon, now| match tenant.is_outside {
-            true => daemon.set_outsiders(0, outsiders),
-            false => daemon.join(Handle(folder.clone()), &bookings, now),
-        });
+        if !tenant.is_outside {
+            self.tell_daemon(|daemon, now| daemon.join(Handle(folder.clone()), &bookings, now));
+        }
         self.tenants.push((tenant, folder));
     }
 
@@ -203,7 +208,7 @@ impl Simulation {
     /// Moves an actor's next step forward, but never back.
     fn plan(&mut self, actor: Actor, mut at: Nanos) {
         let process = match actor {
-            Actor::Daemon => None,
+            Actor::Daemon | Actor::Nvml | Actor::Audit => None,
             Actor::Watcher(process) => Some(process),
             Actor::Thread(thread) => self.threads.get(thread).map(|thread| thread.process),
         };
@@ -227,6 +232,8 @@ impl Simulation {
         let now = self.now();
         let process = match actor {
             Actor::Daemon => return self.step_daemon(),
+            Actor::Nvml => return self.sample_utilization(),
+            Actor::Audit => return self.audit(),
             Actor::Watcher(process) => {
                 if let Some(pause) = self.processes[process].launcher().watch() {
                     self.wake(actor, pause);
@@ -236,7 +243,7 @@ impl Simulation {
             Actor::Thread(number) => {
                 let thread = &mut self.threads[number];
                 let process = &self.processes[thread.process];
-                match thread.step(process, !self.tenants[process.tenant].0.is_outside, &mut self.random) {
+                match thread.step(process, !self.tenants[process.tenant].0.is_outside) {
                     Pause::Spin(time) => self.plan(actor, self.now().max(now + time)),
                     Pause::Sleep(time) => self.wake(actor, time.saturating_sub(30 * MICROS)),
                 }
@@ -253,6 +260,21 @@ impl Simulation {
         }
     }
 
+    fn sample_utilization(&mut self) {
+        let busy = self.driver.borrow().cards[0].busy_total();
+        self.utilization = (busy, ((busy - self.utilization.0) * 100 / UTILIZATION_PERIOD) as u32);
+        self.plan(Actor::Nvml, self.now() + UTILIZATION_PERIOD);
+    }
+
+    fn audit(&mut self) {
+        let outsiders = self.tenants.iter().filter(|(tenant, _)| tenant.is_outside).count() as u32;
+        if outsiders > 0 && self.scheduler.is_some() {
+            let percent = self.utilization.1;
+            self.tell_daemon(|daemon, _| daemon.set_outsiders(0, outsiders, percent));
+        }
+        self.plan(Actor::Audit, self.now() + AUDIT_PERIOD);
+    }
+
     fn step_daemon(&mut self) {
         let now = self.now();
         if let Some(at) = self.scheduler.as_mut().and_then(|daemon| daemon.step(now)) {
@@ -263,7 +285,7 @@ impl Simulation {
         let woken: Vec<u32> = self.tenants.iter().map(|(_, folder)| folder.woken.take()).collect();
         for number in 0..self.threads.len() {
             let process = &self.processes[self.threads[number].process];
-            if self.threads[number].is_at_gate && woken[process.tenant] >> process.slice & 1 == 1 {
+            if self.threads[number].held.is_some() && woken[process.tenant] >> process.slice & 1 == 1 {
                 self.wake(Actor::Thread(number), 0);
             }
         }
@@ -290,9 +312,9 @@ impl Simulation {
             .collect()
     }
 
-    /// As `run`, once the start is over.
+    /// As `run`, once the start and its burst are over.
     pub fn settled(&mut self) -> Vec<f64> {
-        self.run(SECOND);
+        self.run(SECOND + SECOND / 2);
         self.run(4 * SECOND)
     }
 
@@ -301,11 +323,11 @@ impl Simulation {
         f64::from(self.folder(tenant).limits.slices[0].recent_use.load(Relaxed)) / 10.0
     }
 
-    /// The 99th percentile of a thread's requests since the last call.
-    pub fn p99(&mut self, thread: usize) -> Nanos {
+    /// A percentile of a thread's requests, or of its own timings, since the last call.
+    pub fn percentile(&mut self, thread: usize, percent: usize) -> Nanos {
         let mut latencies = std::mem::take(&mut self.threads[thread].latencies);
         latencies.sort_unstable();
-        latencies[latencies.len() * 99 / 100]
+        latencies.get(latencies.len() * percent / 100).copied().unwrap_or(Nanos::MAX)
     }
 
     pub fn rounds(&self, thread: usize) -> u64 {
@@ -313,21 +335,14 @@ impl Simulation {
     }
 }
 
+/// How many streams a program makes as it starts.
+fn streams_of(program: &Program) -> usize {
+    let steps = (0..2).flat_map(|round| program(round, &mut Random(0)));
+    let used = steps.filter_map(|step| if let Step::Launch { on, .. } = step { Some(on) } else { None });
+    used.collect::<BTreeSet<_>>().len()
+}
+
 /// What the same programs get from the driver's own time-slicing.
-pub fn by_driver(switch: Nanos, tenants: &[Tenant]) -> Vec<f64> {
-    Simulation::new(switch, &tenants.iter().cloned().map(Tenant::outside).collect::<Vec<_>>()).settled()
-}
-
-#[track_caller]
-pub fn assert_near(got: &[f64], asked: &[f64], points: f64) {
-    let is_near =
-        got.len() >= asked.len() && got.iter().zip(asked).all(|(got, asked)| (got - asked).abs() <= points);
-    assert!(is_near, "{got:.1?} for {asked:.1?}");
-}
-
-/// Where `got` is to be all that `possible` is, or nearly.
-#[track_caller]
-pub fn assert_reaches(got: &[f64], possible: &[f64], percent: f64) {
-    let part = got.iter().sum::<f64>() * 100.0 / possible.iter().sum::<f64>();
-    assert!((percent..115.0).contains(&part), "{got:.1?} is {part:.1}% of {possible:.1?}");
+pub fn by_driver(card: Card, tenants: &[Tenant]) -> Vec<f64> {
+    Simulation::new(card, &tenants.iter().cloned().map(Tenant::outside).collect::<Vec<_>>()).settled()
 }

@@ -1,9 +1,9 @@
 //! A tenant's files and processes, as the launcher and the scheduler see them.
 
-use super::driver::{Client, Driver, EVENT_CALL, SIDE_STREAM};
+use super::driver::{Client, Driver, EVENT_CALL};
 use gpuslice_abi::{Limits, MAX_SLICES, Nanos, Usage};
 use gpuslice_timeshare::launcher::{Charges, Context, Event, Launcher, Port, Shared, Stream};
-use gpuslice_timeshare::{Files, Gauge};
+use gpuslice_timeshare::{Files, Gauge, Mechanism};
 use std::cell::{Cell, RefCell};
 use std::rc::Rc;
 use std::sync::atomic::AtomicU32;
@@ -59,6 +59,7 @@ pub struct Process {
     pub slice: usize,
     pub driver: Rc<RefCell<Driver>>,
     pub charges: RefCell<Charges>,
+    pub without: Option<Mechanism>,
     pub wakes_watcher: Cell<bool>,
 }
 
@@ -72,6 +73,7 @@ impl Process {
             limits: &limits.slices[self.slice],
             usage: &usage.slices[self.slice],
             own: &usage.slots[self.slot].slices[self.slice],
+            without: self.without,
         };
         Launcher { port: self, shared }
     }
@@ -90,12 +92,10 @@ impl Port for &Process {
         change(&mut self.charges.borrow_mut())
     }
 
-    fn record(&self, stream: Stream, spare: Option<Event>) -> Option<Event> {
-        Some(self.driver.borrow_mut().record(self.client, stream.handle, spare))
-    }
-
-    fn side_stream(&self, _: Context) -> Option<Stream> {
-        Some(stream(SIDE_STREAM))
+    fn record(&self, stream: Stream, spare: Option<Event>, is_timed: bool) -> Option<Event> {
+        let spare = spare.map(|event| event.handle);
+        let handle = self.driver.borrow_mut().record(self.client, stream.handle, spare, is_timed);
+        Some(Event { handle, is_timed })
     }
 
     fn reading<T>(&self, _: Context, read: impl FnOnce() -> T) -> Option<T> {
@@ -103,14 +103,14 @@ impl Port for &Process {
     }
 
     fn is_reached(&self, event: Event) -> bool {
-        let is_reached = self.driver.borrow().reached_at(event).is_some();
+        let is_reached = self.driver.borrow().reached_at(event.handle).is_some();
         self.driver.borrow_mut().call(EVENT_CALL);
         is_reached
     }
 
     fn elapsed(&self, from: Event, to: Event) -> Option<i64> {
         let driver = self.driver.borrow();
-        Some(driver.reached_at(to)? as i64 - driver.reached_at(from)? as i64)
+        Some(driver.reached_at(to.handle)? as i64 - driver.reached_at(from.handle)? as i64)
     }
 
     fn ring(&self) {

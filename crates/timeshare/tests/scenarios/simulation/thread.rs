@@ -5,20 +5,26 @@ use super::driver::{Command, LAUNCH_CALL, SPIN};
 use super::process::{Process, stream};
 use crate::programs::{Program, Step};
 use gpuslice_abi::Nanos;
-use gpuslice_timeshare::launcher::{Break, Wait};
+use gpuslice_timeshare::launcher::{Break, Launch, Shape};
 use std::collections::VecDeque;
 
 pub struct Thread {
+    /// The process of its tenant through which it launches now, and the first of them.
     pub process: usize,
+    pub first_process: usize,
     pub program: Program,
     /// Added to the numbers of its streams, so that each thread has its own.
     pub first_stream: usize,
     pub steps: VecDeque<Step>,
     pub rounds: u64,
-    pub wait: Wait,
-    pub is_at_gate: bool,
+    /// Its own, so that its program is the same with gpuslice and without.
+    random: Random,
+    /// The launch or event that waits at the gate.
+    pub held: Option<Launch>,
     pub request_began: Nanos,
     pub latencies: Vec<Nanos>,
+    /// Its own timed events, since it last read them.
+    pub events: Vec<usize>,
 }
 
 pub enum Pause {
@@ -28,12 +34,33 @@ pub enum Pause {
 }
 
 impl Thread {
-    pub fn step(&mut self, process: &Process, is_held: bool, random: &mut Random) -> Pause {
+    pub fn new(process: usize, program: Program, first_stream: usize) -> Self {
+        Self {
+            process,
+            first_process: process,
+            program,
+            first_stream,
+            steps: VecDeque::new(),
+            rounds: 0,
+            random: Random((process << 32 | first_stream) as u64),
+            held: None,
+            request_began: 0,
+            latencies: Vec::new(),
+            events: Vec::new(),
+        }
+    }
+
+    fn hold(&mut self, launch: Launch, nap: Nanos) -> Pause {
+        self.held = Some(launch);
+        Pause::Sleep(nap)
+    }
+
+    pub fn step(&mut self, process: &Process, is_held: bool) -> Pause {
         if self.steps.is_empty() {
-            self.steps = (self.program)(self.rounds, random).into();
+            self.steps = (self.program)(self.rounds, &mut self.random).into();
             self.rounds += 1;
         }
-        let is_paced = is_held && (self.is_at_gate || process.folder.limits.is_paced(process.slice));
+        let is_paced = is_held && (self.held.is_some() || process.folder.limits.is_paced(process.slice));
         let launcher = Some(process.launcher()).filter(|_| is_paced);
         let interrupt = |on, reason| {
             launcher.iter().for_each(|launcher| launcher.interrupt(stream(self.first_stream + on), reason))
@@ -48,12 +75,10 @@ impl Thread {
         match self.steps[0] {
             Step::Launch { on, shape, command } => {
                 let own = stream(self.first_stream + on);
-                let ticket =
-                    launcher.as_ref().map(|launcher| launcher.admit(own, shape, &mut self.wait)).transpose();
-                self.is_at_gate = ticket.is_err();
-                let ticket = match ticket {
+                let mut launch = self.held.take().unwrap_or(Launch::new(own, shape));
+                let ticket = match launcher.as_ref().map(|launcher| launcher.admit(&mut launch)).transpose() {
                     Ok(ticket) => ticket,
-                    Err(nap) => return Pause::Sleep(nap),
+                    Err(nap) => return self.hold(launch, nap),
                 };
                 enqueue(on, command.of_tenant(process.tenant));
                 launcher
@@ -68,6 +93,23 @@ impl Thread {
                 }
             }
             Step::Event(on) => interrupt(on, Break::Event),
+            Step::TimedEvent(on) => {
+                interrupt(on, Break::Event);
+                let own = stream(self.first_stream + on);
+                let mut event = self.held.take().unwrap_or(Launch::new(own, Shape::of(0)));
+                if let Some(Err(nap)) = launcher.as_ref().map(|launcher| launcher.admit_event(&mut event)) {
+                    return self.hold(event, nap);
+                }
+                self.events.push(process.driver.borrow_mut().record(process.client, own.handle, None, true));
+            }
+            Step::ReadEvents => {
+                let driver = process.driver.borrow();
+                let times: Vec<_> =
+                    self.events.drain(..).map(|event| driver.reached_at(event).unwrap()).collect();
+                self.latencies.extend(times.chunks(2).map(|pair| pair[1] - pair[0]));
+                process.charges.borrow_mut().stop_timing();
+            }
+            Step::UseCard(number) => self.process = self.first_process + number,
             Step::HostCopy(on, time) => {
                 interrupt(on, Break::Obstacle);
                 enqueue(on, Command::Delay(time));

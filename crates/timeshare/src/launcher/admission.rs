@@ -1,0 +1,179 @@
+//! Whether a launch may go now, and how long it sleeps if not.
+
+use super::fallback::Fallback;
+use super::handles::Stream;
+use super::pricing::{Quote, Shape};
+use super::queue::Queue;
+use super::shared::{Permit, Shared};
+use crate::mechanisms::Mechanism;
+use crate::tuning::*;
+use core::mem;
+use core::sync::atomic::Ordering::*;
+use gpuslice_abi::{MICROS, Nanos, SliceLimits};
+
+/// A launch that asks to go.
+pub struct Launch {
+    pub(super) stream: Stream,
+    pub(super) shape: Shape,
+    pub(super) quote: Quote,
+    /// What it lacked when it last asked, and since when it has waited.
+    pub(super) wait: Option<(Lack, Nanos)>,
+}
+
+impl Launch {
+    pub fn new(stream: Stream, shape: Shape) -> Self {
+        Self { stream, shape, quote: Quote::default(), wait: None }
+    }
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Lack {
+    /// Credit or a turn, which the daemon gives.
+    Grant,
+    /// Room in the queue, which is there after so long.
+    Room(Nanos),
+    /// An answer from a mark.
+    Mark,
+}
+
+/// How a process uses the card.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+enum Pace {
+    /// It launches at any time.
+    #[default]
+    Light,
+    /// It launches only in its slice's turns. It has left the card idle for `gaps` since it last filled it.
+    Heavy { gaps: Nanos },
+}
+
+impl Pace {
+    /// The next state, once the process `fills` the card, or else has left it idle for `gap`.
+    fn after(self, fills: bool, gap: Nanos) -> Self {
+        match self {
+            _ if fills => Self::Heavy { gaps: 0 },
+            Self::Heavy { gaps } if gap < GAPS - gaps => Self::Heavy { gaps: gaps + gap },
+            Self::Heavy { .. } | Self::Light => Self::Light,
+        }
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Admission {
+    pace: Pace,
+    permit: Permit,
+    fallback: Fallback,
+    /// The daemon has been told that it is heavy and has work on the card.
+    is_busy: bool,
+    /// Threads that wait, and those of them that wait for the daemon.
+    sleepers: u32,
+    askers: u32,
+    /// While the program times something: how much more work may go without credit or a turn.
+    pub stopwatch: Option<Nanos>,
+    /// The daemon should hear of a change.
+    pub has_news: bool,
+}
+
+impl Admission {
+    pub fn is_heavy(&self) -> bool {
+        self.pace != Pace::Light
+    }
+
+    pub fn is_busy(&self) -> bool {
+        self.is_busy
+    }
+
+    pub fn has_sleepers(&self) -> bool {
+        self.sleepers > 0
+    }
+
+    pub fn note_stall(&mut self) {
+        self.pace = self.pace.after(true, 0);
+    }
+
+    /// What keeps a launch from going, if anything does.
+    pub fn lack(&mut self, shared: &Shared, queue: &Queue, launch: &Launch, now: Nanos) -> Option<Lack> {
+        let permit = self.fallback.permit(shared, now);
+        let depth = queue.depth(now);
+        let gap = if self.sleepers > 0 { 0 } else { queue.idle(now) };
+        let is_yielding = permit.budget == 0;
+        let is_spent = shared.charged() >= permit.budget;
+        let is_full = queue.is_full(launch.stream);
+        // A queue that grows slowly is fed by a busy host, which would lose its time by waiting for a turn.
+        let outruns = depth + launch.quote.price > (LIGHT_DEPTH + queue.age(now)).min(permit.depth);
+        // Spending its income as it comes, a kernel at a time, would cost the card a switch for each.
+        let overspends = is_spent
+            && !is_yielding
+            && shared.limits.may_burst.load(Relaxed) == 0
+            && shared.has(Mechanism::TurnsWhenSpent);
+        // A high slice that wakes claims the card, so that the others' gates close.
+        let claims = permit.gate == SliceLimits::ON_CALL && gap >= REST;
+        self.pace = self.pace.after(is_full || outruns || overspends || claims, gap);
+        self.permit = permit;
+
+        let is_being_timed = self.stopwatch > Some(0) && !is_yielding;
+        let lacks_turn = self.is_heavy() && permit.gate == 0;
+        if (is_spent || lacks_turn) && !is_being_timed {
+            return Some(Lack::Grant);
+        }
+        // A thread that has slept waits for room for several launches.
+        let low_water = permit.depth - (permit.depth / 4).min(2 * BATCH);
+        if depth > if launch.wait.is_some() { low_water } else { permit.depth } {
+            return Some(Lack::Room(depth - low_water));
+        }
+        let is_blind = launch.quote.is_unpriced && queue.unpriced() >= MOST_UNPRICED;
+        (is_full || is_blind).then_some(Lack::Mark)
+    }
+
+    /// Keeps count of the threads that wait, and asks the daemon for the card on their behalf.
+    pub fn note_wait(&mut self, shared: &Shared, launch: &mut Launch, lack: Option<Lack>, now: Nanos) {
+        let (lacked, since) = launch.wait.unzip();
+        let asks = lack == Some(Lack::Grant);
+        let has_asked = lacked == Some(Lack::Grant);
+        self.sleepers = (self.sleepers + u32::from(lack.is_some())).saturating_sub(lacked.is_some().into());
+        self.askers = (self.askers + u32::from(asks)).saturating_sub(has_asked.into());
+        if asks {
+            // A process that was stopped has missed its turn, and asks again.
+            let renewed_at = shared.own.waiting_at.swap(now, Release);
+            self.has_news |= now.saturating_sub(renewed_at) > RENEWAL + RENEWAL / 4;
+        } else if has_asked && self.askers == 0 {
+            shared.own.waiting_at.store(0, Release);
+            self.has_news |= !self.is_heavy();
+        }
+        launch.wait = lack.map(|lack| (lack, since.unwrap_or(now)));
+    }
+
+    /// None for a launch that does not wait.
+    pub fn nap(&self, shared: &Shared, queue: &Queue, launch: &Launch, now: Nanos) -> Option<Nanos> {
+        let (lack, since) = launch.wait?;
+        let depth = queue.depth(now);
+        let has_busy_peer = shared.busy_peers(now).next().is_some();
+        let nap = match lack {
+            // The kernel ahead may end sooner than its price says.
+            Lack::Room(after) => after.min(LOOK.max(after / 4)),
+            Lack::Mark => (now.saturating_sub(since) / 4).min(LOOK),
+            // Nobody tells of a stall, here or on another card.
+            Lack::Grant if has_busy_peer => depth.saturating_sub(SHORT_DEPTH / 2).max(LOOK / 4),
+            Lack::Grant if queue.is_late() => (now.saturating_sub(queue.ends_at()) / 8).max(LOOK),
+            Lack::Grant if depth > 0 => depth.saturating_add(PATIENCE),
+            Lack::Grant => RENEWAL,
+        };
+        let nap = nap.min(self.permit.changes_in.unwrap_or(RENEWAL)).clamp(20 * MICROS, RENEWAL);
+        // Of many threads that sleep, one is soon awake.
+        let crowd = u64::from(self.sleepers / 4);
+        Some(nap.saturating_add((now % (crowd + 1)).saturating_mul(nap.min(LOOK))))
+    }
+
+    /// Tells the daemon whether this process fills the card, and until when. Returns whether it has just begun to.
+    pub fn publish(&mut self, shared: &Shared, queue: &Queue, now: Nanos) -> bool {
+        let is_busy = self.is_heavy() && queue.idle(now) < LINGER;
+        let was_busy = mem::replace(&mut self.is_busy, is_busy);
+        if is_busy {
+            shared.usage.ends_at.store(queue.ends_at(), Relaxed);
+            shared.own.busy_at.store(now, Release);
+        } else if was_busy {
+            shared.own.busy_at.store(0, Release);
+        }
+        self.has_news |= is_busy != was_busy;
+        is_busy && !was_busy
+    }
+}

@@ -1,0 +1,183 @@
+//! How long each kernel takes, and which launches are timed to find out.
+
+use crate::tuning::{FIRST_TRICKLE, INTERRUPTIBLE, MEMORY, MOST_UNPRICED, RAREST_SAMPLE, SAMPLE_PERIOD};
+use alloc::collections::BTreeMap;
+use core::ops::RangeInclusive;
+use gpuslice_abi::{MICROS, Nanos};
+
+/// A program with more shapes than this has them timed afresh.
+const MOST_SHAPES: usize = 16_384;
+/// The first samples are taken in a row, and the least counts: a first run is often slow.
+const FIRST_SAMPLES: u64 = 3;
+
+/// What tells launches that take different times apart: the code, and the magnitude of each size.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Shape(u64);
+
+impl Shape {
+    pub fn of(code: usize) -> Self {
+        Self(0).mixed(code as u64)
+    }
+
+    /// Only the two leading bits count, so that seeds, counters and addresses make few shapes.
+    pub fn sized(self, size: u64) -> Self {
+        let shift = 62u32.saturating_sub(size.leading_zeros());
+        self.mixed(u64::from(shift) << 2 | size >> shift)
+    }
+
+    /// The last step, for a kernel of one block. If that runs long, it is most likely waiting for something.
+    pub fn of_one_block(self) -> Self {
+        Self(self.0 | 1)
+    }
+
+    pub(super) fn is_of_one_block(self) -> bool {
+        self.0 & 1 == 1
+    }
+
+    fn mixed(self, word: u64) -> Self {
+        Self((self.0.rotate_left(23) ^ word).wrapping_mul(0x9e37_79b9_7f4a_7c15) & !1)
+    }
+}
+
+/// What is known of a launch before it goes.
+#[derive(Debug, Clone, Copy, Default)]
+pub(super) struct Quote {
+    pub price: Nanos,
+    /// Its kernel has not been timed yet.
+    pub is_unpriced: bool,
+    /// Several launches of it are in flight, and none could be timed: something holds them up.
+    pub is_piling_up: bool,
+    pub needs_sample: bool,
+    /// A sample would keep its price fresh.
+    pub is_drawn: bool,
+}
+
+#[derive(Default)]
+pub(super) struct Kernel {
+    /// In picoseconds, or small corrections would be rounded away.
+    mean: u64,
+    samples: u64,
+    /// How many samples in a row were far above the mean.
+    outliers: u64,
+    /// Until it has so many samples, its times are taken to vary with its data.
+    erratic_until: u64,
+    /// Its last timed launch kept the host long.
+    pub was_slow: bool,
+    /// Its launches in flight that were made without a price, and when the last was.
+    unpriced: u32,
+    launched_at: Nanos,
+}
+
+impl Kernel {
+    pub fn is_settled(&self) -> bool {
+        self.samples >= FIRST_SAMPLES
+    }
+
+    /// No launch is free, and one that has not been timed counts as long.
+    pub fn price(&self) -> Nanos {
+        if self.samples > 0 { (self.mean / 1000).max(MICROS) } else { INTERRUPTIBLE }
+    }
+
+    pub fn is_erratic(&self) -> bool {
+        self.is_settled() && self.samples < self.erratic_until
+    }
+
+    pub fn note_unpriced(&mut self, now: Nanos) {
+        self.unpriced += 1;
+        self.launched_at = now;
+    }
+
+    pub fn note_priced(&mut self) {
+        self.unpriced = self.unpriced.saturating_sub(1);
+    }
+
+    /// For a long sample that nothing can have interrupted.
+    pub fn learn_erratic(&mut self, time: Nanos) {
+        self.erratic_until = self.samples + RAREST_SAMPLE;
+        self.learn(time);
+    }
+
+    /// The chance that a launch is timed, out of `SAMPLE_PERIOD`.
+    fn chance(&self) -> u64 {
+        self.price().clamp(SAMPLE_PERIOD / RAREST_SAMPLE, SAMPLE_PERIOD)
+    }
+
+    pub fn learn(&mut self, time: Nanos) {
+        let is_outlier = self.is_settled() && time >= SAMPLE_PERIOD / 4 && time / 4 > self.price();
+        // The launches after an outlier are timed to see whether it lasts. They are no random sample.
+        if self.outliers == 0 {
+            self.add(time);
+        }
+        if is_outlier {
+            self.doubt(time);
+        } else {
+            self.outliers = 0;
+        }
+    }
+
+    /// For a sample that is too long, perhaps by chance. The price follows once that has happened often in a row.
+    pub fn doubt(&mut self, time: Nanos) {
+        self.outliers += 1;
+        if self.outliers == FIRST_SAMPLES {
+            self.samples = 0;
+            self.erratic_until = 0;
+            self.outliers = 0;
+            self.add(time);
+        }
+    }
+
+    /// For a sample of which only bounds are known.
+    pub fn bound(&mut self, times: RangeInclusive<Nanos>) {
+        self.mean = self.price().max(*times.start()).min(*times.end()).saturating_mul(1000);
+        self.samples = self.samples.max(1);
+        self.outliers = 0;
+    }
+
+    fn add(&mut self, time: Nanos) {
+        // A sample weighs as much as the launches that it stands for, or a mean that is high would be
+        // corrected sooner than one that is low. Where all are timed, it only has to keep up.
+        let memory = if self.chance() == SAMPLE_PERIOD { 8 } else { MEMORY * self.chance() / SAMPLE_PERIOD };
+        let weight = (self.samples + 1).min(memory).max(1);
+        let sample = time.saturating_mul(1000);
+        self.mean = match self.samples {
+            0 => sample,
+            1..FIRST_SAMPLES => self.mean.min(sample),
+            _ => self.mean - self.mean / weight + sample / weight,
+        };
+        self.samples += 1;
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Prices {
+    kernels: BTreeMap<Shape, Kernel>,
+    random: u64,
+}
+
+impl Prices {
+    pub fn kernel(&mut self, shape: Shape) -> &mut Kernel {
+        if self.kernels.len() > MOST_SHAPES {
+            self.kernels.clear();
+        }
+        self.kernels.entry(shape).or_default()
+    }
+
+    pub fn quote(&mut self, shape: Shape, now: Nanos) -> Quote {
+        self.random = self.random.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(0x1405_7b7e_f767_814f);
+        let draw = (self.random >> 32) % SAMPLE_PERIOD;
+        let kernel = self.kernel(shape);
+        let is_unpriced = kernel.samples == 0;
+        let is_fresh = now.saturating_sub(kernel.launched_at) < FIRST_TRICKLE;
+        Quote {
+            price: kernel.price(),
+            is_unpriced,
+            is_piling_up: is_unpriced && kernel.unpriced > MOST_UNPRICED && is_fresh,
+            needs_sample: !kernel.is_settled() || kernel.outliers > 0 || kernel.chance() == SAMPLE_PERIOD,
+            is_drawn: draw < kernel.chance(),
+        }
+    }
+
+    pub fn forget(&mut self, shape: Shape) {
+        self.kernels.remove(&shape);
+    }
+}
