@@ -177,3 +177,22 @@ fn the_driver_checks_pass_and_the_simulator_shows_the_measured_facts() {
         assert_eq!(cells[2], cells[3], "{row}");
     }
 }
+
+#[test]
+fn selftest_gives_a_cards_line_of_the_family() {
+    let node = Node::empty();
+    let card = "h100+short-slices+event=5+side-by-side=1+idle-event-waits=0+event-holds-queue=0";
+    node.gpuslice(&format!("selftest --simulate {card} --only facts --report"))
+        .arg(node.path("report"))
+        .succeeds();
+    let report = std::fs::read_to_string(node.path("report")).unwrap();
+    let row = report.lines().find(|line| line.contains("Its line in the simulator's family")).expect(&report);
+    let found: gpuslice_sim::Behaviour = row.split('|').nth(2).unwrap().parse().unwrap();
+    // The others are measured by the host's clock.
+    let flags = (found.side_by_side, found.idle_event_waits, found.event_holds_queue);
+    assert_eq!((found.event, flags), (5000, (1, 0, 0)), "{row}");
+    assert!(
+        found.time_slice.abs_diff(1_000_000) < 100_000 && found.preemption.abs_diff(228_000) < 50_000,
+        "{row}"
+    );
+}

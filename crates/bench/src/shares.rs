@@ -7,7 +7,8 @@ use anyhow::Result;
 use gpuslice_daemon::now;
 use std::{collections::BTreeMap, process::Command, thread, time::Duration};
 
-const SETTLE: Duration = Duration::from_millis(700);
+/// A slice begins with a burst on what it saved while it started.
+const SETTLE: Duration = Duration::from_millis(1200);
 const BARE_SPAN: Duration = Duration::from_millis(2000);
 const LARGEST_SLICE_MIB: usize = 2048;
 

@@ -86,7 +86,7 @@ pub fn got(reports: &[Progress], span: &Range<u64>, turn: Option<u64>, whole: f6
     let after = turn.unwrap_or(span.start)..span.end;
     let each_second = || curves.windows(&after, SECOND).map(|(_, rate)| percent(rate));
     let seconds = |at: u64| (at - span.start - PLOT_WINDOW / 2) as f64 / SECOND as f64;
-    let woke_at = reports.last().and_then(|report| report.rests_until);
+    let woke_at = reports.last().and_then(|report| report.rests_until).filter(|&at| at < span.end);
     Got {
         label: String::new(),
         due,

@@ -17,6 +17,8 @@ pub enum Goal {
     /// The busy tenants divide the whole card by their shares while another is idle.
     Lent(f64),
     BackWithin(f64),
+    /// The mean of the servers' median times, against the same under the driver's own time-slicing.
+    MedianOfDriver(f64),
     P99Added(f64),
     P99Ratio(f64),
     /// The percentage of what the first tenant leaves that the others use.
@@ -73,6 +75,11 @@ fn of_driver(tenants: &[Got], under_driver: &[Got], least: f64) -> Option<(Strin
     Some((format!("{percent:.1}%"), percent >= least))
 }
 
+fn mean_median(servers: &[Got]) -> Option<f64> {
+    let medians = servers.iter().map(|server| Some(server.latency.as_ref()?.p50_ms));
+    Some(medians.sum::<Option<f64>>()? / servers.len() as f64)
+}
+
 fn lent(tenants: &[Got], points: f64) -> Option<(String, bool)> {
     let weight = |tenant: &Got| tenant.due.filter(|_| tenant.most_behind_ms.is_none()).unwrap_or(0.0);
     let whole: f64 = tenants.iter().map(weight).sum();
@@ -96,6 +103,9 @@ impl Goal {
             Self::NoFaults => "no wrong results".into(),
             Self::Lent(points) => format!("all lent while one is idle, within {points}"),
             Self::BackWithin(millis) => format!("its share back within {millis} ms"),
+            Self::MedianOfDriver(ratio) => {
+                format!("a request's median time within {ratio}x of the bare card's")
+            }
             Self::P99Added(millis) => format!("p99 at most {millis} ms above alone"),
             Self::P99Ratio(ratio) => format!("p99 within {ratio}x of alone"),
             Self::Fill(percent) => format!("the others fill {percent}% of the time left"),
@@ -133,8 +143,8 @@ impl Goal {
                 let worst = |tenant: &Got| {
                     Some((tenant.due? - tenant.lowest_second?).max(tenant.highest_second? - tenant.due?))
                 };
-                let worst =
-                    tenants()?.iter().map(worst).try_fold(0.0, |most: f64, worst| Some(most.max(worst?)))?;
+                let with_due = tenants()?.iter().filter(|tenant| tenant.due.is_some());
+                let worst = with_due.map(worst).try_fold(0.0, |most: f64, worst| Some(most.max(worst?)))?;
                 Some((format!("{worst:.1} off at worst"), worst <= points))
             }
             Self::Sum(least) => tenants().map(sum).map(|sum| (format!("{sum:.1}"), sum >= least)),
@@ -150,6 +160,10 @@ impl Goal {
             Self::BackWithin(most) => {
                 let behind = tenants()?.iter().find_map(|tenant| tenant.most_behind_ms)?;
                 Some((format!("{behind:.0} ms behind at most"), behind <= most))
+            }
+            Self::MedianOfDriver(most) => {
+                let (ours, bare) = (mean_median(tenants()?)?, mean_median(&baseline.driver?.tenants)?);
+                Some((format!("{ours:.1} ms ({:.2}x)", ours / bare), ours / bare <= most))
             }
             Self::P99Added(most) => {
                 p99().map(|(p99, alone)| (format!("{p99:.2} ms ({:+.2})", p99 - alone), p99 - alone <= most))

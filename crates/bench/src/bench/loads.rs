@@ -14,6 +14,8 @@ pub enum Load {
     Shape(Shape),
     /// `mid`, after it has been idle for the first part of the trial.
     Late,
+    /// It has the card open, and launches nothing.
+    Idle,
     /// `mid` in several processes.
     Processes,
     Server {
@@ -29,7 +31,7 @@ impl Load {
     /// The load that does the same work and fills the bare card by itself.
     pub fn yardstick(self) -> Self {
         match self {
-            Self::Late | Self::Processes | Self::Server { .. } => Self::Shape(Shape::Mid),
+            Self::Late | Self::Idle | Self::Processes | Self::Server { .. } => Self::Shape(Shape::Mid),
             Self::Shape(shape) if shape.rests() => Self::Shape(Shape::Mid),
             load => load,
         }
@@ -56,6 +58,9 @@ impl Load {
         Ok(match self {
             Self::Shape(shape) => worker(format!("load {shape}")).collect(),
             Self::Late => worker(format!("load mid --rest-millis {}", rest.as_millis())).collect(),
+            Self::Idle => {
+                worker(format!("load mid --rest-millis {}", Duration::from_hours(1).as_millis())).collect()
+            }
             Self::Processes => shell(&format!("{}wait", r#""$@" & "#.repeat(PROCESSES)))
                 .chain(worker("load mid".into()))
                 .collect(),
@@ -87,6 +92,7 @@ impl fmt::Display for Load {
         match self {
             Self::Shape(shape) => write!(f, "{shape}"),
             Self::Late => write!(f, "mid, idle at first"),
+            Self::Idle => write!(f, "idle"),
             Self::Processes => write!(f, "{PROCESSES} processes"),
             Self::Server { request_millis } => write!(f, "serve {request_millis} ms"),
             Self::Burner => write!(f, "burner"),

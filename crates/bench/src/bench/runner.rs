@@ -113,7 +113,8 @@ impl Runner<'_> {
         let span = Duration::from_secs(self.plan.seconds) * stretch;
         let (reports, span) =
             on_host(trial.is_host_busy, || self.observe(system, trial.policy, tenants, span))?;
-        let turn = reports.iter().find_map(|reports| reports.first()?.rests_until);
+        let turn =
+            reports.iter().find_map(|reports| reports.first()?.rests_until).filter(|&at| at < span.end);
         let got = |((tenant, reports), whole): ((&Tenant, &Vec<Progress>), Alone)| Got {
             label: tenant.load.to_string(),
             ..figures::got(reports, &span, turn, whole.rate, tenant.due)

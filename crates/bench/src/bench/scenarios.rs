@@ -5,6 +5,7 @@ use super::goals::Goal::{self, *};
 use super::loads::Load;
 use super::notebooks::{NEIGHBOUR_CORE, NOTEBOOKS};
 use crate::workers::Shape::{self, *};
+use crate::workers::server::LONG_REQUEST;
 use gpuslice_timeshare::Policy;
 use serde::Serialize;
 use std::fmt;
@@ -16,6 +17,8 @@ pub enum Scenario {
     Sharing,
     /// Shares, for each shape of work, alone and together
     Accuracy,
+    /// A request's time in a small slice, and a steady tenant beside it
+    Bursts,
     /// Shares and work done while other programs want all the host's processors
     Busy,
     /// xGPU's examples of its policies
@@ -80,7 +83,9 @@ impl Trial {
     /// One tenant that fills the bare card is the yardstick itself.
     pub fn needs_bare_run(&self) -> bool {
         match &self.setup {
-            Setup::Together(tenants, _) => tenants.len() > 1 || matches!(self.goals[..], [OfDriver(_)]),
+            Setup::Together(tenants, _) => {
+                tenants.len() > 1 || matches!(self.goals[..], [OfDriver(_) | MedianOfDriver(_)])
+            }
             setup => matches!(setup, Setup::Greedy),
         }
     }
@@ -102,8 +107,13 @@ fn shape(shape: Shape, core: u32) -> Tenant {
 }
 
 fn named(title: String, policy: Policy, tenants: &[Tenant], goals: &[Goal]) -> Trial {
-    // A few of the longest kernels must end within the trial.
-    let stretch = if tenants.iter().any(|tenant| tenant.load == Load::Shape(Huge)) { 6 } else { 1 };
+    // A few of the longest kernels and requests must end within the trial.
+    let stretch_for = |tenant: &Tenant| match tenant.load {
+        Load::Shape(Huge) => 6,
+        Load::Server { request_millis: LONG_REQUEST.. } => 3,
+        _ => 1,
+    };
+    let stretch = tenants.iter().map(stretch_for).max().unwrap_or(1);
     Trial {
         title,
         policy,
@@ -158,6 +168,24 @@ fn sharing() -> Vec<Trial> {
     ]
 }
 
+fn bursts() -> Vec<Trial> {
+    let server = |request_millis| Tenant { due: None, ..at(Load::Server { request_millis }, 25) };
+    let unbooked = Tenant { core: None, due: Some(100.0), ..shape(Mid, 0) };
+    let idle_owner = Tenant { due: None, ..at(Load::Idle, 100) };
+    vec![
+        trial(&[server(50)], &[MedianOfDriver(1.05)]),
+        trial(&[server(200)], &[MedianOfDriver(1.05)]),
+        alike(4, server(50), &[MedianOfDriver(1.1)]),
+        trial(&[shape(Mid, 70), server(200)], &[FirstWithin(2.0), EverySecond(5.0)]),
+        named(
+            "mid with no share beside an idle slice of 100".into(),
+            Policy::Hybrid,
+            &[unbooked, idle_owner],
+            &[FirstWithin(2.0)],
+        ),
+    ]
+}
+
 fn on_busy_host() -> Vec<Trial> {
     let trials = [
         trial(&[shape(Long, 10), shape(Mid, 30), shape(Graph, 60)], &[Within(2.0)]),
@@ -206,6 +234,7 @@ impl Scenario {
         let pair = |small, large| trial(&[at(small, 25), at(large, 75)], &[Within(2.0)]);
         match self {
             Self::Sharing => sharing(),
+            Self::Bursts => bursts(),
             Self::Busy => on_busy_host(),
             Self::Accuracy => {
                 accuracy(if plan.extras.gpu_burn.is_some() { Load::GpuBurn } else { Load::Burner })

@@ -7,7 +7,7 @@ mod grower;
 pub mod launch_cost;
 mod load;
 mod notebook;
-mod server;
+pub mod server;
 
 use crate::gpu::Gpu;
 use crate::progress::Progress;

@@ -7,17 +7,27 @@ use gpuslice_daemon::now;
 use std::{thread, time::Duration};
 
 const KERNEL_MICROS: u32 = 100;
+/// In milliseconds.
+pub const LONG_REQUEST: u32 = 50;
 
 pub fn run(gpu: &Gpu, request_millis: u32) -> Result<()> {
     let (kernels, mut work) = (request_millis * 1000 / KERNEL_MICROS, 0);
+    let request_micros = u64::from(request_millis) * 1000;
+    // Long requests need a tenth of the card. Short ones come every 10 to 30 ms.
+    let (shortest_pause, spread) = if request_millis >= LONG_REQUEST {
+        (6 * request_micros, 6 * request_micros)
+    } else {
+        (10_000, 20_000)
+    };
     for request in 0u64.. {
         let began = now();
         gpu.burn(kernels, KERNEL_MICROS, None)?;
         gpu.synchronize()?;
         work += u64::from(kernels * Burn::rounds(KERNEL_MICROS));
         report(&Progress { work, latency: Some(now() - began), ..Progress::now() })?;
-        // Pauses of 10 to 30 ms, spread so that they keep step with no round of turns.
-        thread::sleep(Duration::from_micros(10_000 + request * 12_361 % 20_000));
+        // The pauses are spread, so that they keep step with no round of turns or other server.
+        let draw = (request + u64::from(std::process::id())) * 618 % 1000;
+        thread::sleep(Duration::from_micros(shortest_pause + spread * draw / 1000));
     }
     Ok(())
 }

@@ -20,6 +20,7 @@ checks![
     allocating_does_not_disturb_a_capture,
     a_host_function_may_need_the_launchers_lock,
     a_kernel_may_wait_for_one_not_yet_launched,
+    a_kernel_may_wait_for_one_on_any_of_forty_streams,
     a_stream_may_wait_for_a_value,
     streams_and_threads_come_and_go,
     a_green_contexts_stream_passes_the_gate,
@@ -226,6 +227,21 @@ fn released_late(gpu: &Gpu, wait: impl FnOnce(sys::CUdeviceptr) -> Outcome) -> R
 fn a_kernel_may_wait_for_one_not_yet_launched(gpu: &Gpu) -> Result<()> {
     let await_flag = gpu.kernel(c"await_flag")?;
     released_late(gpu, |flag| gpu::launch(await_flag, 1, gpu.stream, &mut [argument(&flag)]))
+}
+
+/// So many streams share hardware queues, in which a timed event of the shim's would hold up the later kernel.
+fn a_kernel_may_wait_for_one_on_any_of_forty_streams(gpu: &Gpu) -> Result<()> {
+    let (await_flag, set_flag) = (gpu.kernel(c"await_flag")?, gpu.kernel(c"set_flag")?);
+    let streams = (0..40).map(|_| gpu::new_stream()).collect::<Outcome<Vec<_>>>()?;
+    // A kernel's first launch loads it, which waits for the card.
+    gpu::launch(set_flag, 1, gpu.stream, &mut [argument(&new_flag()?)])?;
+    for stream in streams {
+        let flag = new_flag()?;
+        gpu::launch(await_flag, 1, gpu.stream, &mut [argument(&flag)])?;
+        gpu::launch(set_flag, 1, stream, &mut [argument(&flag)])?;
+        gpu.synchronize()?;
+    }
+    Ok(())
 }
 
 fn a_stream_may_wait_for_a_value(gpu: &Gpu) -> Result<()> {

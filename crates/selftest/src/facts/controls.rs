@@ -3,7 +3,7 @@
 //! They are no documented interface. The layouts are those of NVIDIA's open kernel modules, and the
 //! handles are learnt by watching the `ioctl` calls with which libcuda makes its objects.
 
-use super::switching::Neighbour;
+use super::neighbour::Neighbour;
 use super::{Fact, UNMEASURED, fact};
 use anyhow::{Context, Result, ensure};
 use gpuslice_bench::gpu::{Gpu, sys};

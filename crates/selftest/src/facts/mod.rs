@@ -1,7 +1,9 @@
 //! What the bare card does, beside what the simulator was built from.
 
+mod behaviour;
+mod card_gate;
 pub mod controls;
-mod switching;
+mod neighbour;
 
 use crate::checks::used_on_card;
 use crate::report::Report;
@@ -130,7 +132,8 @@ pub fn measure_here() -> Result<Vec<Fact>> {
         fact("Looking up too old a version", look_up(c"cuMemAllocAsync", 10000), "null, status 2"),
         fact("Looking up too new a version", look_up(c"cuInit", 99000), "error 1"),
     ];
-    let mut facts = [start, memory(&gpu, &card)?, times(&gpu, &card)?, switching::measure(&gpu)?].concat();
+    let mut facts = [start, memory(&gpu, &card)?, times(&gpu, &card)?, card_gate::measure(&gpu)?].concat();
+    facts.push(fact("Its line in the simulator's family", behaviour::measure(&gpu)?, UNMEASURED));
     facts.push(fact(
         "Until a killed process's memory is free, ms",
         time_to_free()?.as_millis(),
