@@ -92,6 +92,9 @@ impl Behaviour {
             .ok_or_else(|| format!("no parameter {key:?}; choose from {keys}"))?;
         let number = text.parse().ok().filter(|number| (least..=MOST).contains(number));
         let number: f64 = number.ok_or_else(|| format!("{key} must be a number from {least} to {MOST}"))?;
+        if unit == 1.0 && number.fract() != 0.0 {
+            return Err(format!("{key} must be a whole number"));
+        }
         *field = (number * unit).round() as u64;
         Ok(())
     }
@@ -157,6 +160,7 @@ mod tests {
             ("quick", "no behaviour \"quick\""),
             ("speed=1", "no parameter \"speed\""),
             ("slice=0", "slice must be a number from 1 to"),
+            ("spread=1.4", "spread must be a whole number"),
             ("event=nan", "event must be a number"),
         ] {
             assert!(line.parse::<Behaviour>().unwrap_err().contains(cause), "{line}");

@@ -240,7 +240,6 @@ pub fn end_capture(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome 
 /// A destroyed stream runs on, so its last launches get their mark first.
 pub fn destroy_stream(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
     if let Some(tenant) = tenant::joined() {
-        tenant.count_streams(|streams| streams.created = streams.created.saturating_sub(1));
         let alone = tenant.compute.closing.lock();
         let route = tenant.compute.routes.lock().forget_stream(stream);
         drop(alone);
@@ -248,7 +247,11 @@ pub fn destroy_stream(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outco
             route.slice.launcher().interrupt(route.stream, Break::Destruction);
         }
     }
-    call()
+    call()?;
+    if let Some(tenant) = tenant::joined() {
+        tenant.count_streams(|streams| streams.created = streams.created.saturating_sub(1));
+    }
+    Ok(())
 }
 
 /// The driver gives the handle to the next graph, which may take far longer.

@@ -9,7 +9,7 @@ use alloc::collections::BTreeSet;
 const USUAL_QUEUES: usize = 8;
 const MOST_QUEUES: usize = 32;
 
-/// Over all contexts, which errs on the safe side.
+/// Over all contexts, with those of ended contexts and threads, which errs on the safe side.
 #[derive(Default)]
 pub struct Streams {
     pub created: usize,

@@ -9,7 +9,7 @@ use crate::mechanisms::Mechanism;
 use crate::tuning::*;
 use core::mem;
 use core::sync::atomic::Ordering::*;
-use gpuslice_abi::{MICROS, Nanos, SliceLimits};
+use gpuslice_abi::{MICROS, Nanos, SliceLimits, WHOLE_CARD};
 
 /// A launch that asks to go.
 pub struct Launch {
@@ -110,7 +110,9 @@ impl Admission {
         self.pace = self.pace.after(is_full || outruns || overspends || claims, gap);
         self.permit = permit;
 
-        let is_being_timed = self.stopwatch > Some(0) && !is_yielding;
+        // Beside a neighbour that has taken the card, a measurement is spoilt anyway.
+        let is_crowded = || u64::from(shared.limits.crowding.load(Relaxed)) > WHOLE_CARD / 2;
+        let is_being_timed = self.stopwatch > Some(0) && !is_yielding && !is_crowded();
         let lacks_turn = self.is_heavy() && permit.gate == 0;
         if (is_spent || lacks_turn) && !is_being_timed {
             return Some(Lack::Grant);

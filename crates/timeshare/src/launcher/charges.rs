@@ -123,7 +123,10 @@ impl Charges {
         } else {
             self.admission.note_wait(shared, event, None, now);
         }
-        self.admission.stopwatch = starts.then_some(LONGEST_TURN);
+        // A start that was let through for a stall has earned nothing, or each measurement would lead to the next.
+        let has_credit = || self.admission.lack(shared, &self.queue, event, now) != Some(Lack::Grant);
+        let allowance = starts.then(has_credit).map(|has_credit| LONGEST_TURN * u64::from(has_credit));
+        self.admission.stopwatch = allowance;
         Ok(())
     }
 

@@ -4,10 +4,10 @@ use super::contender::{Contender, Observed, Rank, Standing};
 use super::credit::{self, TokenBucket};
 use super::crowding::{self, Outsiders};
 use super::gang::Booked;
-use super::policy::{Policy, Rules, Terms};
+use super::policy::{Policy, Rules, Spare, Terms};
 use super::turns::Turn;
 use crate::mechanisms::Mechanism;
-use crate::tuning::{DEPTH, LIGHT_DEPTH, LONGEST_TURN, LOOK, SHORT_DEPTH, SWITCHING_LOSS, TICK};
+use crate::tuning::{DEPTH, LIGHT_DEPTH, LONGEST_TURN, LOOK, SHORT_DEPTH, SWITCHING_LOSS, TICK, TURN};
 use alloc::vec::Vec;
 use gpuslice_abi::{Nanos, Rate, WHOLE_CARD, part_of};
 
@@ -185,7 +185,7 @@ impl Arbiter {
             let slack = if needs_no_turn { bucket.turn_length() } else { LIGHT_DEPTH };
             let spare = if self.has_spare_time { bucket.spare_allowance() } else { 0 };
             contender.allowance = bucket.credit + slack as i64 + spare;
-            contender.depth = DEPTH;
+            contender.depth = if bucket.entitlement.spare == Spare::Borrowed { TURN } else { DEPTH };
         }
         if is_beside_high {
             contender.depth = SHORT_DEPTH;

@@ -115,8 +115,9 @@ impl Arbiter {
             contender.allowance =
                 bucket.turn_length().max(arrears).min(room.saturating_sub(contender.queued(now))) as i64;
         }
-        // Time that is only spare must soon be free for whoever comes back for it.
-        let is_spare = self.has_spare_time && bucket.entitlement.rate < WHOLE_CARD;
+        // Time that is only spare, as most of a small slice's is, must soon be free for whoever comes back for it.
+        let is_small = bucket.turn_length() < TURN / 2;
+        let is_spare = is_small || (self.has_spare_time && bucket.entitlement.rate < WHOLE_CARD);
         contender.depth = if is_spare { TURN } else { DEPTH.max(arrears) };
         let lapses_at = (!contender.has_work(now)).then_some(now + ABSENCE);
         self.turn =

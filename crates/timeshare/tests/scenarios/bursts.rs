@@ -2,7 +2,7 @@
 
 use crate::programs::*;
 use crate::simulation::*;
-use gpuslice_abi::{MILLIS, Nanos};
+use gpuslice_abi::{MICROS, MILLIS, Nanos};
 use gpuslice_timeshare::Policy;
 
 /// The mean of the tenants' median latencies.
@@ -92,6 +92,23 @@ fn a_slice_without_a_share_has_an_idle_booking_until_its_owner_is_back() {
                 if card.is_usual() { 10.0 } else { 13.0 },
             );
             card.assert_near(&simulation.run(2 * SECOND), &[1.0, 98.0], 1.5);
+        }
+    });
+}
+
+#[test]
+fn a_borrower_that_is_timing_its_work_makes_way_too() {
+    on_every_card(|card| {
+        let card = card.with_even_kernels();
+        let timed = vec![Step::TimedEvent(0)];
+        let borrower = repeating([timed.clone(), kernels(500, 200 * MICROS), timed, vec![SYNC]]);
+        for rest in [2000, 2025, 2050, 2075] {
+            let mut simulation = Simulation::new(
+                card,
+                &[tenant(0, borrower.clone()), tenant(100, after(rest * MILLIS, mid()))],
+            );
+            simulation.run((rest + 55) * MILLIS);
+            card.assert_near(&simulation.run(50 * MILLIS), &[0.0, 100.0], 20.0);
         }
     });
 }

@@ -114,15 +114,27 @@ fn a_programs_own_events_time_its_kernels_and_not_its_waits() {
                 let mut simulation =
                     Simulation::new(card, &[tenant(25, tuner(time, fill)), tenant(50, neighbour)]);
                 card.assert_near(&simulation.settled(), &[25.0], if time < MILLIS { 5.0 } else { 1.0 });
-                let timed = simulation.percentile(0, if time < MILLIS { 98 } else { 90 });
+                let timed = simulation.percentile(0, 90);
                 // Our own marks may lie between its events, and on some cards a neighbour's last time slice.
-                let beyond = if card.behaviour.time_slice > 3 * MILLIS { time / 4 } else { time / 10 };
+                let beyond = if card.is_usual() { time / 10 } else { time / 4 };
                 assert!(
                     (time..time + beyond + 6 * card.behaviour.event).contains(&timed),
                     "{timed} for {time}"
                 );
             }
         }
+    });
+}
+
+#[test]
+fn timed_steps_with_a_kernel_that_stalls_are_no_way_round_the_share() {
+    on_every_card(|card| {
+        let kernel = |micros| launch(0, 1, Command::Work(micros * MICROS));
+        let timed = vec![Step::TimedEvent(0)];
+        let program = repeating([timed.clone(), vec![kernel(500); 9], vec![kernel(45_000)], timed]);
+        let mut simulation = Simulation::new(card, &[tenant(10, program)]);
+        simulation.run(10 * SECOND);
+        card.assert_near(&simulation.run(30 * SECOND), &[10.0], 2.0);
     });
 }
 

@@ -14,7 +14,6 @@ pub enum Step {
         command: Command,
     },
     Synchronise(usize),
-    Event(usize),
     /// Starts or ends a timing of the program's own.
     TimedEvent(usize),
     ReadEvents,

@@ -92,7 +92,6 @@ impl Thread {
                     return Pause::Spin(left.max(SPIN / 4));
                 }
             }
-            Step::Event(on) => interrupt(on, Break::Event),
             Step::TimedEvent(on) => {
                 interrupt(on, Break::Event);
                 let own = stream(self.first_stream + on);
