@@ -53,7 +53,7 @@ fn case_for(mechanism: Mechanism) -> Mix {
     let ranks = vec![collective(40, MILLIS, 0), tenant(60, mid()), tenant(60, mid()).on(1)];
     match mechanism {
         BlankMarks => work("Four `eager`", vec![tenant(25, eager()); 4]),
-        ShelteredSamples => work("Ten small models", vec![tenant(10, small_model()); 10]),
+        ShelteredSamples | LateMarks => work("Ten small models", vec![tenant(10, small_model()); 10]),
         DoubtedSamples => {
             shares("`mid` 50 beside `token`", vec![tenant(50, mid()), tenant(40, token())], [50.0])
         }
@@ -92,13 +92,14 @@ fn case_for(mechanism: Mechanism) -> Mix {
     }
 }
 
-const MECHANISMS: [Mechanism; 18] = [
+const MECHANISMS: [Mechanism; 19] = [
     BlankMarks,
     ShelteredSamples,
     DoubtedSamples,
     Surcharges,
     Refunds,
     FinerMarks,
+    LateMarks,
     Stopwatch,
     StallRelease,
     TurnsWhenSpent,

@@ -8,6 +8,7 @@ pub enum Mechanism {
     Surcharges,
     Refunds,
     FinerMarks,
+    LateMarks,
     Stopwatch,
     StallRelease,
     TurnsWhenSpent,

@@ -87,7 +87,7 @@ impl<P: Port> Launcher<'_, P> {
 
     /// Marks the end of a burst. Only for a thread that is using the stream, outside any capture.
     pub fn interrupt(&self, stream: Stream, reason: Break) {
-        if let Some(batch) = self.port.charges(|charges| charges.interrupt(stream, reason)) {
+        if let Some(batch) = self.port.charges(|charges| charges.interrupt(&self.shared, stream, reason)) {
             self.mark(stream, Some(batch));
             self.tell();
         }

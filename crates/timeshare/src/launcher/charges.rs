@@ -182,13 +182,17 @@ impl Charges {
     }
 
     /// Returns the batch that needs a mark now.
-    pub(super) fn interrupt(&mut self, stream: Stream, reason: Break) -> Option<Batch> {
+    pub(super) fn interrupt(&mut self, shared: &Shared, stream: Stream, reason: Break) -> Option<Batch> {
         let lane = match reason {
             Break::Obstacle => self.queue.lanes.entry(stream).or_default(),
             _ => self.queue.lanes.get_mut(&stream)?,
         };
         lane.is_obstructed = reason == Break::Obstacle || (reason == Break::Event && lane.is_obstructed);
-        (lane.open.launches > 0).then(|| mem::take(&mut lane.open))
+        // The program would wait for its context to be switched in for the mark alone. So a light
+        // process's small remainder joins its next batch.
+        let is_small = reason == Break::Synchronisation && lane.open.price < BATCH / 4;
+        let can_wait = is_small && !self.admission.is_heavy() && shared.has(Mechanism::LateMarks);
+        (lane.open.launches > 0 && !can_wait).then(|| mem::take(&mut lane.open))
     }
 
     /// An event to reuse, and whether the mark is to be timed. In a shared hardware queue, a timed mark
@@ -277,6 +281,9 @@ impl Charges {
     fn learn(&mut self, shared: &Shared, batch: &Batch, company: Company) -> Nanos {
         if batch.kind == Kind::Blank {
             self.samples.read_blank(batch);
+        }
+        if batch.kind == Kind::Work && batch.taken(company.longest_wait()) > 4 * batch.price + PATIENCE {
+            batch.shapes.iter().for_each(|&shape| self.prices.kernel(shape).suspect());
         }
         let Kind::Sample { shape, is_first } = batch.kind else { return batch.price };
         let kernel = self.prices.kernel(shape);

@@ -126,6 +126,11 @@ impl Kernel {
         }
     }
 
+    /// Has its next launch timed.
+    pub fn suspect(&mut self) {
+        self.outliers = self.outliers.max(self.is_settled().into());
+    }
+
     /// For a sample of which only bounds are known.
     pub fn bound(&mut self, times: RangeInclusive<Nanos>) {
         self.mean = self.price().max(*times.start()).min(*times.end()).saturating_mul(1000);
