@@ -188,10 +188,11 @@ impl Charges {
             _ => self.queue.lanes.get_mut(&stream)?,
         };
         lane.is_obstructed = reason == Break::Obstacle || (reason == Break::Event && lane.is_obstructed);
-        // The program would wait for its context to be switched in for the mark alone. So a light
-        // process's small remainder joins its next batch.
-        let is_small = reason == Break::Synchronisation && lane.open.price < BATCH / 4;
-        let can_wait = is_small && !self.admission.is_heavy() && shared.has(Mechanism::LateMarks);
+        // The program would wait to be switched in for the mark alone, so a small remainder joins its next batch.
+        let is_small = reason == Break::Synchronisation && lane.open.price < BATCH / 10;
+        let is_light_in_company = !self.admission.is_heavy() && shared.limits.company.load(Relaxed) > 0;
+        let can_wait =
+            is_small && is_light_in_company && !self.shares_queues && shared.has(Mechanism::LateMarks);
         (lane.open.launches > 0 && !can_wait).then(|| mem::take(&mut lane.open))
     }
 
@@ -282,7 +283,8 @@ impl Charges {
         if batch.kind == Kind::Blank {
             self.samples.read_blank(batch);
         }
-        if batch.kind == Kind::Work && batch.taken(company.longest_wait()) > 4 * batch.price + PATIENCE {
+        let has_overrun = batch.taken(company.longest_wait()) > 4 * batch.price + PATIENCE;
+        if has_overrun && batch.kind == Kind::Work && batch.mark.is_timed {
             batch.shapes.iter().for_each(|&shape| self.prices.kernel(shape).suspect());
         }
         let Kind::Sample { shape, is_first } = batch.kind else { return batch.price };

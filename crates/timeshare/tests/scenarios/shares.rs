@@ -81,7 +81,9 @@ fn a_light_program_runs_beside_a_heavy_one_and_neither_pays_for_the_other() {
 #[test]
 fn a_light_program_pays_for_its_switches_when_a_neighbour_goes_short() {
     on_every_card(|card| {
-        let got = Simulation::new(card, &[tenant(82, long()), tenant(18, medium_model())]).settled();
+        let got =
+            Simulation::new(card.with_even_kernels(), &[tenant(82, long()), tenant(18, medium_model())])
+                .settled();
         card.assert_near(&got, &[82.0], 2.0 + card.switching_error(82.0));
         assert!((5.0..15.0).contains(&got[1]), "{got:?}");
     });

@@ -34,7 +34,8 @@ fn an_autotuners_delay_kernel_does_not_time_out() {
                 let got = simulation.run(5 * SECOND);
                 assert_eq!(simulation.driver.borrow().timeouts, 0, "{launches} of {time} at {share}");
                 assert!(
-                    simulation.rounds(0) >= 5 && got[0] < f64::from(share) + 3.0,
+                    simulation.rounds(0) >= 5
+                        && got[0] < f64::from(share) + 2.5 + card.switching_error(share.into()),
                     "{} rounds, {got:?}",
                     simulation.rounds(0)
                 );
