@@ -189,7 +189,7 @@ impl Charges {
         };
         lane.is_obstructed = reason == Break::Obstacle || (reason == Break::Event && lane.is_obstructed);
         // The program would wait to be switched in for the mark alone, so a small remainder joins its next batch.
-        let is_small = reason == Break::Synchronisation && lane.open.price < BATCH / 10;
+        let is_small = reason == Break::Synchronisation && lane.open.price < BATCH / 5;
         let is_light_in_company = !self.admission.is_heavy() && shared.limits.company.load(Relaxed) > 0;
         let can_wait =
             is_small && is_light_in_company && !self.shares_queues && shared.has(Mechanism::LateMarks);

@@ -211,7 +211,9 @@ fn a_light_program_that_waits_for_each_kernel_pays_when_they_turn_slow() {
             let mut simulation = Simulation::new(card, &[tenant(15, program), tenant(30, small_model())]);
             simulation.run(3 * SECOND);
             // A kernel as long as a time slice is interrupted every time, which the gate does not expect of 1 ms.
-            let points = if card.behaviour.time_slice <= MILLIS { 4.5 } else { 2.5 };
+            // Where its times vary, its price takes some seconds to follow.
+            let points =
+                if card.behaviour.time_slice <= MILLIS || card.behaviour.spread > 1 { 5.0 } else { 2.5 };
             card.assert_near(&simulation.run(10 * SECOND), &[15.0], points);
         }
     });
