@@ -100,8 +100,12 @@ def on(uuid):
 def share_in(log, least_seconds=6):
     reports = [json.loads(line) for line in log.splitlines()[:-1] if '"work"' in line]
     seconds = (reports[-1]["at"] - reports[0]["at"]) / 1e9 if reports else 0
+    if seconds <= least_seconds:
+        return False
+    # A slice begins with a burst, on what it has saved while its container started.
+    first = next(report for report in reports if report["at"] > reports[0]["at"] + 2e9)
     # The simulated card does 15 rounds in a microsecond.
-    return seconds > least_seconds and (reports[-1]["work"] - reports[0]["work"]) / 15e6 / seconds * 100
+    return (reports[-1]["work"] - first["work"]) / 15 * 1e3 / (reports[-1]["at"] - first["at"]) * 100
 
 
 class Cluster:
