@@ -74,7 +74,10 @@ def test_a_slurm_job_is_held_to_its_part_of_its_card(server, kind):
     assert (tenant["user"], [(own["card"], own["core_percent"]) for own in tenant["slices"]]) == ("staff1", [(int(other_card), 20)])
 
     def over_three_seconds():
-        first, last = (json.loads(load.read_text().split("\n")[at]) for at in (0, -2))
+        reports = [json.loads(line) for line in load.read_text().split("\n")[:-1]]
+        last = reports[-1]
+        # A slice begins with a burst, on what it has saved while its job started.
+        first = next((report for report in reports if report["at"] > reports[0]["at"] + 2e9), last)
         # The simulated card does 15 rounds in a microsecond.
         return last["at"] - first["at"] > 3e9 and (last["work"] - first["work"]) / 15 * 1e5 / (last["at"] - first["at"])
 
