@@ -49,6 +49,8 @@ pub(super) struct Batch {
     /// The time counted so far, and the part of it that did not go to others.
     pub counted: Nanos,
     pub own: Nanos,
+    /// The last of its time was counted for it, and not for an older batch that ran beside or behind it.
+    pub has_its_end: bool,
     /// It found the queue empty, and so may have waited for its context to be switched in.
     pub may_have_waited: bool,
 }

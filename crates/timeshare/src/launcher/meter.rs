@@ -59,6 +59,9 @@ impl Meter {
             let follows_a_gap = batch.counted == 0 && start_of(batch) > self.counted_until;
             batch.may_have_waited |= follows_a_gap && batch.span.start < batch.recorded_at;
             let time = batch.span.end.saturating_sub(start_of(batch).max(self.counted_until));
+            if batch.span.end > start_of(batch) {
+                batch.has_its_end = time > 0;
+            }
             let lost = part_of(time, crowding);
             let taken_before = batch.taken(wait);
             batch.counted += time;

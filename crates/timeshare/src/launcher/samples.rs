@@ -36,8 +36,8 @@ impl Samples {
             let least = sample.taken(company.longest_wait()).saturating_sub(sample.blur);
             return kernel.bound(least..=span + sample.unseen);
         }
-        // Beside an older batch, which was given all the time, only its own span is known.
-        let counted = if sample.counted == 0 { span } else { sample.counted };
+        // Beside an older batch, which was given its time, only its own span is known.
+        let counted = if sample.has_its_end { sample.counted } else { span };
         let mark_cost = self.mark_cost.filter(|_| sample.mark.is_timed).unwrap_or(0);
         let is_exposed = sample.span.start < sample.recorded_at;
         let unseen_start = if is_exposed { 0 } else { sample.blur - sample.unseen };

@@ -3,6 +3,7 @@
 use crate::programs::*;
 use crate::simulation::*;
 use gpuslice_abi::{MICROS, MILLIS};
+use gpuslice_timeshare::Policy;
 use gpuslice_timeshare::launcher::Shape;
 use std::collections::BTreeSet;
 use std::rc::Rc;
@@ -53,6 +54,20 @@ fn a_process_that_ends_after_its_first_kernel_has_paid_for_it() {
         simulation.run(161 * MILLIS);
         let charged = simulation.folder(0).usage.slices[0].charged.load(Relaxed);
         assert!((57 * MILLIS..61 * MILLIS).contains(&charged), "{charged}");
+    });
+}
+
+#[test]
+fn a_first_kernel_that_overtakes_another_is_not_taken_for_short() {
+    on_every_card(|card| {
+        let time = 20 * MILLIS;
+        let program: Program = Rc::new(move |round, _| match round {
+            0 => vec![Step::RacingLaunches(time), SYNC, Step::Synchronise(1)],
+            _ => kernels(1, time),
+        });
+        let mut simulation = Simulation::under(Policy::Fixed, card.with_even_kernels(), &[tenant(10, program)]);
+        simulation.run(500 * MILLIS);
+        assert!(simulation.rounds(0) <= 6, "{}", simulation.rounds(0));
     });
 }
 

@@ -13,6 +13,8 @@ pub enum Step {
         shape: Shape,
         command: Command,
     },
+    /// A kernel of this length on streams 0 and 1. The thread that is admitted first reaches the driver second.
+    RacingLaunches(Nanos),
     Synchronise(usize),
     /// Starts or ends a timing of the program's own.
     TimedEvent(usize),

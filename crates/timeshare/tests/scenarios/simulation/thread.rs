@@ -86,6 +86,18 @@ impl Thread {
                     .zip(ticket)
                     .for_each(|(launcher, ticket)| launcher.launched(own, ticket, true));
             }
+            Step::RacingLaunches(time) => {
+                let launcher = process.launcher();
+                let admit = |on| {
+                    let mut launch = Launch::new(stream(self.first_stream + on), Shape::of(0).sized(time));
+                    (on, launcher.admit(&mut launch).unwrap())
+                };
+                for (on, ticket) in [0, 1].map(admit).into_iter().rev() {
+                    enqueue(on, Command::Work(time));
+                    launcher.launched(stream(self.first_stream + on), ticket, true);
+                    process.driver.borrow_mut().call(SPIN);
+                }
+            }
             Step::Synchronise(on) => {
                 interrupt(on, Break::Synchronisation);
                 if let Some(left) = process.driver.borrow().left(process.client, self.first_stream + on) {
