@@ -27,6 +27,8 @@ struct Process {
     thread: u32,
     pid_namespace: u64,
     seen_alive_at: Nanos,
+    /// From the lock for a checkpoint to the unlock.
+    is_locked: bool,
 }
 
 #[repr(u8)]
@@ -51,6 +53,8 @@ pub struct Quirks {
     /// Checkpoints and restores are so many times as fast as reported.
     pub checkpoint_speedup: u32,
     pub checkpoint_fault: CheckpointFault,
+    /// NVML is part of a checkpoint. Whether its calls fail or block meanwhile is not documented.
+    pub nvml_fails_while_locked: bool,
     /// What the simulated host has for checkpoints, in place of `HOST_MEMORY`.
     pub host_memory: u64,
     /// The NVML call that fails, by `call_number`, and its error.
@@ -79,6 +83,7 @@ struct State {
     pid_namespace: u64,
     descriptors: Descriptors,
     card_count: usize,
+    failed_calls: u64,
     reaped_at: Nanos,
     processes: [Process; SEATS],
     cards: [Card; MAX_CARDS],
@@ -173,6 +178,27 @@ impl Board {
         self.locked(|state| state.card_count)
     }
 
+    pub fn note_failed_call(&self) {
+        self.locked(|state| state.failed_calls += 1);
+    }
+
+    /// Of the driver, in all processes. A debugger would report each.
+    pub fn failed_calls(&self) -> u64 {
+        self.locked(|state| state.failed_calls)
+    }
+
+    pub fn set_locked(&self, client: Client, is_locked: bool) {
+        self.locked(|state| state.processes[client].is_locked = is_locked);
+    }
+
+    pub fn is_caller_locked(&self) -> bool {
+        let pid = std::process::id();
+        let is_it = |process: &Process| {
+            process.is_locked && process.pid == pid && process.pid_namespace == namespaces::own()
+        };
+        self.locked(|state| state.processes.iter().any(is_it))
+    }
+
     /// What the simulated host has left. None if checkpoints take more than it has.
     pub fn host_free(&self) -> Option<u64> {
         self.locked(|state| {
@@ -218,11 +244,15 @@ impl Board {
             let client = (0..SEATS)
                 .find(|&client| state.processes[client].pid == 0 && os::lock_for_life(&file, client))?;
             let (pid, thread) = (std::process::id(), os::thread_id());
-            state.processes[client] =
-                Process { pid, thread, pid_namespace: namespaces::own(), seen_alive_at: now };
-            if os::is_on_overlay(&file) {
-                mem::forget(file);
-            }
+            state.processes[client] = Process {
+                pid,
+                thread,
+                pid_namespace: namespaces::own(),
+                seen_alive_at: now,
+                is_locked: false,
+            };
+            // Reported: a forked child keeps its parent's memory alive, through the descriptors that it inherits.
+            mem::forget(file);
             Some(client)
         })
     }
@@ -289,6 +319,7 @@ mod tests {
                 thread: 0,
                 pid_namespace: namespaces::own(),
                 seen_alive_at: state.reaped_at,
+                is_locked: false,
             };
             assert!(state.cards[0].take(1, 10_000 * MIB));
         });

@@ -1,6 +1,7 @@
 //! The drivers that can be simulated, and how they differ.
 
-use crate::{Behaviour, Model};
+use crate::{Behaviour, Model, interface};
+use std::collections::BTreeSet;
 use std::str::FromStr;
 
 #[derive(Debug, PartialEq, Eq)]
@@ -12,58 +13,27 @@ pub struct Driver {
 }
 
 /// The first is the measured one.
-pub static DRIVERS: [Driver; 5] = [
+pub static DRIVERS: [Driver; 6] = [
     Driver { branch: 580, version: "580.00.00", cuda: 13000 },
+    Driver { branch: 595, version: "595.45.04", cuda: 13020 },
     Driver { branch: 570, version: "570.86.15", cuda: 12080 },
     Driver { branch: 550, version: "550.54.15", cuda: 12040 },
     Driver { branch: 535, version: "535.54.03", cuda: 12020 },
     Driver { branch: 470, version: "470.256.02", cuda: 11040 },
 ];
 
-/// Documented: the CUDA version that brought each export that the oldest driver lacks.
-const ADDED: [(i32, &[&str]); 10] = [
-    (11060, &["cuLaunchKernelEx", "nvmlDeviceGetMemoryInfo_v2"]),
-    (11060, &["nvmlDeviceGetComputeRunningProcesses_v3", "nvmlDeviceGetGraphicsRunningProcesses_v3"]),
-    (11070, &["cuStreamWaitValue32_v2"]),
-    (
-        12000,
-        &[
-            "cuGetProcAddress_v2",
-            "cuLibraryGetKernel",
-            "cuLibraryGetModule",
-            "cuLibraryLoadData",
-            "cuLibraryUnload",
-        ],
-    ),
-    (
-        12040,
-        &[
-            "cuDevResourceGenerateDesc",
-            "cuDeviceGetDevResource",
-            "cuFuncGetParamInfo",
-            "cuGreenCtxCreate",
-            "cuGreenCtxDestroy",
-        ],
-    ),
-    (12050, &["cuCtxCreate_v4", "cuGreenCtxStreamCreate", "cuStreamGetCtx_v2"]),
-    (12010, &["cuMulticastCreate"]),
-    (12080, &["cuEventElapsedTime_v2", "cuCheckpointProcessGetState", "cuCheckpointProcessLock"]),
-    (12080, &["cuCheckpointProcessCheckpoint", "cuCheckpointProcessRestore", "cuCheckpointProcessUnlock"]),
-    (13000, &["cuCtxSynchronize_v2"]),
-];
-
 impl Driver {
-    pub fn lacking(&self) -> impl Iterator<Item = &'static str> {
-        ADDED.iter().filter(|(since, _)| *since > self.cuda).flat_map(|(_, names)| names.iter().copied())
+    pub fn has(&self, since: i32) -> bool {
+        since <= self.cuda
     }
 
     /// A stand-in library without the exports that this driver lacks: each gets a name that nobody asks for.
     pub fn fit(&self, library: &[u8]) -> Vec<u8> {
-        let lacking: Vec<&str> = self.lacking().collect();
+        let later = interface::cuda().chain(interface::nvml()).filter(|(_, since)| !self.has(*since));
+        let lacking: BTreeSet<&[u8]> = later.map(|(name, _)| name.as_bytes()).collect();
         let mut fitted = library.to_vec();
-        for text in fitted.split_mut(|&byte| byte == 0).filter(|_| !lacking.is_empty()) {
-            let name = text.strip_suffix(b"_ptsz").unwrap_or(text);
-            if lacking.iter().any(|lacking| lacking.as_bytes() == name) {
+        for text in fitted.split_mut(|&byte| byte == 0).filter(|text| text.len() > 4) {
+            if lacking.contains(&*text) {
                 text[0] = b'_';
             }
         }

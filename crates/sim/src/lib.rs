@@ -10,9 +10,11 @@ mod card;
 mod condition;
 mod descriptors;
 mod drivers;
+pub mod interface;
 mod lock;
 mod models;
 mod namespaces;
+pub mod notices;
 #[allow(unsafe_code)]
 mod os;
 mod timeline;

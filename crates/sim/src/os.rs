@@ -41,15 +41,6 @@ fn byte_lock(file: &impl AsRawFd, command: i32, kind: i32, byte: usize) -> Optio
     }
 }
 
-/// There a mapping does not hold a lock, so the file must stay open.
-pub fn is_on_overlay(file: &File) -> bool {
-    // SAFETY: zero is a valid `statfs`, and the call only writes to it.
-    unsafe {
-        let mut system: libc::statfs = mem::zeroed();
-        libc::fstatfs(file.as_raw_fd(), &mut system) == 0 && system.f_type == libc::OVERLAYFS_SUPER_MAGIC
-    }
-}
-
 /// Holds a lock on one byte until this process dies or calls `exec`.
 pub fn lock_for_life(file: &File, byte: usize) -> bool {
     lock(file, byte)

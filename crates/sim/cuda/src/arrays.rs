@@ -1,4 +1,4 @@
-//! Arrays take room and hold no data.
+//! Arrays take room and hold no data. Textures are only handles.
 
 use crate::driver::{PAGE, driver, round_up};
 use crate::ffi::{Error, Handle, Outcome, Ptr, require};
@@ -34,19 +34,25 @@ fn destroy(array: Handle) -> Outcome {
 }
 
 api! {
-    3020 fn cuArrayCreate_v2(made: Ptr<Handle>, shape: Ptr<Shape<2>>) {
+    fn cuArrayCreate_v2(made: Ptr<Handle>, shape: Ptr<Shape<2>>) {
         create(made, shape, 1)
     }
-    3020 fn cuArray3DCreate_v2(made: Ptr<Handle>, shape: Ptr<Shape<3>>) {
+    fn cuArray3DCreate_v2(made: Ptr<Handle>, shape: Ptr<Shape<3>>) {
         create(made, shape, 1)
     }
-    5000 fn cuMipmappedArrayCreate(made: Ptr<Handle>, shape: Ptr<Shape<3>>, levels: u32) {
+    fn cuMipmappedArrayCreate(made: Ptr<Handle>, shape: Ptr<Shape<3>>, levels: u32) {
         create(made, shape, levels)
     }
-    2000 fn cuArrayDestroy(array: Handle) {
+    fn cuTexObjectCreate(made: Ptr<Handle>, _resource: usize, _texture: usize, _view: usize) {
+        made.set(driver()?.textures.add(()))
+    }
+    fn cuTexObjectDestroy(texture: Handle) {
+        driver()?.textures.remove(texture)
+    }
+    fn cuArrayDestroy(array: Handle) {
         destroy(array)
     }
-    5000 fn cuMipmappedArrayDestroy(array: Handle) {
+    fn cuMipmappedArrayDestroy(array: Handle) {
         destroy(array)
     }
 }

@@ -9,7 +9,6 @@ use std::collections::{BTreeMap, BTreeSet};
 /// Measured: blocks up to this size share pages, and a page goes back with its last block.
 const SMALL: u64 = 1 << 20;
 const ALIGNMENT: u64 = 512;
-const MEMORY_TYPE: u32 = 2;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -30,7 +29,25 @@ pub struct Blocks {
     roomy: BTreeSet<Address>,
 }
 
+pub struct Block {
+    pub context: Handle,
+    pub start: Address,
+    pub bytes: u64,
+    pub is_managed: bool,
+}
+
 impl Blocks {
+    pub fn containing(&self, address: Address) -> Option<Block> {
+        let (_, pages) = self.pages.range(..=address).next_back()?;
+        let (&start, &bytes) = pages.blocks.range(..=address).next_back()?;
+        (address < start + bytes).then_some(Block {
+            context: pages.context,
+            start,
+            bytes,
+            is_managed: pages.managed,
+        })
+    }
+
     pub fn has_managed(&self) -> bool {
         self.pages.values().any(|pages| pages.managed)
     }
@@ -110,67 +127,63 @@ fn pin(made: Ptr<Address>, bytes: u64) -> Outcome {
 }
 
 api! {
-    3020 fn cuMemAlloc_v2(made: Ptr<Address>, bytes: u64) {
+    fn cuMemAlloc_v2(made: Ptr<Address>, bytes: u64) {
         require(!made.is_null())?;
         made.set(driver()?.allocate(bytes, false)?)
     }
-    3020 fn cuMemAllocPitch_v2(made: Ptr<Address>, pitch: Ptr<u64>, width: u64, height: u64, element: u32) {
+    fn cuMemAllocPitch_v2(made: Ptr<Address>, pitch: Ptr<u64>, width: u64, height: u64, element: u32) {
         require(!made.is_null() && matches!(element, 4 | 8 | 16))?;
         let row = round_up(width, ALIGNMENT)?;
         pitch.set(row)?;
         made.set(driver()?.allocate(row.saturating_mul(height), false)?)
     }
-    6000 fn cuMemAllocManaged(made: Ptr<Address>, bytes: u64, flags: u32) {
+    fn cuMemAllocManaged(made: Ptr<Address>, bytes: u64, flags: u32) {
         require(!made.is_null() && matches!(flags, 1 | 2))?;
         made.set(driver()?.allocate(bytes, true)?)
     }
-    3020 fn cuMemFree_v2(address: Address) {
+    fn cuMemFree_v2(address: Address) {
         if address == 0 {
             return Ok(());
         }
-        engine::synchronize_context(contexts::current())?;
+        // Assumed, since numba relies on it: no context need be current.
+        let owner = driver()?.blocks.containing(address).map(|block| block.context);
+        engine::synchronize_context(owner.unwrap_or_else(contexts::current))?;
         driver()?.free(address)
     }
-    3020 fn cuMemGetInfo_v2(free: Ptr<u64>, total: Ptr<u64>) {
+    fn cuMemGetInfo_v2(free: Ptr<u64>, total: Ptr<u64>) {
         costing(6_600, || {
             let device = driver()?.contexts.current()?.device;
             let _ = (free.set(device.card(|card| card.free())), total.set(device.model.usable()));
             Ok(())
         })
     }
-    2020 fn cuMemHostAlloc(made: Ptr<Address>, bytes: u64, _flags: u32) {
+    fn cuMemHostAlloc(made: Ptr<Address>, bytes: u64, _flags: u32) {
         pin(made, bytes)
     }
-    3020 fn cuMemAllocHost_v2(made: Ptr<Address>, bytes: u64) {
+    fn cuMemAllocHost_v2(made: Ptr<Address>, bytes: u64) {
         pin(made, bytes)
     }
-    3020 fn cuMemHostGetDevicePointer_v2(found: Ptr<Address>, host: Address, _flags: u32) {
+    fn cuMemHostGetDevicePointer_v2(found: Ptr<Address>, host: Address, _flags: u32) {
         require(driver()?.regions.containing(host, 1)?.on_host)?;
         found.set(host)
     }
-    2000 fn cuMemFreeHost(host: Address) {
+    fn cuMemFreeHost(host: Address) {
         engine::synchronize_context(contexts::current())?;
         let regions = &mut driver()?.regions;
         require(regions.containing(host, 0)?.on_host)?;
         regions.remove(host)
     }
     // Assumed: an importer takes no memory. Here it does not see the contents either.
-    4010 fn cuIpcGetMemHandle(made: Ptr<IpcHandle>, address: Address) {
+    fn cuIpcGetMemHandle(made: Ptr<IpcHandle>, address: Address) {
         let mut driver = driver()?;
         driver.entanglements.has_ipc_handle = true;
         let bytes = driver.blocks.pages.get(&(address - address % PAGE)).and_then(|page| page.blocks.get(&address));
         made.set(IpcHandle([*bytes.ok_or(Error::InvalidValue)?; 8]))
     }
-    11000 fn cuIpcOpenMemHandle_v2(made: Ptr<Address>, handle: IpcHandle, _flags: u32) {
+    fn cuIpcOpenMemHandle_v2(made: Ptr<Address>, handle: IpcHandle, _flags: u32) {
         made.set(driver()?.regions.add(handle.0[0], false)?)
     }
-    4010 fn cuIpcCloseMemHandle(address: Address) {
+    fn cuIpcCloseMemHandle(address: Address) {
         driver()?.regions.remove(address)
-    }
-    4000 fn cuPointerGetAttribute(value: Ptr<u32>, attribute: u32, address: Address) {
-        if attribute != MEMORY_TYPE {
-            return Err(Error::NotSupported);
-        }
-        value.set(if driver()?.regions.containing(address, 1)?.on_host { 1 } else { 2 })
     }
 }

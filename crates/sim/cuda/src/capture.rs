@@ -48,6 +48,14 @@ impl Driver {
         Err(Error::CaptureUnsupported)
     }
 
+    /// Assumed: a capture ends with the stream on which it began.
+    pub fn abandon_capture(&mut self, origin: Handle) {
+        self.captures.0.retain(|_, capture| capture.origin != origin);
+        for stream in self.streams.0.values_mut() {
+            stream.capture.take_if(|capture| !self.captures.0.contains_key(capture));
+        }
+    }
+
     /// The legacy stream waits for blocking streams, which it cannot while one is captured.
     fn capture_that_blocks_legacy(&self, context: Handle) -> Option<Handle> {
         let blocking = |kind| matches!(kind, Kind::Created { blocking: true } | Kind::OfThread(_));
@@ -76,7 +84,7 @@ impl Driver {
 }
 
 api! {
-    10010 fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Handle, mode: u32) {
+    fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Handle, mode: u32) {
         require(mode <= RELAXED)?;
         let driver = &mut *driver()?;
         let origin = driver.resolve(stream)?;
@@ -90,7 +98,7 @@ api! {
         stream.capture = Some(driver.captures.add(capture));
         Ok(())
     }
-    10000 fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Handle, made: Ptr<Handle>) {
+    fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: Handle, made: Ptr<Handle>) {
         let driver = &mut *driver()?;
         let stream = driver.resolve(stream)?;
         let handle = driver.streams.get(stream)?.capture.ok_or(Error::IllegalState)?;
@@ -102,7 +110,7 @@ api! {
         made.set(if broken { 0 } else { driver.graphs.add(Graph::of(nodes)) })?;
         if broken { Err(Error::CaptureInvalidated) } else { Ok(()) }
     }
-    10000 fn cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream: Handle, status: Ptr<u32>) {
+    fn cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream: Handle, status: Ptr<u32>) {
         let driver = &mut *driver()?;
         let stream = driver.resolve(stream)?;
         let stream = driver.streams.get(stream)?;
@@ -112,7 +120,7 @@ api! {
             (_, _, None) => status.set(0),
         }
     }
-    10010 fn cuThreadExchangeStreamCaptureMode(mode: Ptr<u32>) {
+    fn cuThreadExchangeStreamCaptureMode(mode: Ptr<u32>) {
         require(mode.get()? <= RELAXED)?;
         mode.set(THREAD_MODE.replace(mode.get()?))
     }

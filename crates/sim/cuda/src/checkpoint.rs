@@ -41,6 +41,9 @@ fn state() -> State {
 fn enter(state: State) {
     *STATE.lock().unwrap_or_else(PoisonError::into_inner) = state;
     IS_LOCKED.store(state != State::Running, SeqCst);
+    if let Ok([first, ..]) = devices() {
+        first.board.set_locked(first.client, state != State::Running);
+    }
     UNLOCKED.notify_all();
 }
 
@@ -99,12 +102,12 @@ fn restore(devices: &'static [Device]) -> Outcome {
 }
 
 api! {
-    12010 fn cuMulticastCreate(made: Ptr<Handle>, _properties: usize) {
+    fn cuMulticastCreate(made: Ptr<Handle>, _properties: usize) {
         crate::driver::driver()?.entanglements.has_multicast = true;
         made.set(1)
     }
     // Documented: it waits for the work on the card, and gives up after the time limit.
-    12080 fn cuCheckpointProcessLock(pid: i32, arguments: Ptr<u32>) {
+    fn cuCheckpointProcessLock(pid: i32, arguments: Ptr<u32>) {
         expect(pid, State::Running)?;
         let deadline = arguments.get().ok().filter(|millis| *millis > 0).map(|millis| now() + u64::from(millis) * 1_000_000);
         enter(State::Locked);
@@ -117,7 +120,7 @@ api! {
         }
         Ok(())
     }
-    12080 fn cuCheckpointProcessCheckpoint(pid: i32, _arguments: usize) {
+    fn cuCheckpointProcessCheckpoint(pid: i32, _arguments: usize) {
         let devices = expect(pid, State::Locked)?;
         check(&*driver_past_lock()?, devices[0].board.quirks().checkpoint_fault)?;
         let bytes = on_each(devices, |memory| memory.begin_checkpoint());
@@ -131,7 +134,7 @@ api! {
         enter(State::Checkpointed);
         Ok(())
     }
-    12080 fn cuCheckpointProcessRestore(pid: i32, _arguments: usize) {
+    fn cuCheckpointProcessRestore(pid: i32, _arguments: usize) {
         if state() == State::Failed {
             return Err(Error::OperatingSystem);
         }
@@ -139,10 +142,10 @@ api! {
         enter(if outcome.is_ok() { State::Locked } else { State::Failed });
         outcome
     }
-    12080 fn cuCheckpointProcessUnlock(pid: i32, _arguments: usize) {
+    fn cuCheckpointProcessUnlock(pid: i32, _arguments: usize) {
         expect(pid, State::Locked).map(|_| enter(State::Running))
     }
-    12080 fn cuCheckpointProcessGetState(pid: i32, found: Ptr<u32>) {
+    fn cuCheckpointProcessGetState(pid: i32, found: Ptr<u32>) {
         require(pid as u32 == std::process::id())?;
         found.set(state() as u32)
     }

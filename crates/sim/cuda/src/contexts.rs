@@ -107,6 +107,11 @@ impl Driver {
     /// Documented: pools and VMM handles belong to the device, and outlive a context.
     fn destroy_context(&mut self, handle: Handle) {
         self.contexts.live.remove(&handle);
+        let own = self.streams.0.iter().filter(|(_, stream)| stream.context == handle);
+        own.map(|(&stream, _)| stream)
+            .collect::<Vec<_>>()
+            .into_iter()
+            .for_each(|stream| self.abandon_capture(stream));
         self.streams.0.retain(|_, stream| stream.context != handle);
         self.events.0.retain(|_, event| event.context != handle);
         self.modules.forget_context(handle);
@@ -141,70 +146,87 @@ pub fn release_primary(ordinal: i32) -> Outcome {
 }
 
 api! {
-    3020 fn cuCtxCreate_v2(made: Ptr<Handle>, _flags: u32, ordinal: i32) {
+    fn cuCtxCreate_v2(made: Ptr<Handle>, _flags: u32, ordinal: i32) {
         create(made, ordinal)
     }
-    11040 fn cuCtxCreate_v3(made: Ptr<Handle>, _affinity: usize, _count: i32, _flags: u32, ordinal: i32) {
+    fn cuCtxCreate_v3(made: Ptr<Handle>, _affinity: usize, _count: i32, _flags: u32, ordinal: i32) {
         create(made, ordinal)
     }
-    12050 fn cuCtxCreate_v4(made: Ptr<Handle>, _parameters: usize, _flags: u32, ordinal: i32) {
+    fn cuCtxCreate_v4(made: Ptr<Handle>, _parameters: usize, _flags: u32, ordinal: i32) {
         create(made, ordinal)
     }
-    4000 fn cuCtxDestroy_v2(context: Handle) {
+    fn cuCtxDestroy | cuCtxDestroy_v2 | cuCtxDetach(context: Handle) {
         engine::synchronize_context(context)?;
         driver()?.destroy_context(context);
         change_stack(|stack| stack.pop_if(|top| *top == context)).map(drop)
     }
-    7000 fn cuDevicePrimaryCtxRetain(found: Ptr<Handle>, ordinal: i32) {
+    fn cuDevicePrimaryCtxRetain(found: Ptr<Handle>, ordinal: i32) {
         found.set(retain_primary(ordinal)?)
     }
-    11000 fn cuDevicePrimaryCtxRelease_v2(ordinal: i32) {
+    fn cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2(ordinal: i32) {
         release_primary(ordinal)
     }
-    11000 fn cuDevicePrimaryCtxReset_v2(ordinal: i32) {
+    fn cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2(ordinal: i32) {
         let mut driver = driver()?;
         let handle = driver.contexts.primary(device(ordinal)?).handle;
         driver.destroy_context(handle);
         Ok(())
     }
-    7000 fn cuDevicePrimaryCtxGetState(ordinal: i32, flags: Ptr<u32>, active: Ptr<i32>) {
+    fn cuDevicePrimaryCtxGetState(ordinal: i32, flags: Ptr<u32>, active: Ptr<i32>) {
         let contexts = &mut driver()?.contexts;
         let handle = contexts.primary(device(ordinal)?).handle;
         flags.set(0)?;
         active.set(contexts.live.contains_key(&handle).into())
     }
-    11000 fn cuDevicePrimaryCtxSetFlags_v2(ordinal: i32, _flags: u32) {
+    fn cuDevicePrimaryCtxSetFlags | cuDevicePrimaryCtxSetFlags_v2(ordinal: i32, _flags: u32) {
         device(ordinal).map(drop)
     }
-    4000 fn cuCtxGetCurrent(found: Ptr<Handle>) {
+    fn cuCtxGetCurrent(found: Ptr<Handle>) {
         crate::driver::devices()?;
         found.set(current())
     }
-    4000 fn cuCtxSetCurrent(context: Handle) {
+    fn cuCtxSetCurrent(context: Handle) {
         crate::driver::devices()?;
         change_stack(|stack| {
             stack.pop();
             stack.extend((context != 0).then_some(context));
         })
     }
-    4000 fn cuCtxPushCurrent_v2(context: Handle) {
-        driver()?.contexts.get(context)?;
+    // Assumed, since numba relies on it after its `close`: pushing a primary context that has ended revives it.
+    fn cuCtxPushCurrent | cuCtxPushCurrent_v2(context: Handle) {
+        let contexts = &mut driver()?.contexts;
+        if let Some((&ordinal, _)) = contexts.primaries.iter().find(|(_, primary)| primary.handle == context) {
+            contexts.activate(context, device(ordinal as i32)?)?;
+        }
+        contexts.get(context)?;
         change_stack(|stack| stack.push(context))
     }
-    4000 fn cuCtxPopCurrent_v2(popped: Ptr<Handle>) {
+    fn cuCtxPopCurrent | cuCtxPopCurrent_v2(popped: Ptr<Handle>) {
         let context = change_stack(Vec::pop)?.ok_or(Error::InvalidContext)?;
-        if popped.is_null() { Ok(()) } else { popped.set(context) }
+        popped.offer(context)
     }
-    2000 fn cuCtxGetDevice(ordinal: Ptr<i32>) {
+    fn cuCtxGetDevice(ordinal: Ptr<i32>) {
         ordinal.set(driver()?.contexts.current()?.device.ordinal as i32)
     }
-    2000 fn cuCtxSynchronize() {
+    fn cuCtxGetDevice_v2(ordinal: Ptr<i32>, context: Handle) {
+        ordinal.set(driver()?.contexts.get(if context == 0 { current() } else { context })?.device.ordinal as i32)
+    }
+    // Documented for a card on which streams have no priorities.
+    fn cuCtxGetStreamPriorityRange(least: Ptr<i32>, greatest: Ptr<i32>) {
+        driver()?.contexts.current()?;
+        least.offer(0).and(greatest.offer(0))
+    }
+    // These change nothing that is simulated.
+    fn cuCtxSetCacheConfig | cuProfilerStart | cuProfilerStop() {
+        driver()?.contexts.current().map(drop)
+    }
+    fn cuCtxSynchronize() {
         engine::synchronize_context(current())
     }
-    13000 fn cuCtxSynchronize_v2(context: Handle) {
+    fn cuCtxSynchronize_v2(context: Handle) {
         engine::synchronize_context(if context == 0 { current() } else { context })
     }
-    3010 fn cuCtxSetLimit(limit: u32, value: u64) {
+    fn cuCtxSetLimit(limit: u32, value: u64) {
         let mut driver = driver()?;
         let context = driver.contexts.current()?;
         match limit {
@@ -217,7 +239,7 @@ api! {
             _ => Err(Error::NotSupported),
         }
     }
-    3010 fn cuCtxGetLimit(value: Ptr<u64>, limit: u32) {
+    fn cuCtxGetLimit(value: Ptr<u64>, limit: u32) {
         let mut driver = driver()?;
         let context = driver.contexts.current()?;
         match limit {

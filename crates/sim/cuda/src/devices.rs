@@ -12,46 +12,59 @@ fn attribute(device: &Device, number: u32) -> Outcome<u32> {
         5 => i32::MAX as u32,
         6 | 7 => 65_535,
         8 => 49_152,
-        10 => 32,
+        9 | 12 | 82 => 65_536,
+        10 | 51 => 32,
+        11 => i32::MAX as u32,
+        14 => 512,
+        // Assumed for every model: clocks in kHz, the bus, the cache, shared memory, and blocks on a multiprocessor.
+        13 | 36 => 1_500_000,
+        37 => 4096,
+        38 => 4 << 20,
+        81 | 97 => 65_536,
+        106 => 16,
         16 => device.model.multiprocessors,
         33 => device.card(|card| card.pci_bus()),
         39 => device.model.threads_per_multiprocessor,
         75 => device.model.capability.0,
         76 => device.model.capability.1,
-        // Mapped host memory, unified addresses, managed memory, cooperative launch, VMM, pools.
-        19 | 41 | 83 | 95 | 102 | 115 => 1,
-        _ if (1..=147).contains(&number) => 0,
+        // Mapped host memory, a copy engine, unified addresses, managed memory, cooperative launch, VMM, pools.
+        19 | 40 | 41 | 83 | 95 | 102 | 115 => 1,
+        _ if (1..=148).contains(&number) => 0,
         _ => return Err(Error::InvalidValue),
     })
 }
 
 api! {
-    2000 fn cuInit(flags: u32) {
+    fn cuInit(flags: u32) {
         require(flags == 0)?;
         driver::initialize()
     }
-    2000 fn cuDeviceGetCount(count: Ptr<i32>) {
+    fn cuDeviceGetCount(count: Ptr<i32>) {
         count.set(driver::devices()?.len() as i32)
     }
-    2000 fn cuDeviceGet(found: Ptr<i32>, ordinal: i32) {
+    fn cuDeviceGet(found: Ptr<i32>, ordinal: i32) {
         found.set(device(ordinal)?.ordinal as i32)
     }
-    2000 fn cuDeviceGetName(name: Ptr<c_char>, room: i32, ordinal: i32) {
+    fn cuDeviceGetName(name: Ptr<c_char>, room: i32, ordinal: i32) {
         name.set_text(room, device(ordinal)?.model.name)
     }
-    9020 fn cuDeviceGetUuid(uuid: Ptr<[u8; 16]>, ordinal: i32) {
+    fn cuDeviceGetUuid | cuDeviceGetUuid_v2(uuid: Ptr<[u8; 16]>, ordinal: i32) {
         uuid.set(device(ordinal)?.card(|card| card.uuid()))
     }
-    11040 fn cuDeviceGetUuid_v2(uuid: Ptr<[u8; 16]>, ordinal: i32) {
-        uuid.set(device(ordinal)?.card(|card| card.uuid()))
-    }
-    4010 fn cuDeviceGetPCIBusId(id: Ptr<c_char>, room: i32, ordinal: i32) {
+    fn cuDeviceGetPCIBusId(id: Ptr<c_char>, room: i32, ordinal: i32) {
         id.set_text(room, &format!("0000:{:02X}:00.0", device(ordinal)?.card(|card| card.pci_bus())))
     }
-    3020 fn cuDeviceTotalMem_v2(bytes: Ptr<u64>, ordinal: i32) {
+    fn cuDeviceComputeCapability(major: Ptr<u32>, minor: Ptr<u32>, ordinal: i32) {
+        let capability = device(ordinal)?.model.capability;
+        major.set(capability.0).and(minor.set(capability.1))
+    }
+    fn cuDeviceCanAccessPeer(answer: Ptr<i32>, ordinal: i32, peer: i32) {
+        device(ordinal).and(device(peer)).and_then(|_| answer.set(0))
+    }
+    fn cuDeviceTotalMem_v2(bytes: Ptr<u64>, ordinal: i32) {
         bytes.set(device(ordinal)?.model.usable())
     }
-    2000 fn cuDeviceGetAttribute(value: Ptr<u32>, number: u32, ordinal: i32) {
+    fn cuDeviceGetAttribute(value: Ptr<u32>, number: u32, ordinal: i32) {
         value.set(attribute(device(ordinal)?, number)?)
     }
 }

@@ -97,6 +97,8 @@ pub struct Driver {
     pub pools: pools::Pools,
     pub vmm: vmm::Vmm,
     pub modules: modules::Modules,
+    pub links: Table<crate::linking::Link>,
+    pub textures: Table<()>,
     pub greens: Table<crate::green::Green>,
     pub streams: Table<streams::Stream>,
     pub events: Table<streams::Event>,

@@ -1,5 +1,6 @@
 //! The C side of every export.
 
+use gpuslice_sim::Board;
 use std::cell::Cell;
 use std::ffi::{CStr, c_char};
 
@@ -73,6 +74,11 @@ impl<T: Copy> Ptr<T> {
         Ok(unsafe { self.0.read_unaligned() })
     }
 
+    /// For a result that the caller may not want.
+    pub fn offer(self, value: T) -> Outcome {
+        if self.is_null() { Ok(()) } else { self.set(value) }
+    }
+
     pub fn set(self, value: T) -> Outcome {
         require(!self.is_null())?;
         // SAFETY: the caller's promise.
@@ -114,9 +120,20 @@ pub struct MemoryProperties {
 
 pub struct Export {
     pub name: &'static str,
-    pub since: i32,
     pub address: fn() -> usize,
-    pub per_thread: Option<fn() -> usize>,
+}
+
+pub const fn is_per_thread(name: &str) -> bool {
+    matches!(name.as_bytes(), [.., b'_', b'p', b't', b's', b'z'] | [.., b'_', b'p', b't', b'd', b's'])
+}
+
+/// The result of an export.
+pub fn code_of(outcome: Outcome) -> i32 {
+    let Err(error) = outcome else { return 0 };
+    if error != Error::NotReady {
+        Board::beside_library().inspect(|board| board.note_failed_call());
+    }
+    error as i32
 }
 
 thread_local! {
@@ -124,37 +141,31 @@ thread_local! {
     pub static PER_THREAD_FORM: Cell<bool> = const { Cell::new(false) };
 }
 
-/// Declares exports: the CUDA version that brought each, its name, and its per-thread twin's.
+/// Declares exports. A function may have several names, such as that of its per-thread form.
 macro_rules! api {
-    ($($since:literal fn $name:ident $(| $twin:ident)? ($($argument:ident: $type:ty),* $(,)?) $body:block)*) => {
-        $(
-            #[unsafe(no_mangle)]
-            extern "C" fn $name($($argument: $type),*) -> i32 {
-                fn body($($argument: $type),*) -> $crate::ffi::Outcome $body
-                if const { !matches!(stringify!($name).as_bytes(), [b'c', b'u', b'C', b'h', b'e', b'c', b'k', ..]) } {
-                    $crate::checkpoint::wait_while_locked();
-                }
-                body($($argument),*).map_or_else(|error| error as i32, |()| 0)
-            }
-            api!(@twin $name $($twin)? ($($argument: $type),*));
-        )*
-        pub const EXPORTS: &[$crate::ffi::Export] = &[$($crate::ffi::Export {
-            name: stringify!($name),
-            since: $since,
-            address: || $name as *const () as usize,
-            per_thread: api!(@address $($twin)?),
-        }),*];
+    ($(fn $($name:ident)|+ ($($arguments:tt)*) $body:block)*) => {
+        $(api!(@each [$($name)+] ($($arguments)*) $body);)*
+        pub const EXPORTS: &[$crate::ffi::Export] = &[$($(
+            $crate::ffi::Export { name: stringify!($name), address: || $name as *const () as usize },
+        )+)*];
     };
-    (@twin $name:ident ($($argument:ident: $type:ty),*)) => {};
-    (@twin $name:ident $twin:ident ($($argument:ident: $type:ty),*)) => {
+    (@each [$($name:ident)+] $arguments:tt $body:block) => { $(api!(@one $name $arguments $body);)+ };
+    (@one $name:ident ($($argument:ident: $type:ty),* $(,)?) $body:block) => {
         #[unsafe(no_mangle)]
-        extern "C" fn $twin($($argument: $type),*) -> i32 {
-            $crate::ffi::PER_THREAD_FORM.set(true);
-            let code = $name($($argument),*);
-            $crate::ffi::PER_THREAD_FORM.set(false);
-            code
+        extern "C" fn $name($($argument: $type),*) -> i32 {
+            fn body($($argument: $type),*) -> $crate::ffi::Outcome $body
+            const IS_PER_THREAD: bool = $crate::ffi::is_per_thread(stringify!($name));
+            if const { !matches!(stringify!($name).as_bytes(), [b'c', b'u', b'C', b'h', b'e', b'c', b'k', ..]) } {
+                $crate::checkpoint::wait_while_locked();
+            }
+            if IS_PER_THREAD {
+                $crate::ffi::PER_THREAD_FORM.set(true);
+            }
+            let outcome = body($($argument),*);
+            if IS_PER_THREAD {
+                $crate::ffi::PER_THREAD_FORM.set(false);
+            }
+            $crate::ffi::code_of(outcome)
         }
     };
-    (@address) => { None };
-    (@address $twin:ident) => { Some(|| $twin as *const () as usize) };
 }

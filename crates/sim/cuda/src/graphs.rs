@@ -1,8 +1,10 @@
 //! Graphs run their nodes in the order of adding. An executable graph is a copy.
 
+use crate::contexts;
 use crate::driver::{Device, Driver, device, device_at, driver, round_up};
 use crate::engine::{self, Op};
 use crate::ffi::{Address, Error, Handle, MemoryProperties, Outcome, Ptr};
+use crate::kernels::Arguments;
 use crate::pools::Role;
 use gpuslice_sim::costing;
 
@@ -38,7 +40,25 @@ struct AllocationParameters {
     address: Address,
 }
 
+/// How both forms of `CUDA_KERNEL_NODE_PARAMS` begin.
+#[repr(C)]
+#[derive(Clone, Copy)]
+struct KernelParameters {
+    function: Handle,
+    sides: [u32; 6],
+    shared_bytes: u32,
+    arguments: Arguments,
+}
+
+/// A node's handle is its graph's, and then its number from 1.
+const NODE_BITS: u32 = 24;
+
 impl Driver {
+    fn kernel_node(&mut self, given: Ptr<KernelParameters>) -> Outcome<Node> {
+        let KernelParameters { function, sides, arguments, .. } = given.get()?;
+        self.prepare_kernel(contexts::current(), function, sides, arguments).map(Node::Op)
+    }
+
     pub fn run_memory_node(&mut self, node: &Node) -> Outcome {
         match *node {
             Node::Allocate { device, address, bytes } => {
@@ -75,37 +95,55 @@ fn instantiate(made: Ptr<Handle>, graph: Handle) -> Outcome {
 }
 
 api! {
-    10000 fn cuGraphCreate(made: Ptr<Handle>, _flags: u32) {
+    fn cuGraphCreate(made: Ptr<Handle>, _flags: u32) {
         made.set(driver()?.graphs.add(Graph::default()))
     }
-    10000 fn cuGraphDestroy(graph: Handle) {
+    fn cuGraphDestroy(graph: Handle) {
         driver()?.graphs.remove(graph).map(drop)
     }
-    10000 fn cuGraphExecDestroy(graph: Handle) {
+    fn cuGraphExecDestroy(graph: Handle) {
         driver()?.graphs.remove(graph).map(drop)
     }
-    11040 fn cuGraphAddMemAllocNode(made: Ptr<Handle>, graph: Handle, _after: usize, _count: usize, given: Ptr<AllocationParameters>) {
+    fn cuGraphAddMemAllocNode(made: Ptr<Handle>, graph: Handle, _after: usize, _count: usize, given: Ptr<AllocationParameters>) {
         let (parameters, driver) = (given.get()?, &mut *driver()?);
         let device = device_at(parameters.properties.location)?.ok_or(Error::InvalidValue)?;
         let (nodes, bytes) = (&mut driver.graphs.get(graph)?.0, round_up(parameters.bytes, 512)?);
         let address = driver.regions.add(bytes, false)?;
         nodes.push(Node::Allocate { device, address, bytes });
         given.set(AllocationParameters { address, ..parameters })?;
-        made.set(graph << 24 | nodes.len())
+        made.set(graph << NODE_BITS | nodes.len())
     }
-    11000 fn cuGraphInstantiate_v2(made: Ptr<Handle>, graph: Handle, _failed: usize, _log: usize, _room: usize) {
+    fn cuGraphAddKernelNode | cuGraphAddKernelNode_v2(
+        made: Ptr<Handle>, graph: Handle, _after: usize, _count: usize, given: Ptr<KernelParameters>,
+    ) {
+        let mut driver = driver()?;
+        let node = driver.kernel_node(given)?;
+        let nodes = &mut driver.graphs.get(graph)?.0;
+        nodes.push(node);
+        made.set(graph << NODE_BITS | nodes.len())
+    }
+    fn cuGraphExecKernelNodeSetParams | cuGraphExecKernelNodeSetParams_v2(
+        graph: Handle, node: Handle, given: Ptr<KernelParameters>,
+    ) {
+        let mut driver = driver()?;
+        let changed = driver.kernel_node(given)?;
+        let index = (node % (1 << NODE_BITS)).wrapping_sub(1);
+        *driver.graphs.get(graph)?.0.get_mut(index).ok_or(Error::InvalidValue)? = changed;
+        Ok(())
+    }
+    fn cuGraphInstantiate | cuGraphInstantiate_v2(made: Ptr<Handle>, graph: Handle, _failed: usize, _log: usize, _room: usize) {
         instantiate(made, graph)
     }
-    11040 fn cuGraphInstantiateWithFlags(made: Ptr<Handle>, graph: Handle, _flags: u64) {
+    fn cuGraphInstantiateWithFlags(made: Ptr<Handle>, graph: Handle, _flags: u64) {
         instantiate(made, graph)
     }
-    11010 fn cuGraphUpload | cuGraphUpload_ptsz(graph: Handle, stream: Handle) {
+    fn cuGraphUpload | cuGraphUpload_ptsz(graph: Handle, stream: Handle) {
         let mut driver = driver()?;
         driver.resolve(stream)?;
         let graph = driver.graphs.get(graph)?.clone();
         driver.upload(&graph)
     }
-    10000 fn cuGraphLaunch | cuGraphLaunch_ptsz(graph: Handle, stream: Handle) {
+    fn cuGraphLaunch | cuGraphLaunch_ptsz(graph: Handle, stream: Handle) {
         // Assumed: as costly as one kernel's launch.
         costing(4_200, || {
             engine::wait_for_queue_space()?;
@@ -115,7 +153,7 @@ api! {
             graph.0.into_iter().try_for_each(|node| driver.enqueue(stream, node))
         })
     }
-    11040 fn cuDeviceGetGraphMemAttribute(ordinal: i32, attribute: u32, value: Ptr<u64>) {
+    fn cuDeviceGetGraphMemAttribute(ordinal: i32, attribute: u32, value: Ptr<u64>) {
         let pools = &mut driver()?.pools;
         let pool = pools.of(device(ordinal)?, Role::Graphs)?;
         match attribute {
@@ -124,7 +162,7 @@ api! {
             _ => Err(Error::NotSupported),
         }
     }
-    11040 fn cuDeviceGraphMemTrim(ordinal: i32) {
+    fn cuDeviceGraphMemTrim(ordinal: i32) {
         let pools = &mut driver()?.pools;
         let pool = pools.of(device(ordinal)?, Role::Graphs)?;
         pools.table.get(pool)?.trim(0);

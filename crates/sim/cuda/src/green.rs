@@ -12,22 +12,22 @@ pub struct Green {
 
 api! {
     // A resource begins with its kind.
-    12040 fn cuDeviceGetDevResource(ordinal: i32, resource: Ptr<u32>, kind: u32) {
+    fn cuDeviceGetDevResource(ordinal: i32, resource: Ptr<u32>, kind: u32) {
         device(ordinal).and_then(|_| resource.set(kind))
     }
-    12040 fn cuDevResourceGenerateDesc(made: Ptr<Handle>, resources: Ptr<u32>, count: u32) {
+    fn cuDevResourceGenerateDesc(made: Ptr<Handle>, resources: Ptr<u32>, count: u32) {
         require(count > 0)?;
         made.set(resources.get()? as Handle)
     }
-    12040 fn cuGreenCtxCreate(made: Ptr<Handle>, _resources: Handle, ordinal: i32, _flags: u32) {
+    fn cuGreenCtxCreate(made: Ptr<Handle>, _resources: Handle, ordinal: i32, _flags: u32) {
         let primary = contexts::retain_primary(ordinal)?;
         made.set(driver()?.greens.add(Green { ordinal, primary }))
     }
-    12040 fn cuGreenCtxDestroy(green: Handle) {
+    fn cuGreenCtxDestroy(green: Handle) {
         let Green { ordinal, .. } = driver()?.greens.remove(green)?;
         contexts::release_primary(ordinal)
     }
-    12050 fn cuGreenCtxStreamCreate(made: Ptr<Handle>, green: Handle, flags: u32, _priority: i32) {
+    fn cuGreenCtxStreamCreate(made: Ptr<Handle>, green: Handle, flags: u32, _priority: i32) {
         require(flags == NON_BLOCKING)?;
         let mut driver = driver()?;
         let primary = driver.greens.get(green)?.primary;

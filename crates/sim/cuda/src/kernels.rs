@@ -1,6 +1,6 @@
 //! Launches. A few kernels are known by name; the others cost time by their grid.
 
-use crate::driver::driver;
+use crate::driver::{Driver, driver};
 use crate::engine::{self, Effect, Op};
 use crate::ffi::{Address, Error, Handle, Outcome, Ptr, require};
 use crate::graphs::Node;
@@ -13,7 +13,7 @@ const ROUNDS_PER_MICROSECOND: u64 = 15;
 const WAVE: Nanos = 50_000;
 const SHORTEST: Nanos = 2_000;
 
-type Arguments = Ptr<Ptr<u8>>;
+pub type Arguments = Ptr<Ptr<u8>>;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -45,49 +45,72 @@ fn work(name: &str, arguments: Arguments, threads: u64, resident: u64) -> Outcom
     })
 }
 
+impl Driver {
+    /// Loads a kernel, and gives what it needs of the context.
+    pub fn prepare_kernel(
+        &mut self,
+        context: Handle,
+        function: Handle,
+        sides: [u32; 6],
+        arguments: Arguments,
+    ) -> Outcome<Op> {
+        let module = self.modules.functions.get(function)?.module;
+        self.load_module(module)?;
+        let context = self.contexts.get(context)?;
+        let function = self.modules.functions.get(function)?;
+        let threads = sides.iter().fold(1u64, |threads, &side| threads.saturating_mul(side.into()));
+        require(threads > 0)?;
+        let op = work(&function.name, arguments, threads, context.device.model.resident_threads())?;
+        context.prepare_launch(function.local_bytes, function.uses_heap)?;
+        Ok(op)
+    }
+}
+
 fn launch(function: Handle, sides: [u32; 6], stream: Handle, arguments: Arguments) -> Outcome {
     costing(LAUNCH_COST, || {
         engine::wait_for_queue_space()?;
         let driver = &mut *driver()?;
         let stream = driver.resolve(stream)?;
-        let module = driver.modules.functions.get(function)?.module;
-        driver.load_module(module)?;
-        let context = driver.contexts.get(driver.streams.get(stream)?.context)?;
-        let function = driver.modules.functions.get(function)?;
-        let threads = sides.iter().fold(1u64, |threads, &side| threads.saturating_mul(side.into()));
-        require(threads > 0)?;
-        let op = work(&function.name, arguments, threads, context.device.model.resident_threads())?;
-        context.prepare_launch(function.local_bytes, function.uses_heap)?;
+        let context = driver.streams.get(stream)?.context;
+        let op = driver.prepare_kernel(context, function, sides, arguments)?;
         driver.enqueue(stream, Node::Op(op))
     })
 }
 
+fn launch_grid(function: Handle, width: u32, height: u32, stream: Handle) -> Outcome {
+    let [x, y, z] = driver()?.modules.functions.get(function)?.block;
+    launch(function, [width, height, 1, x, y, z], stream, Ptr::NULL)
+}
+
 api! {
-    4000 fn cuLaunchKernel | cuLaunchKernel_ptsz(
+    fn cuLaunchKernel | cuLaunchKernel_ptsz(
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, _shared: u32, stream: Handle,
         arguments: Arguments, _extra: usize,
     ) {
         launch(function, [gx, gy, gz, bx, by, bz], stream, arguments)
     }
-    9000 fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
+    fn cuLaunchCooperativeKernel | cuLaunchCooperativeKernel_ptsz(
         function: Handle, gx: u32, gy: u32, gz: u32, bx: u32, by: u32, bz: u32, _shared: u32, stream: Handle,
         arguments: Arguments,
     ) {
         launch(function, [gx, gy, gz, bx, by, bz], stream, arguments)
     }
-    11060 fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(
+    fn cuLaunchKernelEx | cuLaunchKernelEx_ptsz(
         configuration: Ptr<Configuration>, function: Handle, arguments: Arguments, _extra: usize,
     ) {
         let Configuration { sides, stream, .. } = configuration.get()?;
         launch(function, sides, stream, arguments)
     }
-    2000 fn cuLaunchGridAsync(function: Handle, width: u32, height: u32, stream: Handle) {
-        launch(function, [width, height, 1, 256, 1, 1], stream, Ptr::NULL)
+    fn cuLaunchGridAsync(function: Handle, width: u32, height: u32, stream: Handle) {
+        launch_grid(function, width, height, stream)
     }
-    2000 fn cuLaunchGrid(function: Handle, width: u32, height: u32) {
-        launch(function, [width, height, 1, 256, 1, 1], 0, Ptr::NULL)
+    fn cuLaunchGrid(function: Handle, width: u32, height: u32) {
+        launch_grid(function, width, height, 0)
     }
-    10000 fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Handle, function: Option<extern "C" fn(usize)>, data: usize) {
+    fn cuLaunch(function: Handle) {
+        launch_grid(function, 1, 1, 0)
+    }
+    fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: Handle, function: Option<extern "C" fn(usize)>, data: usize) {
         engine::submit(stream, Op::Call(function.ok_or(Error::InvalidValue)?, data))
     }
 }

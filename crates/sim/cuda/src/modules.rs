@@ -5,8 +5,6 @@ use crate::driver::{Driver, Holding, PAGE, Table, driver, round_up};
 use crate::ffi::{Address, Error, Handle, Outcome, Ptr};
 use std::ffi::c_char;
 
-const LOCAL_SIZE: u32 = 3;
-
 pub struct Module {
     context: Handle,
     text: String,
@@ -21,7 +19,11 @@ pub struct Function {
     pub local_bytes: u64,
     pub uses_heap: bool,
     /// Known only for PTX.
-    argument_sizes: Vec<u64>,
+    pub argument_sizes: Vec<u64>,
+    /// A library's kernel, which only launches take in the place of a function.
+    pub is_kernel: bool,
+    /// For the launches of CUDA 3.
+    pub block: [u32; 3],
 }
 
 #[derive(Default)]
@@ -49,6 +51,10 @@ fn byte_arrays<'a>(ptx: &'a str, space: &'a str) -> impl Iterator<Item = (&'a st
     })
 }
 
+fn globals(ptx: &str) -> impl Iterator<Item = (&str, u64)> {
+    byte_arrays(ptx, ".global .align").chain(byte_arrays(ptx, ".const .align"))
+}
+
 /// From a list such as `name(.param .u32 rounds, .param .u64 total)`.
 fn argument_sizes(entry: &str) -> Vec<u64> {
     let bytes = |argument: &str| {
@@ -63,8 +69,7 @@ impl Driver {
     pub fn load_module(&mut self, handle: Handle) -> Outcome {
         let (device, module) = (self.contexts.current()?.device, self.modules.modules.get(handle)?);
         if module.globals.is_none() {
-            let bytes =
-                round_up(byte_arrays(&module.text, ".global .align").map(|(_, size)| size).sum(), PAGE)?;
+            let bytes = round_up(globals(&module.text).map(|(_, size)| size).sum(), PAGE)?;
             let holding = device.hold(bytes)?;
             (module.context, module.globals) =
                 (contexts::current(), Some((self.regions.add(bytes, false)?, holding)));
@@ -87,8 +92,14 @@ fn unload(module: Handle) -> Outcome {
     module.globals.map_or(Ok(()), |(address, _)| driver.regions.remove(address))
 }
 
-fn find_function(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>) -> Outcome {
+fn find_function(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>, is_kernel: bool) -> Outcome {
     let (modules, name) = (&mut driver()?.modules, name.text()?);
+    // Assumed, since Taichi asks at each launch: a function has one handle.
+    let is_it =
+        |known: &Function| known.module == module && known.name == name && known.is_kernel == is_kernel;
+    if let Some((&handle, _)) = modules.functions.0.iter().find(|(_, known)| is_it(known)) {
+        return found.set(handle);
+    }
     let text = &modules.modules.get(module)?.text;
     let mut entries = text.split(".entry ").skip(1);
     let body = match entries.find(|entry| entry.split('(').next().map(str::trim) == Some(&name)) {
@@ -97,49 +108,56 @@ fn find_function(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>) -> Outco
     };
     let local_bytes = byte_arrays(body, ".local .align").map(|(_, size)| size).sum();
     let (uses_heap, argument_sizes) = (body.contains("malloc"), argument_sizes(body));
-    let function = Function { module, name, local_bytes, uses_heap, argument_sizes };
+    let function =
+        Function { module, name, local_bytes, uses_heap, argument_sizes, is_kernel, block: [256, 1, 1] };
     found.set(modules.functions.add(function))
 }
 
 api! {
-    2000 fn cuModuleLoadData(made: Ptr<Handle>, image: Ptr<c_char>) {
+    fn cuModuleLoadData | cuModuleLoadFatBinary(made: Ptr<Handle>, image: Ptr<c_char>) {
         load(made, image.text()?)
     }
-    2010 fn cuModuleLoadDataEx(made: Ptr<Handle>, image: Ptr<c_char>, _count: u32, _options: usize, _values: usize) {
+    fn cuModuleLoadDataEx(made: Ptr<Handle>, image: Ptr<c_char>, _count: u32, _options: usize, _values: usize) {
         load(made, image.text()?)
     }
-    2000 fn cuModuleLoad(made: Ptr<Handle>, path: Ptr<c_char>) {
+    fn cuModuleLoad(made: Ptr<Handle>, path: Ptr<c_char>) {
         let image = std::fs::read(path.text()?).map_err(|_| Error::FileNotFound)?;
         load(made, String::from_utf8_lossy(&image).into_owned())
     }
-    2000 fn cuModuleUnload(module: Handle) {
+    fn cuModuleUnload(module: Handle) {
         unload(module)
     }
-    2000 fn cuModuleGetFunction(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>) {
-        find_function(found, module, name)
+    fn cuModuleGetFunction(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>) {
+        find_function(found, module, name, false)
     }
     // A library is a module that is loaded late, into the first context that uses it.
-    12000 fn cuLibraryLoadData(
+    fn cuLibraryLoadData(
         made: Ptr<Handle>, image: Ptr<c_char>, _jit: usize, _jit_values: usize, _jit_count: u32, _options: usize,
         _values: usize, _count: u32,
     ) {
         made.set(driver()?.modules.modules.add(Module { context: 0, text: image.text()?, globals: None }))
     }
-    12000 fn cuLibraryGetModule(found: Ptr<Handle>, library: Handle) {
+    fn cuLibraryGetModule(found: Ptr<Handle>, library: Handle) {
         driver()?.load_module(library)?;
         found.set(library)
     }
-    12000 fn cuLibraryGetKernel(found: Ptr<Handle>, library: Handle, name: Ptr<c_char>) {
-        find_function(found, library, name)
+    fn cuLibraryGetKernel(found: Ptr<Handle>, library: Handle, name: Ptr<c_char>) {
+        find_function(found, library, name, true)
     }
-    12000 fn cuLibraryUnload(library: Handle) {
+    fn cuKernelGetFunction(found: Ptr<Handle>, kernel: Handle) {
+        let mut driver = driver()?;
+        let function = Function { is_kernel: false, ..driver.modules.functions.get(kernel)?.clone() };
+        driver.load_module(function.module)?;
+        found.set(driver.modules.functions.add(function))
+    }
+    fn cuLibraryUnload(library: Handle) {
         unload(library)
     }
-    3020 fn cuModuleGetGlobal_v2(found: Ptr<Address>, bytes: Ptr<u64>, module: Handle, name: Ptr<c_char>) {
+    fn cuModuleGetGlobal_v2(found: Ptr<Address>, bytes: Ptr<u64>, module: Handle, name: Ptr<c_char>) {
         let (mut driver, name) = (driver()?, name.text()?);
         let module = driver.modules.modules.get(module)?;
         let mut address = module.globals.as_ref().ok_or(Error::NotFound)?.0;
-        for (global, size) in byte_arrays(&module.text, ".global .align") {
+        for (global, size) in globals(&module.text) {
             if global == name {
                 let _ = (found.set(address), bytes.set(size));
                 return Ok(());
@@ -147,21 +165,5 @@ api! {
             address += size;
         }
         Err(Error::NotFound)
-    }
-    12040 fn cuFuncGetParamInfo(function: Handle, index: usize, offset: Ptr<u64>, size: Ptr<u64>) {
-        let mut driver = driver()?;
-        let sizes = &driver.modules.functions.get(function)?.argument_sizes;
-        let own = *sizes.get(index).ok_or(Error::InvalidValue)?;
-        let end_of = |end: u64, size: &u64| end.next_multiple_of(*size) + size;
-        offset.set(sizes[..=index].iter().fold(0, end_of) - own)?;
-        if size.is_null() { Ok(()) } else { size.set(own) }
-    }
-    2020 fn cuFuncGetAttribute(value: Ptr<i32>, attribute: u32, function: Handle) {
-        let local_bytes = driver()?.modules.functions.get(function)?.local_bytes;
-        value.set(match attribute {
-            0 => 1024,
-            LOCAL_SIZE => local_bytes as i32,
-            _ => 0,
-        })
     }
 }

@@ -118,35 +118,35 @@ fn allocate(made: Ptr<Address>, bytes: u64, pool: Option<Handle>, stream: Handle
 }
 
 api! {
-    11020 fn cuMemAllocAsync | cuMemAllocAsync_ptsz(made: Ptr<Address>, bytes: u64, stream: Handle) {
+    fn cuMemAllocAsync | cuMemAllocAsync_ptsz(made: Ptr<Address>, bytes: u64, stream: Handle) {
         allocate(made, bytes, None, stream)
     }
-    11020 fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(made: Ptr<Address>, bytes: u64, pool: Handle, stream: Handle) {
+    fn cuMemAllocFromPoolAsync | cuMemAllocFromPoolAsync_ptsz(made: Ptr<Address>, bytes: u64, pool: Handle, stream: Handle) {
         allocate(made, bytes, Some(pool), stream)
     }
-    11020 fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: Address, stream: Handle) {
+    fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: Address, stream: Handle) {
         let mut driver = driver()?;
         let stream = driver.resolve(stream)?;
         if address == 0 || driver.capture(stream, || Node::Free(address))? { Ok(()) } else { driver.free(address) }
     }
-    11020 fn cuDeviceGetDefaultMemPool(found: Ptr<Handle>, ordinal: i32) {
+    fn cuDeviceGetDefaultMemPool(found: Ptr<Handle>, ordinal: i32) {
         found.set(driver()?.pools.of(device(ordinal)?, Role::Default)?)
     }
-    11020 fn cuDeviceGetMemPool(found: Ptr<Handle>, ordinal: i32) {
+    fn cuDeviceGetMemPool(found: Ptr<Handle>, ordinal: i32) {
         found.set(driver()?.pools.of(device(ordinal)?, Role::Current)?)
     }
-    11020 fn cuDeviceSetMemPool(ordinal: i32, pool: Handle) {
+    fn cuDeviceSetMemPool(ordinal: i32, pool: Handle) {
         let pools = &mut driver()?.pools;
         pools.table.get(pool)?;
         pools.roles.insert((device(ordinal)?.ordinal, Role::Current), pool);
         Ok(())
     }
-    11020 fn cuMemPoolCreate(made: Ptr<Handle>, properties: Ptr<MemoryProperties>) {
+    fn cuMemPoolCreate(made: Ptr<Handle>, properties: Ptr<MemoryProperties>) {
         let reserve = device_at(properties.get()?.location)?.map(|device| device.hold(0)).transpose()?;
         made.set(driver()?.pools.table.add(Pool { reserve, ..Pool::default() }))
     }
     // Documented: a pool's memory stays until its last block is freed.
-    11020 fn cuMemPoolDestroy(handle: Handle) {
+    fn cuMemPoolDestroy(handle: Handle) {
         let pools = &mut driver()?.pools;
         require(!pools.roles.iter().any(|(&(_, role), &pool)| role == Role::Default && pool == handle))?;
         pools.roles.retain(|_, pool| *pool != handle);
@@ -154,11 +154,11 @@ api! {
         (pool.destroyed, pool.threshold) = (true, 0);
         if pool.used == 0 { pools.table.remove(handle).map(drop) } else { Ok(()) }
     }
-    11020 fn cuMemPoolTrimTo(pool: Handle, keep: u64) {
+    fn cuMemPoolTrimTo(pool: Handle, keep: u64) {
         driver()?.pools.table.get(pool)?.trim(keep);
         Ok(())
     }
-    11020 fn cuMemPoolSetAttribute(pool: Handle, attribute: u32, value: Ptr<u64>) {
+    fn cuMemPoolSetAttribute(pool: Handle, attribute: u32, value: Ptr<u64>) {
         let mut driver = driver()?;
         let pool = driver.pools.table.get(pool)?;
         if attribute == RELEASE_THRESHOLD {
@@ -166,7 +166,7 @@ api! {
         }
         Ok(())
     }
-    11020 fn cuMemPoolGetAttribute(pool: Handle, attribute: u32, value: Ptr<u64>) {
+    fn cuMemPoolGetAttribute(pool: Handle, attribute: u32, value: Ptr<u64>) {
         let mut driver = driver()?;
         // Reported by NVIDIA's own CCCL.
         driver.refuse_during_capture()?;

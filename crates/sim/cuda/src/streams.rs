@@ -134,47 +134,48 @@ fn ready(done: bool) -> Outcome {
 }
 
 api! {
-    2000 fn cuStreamCreate(made: Ptr<Handle>, flags: u32) {
+    fn cuStreamCreate(made: Ptr<Handle>, flags: u32) {
         create(made, flags)
     }
-    5050 fn cuStreamCreateWithPriority(made: Ptr<Handle>, flags: u32, _priority: i32) {
+    fn cuStreamCreateWithPriority(made: Ptr<Handle>, flags: u32, _priority: i32) {
         create(made, flags)
     }
-    4000 fn cuStreamDestroy_v2(stream: Handle) {
+    fn cuStreamDestroy | cuStreamDestroy_v2(handle: Handle) {
         let mut driver = driver()?;
-        let stream = driver.streams.get(stream)?;
+        let stream = driver.streams.get(handle)?;
         require(matches!(stream.kind, Kind::Created { .. }))?;
         stream.kind = Kind::Destroyed;
+        driver.abandon_capture(handle);
         driver.streams.0.retain(|_, stream| stream.kind != Kind::Destroyed || !stream.held.is_empty());
         Ok(())
     }
-    9020 fn cuStreamGetCtx | cuStreamGetCtx_ptsz(stream: Handle, context: Ptr<Handle>) {
+    fn cuStreamGetCtx | cuStreamGetCtx_ptsz(stream: Handle, context: Ptr<Handle>) {
         let mut driver = driver()?;
         let stream = driver.resolve(stream)?;
         let stream = Some(driver.streams.get(stream)?).filter(|stream| stream.green.is_none() || !crate::driver::release().hides_green_streams());
         context.set(stream.ok_or(Error::NotSupported)?.context)
     }
-    12050 fn cuStreamGetCtx_v2 | cuStreamGetCtx_v2_ptsz(stream: Handle, context: Ptr<Handle>, green: Ptr<Handle>) {
+    fn cuStreamGetCtx_v2 | cuStreamGetCtx_v2_ptsz(stream: Handle, context: Ptr<Handle>, green: Ptr<Handle>) {
         let mut driver = driver()?;
         let stream = driver.resolve(stream)?;
         let stream = driver.streams.get(stream)?;
         green.set(stream.green.unwrap_or(0))?;
         context.set(stream.context)
     }
-    5050 fn cuStreamGetFlags | cuStreamGetFlags_ptsz(stream: Handle, flags: Ptr<u32>) {
+    fn cuStreamGetFlags | cuStreamGetFlags_ptsz(stream: Handle, flags: Ptr<u32>) {
         let mut driver = driver()?;
         let stream = driver.resolve(stream)?;
         flags.set((driver.streams.get(stream)?.kind == Kind::Created { blocking: false }).into())
     }
-    2000 fn cuStreamQuery | cuStreamQuery_ptsz(stream: Handle) {
+    fn cuStreamQuery | cuStreamQuery_ptsz(stream: Handle) {
         let mut driver = driver()?;
         let fence = driver.fence(stream)?;
         ready(driver.remaining(&fence) == Some(0))
     }
-    2000 fn cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: Handle) {
+    fn cuStreamSynchronize | cuStreamSynchronize_ptsz(stream: Handle) {
         engine::synchronize_stream(stream)
     }
-    3020 fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, _flags: u32) {
+    fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: Handle, event: Handle, _flags: u32) {
         let driver = &mut *driver()?;
         let stream = driver.resolve(stream)?;
         match driver.events.get(event)? {
@@ -191,37 +192,34 @@ api! {
             Event { fence: None, .. } => Ok(()),
         }
     }
-    11070 fn cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz(stream: Handle, address: Address, at_least: u32, flags: u32) {
+    fn cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz(stream: Handle, address: Address, at_least: u32, flags: u32) {
         require(flags == 0)?;
         engine::submit(stream, Op::AwaitValue { address, at_least })
     }
-    2000 fn cuEventCreate(made: Ptr<Handle>, flags: u32) {
+    fn cuEventCreate(made: Ptr<Handle>, flags: u32) {
         let mut driver = driver()?;
         driver.contexts.current()?;
         let timed = flags & DISABLE_TIMING == 0;
         made.set(driver.events.add(Event { context: contexts::current(), timed, fence: None, capture: None }))
     }
-    4000 fn cuEventDestroy_v2(event: Handle) {
+    fn cuEventDestroy | cuEventDestroy_v2(event: Handle) {
         driver()?.events.remove(event).map(drop)
     }
-    2000 fn cuEventRecord | cuEventRecord_ptsz(event: Handle, stream: Handle) {
+    fn cuEventRecord | cuEventRecord_ptsz(event: Handle, stream: Handle) {
         // Assumed: as costly as a query.
         costing(QUERY_COST, || record(event, stream))
     }
-    2000 fn cuEventQuery(event: Handle) {
+    fn cuEventQuery(event: Handle) {
         costing(QUERY_COST, || {
             let mut driver = driver()?;
             ready(driver.event_fence(event)?.is_none_or(|fence| driver.remaining(&fence) == Some(0)))
         })
     }
-    2000 fn cuEventSynchronize(event: Handle) {
+    fn cuEventSynchronize(event: Handle) {
         let fence = driver()?.event_fence(event)?;
         engine::wait_for(fence.as_slice())
     }
-    2000 fn cuEventElapsedTime(milliseconds: Ptr<f32>, start: Handle, end: Handle) {
-        milliseconds.set(elapsed(start, end)?)
-    }
-    12080 fn cuEventElapsedTime_v2(milliseconds: Ptr<f32>, start: Handle, end: Handle) {
+    fn cuEventElapsedTime | cuEventElapsedTime_v2(milliseconds: Ptr<f32>, start: Handle, end: Handle) {
         milliseconds.set(elapsed(start, end)?)
     }
 }

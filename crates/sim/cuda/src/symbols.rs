@@ -1,12 +1,15 @@
 //! `cuGetProcAddress`, and the texts of errors.
 
 use crate::driver::release;
-use crate::ffi::{ERROR_TEXTS, Error, Export, Outcome, Ptr, require};
+use crate::ffi::{ERROR_TEXTS, Error, Export, Outcome, Ptr, is_per_thread, require};
 use crate::{
-    arrays, blocks, capture, checkpoint, contexts, copies, devices, graphs, green, kernels, modules, pools,
-    streams, vmm,
+    arrays, blocks, capture, checkpoint, contexts, copies, devices, functions, graphs, green, kernels,
+    linking, modules, pointers, pools, streams, unmodelled, vmm,
 };
+use gpuslice_sim::{interface, notices};
+use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};
+use std::sync::LazyLock;
 
 const PER_THREAD_DEFAULT_STREAM: u64 = 2;
 const FOUND: u32 = 0;
@@ -22,28 +25,51 @@ const ALL: &[&[Export]] = &[
     contexts::EXPORTS,
     copies::EXPORTS,
     devices::EXPORTS,
+    functions::EXPORTS,
     graphs::EXPORTS,
     green::EXPORTS,
     kernels::EXPORTS,
+    linking::EXPORTS,
     modules::EXPORTS,
+    pointers::EXPORTS,
     pools::EXPORTS,
     streams::EXPORTS,
+    unmodelled::EXPORTS,
     vmm::EXPORTS,
 ];
 
+/// One of the exports behind a name.
+struct Form {
+    export: &'static Export,
+    since: i32,
+}
+
+/// By the name without its suffixes.
+static FORMS: LazyLock<BTreeMap<&str, Vec<Form>>> = LazyLock::new(|| {
+    let versions: BTreeMap<_, _> = interface::cuda().collect();
+    let mut forms = BTreeMap::<_, Vec<_>>::new();
+    for export in ALL.iter().copied().flatten() {
+        let name = export.name.split('_').next().unwrap_or_default();
+        forms.entry(name).or_default().push(Form { export, since: versions[export.name] });
+    }
+    forms
+});
+
 /// Measured: a miss is a success with a null pointer, and too new a version writes nothing.
 fn look_up(name: Ptr<c_char>, found: Ptr<usize>, version: i32, flags: u64) -> Outcome<u32> {
-    require(version <= release().cuda)?;
-    let name = name.text()?;
-    let cuda = release().cuda;
-    let exports = || ALL.iter().copied().flatten().filter(|export| export.since <= cuda);
-    let forms = || exports().filter(|export| export.name.split('_').next() == Some(&name));
-    let Some(export) = forms().filter(|export| export.since <= version).max_by_key(|export| export.since)
+    let driver = release();
+    require(driver.has(version))?;
+    let mut known = FORMS.get(&*name.text()?).into_iter().flatten().filter(|form| driver.has(form.since));
+    let is_meant = |form: &&Form| {
+        form.since <= version && (flags == PER_THREAD_DEFAULT_STREAM || !is_per_thread(form.export.name))
+    };
+    let Some(form) =
+        known.clone().filter(is_meant).max_by_key(|form| (is_per_thread(form.export.name), form.since))
     else {
         found.set(0)?;
-        return Ok(if forms().next().is_some() { VERSION_TOO_OLD } else { UNKNOWN_NAME });
+        return Ok(if known.next().is_some() { VERSION_TOO_OLD } else { UNKNOWN_NAME });
     };
-    found.set(export.per_thread.filter(|_| flags == PER_THREAD_DEFAULT_STREAM).unwrap_or(export.address)())?;
+    found.set((form.export.address)())?;
     Ok(FOUND)
 }
 
@@ -52,34 +78,27 @@ fn texts(code: i32) -> Outcome<&'static (i32, &'static CStr, &'static CStr)> {
 }
 
 api! {
-    11030 fn cuGetProcAddress(name: Ptr<c_char>, found: Ptr<usize>, version: i32, flags: u64) {
+    fn cuGetProcAddress(name: Ptr<c_char>, found: Ptr<usize>, version: i32, flags: u64) {
         look_up(name, found, version, flags).map(drop)
     }
-    12000 fn cuGetProcAddress_v2(name: Ptr<c_char>, found: Ptr<usize>, version: i32, flags: u64, status: Ptr<u32>) {
+    fn cuGetProcAddress_v2(name: Ptr<c_char>, found: Ptr<usize>, version: i32, flags: u64, status: Ptr<u32>) {
         let answer = look_up(name, found, version, flags)?;
         if status.is_null() { Ok(()) } else { status.set(answer) }
     }
-    2020 fn cuDriverGetVersion(version: Ptr<i32>) {
+    // Some programs only try it, so the line must not alarm their users.
+    fn cuGetExportTable(_table: usize, _id: usize) {
+        let line = "simulated cards lack NVIDIA's private interface; if this program needs the CUDA runtime, \
+                    as PyTorch and CuPy do, it takes a real card";
+        notices::say_once(line.into());
+        Err(Error::NotSupported)
+    }
+    fn cuDriverGetVersion(version: Ptr<i32>) {
         version.set(release().cuda)
     }
-    6000 fn cuGetErrorName(code: i32, name: Ptr<*const c_char>) {
+    fn cuGetErrorName(code: i32, name: Ptr<*const c_char>) {
         name.set(texts(code)?.1.as_ptr())
     }
-    6000 fn cuGetErrorString(code: i32, text: Ptr<*const c_char>) {
+    fn cuGetErrorString(code: i32, text: Ptr<*const c_char>) {
         text.set(texts(code)?.2.as_ptr())
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use std::collections::BTreeSet;
-
-    #[test]
-    fn each_driver_lacks_the_exports_that_came_after_it() {
-        for driver in &gpuslice_sim::DRIVERS {
-            let later = super::ALL.iter().copied().flatten().filter(|export| export.since > driver.cuda);
-            let lacking: BTreeSet<_> = driver.lacking().filter(|name| name.starts_with("cu")).collect();
-            assert_eq!(lacking, later.map(|export| export.name).collect(), "{driver:?}");
-        }
     }
 }

@@ -45,22 +45,22 @@ fn whole_pages(bytes: u64) -> Outcome {
 }
 
 api! {
-    10020 fn cuMemGetAllocationGranularity(bytes: Ptr<u64>, _properties: usize, _option: u32) {
+    fn cuMemGetAllocationGranularity(bytes: Ptr<u64>, _properties: usize, _option: u32) {
         bytes.set(PAGE)
     }
-    10020 fn cuMemAddressReserve(made: Ptr<Address>, bytes: u64, _alignment: u64, _hint: Address, _flags: u64) {
+    fn cuMemAddressReserve(made: Ptr<Address>, bytes: u64, _alignment: u64, _hint: Address, _flags: u64) {
         whole_pages(bytes)?;
         made.set(driver()?.regions.add(bytes, false)?)
     }
-    10020 fn cuMemAddressFree(address: Address, _bytes: u64) {
+    fn cuMemAddressFree(address: Address, _bytes: u64) {
         driver()?.regions.remove(address)
     }
-    10020 fn cuMemCreate(made: Ptr<Handle>, bytes: u64, properties: Ptr<MemoryProperties>, _flags: u64) {
+    fn cuMemCreate(made: Ptr<Handle>, bytes: u64, properties: Ptr<MemoryProperties>, _flags: u64) {
         whole_pages(bytes)?;
         let holding = device_at(properties.get()?.location)?.map(|device| device.hold(bytes)).transpose()?;
         made.set(driver()?.vmm.physical.add(Physical { holding, export: None, bytes, references: 1 }))
     }
-    10020 fn cuMemExportToShareableHandle(made: Ptr<i32>, handle: Handle, kind: u32, _flags: u64) {
+    fn cuMemExportToShareableHandle(made: Ptr<i32>, handle: Handle, kind: u32, _flags: u64) {
         require(kind == FILE_DESCRIPTOR)?;
         let mut driver = driver()?;
         let physical = driver.vmm.physical.get(handle)?;
@@ -71,7 +71,7 @@ api! {
         holding.resize(0)?;
         made.set(device.board.descriptors().open(device.index, id).ok_or(Error::OutOfMemory)?)
     }
-    10020 fn cuMemImportFromShareableHandle(made: Ptr<Handle>, descriptor: usize, kind: u32) {
+    fn cuMemImportFromShareableHandle(made: Ptr<Handle>, descriptor: usize, kind: u32) {
         require(kind == FILE_DESCRIPTOR)?;
         let export_on = |device: &'static Device| Some((device.board.descriptors().export_of(device.index, descriptor as i32)?, device));
         let (id, device) = devices()?.iter().find_map(export_on).ok_or(Error::InvalidValue)?;
@@ -79,15 +79,15 @@ api! {
         driver()?.vmm.has_imports = true;
         made.set(driver()?.vmm.physical.add(Physical { holding: Some(device.hold(0)?), export: Some(id), bytes, references: 1 }))
     }
-    10020 fn cuMemGetAllocationPropertiesFromHandle(found: Ptr<MemoryProperties>, handle: Handle) {
+    fn cuMemGetAllocationPropertiesFromHandle(found: Ptr<MemoryProperties>, handle: Handle) {
         let device = driver()?.vmm.physical.get(handle)?.holding.as_ref().map(|holding| holding.device);
         let location = device.map_or(Location { kind: 2, id: 0 }, |device| Location { kind: 1, id: device.ordinal as i32 });
         found.set(MemoryProperties { kind: 1, handle_kinds: FILE_DESCRIPTOR, location })
     }
-    10020 fn cuMemRelease(handle: Handle) {
+    fn cuMemRelease(handle: Handle) {
         driver()?.vmm.release(handle)
     }
-    10020 fn cuMemMap(address: Address, bytes: u64, offset: u64, handle: Handle, _flags: u64) {
+    fn cuMemMap(address: Address, bytes: u64, offset: u64, handle: Handle, _flags: u64) {
         let driver = &mut *driver()?;
         driver.regions.containing(address, bytes)?;
         let physical = driver.vmm.physical.get(handle)?;
@@ -97,16 +97,16 @@ api! {
         Ok(())
     }
     // Documented: one call may cover several mappings.
-    10020 fn cuMemUnmap(address: Address, bytes: u64) {
+    fn cuMemUnmap(address: Address, bytes: u64) {
         let vmm = &mut driver()?.vmm;
         let covered: Vec<_> = vmm.mappings.extract_if(address..address.saturating_add(bytes), |_, _| true).collect();
         require(!covered.is_empty())?;
         covered.into_iter().try_for_each(|(_, (_, handle))| vmm.release(handle))
     }
-    10020 fn cuMemSetAccess(address: Address, bytes: u64, _descriptions: usize, _count: usize) {
+    fn cuMemSetAccess(address: Address, bytes: u64, _descriptions: usize, _count: usize) {
         driver()?.regions.containing(address, bytes).map(drop)
     }
-    11000 fn cuMemRetainAllocationHandle(found: Ptr<Handle>, address: Address) {
+    fn cuMemRetainAllocationHandle(found: Ptr<Handle>, address: Address) {
         let vmm = &mut driver()?.vmm;
         let (&start, &(bytes, handle)) = vmm.mappings.range(..=address).next_back().ok_or(Error::InvalidValue)?;
         require(address < start + bytes)?;

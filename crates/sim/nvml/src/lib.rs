@@ -7,7 +7,7 @@ mod types;
 use gpuslice_sim::{Board, Card, MIB, Nanos, ProcessMemory, costing, now};
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
-use std::time::Duration;
+use std::time::{Duration, SystemTime};
 use types::*;
 
 /// Measured: NVML's figure for a process leaves out this much of each context.
@@ -90,17 +90,45 @@ fn processes(device: Device) -> Outcome<Vec<ProcessInfo>> {
     Ok(figures.into_iter().filter_map(describe).collect())
 }
 
+/// Documented: since driver 570, NVML is part of a checkpoint. Assumed: none of its calls works meanwhile.
+fn admit(call: &str) -> Outcome {
+    let Some(board) = Board::beside_library() else { return Ok(()) };
+    let quirks = board.quirks();
+    while board.is_caller_locked() {
+        if quirks.nvml_fails_while_locked {
+            return Err(UNKNOWN);
+        }
+        std::thread::park_timeout(Duration::from_millis(20));
+    }
+    quirks.error_of(call).map_or(Ok(()), Err)
+}
+
+fn refuse(call: &str) -> Outcome {
+    gpuslice_sim::notices::note_unmodelled(call);
+    Err(NOT_SUPPORTED)
+}
+
+fn unix_micros(time: Nanos) -> u64 {
+    let unix_now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
+    // To the millisecond, so that a sample has the same time whenever it is read.
+    (unix_now - now().saturating_sub(time) / 1000) / 1000 * 1000
+}
+
 macro_rules! api {
-    ($(fn $name:ident($($argument:ident: $type:ty),*) $body:block)*) => {$(
+    ($(fn $($name:ident)|+ ($($arguments:tt)*) $body:block)*) => {
+        $(api!(@each [$($name)+] ($($arguments)*) $body);)*
+    };
+    (@each [$($name:ident)+] $arguments:tt $body:block) => { $(api!(@one $name $arguments $body);)+ };
+    (@one $name:ident ($($argument:ident: $type:ty),*) $body:block) => {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> Code {
             fn body($($argument: $type),*) -> Outcome $body
-            let board = Board::beside_library();
-            let failure = board.and_then(|board| board.quirks().error_of(stringify!($name)));
-            failure.or_else(|| body($($argument),*).err()).unwrap_or(0)
+            admit(stringify!($name)).and_then(|()| body($($argument),*)).err().unwrap_or(0)
         }
-    )*};
+    };
 }
+
+include!(concat!(env!("OUT_DIR"), "/unmodelled.rs"));
 
 #[unsafe(no_mangle)]
 extern "C" fn nvmlErrorString(code: Code) -> *const c_char {
@@ -120,7 +148,7 @@ extern "C" fn nvmlErrorString(code: Code) -> *const c_char {
 }
 
 api! {
-    fn nvmlInit_v2() {
+    fn nvmlInit | nvmlInit_v2() {
         initialize()
     }
     fn nvmlInitWithFlags(_flags: u32) {
@@ -136,23 +164,29 @@ api! {
         let driver = board()?.driver();
         text.set_text(room, &format!("{}.{}", driver.cuda / 1000, driver.version))
     }
-    fn nvmlSystemGetCudaDriverVersion(version: Out<i32>) {
-        version.set(board()?.driver().cuda)
-    }
-    fn nvmlSystemGetCudaDriverVersion_v2(version: Out<i32>) {
+    fn nvmlSystemGetCudaDriverVersion | nvmlSystemGetCudaDriverVersion_v2(version: Out<i32>) {
         version.set(board()?.driver().cuda)
     }
     fn nvmlDeviceGetCount_v2(count: Out<u32>) {
         count.set(board()?.card_count() as u32)
     }
-    fn nvmlDeviceGetHandleByIndex_v2(number: u32, device: Out<Device>) {
+    // As NVIDIA's does, it counts the cards that it can get a handle for, and finds that call through the loader.
+    fn nvmlDeviceGetCount(count: Out<u32>) {
+        let by_index = std::hint::black_box(nvmlDeviceGetHandleByIndex_v2 as extern "C" fn(u32, Out<Device>) -> Code);
+        let cards = board()?.card_count() as u32;
+        if (0..cards).any(|number| by_index(number, Out::to(&mut 0)) != 0) {
+            return Err(UNKNOWN);
+        }
+        count.set(cards)
+    }
+    fn nvmlDeviceGetHandleByIndex | nvmlDeviceGetHandleByIndex_v2(number: u32, device: Out<Device>) {
         device.set(FIRST_HANDLE + index(FIRST_HANDLE + number as usize)?)
     }
     fn nvmlDeviceGetHandleByUUID(uuid: Out<c_char>, device: Out<Device>) {
         let uuid = uuid.text()?;
         device.set(find(|card| card.uuid_text() == uuid)?)
     }
-    fn nvmlDeviceGetHandleByPciBusId_v2(id: Out<c_char>, device: Out<Device>) {
+    fn nvmlDeviceGetHandleByPciBusId | nvmlDeviceGetHandleByPciBusId_v2(id: Out<c_char>, device: Out<Device>) {
         let id = id.text()?.to_uppercase();
         device.set(find(|card| id.len() >= 7 && bus_id(card).ends_with(&id))?)
     }
@@ -167,6 +201,9 @@ api! {
     }
     fn nvmlDeviceGetUUID(device: Device, text: Out<c_char>, room: u32) {
         text.set_text(room, &card(device, |card| card.uuid_text())?)
+    }
+    fn nvmlDeviceGetPciInfo | nvmlDeviceGetPciInfo_v2(device: Device, info: Out<ShortPciInfo>) {
+        info.set(card(device, |card| PciInfo::new(card.pci_bus(), &bus_id(card)).short)?)
     }
     fn nvmlDeviceGetPciInfo_v3(device: Device, info: Out<PciInfo>) {
         info.set(card(device, |card| PciInfo::new(card.pci_bus(), &bus_id(card)))?)
@@ -193,6 +230,10 @@ api! {
         let (model, free, used) = memory(device, |card| (card.model(), card.free(), card.used()))?;
         info.set(MemoryV2 { version: info.get()?.version, total: model.total, reserved: model.reserved, free, used })
     }
+    fn nvmlDeviceGetComputeRunningProcesses(device: Device, count: Out<u32>, list: Out<ShortProcessInfo>) {
+        let short = |process: ProcessInfo| ShortProcessInfo { pid: process.pid, used: process.used };
+        list.set_list(count, &Vec::from_iter(processes(device)?.into_iter().map(short)))
+    }
     fn nvmlDeviceGetComputeRunningProcesses_v2(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
         list.set_list(count, &processes(device)?)
     }
@@ -202,7 +243,8 @@ api! {
             all => list.set_list(count, &all),
         }
     }
-    fn nvmlDeviceGetGraphicsRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
+    fn nvmlDeviceGetGraphicsRunningProcesses | nvmlDeviceGetGraphicsRunningProcesses_v2
+        | nvmlDeviceGetGraphicsRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
         index(device)?;
         list.set_list(count, &[])
     }
@@ -214,7 +256,7 @@ api! {
         std::thread::sleep(UTILIZATION_COST);
         let (sampled_at, percent, busy) = card(device, |card| {
             let (sampled_at, percent) = card.utilization(now());
-            (sampled_at / 1000, percent.min(99), (0..card.memory.len()).find(|&client| card.timeline.backlog(client) > 0))
+            (unix_micros(sampled_at), percent.min(99), (0..card.memory.len()).find(|&client| card.timeline.backlog(client) > 0))
         })?;
         let client = busy.filter(|_| sampled_at > since_micros).ok_or(NOT_FOUND)?;
         list.set_list(count, &[Sample { pid: board()?.pid(client).ok_or(NOT_FOUND)?, micros: sampled_at, percents: [percent, 0, 0, 0] }])
@@ -225,22 +267,6 @@ api! {
     }
     fn nvmlDeviceGetPowerUsage(device: Device, milliwatts: Out<u32>) {
         milliwatts.set(card(device, |card| card.model().multiprocessors * (400 + 13 * card.utilization(now()).1))?)
-    }
-    // Documented: a card may lack each of these.
-    fn nvmlDeviceGetPowerManagementLimit(device: Device, _milliwatts: Out<u32>) {
-        index(device).and(Err(NOT_SUPPORTED))
-    }
-    fn nvmlDeviceGetTemperatureThreshold(device: Device, _kind: u32, _degrees: Out<u32>) {
-        index(device).and(Err(NOT_SUPPORTED))
-    }
-    fn nvmlDeviceGetClockInfo(device: Device, _kind: u32, _megahertz: Out<u32>) {
-        index(device).and(Err(NOT_SUPPORTED))
-    }
-    fn nvmlDeviceGetMaxClockInfo(device: Device, _kind: u32, _megahertz: Out<u32>) {
-        index(device).and(Err(NOT_SUPPORTED))
-    }
-    fn nvmlDeviceGetCurrentClocksEventReasons(device: Device, _reasons: Out<u64>) {
-        index(device).and(Err(NOT_SUPPORTED))
     }
     fn nvmlDeviceGetFieldValues(device: Device, count: u32, fields: Out<FieldValue>) {
         let needs_reset = card(device, |card| card.condition.needs_reset)?;

@@ -14,6 +14,7 @@ pub const INSUFFICIENT_SIZE: Code = 7;
 pub const DRIVER_NOT_LOADED: Code = 9;
 pub const TIMEOUT: Code = 10;
 pub const GPU_IS_LOST: Code = 15;
+pub const UNKNOWN: Code = 999;
 
 /// A pointer argument. Only the C caller makes one, and promises that it is null or valid.
 #[repr(transparent)]
@@ -21,6 +22,11 @@ pub const GPU_IS_LOST: Code = 15;
 pub struct Out<T>(*mut T);
 
 impl<T: Copy> Out<T> {
+    /// For a call of NVML's own, which `value` outlasts.
+    pub fn to(value: &mut T) -> Self {
+        Self(value)
+    }
+
     pub fn get(self) -> Outcome<T> {
         // SAFETY: the caller's promise.
         unsafe { self.0.as_ref() }.copied().ok_or(INVALID_ARGUMENT)
@@ -98,6 +104,13 @@ pub struct ProcessInfo {
     pub instances: [u32; 2],
 }
 
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct ShortProcessInfo {
+    pub pid: u32,
+    pub used: u64,
+}
+
 /// With the process's protected memory.
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -113,10 +126,16 @@ pub struct Sample {
 
 #[repr(C)]
 #[derive(Clone, Copy)]
-pub struct PciInfo {
-    short_id: [u8; 16],
+pub struct ShortPciInfo {
+    id: [u8; 16],
     /// Domain, bus, device, and the device's and subsystem's ids.
     numbers: [u32; 5],
+}
+
+#[repr(C)]
+#[derive(Clone, Copy)]
+pub struct PciInfo {
+    pub short: ShortPciInfo,
     id: [u8; 32],
 }
 
@@ -125,7 +144,7 @@ impl PciInfo {
         fn padded<const LENGTH: usize>(text: &str) -> [u8; LENGTH] {
             std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
         }
-        Self { short_id: padded(&id[4..]), numbers: [0, bus, 0, 0x10de, 0], id: padded(id) }
+        Self { short: ShortPciInfo { id: padded(&id[4..]), numbers: [0, bus, 0, 0x10de, 0] }, id: padded(id) }
     }
 }
 

@@ -65,7 +65,8 @@ fn a_first_kernel_that_overtakes_another_is_not_taken_for_short() {
             0 => vec![Step::RacingLaunches(time), SYNC, Step::Synchronise(1)],
             _ => kernels(1, time),
         });
-        let mut simulation = Simulation::under(Policy::Fixed, card.with_even_kernels(), &[tenant(10, program)]);
+        let mut simulation =
+            Simulation::under(Policy::Fixed, card.with_even_kernels(), &[tenant(10, program)]);
         simulation.run(500 * MILLIS);
         assert!(simulation.rounds(0) <= 6, "{}", simulation.rounds(0));
     });

@@ -1,0 +1,31 @@
+//! The build script of both stand-in libraries. It declares each public function that their source does not.
+
+#[path = "src/interface/mod.rs"]
+mod interface;
+
+use std::collections::BTreeSet;
+use std::{env, fs, path::Path};
+
+/// Every word that follows `fn` or `|`.
+fn declared() -> BTreeSet<String> {
+    let files = fs::read_dir("src").expect("the source folder").flatten();
+    let source: String = files.map(|file| fs::read_to_string(file.path()).expect("a source file")).collect();
+    let words: Vec<&str> = source.split(|letter: char| letter.is_whitespace() || letter == '(').collect();
+    words.windows(2).filter(|pair| ["fn", "|"].contains(&pair[0])).map(|pair| pair[1].into()).collect()
+}
+
+fn main() {
+    println!("cargo::rerun-if-changed=src");
+    let is_cuda = env::var("CARGO_PKG_NAME").is_ok_and(|name| name.ends_with("cuda"));
+    // As NVIDIA's do, the driver binds to itself whatever is preloaded, and NVML does not.
+    let (flags, public): (_, Vec<_>) = match is_cuda {
+        true => ("-soname,libcuda.so.1,-Bsymbolic", interface::cuda().collect()),
+        false => ("-soname,libnvidia-ml.so.1", interface::nvml().collect()),
+    };
+    println!("cargo::rustc-cdylib-link-arg=-Wl,{flags},-z,nodelete");
+    let declared = declared();
+    let missing = public.into_iter().filter(|(name, _)| !declared.contains(*name));
+    let stubs: String = missing.map(|(name, _)| format!("fn {name}() {{ refuse({name:?}) }}\n")).collect();
+    let path = Path::new(&env::var("OUT_DIR").expect("Cargo sets it")).join("unmodelled.rs");
+    fs::write(path, format!("api! {{\n{stubs}}}\n")).expect("room in the build folder");
+}

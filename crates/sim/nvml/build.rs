@@ -1,3 +1,0 @@
-fn main() {
-    println!("cargo::rustc-cdylib-link-arg=-Wl,-soname,libnvidia-ml.so.1,-Bsymbolic,-z,nodelete");
-}
