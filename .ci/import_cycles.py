@@ -1,11 +1,13 @@
 #!/usr/bin/env python3
-"""Fails if files of one of the given crates import each other, directly or through others."""
+"""Fails if files of one of the given crates import each other, directly or through others,
+or if a file of the shim imports from a floor above its own."""
 import graphlib
 import re
 import sys
 from pathlib import Path
 
 Module = tuple[str, ...]
+SHIM_FLOORS = ["sys", "driver", "tenant", "suspension", "memory", "compute", "hooks"]
 
 
 def expand(tree: str) -> list[str]:
@@ -29,10 +31,19 @@ def imports(module: Module, source: str, modules: set[Module]) -> set[Module]:
     return found - {module}
 
 
+def check_floors(graph: dict[Module, set[Module]], files: dict[Module, Path]) -> None:
+    for module, used in graph.items():
+        for other in used:
+            if module and other and SHIM_FLOORS.index(other[0]) > SHIM_FLOORS.index(module[0]):
+                sys.exit(f"{files[module]} imports {files[other]}, which is on a higher floor")
+
+
 def check(crate: Path) -> None:
     files = {tuple(part for part in file.relative_to(crate / "src").with_suffix("").parts if part not in ("mod", "lib", "main")): file
              for file in (crate / "src").rglob("*.rs")}
     graph = {module: imports(module, file.read_text(), set(files)) for module, file in files.items()}
+    if crate.name == "shim":
+        check_floors(graph, files)
     try:
         graphlib.TopologicalSorter(graph).prepare()
     except graphlib.CycleError as error:

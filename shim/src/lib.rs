@@ -2,6 +2,9 @@
 //!
 //! It is a guest: until the first GPU call it only passes itself on to children, and it never panics, exits or prints
 //! without cause. It imports only what glibc 2.17 and musl both have, and looks up the rest.
+//!
+//! It has floors, and each uses only those before it: `sys`, `driver`, `tenant`, `suspension`, `memory`, `compute`
+//! and `hooks`.
 #![no_std]
 #![allow(unsafe_code)]
 #![deny(clippy::indexing_slicing, clippy::unwrap_used, clippy::expect_used, clippy::panic)]
@@ -11,28 +14,13 @@ extern crate alloc;
 #[cfg(panic = "unwind")]
 extern crate std;
 
-mod auto;
-mod binding;
-mod children;
 mod compute;
-mod contexts;
-mod cuda;
 mod driver;
-mod elf;
-mod folder;
 mod hooks;
-mod library;
-mod lock;
 mod memory;
-mod nvml;
-mod route;
-#[cfg(panic = "abort")]
-mod runtime;
-mod sanitizers;
 mod suspension;
 mod sys;
 mod tenant;
-mod view;
 
 #[link(name = "c")]
 unsafe extern "C" {}

@@ -137,6 +137,8 @@ pub struct Whereabouts {
     /// The nanoseconds that the driver took for its last move in each direction.
     pub copied_out_in: AtomicU64,
     pub copied_back_in: AtomicU64,
+    /// Of the last checkpoint call that failed.
+    pub driver_error: AtomicU32,
 }
 
 /// The `usage` file of a tenant that is or was suspendable. It has one slice.

@@ -143,6 +143,11 @@ impl Presence {
     pub fn is_busy(&self, now: Nanos) -> bool {
         within(&self.busy_at, Usage::LEASE, now).is_some()
     }
+
+    /// Whether it is busy, or waits at the gate.
+    pub fn wants_card(&self, now: Nanos) -> bool {
+        self.is_busy(now) || within(&self.waiting_at, Usage::LEASE, now).is_some()
+    }
 }
 
 impl SliceUsage {

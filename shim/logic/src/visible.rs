@@ -8,14 +8,38 @@ pub fn uuid_text(uuid: [u8; 16]) -> String {
     format!("GPU-{a:08x}-{b:04x}-{c:04x}-{d:04x}-{:012x}", n & 0xffff_ffff_ffff)
 }
 
-/// The list to show the driver. As in the driver, it ends at the first entry that names no card.
-pub fn translate(asked: Option<&str>, cards: &[String]) -> String {
-    let Some(asked) = asked else { return cards.join(",") };
-    let card = |entry: &str| match entry.parse::<usize>() {
+fn card_named<'a>(entry: &str, cards: &'a [String]) -> Option<&'a str> {
+    let card = match entry.parse::<usize>() {
         Ok(number) => cards.get(number),
         Err(_) => cards.iter().find(|uuid| entry.starts_with("GPU-") && uuid.starts_with(entry)),
     };
-    asked.split(',').map(str::trim).map_while(card).map(String::as_str).collect::<Vec<_>>().join(",")
+    card.map(String::as_str)
+}
+
+/// The list to show the driver. As in the driver, it ends at the first entry that names no card.
+pub fn translate(asked: Option<&str>, cards: &[String]) -> String {
+    let Some(asked) = asked else { return cards.join(",") };
+    asked.split(',').map_while(|entry| card_named(entry.trim(), cards)).collect::<Vec<_>>().join(",")
+}
+
+/// What to tell a user whose list names a card that is not the slice's. An empty list, or `-1`, is meant to hide all.
+pub fn complaint(asked: &str, cards: &[String]) -> Option<String> {
+    let stranger = asked.split(',').map(str::trim).find(|entry| card_named(entry, cards).is_none())?;
+    if stranger.parse::<usize>().is_err() && !stranger.starts_with("GPU-") && !stranger.starts_with("MIG-") {
+        return None;
+    }
+    let own = match cards.len().checked_sub(1)? {
+        0 => "one card, numbered 0".into(),
+        last => format!("{} cards, numbered 0 to {last}", last + 1),
+    };
+    let effect = match translate(Some(asked), cards).is_empty() {
+        true => "this process gets no GPU",
+        false => "the list ends before it",
+    };
+    Some(format!(
+        "CUDA_VISIBLE_DEVICES names card {}, but this slice has {own}, so {effect}",
+        stranger.escape_debug()
+    ))
 }
 
 #[cfg(test)]
@@ -26,6 +50,19 @@ mod tests {
     fn uuids_are_written_as_nvml_writes_them() {
         let uuid = core::array::from_fn(|index| index as u8);
         assert_eq!(uuid_text(uuid), "GPU-00010203-0405-0607-0809-0a0b0c0d0e0f");
+    }
+
+    #[test]
+    fn a_strange_card_is_named_and_a_wish_for_none_is_not() {
+        let cards = ["GPU-aa11".into()];
+        let told = |asked| complaint(asked, &cards).unwrap_or_default();
+        assert!(
+            told("1")
+                .ends_with("card 1, but this slice has one card, numbered 0, so this process gets no GPU")
+        );
+        assert!(told("0, 1").ends_with("the list ends before it"));
+        assert!(told("GPU-\x1b[2J").contains("GPU-\\u{1b}[2J"));
+        assert_eq!(["0", "", "-1", "0,", "NoDevFiles", "GPU-aa"].map(told), [""; 6]);
     }
 
     #[test]

@@ -1,80 +1,35 @@
 //! A slice's launcher, with the driver's events, the clock and the bell behind it.
 
-use super::watcher::Watcher;
-use crate::cuda::{CUcontext, Outcome};
+use crate::driver::cuda::{CUcontext, Outcome};
 use crate::driver::{self, Relaxed};
-use crate::lock::Mutex;
-use crate::sys;
-use crate::tenant::Slice;
-use alloc::vec::Vec;
-use gpuslice_abi::{MICROS, Nanos};
-use gpuslice_timeshare::launcher::{Charges, Context, Event, Launcher, Port, Shape, Shared, Stream};
+use crate::sys::{self, Mutex};
+use crate::tenant::{PerSlice, Slice};
+use core::sync::atomic::{AtomicU32, Ordering::SeqCst};
+use gpuslice_abi::Nanos;
+use gpuslice_timeshare::launcher::{Charges, Context, Event, Launcher, Port, Shared, Stream};
 
-#[derive(Default)]
-pub struct Pacing {
-    charges: Mutex<Charges>,
-    pub(super) watcher: Watcher,
+static CHARGES: PerSlice<Mutex<Charges>> = PerSlice::new();
+/// The futex word on which each slice's watcher sleeps.
+pub static WAKES: PerSlice<AtomicU32> = PerSlice::new();
+
+#[inline]
+pub fn charges(slice: &Slice) -> &'static Mutex<Charges> {
+    CHARGES.of(slice)
 }
 
-impl Pacing {
-    /// Returns once no thread of ours is using the events of `contexts`.
-    pub(super) fn suspend(&self, contexts: &[CUcontext]) {
-        contexts.iter().for_each(|&context| self.charges.lock().suspend(context, true));
-        while self.charges.lock().is_reading() {
-            sys::sleep(50 * MICROS);
-        }
-    }
-
-    pub fn wake_watcher(&self) {
-        self.watcher.wake();
-    }
-
-    pub(super) fn resume(&self, context: CUcontext) {
-        self.charges.lock().suspend(context, false);
-    }
-
-    pub(super) fn unmarked(&self, context: CUcontext) -> Vec<Stream> {
-        self.charges.lock().unmarked(context)
-    }
-
-    pub(super) fn forget(&self, shape: Shape) {
-        self.charges.lock().forget(shape);
-    }
-
-    pub(super) fn set_streams(&self, streams: usize, hardware_queues: usize) {
-        self.charges.lock().set_streams(streams, hardware_queues);
-    }
-
-    pub(super) fn stop_timing(&self) {
-        self.charges.lock().stop_timing();
-    }
-
-    pub(super) fn launches(&self) -> u64 {
-        self.charges.lock().launches()
-    }
-}
-
-impl Slice {
-    pub(super) fn retire(&'static self, context: CUcontext, waited: Nanos) {
-        self.pacing.charges.lock().retire(&self.launcher().shared, context, waited);
-    }
-
-    #[inline]
-    pub(super) fn launcher(&'static self) -> Launcher<'static, &'static Self> {
-        let Self { number, limits, usage, own, folder, .. } = *self;
-        Launcher {
-            port: self,
-            shared: Shared {
-                all_limits: folder.limits,
-                all_usage: folder.usage,
-                number,
-                limits,
-                usage,
-                own,
-                without: None,
-            },
-        }
-    }
+#[inline]
+pub fn launcher(slice: &'static Slice) -> Launcher<'static, &'static Slice> {
+    let Slice { number, limits, usage, own, folder, .. } = *slice;
+    let shared = Shared {
+        all_limits: folder.limits,
+        all_usage: folder.usage,
+        number,
+        limits,
+        usage,
+        own,
+        without: None,
+    };
+    Launcher { port: slice, shared }
 }
 
 /// In relaxed mode, so that the call cannot break another thread's capture.
@@ -91,7 +46,7 @@ impl Port for &Slice {
 
     #[inline]
     fn charges<T>(&self, change: impl FnOnce(&mut Charges) -> T) -> T {
-        change(&mut self.pacing.charges.lock())
+        change(&mut charges(self).lock())
     }
 
     fn record(&self, stream: Stream, spare: Option<Event>, is_timed: bool) -> Option<Event> {
@@ -121,6 +76,7 @@ impl Port for &Slice {
     }
 
     fn wake_watcher(&self) {
-        self.pacing.watcher.wake();
+        WAKES.of(self).fetch_add(1, SeqCst);
+        sys::wake_one(WAKES.of(self));
     }
 }

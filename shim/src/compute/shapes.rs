@@ -1,8 +1,9 @@
 //! What a launch shows of how long its kernel will take: the grid, and the sizes among its arguments.
 
-use crate::cuda::{CUfunction, Ptr};
-use crate::driver::{self, Relaxed};
-use crate::tenant::Tenant;
+use crate::driver::cuda::{CUfunction, Ptr};
+use crate::driver::{Relaxed, kernels};
+use crate::memory::code;
+use crate::sys::{Mutex, PerProcess};
 use alloc::collections::BTreeMap;
 use core::ffi::{c_uint, c_void};
 use gpuslice_timeshare::launcher::Shape;
@@ -26,7 +27,7 @@ struct Layout {
 }
 
 #[derive(Default)]
-pub struct Layouts {
+struct Layouts {
     known: BTreeMap<CUfunction, Layout>,
     /// The driver reuses the handles of what has been unloaded.
     unloads: u64,
@@ -37,7 +38,7 @@ impl Layout {
     #[cold]
     fn of(function: CUfunction) -> Self {
         let _relaxed = Relaxed::enter();
-        let sizes = driver::argument_sizes(function).take(MOST_ARGUMENTS);
+        let sizes = kernels::argument_sizes(function).take(MOST_ARGUMENTS);
         sizes.enumerate().fold(Self::default(), |layout, (index, size)| Self {
             words: layout.words | u16::from(size == 4) << index,
             double_words: layout.double_words | u16::from(size == 8) << index,
@@ -45,42 +46,40 @@ impl Layout {
     }
 }
 
-impl Tenant {
-    #[inline]
-    fn layout_of(&self, function: CUfunction) -> Layout {
-        let (unloads, mut routes) = (self.unloads(), self.compute.routes.lock());
-        if routes.layouts.unloads != unloads {
-            routes.layouts = Layouts { known: BTreeMap::new(), unloads };
-        }
-        if let Some(&layout) = routes.layouts.known.get(&function) {
-            return layout;
-        }
-        drop(routes);
-        let layout = Layout::of(function);
-        // A handle that the driver refused may be a kernel's later, and an empty layout is always safe.
-        self.compute.routes.lock().layouts.known.insert(function, layout);
-        layout
-    }
+static LAYOUTS: PerProcess<Mutex<Layouts>> = PerProcess::new();
 
-    #[inline]
-    pub(super) fn shape_of(
-        &self,
-        Kernel { function, sizes: [x, y, z, rest @ ..], arguments }: Kernel,
-    ) -> Shape {
-        let product =
-            |sides: &[c_uint]| sides.iter().fold(1u64, |all, &side| all.saturating_mul(side.max(1).into()));
-        let mut shape = Shape::of(function).sized(product(&[x, y, z])).sized(product(&rest));
-        let Layout { words, double_words } =
-            if arguments.is_null() { Layout::default() } else { self.layout_of(function) };
-        let mut left = words | double_words;
-        while left != 0 {
-            let index = left.trailing_zeros();
-            let size = match words >> index & 1 {
-                1 => arguments.argument::<u32>(index as usize).map(u64::from),
-                _ => arguments.argument::<u64>(index as usize),
-            };
-            (shape, left) = (shape.sized(size.unwrap_or(0)), left & (left - 1));
-        }
-        if [x, y, z] == [1; 3] { shape.of_one_block() } else { shape }
+#[inline]
+fn layout_of(function: CUfunction) -> Layout {
+    let unloads = code::unloads();
+    let mut layouts = LAYOUTS.lock();
+    if layouts.unloads != unloads {
+        *layouts = Layouts { known: BTreeMap::new(), unloads };
     }
+    if let Some(&layout) = layouts.known.get(&function) {
+        return layout;
+    }
+    drop(layouts);
+    let layout = Layout::of(function);
+    // A handle that the driver refused may be a kernel's later, and an empty layout is always safe.
+    LAYOUTS.lock().known.insert(function, layout);
+    layout
+}
+
+#[inline]
+pub fn shape_of(Kernel { function, sizes: [x, y, z, rest @ ..], arguments }: Kernel) -> Shape {
+    let product =
+        |sides: &[c_uint]| sides.iter().fold(1u64, |all, &side| all.saturating_mul(side.max(1).into()));
+    let mut shape = Shape::of(function).sized(product(&[x, y, z])).sized(product(&rest));
+    let Layout { words, double_words } =
+        if arguments.is_null() { Layout::default() } else { layout_of(function) };
+    let mut left = words | double_words;
+    while left != 0 {
+        let index = left.trailing_zeros();
+        let size = match words >> index & 1 {
+            1 => arguments.argument::<u32>(index as usize).map(u64::from),
+            _ => arguments.argument::<u64>(index as usize),
+        };
+        (shape, left) = (shape.sized(size.unwrap_or(0)), left & (left - 1));
+    }
+    if [x, y, z] == [1; 3] { shape.of_one_block() } else { shape }
 }

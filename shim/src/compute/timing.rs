@@ -1,16 +1,21 @@
 //! The program's own timed events. A wait at the gate comes before a measurement, and not within it.
 
+use super::launches::{is_unlimited, paced_route, wait_at_gate};
+use super::port::{self, launcher};
 use super::routes::Route;
-use super::{Break, Shape, is_unlimited, paced_route, wait_at_gate};
-use crate::cuda::{CUevent, CUstream, EVENT_DISABLE_TIMING, Outcome, Ptr};
+use crate::driver::cuda::{CUevent, CUstream, EVENT_DISABLE_TIMING, Outcome, Ptr};
+use crate::sys::{Mutex, PerProcess};
 use crate::tenant;
+use alloc::collections::BTreeSet;
 use core::ffi::c_uint;
-use gpuslice_timeshare::launcher::Launch;
+use gpuslice_timeshare::launcher::{Break, Launch, Shape};
+
+static TIMED: PerProcess<Mutex<BTreeSet<CUevent>>> = PerProcess::new();
 
 pub fn create_event(made: Ptr<CUevent>, flags: c_uint, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
-    let (Some(tenant), Some(event)) = (tenant::joined(), made.get()) else { return Ok(()) };
-    let mut timed = tenant.compute.timed_events.lock();
+    let Some(event) = made.get() else { return Ok(()) };
+    let mut timed = TIMED.lock();
     // An event that ended with its context leaves its handle to another.
     if flags & EVENT_DISABLE_TIMING == 0 {
         timed.insert(event);
@@ -21,18 +26,18 @@ pub fn create_event(made: Ptr<CUevent>, flags: c_uint, call: impl FnOnce() -> Ou
 }
 
 pub fn destroy_event(event: CUevent, call: impl FnOnce() -> Outcome) -> Outcome {
-    if let Some(tenant) = tenant::joined() {
-        tenant.compute.timed_events.lock().remove(&event);
-    }
+    TIMED.lock().remove(&event);
     call()
 }
 
 pub fn record_event(event: CUevent, stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
-    let Some(tenant) = tenant::joined().filter(|_| !is_unlimited()) else { return call() };
-    let Ok(Some(Route { slice, stream })) = paced_route(tenant, stream) else { return call() };
-    let launcher = slice.launcher();
+    if is_unlimited() {
+        return call();
+    }
+    let Ok(Some(Route { slice, stream })) = paced_route(stream) else { return call() };
+    let launcher = launcher(slice);
     launcher.interrupt(stream, Break::Event);
-    let is_timed = tenant.compute.timed_events.lock().contains(&event);
+    let is_timed = TIMED.lock().contains(&event);
     if is_timed {
         let mut event = Launch::new(stream, Shape::of(0));
         wait_at_gate(slice, || launcher.admit_event(&mut event));
@@ -41,6 +46,6 @@ pub fn record_event(event: CUevent, stream: CUstream, call: impl FnOnce() -> Out
 }
 
 pub fn read_elapsed(call: impl FnOnce() -> Outcome) -> Outcome {
-    tenant::joined().iter().flat_map(|tenant| &tenant.slices).for_each(|slice| slice.pacing.stop_timing());
+    tenant::slices().iter().for_each(|slice| port::charges(slice).lock().stop_timing());
     call()
 }

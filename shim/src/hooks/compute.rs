@@ -1,9 +1,10 @@
 //! The driver's calls that put work on a card, or change how it can be timed.
 
+use super::declare::hooks;
 use crate::compute::{
     self, Break, Kernel, Shape, Work, copy, copy_area, copy_batch, interrupt, launch, transfer,
 };
-use crate::cuda::*;
+use crate::driver::cuda::*;
 use crate::memory::{code, graphs};
 use core::ffi::{c_float, c_int, c_uchar, c_uint, c_ulonglong, c_ushort, c_void};
 
@@ -19,9 +20,9 @@ fn kernel(
     stream: CUstream,
     call: impl Fn() -> Outcome,
 ) -> Outcome {
-    launch(stream, Work::Kernel(Kernel { function, sizes, arguments }), || {
-        code::launch(function, stream, &call)
-    })
+    let work = Work::Kernel(Kernel { function, sizes, arguments });
+    // A first launch's memory is measured outside its marks, or the measurement would hide the kernel's time.
+    code::launch(function, stream, || launch(stream, work, &call))
 }
 
 /// For the launches of CUDA 3, whose arguments were set by earlier calls.
@@ -193,12 +194,12 @@ hooks! {
     fn cuGreenCtxStreamCreate(made: Ptr<CUstream>, context: CUgreenCtx, flags: c_uint, priority: c_int)
         => compute::create_stream(call);
     fn cuStreamDestroy | cuStreamDestroy_v2(stream: CUstream) => compute::destroy_stream(stream, call);
-    fn cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream: CUstream) => compute::begin_capture(call);
+    fn cuStreamBeginCapture | cuStreamBeginCapture_ptsz(stream: CUstream) => compute::begin_capture(on(stream), call);
     fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: CUstream, mode: CUstreamCaptureMode)
-        => compute::begin_capture(call);
+        => compute::begin_capture(on(stream), call);
     fn cuStreamBeginCaptureToGraph | cuStreamBeginCaptureToGraph_ptsz(stream: CUstream, graph: CUgraph,
         after: Const<CUgraphNode>, edges: Const<CUgraphEdgeData>, count: usize, mode: CUstreamCaptureMode)
-        => compute::begin_capture(call);
+        => compute::begin_capture(on(stream), call);
     fn cuStreamEndCapture | cuStreamEndCapture_ptsz(stream: CUstream, made: Ptr<CUgraph>)
         => compute::end_capture(on(stream), call);
 }

@@ -1,19 +1,15 @@
 //! The driver's entry points, and its calls that take or give back memory.
 
+use super::{declare::hooks, endings, joining};
 use crate::compute::{self, Break};
-use crate::cuda::*;
-use crate::memory::{self, arrays, blocks, code, graphs, limits, measure, pools, vmm};
-use crate::{contexts, driver, route, tenant};
+use crate::driver::{self, cuda::*};
+use crate::memory::{arrays, blocks, code, contexts, graphs, limits, pools, queries, unknown, vmm};
 use core::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
 hooks! {
     CUDA, NOT_FOUND, call, on;
 
-    fn cuInit(flags: c_uint) => tenant::initialize(call);
-    fn cuGetProcAddress(name: Const<c_char>, found: Ptr<*mut c_void>, version: c_int, flags: cuuint64_t)
-        => route::procedure(name, found, call);
-    fn cuGetProcAddress_v2(name: Const<c_char>, found: Ptr<*mut c_void>, version: c_int, flags: cuuint64_t,
-        status: Ptr<CUdriverProcAddressQueryResult>) => route::procedure(name, found, call);
+    fn cuInit(flags: c_uint) => joining::initialize(call);
 
     // Contexts
     fn cuCtxCreate | cuCtxCreate_v2(made: Ptr<CUcontext>, flags: c_uint, device: CUdevice)
@@ -22,17 +18,17 @@ hooks! {
         device: CUdevice) => contexts::create(made, device, call);
     fn cuCtxCreate_v4(made: Ptr<CUcontext>, parameters: Ptr<CUctxCreateParams>, flags: c_uint, device: CUdevice)
         => contexts::create(made, device, call);
-    fn cuCtxDestroy | cuCtxDestroy_v2 | cuCtxDetach(context: CUcontext) => contexts::destroy(context, call);
-    fn cuGreenCtxDestroy(green: CUgreenCtx) => contexts::destroy_green(green, call);
+    fn cuCtxDestroy | cuCtxDestroy_v2 | cuCtxDetach(context: CUcontext) => endings::destroy(context, call);
+    fn cuGreenCtxDestroy(green: CUgreenCtx) => endings::destroy_green(green, call);
     fn cuDevicePrimaryCtxRetain(made: Ptr<CUcontext>, device: CUdevice) => contexts::retain_primary(made, device, call);
     fn cuDevicePrimaryCtxRelease | cuDevicePrimaryCtxRelease_v2 | cuDevicePrimaryCtxReset | cuDevicePrimaryCtxReset_v2
-        (device: CUdevice) => contexts::drop_primary(device, call);
+        (device: CUdevice) => endings::drop_primary(device, call);
     fn cuCtxSetLimit(limit: CUlimit, value: usize) => limits::set(limit, value, call);
-    fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) => measure::measured(call, || ());
+    fn cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint) => unknown::taking(call, || ());
 
     // Blocks, pools and handles
-    fn cuDeviceTotalMem_v2(bytes: Ptr<usize>, device: CUdevice) => memory::total(bytes, device, call);
-    fn cuMemGetInfo_v2(free: Ptr<usize>, total: Ptr<usize>) => memory::info(free, total, call);
+    fn cuDeviceTotalMem_v2(bytes: Ptr<usize>, device: CUdevice) => queries::total(bytes, device, call);
+    fn cuMemGetInfo_v2(free: Ptr<usize>, total: Ptr<usize>) => queries::info(free, total, call);
     fn cuMemAlloc_v2(made: Ptr<CUdeviceptr>, bytes: usize) => blocks::plain(made, bytes, call);
     fn cuMemAllocManaged(made: Ptr<CUdeviceptr>, bytes: usize, flags: c_uint) => blocks::managed(made, bytes, call);
     fn cuMemAllocPitch_v2(made: Ptr<CUdeviceptr>, pitch: Ptr<usize>, width: usize, height: usize, element: c_uint)
@@ -79,8 +75,8 @@ hooks! {
         => arrays::deep(made, shape, driver::destroy_array, call);
     fn cuMipmappedArrayCreate(made: Ptr<CUmipmappedArray>, shape: Const<CUDA_ARRAY3D_DESCRIPTOR>, levels: c_uint)
         => arrays::deep(made, shape, driver::destroy_mipmap, call);
-    fn cuArrayDestroy(array: CUarray) => measure::released(array, call);
-    fn cuMipmappedArrayDestroy(array: CUmipmappedArray) => measure::released(array, call);
+    fn cuArrayDestroy(array: CUarray) => unknown::ending(array, call);
+    fn cuMipmappedArrayDestroy(array: CUmipmappedArray) => unknown::ending(array, call);
 
     // Code
     fn cuModuleLoad(made: Ptr<CUmodule>, path: Const<c_char>) => code::load_module(made, call);
@@ -99,8 +95,12 @@ hooks! {
     fn cuModuleGetFunction(found: Ptr<CUfunction>, module: CUmodule, name: Const<c_char>)
         => code::fetch(|| found.get(), call);
     fn cuKernelGetFunction(found: Ptr<CUfunction>, kernel: CUkernel) => code::fetch(|| found.get(), call);
+    fn cuLibraryGetKernel(found: Ptr<CUkernel>, library: CUlibrary, name: Const<c_char>)
+        => code::find_kernels(found, 1, library, call);
+    fn cuLibraryEnumerateKernels(found: Ptr<CUkernel>, count: c_uint, library: CUlibrary)
+        => code::find_kernels(found, count, library, call);
     fn cuLibraryGetModule(found: Ptr<CUmodule>, library: CUlibrary) => code::fetch(|| found.get(), call);
-    fn cuFuncLoad(function: CUfunction) => measure::measured(call, || ());
+    fn cuFuncLoad(function: CUfunction) => unknown::taking(call, || ());
     fn cuModuleGetGlobal_v2(found: Ptr<CUdeviceptr>, bytes: Ptr<usize>, module: CUmodule, name: Const<c_char>)
         => code::fetch_global(found, bytes, module, call);
     fn cuLibraryGetGlobal | cuLibraryGetManaged
@@ -121,7 +121,7 @@ hooks! {
         => graphs::instantiate(made, call);
     fn cuGraphInstantiateWithParams | cuGraphInstantiateWithParams_ptsz(made: Ptr<CUgraphExec>, graph: CUgraph,
         parameters: Ptr<CUDA_GRAPH_INSTANTIATE_PARAMS>) => graphs::instantiate(made, call);
-    fn cuGraphExecDestroy(graph: CUgraphExec) => measure::released(graph, || compute::destroy_graph(graph, call));
+    fn cuGraphExecDestroy(graph: CUgraphExec) => unknown::ending(graph, || compute::destroy_graph(graph, call));
     fn cuGraphUpload | cuGraphUpload_ptsz(graph: CUgraphExec, stream: CUstream) => graphs::upload(on(stream), call);
     fn cuDeviceGraphMemTrim(device: CUdevice) => pools::may_shrink(call);
 }

@@ -1,12 +1,16 @@
 //! NVML's calls that would show other tenants or the whole card.
 
-use crate::cuda::{Const, Ptr};
-use crate::nvml::*;
-use crate::view;
+use super::{declare::hooks, view};
+use crate::driver::cuda::{Const, Ptr};
+use crate::driver::nvml::*;
 use core::ffi::{c_char, c_int, c_uint, c_ulonglong};
 
 hooks! {
     NVML, FUNCTION_NOT_FOUND, call, on;
+
+    fn nvmlInit | nvmlInit_v2 | nvmlShutdown() => view::start_or_end(call);
+    fn nvmlInitWithFlags(flags: c_uint) => view::start_or_end(call);
+    fn nvmlSystemGetDriverVersion(text: Ptr<c_char>, room: c_uint) => view::driver_version(text, room, call);
 
     fn nvmlDeviceGetCount | nvmlDeviceGetCount_v2(count: Ptr<c_uint>) => view::count(count, call);
     fn nvmlDeviceGetHandleByIndex | nvmlDeviceGetHandleByIndex_v2(index: c_uint, found: Ptr<nvmlDevice_t>)

@@ -1,7 +1,8 @@
 //! Arrays. Only the driver knows their padding, so the size of their data is claimed and the rest measured.
 
-use super::{here, measure::Item};
-use crate::cuda::{ArrayShape, CUDA_ARRAY3D_DESCRIPTOR, Outcome, Ptr};
+use super::measure::{self, Item};
+use super::{place::here, quota};
+use crate::driver::cuda::{ArrayShape, CUDA_ARRAY3D_DESCRIPTOR, Outcome, Ptr};
 use core::ffi::c_uint;
 
 const SPARSE: c_uint = 0x40;
@@ -25,14 +26,14 @@ fn create(
     destroy: fn(usize) -> Outcome,
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
-    let (tenant, context, slice) = here()?;
-    let claim = tenant.claim(slice, bytes)?;
+    let (context, slice) = here()?;
+    let claim = quota::claim(slice, bytes)?;
     call()?;
     let array = made.get().unwrap_or(0);
-    slice.estimate(context, Item::Object(array), bytes);
-    tenant.settle(slice, Some(claim), || {
+    measure::estimate(slice, context, Item::Object(array), bytes);
+    quota::settle(slice, Some(claim), || {
         let _ = destroy(array);
-        slice.estimate(context, Item::Object(array), 0);
+        measure::estimate(slice, context, Item::Object(array), 0);
         made.set(0);
     })
 }

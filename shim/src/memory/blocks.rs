@@ -1,9 +1,13 @@
 //! Plain, pitched and managed allocations.
 
-use crate::cuda::{CUdeviceptr, Outcome, Ptr};
+use super::{measure, place::here, quota};
 use crate::driver;
-use crate::tenant::{self, Slice};
-use gpuslice_shim_logic::blocks::{Block, certain_cost};
+use crate::driver::cuda::{CUcontext, CUdeviceptr, Outcome, Ptr};
+use crate::sys::Mutex;
+use crate::tenant::{self, PerSlice, Slice};
+use gpuslice_shim_logic::blocks::{Block, Blocks, certain_cost};
+
+static BLOCKS: PerSlice<Mutex<Blocks>> = PerSlice::new();
 
 /// `size` gives the true size once the driver has chosen it; `least` is claimed before the call.
 fn allocate(
@@ -13,18 +17,18 @@ fn allocate(
     size: impl FnOnce() -> u64,
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
-    let (tenant, context, slice) = super::here()?;
-    let claim = tenant.claim(slice, certain_cost(least))?;
+    let (context, slice) = here()?;
+    let claim = quota::claim(slice, certain_cost(least))?;
     call()?;
     let (address, block) = (made.get().unwrap_or(0), Block { context, bytes: size(), managed });
-    let cost = slice.memory.blocks.lock().add(address, block);
+    let cost = BLOCKS.of(slice).lock().add(address, block);
     slice.own.memory.adjust_off_card(0, if managed { cost } else { 0 });
     let unclaimed = cost > claim.bytes();
     claim.commit(cost);
-    if unclaimed && !tenant.fits(slice) {
+    if unclaimed && !quota::fits(slice) {
         let _ = free(address, || driver::free(address));
         made.set(0);
-        return Err(tenant.refuse(slice, cost));
+        return Err(quota::refuse(slice, cost));
     }
     Ok(())
 }
@@ -50,20 +54,25 @@ pub fn pitched(
     allocate(made, area(row), false, || area(pitch.get().unwrap_or(row)), call)
 }
 
-pub(super) fn refund(slice: &Slice, cost: u64, managed: bool) {
+pub(super) fn refund_context(slice: &Slice, context: CUcontext) {
+    for (cost, managed) in BLOCKS.of(slice).lock().release_context(context) {
+        refund(slice, cost, managed);
+    }
+}
+
+fn refund(slice: &Slice, cost: u64, managed: bool) {
     slice.own.memory.adjust(cost, 0);
     slice.own.memory.adjust_off_card(if managed { cost } else { 0 }, 0);
 }
 
 /// Either free call takes either kind of pointer. One that is not on these books is a pool's.
 pub fn free(address: CUdeviceptr, call: impl FnOnce() -> Outcome) -> Outcome {
-    let Some(tenant) = tenant::joined() else { return call() };
     let found =
-        tenant.slices.iter().find_map(|slice| Some((slice, slice.memory.blocks.lock().detach(address)?)));
+        tenant::slices().iter().find_map(|slice| Some((slice, BLOCKS.of(slice).lock().detach(address)?)));
     let Some((slice, block)) = found else { return call() };
-    tenant.releasing(|| {
+    measure::releasing(|| {
         let freed = call();
-        let mut blocks = slice.memory.blocks.lock();
+        let mut blocks = BLOCKS.of(slice).lock();
         match freed {
             Ok(()) => refund(slice, blocks.release(address, block), block.managed),
             Err(_) => blocks.reattach(address, block),

@@ -4,8 +4,8 @@
 //! shim puts a lock on it, which the kernel drops at that moment. Any process of the tenant
 //! can then count what is left, also after the exporter has ended.
 
-use crate::sys::{self, File};
-use crate::tenant::Tenant;
+use crate::sys::{self, File, Mutex, PerProcess};
+use crate::tenant::exports::device_of;
 use alloc::{ffi::CString, format, string::String, vec::Vec};
 use core::ffi::c_int;
 use core::ops::Range;
@@ -14,22 +14,16 @@ use gpuslice_abi::Slot;
 use gpuslice_shim_logic::handles::Charge;
 
 #[derive(Default)]
-pub struct Descriptors {
+struct Descriptors {
     next_page: u64,
     /// What this process has let go of while a descriptor was open: the slice, and the lock.
     kept: Vec<(usize, Range<u64>)>,
 }
 
+static BOOKS: PerProcess<Mutex<Descriptors>> = PerProcess::new();
+
 fn lock_of(Charge { lock, bytes, .. }: &Charge) -> Option<Range<u64>> {
     lock.map(|start| start..start + bytes.div_ceil(Slot::PAGE))
-}
-
-fn device_of(slot: &Slot) -> Option<File> {
-    File::open(&CString::new(slot.device()).ok().filter(|path| !path.is_empty())?, libc::O_RDONLY).ok()
-}
-
-pub fn open_pages(slot: &Slot, slice: usize) -> u64 {
-    device_of(slot).map_or(0, |device| slot.open_pages(slice, |range| device.lock_within(range)))
 }
 
 /// The bytes behind a descriptor that some shim has locked, or else zero.
@@ -49,44 +43,40 @@ pub fn size_of(descriptor: c_int) -> u64 {
         .map_or(0, |more| (more + 1).saturating_mul(Slot::PAGE))
 }
 
-impl Tenant {
-    /// Where this fails, the memory is refunded with its handle.
-    pub(super) fn lock_descriptor(&self, descriptor: c_int, charge: &mut Charge) {
-        let mut books = self.memory.descriptors.lock();
-        if books.next_page == 0 {
-            let path =
-                Some(sys::path_of(descriptor)).filter(|path| path.len() <= self.slot.descriptor_device.len());
-            self.slot
-                .descriptor_device
-                .iter()
-                .zip(path.unwrap_or_default())
-                .for_each(|(to, from)| to.store(from, SeqCst));
-            self.slot.descriptor_tag.store(sys::now() as u32 ^ sys::pid().rotate_left(12), SeqCst);
-        }
-        if charge.lock.is_none() {
-            charge.lock = Some(self.slot.lock_position(charge.slice, books.next_page));
-            books.next_page += charge.bytes.div_ceil(Slot::PAGE);
-        }
-        lock_of(charge).inspect(|lock| sys::share_lock(descriptor, lock));
+/// Where this fails, the memory is refunded with its handle.
+pub fn lock(slot: &Slot, descriptor: c_int, charge: &mut Charge) {
+    let mut books = BOOKS.lock();
+    if books.next_page == 0 {
+        let path = Some(sys::path_of(descriptor)).filter(|path| path.len() <= slot.descriptor_device.len());
+        slot.descriptor_device
+            .iter()
+            .zip(path.unwrap_or_default())
+            .for_each(|(to, from)| to.store(from, SeqCst));
+        slot.descriptor_tag.store(sys::now() as u32 ^ sys::pid().rotate_left(12), SeqCst);
     }
+    if charge.lock.is_none() {
+        charge.lock = Some(slot.lock_position(charge.slice, books.next_page));
+        books.next_page += charge.bytes.div_ceil(Slot::PAGE);
+    }
+    lock_of(charge).inspect(|lock| sys::share_lock(descriptor, lock));
+}
 
-    /// Whether memory that this process has let go of lives on. It then stays charged.
-    pub(super) fn keep_for_descriptor(&self, charge: &Charge) -> bool {
-        let is_open =
-            |lock: &Range<u64>| device_of(self.slot).is_some_and(|device| device.lock_within(lock).is_some());
-        let Some(lock) = lock_of(charge).filter(is_open) else { return false };
-        let mut books = self.memory.descriptors.lock();
-        let is_kept = self.slot.keep(charge.slice, lock.end - lock.start);
-        books.kept.extend(is_kept.then_some((charge.slice, lock)));
-        is_kept
-    }
+/// Whether memory that this process has let go of lives on. It then stays charged.
+pub fn keep(slot: &Slot, charge: &Charge) -> bool {
+    let is_open =
+        |lock: &Range<u64>| device_of(slot).is_some_and(|device| device.lock_within(lock).is_some());
+    let Some(lock) = lock_of(charge).filter(is_open) else { return false };
+    let mut books = BOOKS.lock();
+    let is_kept = slot.keep(charge.slice, lock.end - lock.start);
+    books.kept.extend(is_kept.then_some((charge.slice, lock)));
+    is_kept
+}
 
-    pub(super) fn refund_closed_descriptors(&self) {
-        let mut books = self.memory.descriptors.lock();
-        let Some(device) = books.kept.first().and_then(|_| device_of(self.slot)) else { return };
-        books.kept.retain(|(_, lock)| device.lock_within(lock).is_some());
-        self.slot.keep_at_most(|slice| {
-            books.kept.iter().filter(|kept| kept.0 == slice).map(|(_, lock)| lock.end - lock.start).sum()
-        });
-    }
+pub fn refund_closed(slot: &Slot) {
+    let mut books = BOOKS.lock();
+    let Some(device) = books.kept.first().and_then(|_| device_of(slot)) else { return };
+    books.kept.retain(|(_, lock)| device.lock_within(lock).is_some());
+    slot.keep_at_most(|slice| {
+        books.kept.iter().filter(|kept| kept.0 == slice).map(|(_, lock)| lock.end - lock.start).sum()
+    });
 }

@@ -1,9 +1,10 @@
 //! A context's stack, heap and other limits, which are memory under another name.
 
-use super::{here, measure::Item};
-use crate::cuda::{CUcontext, CUlimit, Outcome};
+use super::measure::{self, Item};
+use super::{place::here, quota};
 use crate::driver;
-use crate::tenant::{Slice, Tenant};
+use crate::driver::cuda::{CUcontext, CUlimit, Outcome};
+use crate::tenant::Slice;
 use gpuslice_abi::Claim;
 
 const STACK: CUlimit = 0;
@@ -12,35 +13,39 @@ const HEAP: CUlimit = 2;
 /// What a new context has, and has paid for.
 const DEFAULT_STACK: u64 = 1024;
 
-impl Tenant {
-    /// Claims what it takes to give every thread that the card can hold a stack of this size.
-    pub(super) fn claim_stack(&self, slice: &Slice, per_thread: u64) -> Outcome<Claim<'static>> {
-        let more = per_thread.saturating_sub(driver::limit(STACK).unwrap_or(DEFAULT_STACK));
-        self.claim(slice, more.saturating_mul(driver::resident_threads(slice.device)))
-    }
+/// Claims what it takes to give every thread that the card can hold a stack of this size.
+pub(super) fn claim_stack(slice: &Slice, per_thread: u64) -> Outcome<Claim<'static>> {
+    let more = per_thread.saturating_sub(driver::limit(STACK).unwrap_or(DEFAULT_STACK));
+    quota::claim(slice, more.saturating_mul(driver::resident_threads(slice.device)))
 }
 
 pub(super) fn estimate_stack(slice: &Slice, context: CUcontext, at_least: u64) {
     let more = driver::limit(STACK).unwrap_or(0).max(at_least).saturating_sub(DEFAULT_STACK);
-    slice.estimate(context, Item::Limit(STACK), more.saturating_mul(driver::resident_threads(slice.device)));
+    measure::estimate(
+        slice,
+        context,
+        Item::Limit(STACK),
+        more.saturating_mul(driver::resident_threads(slice.device)),
+    );
 }
 
 pub fn set(limit: CUlimit, value: usize, call: impl FnOnce() -> Outcome) -> Outcome {
-    let ((tenant, context, slice), value) = (here()?, value as u64);
+    let (context, slice) = here()?;
+    let value = value as u64;
     let Ok(before) = driver::limit(limit) else { return call() };
     let claim = match limit {
-        STACK => tenant.claim_stack(slice, value)?,
-        PRINTF_BUFFER | HEAP => tenant.claim(slice, value.saturating_sub(before))?,
-        _ => tenant.claim(slice, 0)?,
+        STACK => claim_stack(slice, value)?,
+        PRINTF_BUFFER | HEAP => quota::claim(slice, value.saturating_sub(before))?,
+        _ => quota::claim(slice, 0)?,
     };
     call()?;
     let note = |value| match limit {
-        PRINTF_BUFFER | HEAP => slice.promise(context, Item::Limit(limit), value),
+        PRINTF_BUFFER | HEAP => measure::promise(slice, context, Item::Limit(limit), value),
         _ => estimate_stack(slice, context, 0),
     };
     note(value);
     // A promise takes the claim's place, whether or not the driver has taken the memory yet.
-    tenant.settle(slice, Some(claim).filter(|_| limit == STACK), || {
+    quota::settle(slice, Some(claim).filter(|_| limit == STACK), || {
         let _ = driver::set_limit(limit, before);
         note(before);
     })

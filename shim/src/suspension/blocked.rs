@@ -1,11 +1,10 @@
-//! Finds a thread that has entered the driver past the gate, as through one of its private tables.
+//! Finds a thread that has entered the driver or NVML past the gate, as through one of its private tables.
 //!
 //! While the process is away, such a call blocks and tells nobody. The kernel shows where each thread sleeps,
 //! and the top of its stack shows who put it there. A false alarm only wakes the process.
 
-use crate::elf::Loaded;
-use crate::library::CUDA;
-use crate::sys::{self, File};
+use crate::driver::{CUDA, NVML};
+use crate::sys::{self, File, elf::loaded::Loaded};
 use alloc::{format, string::String, vec::Vec};
 
 /// Enough for the C library's frames.
@@ -22,7 +21,9 @@ pub struct BlockedThreads {
 }
 
 fn sleepers() -> Option<Vec<Sleeper>> {
-    let (driver, memory) = (Loaded::of(&CUDA)?.code()?, File::open(c"/proc/self/mem", libc::O_RDONLY).ok()?);
+    let libraries = [&CUDA, &NVML].map(|library| Loaded::of(library)?.code());
+    let is_drivers = |word: &&usize| libraries.iter().flatten().any(|code| code.contains(word));
+    let memory = File::open(c"/proc/self/mem", libc::O_RDONLY).ok()?;
     let sleeper = |thread: u32| {
         let about = |name| sys::text_of(&format!("/proc/self/task/{thread}/{name}"));
         // The call's number, six arguments, the stack pointer and the program counter.
@@ -30,7 +31,7 @@ fn sleepers() -> Option<Vec<Sleeper>> {
         let mut words = call.split_whitespace();
         (words.next()?.parse() == Ok(libc::SYS_futex)).then_some(())?;
         let stack = u64::from_str_radix(words.nth(6)?.strip_prefix("0x")?, 16).ok()?;
-        memory.words_at::<TOP_WORDS>(stack)?.iter().find(|word| driver.contains(word))?;
+        memory.words_at::<TOP_WORDS>(stack)?.iter().find(is_drivers)?;
         // The driver and the shim name their threads. The program's have its own name, whatever that is.
         let is_named = |name: &String| name.starts_with("cuda") || name.starts_with("gpuslice");
         let is_theirs =

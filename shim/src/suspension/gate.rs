@@ -1,26 +1,18 @@
 //! Every call of the program passes here on its way to the driver, so that none enters it while the process is away.
 
-use crate::cuda::{OPERATING_SYSTEM, Outcome};
+use crate::driver::cuda::{OPERATING_SYSTEM, Outcome};
 use crate::{sys, tenant};
-use core::ptr;
-use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
+use core::sync::atomic::{AtomicBool, Ordering::*};
 use gpuslice_abi::{MILLIS, Nanos, Place, Whereabouts};
 
 /// A lost ring is repeated after this long.
 pub(super) const REMINDER: Nanos = 250 * MILLIS;
 const DAEMON_PATIENCE: Nanos = 10_000 * MILLIS;
 
-static OWN: AtomicPtr<Whereabouts> = AtomicPtr::new(ptr::null_mut());
-
 /// None in a resident tenant, and before the process has joined its tenant.
 #[inline(always)]
 pub fn own() -> Option<&'static Whereabouts> {
-    // SAFETY: it is null, or lies in a mapping that is never undone.
-    unsafe { OWN.load(Acquire).as_ref() }
-}
-
-pub fn install(own: Option<&'static Whereabouts>) {
-    OWN.store(own.map_or(ptr::null_mut(), |own| ptr::from_ref(own).cast_mut()), Release);
+    tenant::joined()?.whereabouts
 }
 
 /// While one lives, the process stays on the card.
@@ -35,7 +27,8 @@ impl Drop for Pass {
 
 /// Wakes the process if it is away.
 #[inline(always)]
-pub fn enter(own: &'static Whereabouts) -> Outcome<Pass> {
+pub fn enter() -> Outcome<Pass> {
+    let Some(own) = own() else { return Ok(Pass(None, 0)) };
     own.calls.fetch_add(Whereabouts::BEGUN + Whereabouts::CALL, SeqCst);
     let pass = Pass(Some(own), Whereabouts::CALL);
     if own.place.get() != Place::Card {
@@ -48,6 +41,15 @@ pub fn enter(own: &'static Whereabouts) -> Outcome<Pass> {
 pub fn glance() -> Option<Pass> {
     own().inspect(|own| _ = own.calls.fetch_add(Whereabouts::GLANCE, SeqCst));
     Some(Pass(own(), Whereabouts::GLANCE)).filter(|_| own().is_none_or(|own| own.place.get() == Place::Card))
+}
+
+/// For a thread of the shim's whose glance has failed. It may return early.
+pub fn await_return() {
+    let Some(own) = own() else { return };
+    let place = own.place.get();
+    if place != Place::Card {
+        sys::wait(&own.place.0, place as u32, None);
+    }
 }
 
 /// For a wait within a call, during which the process may be moved. It is back on the card afterwards.

@@ -3,8 +3,8 @@
 //! In a resident tenant only `room` does anything, and only on a card that has suspendable slices.
 
 mod blocked;
-pub mod entries;
 pub mod gate;
+mod lookout;
 mod mover;
 pub mod room;
 

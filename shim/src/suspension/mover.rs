@@ -1,11 +1,13 @@
 //! The thread that makes the driver's checkpoint calls on its own process.
+//!
+//! From the lock to the unlock it makes no other call of the driver or of NVML, since any might block.
 
 use super::blocked::BlockedThreads;
-use super::{entries, gate, room};
-use crate::cuda::{NOT_READY, Outcome};
+use super::{gate, lookout, room};
+use crate::driver::cuda::{CUresult, NOT_READY, Outcome};
+use crate::driver::{self, captures};
 use crate::sys::{self, File};
 use crate::tenant::{self, Slice, Tenant};
-use crate::{driver, nvml};
 use core::ffi::c_void;
 use core::sync::atomic::Ordering::SeqCst;
 use gpuslice_abi::{MICROS, MILLIS, Nanos, Obstacle, Orders, Place, Whereabouts, lease_address};
@@ -14,11 +16,10 @@ use gpuslice_abi::{MICROS, MILLIS, Nanos, Obstacle, Orders, Place, Whereabouts, 
 const LONGEST_DRAIN: Nanos = 5000 * MILLIS;
 const LONGEST_LOCK_MILLIS: u32 = 10_000;
 const LOOK_WHILE_AWAY: Nanos = 500 * MILLIS;
-const LOOK_FOR_FREE_MEMORY: Nanos = 5 * MILLIS;
+const LOOK_FOR_TURN: Nanos = 5 * MILLIS;
 
 /// For a process that has just joined a suspendable tenant.
 pub fn start(tenant: &Tenant) {
-    entries::cover();
     if !sys::spawn(run, tenant.slot_number) {
         gate::own().inspect(|own| own.obstacle.set(Obstacle::DriverRefused));
     }
@@ -36,8 +37,7 @@ struct Mover {
 
 /// It never ends: the driver's destructors for the thread could run after the driver's own end.
 extern "C" fn run(slot: usize) -> *mut c_void {
-    let Some((slice, own)) = tenant::joined().and_then(|tenant| tenant.slices.first()).zip(gate::own())
-    else {
+    let Some((slice, own)) = tenant::slices().first().zip(gate::own()) else {
         return core::ptr::null_mut();
     };
     sys::become_timekeeper(c"gpuslice-mover");
@@ -74,16 +74,14 @@ impl Mover {
     fn arrive(&self, place: Place) {
         self.own.place.set(place);
         sys::wake_all(&self.own.place.0);
-        self.slice.pacing.wake_watcher();
         self.slice.folder.ring_mover();
     }
 
     fn check_obstacles(&self) -> Result<(), Obstacle> {
         let copies = self.orders.copying.load(SeqCst).max(self.slice.own.memory.held());
+        captures::forget_ended_threads();
         match self.own.obstacle.get() {
-            Obstacle::None if tenant::joined().is_some_and(|tenant| tenant.compute.has_captures()) => {
-                Err(Obstacle::Busy)
-            }
+            Obstacle::None if captures::any() => Err(Obstacle::Busy),
             Obstacle::None if room::host_allowance().room < copies.saturating_add(room::CGROUP_RESERVE) => {
                 Err(Obstacle::CgroupFull)
             }
@@ -92,7 +90,8 @@ impl Mover {
         }
     }
 
-    fn refused_by_driver(&self) -> Obstacle {
+    fn refused_by_driver(&self, code: CUresult) -> Obstacle {
+        self.own.driver_error.store(code as u32, SeqCst);
         self.own.obstacle.set(Obstacle::DriverRefused);
         Obstacle::DriverRefused
     }
@@ -111,10 +110,10 @@ impl Mover {
         self.blocked = BlockedThreads::before_lock();
         let began = sys::now();
         driver::lock_process(LONGEST_LOCK_MILLIS)
-            .map_err(|code| if code == NOT_READY { Obstacle::Busy } else { self.refused_by_driver() })?;
+            .map_err(|code| if code == NOT_READY { Obstacle::Busy } else { self.refused_by_driver(code) })?;
         own.place.set(Place::CopyingOut);
-        if driver::checkpoint_process().is_err() {
-            let obstacle = self.refused_by_driver();
+        if let Err(code) = driver::checkpoint_process() {
+            let obstacle = self.refused_by_driver(code);
             let Err(code) = driver::unlock_process() else { return Err(obstacle) };
             self.give_up(code);
             return Ok(());
@@ -125,7 +124,8 @@ impl Mover {
     }
 
     /// Its calls would block in the driver for good, so they fail instead.
-    fn give_up(&self, code: i32) {
+    fn give_up(&self, code: CUresult) {
+        self.own.driver_error.store(code as u32, SeqCst);
         sys::warn(format_args!(
             "the driver cannot bring this process back to the card (CUDA error {code}); start it again"
         ));
@@ -146,19 +146,19 @@ impl Mover {
         }
         own.wants_back.store(1, SeqCst);
         // With no daemon, a ceiling that it has left still holds, and a lease gives the turn.
-        let may_go_alone = !gate::has_daemon() && self.slice.has_room();
+        let may_go_alone = !gate::has_daemon() && room::has_room(self.slice);
         let lease = may_go_alone.then(|| File::lease(&lease_address(&[b"restore", &card]))).flatten();
         if lease.is_none() && !self.is_my_turn() {
             return LOOK_WHILE_AWAY;
         }
-        // A restore that finds too little memory loses the process. A daemon that gives the turn has looked too.
-        if nvml::free_memory(card).map_or(lease.is_some(), |free| free < self.slice.own.memory.held()) {
-            return if lease.is_some() { LOOK_WHILE_AWAY } else { LOOK_FOR_FREE_MEMORY };
+        // A restore that finds too little memory loses the process. A daemon looks before it gives the turn.
+        if lease.is_some() && !lookout::is_free(card, self.slice.own.memory.held()) {
+            return LOOK_WHILE_AWAY;
         }
         own.place.set(Place::CopyingIn);
-        if !(lease.is_some() || self.is_my_turn()) || !self.slice.has_room() {
+        if !(lease.is_some() || self.is_my_turn()) || !room::has_room(self.slice) {
             own.place.set(Place::Host);
-            return LOOK_FOR_FREE_MEMORY;
+            return LOOK_FOR_TURN;
         }
         self.move_in().map_or_else(|code| self.give_up(code), |()| self.arrive(Place::Card));
         0

@@ -1,9 +1,9 @@
 //! Waits until the card has room for what the quota allows, and asks for a tenant to be made resident.
 
 use super::gate::{self, REMINDER};
-use crate::cuda::{OUT_OF_MEMORY, Outcome};
-use crate::tenant::{self, Slice};
-use crate::{folder::Sweep, sys};
+use crate::driver::cuda::{CUresult, OUT_OF_MEMORY, Outcome};
+use crate::sys;
+use crate::tenant::{self, Slice, folder::Sweep};
 use core::sync::atomic::Ordering::SeqCst;
 use gpuslice_abi::{MILLIS, Obstacle, Residency, room_needed, tenant_total};
 use gpuslice_shim_logic::cgroups;
@@ -11,65 +11,63 @@ use gpuslice_shim_logic::cgroups;
 /// The process goes on using the host while it is away.
 pub(super) const CGROUP_RESERVE: u64 = 128 << 20;
 
-impl Slice {
-    pub fn is_suspendable(&self) -> bool {
-        self.folder.limits.orders.residency.get() == Residency::Suspendable
-    }
+fn is_suspendable(slice: &Slice) -> bool {
+    slice.folder.limits.orders.residency.get() == Residency::Suspendable
+}
 
-    pub(super) fn has_room(&self) -> bool {
-        let (usage, quota) = (self.folder.usage, self.quota());
-        let needed = || match self.folder.whereabouts.filter(|_| self.is_suspendable()) {
-            Some(processes) => room_needed(usage, processes, quota),
-            None => tenant_total(usage.holdings(self.number), true),
-        };
-        self.limits.ceiling().is_none_or(|ceiling| ceiling >= quota || ceiling >= needed())
-    }
+pub(super) fn has_room(slice: &Slice) -> bool {
+    let (usage, quota) = (slice.folder.usage, slice.quota());
+    let needed = || match slice.folder.whereabouts.filter(|_| is_suspendable(slice)) {
+        Some(processes) => room_needed(usage, processes, quota),
+        None => tenant_total(usage.holdings(slice.number), true),
+    };
+    slice.limits.ceiling().is_none_or(|ceiling| ceiling >= quota || ceiling >= needed())
+}
 
-    /// For after a claim or a charge has been published. False if no room can be made.
-    #[inline]
-    pub fn await_room(&self) -> bool {
-        self.limits.ceiling().is_none() || self.wait_for_ceiling()
-    }
+/// For after a claim or a charge has been published. False if no room can be made.
+#[inline]
+pub fn await_room(slice: &Slice) -> bool {
+    slice.limits.ceiling().is_none() || wait_for_ceiling(slice)
+}
 
-    #[cold]
-    fn wait_for_ceiling(&self) -> bool {
-        let (orders, began) = (&self.folder.limits.orders, sys::now());
-        loop {
-            let signal = orders.signal.load(SeqCst);
-            if self.has_room() {
-                return true;
-            }
-            // The daemon does not count processes that have ended.
-            let pause = if self.folder.sweep() == Sweep::MemoryLingers { 5 * MILLIS } else { REMINDER };
-            if self.has_room() {
-                return true;
-            }
-            if orders.is_denied.load(SeqCst) != 0 {
-                if tenant::joined().is_some_and(|tenant| tenant.first_refusal()) {
-                    sys::warn(format_args!(
-                        "out of memory: the card is overbooked, and nobody can move out; see `gpuslice status`"
-                    ));
-                }
-                return false;
-            }
-            self.folder.ring_mover();
-            if gate::step_out(|| sys::wait(&orders.signal, signal, Some(pause))).is_err() {
-                return false;
-            }
-            gate::explain_long_wait(began);
+#[cold]
+fn wait_for_ceiling(slice: &Slice) -> bool {
+    let (orders, began) = (&slice.folder.limits.orders, sys::now());
+    loop {
+        let signal = orders.signal.load(SeqCst);
+        if has_room(slice) {
+            return true;
         }
+        // The daemon does not count processes that have ended.
+        let pause = if slice.sweep() == Sweep::MemoryLingers { 5 * MILLIS } else { REMINDER };
+        if has_room(slice) {
+            return true;
+        }
+        if orders.is_denied.load(SeqCst) != 0 {
+            if tenant::first_refusal() {
+                sys::warn(format_args!(
+                    "out of memory: the card is overbooked, and nobody can move out; see `gpuslice status`"
+                ));
+            }
+            return false;
+        }
+        slice.folder.ring_mover();
+        if gate::step_out(|| sys::wait(&orders.signal, signal, Some(pause))).is_err() {
+            return false;
+        }
+        gate::explain_long_wait(began);
     }
 }
 
 fn suspendable_slice() -> Option<&'static Slice> {
-    tenant::joined()?.slices.first().filter(|slice| slice.is_suspendable())
+    tenant::slices().first().filter(|slice| is_suspendable(slice))
 }
 
 /// For a process that may take any amount without a claim from now on.
 pub fn reserve_quota() -> Outcome {
     let Some((own, slice)) = gate::own().zip(suspendable_slice()) else { return Ok(()) };
     let _ = own.needs_quota.compare_exchange(0, 1, SeqCst, SeqCst);
-    slice.await_room().then_some(()).ok_or(OUT_OF_MEMORY)
+    await_room(slice).then_some(()).ok_or(OUT_OF_MEMORY)
 }
 
 /// For a call that the driver has refused: its cost was not known, so no room had been made for it.
@@ -78,7 +76,7 @@ pub fn retry_with_quota(call: impl FnOnce() -> Outcome) -> Outcome {
     let is_short = |slice: &&Slice| slice.limits.ceiling().is_some_and(|ceiling| ceiling < slice.quota());
     let (own, slice) = gate::own().zip(suspendable_slice().filter(is_short)).ok_or(OUT_OF_MEMORY)?;
     own.needs_quota.fetch_add(1, SeqCst);
-    let outcome = if slice.await_room() { call() } else { Err(OUT_OF_MEMORY) };
+    let outcome = if await_room(slice) { call() } else { Err(OUT_OF_MEMORY) };
     own.needs_quota.fetch_sub(1, SeqCst);
     outcome
 }
@@ -94,12 +92,12 @@ pub fn pin(obstacle: Obstacle) -> Outcome {
         let signal = orders.signal.load(SeqCst);
         // The next daemon finds the obstacle.
         let has_all_room = !gate::has_daemon() && slice.limits.ceiling() >= Some(slice.quota());
-        if !slice.is_suspendable() || has_all_room {
-            return slice.await_room().then_some(()).ok_or(OUT_OF_MEMORY);
+        if !is_suspendable(slice) || has_all_room {
+            return await_room(slice).then_some(()).ok_or(OUT_OF_MEMORY);
         }
         if orders.pin_refusals.load(SeqCst) != refusals {
             own.obstacle.set(earlier);
-            if tenant::joined().is_some_and(|tenant| tenant.first_refusal()) {
+            if tenant::first_refusal() {
                 sys::warn(format_args!(
                     "out of memory: a program that {} cannot be suspended, and the card has no room to keep \
                      this slice resident; ask for a slice that is not suspendable",
@@ -112,6 +110,16 @@ pub fn pin(obstacle: Obstacle) -> Outcome {
         gate::step_out(|| sys::wait(&orders.signal, signal, Some(REMINDER)))?;
         gate::explain_long_wait(began);
     }
+}
+
+/// Makes one of the program's calls.
+#[inline(always)]
+pub fn on_card(obstacle: Obstacle, call: impl FnOnce() -> CUresult) -> CUresult {
+    let pass = gate::enter().and_then(|pass| match obstacle {
+        Obstacle::None => Ok(pass),
+        obstacle => pin(obstacle).map(|()| pass),
+    });
+    pass.map_or_else(|code| code, |_pass| call())
 }
 
 pub(super) fn host_allowance() -> cgroups::Allowance {

@@ -8,6 +8,7 @@ use crate::state::home::{Home, SOCKET};
 use gpuslice_allocation::Change;
 use gpuslice_timeshare::Policy;
 use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::socket::{getsockopt, sockopt};
 use nix::unistd::{AccessFlags, access};
 use std::io::ErrorKind;
 use std::os::fd::AsFd;
@@ -28,6 +29,7 @@ const REPEAT_PAUSE: Duration = Duration::from_millis(50);
 const DAEMON_CHECK: Duration = Duration::from_secs(5);
 const LONGEST_CALL: Duration = Duration::from_secs(30);
 
+#[derive(Clone)]
 pub struct Client {
     home: Home,
 }
@@ -213,6 +215,12 @@ impl Client {
     pub fn flush_history(home: &Home) {
         let _ = Self { home: home.clone() }
             .call(async |mut admin| admin.flush_history(api::FlushHistoryRequest {}).await);
+    }
+
+    /// None while there is none.
+    pub fn daemons_pid(&self) -> Option<i32> {
+        let socket = UnixStream::connect(self.home.socket(SOCKET).ok()?.path).ok()?;
+        getsockopt(&socket, sockopt::PeerCredentials).ok().map(|peer| peer.pid())
     }
 
     pub fn delete(&self, name: String) -> Result<(), Error> {

@@ -12,8 +12,6 @@ const PRELOAD: &str = "LD_PRELOAD";
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const APPTAINER_BIND: &str = "APPTAINER_BIND";
-const NCCL_HOST: &str = "NCCL_HOSTID";
-const HOST_PREFIX: &str = "gpuslice-";
 
 /// What the user preloads, without the shim of an enclosing slice.
 fn other_preloads() -> Vec<OsString> {
@@ -55,10 +53,6 @@ pub fn enter_slice(command: &mut Command, admitted: &AdmitResponse) {
         // Numbers, because programs parse them. The shim turns them into the tenant's cards.
         let numbers: Vec<String> = (0..admitted.card_uuids.len()).map(|number| number.to_string()).collect();
         command.env(PRELOAD, preloads.join(OsStr::new(":"))).env(VISIBLE_DEVICES, numbers.join(","));
-        // NCCL up to 2.21 looks in NVML for the card of each peer on its host, and other tenants' are hidden.
-        if env::var(NCCL_HOST).ok().is_none_or(|host| host.starts_with(HOST_PREFIX)) {
-            command.env(NCCL_HOST, format!("{HOST_PREFIX}{}", uuid::Uuid::new_v4()));
-        }
     }
     command.env(folder_variable(), &admitted.folder);
     if let Some(simulator) = &admitted.simulator {

@@ -9,8 +9,9 @@ use crate::gpu::{monitor::HealthMonitor, probe::Reading};
 use crate::history::recorder::Recorder;
 use crate::queue::waiters::Queue;
 use crate::tenants::{record::SliceRecord, tenant::Tenant};
-use gpuslice_abi::Usage;
+use gpuslice_abi::{Slot, Usage};
 use gpuslice_allocation::{CardLoad, Occupancy, Share};
+use procfs::process::Process;
 use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
@@ -60,6 +61,20 @@ pub fn describe_card(
     }
 }
 
+fn describe_processes(tenant: &Tenant, slice: usize, usage: &Usage) -> Vec<api::SliceProcess> {
+    let describe = |slot: &Slot| {
+        let pid = slot.pid.load(Relaxed);
+        let memory_bytes = slot.slices[slice].memory.held();
+        // The tenant writes the pid, so it must not lead to somebody else's process.
+        let is_member = tenant.members().iter().any(|member| member.pid == pid as i32);
+        let name =
+            is_member.then(|| Process::new(pid as i32).and_then(|process| process.stat()).ok()).flatten();
+        let command = name.map(|stat| stat.comm).unwrap_or_default();
+        (pid != 0 && memory_bytes > 0).then_some(api::SliceProcess { pid, command, memory_bytes })
+    };
+    usage.taken_slots().filter_map(describe).collect()
+}
+
 fn describe_slice(
     tenant: &Tenant,
     slice: usize,
@@ -84,6 +99,8 @@ fn describe_slice(
         memory_quota_bytes: record.slices[slice].memory.0,
         memory_used_bytes: usage.held(slice).saturating_add(unseen),
         memory_unseen_bytes: unseen,
+        memory_peak_bytes: usage.peak(slice),
+        processes: describe_processes(tenant, slice, usage),
         over_quota: findings.is_over_quota(),
         unchecked: findings.unchecked().map(String::from),
         core_percent: record.core.map(Share::percent),

@@ -1,9 +1,9 @@
 //! The kernel and the C libraries. All of the daemon's `unsafe` is here.
 
-pub mod checkpoint_trial;
 pub mod lease;
 pub mod mapping;
 pub mod nvml;
 pub mod processes;
 pub mod startup;
 pub mod sync;
+pub mod trial_program;

@@ -3,3 +3,4 @@
 pub mod mover;
 pub mod proofs;
 pub mod tracker;
+pub mod trial;

@@ -1,15 +1,15 @@
 //! A card has suspendable slices only once a process of the daemon's own has been moved off it and back.
 
-use crate::client::environment::leave_slice;
+use super::trial::{Trial, room_for};
 use crate::error::Error;
-use crate::gpu::cards::{Card, Cards, HEADROOM};
+use crate::gpu::cards::{Card, Cards};
 use crate::state::files::{read_stored, write_durably};
 use crate::state::home::Home;
 use gpuslice_abi::FORMAT_VERSION;
 use gpuslice_allocation::{AllocationTable, Factor};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
-use std::process::{Child, Command, Stdio};
+use std::process::Child;
 use std::time::{Duration, Instant};
 use std::{io, path::PathBuf, thread};
 
@@ -30,6 +30,7 @@ struct Stored {
 }
 
 pub struct Proofs {
+    home: Home,
     path: PathBuf,
     /// The driver's file.
     library: PathBuf,
@@ -61,7 +62,7 @@ impl Proofs {
             (home.path().join("proofs.json"), format!("{boot_id} {}", cards.driver_version()));
         let stored = read_stored::<Stored>(&path)?.filter(|stored| stored.valid_for == valid_for);
         let stored = stored.unwrap_or(Stored { version: FORMAT_VERSION, valid_for, ..Stored::default() });
-        Ok(Self { path, library, stored, failures: BTreeMap::new(), factor: Factor::ONE })
+        Ok(Self { home: home.clone(), path, library, stored, failures: BTreeMap::new(), factor: Factor::ONE })
     }
 
     /// A card that has failed is tried again. Returns whether the factor has changed.
@@ -82,13 +83,6 @@ impl Proofs {
         self.failures.get(card_uuid)
     }
 
-    fn start_trial(&self, card: &Card) -> io::Result<Child> {
-        let mut command = Command::new(std::env::current_exe()?);
-        leave_slice(&mut command);
-        command.arg("try-checkpoint").arg(&self.library).env("CUDA_VISIBLE_DEVICES", &card.uuid);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn()
-    }
-
     /// Tries the cards that have no verdict yet. Nothing is admitted meanwhile, so the trials take nobody's memory.
     pub fn complete(&mut self, cards: &Cards, table: &AllocationTable) {
         let (version, began, mut trials) = (cards.driver_version(), Instant::now(), Vec::new());
@@ -101,7 +95,7 @@ impl Proofs {
                 continue;
             }
             // Suspendable slices on such a card are from before a reboot, and hold nothing.
-            let has_room = booked.load.room_for_turns().0 >= card.context_estimate.0 + HEADROOM.0
+            let has_room = booked.load.room_for_turns().0 >= room_for(card).0
                 && !(booked.load.faulty || booked.load.occupancy.is_exclusive());
             let reason = match () {
                 _ if is_too_old => {
@@ -109,15 +103,16 @@ impl Proofs {
                 }
                 _ if !has_room => NO_ROOM.into(),
                 _ => {
-                    trials.push((card, self.start_trial(card)));
+                    trials.push((card, Trial::start(&self.home, &self.library, card)));
                     continue;
                 }
             };
             self.failures.insert(card.uuid.clone(), reason);
         }
         for (card, trial) in trials {
-            match trial.and_then(|trial| verdict(trial, began)).unwrap_or_else(|cause| Err(cause.to_string()))
-            {
+            let judge =
+                |trial: Trial| verdict(trial.child, began).unwrap_or_else(|cause| Err(cause.to_string()));
+            match trial.map_err(|cause| cause.to_string()).and_then(judge) {
                 Ok(()) => {
                     tracing::info!("card {} has suspended and restored a process", card.index);
                     self.failures.remove(&card.uuid);

@@ -1,0 +1,265 @@
+//! NVML as a tenant sees it: its own cards, numbered from 0, each the size of its slice.
+//!
+//! NVML is part of a checkpoint. So while the process is away, the answers come from the tenant's files alone.
+
+use crate::driver::cuda::{Outcome, Ptr};
+use crate::driver::nvml::{self, *};
+use crate::suspension::gate;
+use crate::sys;
+use crate::tenant::{
+    self,
+    folder::{self, Folder},
+};
+use alloc::vec::Vec;
+use core::ffi::{c_char, c_uint};
+use core::sync::atomic::Ordering::Relaxed;
+use gpuslice_abi::{SliceLimits, Slot};
+
+fn folder() -> Outcome<&'static Folder> {
+    folder::get().ok_or(NO_PERMISSION)
+}
+
+/// None while the process is away.
+fn unless_away<T>(ask: impl FnOnce() -> T) -> Option<T> {
+    gate::glance().map(|_on_card| ask())
+}
+
+fn sweep(folder: &Folder) {
+    unless_away(|| folder.sweep(tenant::joined().map(|tenant| tenant.slot)));
+}
+
+fn remembered() -> Outcome<&'static tenant::Remembered> {
+    tenant::joined().and_then(|tenant| tenant.remembered.as_ref()).ok_or(NOT_FOUND)
+}
+
+/// A suspendable process has one card, and knows its handle.
+fn handle_of(limits: &SliceLimits) -> Outcome<nvmlDevice_t> {
+    unless_away(|| nvml::device(limits.uuid())).unwrap_or_else(|| Ok(remembered()?.card))
+}
+
+/// Some bindings ask for it each time that they start NVML.
+pub fn driver_version(text: Ptr<c_char>, room: c_uint, call: impl FnOnce() -> Outcome) -> Outcome {
+    if let Some(outcome) = unless_away(call) {
+        return outcome;
+    }
+    let version = remembered()?.driver_version.as_bytes_with_nul();
+    if text.is_null() {
+        return Err(INVALID_ARGUMENT);
+    }
+    if version.len() > room as usize {
+        return Err(INSUFFICIENT_SIZE);
+    }
+    version.iter().enumerate().for_each(|(index, &byte)| text.offset(index).set(byte as c_char));
+    Ok(())
+}
+
+/// In a process that may be suspended, the shim keeps NVML started for good.
+pub fn start_or_end(call: impl FnOnce() -> Outcome) -> Outcome {
+    if gate::own().is_some() && nvml::is_initialized() {
+        return Ok(());
+    }
+    let _on_card = gate::enter()?;
+    call()
+}
+
+/// NVML gives one handle for a card, however it is asked.
+fn slice_on(device: nvmlDevice_t) -> Outcome<(&'static Folder, usize, &'static SliceLimits)> {
+    let folder = folder()?;
+    let mut error = INVALID_ARGUMENT;
+    for (number, limits) in folder.limits.granted().enumerate() {
+        match handle_of(limits) {
+            Ok(own) if own == device => return Ok((folder, number, limits)),
+            Ok(_) => {}
+            // One lost card must not take the others with it.
+            Err(cause) => error = cause,
+        }
+    }
+    Err(error)
+}
+
+pub fn count(count: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
+    unless_away(call).transpose()?;
+    count.set(folder()?.limits.granted().count() as c_uint);
+    Ok(())
+}
+
+pub fn by_index(index: c_uint, found: Ptr<nvmlDevice_t>) -> Outcome {
+    let limits = folder()?.limits.granted().nth(index as usize).filter(|_| !found.is_null());
+    handle_of(limits.ok_or(INVALID_ARGUMENT)?).map(|device| found.set(device))
+}
+
+/// For lookups by UUID, bus or serial number. Only NVML can answer those, so they wake the process.
+pub fn by_name(found: Ptr<nvmlDevice_t>, call: impl FnOnce() -> Outcome) -> Outcome {
+    let _on_card = gate::enter()?;
+    call()?;
+    slice_on(found.get().unwrap_or(0))
+        .map(drop)
+        .map_err(|code| if code == INVALID_ARGUMENT { NOT_FOUND } else { code })
+}
+
+pub fn index(device: nvmlDevice_t, index: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
+    unless_away(call).transpose()?;
+    index.set(slice_on(device)?.1 as c_uint);
+    Ok(())
+}
+
+/// What an outsider has taken of the slice is neither free nor the tenant's.
+fn memory_of(device: nvmlDevice_t, free_on_card: Option<u64>) -> Outcome<nvmlMemory_t> {
+    let (folder, number, limits) = slice_on(device)?;
+    sweep(folder);
+    let total = limits.quota.load(Relaxed);
+    let (used, free_on_card) =
+        (folder.used(number).min(total), free_on_card.filter(|_| !folder.makes_room(number)));
+    Ok(nvmlMemory_t { total, free: (total - used).min(free_on_card.unwrap_or(total)), used })
+}
+
+pub fn memory(device: nvmlDevice_t, info: Ptr<nvmlMemory_t>, call: impl FnOnce() -> Outcome) -> Outcome {
+    unless_away(call).transpose()?;
+    // This version counts as used all that is not free.
+    let memory = memory_of(device, info.get().map(|card| card.free))?;
+    info.set(nvmlMemory_t { used: memory.total - memory.free, ..memory });
+    Ok(())
+}
+
+pub fn memory_v2(
+    device: nvmlDevice_t,
+    info: Ptr<nvmlMemory_v2_t>,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    unless_away(call).transpose()?;
+    let (nvmlMemory_t { total, free, used }, version) =
+        (memory_of(device, info.get().map(|card| card.free))?, info.get().map_or(0, |info| info.version));
+    info.set(nvmlMemory_v2_t { version, total, reserved: total - used - free, free, used });
+    Ok(())
+}
+
+/// `count` brings the room and takes back the length.
+fn give<T: Copy>(count: Ptr<c_uint>, list: Ptr<T>, entries: &[T]) -> Outcome {
+    let room = count.get().ok_or(INVALID_ARGUMENT)? as usize;
+    count.set(entries.len() as c_uint);
+    match entries.len() {
+        needed if needed > room => Err(INSUFFICIENT_SIZE),
+        1.. if list.is_null() => Err(INVALID_ARGUMENT),
+        _ => {
+            entries.iter().enumerate().for_each(|(index, &entry)| list.offset(index).set(entry));
+            Ok(())
+        }
+    }
+}
+
+impl From<nvmlProcessInfo_v1_t> for nvmlProcessInfo_t {
+    fn from(process: nvmlProcessInfo_v1_t) -> Self {
+        Self { process, instances: [u32::MAX; 2] }
+    }
+}
+
+impl From<nvmlProcessInfo_v1_t> for WideProcessInfo {
+    fn from(process: nvmlProcessInfo_v1_t) -> Self {
+        Self { info: process.into(), protected: 0 }
+    }
+}
+
+/// In the driver's own layout, which programs tell from its version.
+pub fn processes_v3(device: nvmlDevice_t, count: Ptr<c_uint>, list: Ptr<nvmlProcessInfo_t>) -> Outcome {
+    match unless_away(nvml::has_wide_entries) {
+        Some(true) => processes(device, count, list.cast::<WideProcessInfo>()),
+        // No driver with wide entries can suspend.
+        _ => processes(device, count, list),
+    }
+}
+
+/// From the ledger, so the pids are this namespace's and the figures agree with the slice's use.
+pub fn processes<T: Copy + From<nvmlProcessInfo_v1_t>>(
+    device: nvmlDevice_t,
+    count: Ptr<c_uint>,
+    list: Ptr<T>,
+) -> Outcome {
+    let (folder, number, _) = slice_on(device)?;
+    sweep(folder);
+    let describe = |slot: &Slot| {
+        let process = nvmlProcessInfo_v1_t {
+            pid: slot.pid.load(Relaxed),
+            used: slot.slices.get(number)?.memory.held(),
+        };
+        (process.used > 0 && process.pid != 0).then(|| process.into())
+    };
+    give(count, list, &folder.usage.taken_slots().filter_map(describe).collect::<Vec<T>>())
+}
+
+/// For graphics and MPS: a tenant's processes are all in the list of compute processes.
+pub fn no_processes<T: Copy>(device: nvmlDevice_t, count: Ptr<c_uint>, list: Ptr<T>) -> Outcome {
+    slice_on(device).and_then(|_| give(count, list, &[]))
+}
+
+/// In percent of the whole card.
+fn recent_use(limits: &SliceLimits) -> u32 {
+    limits.recent_use.load(Relaxed).saturating_add(5) / 10
+}
+
+/// A slice that is not timed has the card to itself.
+pub fn utilization(
+    device: nvmlDevice_t,
+    rates: Ptr<nvmlUtilization_t>,
+    call: impl FnOnce() -> Outcome,
+) -> Outcome {
+    unless_away(call).transpose()?.unwrap_or_else(|| rates.set(nvmlUtilization_t { gpu: 0, memory: 0 }));
+    let (folder, number, limits) = slice_on(device)?;
+    if let Some(card) = rates.get().filter(|_| folder.limits.is_paced(number)) {
+        let gpu = recent_use(limits);
+        rates.set(nvmlUtilization_t { gpu, memory: card.memory.min(gpu) });
+    }
+    Ok(())
+}
+
+/// NVML's own samples of the tenant's processes, under the pids that they know.
+fn sampled(
+    folder: &Folder,
+    device: nvmlDevice_t,
+    since: u64,
+) -> Outcome<Vec<nvmlProcessUtilizationSample_t>> {
+    let mut samples = unless_away(|| nvml::utilization_samples(device, since)).unwrap_or(Err(NOT_FOUND))?;
+    samples.retain_mut(|sample| {
+        let own = folder.usage.taken_slots().find(|slot| slot.is_known_as(sample.pid));
+        own.inspect(|slot| sample.pid = slot.pid.load(Relaxed)).is_some()
+    });
+    Ok(samples)
+}
+
+/// NVML may give one process the load of the whole card. So a timed slice's own use is shared out evenly
+/// among those of its processes that are busy, or else among all.
+fn shared_out(folder: &Folder, number: usize, limits: &SliceLimits) -> Vec<nvmlProcessUtilizationSample_t> {
+    let now = sys::now();
+    let presences = folder.usage.taken_slots().zip(folder.usage.presences(number));
+    let mut present: Vec<_> =
+        presences.filter(|(slot, own)| slot.pid.load(Relaxed) != 0 && own.memory.held() > 0).collect();
+    if present.iter().any(|(_, own)| own.wants_card(now)) {
+        present.retain(|(_, own)| own.wants_card(now));
+    }
+    let percent = recent_use(limits).checked_div(present.len() as u32).unwrap_or(0);
+    let time = sys::unix_micros();
+    let sample = |slot: &Slot| nvmlProcessUtilizationSample_t {
+        pid: slot.pid.load(Relaxed),
+        time,
+        percents: [percent, 0, 0, 0],
+    };
+    present.into_iter().filter(|_| percent > 0).map(|(slot, _)| sample(slot)).collect()
+}
+
+pub fn samples(
+    device: nvmlDevice_t,
+    list: Ptr<nvmlProcessUtilizationSample_t>,
+    count: Ptr<c_uint>,
+    since: u64,
+) -> Outcome {
+    let (folder, number, limits) = slice_on(device)?;
+    sweep(folder);
+    let mut samples = match folder.limits.is_paced(number) {
+        true => shared_out(folder, number, limits),
+        false => sampled(folder, device, since)?,
+    };
+    samples.retain(|sample| sample.time > since);
+    if list.is_null() {
+        count.set(0);
+    }
+    if samples.is_empty() { Err(NOT_FOUND) } else { give(count, list, &samples) }
+}

@@ -1,0 +1,81 @@
+//! What a context costs, and what is refunded when it ends.
+
+use super::measure::{self, measure};
+use super::{blocks, code, quota};
+use crate::driver;
+use crate::driver::cuda::{CUcontext, CUdevice, CUresult, OUT_OF_MEMORY, Outcome, Ptr};
+use crate::suspension::room;
+use crate::sys::{self, Mutex, PerProcess};
+use crate::tenant::contexts::{self, Origin};
+use crate::tenant::{self, Slice};
+use core::sync::atomic::Ordering::Relaxed;
+use gpuslice_abi::{MILLIS, Nanos};
+
+/// Others may be making theirs, which takes seconds on a cold card.
+const CREATION_PATIENCE: Nanos = 10_000 * MILLIS;
+
+/// Held while a context is made or ended, so that each measurement is of one.
+pub static CHANGING: PerProcess<Mutex<()>> = PerProcess::new();
+
+pub fn create(made: Ptr<CUcontext>, device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
+    let _alone = CHANGING.lock();
+    make(made, tenant::slice_on(device)?, Origin::Created, call)
+}
+
+pub fn retain_primary(made: Ptr<CUcontext>, device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
+    let slice = tenant::slice_on(device)?;
+    let _alone = CHANGING.lock();
+    if driver::primary_is_active(device) { call() } else { make(made, slice, Origin::Primary, call) }
+}
+
+/// Refunds all that has ended with a context.
+pub fn forget(context: CUcontext) {
+    let Some(slice) = contexts::remove(context) else { return };
+    blocks::refund_context(slice, context);
+    measure::forget_context(slice, context);
+    code::forget_all();
+    measure(slice, None);
+}
+
+/// Makes a context, measures it, and undoes it if it does not fit.
+fn make(made: Ptr<CUcontext>, slice: &Slice, origin: Origin, call: impl FnOnce() -> Outcome) -> Outcome {
+    room::pin_unless_host_allows_copy()?;
+    // What the driver has taken since the last measurement is not this context's cost.
+    if contexts::count(slice) > 0 {
+        measure(slice, None);
+    }
+    let expected = || match slice.usage.context_bytes.load(Relaxed) {
+        // The estimate is high, and must not refuse a context that would fit.
+        0 => slice.limits.context_estimate.load(Relaxed).min(slice.quota().saturating_sub(slice.used())),
+        measured => measured,
+    };
+    let claim = quota::persist(slice, 0, CREATION_PATIENCE, || quota::claim_estimate_now(slice, expected()));
+    let claim = claim.ok_or_else(|| refuse(slice, expected()))?;
+    call()?;
+    let context = made.get().unwrap_or(0);
+    contexts::add(context, slice, origin);
+    let cost = measure(slice, Some(claim));
+    slice.usage.context_bytes.store(cost, Relaxed);
+    if quota::fits(slice) {
+        return Ok(());
+    }
+    let _ = match origin {
+        Origin::Primary => driver::release_primary(slice.device),
+        _ => driver::destroy_context(context),
+    };
+    forget(context);
+    made.set(0);
+    Err(refuse(slice, cost))
+}
+
+fn refuse(slice: &Slice, cost: u64) -> CUresult {
+    slice.usage.report_refusal(cost);
+    if tenant::first_refusal() {
+        let [cost, used, quota] = [cost, slice.used(), slice.quota()].map(quota::mib);
+        sys::warn(format_args!(
+            "out of memory: every CUDA context takes {cost} MiB on this card, and {used} MiB of the slice's \
+             {quota} MiB are in use; ask for a larger slice"
+        ));
+    }
+    OUT_OF_MEMORY
+}

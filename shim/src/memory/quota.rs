@@ -1,0 +1,145 @@
+//! Room under the quota, and refusals.
+
+use super::measure::{self, measure};
+use super::{descriptors, reserves};
+use crate::driver::cuda::{CUresult, OUT_OF_MEMORY, Outcome};
+use crate::driver::nvml;
+use crate::suspension::room;
+use crate::sys;
+use crate::tenant::{self, Slice, folder::Sweep};
+use gpuslice_abi::{Claim, MICROS, MILLIS, Nanos, Shortfall};
+
+/// How long a refusal waits for what may still clear the way: another claim, the memory of a process
+/// that has ended, or the next audit.
+const PATIENCE: Nanos = 1000 * MILLIS;
+
+pub(super) fn mib(bytes: u64) -> u64 {
+    bytes.div_ceil(1 << 20)
+}
+
+#[inline]
+pub(super) fn claim_now(slice: &Slice, bytes: u64) -> Result<Claim<'static>, Shortfall> {
+    claim_estimate_now(slice, bytes).inspect(|_| slice.folder.usage.note_peak(slice.number, bytes))
+}
+
+/// For an amount that may be far too high, and so is no part of the peak.
+#[inline]
+pub(super) fn claim_estimate_now(slice: &Slice, bytes: u64) -> Result<Claim<'static>, Shortfall> {
+    let quota = slice.quota();
+    let room = quota.saturating_sub(slice.folder.correction(slice.number));
+    let claim = slice.own.memory.claim(slice.folder.usage.holdings(slice.number), bytes, room)?;
+    // A resize lowers the quota and then reads the claims, so one of the two sides sees the other.
+    if slice.quota() < quota {
+        return Err(Shortfall::Contended);
+    }
+    if !room::await_room(slice) {
+        return Err(Shortfall::Full);
+    }
+    Ok(claim)
+}
+
+/// Brings the ledger up to date with memory that went back unseen.
+pub(super) fn tidy(slice: &Slice) -> Sweep {
+    reserves::refresh();
+    descriptors::refund_closed(slice.slot);
+    tenant::slices()
+        .iter()
+        .filter(|slice| measure::is_doubtful(slice))
+        .for_each(|slice| _ = measure(slice, None));
+    slice.sweep()
+}
+
+/// Repeats `attempt` for as long as room may still come for `bytes` more.
+#[cold]
+pub(super) fn persist<T>(
+    slice: &Slice,
+    bytes: u64,
+    patience: Nanos,
+    attempt: impl Fn() -> Result<T, Shortfall>,
+) -> Option<T> {
+    let deadline = sys::now() + patience;
+    loop {
+        let sweep = tidy(slice);
+        let shortfall = match attempt() {
+            Ok(granted) => return Some(granted),
+            Err(Shortfall::Full) if reserves::trim(slice) => continue,
+            Err(shortfall) => shortfall,
+        };
+        let only_by_audit = slice.folder.correction(slice.number) > 0
+            && slice.folder.usage.held(slice.number).saturating_add(bytes) <= slice.quota();
+        let may_clear = shortfall == Shortfall::Contended || only_by_audit || sweep == Sweep::MemoryLingers;
+        if !may_clear || bytes > slice.quota() || sys::now() > deadline {
+            return None;
+        }
+        // Uneven pauses, so that two claimants do not keep withdrawing together.
+        sys::sleep(sys::now() % (1000 * MICROS));
+    }
+}
+
+#[inline]
+pub(super) fn try_claim(slice: &Slice, bytes: u64) -> Option<Claim<'static>> {
+    claim_now(slice, bytes).ok().or_else(|| persist(slice, bytes, PATIENCE, || claim_now(slice, bytes)))
+}
+
+#[inline]
+pub(super) fn claim(slice: &Slice, bytes: u64) -> Outcome<Claim<'static>> {
+    try_claim(slice, bytes).ok_or_else(|| refuse(slice, bytes))
+}
+
+/// Whether the tenant is within its quota, after a charge that could not be claimed beforehand.
+pub(super) fn fits(slice: &Slice) -> bool {
+    let within = || (slice.used() <= slice.quota()).then_some(()).ok_or(Shortfall::Full);
+    (within().is_ok() || persist(slice, 0, PATIENCE, within).is_some()) && room::await_room(slice)
+}
+
+/// For a call whose cost cannot be known or undone: it is made only from within the quota.
+pub(super) fn require_fit(slice: &Slice) -> Outcome {
+    if fits(slice) { Ok(()) } else { Err(refuse(slice, 1)) }
+}
+
+/// For after a call: one that took the tenant over its quota is undone, and fails.
+pub(super) fn settle(slice: &Slice, claim: Option<Claim>, undo: impl FnOnce()) -> Outcome {
+    let growth = measure(slice, claim);
+    if growth == 0 || fits(slice) {
+        return Ok(());
+    }
+    undo();
+    measure(slice, None);
+    Err(refuse(slice, growth))
+}
+
+#[cold]
+pub(super) fn refuse(slice: &Slice, asked: u64) -> CUresult {
+    slice.usage.report_refusal(asked);
+    if tenant::first_refusal() {
+        let [asked, used, quota] = [asked, slice.used(), slice.quota()].map(mib);
+        sys::warn(format_args!(
+            "out of memory: {asked} MiB asked for, with {used} MiB of the slice's {quota} MiB in use"
+        ));
+    }
+    OUT_OF_MEMORY
+}
+
+/// For when the driver itself is out of memory, although the quota has room.
+#[cold]
+pub fn explain_refusal() {
+    let Some(tenant) = tenant::joined().filter(|_| !tenant::has_refused()) else { return };
+    let squeezed = |slice: &Slice| {
+        let (free, left) =
+            (nvml::free_memory(slice.limits.uuid())?, slice.quota().saturating_sub(slice.used()));
+        (free < left).then_some([free >> 20, left >> 20])
+    };
+    let Some([free, left]) = tenant::slices().iter().find_map(squeezed).filter(|_| tenant::first_refusal())
+    else {
+        return;
+    };
+    // The daemon may need its next look to know who it is.
+    let deadline = sys::now() + PATIENCE;
+    while tenant.folder.outsiders().is_none() && sys::now() < deadline {
+        sys::sleep(20 * MILLIS);
+    }
+    let cause = tenant.folder.outsiders().unwrap_or_else(|| "see `gpuslice status`".into());
+    sys::warn(format_args!(
+        "out of memory: the slice has {left} MiB left, but the card only {free} MiB; {cause}"
+    ));
+}

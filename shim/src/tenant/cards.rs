@@ -1,0 +1,60 @@
+//! Launchers set `CUDA_VISIBLE_DEVICES=0` and mean the tenant's first card, not the machine's.
+
+use super::auto;
+use super::folder::Folder;
+use crate::driver::cuda::Outcome;
+use crate::sys::{self, Mutex, PerProcess};
+use alloc::{string::String, vec::Vec};
+use core::ffi::CStr;
+use gpuslice_shim_logic::visible;
+
+const VISIBLE_DEVICES: &CStr = c"CUDA_VISIBLE_DEVICES";
+
+#[derive(Default)]
+struct Initializing {
+    /// How many are in `cuInit`.
+    threads: u32,
+    /// The program's own choice of cards meanwhile.
+    choice: Option<Vec<u8>>,
+    has_warned: bool,
+}
+
+static INITIALIZING: PerProcess<Mutex<Initializing>> = PerProcess::new();
+
+impl Initializing {
+    fn show_own_cards(&mut self, folder: &Folder) {
+        self.choice = sys::variable(VISIBLE_DEVICES).map(Vec::from);
+        let asked = auto::visible_cards().map(CStr::to_bytes).or(self.choice.as_deref());
+        let asked = asked.map(String::from_utf8_lossy);
+        let cards = folder.card_names();
+        let complaint = asked.as_deref().and_then(|asked| visible::complaint(asked, &cards));
+        if let Some(complaint) = complaint.filter(|_| !self.has_warned) {
+            sys::warn(format_args!("{complaint}"));
+            self.has_warned = true;
+        }
+        show(Some(visible::translate(asked.as_deref(), &cards).as_bytes()));
+    }
+}
+
+fn show(cards: Option<&[u8]>) {
+    if sys::variable(VISIBLE_DEVICES) != cards {
+        sys::set_variable(VISIBLE_DEVICES, cards);
+    }
+}
+
+/// For `cuInit`, which reads the variable.
+pub fn with_own_visible(folder: &Folder, call: impl FnOnce() -> Outcome) -> Outcome {
+    let mut initializing = INITIALIZING.lock();
+    initializing.threads += 1;
+    if initializing.threads == 1 {
+        initializing.show_own_cards(folder);
+    }
+    drop(initializing);
+    let result = call();
+    let mut initializing = INITIALIZING.lock();
+    initializing.threads = initializing.threads.saturating_sub(1);
+    if initializing.threads == 0 {
+        show(initializing.choice.as_deref());
+    }
+    result
+}

@@ -1,0 +1,44 @@
+//! Whether this process is held to a tenant at all. Only under `gpuslice auto` may it not be.
+
+use crate::sys::{self, elf::search};
+use core::sync::atomic::{AtomicU8, Ordering::*};
+use gpuslice_abi::{AUTO_SHIM, LEFT_VARIABLE, WITHOUT_SHIM_FILE};
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Standing {
+    /// It is held to a tenant, or else gets no GPU.
+    InTenant,
+    /// It will ask for a slice at `cuInit`.
+    Unenrolled,
+    /// Every call goes straight to the driver.
+    Aside,
+}
+
+static STANDING: AtomicU8 = AtomicU8::new(Standing::InTenant as u8);
+
+#[inline]
+pub fn is(standing: Standing) -> bool {
+    STANDING.load(Acquire) == standing as u8
+}
+
+pub(super) fn set(standing: Standing) {
+    STANDING.store(standing as u8, Release);
+}
+
+/// `tenant` is the folder that the environment names, if that exists. It does not allocate.
+pub(super) fn note_start(tenant: Option<&[u8]>) {
+    if !search::is_loaded_as(AUTO_SHIM) {
+        return;
+    }
+    let is_exempt =
+        |folder| sys::exists(sys::join(&mut [0; 544], &[folder, b"/", WITHOUT_SHIM_FILE.as_bytes()]));
+    let has_left =
+        || sys::own_entries().any(|entry| sys::value_of(entry, LEFT_VARIABLE.as_bytes()).is_some());
+    set(match tenant {
+        Some(folder) if is_exempt(folder) => Standing::Aside,
+        Some(_) => Standing::InTenant,
+        // For `bench` and `selftest`, which measure the bare card.
+        None if has_left() && sys::is_root() => Standing::Aside,
+        None => Standing::Unenrolled,
+    });
+}
