@@ -44,6 +44,9 @@ pub enum Action {
     Status {
         #[arg(long, help = "Print JSON, for programs")]
         json: bool,
+        /// Also list each tenant's GPU processes, with their memory
+        #[arg(long)]
+        processes: bool,
         #[command(flatten)]
         scope: Scope,
     },
@@ -177,7 +180,7 @@ pub enum Action {
     #[command(hide = true)]
     KeepFiles,
     #[command(hide = true)]
-    TryCheckpoint { library: OsString },
+    TryCheckpoint { driver: PathBuf, shim: PathBuf, folder: PathBuf },
     #[command(subcommand, hide = true)]
     Worker(gpuslice_bench::workers::Worker),
     #[command(subcommand, hide = true)]
@@ -231,8 +234,11 @@ pub struct Run {
     /// End the job once it has run for this long, such as 90m or 2d
     #[arg(long, value_name = "DURATION", value_parser = crate::times::duration)]
     pub time: Option<Duration>,
+    /// End with one line: what the job used, and what to ask for next time
+    #[arg(long)]
+    pub summary: bool,
     /// Run in this slice, which `create` has made, in place of a new one
-    #[arg(long = "in", value_name = "NAME", conflicts_with_all = ["Asking", "name", "wait", "time"])]
+    #[arg(long = "in", value_name = "NAME", conflicts_with_all = ["Asking", "name", "wait", "time", "summary"])]
     pub within: Option<String>,
     #[command(flatten)]
     pub command: Command,

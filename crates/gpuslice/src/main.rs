@@ -4,7 +4,10 @@ mod arguments;
 mod asking;
 mod doctor;
 mod faults;
+mod moves;
 mod slurm;
+mod summary;
+mod supervision;
 mod tables;
 mod times;
 mod top;
@@ -22,7 +25,7 @@ use serde_json::json;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
 const LONGEST_LOG_QUEUE: usize = 2048;
@@ -73,17 +76,21 @@ fn start_log(Log { log_json }: Log) -> WorkerGuard {
     guard
 }
 
-fn status(json: bool, scope: &Scope) -> Result<String> {
+fn status(json: bool, processes: bool, scope: &Scope) -> Result<String> {
     if !scope.is_cluster() {
         let status = Client::connect(&Home::locate()?)?.status()?;
-        return Ok(if json { serde_json::to_string_pretty(&status)? } else { tables::status(&status) });
+        return Ok(if json {
+            serde_json::to_string_pretty(&status)?
+        } else {
+            tables::status(&status, processes)
+        });
     }
     let statuses = gpuslice_control_plane::cluster_status(scope.namespace.as_deref())?;
     let entry = |(node, status): (_, &Result<_, _>)| json!({"node": node, "status": status.as_ref().ok(), "error": status.as_ref().err()});
     Ok(if json {
         serde_json::to_string_pretty(&Vec::from_iter(statuses.iter().map(entry)))?
     } else {
-        tables::cluster(&statuses)
+        tables::cluster(&statuses, processes)
     })
 }
 
@@ -113,15 +120,20 @@ fn perform(action: Action) -> Result<ExitCode> {
             faults::inflict(simulator(&Home::locate()?)?.as_ref(), card, fault)?
         }
         // A reader such as `head` may leave early.
-        Action::Status { json, scope } => _ = writeln!(io::stdout(), "{}", status(json, &scope)?),
+        Action::Status { json, processes, scope } => {
+            _ = writeln!(io::stdout(), "{}", status(json, processes, &scope)?)
+        }
         Action::Top => top::run(Client::connect(&Home::locate()?)?)?,
         Action::Doctor { bundle, scope } => return doctor::run(&scope, bundle.as_deref()),
         Action::Demo => gpuslice_bench::demo(&Stage::new(None)?, &mut io::stdout())?,
         Action::Selftest(options) => gpuslice_selftest::selftest(options)?,
         Action::KeepFiles => daemon::keep_files()?,
-        Action::TryCheckpoint { library } => daemon::try_checkpoint(&library).map_err(anyhow::Error::msg)?,
-        Action::Suspend { name } => Client::connect(&Home::locate()?)?.suspend(&name)?,
-        Action::Resume { name } => Client::connect(&Home::locate()?)?.resume(&name)?,
+        Action::TryCheckpoint { driver, shim, folder } => {
+            daemon::try_checkpoint(&daemon::TrialFiles { driver, shim, folder })
+                .map_err(anyhow::Error::msg)?
+        }
+        Action::Suspend { name } => moves::suspend(&Client::connect(&Home::locate()?)?, &name, say)?,
+        Action::Resume { name } => moves::resume(&Client::connect(&Home::locate()?)?, &name, say)?,
         Action::Worker(worker) => worker.run()?,
         Action::Probe(probe) => probe.run()?,
         Action::Stop { name, user, reason } => {
@@ -208,7 +220,7 @@ fn book(home: &Home, asked: &Asked, tenure: Tenure, longest_wait: Option<Duratio
     Ok(admitted)
 }
 
-fn run_in_slice(Run { asking, name, wait, time, within, command }: Run) -> Result<ExitCode> {
+fn run_in_slice(Run { asking, name, wait, time, summary, within, command }: Run) -> Result<ExitCode> {
     let (home, words) = (
         Home::locate()?,
         Vec::from_iter(command.words.iter().map(|word| word.to_string_lossy().into_owned())),
@@ -225,7 +237,20 @@ fn run_in_slice(Run { asking, name, wait, time, within, command }: Run) -> Resul
             book(&home, &asked, Tenure::Process, wait.flatten())?
         }
     };
-    Ok(become_command(command, &home, |command| daemon::enter_slice(command, &admitted)))
+    let mut command = prepare(command, &home);
+    daemon::enter_slice(&mut command, &admitted);
+    if !summary {
+        return Ok(become_command(command));
+    }
+    let client = Client::connect(&home)?;
+    let began = Instant::now();
+    match supervision::run(&mut command, || client.daemons_pid()) {
+        Ok(end) => {
+            say(&summary::line(&client, &admitted.name, began.elapsed()));
+            Ok(supervision::end_alike(end))
+        }
+        Err(error) => Ok(cannot_run(&command, &error)),
+    }
 }
 
 fn simulator(home: &Home) -> Result<String> {
@@ -236,22 +261,26 @@ fn simulator(home: &Home) -> Result<String> {
 fn run_on_simulator(command: arguments::Command) -> Result<ExitCode> {
     let home = Home::locate()?;
     let simulator = simulator(&home)?;
-    Ok(become_command(command, &home, |command| {
-        daemon::leave_slice(command);
-        daemon::enter_simulator(command, &simulator);
-    }))
+    let mut command = prepare(command, &home);
+    daemon::leave_slice(&mut command);
+    daemon::enter_simulator(&mut command, &simulator);
+    Ok(become_command(command))
+}
+
+fn prepare(arguments::Command { words }: arguments::Command, home: &Home) -> Command {
+    let mut command = Command::new(&words[0]);
+    command.args(&words[1..]).env(Home::VARIABLE, home.path());
+    daemon::keep_ignoring_sigpipe(&mut command);
+    command
 }
 
 /// Replaces this process, so that streams, signals and the exit code are the command's own.
-fn become_command(
-    arguments::Command { words }: arguments::Command,
-    home: &Home,
-    prepare: impl FnOnce(&mut Command),
-) -> ExitCode {
-    let mut command = Command::new(&words[0]);
-    prepare(command.args(&words[1..]).env(Home::VARIABLE, home.path()));
-    daemon::keep_ignoring_sigpipe(&mut command);
+fn become_command(mut command: Command) -> ExitCode {
     let error = command.exec();
-    say(&format!("cannot run {:?}: {error}; check its name and PATH", words[0]));
+    cannot_run(&command, &error)
+}
+
+fn cannot_run(command: &Command, error: &io::Error) -> ExitCode {
+    say(&format!("cannot run {:?}: {error}; check its name and PATH", command.get_program()));
     if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into()
 }

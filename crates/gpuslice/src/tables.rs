@@ -54,7 +54,9 @@ fn card_row(card: &Card) -> [String; 6] {
 
 fn slice_row(tenant: &Tenant, slice: &Slice) -> [String; 10] {
     let granted = slice.core_granted_percent;
+    let is_suspended = tenant.suspension.as_ref().is_some_and(|of| of.state == "suspended");
     let asked = match slice.core_percent {
+        Some(percent) if is_suspended => format!("{percent}% (suspended)"),
         Some(percent) if f64::from(percent) == granted => format!("{percent}%"),
         Some(percent) => format!("{granted}% (booked {percent}%)"),
         None => format!("{granted}% (none booked)"),
@@ -93,6 +95,28 @@ fn suspensions(status: &StatusResponse) -> String {
     if rows.is_empty() { String::new() } else { format!("\n\n{}", table(header, rows.into_iter())) }
 }
 
+fn processes(status: &StatusResponse) -> String {
+    let mut rows = Vec::new();
+    for tenant in &status.tenants {
+        for slice in &tenant.slices {
+            rows.extend(slice.processes.iter().map(|process| {
+                let memory = Bytes(process.memory_bytes).to_string();
+                [
+                    process.pid.to_string(),
+                    tenant.name.clone(),
+                    slice.card.to_string(),
+                    memory,
+                    process.command.clone(),
+                ]
+            }));
+        }
+    }
+    if rows.is_empty() {
+        return "\n\n No process holds memory on a card.".into();
+    }
+    format!("\n\n{}", table(["PROCESS", "TENANT", "CARD", "MEMORY", "NAME"], rows.into_iter()))
+}
+
 /// The first few.
 fn queue(status: &StatusResponse) -> String {
     const MOST_SHOWN: usize = 20;
@@ -121,12 +145,14 @@ fn remarks(status: &StatusResponse) -> String {
     status.remarks().map(line).collect()
 }
 
-pub fn cluster(statuses: &gpuslice_control_plane::Statuses) -> String {
+pub fn cluster(statuses: &gpuslice_control_plane::Statuses, with_processes: bool) -> String {
     let of_node = |(node, answer): (&String, &Result<StatusResponse, String>)| {
         format!(
             "Node {}\n{}",
             plain(node),
-            answer.as_ref().map_or_else(|cause| format!(" ! {}", plain(cause)), status)
+            answer
+                .as_ref()
+                .map_or_else(|cause| format!(" ! {}", plain(cause)), |answer| status(answer, with_processes))
         )
     };
     if statuses.is_empty() {
@@ -152,7 +178,7 @@ pub fn policies() -> String {
     table(["NUMBER", "POLICY", "MEANING"], Policy::ALL.into_iter().map(row))
 }
 
-pub fn status(status: &StatusResponse) -> String {
+pub fn status(status: &StatusResponse, with_processes: bool) -> String {
     let cards = table(
         ["CARD", "NAME", "POLICY", "SLICES", "TIME BOOKED", "MEMORY BOOKED"],
         status.cards.iter().map(card_row),
@@ -166,5 +192,6 @@ pub fn status(status: &StatusResponse) -> String {
         ["TENANT", "USER", "PID", "PRIORITY", "CARD", "TIME USED", "MEMORY USED", "AGE", "IDLE", "COMMAND"],
         slices,
     );
-    format!("{cards}\n\n{tenants}{}{}{}", suspensions(status), queue(status), remarks(status))
+    let processes = if with_processes { processes(status) } else { String::new() };
+    format!("{cards}\n\n{tenants}{processes}{}{}{}", suspensions(status), queue(status), remarks(status))
 }

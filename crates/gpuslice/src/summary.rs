@@ -1,0 +1,116 @@
+//! The line with which `run --summary` ends.
+
+use gpuslice_allocation::Bytes;
+use gpuslice_daemon::{Client, api::Slice};
+use std::{thread, time::Duration};
+
+/// In this time the daemon has counted the job's last work.
+const SETTLING: Duration = Duration::from_millis(350);
+const MEMORY_STEP: u64 = 256 << 20;
+const SHARE_STEP: u32 = 5;
+
+/// What a job has used, on the card where that was most.
+#[derive(Clone, Copy)]
+struct Use {
+    peak: u64,
+    quota: u64,
+    was_refused: bool,
+    share: Option<u32>,
+    /// In seconds.
+    run: f64,
+    busy: f64,
+    held_back: f64,
+}
+
+impl Use {
+    fn of(slices: &[Slice], run: Duration) -> Option<Self> {
+        let most = |seconds: fn(&Slice) -> f64| {
+            slices.iter().map(seconds).fold(0.0, f64::max).min(run.as_secs_f64())
+        };
+        let fullest = slices.iter().max_by_key(|slice| slice.memory_peak_bytes)?;
+        Some(Self {
+            peak: fullest.memory_peak_bytes.min(fullest.memory_quota_bytes),
+            quota: fullest.memory_quota_bytes,
+            was_refused: slices.iter().any(|slice| slice.refusals > 0),
+            share: fullest.core_percent,
+            run: run.as_secs_f64(),
+            busy: most(|slice| slice.busy_seconds),
+            held_back: most(|slice| slice.throttled_seconds),
+        })
+    }
+
+    /// A tenth more than its peak. A program that fills whatever it is given is not told to grow.
+    fn memory_to_ask(self) -> u64 {
+        (self.peak + self.peak / 10).next_multiple_of(MEMORY_STEP).min(self.quota)
+    }
+
+    /// The part of the card that it would have used if nothing had held it back.
+    fn share_to_ask(self) -> u32 {
+        let unhindered = (self.run - self.held_back).max(self.busy).max(f64::MIN_POSITIVE);
+        let percent = (self.busy / unhindered * 100.0).round() as u32;
+        // A slow start dilutes that, but a job that was held back for long needs more than it had.
+        let least = self.share.filter(|_| self.held_back > self.run / 10.0).map_or(1, |share| share + 1);
+        percent.max(least).next_multiple_of(SHARE_STEP).min(100)
+    }
+
+    fn in_words(self) -> String {
+        if self.peak == 0 && !self.was_refused {
+            return "the job did not use the card".into();
+        }
+        let Self { run, busy, held_back, .. } = self;
+        let [peak, quota] = [self.peak, self.quota].map(Bytes);
+        let core = self.share_to_ask();
+        let advice = match self.was_refused {
+            true => {
+                format!("it was refused memory, so next time ask for more than {quota}, and --core {core}")
+            }
+            false => format!("next time ask for --memory {}Mi --core {core}", self.memory_to_ask() >> 20),
+        };
+        format!(
+            "peak memory {peak} of {quota}, card time {busy:.1} s in {run:.1} s, held back {held_back:.1} s; {advice}"
+        )
+    }
+}
+
+pub fn line(client: &Client, name: &str, run: Duration) -> String {
+    thread::sleep(SETTLING);
+    let tenants = match client.status() {
+        Ok(status) => status.tenants,
+        Err(cause) => return format!("no summary: {cause}"),
+    };
+    let used =
+        tenants.iter().find(|tenant| tenant.name == name).and_then(|tenant| Use::of(&tenant.slices, run));
+    used.map_or("no summary: the slice has ended".into(), Use::in_words)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const MODEST: Use = Use {
+        peak: 1000 << 20,
+        quota: 8 << 30,
+        was_refused: false,
+        share: Some(50),
+        run: 100.0,
+        busy: 12.0,
+        held_back: 0.0,
+    };
+
+    #[test]
+    fn a_modest_job_is_told_to_ask_for_less() {
+        assert!(MODEST.in_words().ends_with("next time ask for --memory 1280Mi --core 15"));
+    }
+
+    #[test]
+    fn a_job_that_was_held_back_is_told_what_it_would_have_used() {
+        assert_eq!(Use { busy: 50.0, held_back: 50.0, ..MODEST }.share_to_ask(), 100);
+        assert_eq!(Use { busy: 15.0, held_back: 15.0, ..MODEST }.share_to_ask(), 55);
+    }
+
+    #[test]
+    fn only_a_refusal_is_a_reason_to_ask_for_more_memory() {
+        assert_eq!(Use { peak: 8 << 30, ..MODEST }.memory_to_ask(), 8 << 30);
+        assert!(Use { was_refused: true, ..MODEST }.in_words().contains("ask for more than 8 GiB"));
+    }
+}
