@@ -1,6 +1,7 @@
 //! Programs that use a GPU, and the means to run them as tenants and measure them from outside.
 
 pub mod bench;
+pub mod deadline;
 mod demo;
 #[allow(unsafe_code)]
 pub mod gpu;

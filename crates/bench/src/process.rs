@@ -1,5 +1,6 @@
 //! Child processes, and what they report.
 
+use crate::deadline;
 use crate::progress::{self, Progress};
 use anyhow::{Context, Result, ensure};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -15,6 +16,7 @@ use std::{fs::File, thread};
 
 pub(crate) const POLL: Duration = Duration::from_millis(10);
 const LONGEST_START: Duration = Duration::from_secs(60);
+const LONGEST_END: Duration = Duration::from_secs(10);
 
 /// A child process that ends with this value, or with this thread.
 pub struct Process {
@@ -69,18 +71,20 @@ impl Process {
 
     /// Waits for it to succeed, and returns its stdout.
     pub fn finish(&mut self, limit: Duration) -> Result<String> {
-        let (stdout, began) = (self.child.stdout.take().context("stdout is taken")?, Instant::now());
+        let stdout = self.child.stdout.take().context("stdout is taken")?;
+        let began = Instant::now();
         let reader = thread::spawn(move || std::io::read_to_string(stdout));
         loop {
             match self.child.try_wait()? {
-                Some(status) if status.success() => {
+                Some(status) if !status.success() => return Err(self.failure(status)),
+                // A child of its own may keep the pipe open.
+                Some(_) if reader.is_finished() => {
                     return Ok(reader.join().expect("reading does not panic")?);
                 }
-                Some(status) => return Err(self.failure(status)),
-                None if began.elapsed() > limit => {
-                    return Err(self.failure(format!("no end after {limit:?}")));
+                _ if deadline::is_over(began, limit) => {
+                    return Err(self.failure(format!("no end after {} s", began.elapsed().as_secs())));
                 }
-                None => thread::sleep(POLL),
+                _ => thread::sleep(POLL),
             }
         }
     }
@@ -93,26 +97,34 @@ impl Process {
     /// Gives it a line, and returns the JSON on its next one.
     pub fn ask<T: DeserializeOwned>(&mut self, line: &str, limit: Duration) -> Result<T> {
         writeln!(self.child.stdin.as_ref().context("stdin is closed")?, "{line}")?;
-        let mut output =
-            [PollFd::new(self.child.stdout.as_ref().context("stdout is taken")?.as_fd(), PollFlags::POLLIN)];
-        ensure!(
-            poll(&mut output, PollTimeout::try_from(limit)?)? == 1,
-            "no answer to {line:?} within {limit:?}"
-        );
-        self.first_line()
+        self.next_line(limit).with_context(|| format!("after {line:?}"))
     }
 
     /// The JSON on its first line. The process goes on.
     pub fn first_line<T: DeserializeOwned>(&mut self) -> Result<T> {
+        self.next_line(LONGEST_START)
+    }
+
+    fn next_line<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<T> {
+        let limit = limit.min(deadline::time_left());
+        let stdout = self.child.stdout.as_mut().context("stdout is taken")?;
+        if poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::POLLIN)], PollTimeout::try_from(limit)?)? == 0 {
+            return Err(self.failure(format!("no answer within {} s", limit.as_secs())));
+        }
         let mut line = String::new();
-        BufReader::new(self.child.stdout.as_mut().context("stdout is taken")?).read_line(&mut line)?;
+        BufReader::new(stdout).read_line(&mut line)?;
         serde_json::from_str(&line).map_err(|_| self.failure("no answer"))
     }
 }
 
 impl Drop for Process {
+    /// One that hangs in the driver may never end.
     fn drop(&mut self) {
-        let _ = (self.child.kill(), self.child.wait());
+        let _ = self.child.kill();
+        let began = Instant::now();
+        while matches!(self.child.try_wait(), Ok(None)) && began.elapsed() < LONGEST_END {
+            thread::sleep(Duration::from_millis(1));
+        }
     }
 }
 
@@ -141,8 +153,9 @@ impl Running {
         while self.reports().is_empty() {
             self.process.ensure_running()?;
             ensure!(
-                began.elapsed() < LONGEST_START,
-                "no count of work came within {LONGEST_START:?}; is the output flushed?"
+                !deadline::is_over(began, LONGEST_START),
+                "no count of work came within {} s; is the output flushed?",
+                began.elapsed().as_secs()
             );
             thread::sleep(POLL);
         }

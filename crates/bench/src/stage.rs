@@ -1,5 +1,6 @@
 //! A daemon of our own in a temporary folder, and commands on one of its cards.
 
+use crate::deadline;
 use crate::process::{POLL, Process};
 use anyhow::{Result, bail, ensure};
 use gpuslice_daemon::{self as node, Client, Home, api};
@@ -8,6 +9,7 @@ use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
 use std::{path::PathBuf, thread};
 
+const LONGEST_START: Duration = Duration::from_secs(60);
 const LONGEST_SETTLING: Duration = Duration::from_secs(10);
 /// Removes the folder once our end of its stdin closes, however we end. A dying daemon may still be writing there.
 const JANITOR: &str = r#"read -r _; rm -rf "$1" || { sleep 1; rm -rf "$1"; }"#;
@@ -55,8 +57,10 @@ impl Stage {
         node::leave_slice(command.env(Home::VARIABLE, home.path()).arg("daemon").args(options));
         let mut daemon =
             Process::start(command.args(simulate.iter().flat_map(|cards| ["--simulate", cards])))?;
+        let began = Instant::now();
         let status = loop {
             daemon.ensure_running()?;
+            ensure!(!deadline::is_over(began, LONGEST_START), "the daemon did not start");
             match Client::connect(&Home::at(home.path())?) {
                 Err(node::Error::NoDaemon(_)) => {}
                 client => break client?.status()?,
@@ -107,7 +111,7 @@ impl Stage {
         };
         while !client.status()?.cards.iter().all(is_clear) {
             ensure!(
-                began.elapsed() < LONGEST_SETTLING,
+                !deadline::is_over(began, LONGEST_SETTLING),
                 "other programs use the card; run this on an idle one"
             );
             thread::sleep(POLL);

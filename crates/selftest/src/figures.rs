@@ -18,15 +18,15 @@ pub fn record(stage: &Stage, extras: &Extras, page: &Path, report: &mut Report) 
     let results = measure(stage, &plan, |results| {
         let Some(trial) = results.trials.last() else { return Ok(()) };
         if let Some(error) = trial.own_error() {
-            report.check(&trial.title, Err(anyhow::anyhow!("{error}")))?;
+            report.check(&trial.title, || Err(anyhow::anyhow!("{error}")))?;
         }
         for (figure, own) in trial.figures.iter().filter_map(|figure| Some((figure, figure.own()?))) {
             report.figure(&trial.title, &figure.to_string(), &figure.target, own.met)?;
         }
         results.save(page).map(drop)
     })?;
-    results
-        .skipped
-        .iter()
-        .try_for_each(|(scenario, reason)| report.row([&scenario.to_string(), reason, "", "skipped"]))
+    for (scenario, reason) in &results.skipped {
+        report.row([&scenario.to_string(), reason, "", "skipped"])?;
+    }
+    report.leave_out(results.planned - results.trials.len())
 }

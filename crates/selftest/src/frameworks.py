@@ -102,6 +102,17 @@ def torch_training() -> Answer:
     return torch_answer({"weights": model[0].weight})
 
 
+def torch_compiled() -> Answer:
+    """Inductor's kernels come from Triton, are tuned by the program's own timings, and are replayed as a graph."""
+    import torch
+
+    model = torch.compile(small_model(), mode="reduce-overhead")
+    batch = torch.ones(64, 512, device="cuda")
+    with torch.no_grad():
+        outputs = [model(batch * step).clone() for step in range(5)]
+    return torch_answer({"outputs": torch.cat(outputs)})
+
+
 def torch_graphs() -> Answer:
     import torch
 

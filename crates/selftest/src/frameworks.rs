@@ -1,7 +1,8 @@
 //! Frameworks in a slice, against the same framework on the bare card.
 
-use crate::report::{Report, SKIPPED};
+use crate::report::{NOT_OURS, Report, SKIPPED};
 use anyhow::{Context, Result, ensure};
+use gpuslice_bench::deadline;
 use gpuslice_bench::process::Process;
 use gpuslice_bench::stage::Stage;
 use serde_json::Value;
@@ -16,8 +17,9 @@ const LIMIT: Duration = Duration::from_secs(60);
 const LARGEST_WAVE: usize = 4;
 
 /// A function of the script, and how PyTorch's allocator is set for it.
-const CASES: [(&str, &str); 12] = [
+const CASES: [(&str, &str); 13] = [
     ("torch_libraries", ""),
+    ("torch_compiled", ""),
     ("torch_training", ""),
     ("torch_training", "expandable_segments:True"),
     ("torch_training", "backend:cudaMallocAsync"),
@@ -60,7 +62,7 @@ impl Runner<'_> {
 /// What does not work on the bare card says nothing about a slice.
 fn verdict(bare: Result<Value>, sliced: impl FnOnce() -> Result<Value>) -> Result<String> {
     match bare {
-        Err(error) => Ok(format!("{SKIPPED}, as it fails on the bare card: {error:#}")),
+        Err(error) => Ok(format!("{NOT_OURS}: {error:#}")),
         Ok(bare) => match bare["missing"].as_str() {
             Some(module) => Ok(format!("{SKIPPED}, as {module} is not installed")),
             None => judge(&bare, &sliced()?),
@@ -119,10 +121,13 @@ pub fn record(stage: &Stage, python: &Path, report: &mut Report) -> Result<()> {
         ["Check", "Result"],
     )?;
     if stage.status.simulated {
-        return report.row(["all", "skipped: the simulator cannot run the CUDA runtime"]);
+        return report
+            .check("all", || Ok(format!("{SKIPPED}, as the simulator cannot run the CUDA runtime")));
     }
     if Process::start(Command::new(python).arg("--version")).is_err() {
-        return report.row(["all", &format!("skipped: there is no {python:?}; name another with --python")]);
+        return report.check("all", || {
+            Ok(format!("{SKIPPED}, as there is no {python:?}; name another with --python"))
+        });
     }
     let runner = Runner { stage, python, script: tempfile::Builder::new().suffix(".py").tempfile()? };
     std::fs::write(&runner.script, SCRIPT)?;
@@ -132,11 +137,12 @@ pub fn record(stage: &Stage, python: &Path, report: &mut Report) -> Result<()> {
             wave.iter().map(|&case| (runner.sliced(case, QUOTA_MIB), runner.bare(case))).collect();
         for ((case, allocator), (sliced, bare)) in wave.iter().zip(pairs) {
             let verdict = verdict(bare.and_then(|mut bare| bare.answer(LIMIT)), || sliced?.answer(LIMIT));
-            report.check(format!("{case} {allocator}").trim(), verdict)?;
+            let is_sound =
+                verdict.as_ref().is_ok_and(|note| !note.starts_with(NOT_OURS)) || !deadline::has_passed();
+            report.record(format!("{case} {allocator}").trim(), is_sound.then_some(verdict))?;
         }
     }
-    stage.settle()?;
-    report.check("two LLM servers", two_servers(&runner))
+    report.check("two LLM servers", || stage.settle().and_then(|()| two_servers(&runner)))
 }
 
 #[cfg(test)]
@@ -148,7 +154,7 @@ mod tests {
     #[test]
     fn a_framework_that_fails_is_our_failure_only_if_it_works_on_the_bare_card() {
         let broken = || Err(anyhow!("no kernel image"));
-        assert!(verdict(broken(), broken).unwrap().starts_with("skipped, as it fails on the bare card"));
+        assert!(verdict(broken(), broken).unwrap().starts_with(super::NOT_OURS));
         assert!(verdict(Ok(json!({"results": {}})), broken).is_err());
     }
 

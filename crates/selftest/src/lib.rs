@@ -6,6 +6,8 @@ mod checks;
 mod facts;
 mod figures;
 mod frameworks;
+mod parts;
+mod privacy;
 #[allow(unsafe_code)]
 mod puppet;
 mod report;
@@ -14,24 +16,16 @@ mod routes;
 mod suspension;
 
 use anyhow::{Result, ensure};
+pub use checks::names as check_names;
 use gpuslice_bench::bench::Extras;
-use gpuslice_bench::process::Process;
+use gpuslice_bench::deadline;
 use gpuslice_bench::stage::Stage;
 use gpuslice_bench::workers::report as tell;
-use report::Report;
+use parts::Part;
+use report::{OutOfTime, Report};
 pub use routes::ROUTES;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-pub enum Part {
-    Checks,
-    Facts,
-    Demo,
-    Shares,
-    Frameworks,
-    Suspension,
-}
+use std::time::{Duration, Instant};
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -41,11 +35,20 @@ pub struct Options {
     /// Run only these parts
     #[arg(long, value_name = "PARTS", value_delimiter = ',')]
     only: Vec<Part>,
+    /// End within this time, from 10s to 24h, and leave out what does not fit
+    #[arg(long, value_name = "DURATION", default_value = "8m", value_parser = budget)]
+    budget: Duration,
     /// Use a simulated card even where there is a driver
     #[arg(long, value_name = "CARD")]
     simulate: Option<String>,
     #[command(flatten)]
     extras: Extras,
+}
+
+fn budget(text: &str) -> Result<Duration, &'static str> {
+    let allowed = Duration::from_secs(10)..=Duration::from_secs(86_400);
+    let span = humantime::parse_duration(text.trim()).ok().filter(|span| allowed.contains(span));
+    span.ok_or("give a time from 10s to 24h with its unit, such as 8m")
 }
 
 /// What the self-test runs in its own child processes.
@@ -80,23 +83,27 @@ impl Probe {
     }
 }
 
-const CHECK_LIMIT: Duration = Duration::from_secs(30);
+/// The last part ends so long before the budget does, which leaves time to clear up.
+const MARGIN: Duration = Duration::from_secs(4);
 
-fn run_checks(stage: &Stage, report: &mut Report) -> Result<()> {
-    report.table("Driver checks", "Each runs in a slice of its own, with pacing on.", ["Check", "Result"])?;
-    for name in checks::names() {
-        stage.settle()?;
-        let mut command = stage.own_in_slice(checks::QUOTA_MIB, Some(50), &["probe", "check", &name]);
-        let result = Process::start(&mut command).and_then(|mut process| process.finish(CHECK_LIMIT));
-        report.check(&name, result.map(|note| note.trim().into()))?;
-    }
-    Ok(())
+/// For a call that hangs where no deadline reaches. The report is whole at any time, and the children end with us.
+fn end_at(end: Instant) {
+    std::thread::spawn(move || {
+        std::thread::sleep(end.saturating_duration_since(Instant::now()));
+        eprintln!("gpuslice: the time is up in the midst of a step; the report has all that came before it");
+        // SAFETY: it ends the process without the exit handlers, which may hang too.
+        #[allow(unsafe_code)]
+        unsafe {
+            nix::libc::_exit(1)
+        }
+    });
 }
 
 fn run_part(part: Part, stage: &Stage, extras: &Extras, page: &Path, report: &mut Report) -> Result<()> {
+    ensure!(deadline::time_left() >= part.least_time(), OutOfTime);
     stage.settle()?;
     match part {
-        Part::Checks => run_checks(stage, report),
+        Part::Checks => checks::record(stage, report),
         Part::Facts => facts::record(stage, report),
         Part::Demo => report.verbatim("Demo", |out| gpuslice_bench::demo(stage, out)),
         Part::Shares => figures::record(stage, extras, page, report),
@@ -106,15 +113,18 @@ fn run_part(part: Part, stage: &Stage, extras: &Extras, page: &Path, report: &mu
 }
 
 /// Fails if a check fails. A figure that misses its target is only marked.
-pub fn selftest(Options { report: path, only, simulate, extras }: Options) -> Result<()> {
+pub fn selftest(Options { report: path, only, budget, simulate, extras }: Options) -> Result<()> {
+    let began = Instant::now();
+    end_at(began + budget);
     let stage = Stage::new(simulate.as_deref())?;
-    let mut report = Report::create(&path, &stage)?;
-    let parts = <Part as clap::ValueEnum>::value_variants()
-        .iter()
-        .filter(|part| only.is_empty() || only.contains(part));
-    for &part in parts {
+    let mut report = Report::create(&path, &stage, began)?;
+    let mut parts = <Part as clap::ValueEnum>::value_variants().to_vec();
+    parts.retain(|part| only.is_empty() || only.contains(part));
+    for (number, &part) in parts.iter().enumerate() {
+        let left = (budget - MARGIN).saturating_sub(began.elapsed());
+        deadline::set(Instant::now() + parts::allowance(&parts[number..], left));
         if let Err(error) = run_part(part, &stage, &extras, &path.with_added_extension("html"), &mut report) {
-            report.abandon(error)?;
+            report.abandon(&part.name(), error)?;
         }
     }
     let failures = report.finish()?;

@@ -40,11 +40,11 @@ impl Puppet {
             ("undo", pick) => self.undo(pick.parse()?)?,
             ("fail", _) => return Ok(gpu::allocate(1 << 50).is_ok() || gpu::allocate(0).is_ok()),
             ("launch", _) => self.gpu.burn(1, 10, None).and_then(|()| self.gpu.synchronize())?,
-            // The child outlives the parent for a while, and must keep none of its memory charged.
+            // The child outlives the parent for a while, and keeps its memory alive.
             // SAFETY: the child only waits for its alarm.
             ("fork", _) if matches!(unsafe { fork() }?, ForkResult::Child) => {
                 (0..3).for_each(|stream| _ = nix::unistd::close(stream));
-                nix::unistd::alarm::set(5);
+                nix::unistd::alarm::set(1);
                 loop {
                     pause();
                 }

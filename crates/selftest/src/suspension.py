@@ -7,6 +7,9 @@ import torch
 
 data = torch.randn(4096, 4096, device="cuda")
 product = data @ data
+if "profiled" in sys.argv:
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]):
+        product = data @ data
 graph = torch.cuda.CUDAGraph()
 with torch.cuda.graph(graph):
     replayed = data @ data

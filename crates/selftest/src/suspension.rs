@@ -2,17 +2,19 @@
 
 use crate::report::{Report, SKIPPED};
 use anyhow::{Context, Result, ensure};
-use gpuslice_bench::{process::Process, stage::Stage};
+use gpuslice_bench::{deadline, process::Process, stage::Stage};
 use gpuslice_daemon::api::Suspension;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use std::os::unix::fs::PermissionsExt;
 use std::process::Command;
 use std::time::{Duration, Instant};
-use std::{fs, path::Path};
+use std::{fs, path::Path, sync::mpsc, thread};
 
 const NAME: &str = "notebook";
 const QUOTA_MIB: usize = 4096;
 const DATA_MIB: u64 = 1024;
-const LIMIT: Duration = Duration::from_secs(60);
+const LIMIT: Duration = Duration::from_secs(20);
 const TORCH: &str = include_str!("suspension.py");
 /// As a container has them: its own pids, and no other card's device.
 const ONE_CARD: &str = r#"for node in /dev/nvidia[0-9]*; do
@@ -56,8 +58,13 @@ impl<'a> Notebook<'a> {
     }
 
     fn suspend(&self) -> Result<()> {
-        let (client, began) = (self.stage.client()?, Instant::now());
-        client.suspend(NAME)?;
+        let client = self.stage.client()?;
+        let (asker, (answer, outcome)) = (client.clone(), mpsc::channel());
+        thread::spawn(move || answer.send(asker.suspend(NAME)).is_ok());
+        outcome
+            .recv_timeout(LIMIT.min(deadline::time_left()))
+            .context("its move to the host did not end")??;
+        let began = Instant::now();
         let used = || {
             anyhow::Ok(
                 client
@@ -69,8 +76,8 @@ impl<'a> Notebook<'a> {
             )
         };
         while used()?.unwrap_or(u64::MAX) > self.stage.card.memory_foreign_bytes + (64 << 20) {
-            ensure!(began.elapsed() < Duration::from_secs(10), "its memory has not left the card");
-            std::thread::sleep(Duration::from_millis(50));
+            ensure!(!deadline::is_over(began, LIMIT), "its memory has not left the card");
+            thread::sleep(Duration::from_millis(50));
         }
         Ok(())
     }
@@ -103,6 +110,27 @@ fn host_charge(stage: &Stage) -> Result<String> {
     let (grown, counted) = (own_mib()?.saturating_sub(before), notebook.shown()?.memory_on_host_bytes >> 20);
     ensure!(grown <= counted + 128, "the process grew by {grown} MiB, and room is kept for only {counted}");
     Ok(format!("the process grew by {grown} MiB, for {counted} MiB on the card"))
+}
+
+/// The shim answers the first kind by itself, and must wake the process for the second.
+fn nvml_answers(stage: &Stage) -> Result<String> {
+    let mut notebook = Notebook::own(stage, &stage.program, &[])?;
+    notebook.suspend()?;
+    notebook.tell("monitor")?;
+    ensure!(notebook.shown()?.state == "suspended", "asking for memory and utilisation woke it");
+    notebook.tell("name")?;
+    notebook.tell("work").map(|()| String::new())
+}
+
+/// A child process then asks NVML whether the card has room.
+fn without_daemon(stage: &Stage) -> Result<String> {
+    let mut notebook = Notebook::own(stage, &stage.program, &[])?;
+    notebook.suspend()?;
+    let daemon = Pid::from_raw(stage.daemon.child.id() as i32);
+    kill(daemon, Signal::SIGSTOP)?;
+    let woken = notebook.tell("work");
+    kill(daemon, Signal::SIGCONT)?;
+    woken.map(|()| String::new())
 }
 
 fn stays_resident(stage: &Stage) -> Result<String> {
@@ -152,12 +180,12 @@ fn in_container(stage: &Stage) -> Result<String> {
     .cycle("work")
 }
 
-fn with_torch(stage: &Stage, python: &Path, allocator: &str) -> Result<String> {
+fn with_torch(stage: &Stage, python: &Path, allocator: &str, words: &[&str]) -> Result<String> {
     if stage.status.simulated || !can(&[&python.to_string_lossy(), "-c", "import torch"]) {
         return Ok(format!("{SKIPPED}, as it needs a real card, and PyTorch in --python"));
     }
     Notebook::start(stage, |command| {
-        command.env("PYTORCH_CUDA_ALLOC_CONF", allocator).arg(python).args(["-c", TORCH])
+        command.env("PYTORCH_CUDA_ALLOC_CONF", allocator).arg(python).args(["-c", TORCH]).args(words)
     })?
     .cycle("work")
 }
@@ -168,18 +196,24 @@ pub fn record(stage: &Stage, python: &Path, report: &mut Report) -> Result<()> {
     let stage = &match stage.overbooked()? {
         Ok(stage) => stage,
         Err(reason) if reason.contains("or newer") => {
-            return report.row(["all", &format!("{SKIPPED}, as {reason}")]);
+            return report.check("all", || Ok(format!("{SKIPPED}, as {reason}")));
         }
-        Err(reason) => return report.check("the daemon's own trial", Err(anyhow::Error::msg(reason))),
+        Err(reason) => return report.check("the daemon's own trial", || Err(anyhow::Error::msg(reason))),
     };
     let woken_by = |call| Notebook::own(stage, &stage.program, &[])?.cycle(call);
-    report.check("a graph's launch", woken_by("work"))?;
-    report.check("a call without a hook", woken_by("unhooked"))?;
-    report.check("a call past the shim", woken_by("past"))?;
-    report.check("managed memory stays", stays_resident(stage))?;
-    report.check("the cgroup's charge", host_charge(stage))?;
-    report.check("no root", without_root(stage))?;
-    report.check("a container with one card", in_container(stage))?;
-    report.check("PyTorch", with_torch(stage, python, ""))?;
-    report.check("PyTorch with expandable segments", with_torch(stage, python, "expandable_segments:True"))
+    report.check("a graph's launch", || woken_by("work"))?;
+    report.check("NVML in a suspended process", || nvml_answers(stage))?;
+    report.check("PyTorch", || with_torch(stage, python, "", &[]))?;
+    report.check("a call without a hook", || woken_by("unhooked"))?;
+    report.check("managed memory stays", || stays_resident(stage))?;
+    report.check("the cgroup's charge", || host_charge(stage))?;
+    report.check("no daemon", || without_daemon(stage))?;
+    report.check("no root", || without_root(stage))?;
+    report.check("a container with one card", || in_container(stage))?;
+    report.check("PyTorch after its profiler", || with_torch(stage, python, "", &["profiled"]))?;
+    report.check("PyTorch with expandable segments", || {
+        with_torch(stage, python, "expandable_segments:True", &[])
+    })?;
+    // Last, since it rests on a guess about where the driver blocks.
+    report.check("a call past the shim", || woken_by("past"))
 }

@@ -6,6 +6,7 @@ use super::results::{Figure, Got, Latency, MemoryGot, Outcome, Results, Run, Ver
 use super::scenarios::{Scenario, Setup, Tenant, Trial};
 use super::systems::{Quota, System};
 use super::{Plan, Words, figures, notebooks};
+use crate::deadline;
 use crate::host::{HostLoad, on_host};
 use crate::process::Process;
 use crate::progress::Progress;
@@ -23,6 +24,8 @@ use std::{ops::Range, path::Path, process::Command, thread};
 
 const QUOTA_MIB: usize = 2048;
 const LONGEST_PROBE: Duration = Duration::from_secs(60);
+/// What a trial may take beyond its estimate, to measure its loads alone.
+const BASELINE_SECONDS: u64 = 8;
 /// Reports that come after the end of the span cover its last moments.
 const AFTERMATH: Duration = Duration::from_millis(100);
 
@@ -242,7 +245,15 @@ fn chosen(plan: &Plan) -> Vec<Scenario> {
     Scenario::value_variants().iter().copied().filter(is_chosen).collect()
 }
 
-/// Calls `so_far` after each trial.
+/// The first trial of each scenario, then the second of each, and so on.
+fn broadest_first(trials: Vec<(Scenario, Trial)>) -> Vec<(Scenario, Trial)> {
+    let scenarios = trials.chunk_by(|one, next| one.0 == next.0);
+    let mut ranked: Vec<_> = scenarios.flat_map(|own| own.iter().enumerate()).collect();
+    ranked.sort_by_key(|(rank, _)| *rank);
+    ranked.into_iter().map(|(_, trial)| trial.clone()).collect()
+}
+
+/// Calls `so_far` after each trial. One that would not end before the deadline is left out.
 pub fn measure(
     stage: &Stage,
     plan: &Plan,
@@ -278,6 +289,9 @@ pub fn measure(
     if let ([], [(scenario, reason), ..]) = (&trials[..], &results.skipped[..]) {
         anyhow::bail!("the {scenario} scenario cannot run: {reason}");
     }
+    if deadline::is_set() {
+        trials = broadest_first(trials);
+    }
     let style = ProgressStyle::with_template("{bar:20} {prefix}: {wide_msg}")?;
     let bar = ProgressBar::new(trials.len() as u64).with_style(style);
     bar.enable_steady_tick(Duration::from_secs(1));
@@ -286,6 +300,9 @@ pub fn measure(
         |trials: &[(Scenario, Trial)]| trials.iter().map(|(_, trial)| trial.seconds(plan)).sum::<u64>();
     (results.planned, results.seconds_left) = (trials.len(), seconds(&trials));
     for (number, (scenario, trial)) in trials.iter().enumerate() {
+        if Duration::from_secs(trial.seconds(plan) + BASELINE_SECONDS) > deadline::time_left() {
+            continue;
+        }
         bar.set_prefix(results.progress(number + 1));
         stage.settle()?;
         let outcome = results.host.watch(|| runner.trial(*scenario, trial))??;

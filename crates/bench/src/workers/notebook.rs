@@ -3,7 +3,8 @@
 use super::{launch_cost::past_shim, report};
 use crate::cu;
 use crate::gpu::{self, Gpu, MIB};
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
+use nvml_wrapper::Nvml;
 use std::time::Instant;
 
 /// Only so much of each block is written, since a simulated card's memory is the host's.
@@ -23,6 +24,15 @@ fn take(blocks: &mut Vec<u64>, mib: usize) -> Result<bool> {
     Ok(true)
 }
 
+/// As `torch.cuda.utilization` and its like ask.
+fn monitor() -> Result<()> {
+    let nvml = Nvml::init()?;
+    let card = nvml.device_by_index(0)?;
+    ensure!(gpuslice_daemon::memory_of(&card)?.used > 0, "its memory does not show");
+    card.utilization_rates()?;
+    Ok(())
+}
+
 /// Says whether it has its memory. Then it answers each line of stdin with whether it went well, and the microseconds.
 #[allow(unsafe_code)]
 pub fn run(gpu: &Gpu, mib: usize) -> Result<()> {
@@ -37,7 +47,11 @@ pub fn run(gpu: &Gpu, mib: usize) -> Result<()> {
             }
             ("take", mib) => take(&mut blocks, mib.parse()?)?,
             ("free", _) => gpu::memory_info().is_ok(),
-            ("unhooked", _) => gpu::new_stream().is_ok(),
+            ("unhooked", _) => {
+                gpu::attribute(gpu::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_WARP_SIZE).is_ok()
+            }
+            ("monitor", _) => monitor().is_ok(),
+            ("name", _) => Nvml::init().and_then(|nvml| nvml.device_by_index(0)?.name()).is_ok(),
             ("managed", _) => cu!(made => cuMemAllocManaged(made, MIB, 1)).is_ok(),
             // SAFETY: that is the call's type.
             ("past", _) => unsafe { past_shim::<extern "C" fn() -> i32>(c"cuCtxSynchronize")?() == 0 },

@@ -1,6 +1,6 @@
 //! The gate, and what it must not disturb.
 
-use super::checks;
+use super::slice::{checks, is_in_slice, promised};
 use anyhow::{Context, Result, ensure};
 use gpuslice_bench::cu;
 use gpuslice_bench::gpu::{self, Burn, Gpu, MIB, Outcome, Tally, argument, sys};
@@ -34,6 +34,9 @@ const PER_THREAD: sys::CUstream = std::ptr::without_provenance_mut(2);
 
 /// How many launches the shim has gated in this process.
 fn gated() -> Result<u64> {
+    if !is_in_slice() {
+        return Ok(0);
+    }
     // SAFETY: this is the type of the shim's export.
     Ok(unsafe {
         libloading::os::unix::Library::this().get::<extern "C" fn() -> u64>(b"gpuslice_gated_launches")
@@ -43,7 +46,7 @@ fn gated() -> Result<u64> {
 fn expect_gated(name: &str, count: u64, work: impl FnOnce() -> Outcome) -> Result<()> {
     let before = gated()?;
     work()?;
-    ensure!(
+    promised!(
         gated()? - before == count,
         "{name}: {} launches passed the gate, not {count}",
         gated()? - before

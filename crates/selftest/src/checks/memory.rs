@@ -1,15 +1,17 @@
 //! The memory quota.
 
-use super::{QUOTA, checks, start_holder, used_on_card};
+use super::slice::{QUOTA, checks, free, is_in_slice, promised, start_holder, used_on_card};
 use crate::routes::{self, PIECE, Route};
 use anyhow::{Result, bail, ensure};
 use gpuslice_bench::cu;
 use gpuslice_bench::gpu::{self, Gpu, MIB, OUT_OF_MEMORY, Outcome, sys};
+use gpuslice_bench::process::Process;
 use gpuslice_daemon::{memory_of, running_processes};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, fork};
 use nvml_wrapper::Nvml;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::{process::Command, time::Duration};
 
 checks![
     the_card_looks_like_the_slice,
@@ -21,16 +23,13 @@ checks![
     siblings_share_one_quota,
     a_reset_refunds_the_context,
     a_forked_child_holds_nothing,
+    what_a_forked_child_keeps_of_its_dead_parent_is_charged,
     the_heap_is_charged_from_its_limit_on,
     a_library_is_charged_when_it_is_loaded_late,
     racing_threads_are_never_refused_what_fits,
     other_threads_do_not_disturb_the_charge,
     nvml_agrees_with_cuda,
 ];
-
-pub fn free() -> Outcome<usize> {
-    Ok(gpu::memory_info()?.0)
-}
 
 fn is_out_of_memory<T>(outcome: &Outcome<T>) -> bool {
     matches!(outcome, Err(failure) if failure.code == OUT_OF_MEMORY)
@@ -41,11 +40,11 @@ pub fn quota_holds(gpu: &Gpu, route: &Route, used_before: usize) -> Result<()> {
     let (free_at_start, mut peak, mut counts) = (free()?, 0, Vec::new());
     for _ in 0..2 {
         let mut taken = Vec::new();
-        loop {
+        while is_in_slice() || taken.is_empty() {
             let outcome = (route.take)(gpu);
             peak = used_on_card()?.saturating_sub(used_before).max(peak);
-            ensure!(peak <= QUOTA, "the card shows {} MiB held", peak / MIB);
-            ensure!(taken.len() * PIECE <= 2 * QUOTA, "it was never refused");
+            promised!(peak <= QUOTA, "the card shows {} MiB held", peak / MIB);
+            promised!(taken.len() * PIECE <= 2 * QUOTA, "it was never refused");
             match outcome {
                 Ok(undo) => taken.push(undo),
                 refused if is_out_of_memory(&refused) => break,
@@ -54,29 +53,32 @@ pub fn quota_holds(gpu: &Gpu, route: &Route, used_before: usize) -> Result<()> {
         }
         counts.push(taken.len());
         taken.into_iter().rev().try_for_each(|undo| undo())?;
-        ensure!(
+        promised!(
             free()?.abs_diff(free_at_start) <= 8 * MIB,
             "{} MiB are free afterwards, not {}",
             free()? / MIB,
             free_at_start / MIB
         );
     }
-    ensure!(counts[0] > 0 && counts[0] == counts[1], "the two rounds got {counts:?} pieces");
+    promised!(counts[0] > 0 && counts[0] == counts[1], "the two rounds got {counts:?} pieces");
     gpu.burn(1, 10, None).and_then(|()| gpu.synchronize())?;
     print!("at most {} of {} MiB on the card", peak / MIB, QUOTA / MIB);
     Ok(())
 }
 
 fn the_card_looks_like_the_slice(_: &Gpu) -> Result<()> {
-    let (free, total) = gpu::memory_info()?;
-    ensure!(total == QUOTA && cu!(bytes => cuDeviceTotalMem_v2(bytes, 0))? == QUOTA, "the total is {total}");
-    ensure!(cu!(count => cuDeviceGetCount(count))? == 1, "other cards are visible");
+    let (free, total) = (free()?, gpu::memory_info()?.1);
+    promised!(
+        total == QUOTA && cu!(bytes => cuDeviceTotalMem_v2(bytes, 0))? == QUOTA,
+        "the total is {total}"
+    );
+    promised!(cu!(count => cuDeviceGetCount(count))? == 1, "other cards are visible");
     let least = gpuslice_daemon::least_context(&nvml_wrapper::Nvml::init()?.device_by_index(0)?.name()?);
-    ensure!(
+    promised!(
         (total - free) as u64 > least.0,
         "a context takes less than the {least} at which a slice is refused"
     );
-    ensure!(is_out_of_memory(&gpu::allocate(free + 2 * MIB)), "more than the free memory was granted");
+    promised!(is_out_of_memory(&gpu::allocate(free + 2 * MIB)), "more than the free memory was granted");
     gpu::allocate(free / (2 * MIB) * (2 * MIB))?;
     Ok(())
 }
@@ -84,7 +86,7 @@ fn the_card_looks_like_the_slice(_: &Gpu) -> Result<()> {
 /// Once it has its context, vLLM demands that its `--gpu-memory-utilization` of the total be free.
 fn vllm_starts_with_the_setting_that_the_manual_gives(_: &Gpu) -> Result<()> {
     let (free, total) = gpu::memory_info()?;
-    ensure!(free >= total - 1024 * MIB, "only {} of {} MiB are free", free / MIB, total / MIB);
+    promised!(free >= total - 1024 * MIB, "only {} of {} MiB are free", free / MIB, total / MIB);
     print!("its default of 0.9 needs a slice of at least {} MiB here", (total - free) * 10 / MIB);
     Ok(())
 }
@@ -99,10 +101,10 @@ fn small_blocks_are_charged_by_the_page(_: &Gpu) -> Result<()> {
         .filter(|(index, _)| index % 4 != 0)
         .try_for_each(|(_, &block)| cu!(cuMemFree_v2(block)))?;
     let (charged, taken) = (free_before - free()?, used_on_card()? - used_before);
-    ensure!(charged.abs_diff(taken) <= 2 * MIB, "{charged} bytes are charged for {taken}");
+    promised!(charged.abs_diff(taken) <= 2 * MIB, "{charged} bytes are charged for {taken}");
     gpu::allocate(free()? / (2 * MIB) * (2 * MIB))?;
     gpu::allocate(MIB / 2)?;
-    ensure!((0..1000).any(|_| is_out_of_memory(&gpu::allocate(MIB))), "small blocks were never refused");
+    promised!((0..1000).any(|_| is_out_of_memory(&gpu::allocate(MIB))), "small blocks were never refused");
     Ok(())
 }
 
@@ -116,9 +118,9 @@ fn failed_calls_cost_nothing(_: &Gpu) -> Result<()> {
         cu!(cuMemAllocManaged(&mut 0, 64 * MIB, 99)).is_err() && cu!(cuMemFree_v2(block + 512)).is_err(),
         "a bad call passed"
     );
-    ensure!(free()? == before - 64 * MIB, "failed calls changed the ledger");
+    promised!(free()? == before - 64 * MIB, "failed calls changed the ledger");
     cu!(cuMemFree_v2(block))?;
-    ensure!(cu!(cuMemFree_v2(block)).is_err() && free()? == before, "a second free changed the ledger");
+    promised!(cu!(cuMemFree_v2(block)).is_err() && free()? == before, "a second free changed the ledger");
     Ok(())
 }
 
@@ -142,7 +144,7 @@ fn host_memory_is_charged_to_no_card(_: &Gpu) -> Result<()> {
         cu!(made => cuMemCreate(made, 64 * MIB, &properties, 0))?;
     }
     cu!(made => cuMemHostAlloc(made, 64 * MIB, 0))?;
-    ensure!(free()? + 4 * MIB > before, "host memory was charged");
+    promised!(free()? + 4 * MIB > before, "host memory was charged");
     Ok(())
 }
 
@@ -153,7 +155,7 @@ fn siblings_share_one_quota(gpu: &Gpu) -> Result<()> {
     cu!(cuMemFreeAsync(block, gpu.stream)).and_then(|()| gpu.synchronize())?;
     let sibling = start_holder(256)?;
     let wanted = before - 128 * MIB;
-    ensure!(
+    promised!(
         free()? < before - 256 * MIB && is_out_of_memory(&gpu::allocate(wanted)),
         "the sibling is not counted"
     );
@@ -168,7 +170,7 @@ fn a_reset_refunds_the_context(gpu: &Gpu) -> Result<()> {
     gpu.burn(20, 200, None)?;
     cu!(cuDevicePrimaryCtxReset_v2(0))?;
     let gpu = Gpu::open()?;
-    ensure!(free()?.abs_diff(before) <= 8 * MIB, "{} MiB are free, not {}", free()? / MIB, before / MIB);
+    promised!(free()?.abs_diff(before) <= 8 * MIB, "{} MiB are free, not {}", free()? / MIB, before / MIB);
     Ok(gpu.burn(20, 200, None).and_then(|()| gpu.synchronize())?)
 }
 
@@ -185,25 +187,44 @@ fn a_forked_child_holds_nothing(gpu: &Gpu) -> Result<()> {
         }
     }
     gpu.synchronize()?;
-    ensure!(free()?.abs_diff(before) <= 8 * MIB, "the child changed the ledger");
+    promised!(free()?.abs_diff(before) <= 8 * MIB, "the child changed the ledger");
+    Ok(())
+}
+
+fn what_a_forked_child_keeps_of_its_dead_parent_is_charged(_: &Gpu) -> Result<()> {
+    let (free_before, used_before) = (free()?, used_on_card()?);
+    let mut parent = Process::start(Command::new(std::env::current_exe()?).args(["probe", "puppet"]))?;
+    for command in ["take plain", "fork"] {
+        ensure!(parent.ask::<(bool, u64)>(command, Duration::from_secs(10))?.0, "{command:?} failed");
+    }
+    drop(parent);
+    std::thread::sleep(Duration::from_millis(300));
+    let charged = free_before.saturating_sub(free()?);
+    let kept = used_on_card()?.saturating_sub(used_before);
+    promised!(charged + 8 * MIB >= kept, "{} MiB are kept, and {} charged", kept / MIB, charged / MIB);
+    print!("{} MiB are kept, and {} charged", kept / MIB, charged / MIB);
+    // The child ends by itself.
+    while free()? + 8 * MIB < free_before || used_on_card()? > used_before + 8 * MIB {
+        std::thread::sleep(Duration::from_millis(20));
+    }
     Ok(())
 }
 
 fn the_heap_is_charged_from_its_limit_on(gpu: &Gpu) -> Result<()> {
     let set = |bytes| cu!(cuCtxSetLimit(sys::CUlimit::CU_LIMIT_MALLOC_HEAP_SIZE, bytes));
     let before = free()?;
-    ensure!(
+    promised!(
         is_out_of_memory(&set(2 * QUOTA)) && free()? == before,
         "a heap larger than the quota was granted"
     );
     set(PIECE)?;
     let is_charged_once = || Outcome::Ok((before - free()?).abs_diff(PIECE) <= 32 * MIB);
-    ensure!(is_charged_once()?, "the limit is not charged");
+    promised!(is_charged_once()?, "the limit is not charged");
     let undo_array = routes::array(gpu)?;
-    ensure!(before - free()? >= 2 * PIECE - 32 * MIB, "an array of the same size cancelled the charge");
+    promised!(before - free()? >= 2 * PIECE - 32 * MIB, "an array of the same size cancelled the charge");
     undo_array()?;
     let _loaded = routes::run_once(gpu, &routes::ptx(include_str!("../heap_user.ptx")))?;
-    ensure!(is_charged_once()?, "the heap costs {} MiB once it is used", (before - free()?) / MIB);
+    promised!(is_charged_once()?, "the heap costs {} MiB once it is used", (before - free()?) / MIB);
     Ok(())
 }
 
@@ -219,10 +240,10 @@ fn a_library_is_charged_when_it_is_loaded_late(_: &Gpu) -> Result<()> {
     let (before, used_before) = (free()?, used_on_card()?);
     let library = load(256 * MIB)?;
     let (charged, taken) = (before - free()?, used_on_card()? - used_before);
-    ensure!(charged.abs_diff(taken) <= 4 * MIB, "{charged} bytes are charged for {taken}");
-    ensure!(taken < 256 * MIB || is_out_of_memory(&load(before)), "a library past the quota was loaded");
+    promised!(charged.abs_diff(taken) <= 4 * MIB, "{charged} bytes are charged for {taken}");
+    promised!(taken < 256 * MIB || is_out_of_memory(&load(before)), "a library past the quota was loaded");
     cu!(cuLibraryUnload(library))?;
-    ensure!(free()?.abs_diff(before) <= 8 * MIB, "unloading gave nothing back");
+    promised!(free()?.abs_diff(before) <= 8 * MIB, "unloading gave nothing back");
     Ok(())
 }
 
@@ -256,8 +277,8 @@ fn other_threads_do_not_disturb_the_charge(gpu: &Gpu) -> Result<()> {
         done.store(true, Relaxed);
         frees
     })?;
-    ensure!(frees.iter().all(|&free| free <= before + 8 * MIB), "a measurement lost part of the charge");
-    ensure!(
+    promised!(frees.iter().all(|&free| free <= before + 8 * MIB), "a measurement lost part of the charge");
+    promised!(
         free()?.abs_diff(before) <= 8 * MIB,
         "{} MiB are free afterwards, not {}",
         free()? / MIB,
@@ -269,22 +290,25 @@ fn other_threads_do_not_disturb_the_charge(gpu: &Gpu) -> Result<()> {
 fn nvml_agrees_with_cuda(_: &Gpu) -> Result<()> {
     let (nvml, sibling) = (Nvml::init()?, start_holder(100)?);
     let (card, (free, total)) = (nvml.device_by_index(0)?, gpu::memory_info()?);
-    ensure!(
+    promised!(
         nvml.device_count()? == 1 && card.index()? == 0 && nvml.device_by_index(1).is_err(),
         "other cards show"
     );
     let shown = memory_of(&card).map(|memory| [memory.total, memory.used])?;
-    ensure!(shown == [total, total - free].map(|bytes| bytes as u64), "the total and the use are {shown:?}");
+    promised!(
+        shown == [total, total - free].map(|bytes| bytes as u64),
+        "the total and the use are {shown:?}"
+    );
     let pids: Vec<u32> = running_processes(&card)?.iter().map(|(pid, _)| *pid as u32).collect();
-    ensure!(pids == [std::process::id(), sibling.child.id()], "the processes are {pids:?}");
+    promised!(pids == [std::process::id(), sibling.child.id()], "the processes are {pids:?}");
     let query = ["--query-gpu=memory.total,memory.free", "--format=csv,noheader,nounits"];
-    let Ok(output) = std::process::Command::new("nvidia-smi").args(query).output() else {
+    let Ok(output) = Command::new("nvidia-smi").args(query).output() else {
         print!("there is no nvidia-smi to ask");
         return Ok(());
     };
     let shown = String::from_utf8_lossy(&output.stdout);
     let numbers: Vec<usize> = shown.trim().split(", ").filter_map(|number| number.parse().ok()).collect();
-    ensure!(
+    promised!(
         matches!(numbers[..], [all, left] if all == total / MIB && left.abs_diff(free / MIB) <= 1),
         "nvidia-smi shows {shown}"
     );

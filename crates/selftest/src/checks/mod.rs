@@ -3,36 +3,32 @@
 mod compute;
 mod memory;
 pub mod sharing;
+mod slice;
+mod tools;
 
-use crate::report::SKIPPED;
+pub use slice::{start_holder, used_on_card};
+
+use crate::report::{NOT_OURS, Report, SKIPPED};
 use crate::routes::ROUTES;
-use anyhow::{Context, Result};
-use gpuslice_bench::gpu::{self, Gpu, MIB};
-use gpuslice_bench::process::Process;
-use gpuslice_bench::workers::launch_cost::past_shim;
-use nvml_wrapper::Nvml;
-use std::{process::Command, sync::OnceLock};
+use anyhow::{Context, Result, anyhow};
+use gpuslice_bench::gpu::{self, Gpu};
+use gpuslice_bench::{deadline, process::Process, stage::Stage};
+use slice::{Check, QUOTA_MIB};
+use std::{process::Command, time::Duration};
 
-pub const QUOTA_MIB: usize = 2048;
-const QUOTA: usize = QUOTA_MIB * MIB;
 const ROUTE_PREFIX: &str = "quota_holds_for_";
-
-type Check = (&'static str, fn(&Gpu) -> Result<()>);
-
-macro_rules! checks {
-    ($($name:ident),* $(,)?) => {
-        pub const CHECKS: &[super::Check] = &[$((stringify!($name), $name)),*];
-    };
-}
-use checks;
+const ONE_QUEUE_PREFIX: &str = "with_one_hardware_queue_";
+const WITH_ONE_QUEUE: [&str; 2] =
+    ["a_kernel_may_wait_for_one_not_yet_launched", "streams_and_threads_come_and_go"];
+const LIMIT: Duration = Duration::from_secs(15);
 
 fn all() -> impl Iterator<Item = &'static Check> {
-    memory::CHECKS.iter().chain(sharing::CHECKS).chain(compute::CHECKS)
+    compute::CHECKS.iter().chain(memory::CHECKS).chain(sharing::CHECKS)
 }
 
 pub fn names() -> impl Iterator<Item = String> {
     let routes = ROUTES.iter().map(|route| format!("{ROUTE_PREFIX}{}", route.name));
-    routes.chain(all().map(|(name, _)| name.to_string()))
+    all().map(|(name, _)| name.to_string()).chain(routes)
 }
 
 pub fn run_here(name: &str) -> Result<()> {
@@ -40,39 +36,60 @@ pub fn run_here(name: &str) -> Result<()> {
         let before = used_on_card()?;
         return memory::quota_holds(&Gpu::open()?, route, before);
     }
-    let (check, gpu) = (all().find(|check| check.0 == name).context("no such check")?.1, Gpu::open()?);
-    if gpu::if_present(check(&gpu))?.is_none() {
+    let (_, check) = all().find(|check| check.0 == name).context("no such check")?;
+    if gpu::if_present(check(&Gpu::open()?))?.is_none() {
         print!("{SKIPPED}, as this driver is too old to have the calls");
     }
     Ok(())
 }
 
-/// The truth that the ledger is held against. It assumes that nothing else on the card changes.
-pub fn used_on_card() -> Result<usize> {
-    static NVML: OnceLock<Nvml> = OnceLock::new();
-    let nvml = match NVML.get() {
-        Some(nvml) => nvml,
-        None => Nvml::init().map(|nvml| NVML.get_or_init(|| nvml))?,
-    };
-    // Outside a slice the card is named by its UUID, and inside one it is the first.
-    let card =
-        nvml.device_by_uuid(std::env::var("CUDA_VISIBLE_DEVICES")?).or_else(|_| nvml.device_by_index(0))?;
-    let mut memory = [0; 3];
-    // SAFETY: this is the query's type; it writes the total, the free and the used.
-    let code = unsafe {
-        past_shim::<unsafe extern "C" fn(usize, *mut [usize; 3]) -> i32>(c"nvmlDeviceGetMemoryInfo")?(
-            card.handle() as usize,
-            &mut memory,
-        )
-    };
-    anyhow::ensure!(code == 0, "NVML gave error {code}");
-    Ok(memory[2])
+/// `probe` is our own program, with or without a slice around it.
+fn run_behind(stage: &Stage, mut probe: Command, name: &str) -> Result<String> {
+    stage.settle()?;
+    let plain_name = name.strip_prefix(ONE_QUEUE_PREFIX);
+    probe.envs(plain_name.map(|_| ("CUDA_DEVICE_MAX_CONNECTIONS", "1")));
+    probe.args(["probe", "check", plain_name.unwrap_or(name)]);
+    Ok(Process::start(&mut probe)?.finish(LIMIT)?.trim().into())
 }
 
-/// A sibling process with a context and `mib` more.
-pub fn start_holder(mib: usize) -> Result<Process> {
-    let mut holder =
-        Process::start(Command::new(std::env::current_exe()?).args(["probe", "hold", &mib.to_string()]))?;
-    anyhow::ensure!(holder.first_line::<bool>()?, "a sibling was refused {mib} MiB");
-    Ok(holder)
+/// Tells our fault from the check's or the driver's.
+fn blame(in_slice: anyhow::Error, bare: Result<String>) -> Result<String> {
+    match bare {
+        Ok(_) => Err(anyhow!("{in_slice:#}; its calls work without the shim")),
+        Err(_) if deadline::has_passed() => {
+            Err(anyhow!("{in_slice:#}; no time was left to try without the shim"))
+        }
+        Err(bare) => Ok(format!("{NOT_OURS}: {bare:#}. In the slice: {in_slice:#}")),
+    }
+}
+
+fn judge(stage: &Stage, name: &str) -> Option<Result<String>> {
+    match run_behind(stage, stage.own_in_slice(QUOTA_MIB, Some(50), &[]), name) {
+        Ok(note) => Some(Ok(note)),
+        Err(_) if deadline::has_passed() => None,
+        Err(error) => Some(blame(error, run_behind(stage, stage.own_bare(&[]), name))),
+    }
+}
+
+pub fn record(stage: &Stage, report: &mut Report) -> Result<()> {
+    let method =
+        "Each runs in a slice of its own, with pacing on. One that fails is run again without the shim.";
+    report.table("Driver checks", method, ["Check", "Result"])?;
+    report.check("what nvidia-smi lists beside another tenant", || tools::nvidia_smi(stage))?;
+    let with_one_queue = WITH_ONE_QUEUE.map(|name| format!("{ONE_QUEUE_PREFIX}{name}"));
+    for name in with_one_queue.into_iter().chain(names()) {
+        report.record(&name, (!deadline::has_passed()).then(|| judge(stage, &name)).flatten())?;
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_is_ours_only_if_the_check_works_without_the_shim() {
+        assert!(blame(anyhow!("hung"), Ok(String::new())).is_err());
+        assert!(blame(anyhow!("hung"), Err(anyhow!("hung"))).unwrap().starts_with(NOT_OURS));
+    }
 }

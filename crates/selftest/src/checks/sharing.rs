@@ -1,7 +1,6 @@
 //! Memory that two processes of a tenant share is charged once.
 
-use super::memory::free;
-use super::{checks, used_on_card};
+use super::slice::{checks, free, promised, used_on_card};
 use crate::routes::{self, PIECE, handle_properties};
 use anyhow::{Result, ensure};
 use gpuslice_bench::cu;
@@ -54,7 +53,7 @@ fn share(what: &[i32]) -> Result<(Process, usize)> {
     let before = free()?;
     writeln!(importer.child.stdin.as_ref().expect("it is piped"), "{what:?}")?;
     importer.first_line::<bool>()?;
-    ensure!(before.abs_diff(free()?) <= 4 * MIB, "opening it cost {} MiB", before.abs_diff(free()?) / MIB);
+    promised!(before.abs_diff(free()?) <= 4 * MIB, "opening it cost {} MiB", before.abs_diff(free()?) / MIB);
     Ok((importer, before))
 }
 
@@ -82,13 +81,13 @@ fn memory_that_only_a_descriptor_keeps_is_charged(gpu: &Gpu) -> Result<()> {
     cu!(cuMemRelease(handle))?;
     routes::array(gpu).and_then(|undo| undo())?;
     ensure!(used_on_card()? + PIECE / 2 > on_card, "the descriptor does not keep the memory");
-    ensure!(
+    promised!(
         (at_start - free()?).abs_diff(PIECE) <= 4 * MIB,
         "{} MiB are charged",
         (at_start - free()?) / MIB
     );
     drop(keeper);
-    ensure!(at_start.abs_diff(free()?) <= 4 * MIB, "it is still charged once the descriptor is closed");
+    promised!(at_start.abs_diff(free()?) <= 4 * MIB, "it is still charged once the descriptor is closed");
     Ok(())
 }
 
@@ -100,7 +99,7 @@ fn an_importer_that_outlasts_its_exporter_is_charged_once(_: &Gpu) -> Result<()>
     cu!(cuMemRelease(handle))?;
     writeln!(importer.child.stdin.as_ref().expect("it is piped"), "[]")?;
     importer.first_line::<bool>()?;
-    ensure!(
+    promised!(
         shared.abs_diff(free()?) <= 4 * MIB,
         "the charge changed by {} MiB",
         shared.abs_diff(free()?) / MIB
@@ -115,7 +114,7 @@ fn an_exported_handle_is_charged_once_and_until_its_last_mapping(_: &Gpu) -> Res
     nix::unistd::close(descriptor)?;
     cu!(cuMemRelease(handle))?;
     ensure!(used_on_card()? + PIECE / 2 > on_card, "the importer does not keep the memory");
-    ensure!(shared.abs_diff(free()?) <= 4 * MIB, "it is no longer charged, though it is mapped");
+    promised!(shared.abs_diff(free()?) <= 4 * MIB, "it is no longer charged, though it is mapped");
     drop(importer);
     gpu::allocate(at_start - 8 * MIB)?;
     Ok(())

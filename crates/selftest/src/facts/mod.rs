@@ -139,7 +139,29 @@ pub fn measure_here() -> Result<Vec<Fact>> {
         time_to_free()?.as_millis(),
         "75 or less",
     ));
+    facts.extend(after_the_context(&gpu)?);
     Ok(facts)
+}
+
+/// What programs rely on although NVIDIA does not document it. It ends the context.
+fn after_the_context(gpu: &Gpu) -> Result<Vec<Fact>> {
+    let code = |outcome: Outcome| outcome.err().map_or(0, |failure| failure.code);
+    let empty_fill = code(cu!(cuMemsetD8_v2(0, 0, 0)));
+    let block = gpu::allocate(MIB)?;
+    cu!(cuCtxSetCurrent(std::ptr::null_mut()))?;
+    let free = code(cu!(cuMemFree_v2(block)));
+    cu!(cuDevicePrimaryCtxReset_v2(0))?;
+    let push = code(cu!(cuCtxPushCurrent_v2(gpu.context)));
+    let allocation = code(gpu::allocate(MIB).map(drop));
+    Ok(vec![
+        fact("Error for a fill of nothing at address 0", empty_fill, UNMEASURED),
+        fact("Error for a free with no context current", free, UNMEASURED),
+        fact(
+            "Pushing a context after its reset, then allocating: errors",
+            format!("{push}, {allocation}"),
+            UNMEASURED,
+        ),
+    ])
 }
 
 fn time_to_free() -> Result<Duration> {

@@ -1,0 +1,69 @@
+//! The parts of the self-test, and how its time is divided among them.
+
+use std::time::Duration;
+
+/// In the order in which they run: what no simulator can show comes first.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Part {
+    Frameworks,
+    Suspension,
+    Facts,
+    Checks,
+    Demo,
+    Shares,
+}
+
+impl Part {
+    pub fn name(self) -> String {
+        format!("{self:?}").to_lowercase()
+    }
+
+    /// For a part that sleeps through its measurements, and so cannot stop at a deadline.
+    pub fn least_time(self) -> Duration {
+        Duration::from_secs(match self {
+            Self::Facts => 15,
+            Self::Demo => 25,
+            _ => 0,
+        })
+    }
+
+    /// Of eight minutes, the seconds that the parts before it must leave it.
+    fn reserve(self) -> u32 {
+        match self {
+            Self::Frameworks => 170,
+            Self::Suspension => 90,
+            Self::Facts => 40,
+            Self::Checks => 80,
+            Self::Demo => 30,
+            Self::Shares => 70,
+        }
+    }
+}
+
+/// What the first of the `remaining` parts may take of the time that is `left`: all that is not kept for the others.
+pub fn allowance(remaining: &[Part], left: Duration) -> Duration {
+    let reserve =
+        |parts: &[Part]| Duration::from_secs(parts.iter().map(|part| u64::from(part.reserve())).sum());
+    let all = reserve(remaining);
+    let kept = reserve(&remaining[1..]);
+    left - kept.mul_f64(left.div_duration_f64(all).min(1.0)).min(left)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use clap::ValueEnum;
+
+    #[test]
+    fn parts_that_all_hang_each_get_some_time_and_keep_the_budget() {
+        for seconds in [1, 60, 480, 3600] {
+            let mut left = Duration::from_secs(seconds);
+            for first in 0..Part::value_variants().len() {
+                let taken = allowance(&Part::value_variants()[first..], left);
+                assert!(taken >= Duration::from_secs(seconds.min(480)) / 17, "{seconds} s: {taken:?}");
+                left -= taken;
+            }
+            assert!(left.is_zero());
+        }
+    }
+}
