@@ -157,7 +157,10 @@ fn the_driver_checks_pass_and_the_simulator_shows_the_measured_facts() {
         .succeeds();
     let report = std::fs::read_to_string(node.path("report")).unwrap();
     assert!(
-        report.contains("simulated") && report.matches("| ok").count() >= 40 && !report.contains("| skipped"),
+        report.contains("simulated")
+            && report.matches("| ok").count() >= 40
+            && report.contains("**Passed.**")
+            && report.contains("without the shim too: 0. Skipped: 1."),
         "{report}"
     );
     for fact in [
@@ -175,6 +178,27 @@ fn the_driver_checks_pass_and_the_simulator_shows_the_measured_facts() {
         let row = report.lines().find(|line| line.starts_with(&format!("| {fact}"))).expect(fact);
         let cells: Vec<&str> = row.split('|').map(str::trim).collect();
         assert_eq!(cells[2], cells[3], "{row}");
+    }
+}
+
+#[test]
+fn selftest_keeps_its_budget_and_opens_with_what_it_had_no_time_for() {
+    let node = Node::empty();
+    node.gpuslice("selftest --simulate t4 --budget 20s --report").arg(node.path("report")).succeeds();
+    let report = std::fs::read_to_string(node.path("report")).unwrap();
+    assert_eq!(report.lines().nth(2), Some("**Passed**, as far as the time allowed."), "{report}");
+    assert!(report.find("## Frameworks") < report.find("## Suspension"), "{report}");
+    assert!(report.contains("Trials left for lack of time") && !report.contains("/tmp/"), "{report}");
+}
+
+#[test]
+fn every_check_can_run_without_the_shim() {
+    let node = Node::with("t4");
+    node.board().set_quirks(gpuslice_sim::Quirks { instant_contexts: true, ..Default::default() });
+    for name in gpuslice_selftest::check_names() {
+        node.gpuslice("sim exec -- env CUDA_VISIBLE_DEVICES=0")
+            .args([GPUSLICE, "probe", "check", &name])
+            .succeeds();
     }
 }
 

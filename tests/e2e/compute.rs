@@ -209,6 +209,13 @@ fn copies_on_the_card_are_held_to_the_share() {
 }
 
 #[test]
+fn kernels_that_each_run_only_once_are_held_to_the_share() {
+    let kernels = count_of(&Node::with("h100 --policy fixed"), "--memory 2Gi --core 5", "fresh");
+    // Its share is a thousand.
+    assert!((1..=1400).contains(&kernels), "{kernels}");
+}
+
+#[test]
 fn a_persistent_kernel_is_reported_and_blocks_nobody() {
     let node = Node::with("h100");
     let program = node.compile_client("queues");

@@ -4,7 +4,7 @@ use crate::support::*;
 use std::collections::BTreeSet;
 use std::{fs, process::Command};
 
-const HOOK_FILES: [&str; 3] = ["hooks/compute.rs", "hooks/memory.rs", "hooks/nvml.rs"];
+const HOOK_FILES: [&str; 4] = ["hooks/compute.rs", "hooks/lookups.rs", "hooks/memory.rs", "hooks/nvml.rs"];
 
 struct Declaration {
     name: String,
@@ -67,8 +67,11 @@ const LAYOUTS: &str = "
 #[test]
 #[ignore = "needs tests/fetch"]
 fn every_signature_matches_the_header() {
-    let all: Vec<Declaration> =
-        HOOK_FILES.into_iter().chain(["driver.rs", "nvml.rs"]).flat_map(declarations).collect();
+    let all: Vec<Declaration> = HOOK_FILES
+        .into_iter()
+        .chain(["driver/calls.rs", "driver/kernels.rs", "driver/nvml.rs"])
+        .flat_map(declarations)
+        .collect();
     assert!(all.len() > 150, "{}", all.len());
     let mut program =
         "#define __CUDA_API_VERSION_INTERNAL\n#define NVML_NO_UNVERSIONED_FUNC_DEFS\n".to_string();

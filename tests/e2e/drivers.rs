@@ -5,21 +5,24 @@ use gpuslice_sim::DRIVERS;
 use std::fs;
 
 #[test]
-fn the_driver_checks_pass_on_every_older_driver() {
+fn the_driver_checks_pass_on_every_other_driver() {
     let on = |branch: u32| {
         let node = Node::empty();
         // The facts take long, and the oldest driver lacks the most.
         let parts = if branch == 470 { "checks,facts" } else { "checks" };
         let options = format!("selftest --simulate t4@{branch} --only {parts} --report");
         node.gpuslice(&options).arg(node.path("report")).succeeds();
-        fs::read_to_string(node.path("report")).unwrap().matches("| skipped").count()
+        fs::read_to_string(node.path("report"))
+            .unwrap()
+            .matches("| skipped, as this driver is too old")
+            .count()
     };
     let skipped: Vec<_> = std::thread::scope(|scope| {
         let runs = Vec::from_iter(DRIVERS[1..].iter().map(|driver| scope.spawn(|| on(driver.branch))));
         runs.into_iter().map(|run| run.join().unwrap()).collect()
     });
     // Green contexts' streams go first, then arguments' sizes, then libraries and waits for a value.
-    assert_eq!(skipped, [0, 1, 2, 4]);
+    assert_eq!(skipped, [0, 0, 1, 2, 4]);
 }
 
 #[test]
@@ -62,7 +65,7 @@ fn status_says_when_a_container_runs_on_estimates() {
 #[test]
 fn a_machine_has_one_driver_of_those_that_are_known() {
     let refusal = |cards| Node::empty().gpuslice(&format!("daemon --simulate {cards}")).refuses();
-    assert!(refusal("t4@999").contains("choose from 580, 570, 550, 535, 470"));
+    assert!(refusal("t4@999").contains("choose from 580, 595, 570, 550, 535, 470"));
     assert!(refusal("t4@535,t4@550").contains("one driver"));
 }
 

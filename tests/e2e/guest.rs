@@ -102,20 +102,6 @@ fn a_constructor_may_start_cuda_while_another_thread_does() {
 }
 
 #[test]
-fn each_tenant_is_a_host_of_its_own_to_nccl_unless_the_user_says_otherwise() {
-    let node = Node::with("t4");
-    let host = |given: Option<&str>| {
-        node.run("--memory 1Gi")
-            .args(["printenv", "NCCL_HOSTID"])
-            .envs(given.map(|id| ("NCCL_HOSTID", id)))
-            .succeeds()
-    };
-    let first = host(None);
-    assert!(first != host(None) && first != host(Some(&first)));
-    assert_eq!(host(Some("mine")), "mine");
-}
-
-#[test]
 fn a_process_that_never_touches_a_gpu_gets_no_thread_descriptor_or_handler() {
     let node = Node::with("t4");
     let look = |prefix| {

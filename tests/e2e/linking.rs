@@ -8,9 +8,9 @@ use std::process::Command;
 
 /// All are in glibc 2.17's `libc.so.6` and in musl. The first four are weak and need not be.
 const IMPORTS: &str = "_ITM_deregisterTMCloneTable _ITM_registerTMCloneTable __gmon_start__ __cxa_finalize \
-    __cxa_atexit __errno_location abort bcmp clock_gettime dl_iterate_phdr environ __environ free getauxval getenv getpid madvise \
-    memcmp memcpy memmove memset mmap posix_memalign pthread_self setenv sigfillset sigprocmask strerror \
-    strlen syscall unsetenv";
+    __cxa_atexit __errno_location abort bcmp clock_gettime dl_iterate_phdr environ __environ free getauxval getpid madvise \
+    memcmp memcpy memmove memset mmap posix_memalign pthread_self sigfillset sigprocmask strerror \
+    strlen syscall";
 
 const OTHER_EXPORTS: &str = "__asan_default_options __tsan_default_suppressions dlopen dlsym gpuslice_gated_launches \
     execl execle execlp execv execve execveat execvp execvpe fexecve popen posix_spawn posix_spawnp system wordexp";

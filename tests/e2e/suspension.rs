@@ -85,6 +85,46 @@ fn a_call_past_the_shim_wakes_it_too() {
 }
 
 #[test]
+fn nvml_answers_while_the_process_is_away_whatever_the_real_one_would_do() {
+    for nvml_fails_while_locked in [false, true] {
+        let node = Node::overbooked("t4", 20);
+        node.board().set_quirks(Quirks { nvml_fails_while_locked, ..node.board().quirks() });
+        let mut notebook = node.notebook("a", 2);
+        node.gpuslice("suspend a").succeeds();
+        assert!(notebook.ask("monitor").0);
+        assert_eq!(used_mib(&node), 0);
+        assert!(notebook.ask("name").0 && notebook.ask("work").0);
+    }
+}
+
+#[test]
+fn a_capture_that_is_abandoned_does_not_keep_a_process_on_the_card() {
+    let node = Node::overbooked("t4", 20);
+    let program = node.compile_client("manners");
+    for ended in ["stream", "context", "thread"] {
+        let mut command = node.run(&format!("--suspendable --name {ended} --memory 1Gi"));
+        let mut tenant = command.arg(&program).arg(ended).background();
+        assert_eq!(tenant.line(), "abandoned");
+        node.gpuslice(&format!("suspend {ended}")).succeeds();
+    }
+}
+
+#[test]
+fn suspend_and_resume_say_what_they_have_done() {
+    let node = Node::overbooked("t4", 20);
+    let _notebook = node.notebook("a", 2);
+    for (command, words) in [
+        ("resume a", "a is on its card already"),
+        ("suspend a", "a has moved 1130 MiB to the host in"),
+        ("suspend a", "a is suspended already"),
+        ("resume a", "a has moved 1130 MiB back to its card in"),
+    ] {
+        let said = text(&node.gpuslice(command).finish().stderr);
+        assert!(said.contains(words), "{command}: {said}");
+    }
+}
+
+#[test]
 fn what_cannot_move_counts_as_resident_from_then_on() {
     for (call, reason) in [("ipc", "uses CUDA IPC"), ("multicast", "uses multicast memory")] {
         let mut node = Node::overbooked("t4", 20);
@@ -125,7 +165,7 @@ fn a_checkpoint_that_the_driver_refuses_leaves_the_tenant_running() {
 fn a_card_that_fails_the_trial_is_not_overbooked_and_says_why() {
     for (card, checkpoint_fault, reason) in [
         ("t4@570", CheckpointFault::None, "580 or newer"),
-        ("t4", CheckpointFault::Fails, "cuCheckpointProcessCheckpoint gave"),
+        ("t4", CheckpointFault::Fails, "the checkpoint gave CUDA error 801"),
         ("t4", CheckpointFault::LosesData, "data came back changed"),
         ("t4", CheckpointFault::Hangs, "did not end"),
     ] {
@@ -166,6 +206,20 @@ fn without_a_daemon_it_wakes_into_room_that_is_still_its_own() {
     node.gpuslice("suspend a").succeeds();
     node.daemon = None;
     assert!(notebook.ask("work").0);
+}
+
+#[test]
+fn without_a_daemon_a_wake_still_waits_while_an_outsider_has_the_memory() {
+    let mut node = Node::with("t4");
+    let mut notebook = node.notebook("a", 8);
+    node.gpuslice("suspend a").succeeds();
+    let mut outsider = node.gpuslice("sim exec").args([GPUSLICE, "probe", "hold", "10000"]).background();
+    assert_eq!(outsider.line(), "true");
+    node.daemon = None;
+    notebook.tell("work");
+    std::thread::sleep(std::time::Duration::from_secs(2));
+    drop(outsider);
+    assert_eq!(notebook.json()[0], true);
 }
 
 #[test]
@@ -228,7 +282,7 @@ fn nobody_moves_out_past_its_cgroups_limit() {
         let mut notebook = command.stderr(Stdio::null()).background();
         assert_eq!(notebook.line(), "true");
         let said = text(&node.gpuslice(&format!("suspend n{gib}")).finish().stderr);
-        assert!(reason.map_or(said.is_empty(), |reason| said.contains(reason)), "{gib}: {said}");
+        assert!(said.contains(reason.unwrap_or("has moved")), "{gib}: {said}");
         assert!(notebook.ask("work").0);
     }
 }

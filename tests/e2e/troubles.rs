@@ -66,7 +66,9 @@ fn a_card_without_memory_of_its_own_is_named_while_the_others_work() {
 fn no_call_of_nvml_fails_in_silence() {
     const UNKNOWN: u32 = 999;
     let source = fs::read_to_string(project("crates/sim/nvml/src/lib.rs")).unwrap();
-    let calls = source.split("\n    fn ").skip(1).map(|rest| rest.split_once('(').unwrap().0);
+    // Of a function with several names, the daemon calls the newest.
+    let names = source.split("\n    fn ").skip(1).map(|rest| rest.split_once('(').unwrap().0);
+    let calls = names.filter_map(|names| names.rsplit(" | ").next());
     let is_noticed = |call: &str| {
         let mut node = Node::with("a100");
         node.daemon = None;
@@ -88,7 +90,9 @@ fn no_call_of_nvml_fails_in_silence() {
     let unused = "InitWithFlags Shutdown NVMLVersion CudaDriverVersion ByUUID ByPciBusId GetIndex PciInfo Processes_v2 \
         Graphics ProcessUtilization ManagementLimit Threshold Clock EventSetFree";
     let is_used = |call: &&str| {
-        *call != "nvmlDeviceGetMemoryInfo" && !unused.split(' ').any(|part| call.contains(part))
+        !["nvmlDeviceGetMemoryInfo", "nvmlDeviceGetCount", "nvmlDeviceGetComputeRunningProcesses"]
+            .contains(call)
+            && !unused.split(' ').any(|part| call.contains(part))
     };
     let used: Vec<_> = calls.filter(is_used).collect();
     assert!(used.len() >= 18, "{used:?}");

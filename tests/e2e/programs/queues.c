@@ -5,6 +5,7 @@
 //   huge        kernels of 300 ms launched in 4 s
 //   seconds     kernels of 4 s launched in 5 s
 //   copies      copies of 1 ms made in 2 s
+//   fresh       kernels of 100 us run in 2 s, each from a module of its own
 //   contexts    contexts in 3 s that are destroyed while a kernel of 200 ms runs
 //   persistent  nothing: it starts a kernel of 200 s, and then a few short ones
 #include "client.h"
@@ -100,6 +101,11 @@ int main(int argc, char **argv) {
     // Onto itself, which takes the simulated card its full time and the host none.
     for (alarm(2);; count++) MUST(!CU(cuMemcpyDtoDAsync_v2, block, block, 1000000000l, stream));
   }
+  if (!strcmp(argv[1], "fresh"))
+    for (alarm(2);; count++) {
+      load_burn(), work(stream, 100);
+      MUST(!CU(cuStreamSynchronize, stream));
+    }
   if (!strcmp(argv[1], "contexts"))
     for (alarm(3);; count++) {
       MUST(!CU(cuCtxCreate_v2, &context, 0l, 0l));
