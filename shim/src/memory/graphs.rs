@@ -30,10 +30,14 @@ fn overdraft(call: impl FnOnce() -> Outcome) -> Outcome<Option<(&'static Slice, 
     let before: Vec<_> =
         slices.map(|slice| (slice, driver::graph_reserve(slice.device).unwrap_or(0))).collect();
     call()?;
-    let growths = before
-        .into_iter()
-        .map(|(slice, before)| (slice, reserves::recharge_graphs(slice).1.saturating_sub(before)));
-    Ok(growths.filter(|&(slice, growth)| growth > 0 && slice.used() > slice.quota()).last())
+    let mut overdrawn = None;
+    for (slice, before) in before {
+        let (_, now) = reserves::recharge_graphs(slice);
+        if now > before && slice.used() > slice.quota() {
+            overdrawn = Some((slice, now - before));
+        }
+    }
+    Ok(overdrawn)
 }
 
 /// A flag may ask for the upload too.
