@@ -64,8 +64,44 @@ fn a_history_that_cannot_be_written_stops_no_tenant_and_loses_nothing() {
     let node = Node::with("t4");
     std::fs::create_dir(node.path("history.db")).unwrap();
     node.run("--name early").arg("true").succeeds();
-    node.gpuslice("usage").finish();
+    assert!(text(&node.gpuslice("doctor").finish().stdout).contains("FAIL history"));
     std::fs::remove_dir(node.path("history.db")).unwrap();
     node.run("--name late").arg("true").succeeds();
+    let lines = lines(&node, "--by tenant");
+    assert!(
+        ["early", "late"].iter().all(|name| lines.iter().any(|line| line["tenant"] == *name)),
+        "{lines:?}"
+    );
+}
+
+#[test]
+fn a_reader_holds_up_no_writing() {
+    let mut node = Node::with("t4");
+    node.run("--name early").arg("true").succeeds();
+    assert_eq!(lines(&node, "--by tenant").len(), 1);
+    let reader = rusqlite::Connection::open(node.path("history.db")).unwrap();
+    reader.execute_batch("BEGIN").unwrap();
+    assert_eq!(reader.query_row("SELECT count(*) FROM slices", [], |row| row.get(0)), Ok(1));
+    node.run("--name late").arg("true").succeeds();
     assert_eq!(lines(&node, "--by tenant").len(), 2);
+    node.daemon = None;
+    drop(reader);
+    assert_eq!(lines(&node, "--by tenant").len(), 2);
+}
+
+#[test]
+#[ignore = "needs root, to act as other users"]
+fn any_user_reads_the_history_with_or_without_a_daemon() {
+    let mut node = Node::with("t4");
+    node.open_up();
+    node.run("--name job").arg("true").succeeds();
+    let shows_job = |node: &Node| node.as_user(61_021, "usage --by tenant").succeeds().contains("job");
+    assert!(shows_job(&node));
+    node.daemon = None;
+    assert!(shows_job(&node));
+    // The last program to close the file takes the log's files away.
+    let other_program = rusqlite::Connection::open(node.path("history.db")).unwrap();
+    other_program.execute_batch("PRAGMA schema_version").unwrap();
+    drop(other_program);
+    assert!(!node.path("history.db-wal").exists() && shows_job(&node));
 }

@@ -97,6 +97,54 @@ fn no_room_is_kept_for_one_that_was_stopped_while_it_waited() {
 }
 
 #[test]
+fn no_room_is_made_for_an_allocation_whose_process_is_stopped() {
+    let node = Node::overbooked("t4", 20);
+    let mut stopped = node.own("--suspendable --name a --memory 10Gi", "worker notebook 0").background();
+    assert_eq!(stopped.line(), "true");
+    let mut other = node.notebook("b", 10);
+    other.stop();
+    stopped.tell("take 9000");
+    eventually("it waits", || node.suspension("a")["waited_seconds"].as_f64() > Some(1.0));
+    stopped.stop();
+    other.signal(Signal::SIGCONT);
+    // Long enough for the other to be asked to leave again.
+    thread::sleep(Duration::from_secs(8));
+    assert!(other.ask("work").0);
+    stopped.signal(Signal::SIGCONT);
+    assert_eq!(stopped.json()[0], true);
+}
+
+#[test]
+fn one_that_is_stopped_on_its_way_back_holds_up_no_other() {
+    let node = Node::overbooked("h100", 20);
+    let [mut large, mut small] = [("large", 60), ("small", 2)].map(|(name, gib)| node.notebook(name, gib));
+    ["large", "small"].iter().for_each(|name| _ = node.gpuslice(&format!("suspend {name}")).succeeds());
+    node.board().set_quirks(Quirks { checkpoint_speedup: 2, ..node.board().quirks() });
+    large.tell("work");
+    node.await_state("large", "moving in");
+    large.stop();
+    small.tell("work");
+    node.await_state("small", "on the card");
+    large.signal(Signal::SIGCONT);
+    assert_eq!([&small.json()[0], &large.json()[0]], [true, true]);
+}
+
+#[test]
+fn whoever_waits_on_a_lost_card_is_told_so() {
+    let node = Node::overbooked("t4", 20);
+    let mut notebook = node.own("--suspendable --name a --memory 2Gi", "worker notebook 1000");
+    let mut notebook = notebook.stderr(std::fs::File::create(node.path("errors")).unwrap()).background();
+    assert_eq!(notebook.line(), "true");
+    node.gpuslice("suspend a").succeeds();
+    node.gpuslice("sim fault 0 79").succeeds();
+    notebook.tell("work");
+    let reason = "card 0 is out of service";
+    eventually("it is told", || std::fs::read_to_string(node.path("errors")).unwrap().contains(reason));
+    let resume = node.gpuslice("resume a").finish();
+    assert!(!resume.status.success() && text(&resume.stderr).contains(reason), "{resume:?}");
+}
+
+#[test]
 fn a_program_without_the_shim_starts_once_its_room_is_clear() {
     let node = Node::overbooked("t4", 2);
     let _notebooks = ["a", "b", "c"].map(|name| node.notebook(name, 4));

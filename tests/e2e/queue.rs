@@ -77,6 +77,24 @@ fn small_jobs_fill_gaps_but_do_not_starve_a_large_one() {
 }
 
 #[test]
+fn two_jobs_of_one_name_that_start_together_get_their_own_folders() {
+    let node = Node::with("t4");
+    let _holder = node.idler("--memory 10Gi --name holder");
+    let script = format!("read go; exec {GPUSLICE} run --memory 1Gi -- printenv GPUSLICE_TENANT");
+    let mut newcomer = std::process::Command::new("sh");
+    let mut newcomer = newcomer.args(["-c", &script]).env("GPUSLICE_HOME", node.home.path()).background();
+    let mut older = node.run(&format!("--wait --memory 10Gi --name printenv-{}", newcomer.child.id()));
+    let mut older =
+        older.args(["sh", "-c", "echo $GPUSLICE_TENANT; exec cat"]).stderr(Stdio::null()).background();
+    eventually("it waits", || waiting(&node).len() == 1);
+    // The room is given out at the daemon's next round, or with the next request.
+    node.gpuslice("resize holder --memory 1Gi").succeeds();
+    newcomer.tell("go");
+    assert_ne!(newcomer.line(), older.line());
+    assert!(newcomer.ended().success());
+}
+
+#[test]
 fn a_sweep_runs_each_job_once_though_the_daemon_is_killed() {
     let mut node = Node::with("t4,t4");
     let log = node.path("log");

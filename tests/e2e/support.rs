@@ -6,7 +6,7 @@ use nix::unistd::Pid;
 use serde_json::Value;
 use std::io::{BufRead, BufReader, Write};
 use std::os::fd::AsFd;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::{fs::PermissionsExt, process::CommandExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, ChildStdout, Command, ExitStatus, Output, Stdio};
 use std::sync::mpsc;
@@ -234,6 +234,14 @@ impl Node {
         // `cp`, since a file that this process wrote may be busy.
         Command::new("cp").arg(GPUSLICE).arg(self.path("gpuslice")).succeeds();
         self.path("gpuslice")
+    }
+
+    /// As `gpuslice`. `open_up` must have been called.
+    pub fn as_user(&self, uid: u32, words: &str) -> Command {
+        let mut command = Command::new(self.path("gpuslice"));
+        command.args(words.split(' ')).uid(uid).gid(uid).current_dir("/");
+        command.env("GPUSLICE_HOME", self.home.path()).env_remove("CUDA_VISIBLE_DEVICES");
+        command
     }
 
     /// `gpuslice run`, up to the command.

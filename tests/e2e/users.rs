@@ -2,8 +2,7 @@
 
 use crate::support::*;
 use nix::sys::signal::Signal;
-use std::os::unix::process::CommandExt;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 fn configured(settings: &str) -> Node {
     let mut node = Node::empty();
@@ -14,14 +13,6 @@ fn configured(settings: &str) -> Node {
 
 fn start(node: &mut Node) {
     node.start(&format!("--config {}", node.path("config.toml").display()));
-}
-
-/// `open_up` must have been called.
-fn as_user(node: &Node, uid: u32, words: &str) -> Command {
-    let mut command = Command::new(node.path("gpuslice"));
-    command.args(words.split(' ')).uid(uid).gid(uid).current_dir("/");
-    command.env("GPUSLICE_HOME", node.home.path()).env_remove("CUDA_VISIBLE_DEVICES");
-    command
 }
 
 fn default_mib(node: &Node) -> u64 {
@@ -54,9 +45,9 @@ fn users_keep_to_their_limits_and_to_what_root_has_set() {
         "simulate = 'h100'\n[everyone]\nmax_memory = '10Gi'\n[user.61011]\nhigh_priority = true\nmax_slices = 1",
     );
     node.open_up();
-    let _job = as_user(&node, 61_010, "run --memory 8Gi --core 50 --name job -- cat").background();
+    let _job = node.as_user(61_010, "run --memory 8Gi --core 50 --name job -- cat").background();
     eventually("it runs", || node.tenants().len() == 1);
-    let refusal = |words: &str| as_user(&node, 61_010, words).refuses();
+    let refusal = |words: &str| node.as_user(61_010, words).refuses();
     assert!(
         refusal("run --memory 4Gi -- true").contains("10 GiB")
             && refusal("resize job --memory 11Gi").contains("10 GiB")
@@ -64,13 +55,11 @@ fn users_keep_to_their_limits_and_to_what_root_has_set() {
     assert!(refusal("run --wait --memory 11Gi -- true").contains("ask for less"));
     assert!(refusal("run --memory 1Gi --priority high -- true").contains("high"));
     assert!(refusal("stop --user 0").contains("another user's"));
-    as_user(&node, 61_011, "run --memory 10Gi --priority high -- true").succeeds();
-    assert!(
-        text(&as_user(&node, 61_011, "run --time 1s -- sleep 100").finish().stderr).contains("time limit")
-    );
+    node.as_user(61_011, "run --memory 10Gi --priority high -- true").succeeds();
+    assert!(text(&node.as_user(61_011, "run --time 1s -- sleep 100").finish().stderr).contains("time limit"));
     node.gpuslice("resize job --core 20").succeeds();
     refusal("resize job --core 50");
-    as_user(&node, 61_010, "resize job --core 10").succeeds();
+    node.as_user(61_010, "resize job --core 10").succeeds();
 }
 
 #[test]
@@ -81,7 +70,7 @@ fn the_user_who_has_booked_least_goes_first() {
     let mut jobs = Vec::new();
     for (uid, name) in [(61_012, "running"), (61_012, "earlier"), (61_013, "later")] {
         jobs.push(
-            as_user(&node, uid, &format!("run --wait --memory 10Gi --name {name} -- cat"))
+            node.as_user(uid, &format!("run --wait --memory 10Gi --name {name} -- cat"))
                 .stderr(Stdio::null())
                 .background(),
         );
@@ -98,9 +87,8 @@ fn a_slice_that_was_made_for_a_user_can_be_entered_by_them_alone() {
     node.start(&format!("--simulate t4 --cdi-folder {}", node.path("cdi").display()));
     let binary = node.open_up();
     node.gpuslice("create chat --memory 2Gi --user 61014").succeeds();
-    let hold = |uid, mib: u32| {
-        as_user(&node, uid, &format!("run --in chat -- {} probe hold {mib}", binary.display()))
-    };
+    let hold =
+        |uid, mib: u32| node.as_user(uid, &format!("run --in chat -- {} probe hold {mib}", binary.display()));
     assert_eq!([1500, 2500].map(|mib| hold(61_014, mib).succeeds()), ["true", "false"]);
     hold(61_015, 1).refuses();
     let mut service = hold(61_014, 1).background();

@@ -1,6 +1,7 @@
 """`gpuslice auto`: plain programs get a slice, however their user came in."""
 
 import signal
+import time
 from pathlib import Path
 
 PRELOADS = Path("/etc/ld.so.preload")
@@ -73,3 +74,22 @@ def test_run_and_a_choice_of_cards_work_as_before(server):
     assert server.line_of(server.start_as("staff1", "env CUDA_VISIBLE_DEVICES=1 train hold")) == "4096"
     assert [[own["card"] for own in tenant["slices"]] for tenant in server.status()["tenants"]] == [[1]]
     assert server.sh("su staff1 -c 'GPUSLICE_LEFT=none GPUSLICE_TENANT=/nowhere train'") == "4096"
+
+
+def test_a_removed_shim_is_put_back_by_the_running_daemon(server):
+    server.sh("gpuslice auto on")
+    Path("/usr/lib/gpuslice/libgpuslice-auto.so").unlink()
+    server.eventually("the shim is back", lambda: server.sh("su - staff1 -c train") == "4096")
+
+
+def test_no_user_gets_round_roots_daemon_with_their_own(server):
+    private = server.attempt("su - staff1 -c 'GPUSLICE_HOME=~/own gpuslice run --memory 100% -- true'")
+    assert private.returncode == 125 and "root's gpuslice daemon gives out" in private.stderr
+    server.stop_daemon()
+    # Longer than a restart takes.
+    time.sleep(9)
+    assert "root starts it" in server.attempt("su - staff1 -c 'gpuslice status'").stderr
+    job = server.start_as("staff1", "gpuslice run -- train")
+    assert "waiting for the machine's daemon" in server.line_of(job)
+    server.start_daemon()
+    assert server.line_of(job) == "4096"

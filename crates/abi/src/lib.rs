@@ -54,6 +54,8 @@ pub const BELL_FILE: &str = "bell";
 pub const MOVER_RING: u8 = b'm';
 /// One line from the daemon, while programs outside gpuslice hold memory that the tenant has booked.
 pub const OUTSIDERS_FILE: &str = "outsiders";
+/// One line from the daemon, while a card of the tenant is out of service.
+pub const FAULT_FILE: &str = "fault";
 /// In the folder of a tenant that an operator runs without the shim.
 pub const WITHOUT_SHIM_FILE: &str = "without-shim";
 

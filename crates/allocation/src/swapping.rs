@@ -28,6 +28,8 @@ pub enum Mobility {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Member {
     pub is_suspendable: bool,
+    /// It has been told to end, and has only seconds to save its work.
+    pub is_ending: bool,
     pub quota: u64,
     pub ceiling: u64,
     /// The least ceiling that lets it go on. For a resident slice, its quota.
@@ -113,9 +115,10 @@ impl Member {
             self.usual_pause.map_or(situation.round_trip(self.need) / 10, |pause| turn.min(2 * pause));
         let since = |time: u64| situation.now.saturating_sub(time);
         let is_idle = since(self.active_at) >= patience;
+        let is_urgent = !waiter.is_suspendable || waiter.is_ending;
         // One that waits for room itself gains nothing from the rest of its turn.
-        let is_due = !waiter.is_suspendable || self.lacks() > 0 || is_idle || since(self.arrived_at) >= turn;
-        self.on_card > 0 && !(self.wants_restore && self.lacks() == 0) && is_due
+        let is_due = is_urgent || self.lacks() > 0 || is_idle || since(self.arrived_at) >= turn;
+        self.on_card > 0 && !self.is_ending && !(self.wants_restore && self.lacks() == 0) && is_due
     }
 }
 
@@ -188,7 +191,7 @@ pub fn next_step(members: &[Member], situation: &Situation) -> Step {
     let untaken = total(members, |member| member.promised() - member.on_card);
     let (spare, slack) = (unbooked.min(situation.free as i64 - untaken), total(members, Member::slack));
     let mut line: Vec<usize> = (0..members.len()).filter(|&at| members[at].is_waiting()).collect();
-    line.sort_by_key(|&at| (members[at].is_suspendable, members[at].waiting_since));
+    line.sort_by_key(|&at| (members[at].is_suspendable, !members[at].is_ending, members[at].waiting_since));
     // What those behind the first may take, and since when it has waited if turns have to end for it.
     let (mut leftover, mut hopeless) = (None::<(i64, Option<u64>)>, Vec::new());
     for &at in &line {

@@ -12,6 +12,14 @@ pub enum Error {
     AlreadyRunning(PathBuf),
     #[error("no daemon runs in {0:?}; start one with `gpuslice daemon`, or set GPUSLICE_HOME")]
     NoDaemon(PathBuf),
+    #[error("the machine's gpuslice daemon does not run; root starts it with `systemctl start gpuslice`")]
+    NoSystemDaemon,
+    #[error("root's gpuslice daemon gives out this machine's cards; unset GPUSLICE_HOME to use it")]
+    RootsMachine,
+    #[error("the daemon in {0:?} does not answer; it may be stopped, or its disk very slow")]
+    Silent(PathBuf),
+    #[error("{0}, so their limits are not known; try again later")]
+    UnknownUser(String),
     #[error("no usable NVIDIA driver ({0}); install one, or first start `gpuslice daemon --simulate h100`")]
     NoDriver(String),
     #[error("the driver shows no card that can be sliced{0}")]

@@ -3,7 +3,7 @@
 use crate::tables::grid;
 use anyhow::Result;
 use gpuslice_allocation::Bytes;
-use gpuslice_daemon::config::users::Users;
+use gpuslice_daemon::config::directory::Account;
 use gpuslice_daemon::history::report::{Grouping, Line, Query, damaged_file, report};
 use gpuslice_daemon::{Client, Home};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
@@ -92,7 +92,8 @@ impl Usage {
         Client::flush_history(home);
         let by = [Grouping::User, Grouping::Tenant, Grouping::Card][self.by as usize];
         let since = self.since.duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs() as i64);
-        let user = self.user.map(|user| user.parse().map_or(user, |uid| Users::default().name(uid)));
+        let name_of = |number: &str| Some(Account::read(number.parse().ok()?).ok()??.name);
+        let user = self.user.map(|user| name_of(&user).unwrap_or(user));
         let mut lines = report(home, &Query { since, by, user, most_lines: self.limit.saturating_add(1) })?;
         let notice = (lines.len() > self.limit as usize)
             .then(|| format!("there are more than {} lines; raise --limit for the rest", self.limit));

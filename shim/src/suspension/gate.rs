@@ -2,7 +2,7 @@
 
 use crate::driver::cuda::{OPERATING_SYSTEM, Outcome};
 use crate::{sys, tenant};
-use core::sync::atomic::{AtomicBool, Ordering::*};
+use core::sync::atomic::{AtomicU8, Ordering::*};
 use gpuslice_abi::{MILLIS, Nanos, Place, Whereabouts};
 
 /// A lost ring is repeated after this long.
@@ -86,16 +86,20 @@ pub(super) fn has_daemon() -> bool {
         .is_some_and(|tenant| tenant.folder.limits.granted().any(|slice| slice.is_granted(sys::now())))
 }
 
+/// Each reason is given once.
 pub(super) fn explain_long_wait(began: Nanos) {
-    static TOLD: AtomicBool = AtomicBool::new(false);
-    let advice = match () {
-        _ if sys::now() - began <= DAEMON_PATIENCE => return,
-        _ if !has_daemon() => "only the daemon can make; start it again",
-        // A suspendable tenant expects to wait for its turn.
-        _ if own().is_none() => "a suspendable tenant has not left yet; see `gpuslice status`",
-        _ => return,
+    static TOLD: AtomicU8 = AtomicU8::new(0);
+    if sys::now() - began <= DAEMON_PATIENCE {
+        return;
+    }
+    let fault = tenant::joined().and_then(|tenant| tenant.folder.fault());
+    let (bit, reason) = match &fault {
+        Some(fault) => (1, fault.as_str()),
+        None if !has_daemon() => (2, "only the daemon can make it; start it again"),
+        None if own().is_none() => (4, "a suspendable tenant has not left yet; see `gpuslice status`"),
+        None => (8, "the card is overbooked, and others have their turn; see `gpuslice status`"),
     };
-    if !TOLD.swap(true, Relaxed) {
-        sys::warn(format_args!("waiting for room on the card, which {advice}"));
+    if TOLD.fetch_or(bit, Relaxed) & bit == 0 {
+        sys::warn(format_args!("waiting for room on the card: {reason}"));
     }
 }

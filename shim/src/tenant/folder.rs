@@ -8,9 +8,9 @@ use alloc::{boxed::Box, ffi::CString, string::String};
 use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
 use core::{ffi::CStr, fmt, ptr};
 use gpuslice_abi::{
-    BELL_FILE, DEVICE_VARIABLE_PREFIX, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES,
-    MOVER_RING, OUTSIDERS_FILE, Residency, SliceLimits, Slot, SuspendableUsage, USAGE_FILE, Usage,
-    Whereabouts,
+    BELL_FILE, DEVICE_VARIABLE_PREFIX, FAULT_FILE, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE, Limits,
+    MAX_PROCESSES, MOVER_RING, OUTSIDERS_FILE, Residency, SliceLimits, Slot, SuspendableUsage, USAGE_FILE,
+    Usage, Whereabouts,
 };
 
 fn path_in(folder: &CStr, file: &str) -> CString {
@@ -64,6 +64,7 @@ pub struct Folder {
     usage_path: CString,
     bell_path: CString,
     outsiders_path: CString,
+    fault_path: CString,
 }
 
 /// # Safety
@@ -135,6 +136,7 @@ impl Folder {
             usage_path,
             bell_path: path(BELL_FILE),
             outsiders_path: path(OUTSIDERS_FILE),
+            fault_path: path(FAULT_FILE),
         })
     }
 
@@ -220,10 +222,11 @@ impl Folder {
     }
 
     pub fn outsiders(&self) -> Option<String> {
-        Some(
-            String::from_utf8_lossy(&File::open(&self.outsiders_path, libc::O_RDONLY).ok()?.beginning())
-                .into(),
-        )
+        sys::text_of(self.outsiders_path.to_str().ok()?)
+    }
+
+    pub fn fault(&self) -> Option<String> {
+        sys::text_of(self.fault_path.to_str().ok()?)
     }
 
     /// Opened for reading too, so that the write cannot raise SIGPIPE.

@@ -28,6 +28,11 @@ pub struct Application {
 }
 
 impl Application {
+    /// The server has put the owner's number in the place of a name.
+    pub(crate) fn owners_uid(&self) -> Option<u32> {
+        self.owner.as_ref()?.parse().ok()
+    }
+
     /// For one slice of the user's default size.
     pub fn for_command(words: &[String]) -> Self {
         let (

@@ -171,5 +171,19 @@ impl StatusResponse {
             .chain(self.settings_problem.iter().map(|problem| {
                 Check::failed("settings", problem, "correct the file, and send the daemon SIGHUP")
             }))
+            .chain(self.history_problem.iter().map(|problem| {
+                Check::failed(
+                    "history",
+                    problem,
+                    "mend that before the daemon ends; it keeps the use until then",
+                )
+            }))
+            .chain(self.directory_problem.iter().map(|problem| {
+                Check::failed(
+                    "users",
+                    problem,
+                    "see whether `id USER` works; the last known limits hold meanwhile",
+                )
+            }))
     }
 }

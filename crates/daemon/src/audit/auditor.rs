@@ -5,13 +5,14 @@ use super::memory::{TenantAudit, read_ledger};
 use super::outsiders::describe;
 use super::time::{CardTime, SliceTime};
 use super::violations::{Holder, OnViolation, TenantUse, victims};
+use crate::config::users::Users;
 use crate::gpu::cards::{Card, CardProcess, Cards, HEADROOM};
 use crate::notices::Notices;
 use crate::os::sync::now;
 use crate::tenants::{registry::Tenants, tenant::Tenant};
 use gpuslice_abi::{MILLIS, Nanos};
 use gpuslice_allocation::{AllocationTable, Bytes};
-use nix::sys::signal::Signal;
+use nix::{sys::signal::Signal, unistd::geteuid};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
@@ -93,7 +94,7 @@ impl Auditor {
         self.tenants.remove(ended.path()).unwrap_or_default().tell_of_refusals(ended, &self.notices);
     }
 
-    pub fn run(&mut self, cards: &Cards, tenants: &mut Tenants, table: &AllocationTable) {
+    pub fn run(&mut self, cards: &Cards, tenants: &mut Tenants, table: &AllocationTable, users: &Users) {
         if tenants.is_empty() {
             return self.known = GpuProcesses::default();
         }
@@ -115,7 +116,7 @@ impl Auditor {
             let outside = || listed.iter().filter(|process| self.known.get(process.pid).is_none());
             let booked = booked.load.booked.memory.min(card.bookable);
             let wanted: Bytes = outside().map(|process| process.memory).chain([booked]).sum();
-            short.extend((wanted > card.bookable).then(|| (&card.uuid, describe(outside()))));
+            short.extend((wanted > card.bookable).then(|| (&card.uuid, describe(outside(), users))));
             let busy_percent = cards.probe(card).reading().0.busy_percent;
             self.count_unpaced(card, listed, tenants, busy_percent.unwrap_or(0));
             if let Some(busy_percent) = busy_percent {
@@ -245,7 +246,8 @@ impl Auditor {
     fn end(&mut self, tenant: &Tenant, pid: i32, reason: &str) {
         let (record, ended) =
             (tenant.record(), &mut self.tenants.entry(tenant.path().into()).or_default().ended_pids);
-        let Some(process) = self.known.get(pid).filter(|process| process.id.answers_to(record.uid)) else {
+        let Some(process) = self.known.get(pid).filter(|process| process.id.answers_to(geteuid().as_raw()))
+        else {
             return;
         };
         if !ended.contains(&pid) {
@@ -258,6 +260,6 @@ impl Auditor {
                 format!("had the host's process {pid} ended: {reason}"),
             );
         }
-        process.id.signal(record.uid, Signal::SIGKILL);
+        process.id.signal(Signal::SIGKILL);
     }
 }

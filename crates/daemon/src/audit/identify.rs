@@ -52,7 +52,7 @@ fn identify(pid: i32, tenants: &mut Tenants) -> io::Result<Option<TenantProcess>
             .or_else(|| id.lineage().find_map(by_ancestor))
     });
     Ok(path.flatten().and_then(|path| {
-        tenants.at(&path)?.add_member(id);
+        tenants.at(&path)?.add_member_on_card(id);
         Some(TenantProcess { id, tenant: path, has_slot: marks.has_slot, strikes: 0 })
     }))
 }

@@ -2,22 +2,19 @@
 
 use super::identify::GpuProcesses;
 use crate::api::Outsider;
+use crate::config::users::Users;
 use crate::gpu::cards::{Card, CardProcess, Cards};
 use crate::os::processes::ProcessId;
 use crate::tenants::registry::Tenants;
 use gpuslice_abi::{Usage, tenant_total};
 use gpuslice_allocation::Bytes;
-use nix::unistd::User;
 use procfs::process::Process;
 
 /// The largest first. Only the command's name is given: its arguments may hold secrets.
-pub fn describe<'a>(processes: impl Iterator<Item = &'a CardProcess>) -> Vec<Outsider> {
+pub fn describe<'a>(processes: impl Iterator<Item = &'a CardProcess>, users: &Users) -> Vec<Outsider> {
     let describe = |&CardProcess { pid, memory }: &CardProcess| {
         let status = Process::new(pid).ok()?.status().ok()?;
-        let user = User::from_uid(status.ruid.into())
-            .ok()
-            .flatten()
-            .map_or(status.ruid.to_string(), |user| user.name);
+        let user = users.name(status.ruid);
         Some(Outsider { pid, user, command: status.name, memory_bytes: memory.0 })
     };
     let mut outsiders: Vec<_> = processes.filter_map(describe).collect();

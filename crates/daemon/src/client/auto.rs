@@ -76,6 +76,13 @@ pub fn switch_off() -> Result<(), Error> {
     Ok(())
 }
 
+/// Cheap enough for every round. `switch_off` empties the list first, so it is not undone.
+pub(crate) fn put_back() {
+    if !shim().exists() {
+        refresh();
+    }
+}
+
 /// After an upgrade, or where the file was removed.
 pub(crate) fn refresh() {
     if is_on() && !is_shim(&shim()) {

@@ -110,7 +110,10 @@ fn check_run(home: &Home, status: &StatusResponse) -> Check {
 
 /// For a machine without Kubernetes. Also gives the daemon's status, if one runs.
 pub fn check_machine(home: &Home) -> (Vec<Check>, Option<StatusResponse>) {
-    let status = Client::connect(home).and_then(|client| client.status());
+    let status = Client::connect(home).and_then(|client| {
+        Client::flush_history(home);
+        client.status()
+    });
     let mut checks = status.as_ref().map(check_cards).unwrap_or_default();
     if !status.as_ref().is_ok_and(|status| status.simulated) {
         match Cards::discover(None) {

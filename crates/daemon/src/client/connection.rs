@@ -5,6 +5,7 @@ use crate::api::application::{Application, Tenure};
 use crate::api::{self, admin_client::AdminClient};
 use crate::error::{Error, OnPath};
 use crate::state::home::{Home, SOCKET};
+use crate::tenants::ending::LONGEST_RETURN;
 use gpuslice_allocation::Change;
 use gpuslice_timeshare::Policy;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -15,6 +16,7 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::process::{Child, Command, Stdio};
+use std::sync::Once;
 use std::thread;
 use std::time::{Duration, Instant};
 use tonic::transport::{Channel, Endpoint};
@@ -32,6 +34,8 @@ const LONGEST_CALL: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct Client {
     home: Home,
+    /// For each answer.
+    patience: Duration,
 }
 
 fn is_listening(home: &Home) -> Result<bool, Error> {
@@ -101,9 +105,17 @@ fn sleep_in_queue(home: &Home, wake: &Path, deadline: Option<Instant>) -> bool {
 }
 
 impl Client {
+    fn at(home: &Home) -> Self {
+        Self { home: home.clone(), patience: LONGEST_CALL }
+    }
+
     pub fn connect(home: &Home) -> Result<Self, Error> {
         let found = wait_for_daemon(home, HEAD_START)?;
-        found.then(|| Self { home: home.clone() }).ok_or_else(|| Error::NoDaemon(home.path().into()))
+        match found {
+            true => Ok(Self::at(home)),
+            false if home.is_system() && home.is_set_up() => Err(Error::NoSystemDaemon),
+            false => Err(Error::NoDaemon(home.path().into())),
+        }
     }
 
     fn connect_or_start(home: &Home) -> Result<Self, Error> {
@@ -113,9 +125,12 @@ impl Client {
         }
         if !wait_for_daemon(home, HEAD_START)? {
             if home.is_system() && access(home.path(), AccessFlags::W_OK) == Err(nix::errno::Errno::EACCES) {
-                return Err(Error::Remote(
-                    "the machine's gpuslice daemon does not run; ask root to start it".into(),
-                ));
+                static TOLD: Once = Once::new();
+                TOLD.call_once(|| {
+                    eprintln!("gpuslice: waiting for the machine's daemon, which does not run")
+                });
+                let is_back = wait_for_daemon(home, LONGEST_START)?;
+                return is_back.then(|| Self::at(home)).ok_or(Error::NoSystemDaemon);
             }
             let output = spawn_daemon(home)?.wait_with_output().on("start a daemon in", home.path())?;
             if !wait_for_daemon(home, Duration::ZERO)? {
@@ -130,7 +145,7 @@ impl Client {
                 ));
             }
         }
-        Ok(Self { home: home.clone() })
+        Ok(Self::at(home))
     }
 
     #[tokio::main(flavor = "current_thread")]
@@ -153,9 +168,9 @@ impl Client {
                 }
             })
         };
-        let silent =
-            || Error::Remote(format!("the daemon in {:?} does not answer; restart it", self.home.path()));
-        tokio::time::timeout(LONGEST_CALL, reply).await.map_err(|_| silent())?
+        tokio::time::timeout(self.patience, reply)
+            .await
+            .map_err(|_| Error::Silent(self.home.path().into()))?
     }
 
     /// Starts a daemon if none runs. The request is repeated until one has answered, and books only once.
@@ -178,14 +193,12 @@ impl Client {
             })?;
             Ok((client, answer))
         };
+        let may_go_on = || request.wait && deadline.is_none_or(|deadline| Instant::now() < deadline);
         loop {
             let (client, mut answer) = match repeated(ask) {
+                Err(Error::Silent(_) | Error::NoSystemDaemon) if may_go_on() => continue,
                 // The job keeps its place while its daemon is away.
-                Err(_)
-                    if has_waited
-                        && !home.is_claimed()
-                        && deadline.is_none_or(|deadline| Instant::now() < deadline) =>
-                {
+                Err(_) if has_waited && !home.is_claimed() && may_go_on() => {
                     thread::sleep(DAEMON_CHECK);
                     continue;
                 }
@@ -213,8 +226,7 @@ impl Client {
 
     /// Where a daemon runs.
     pub fn flush_history(home: &Home) {
-        let _ = Self { home: home.clone() }
-            .call(async |mut admin| admin.flush_history(api::FlushHistoryRequest {}).await);
+        let _ = Self::at(home).call(async |mut admin| admin.flush_history(api::FlushHistoryRequest {}).await);
     }
 
     /// None while there is none.
@@ -228,7 +240,8 @@ impl Client {
     }
 
     pub fn stop(&self, request: api::StopRequest) -> Result<(), Error> {
-        self.call(async |mut admin| admin.stop(request).await).map(drop)
+        let patient = Self { patience: LONGEST_CALL + LONGEST_RETURN, ..self.clone() };
+        patient.call(async |mut admin| admin.stop(request).await).map(drop)
     }
 
     /// Both return once the tenant has moved.

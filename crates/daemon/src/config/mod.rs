@@ -1,4 +1,5 @@
 //! The settings file, and what it allows each user.
 
+pub mod directory;
 pub mod file;
-pub mod users;
+pub(crate) mod users;

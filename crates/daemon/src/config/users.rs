@@ -1,83 +1,56 @@
-//! The machine's users, and what the settings allow each.
+//! What the settings allow each user.
 
+use super::directory::{Account, Directory, uid_of};
 use super::file::{Config, UserRules};
 use crate::error::Error;
 use gpuslice_allocation::{Amount, Excess, Holder, Limits, Memory, Share};
-use nix::unistd::{Group, User, getgrouplist};
-use std::cell::RefCell;
+use nix::unistd::Group;
 use std::collections::BTreeMap;
-use std::ffi::CString;
 use std::sync::Arc;
-use std::time::{Duration, Instant};
 
-/// A directory service can be slow, and groups change rarely.
-const ACCOUNT_LIFE: Duration = Duration::from_secs(60);
 const USUAL_MEMORY: Memory = Memory::Millionths(250_000);
 
 /// By user.
 pub type Holdings = BTreeMap<u32, Amount>;
 
-struct Account {
-    name: String,
-    /// Each by its name and by its number.
-    groups: Vec<String>,
-    read_at: Instant,
+/// A section that names nobody limits nobody, which may be a slip of the pen. It may block.
+pub fn unknown_name(config: &Config) -> Option<String> {
+    let is_group = |name: &&String| {
+        name.parse::<u32>().is_ok() || Group::from_name(name).is_ok_and(|group| group.is_some())
+    };
+    let user = config.user.keys().find(|name| uid_of(name).is_err()).map(|name| format!("user {name:?}"));
+    let unknown = user
+        .or_else(|| config.group.keys().find(|name| !is_group(name)).map(|name| format!("group {name:?}")));
+    unknown.map(|unknown| format!("it has a section for the {unknown}, which this machine does not know"))
 }
 
-impl Account {
-    fn read(uid: u32) -> Option<Self> {
-        let user = User::from_uid(uid.into()).ok()??;
-        let gids = getgrouplist(&CString::new(&*user.name).ok()?, user.gid).ok()?;
-        let names = gids.iter().filter_map(|&gid| Some(Group::from_gid(gid).ok()??.name));
-        Some(Self {
-            groups: names.chain(gids.iter().map(ToString::to_string)).collect(),
-            name: user.name,
-            read_at: Instant::now(),
-        })
-    }
-}
-
-/// By name or number.
-pub fn uid_of(user: &str) -> Result<u32, Error> {
-    let by_name = User::from_name(user).ok().flatten().map(|user| user.uid.as_raw());
-    by_name.or(user.parse().ok()).ok_or_else(|| Error::NoSuchUser(user.into()))
-}
-
-#[derive(Default)]
 pub struct Users {
     config: Config,
-    accounts: RefCell<BTreeMap<u32, Arc<Account>>>,
+    directory: Directory,
 }
 
 impl Users {
-    pub fn new(config: Config) -> Self {
-        Self { config, accounts: RefCell::default() }
+    pub fn new(config: Config, directory: Directory) -> Self {
+        Self { config, directory }
     }
 
-    /// A section that names nobody limits nobody, which may be a slip of the pen.
-    pub fn unknown_name(&self) -> Option<String> {
-        let is_group = |name: &&String| {
-            name.parse::<u32>().is_ok() || Group::from_name(name).is_ok_and(|group| group.is_some())
-        };
-        let user =
-            self.config.user.keys().find(|name| uid_of(name).is_err()).map(|name| format!("user {name:?}"));
-        let unknown = user.or_else(|| {
-            self.config.group.keys().find(|name| !is_group(name)).map(|name| format!("group {name:?}"))
-        });
-        unknown.map(|unknown| format!("it has a section for the {unknown}, which this machine does not know"))
+    pub fn set_config(&mut self, config: Config) {
+        self.config = config;
+        self.directory.expire();
     }
 
-    /// While the directory is out of reach, an account stays as it was last read.
+    pub fn directory(&self) -> &Directory {
+        &self.directory
+    }
+
+    /// Fails where the settings may have a section for the user, and the directory has never said.
+    pub fn check_known(&self, uid: u32) -> Result<(), Error> {
+        let has_sections = !self.config.user.is_empty() || !self.config.group.is_empty();
+        if has_sections { self.directory.check_known(uid) } else { Ok(()) }
+    }
+
     fn account(&self, uid: u32) -> Arc<Account> {
-        let known = self.accounts.borrow().get(&uid).cloned();
-        known.clone().filter(|account| account.read_at.elapsed() < ACCOUNT_LIFE).unwrap_or_else(|| {
-            let (name, groups) =
-                known.map_or((uid.to_string(), Vec::new()), |old| (old.name.clone(), old.groups.clone()));
-            let account =
-                Arc::new(Account::read(uid).unwrap_or(Account { name, groups, read_at: Instant::now() }));
-            self.accounts.borrow_mut().insert(uid, account.clone());
-            account
-        })
+        self.directory.account(uid)
     }
 
     /// Their number, where they have no name.

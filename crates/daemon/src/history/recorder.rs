@@ -6,8 +6,7 @@ use crate::audit::auditor::Auditor;
 use crate::config::users::Users;
 use crate::error::{Error, OnPath};
 use crate::gpu::cards::Cards;
-use crate::os::sync::wall_clock;
-use crate::state::{home::Home, shim::hash};
+use crate::state::{clock, home::Home, shim::hash};
 use crate::tenants::tenant::Tenant;
 use gpuslice_abi::Nanos;
 use gpuslice_allocation::{Amount, FairShare, weight};
@@ -44,9 +43,12 @@ pub struct Recorder {
 
 impl Recorder {
     pub fn start(home: &Home) -> Result<Self, Error> {
-        let (path, began, mut shares) = (home.path().join(FILE), wall_clock(), FairShare::default());
+        let (path, began, mut shares) = (home.path().join(FILE), clock::steady(), FairShare::default());
         let earlier = recent_weights(home).inspect_err(|cause| tracing::warn!("{cause}")).unwrap_or_default();
-        earlier.into_iter().for_each(|(uid, seconds, hour)| shares.charge(uid, seconds, hour as f64));
+        let steady_ahead = began as i64 / 1000 - clock::date_of(began);
+        for (uid, seconds, hour) in earlier {
+            shares.charge(uid, seconds, (hour + steady_ahead) as f64);
+        }
         let (store, (meters, batch, totals)) =
             (Store::start(path.clone()).on("start a thread for", &path)?, Default::default());
         Ok(Self { store, began, meters, batch, flush_due: began + FLUSH_PERIOD, totals, shares })
@@ -56,6 +58,11 @@ impl Recorder {
         &mut self.shares
     }
 
+    /// Why the last write failed, if it did.
+    pub fn problem(&self) -> Option<String> {
+        self.store.problem()
+    }
+
     pub fn totals(&self) -> &BTreeMap<u32, Sums> {
         &self.totals
     }
@@ -63,12 +70,12 @@ impl Recorder {
     /// Its age and for how long it has been idle, in seconds.
     pub fn times_of(&self, tenant: &Tenant) -> (u64, u64) {
         let (meter, started) = (self.meters.get(tenant.path()), tenant.record().started_at);
-        let since = |time: Option<u64>| time.map_or(0, |time| wall_clock().saturating_sub(time) / 1000);
+        let since = |time: Option<u64>| time.map_or(0, |time| clock::steady().saturating_sub(time) / 1000);
         (since(started.or(meter.map(|meter| meter.first_seen))), since(meter.map(|meter| meter.active_at)))
     }
 
     pub fn sample(&mut self, tenant: &Tenant, cards: &Cards, auditor: &Auditor, users: &Users) {
-        let (record, folder, now) = (tenant.record(), tenant.folder(), wall_clock());
+        let (record, folder, now) = (tenant.record(), tenant.folder(), clock::steady());
         let meter = self.meters.entry(tenant.path().into()).or_insert_with(|| {
             let first_seen = record.started_at.unwrap_or(0).max(self.began);
             let id = hash(&[tenant.path().as_os_str().as_bytes()]);
@@ -112,8 +119,8 @@ impl Recorder {
                 user: users.name(record.uid),
                 card: card.index,
                 command: record.command.clone(),
-                started: (record.started_at.unwrap_or(meter.first_seen) / 1000) as i64,
-                last_seen: (now / 1000) as i64,
+                started: clock::date_of(record.started_at.unwrap_or(meter.first_seen)),
+                last_seen: clock::date_of(now),
                 quota_bytes: booked.memory.0,
                 sums,
             };
@@ -124,18 +131,17 @@ impl Recorder {
     /// After its last sample. What has ended is written within a second or two.
     pub fn forget(&mut self, ended: &Tenant) {
         self.meters.remove(ended.path());
-        self.flush_due = self.flush_due.min(wall_clock() + 1000);
+        self.flush_due = self.flush_due.min(clock::steady() + 1000);
     }
 
     pub fn flush_if_due(&mut self) {
-        // A clock that was set back must not put it off.
-        if wall_clock() >= self.flush_due || wall_clock() + FLUSH_PERIOD < self.flush_due {
+        if clock::steady() >= self.flush_due {
             self.flush();
         }
     }
 
     pub fn flush(&mut self) -> oneshot::Receiver<()> {
-        self.flush_due = wall_clock() + FLUSH_PERIOD;
+        self.flush_due = clock::steady() + FLUSH_PERIOD;
         self.store.write(std::mem::take(&mut self.batch))
     }
 }

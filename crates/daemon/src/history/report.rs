@@ -1,11 +1,13 @@
 //! Reads `history.db`. Any user may, and no daemon need run.
 
-use super::store::{DAY, DETAIL_KEPT, FILE, HOUR, LOCK_PATIENCE, MINUTE, MINUTES_KEPT};
+use super::store::{DAY, DETAIL_KEPT, FILE, HOUR, MINUTE, MINUTES_KEPT, open, side_files};
 use crate::error::Error;
 use crate::os::sync::wall_clock;
 use crate::state::home::Home;
+use nix::unistd::{AccessFlags, access};
 use rusqlite::{Connection, OpenFlags, Row, params};
 use serde::Serialize;
+use std::path::Path;
 
 const GIB: f64 = (1 << 30) as f64;
 
@@ -62,6 +64,11 @@ fn line(row: &Row) -> rusqlite::Result<Line> {
     })
 }
 
+/// For SQLite's URIs.
+fn escaped(path: &Path) -> String {
+    path.as_os_str().as_encoded_bytes().iter().map(|byte| format!("%{byte:02x}")).collect()
+}
+
 /// Nothing where there is no history yet.
 fn read<T>(
     home: &Home,
@@ -73,10 +80,12 @@ fn read<T>(
     {
         return Ok(Vec::new());
     }
+    // A user who may not write needs the log's files to be there. Where they are not, there is no log to read.
+    let lacks_log = !side_files(&path)[0].exists() && access(home.path(), AccessFlags::W_OK).is_err();
+    let name = if lacks_log { format!("file:{}?immutable=1", escaped(&path)).into() } else { path.clone() };
     // SQLite opens it for reading where that is all it may do. Writing lets it undo what a crash left half done.
-    let opened = Connection::open_with_flags(&path, OpenFlags::SQLITE_OPEN_READ_WRITE);
-    let answer =
-        opened.and_then(|database| database.busy_timeout(LOCK_PATIENCE).and_then(|()| query(&database)));
+    let opened = open(&name, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_URI);
+    let answer = opened.and_then(|database| query(&database));
     answer.map_err(|cause| Error::History(path, cause))
 }
 
@@ -131,9 +140,11 @@ pub fn damaged_file(home: &Home) -> Option<std::path::PathBuf> {
 
 /// Each user's weighted seconds in each hour of the last two days, with that hour's start, the oldest first.
 pub(crate) fn recent_weights(home: &Home) -> Result<Vec<(u32, f64, i64)>, Error> {
-    let sql = "SELECT uid, sum(weighted_seconds), start FROM spans WHERE width = ? AND start >= ? GROUP BY start, uid ORDER BY start";
-    let since = wall_clock() as i64 / 1000 - 2 * DAY;
-    read(home, |database| database.prepare(sql)?.query_map([HOUR, since], |row| row.try_into())?.collect())
+    let sql = "SELECT uid, sum(weighted_seconds), start FROM spans WHERE width = ? AND start BETWEEN ? AND ? GROUP BY start, uid ORDER BY start";
+    let now = wall_clock() as i64 / 1000;
+    read(home, |database| {
+        database.prepare(sql)?.query_map([HOUR, now - 2 * DAY, now], |row| row.try_into())?.collect()
+    })
 }
 
 #[cfg(test)]

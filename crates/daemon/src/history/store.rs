@@ -2,14 +2,17 @@
 //!
 //! `slices` has one row for each slice. `spans` has the same sums by user and card, once by the minute, once
 //! by the hour and once by the day, so that a report over a year reads few rows.
+//!
+//! Changes go through SQLite's write-ahead log, with which no reader holds up the writer.
 
 use crate::state::files::set_mode;
 use gpuslice_abi::FORMAT_VERSION;
-use rusqlite::{Connection, ErrorCode, params};
+use parking_lot::Mutex;
+use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, config::DbConfig, params};
 use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
-use std::sync::mpsc;
+use std::sync::{Arc, mpsc};
 use std::time::Duration;
 use tokio::sync::oneshot;
 
@@ -22,7 +25,9 @@ pub const MINUTES_KEPT: i64 = 2 * DAY;
 pub const DETAIL_KEPT: i64 = 400 * DAY;
 /// While the disk is full, this many slices' use waits in memory.
 const MOST_UNWRITTEN: usize = 100_000;
-pub const LOCK_PATIENCE: Duration = Duration::from_secs(5);
+/// Each jump of the wall clock can add a day with use, and must not push out a real one.
+const SPARE_DAYS: i64 = 7;
+const LOCK_PATIENCE: Duration = Duration::from_secs(5);
 
 const SCHEMA: &str = "
     CREATE TABLE slices (
@@ -91,19 +96,48 @@ impl Batch {
     }
 }
 
-fn write(path: &Path, Batch(entries): &Batch) -> rusqlite::Result<()> {
-    let Some(now) = entries.values().map(|entry| entry.last_seen).max() else { return Ok(()) };
-    let mut database = Connection::open(path)?;
+/// The log, and its index.
+pub fn side_files(path: &Path) -> [PathBuf; 2] {
+    ["db-wal", "db-shm"].map(|extension| path.with_extension(extension))
+}
+
+/// It leaves the side files in place when it is closed, since readers who may not write cannot make them.
+pub fn open(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
+    let database = Connection::open_with_flags(path, flags)?;
+    database.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
     database.busy_timeout(LOCK_PATIENCE)?;
-    let change = database.transaction()?;
-    match change.pragma_query_value(None, "user_version", |row| row.get(0))? {
-        0 => {
-            let _ = set_mode(path, 0o644);
-            change.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {FORMAT_VERSION};"))?
-        }
+    Ok(database)
+}
+
+fn write(path: &Path, batch: &Batch) -> rusqlite::Result<()> {
+    if batch.0.is_empty() && !path.exists() {
+        return Ok(());
+    }
+    let mut database = open(path, OpenFlags::default())?;
+    let version = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    match version {
+        // The side files get the same mode.
+        0 => _ = set_mode(path, 0o644),
         FORMAT_VERSION => {}
         _ => return Err(rusqlite::Error::InvalidColumnName("it is from a newer gpuslice".into())),
     }
+    database.pragma_update(None, "journal_mode", "wal")?;
+    let change = database.transaction()?;
+    if version == 0 {
+        change.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {FORMAT_VERSION};"))?;
+    }
+    add(&change, batch)?;
+    if let Some(now) = batch.0.values().map(|entry| entry.last_seen).max() {
+        prune(&change, now)?;
+    }
+    change.commit()?;
+    // The batch is safe. Beside a reader, the log is emptied another time.
+    let _ = database.busy_timeout(Duration::ZERO);
+    let _ = database.pragma_update(None, "wal_checkpoint", "truncate");
+    Ok(())
+}
+
+fn add(change: &Connection, Batch(entries): &Batch) -> rusqlite::Result<()> {
     let mut of_slice = change.prepare(&format!(
         "INSERT INTO slices VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
          ON CONFLICT DO UPDATE SET last_seen = excluded.last_seen, quota_bytes = excluded.quota_bytes, {ADD_SUMS}"
@@ -139,50 +173,114 @@ fn write(path: &Path, Batch(entries): &Batch) -> rusqlite::Result<()> {
             ])?;
         }
     }
-    drop((of_slice, of_span));
-    for (width, kept) in [(MINUTE, MINUTES_KEPT), (HOUR, DETAIL_KEPT)] {
-        change.execute("DELETE FROM spans WHERE width = ? AND start < ?", [width, now - kept])?;
-    }
-    change.execute("DELETE FROM slices WHERE last_seen < ?", [now - DETAIL_KEPT])?;
-    change.commit()
+    Ok(())
 }
 
-pub struct Store(mpsc::Sender<(Batch, oneshot::Sender<()>)>);
+/// The wall clock may be wrong, so a row is old only if as many days with use have come after it.
+fn prune(change: &Connection, now: i64) -> rusqlite::Result<()> {
+    let oldest_kept = |kept: i64| -> rusqlite::Result<i64> {
+        let sql = "SELECT DISTINCT start FROM spans WHERE width = ? ORDER BY start DESC LIMIT 1 OFFSET ?";
+        let day = change.query_row(sql, [DAY, kept / DAY + SPARE_DAYS], |row| row.get(0)).optional()?;
+        Ok(day.unwrap_or(0).min(now - kept))
+    };
+    let oldest_detail = oldest_kept(DETAIL_KEPT)?;
+    for (width, oldest) in [(MINUTE, oldest_kept(MINUTES_KEPT)?), (HOUR, oldest_detail)] {
+        change.execute("DELETE FROM spans WHERE width = ? AND start < ?", [width, oldest])?;
+    }
+    change.execute("DELETE FROM slices WHERE last_seen < ?", [oldest_detail]).map(drop)
+}
+
+fn put_aside(path: &Path, cause: &rusqlite::Error) {
+    let aside = path.with_extension(format!("damaged-{}", crate::os::sync::wall_clock()));
+    tracing::warn!("{path:?} is damaged, and is moved to {aside:?}: {cause}");
+    let _ = std::fs::rename(path, aside);
+    side_files(path).iter().for_each(|file| _ = std::fs::remove_file(file));
+}
+
+pub struct Store {
+    batches: mpsc::Sender<(Batch, oneshot::Sender<()>)>,
+    problem: Arc<Mutex<Option<String>>>,
+}
 
 impl Store {
     pub fn start(path: PathBuf) -> std::io::Result<Self> {
-        let (sender, batches) = mpsc::channel::<(Batch, oneshot::Sender<()>)>();
+        let (batches, inbox) = mpsc::channel::<(Batch, oneshot::Sender<()>)>();
+        let own = Self { batches, problem: Arc::default() };
+        let problem = own.problem.clone();
         let run = move || {
-            let (mut unwritten, mut is_failing) = (Batch::default(), false);
-            for (batch, done) in batches {
+            let mut unwritten = Batch::default();
+            for (batch, done) in inbox {
                 batch.0.into_iter().for_each(|(id, entry)| unwritten.add(id, entry));
                 match write(&path, &unwritten) {
-                    Ok(()) => (unwritten, is_failing) = (Batch::default(), false),
+                    Ok(()) => {
+                        unwritten = Batch::default();
+                        *problem.lock() = None;
+                    }
                     Err(cause)
                         if matches!(
                             cause.sqlite_error_code(),
                             Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt)
                         ) =>
                     {
-                        let aside = path.with_extension(format!("damaged-{}", crate::os::sync::wall_clock()));
-                        tracing::warn!("{path:?} is damaged, and is moved to {aside:?}: {cause}");
-                        let _ = std::fs::rename(&path, aside);
+                        put_aside(&path, &cause)
                     }
-                    Err(cause) if !std::mem::replace(&mut is_failing, true) => {
-                        tracing::warn!("cannot write {path:?}: {cause}")
+                    Err(cause) => {
+                        let words = format!("cannot write {path:?}: {cause}");
+                        if problem.lock().replace(words.clone()).is_none() {
+                            tracing::warn!("{words}");
+                        }
                     }
-                    Err(_) => {}
                 }
                 let _ = done.send(());
             }
         };
-        std::thread::Builder::new().name("history".into()).spawn(run).map(|_| Self(sender))
+        std::thread::Builder::new().name("history".into()).spawn(run).map(|_| own)
+    }
+
+    pub fn problem(&self) -> Option<String> {
+        self.problem.lock().clone()
     }
 
     /// The answer comes once the batch is written, or is kept to be tried again.
     pub fn write(&self, batch: Batch) -> oneshot::Receiver<()> {
         let (done, answer) = oneshot::channel();
-        let _ = self.0.send((batch, done));
+        let _ = self.batches.send((batch, done));
         answer
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn old_slices_go_as_the_days_pass_and_not_when_the_clock_jumps() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(FILE);
+        let slices_after = |days: std::ops::Range<i64>| {
+            let mut batch = Batch::default();
+            for day in days {
+                let (tenant, user, command, sums) = Default::default();
+                let (started, last_seen) = (day * DAY, day * DAY);
+                let entry = Entry {
+                    tenant,
+                    uid: 0,
+                    user,
+                    card: 0,
+                    command,
+                    started,
+                    last_seen,
+                    quota_bytes: 0,
+                    sums,
+                };
+                batch.add(day.to_string(), entry);
+            }
+            write(&path, &batch).unwrap();
+            let count = "SELECT count(*) FROM slices";
+            Connection::open(&path).unwrap().query_row(count, [], |row| row.get::<_, i64>(0)).unwrap()
+        };
+        assert_eq!(slices_after(20_000..20_400), 400);
+        assert_eq!(slices_after(30_000..30_001), 401);
+        assert_eq!(slices_after(20_400..20_500), 401 + SPARE_DAYS);
     }
 }

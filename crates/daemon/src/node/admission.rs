@@ -2,7 +2,7 @@
 
 use super::allocations::Allocations;
 use crate::api::application::{Application, Tenure};
-use crate::config::users::{Users, uid_of};
+use crate::config::users::Users;
 use crate::error::Error;
 use crate::gpu::cards::Cards;
 use crate::os::processes::ProcessId;
@@ -69,14 +69,11 @@ pub fn draft(
     if application.without_shim && !caller.is_operator() {
         return Err(Error::NotOperator("run a tenant without the shim"));
     }
-    let uid = application
-        .owner
-        .as_deref()
-        .filter(|_| tenure == Tenure::UntilDeleted)
-        .map_or(Ok(caller.uid), uid_of)?;
+    let uid = application.owners_uid().filter(|_| tenure == Tenure::UntilDeleted).unwrap_or(caller.uid);
     if uid != caller.uid && !caller.is_operator() {
         return Err(Error::NotOperator("make a slice for another user"));
     }
+    users.check_known(uid)?;
     if application.priority == Priority::High && !caller.is_operator() && !users.may_have_high_priority(uid) {
         return Err(Error::NoHighPriority(users.name(uid)));
     }

@@ -15,7 +15,7 @@ use crate::api::application::{Application, Tenure};
 use crate::api::{self, Container};
 use crate::audit::auditor::Auditor;
 use crate::audit::outsiders::{self, Foreign};
-use crate::config::{file::Config, users::Users, users::uid_of};
+use crate::config::{directory::Directory, file::Config, users::Users};
 use crate::containers::cdi::{CDI_FOLDER, Specs, qualified};
 use crate::error::{Error, OnPath};
 use crate::gpu::{cards::Cards, leases::CardLeases, monitor::HealthMonitor};
@@ -23,14 +23,15 @@ use crate::history::recorder::Recorder;
 use crate::notices::Notices;
 use crate::os::{processes::ProcessId, processes::boot_id, startup::is_better_placed};
 use crate::queue::{exits::ExitWatch, waiters::Queue};
-use crate::state::home::Home;
+use crate::state::clock;
+use crate::state::home::{Home, check_no_system_daemon};
 use crate::state::shim::{install_shim, shim_path};
 use crate::state::simulator::{CUDA_FILE, NVML_FILE, Simulator};
 use crate::suspension::mover::{Command, Mover};
 use crate::suspension::proofs::Proofs;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{arbiter::Arbiter, registry::Tenants, tenant::Tenant};
-use gpuslice_allocation::{Card, CardLoad, Change, Factor, Strategy, TenantName};
+use gpuslice_allocation::{Card, CardLoad, Change, Factor, Strategy};
 use gpuslice_timeshare::{Policy, Rules};
 use nix::unistd::geteuid;
 use std::collections::{BTreeMap, HashSet};
@@ -71,11 +72,16 @@ impl Node {
         home: Home,
         settings: &Settings,
         notices: Notices,
+        directory: Directory,
         on_exit: Arc<Notify>,
     ) -> Result<Self, Error> {
         let config = &settings.config;
         let (boot_id, simulated) =
             (boot_id().on("read the boot's id for", home.path())?, !config.simulate.is_empty());
+        clock::take_over(&home, &boot_id)?;
+        if !simulated {
+            check_no_system_daemon(&home)?;
+        }
         let simulator =
             simulated.then(|| Simulator::install(&home, &config.simulate, &boot_id)).transpose()?;
         let simulator_folder = simulator.as_ref().map(Simulator::folder);
@@ -121,7 +127,7 @@ impl Node {
         let mut node = Self {
             queue: Queue::load(home.clone(), &boot_id, is_served)?,
             exits: ExitWatch::start(on_exit).on("start a thread for", home.path())?,
-            users: Users::new(config.clone()),
+            users: Users::new(config.clone(), directory),
             settings_problem: None,
             recorder: Recorder::start(settings.history.as_ref().unwrap_or(&home))?,
             proofs: Proofs::load(&home, &boot_id, &cards, cuda)?,
@@ -146,6 +152,9 @@ impl Node {
             tenants,
             notices,
         };
+        let records =
+            node.tenants.iter().map(Tenant::record).chain(node.queue.iter().map(|waiter| &waiter.record));
+        node.users.directory().learn_unknown(records.map(|record| record.uid));
         node.cards.log();
         node.refresh();
         node.set_overbooking(config.overbook.unwrap_or_default());
@@ -223,12 +232,11 @@ impl Node {
             }
             self.auditor.set_on_violation(config.on_violation.unwrap_or_default());
             self.set_overbooking(config.overbook.unwrap_or_default());
-            (self.placement, self.users) = (config.placement.unwrap_or_default(), Users::new(config));
+            self.placement = config.placement.unwrap_or_default();
+            self.users.set_config(config);
             self.jobs().dismiss_impossible();
         }
-        let problem = problem.map(|problem| format!("the last good settings stay, since {problem}"));
-        self.settings_problem = problem
-            .or_else(|| Some(format!("the settings file is in force, but {}", self.users.unknown_name()?)));
+        self.settings_problem = problem;
         self.settings_problem.iter().for_each(|problem| tracing::error!("{problem}"));
     }
 
@@ -279,10 +287,13 @@ impl Node {
         let mut submission = self.jobs().repeat(application, caller)?;
         let mut lingers = false;
         if submission.is_none() {
+            // Root may have set the machine up since this daemon started.
+            if self.simulator.is_none() {
+                check_no_system_daemon(&self.home)?;
+            }
             self.reap();
             lingers = self.refresh().iter().any(Foreign::lingers);
-            let owner = application.owner.as_deref().and_then(|owner| uid_of(owner).ok());
-            if wishes_suspendable(application, owner.unwrap_or(caller.uid), &self.users) {
+            if wishes_suspendable(application, application.owners_uid().unwrap_or(caller.uid), &self.users) {
                 self.prove_cards();
             }
             submission = Some(self.jobs().submit(application, caller, tenure)?);
@@ -319,6 +330,9 @@ impl Node {
     }
 
     pub fn enter(&mut self, name: &str, caller: Caller) -> Result<api::AdmitResponse, Error> {
+        if let Ok(Some(process)) = ProcessId::find(caller.pid) {
+            self.tenants.expect_entry(process);
+        }
         let tenant = caller.authorize(name, &self.tenants)?;
         tenant
             .record()
@@ -376,15 +390,19 @@ impl Node {
     }
 
     /// Ends waiting jobs, and sends SIGTERM to tenants. Returns the folders of those.
-    pub fn stop(&mut self, request: &api::StopRequest, caller: Caller) -> Result<Vec<PathBuf>, Error> {
+    pub fn stop(
+        &mut self,
+        request: &api::StopRequest,
+        uid: Option<u32>,
+        caller: Caller,
+    ) -> Result<Vec<PathBuf>, Error> {
         self.reap();
-        stopping::begin(request, caller, &mut self.tenants, &mut self.queue, &self.users)
+        stopping::begin(request, uid, caller, &mut self.tenants, &mut self.queue, &self.users)
     }
 
-    /// The name of one of these tenants that still has processes, if any has. With `kill`, they all get SIGKILL.
-    pub fn survivor(&mut self, paths: &[PathBuf], kill: bool) -> Option<TenantName> {
+    pub fn has_stopped(&mut self, paths: &[PathBuf]) -> Result<bool, Error> {
         self.serve_queue(true);
-        stopping::survivor(paths, kill, &mut self.tenants)
+        stopping::is_done(paths, &mut self.tenants)
     }
 
     pub fn delete(&mut self, name: &str, caller: Caller) -> Result<(), Error> {
@@ -510,7 +528,7 @@ impl Node {
                 holder: self.holder(&card.uuid),
                 cannot_suspend: self.proofs.failure(&card.uuid).cloned(),
                 overbooking_withheld: self.proofs.wants_overbooking() && booked.load.overbook.is_none(),
-                ..describe_card(card, booked.load, &foreign, &self.cards, &self.health)
+                ..describe_card(card, booked.load, &foreign, &self.cards, &self.health, &self.users)
             });
         let left_out = self
             .cards
@@ -542,6 +560,8 @@ impl Node {
             waiting,
             users: describe_users(&self.recorder, &self.queue, &self.users),
             settings_problem: self.settings_problem.clone(),
+            history_problem: self.recorder.problem(),
+            directory_problem: self.users.directory().problem(),
         }
     }
 
@@ -575,11 +595,17 @@ impl Node {
             let _ = self.simulator.as_ref().map(|simulator| simulator.put_back(&self.home));
         }
         self.tenants.mend(&self.cards, thoroughly);
-        self.auditor.run(&self.cards, &mut self.tenants, self.allocations.table());
+        self.tenants.tell_of_faults(|slice| {
+            let card = self.cards.with_uuid(&slice.card_uuid);
+            let fault = card.map_or(Some("the driver does not show it"), |card| self.health.fault(card))?;
+            Some(format!("card {} is out of service: {fault}", slice.card))
+        });
+        self.auditor.run(&self.cards, &mut self.tenants, self.allocations.table(), &self.users);
         if thoroughly || self.tenants.any_may_have_ended() {
             self.reap();
         }
         self.tenants.enforce_time_limits();
+        self.tenants.finish_endings();
         moves::pin(&mut self.tenants, &mut self.allocations, &self.cards, &self.notices);
         self.announcer.announce(&self.tenants, &self.notices);
         self.sample();

@@ -10,8 +10,9 @@ use crate::api::application::{Application, Tenure};
 use crate::config::users::Users;
 use crate::error::Error;
 use crate::gpu::cards::{Card, Cards, least_context, place_in};
-use crate::os::{processes::ProcessId, sync::wall_clock};
+use crate::os::processes::ProcessId;
 use crate::queue::waiters::{MOST_PER_USER, Queue, Waiter};
+use crate::state::clock;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{registry::Tenants, resize, tenant::Tenant};
 use gpuslice_allocation::{
@@ -68,7 +69,7 @@ impl Jobs<'_> {
 
     /// Offers `visit` the waiting jobs in the order in which they would be served, until it gives an answer.
     fn judge<T>(&self, mut visit: impl FnMut(&Waiter, Rc<Verdict>) -> Option<T>) -> Option<T> {
-        let (loads, now) = (self.loads(), wall_clock() as f64 / 1e3);
+        let (loads, now) = (self.loads(), clock::steady() as f64 / 1e3);
         let ending = self.of_users().filter(|record| record.kind == Kind::Command).flat_map(|record| {
             self.slices_of(record).map(|(card, amount)| Occupant {
                 card: card.index,
@@ -96,38 +97,41 @@ impl Jobs<'_> {
             .find_map(|waiter| visit(waiter, scheduler.judge(&waiter.candidate)))
     }
 
-    /// Starts every waiting job that may start. Returns why any could not, by its id; those stay in the queue.
-    pub fn serve(&mut self) -> BTreeMap<String, Error> {
-        let mut failures = BTreeMap::new();
+    /// Starts every waiting job that may start. Returns each one's folder by its id, or why it stays in the queue.
+    pub fn serve(&mut self) -> BTreeMap<String, Result<PathBuf, Error>> {
+        let mut outcomes = BTreeMap::new();
+        let mut failures = 0;
         while let Some((id, record)) = self.judge(|waiter, verdict| match &*verdict {
-            Verdict::Start(grants) if !failures.contains_key(&waiter.id) => {
+            Verdict::Start(grants) if !outcomes.contains_key(&waiter.id) => {
                 let slices = self.slices(&waiter.candidate.request, grants, waiter.named_cards.as_deref());
                 Some((waiter.id.clone(), waiter.record.clone().with(slices)))
             }
             _ => None,
         }) {
             let uid = record.uid;
-            if let Err(cause) = self.start(record) {
-                failures.insert(id, cause);
-                if failures.len() == MOST_FAILURES {
+            let has_ended = record.first_process != ProcessId::NONE && record.first_process.has_ended();
+            let outcome = if has_ended { Err(Error::UnseenCaller) } else { self.start(record) };
+            let stays = outcome.is_err() && !has_ended;
+            outcomes.insert(id.clone(), outcome);
+            if stays {
+                failures += 1;
+                if failures == MOST_FAILURES {
                     break;
                 }
                 continue;
             }
             if self.queue.of_user(uid).next().is_some_and(|oldest| oldest.id == id) {
-                self.shares.note_start(uid, wall_clock() as f64 / 1e3);
+                self.shares.note_start(uid, clock::steady() as f64 / 1e3);
             }
             self.queue.remove(uid, &id);
         }
-        failures
+        outcomes
     }
 
-    fn start(&mut self, record: Record) -> Result<(), Error> {
-        if record.first_process != ProcessId::NONE && record.first_process.has_ended() {
-            return Ok(());
-        }
+    fn start(&mut self, record: Record) -> Result<PathBuf, Error> {
         let record = Record { name: self.tenants.free_name(record.name.clone())?, ..record };
-        admission::take_in(record, self.allocations, self.tenants, self.cards).map(drop)
+        admission::take_in(record, self.allocations, self.tenants, self.cards)
+            .map(|tenant| tenant.path().into())
     }
 
     /// Has the jobs ask again that their user's limits no longer allow, so that they are refused.
@@ -202,7 +206,7 @@ impl Jobs<'_> {
             cards.iter().map(|card| CardLoad::empty(card.index, card.bookable)).collect();
         place(&request, &empty, self.placement)?;
         let eligible = cards.iter().fold(0, |bits, card| bits | 1u64.checked_shl(card.index).unwrap_or(0));
-        let candidate = Candidate { uid, request, eligible, queued_at: wall_clock() };
+        let candidate = Candidate { uid, request, eligible, queued_at: clock::steady() };
         let alone =
             self.users.check_limits(uid, Amount::default(), candidate.least(&empty), &BTreeMap::new());
         let asker = if caller.uid == uid { "ask for less" } else { "raise that limit, or ask for less" };
@@ -268,30 +272,32 @@ impl Jobs<'_> {
         let waiter = Waiter::new(record, candidate, application.candidates.clone());
         let id = waiter.id.clone();
         self.queue.push(waiter);
-        let outcome = self.serve().remove(&id).map_or(Ok(()), Err).and_then(|()| {
-            let Some((verdict, wake)) = self.judge(|waiter, verdict| {
-                (waiter.id == id).then(|| (verdict, waits.then(|| self.queue.store(waiter))))
-            }) else {
-                return self.tenant_for(|record| record.name == name).ok_or(Error::UnseenCaller);
-            };
-            let reason = self.explain(&verdict);
-            Ok(match wake.transpose()? {
-                Some(wake) => Submission::Waiting(api::Queued { wake: wake.display().to_string(), reason }),
-                None => {
-                    let unhindered = Vec::from_iter(
-                        candidate.eligible(&self.loads()).map(|load| CardLoad { foreign: Bytes(0), ..*load }),
-                    );
-                    Submission::Refused(
-                        Error::NoRoomNow(reason),
-                        place(&candidate.request, &unhindered, self.placement).is_ok(),
-                    )
-                }
-            })
-        });
+        let outcome = match self.serve().remove(&id) {
+            Some(outcome) => outcome.map(Submission::Admitted),
+            None => self.hold_back(&id, waits),
+        };
         if !matches!(outcome, Ok(Submission::Waiting(_))) {
             self.queue.remove(uid, &id);
         }
-        outcome.or_else(|cause| self.tenant_for(|record| record.name == name).ok_or(cause))
+        outcome
+    }
+
+    /// For a job in the queue that cannot start now.
+    fn hold_back(&self, id: &str, waits: bool) -> Result<Submission, Error> {
+        let answer = |waiter: &Waiter, verdict: &Verdict| {
+            let reason = self.explain(verdict);
+            if waits {
+                let wake = self.queue.store(waiter)?.display().to_string();
+                return Ok(Submission::Waiting(api::Queued { wake, reason }));
+            }
+            let loads = self.loads();
+            let without_foreign = |load: &CardLoad| CardLoad { foreign: Bytes(0), ..*load };
+            let unhindered = Vec::from_iter(waiter.candidate.eligible(&loads).map(without_foreign));
+            let would_fit = place(&waiter.candidate.request, &unhindered, self.placement).is_ok();
+            Ok(Submission::Refused(Error::NoRoomNow(reason), would_fit))
+        };
+        let found = self.judge(|waiter, verdict| (waiter.id == id).then(|| answer(waiter, &verdict)));
+        found.unwrap_or(Err(Error::UnseenCaller))
     }
 
     fn explain(&self, verdict: &Verdict) -> String {
@@ -354,7 +360,7 @@ impl Jobs<'_> {
                 pid: record.first_process.pid,
                 command: record.command.clone(),
                 request: format!("{}{}", candidate.request, cards.unwrap_or_default()),
-                waited_seconds: wall_clock().saturating_sub(candidate.queued_at) / 1000,
+                waited_seconds: clock::steady().saturating_sub(candidate.queued_at) / 1000,
                 reason: self.reason(&verdict),
             });
             (shown.len() == MOST_WAITERS_SHOWN).then_some(())

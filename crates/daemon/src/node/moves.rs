@@ -7,11 +7,15 @@ use crate::error::Error;
 use crate::gpu::cards::Cards;
 use crate::notices::Notices;
 use crate::suspension::{mover::Command, proofs::Proofs, tracker::Report};
-use crate::tenants::{record::Record, registry::Tenants};
+use crate::tenants::{record::Record, registry::Tenants, tenant::Tenant};
 use gpuslice_allocation::TenantName;
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
+use std::time::{Duration, Instant};
+
+/// A card that is out of service may still move memory.
+const FAULT_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Direction {
@@ -26,6 +30,7 @@ pub struct Order {
     name: TenantName,
     folder: PathBuf,
     before: Report,
+    given_at: Instant,
 }
 
 fn count(moves: &Option<Moves>) -> u64 {
@@ -48,15 +53,22 @@ impl Order {
         let before = tenants.mover().report(&folder).unwrap_or_default();
         let command = if direction == Direction::Out { Command::Suspend } else { Command::Resume };
         tenants.mover().order(|taken| command(folder.clone(), taken));
-        Ok(Self { direction, name: record.name.clone(), folder, before })
+        Ok(Self { direction, name: record.name.clone(), folder, before, given_at: Instant::now() })
     }
 
     pub fn is_done(&self, tenants: &Tenants) -> Result<bool, Error> {
         if let Some(tenant) = tenants.find(|record| record.without_shim && record.name == self.name) {
             return Ok(!tenant.must_not_start());
         }
-        let report =
-            tenants.mover().report(&self.folder).ok_or_else(|| Error::NoSuchTenant(self.name.to_string()))?;
+        let report = tenants.mover().report(&self.folder);
+        let fault = tenants.iter().find(|tenant| tenant.path() == self.folder).and_then(Tenant::fault);
+        let is_stuck = |report: &Report| {
+            !report.shown.state.starts_with("moving") && self.given_at.elapsed() >= FAULT_PATIENCE
+        };
+        if let Some(fault) = fault.filter(|_| report.as_ref().is_none_or(is_stuck)) {
+            return Err(Error::Immovable(self.name.clone(), format!("cannot move, as {fault}")));
+        }
+        let report = report.ok_or_else(|| Error::NoSuchTenant(self.name.to_string()))?;
         match self.direction {
             Direction::In if report.shown.state == "lost" => {
                 Err(Error::Immovable(self.name.clone(), "could not be brought back by the driver".into()))

@@ -30,6 +30,7 @@ pub fn describe_card(
     foreign: &Foreign,
     cards: &Cards,
     health: &HealthMonitor,
+    users: &Users,
 ) -> api::Card {
     let ((reading, age), fault) = (cards.probe(card).reading(), health.fault(card));
     let silent = Reading { unwatched: vec!["NVML is slow to answer".into()], ..Reading::default() };
@@ -51,7 +52,7 @@ pub fn describe_card(
         other_daemon_uid: if let Occupancy::OtherDaemon { uid } = load.occupancy { Some(uid) } else { None },
         fault: fault.map(String::from),
         unwatched: reading.unwatched.into_iter().filter(|_| fault.is_none()).collect(),
-        outsiders: describe(foreign.processes.iter().filter(|_| foreign.memory.0 > 0)),
+        outsiders: describe(foreign.processes.iter().filter(|_| foreign.memory.0 > 0), users),
         xids: health.xids(card),
         memory_used_bytes: reading.used_bytes,
         core_used_percent: reading.busy_percent,

@@ -2,24 +2,26 @@
 
 use super::admission::Caller;
 use crate::api::StopRequest;
-use crate::config::users::{Users, uid_of};
+use crate::config::users::Users;
 use crate::error::Error;
 use crate::queue::waiters::Queue;
+use crate::state::clock;
+use crate::tenants::ending::GRACE;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{registry::Tenants, tenant::Tenant};
-use gpuslice_allocation::TenantName;
 use nix::sys::signal::Signal;
 use std::path::PathBuf;
 
-/// Ends waiting jobs, and sends SIGTERM to tenants. Returns the folders of those.
+/// Ends waiting jobs, and sends SIGTERM to tenants. Returns the folders of those. `uid` is the request's user.
 pub fn begin(
     request: &StopRequest,
+    uid: Option<u32>,
     caller: Caller,
     tenants: &mut Tenants,
     queue: &mut Queue,
     users: &Users,
 ) -> Result<Vec<PathBuf>, Error> {
-    let (uid, entered) = (request.user.as_deref().map(uid_of).transpose()?, tenants.find_entered());
+    let entered = tenants.find_entered();
     let is_meant =
         |record: &Record| uid.map_or(record.name.to_string() == request.name, |uid| record.uid == uid);
     let is_job = |record: &Record| record.kind == Kind::Command || entered.contains(&record.name);
@@ -40,28 +42,30 @@ pub fn begin(
         .then(|| format!(": {:.200}", request.reason).replace(char::is_control, "?"));
     let why = format!("is stopped by user {}{}", users.name(caller.uid), reason.unwrap_or_default());
     // Before it is woken, or it would ask again.
-    for Record { first_process, name, uid, .. } in
+    for Record { first_process, name, .. } in
         queue.iter().map(|waiter| &waiter.record).filter(|record| is_stopped(record))
     {
         first_process.tell(&format!("the waiting job {name} {why}"));
-        first_process.signal(*uid, Signal::SIGKILL);
+        first_process.signal(Signal::SIGKILL);
     }
     queue.remove_where(|_, waiter| is_stopped(&waiter.record));
     let paths = Vec::from_iter(
         tenants.iter().filter(|tenant| is_stopped(tenant.record())).map(|tenant| tenant.path().into()),
     );
-    tenants.signal(&paths, Signal::SIGTERM, Some(&why));
+    tenants.begin_endings(&paths, &why);
     Ok(paths)
 }
 
-pub fn survivor(paths: &[PathBuf], kill: bool, tenants: &mut Tenants) -> Option<TenantName> {
-    if kill {
-        tenants.signal(paths, Signal::SIGKILL, None);
+/// Whether all processes of these tenants have ended. It fails once some have outlasted SIGKILL.
+pub fn is_done(paths: &[PathBuf], tenants: &mut Tenants) -> Result<bool, Error> {
+    tenants.finish_endings();
+    let mut is_done = true;
+    for tenant in tenants.iter().filter(|tenant| paths.iter().any(|path| path == tenant.path())) {
+        let Some(ending) = tenant.ending else { continue };
+        if ending.overdue(clock::steady()) >= Some(GRACE) {
+            return Err(Error::Survived(tenant.record().name.clone()));
+        }
+        is_done = false;
     }
-    let entered = tenants.find_entered();
-    let stopped = tenants.iter().filter(|tenant| paths.iter().any(|path| path == tenant.path()));
-    let mut records = stopped.map(Tenant::record);
-    records
-        .find(|record| record.kind == Kind::Command || entered.contains(&record.name))
-        .map(|record| record.name.clone())
+    Ok(is_done)
 }

@@ -62,6 +62,11 @@ pub fn process_of(thread: i32) -> Option<i32> {
     Some(Process::new(thread).ok()?.status().ok()?.tgid)
 }
 
+/// As by Ctrl-Z.
+pub fn is_stopped(pid: i32) -> bool {
+    Process::new(pid).and_then(|process| process.stat()).is_ok_and(|stat| stat.state == 'T')
+}
+
 pub fn folder_variable() -> &'static OsStr {
     OsStr::from_bytes(FOLDER_VARIABLE.to_bytes())
 }
@@ -123,13 +128,14 @@ impl ProcessId {
         Some(process.status().ok()?.ruid).filter(|_| Self::of(&process).ok().flatten() == Some(*self))
     }
 
-    /// Anyone can put a folder in their environment, so a tenant's `owner` reaches only what it could signal itself.
+    /// Whether it runs, and the user `owner` could signal it.
     pub fn answers_to(&self, owner: u32) -> bool {
         self.user().is_some_and(|user| owner == 0 || user == owner)
     }
 
-    pub fn signal(&self, owner: u32, signal: Signal) {
-        if self.answers_to(owner) {
+    /// Never reaches a later process with the same pid.
+    pub fn signal(&self, signal: Signal) {
+        if Self::find(self.pid).is_ok_and(|now| now == Some(*self)) {
             let _ = kill(Pid::from_raw(self.pid), signal);
         }
     }
@@ -227,9 +233,16 @@ impl ProcessId {
 pub struct Scanner {
     /// How often each was found unmarked, by its pid and the inode of its folder, which a reused pid does not have.
     unmarked: HashMap<(i32, u64), u8>,
+    /// These have asked to enter a tenant, and may `exec` into it at any time.
+    expected: Vec<ProcessId>,
 }
 
 impl Scanner {
+    pub fn expect(&mut self, process: ProcessId) {
+        self.expected.retain(ProcessId::may_be_running);
+        self.expected.push(process);
+    }
+
     /// Every process that started no earlier than `since` and belongs to a tenant, with the folder that it names.
     pub fn marked_since(
         &mut self,
@@ -251,6 +264,9 @@ impl Scanner {
                 continue;
             };
             let mut looks = self.unmarked.get(&(pid, entry.ino())).copied().unwrap_or(0);
+            if self.expected.iter().any(|process| process.pid == pid) {
+                looks = 0;
+            }
             // Twice, because a process in the middle of `exec` shows no environment.
             if let Some(id) = if looks < 2 { ProcessId::find(pid)? } else { None } {
                 let is_looked_at = id.started >= since || id.started < settled_before;

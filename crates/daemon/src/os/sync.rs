@@ -12,7 +12,13 @@ pub fn now() -> Nanos {
         .map_or(0, |time| std::time::Duration::from(time).as_nanos() as Nanos)
 }
 
-/// Milliseconds since 1970.
+/// In milliseconds, with the time for which the machine slept.
+pub fn since_boot() -> u64 {
+    clock_gettime(ClockId::CLOCK_BOOTTIME)
+        .map_or(0, |time| std::time::Duration::from(time).as_millis() as u64)
+}
+
+/// Milliseconds since 1970. It can jump, so it is only for dates.
 pub fn wall_clock() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
 }

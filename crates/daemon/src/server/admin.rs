@@ -7,7 +7,6 @@ use crate::api::application::{Application, Tenure};
 use crate::error::Error;
 use crate::node::admission::Caller;
 use crate::node::moves::{Direction, Order};
-use crate::tenants::registry::GRACE;
 use gpuslice_allocation::ResizeRefusal;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
@@ -48,8 +47,13 @@ impl AdminService {
         request: tonic::Request<api::AdmitRequest>,
         tenure: Tenure,
     ) -> Result<Response<api::AdmitResponse>, Status> {
-        let ((caller, _call), deadline) = (caller(&request)?, Instant::now() + MEMORY_PATIENCE);
-        let application = Application::try_from(request.into_inner())?;
+        let (caller, _call) = caller(&request)?;
+        let mut application = Application::try_from(request.into_inner())?;
+        let owner = application.owner.take().filter(|_| tenure == Tenure::UntilDeleted);
+        let owner = self.0.directory().uid_of(owner).await?;
+        application.owner = owner.map(|uid| uid.to_string());
+        self.0.directory().await_news(owner.filter(|_| caller.is_operator()).unwrap_or(caller.uid)).await;
+        let deadline = Instant::now() + MEMORY_PATIENCE;
         loop {
             let (application, patient) = (application.clone(), Instant::now() < deadline);
             match self.0.call(move |node| node.admit(&application, caller, tenure, patient)).await? {
@@ -87,6 +91,8 @@ impl From<Error> for Status {
                 Code::PermissionDenied
             }
             Error::UnseenCaller
+            | Error::RootsMachine
+            | Error::UnknownUser(_)
             | Error::Survived(_)
             | Error::InPod(_)
             | Error::NoDevice(_)
@@ -100,7 +106,7 @@ impl From<Error> for Status {
             _ => Code::Internal,
         };
         let mut status = Self::new(code, error.to_string());
-        if matches!(error, Error::NoRoomNow(_) | Error::OutOfDescriptors(_)) {
+        if matches!(error, Error::NoRoomNow(_) | Error::OutOfDescriptors(_) | Error::UnknownUser(_)) {
             status.metadata_mut().insert(api::RETRY_METADATA, 1.into());
         }
         status
@@ -137,16 +143,14 @@ impl api::admin_server::Admin for AdminService {
         request: tonic::Request<api::StopRequest>,
     ) -> Result<Response<api::StopResponse>, Status> {
         let (caller, _call) = caller(&request)?;
-        let (paths, began) =
-            (self.0.call(move |node| node.stop(request.get_ref(), caller)).await?, Instant::now());
+        let uid = self.0.directory().uid_of(request.get_ref().user.clone()).await?;
+        let paths = self.0.call(move |node| node.stop(request.get_ref(), uid, caller)).await?;
         loop {
-            // A process may fork just before it is killed, so the kill is repeated.
-            let (paths, kill) = (paths.clone(), began.elapsed() >= GRACE);
-            match self.0.call(move |node| node.survivor(&paths, kill)).await {
-                None => return Ok(Response::new(api::StopResponse {})),
-                Some(name) if began.elapsed() >= 2 * GRACE => return Err(Error::Survived(name).into()),
-                Some(_) => sleep(RETRY).await,
+            let paths = paths.clone();
+            if self.0.call(move |node| node.has_stopped(&paths)).await? {
+                return Ok(Response::new(api::StopResponse {}));
             }
+            sleep(RETRY).await;
         }
     }
 

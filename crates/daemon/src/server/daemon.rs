@@ -7,6 +7,7 @@ use super::handle::NodeHandle;
 use crate::api::{admin_server::AdminServer, metrics};
 use crate::audit::auditor::PERIOD;
 use crate::config::file::{Config, ConfigSource, Loaded};
+use crate::config::{directory, users::unknown_name};
 use crate::error::{Error, OnPath};
 use crate::node::coordinator::Node;
 use crate::node::settings::{Role, Settings};
@@ -78,7 +79,13 @@ async fn follow_settings(
             }
             Err(mistake) => (None, Some(mistake.to_string())),
         };
+        let problem = problem.map(|problem| format!("the last good settings stay, since {problem}"));
+        let to_check = config.clone().filter(|_| problem.is_none());
         node.call(|node| node.configure(config, problem)).await;
+        if let Some(unknown) = directory::ask(move || unknown_name(&to_check?)).await.flatten() {
+            let problem = format!("the settings file is in force, but {unknown}");
+            node.call(|node| node.configure(None, Some(problem))).await;
+        }
         hangups.recv().await;
         tracing::info!("reading the settings again");
         loaded = source.reload();
@@ -215,8 +222,12 @@ impl Housekeeper {
     /// Returns when the daemon is to end.
     async fn run(&mut self, renewed: mpsc::Sender<Listeners>) {
         let mut idle_since = Instant::now();
+        let is_system = self.home.is_system();
         for thoroughly in (0..ROUNDS_PER_THOROUGH_LOOK).cycle().map(|round| round == 0) {
             sleep(PERIOD).await;
+            if is_system {
+                crate::client::auto::put_back();
+            }
             let is_intact = self.lock.is_intact();
             let may_end = self.role == Role::OnDemand && (!is_intact || idle_since.elapsed() >= LONGEST_IDLE);
             if self.role == Role::OnDemand && self.node.call(move |node| node.close_if(may_end)).await {

@@ -1,6 +1,7 @@
 //! The way to the node, which has a thread of its own: NVML and `/proc` can be slow.
 
 use crate::api::{Container, StatusResponse};
+use crate::config::directory::Directory;
 use crate::error::{Error, OnPath};
 use crate::node::coordinator::Node;
 use crate::node::orchestration::{ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
@@ -19,6 +20,7 @@ type Job = Box<dyn FnOnce(&mut Node) + Send>;
 pub struct NodeHandle {
     jobs: mpsc::Sender<Job>,
     notices: Notices,
+    directory: Directory,
 }
 
 impl NodeHandle {
@@ -26,7 +28,9 @@ impl NodeHandle {
         let ((jobs, queue), (report, started), notices) =
             (mpsc::channel::<Job>(), oneshot::channel(), Notices::default());
         let (own_home, settings, own_notices) = (home.clone(), settings.clone(), notices.clone());
-        let run = move || match Node::start(own_home, &settings, own_notices, on_exit) {
+        let directory = Directory::load(home)?;
+        let own_directory = directory.clone();
+        let run = move || match Node::start(own_home, &settings, own_notices, own_directory, on_exit) {
             Ok(mut node) => {
                 let _ = report.send(Ok(()));
                 queue.iter().for_each(|job| job(&mut node));
@@ -34,7 +38,11 @@ impl NodeHandle {
             Err(cause) => _ = report.send(Err(cause)),
         };
         std::thread::Builder::new().name("node".into()).spawn(run).on("start a thread for", home.path())?;
-        started.await.expect("the node does not panic").map(|()| Self { jobs, notices })
+        started.await.expect("the node does not panic").map(|()| Self { jobs, notices, directory })
+    }
+
+    pub(crate) fn directory(&self) -> &Directory {
+        &self.directory
     }
 
     /// Calls run one at a time, in order. One that waits takes no thread, and is skipped if its caller has left.

@@ -41,10 +41,7 @@ impl Home {
             return Self::at(Path::new(&path));
         }
         let system = Self::system();
-        if geteuid().is_root()
-            || system.0.join(SOCKET).exists()
-            || system.expects_daemon()
-            || system.is_claimed()
+        if geteuid().is_root() || system.0.join(SOCKET).exists() || system.is_set_up() || system.is_claimed()
         {
             return Ok(system);
         }
@@ -146,6 +143,11 @@ impl Home {
         let _ = File::create(self.0.join(LAST_SEEN)).and_then(|file| file.set_modified(SystemTime::now()));
     }
 
+    /// Whether a daemon has ever run here that no `run` started.
+    pub(crate) fn is_set_up(&self) -> bool {
+        self.0.join(LAST_SEEN).exists()
+    }
+
     pub(crate) fn expects_daemon(&self) -> bool {
         let seen_at = fs::metadata(self.0.join(LAST_SEEN)).and_then(|metadata| metadata.modified());
         seen_at.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < RESTART_TIME))
@@ -162,6 +164,10 @@ impl Home {
             AUTO_SOCKET,
             LAST_SEEN,
             "history.db",
+            "history.db-wal",
+            "history.db-shm",
+            "accounts.json",
+            super::clock::FILE,
             "policies.json",
             "pods.json",
             "health.json",
@@ -194,6 +200,12 @@ impl Home {
         set_mode(&path, 0o711)?;
         Ok(path)
     }
+}
+
+/// Once root has set the machine up, no other user's daemon gives out its cards.
+pub(crate) fn check_no_system_daemon(own: &Home) -> Result<(), Error> {
+    let is_barred = !geteuid().is_root() && !own.is_system() && Home::system().is_set_up();
+    if is_barred { Err(Error::RootsMachine) } else { Ok(()) }
 }
 
 /// The daemon's hold on its folder. The lease outlasts the folder's removal, and the file lock reaches

@@ -1,5 +1,6 @@
 //! The state folder, and the files in it that belong to no tenant.
 
+pub mod clock;
 pub mod files;
 pub mod home;
 pub mod shim;

@@ -35,6 +35,8 @@ pub enum Command {
     /// All slices, each with its place in its tenant's files, by card.
     Slices(BTreeMap<u32, Vec<(Arc<Folder>, usize)>>),
     Leave(PathBuf),
+    /// The tenant has been told to end.
+    Hurry(PathBuf),
     Suspend(PathBuf, mpsc::Sender<()>),
     Resume(PathBuf, mpsc::Sender<()>),
 }
@@ -93,6 +95,10 @@ impl Mover {
 
     pub fn leave(&self, folder: &Path) {
         let _ = self.commands.send(Command::Leave(folder.into()));
+    }
+
+    pub fn hurry(&self, folder: &Path) {
+        let _ = self.commands.send(Command::Hurry(folder.into()));
     }
 
     /// Returns once the report shows the order.
@@ -275,6 +281,7 @@ impl Thread {
                 }
                 self.suspended.remove(&folder);
             }
+            Command::Hurry(folder) => self.tracker(&folder)?.hurry(),
             Command::Suspend(folder, taken) => {
                 self.step();
                 let (host_free, copying) = (self.host_free(), self.copying_out());

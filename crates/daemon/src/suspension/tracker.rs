@@ -1,9 +1,11 @@
 //! One slice as the mover follows it: what its processes report, and the orders that they have been given.
 
 use crate::api;
-use crate::os::sync::now;
-use crate::tenants::folder::Folder;
-use gpuslice_abi::{MILLIS, Nanos, Obstacle, Orders, Place, Residency, SliceLimits, room_needed};
+use crate::os::{processes::is_stopped, sync::now};
+use crate::tenants::{ending::GRACE, folder::Folder};
+use gpuslice_abi::{
+    Holdings, MILLIS, Nanos, Obstacle, Orders, Place, Residency, SliceLimits, Usage, Whereabouts, room_needed,
+};
 use gpuslice_allocation::swapping::{Member, Mobility, Situation, expected_move};
 use std::sync::{Arc, atomic::Ordering::SeqCst};
 
@@ -24,6 +26,8 @@ struct Process {
     place: Place,
     held: u64,
     wants_back: bool,
+    /// It was stopped in the midst of a move, as by Ctrl-Z.
+    is_stopped: bool,
     declined: Option<(u32, Obstacle)>,
     copied_in: [Nanos; 2],
 }
@@ -48,6 +52,8 @@ pub struct Report {
     pub failed_exits: u64,
     pub is_all_out: bool,
     pub is_all_in: bool,
+    /// It wants its memory, and has to wait for that.
+    pub is_coming_back: bool,
 }
 
 pub struct Tracker {
@@ -62,6 +68,7 @@ pub struct Tracker {
     refusal: Option<(Nanos, Mobility, &'static str)>,
     is_called_back: bool,
     is_evicted: bool,
+    hurried_until: Nanos,
     /// When it was last active before it left, and how often in a row it has come straight back.
     left_after: Option<Nanos>,
     quick_returns: u32,
@@ -77,6 +84,21 @@ fn count(moves: &mut Option<api::Moves>, took: Nanos, copying: Nanos) {
     let (moves, seconds) = (moves.get_or_insert_default(), took as f64 / 1e9);
     (moves.count, moves.seconds) = (moves.count + 1, moves.seconds + seconds);
     (moves.last_seconds, moves.last_copy_seconds) = (seconds, copying.min(took) as f64 / 1e9);
+}
+
+/// A slot has the pid of its process's own namespace, so a stop in a container is not seen.
+fn is_slot_stopped(usage: &Usage, slot: usize) -> bool {
+    usage.taken_slots().nth(slot).is_some_and(|slot| is_stopped(slot.pid.load(SeqCst) as i32))
+}
+
+/// Whether only stopped processes ask for more room.
+fn are_claimants_stopped(usage: &Usage, whereabouts: &[Whereabouts]) -> bool {
+    let asks = |(memory, process): (&Holdings, &Whereabouts)| {
+        memory.claimed() > 0 || process.needs_quota.load(SeqCst) != 0 || process.wants_back.load(SeqCst) != 0
+    };
+    let processes = usage.holdings(0).zip(whereabouts).enumerate();
+    let claimants = Vec::from_iter(processes.filter(|(_, process)| asks(*process)).map(|(slot, _)| slot));
+    !claimants.is_empty() && claimants.iter().all(|&slot| is_slot_stopped(usage, slot))
 }
 
 impl Tracker {
@@ -98,6 +120,7 @@ impl Tracker {
             refusal,
             is_called_back,
             is_evicted: false,
+            hurried_until: 0,
             left_after,
             quick_returns,
             hopeless_since,
@@ -129,6 +152,12 @@ impl Tracker {
                 .filter(|_| self.is_called_back)
                 .for_each(|process| process.wants_back.store(1, SeqCst));
             let mut sight = Sight { need: room_needed(usage, &whereabouts, quota), ..Sight::default() };
+            if let Some(ceiling) = self.limits().ceiling().filter(|&ceiling| ceiling < sight.need)
+                && are_claimants_stopped(usage, &whereabouts)
+            {
+                // It keeps the room that it was given, which it may be about to use.
+                sight.need = ceiling;
+            }
             for (slot, memory) in usage.holdings(self.slice).enumerate() {
                 let own = whereabouts.get(slot);
                 if own.is_none_or(|own| matches!(own.place.get(), Place::Card | Place::Draining)) {
@@ -148,6 +177,8 @@ impl Tracker {
                         slot: slot as u32,
                         place,
                         held: memory.held().min(quota),
+                        is_stopped: matches!(place, Place::Draining | Place::CopyingOut | Place::CopyingIn)
+                            && is_slot_stopped(usage, slot),
                         wants_back: own.wants_back.load(SeqCst) != 0,
                         declined: Some((own.declined.load(SeqCst), own.declined_for.get()))
                             .filter(|_| place == Place::Card),
@@ -163,6 +194,10 @@ impl Tracker {
         self.sight.processes.iter().any(|process| places.contains(&process.place))
     }
 
+    fn is_stopped_in_move(&self) -> bool {
+        self.sight.processes.iter().any(|process| process.is_stopped)
+    }
+
     fn next_to_restore(&self) -> Option<&Process> {
         self.sight.processes.iter().find(|process| process.place == Place::Host && process.wants_back)
     }
@@ -174,8 +209,9 @@ impl Tracker {
             self.sight.processes.iter().find_map(|process| process.declined.filter(|(to, _)| *to == order));
         let is_moving = self.any_at(&[Place::Draining, Place::CopyingOut]);
         let failure = match declined {
+            _ if self.is_stopped_in_move() => Some((Mobility::Later, SILENT)),
             _ if is_moving && now - since < longest_move(bytes) => return None,
-            _ if is_moving => Some((Mobility::Never, "hangs in the driver, or was stopped while it moved")),
+            _ if is_moving => Some((Mobility::Never, "has not finished its move, as when the driver hangs")),
             Some((_, Obstacle::Busy)) => Some((Mobility::Later, Obstacle::Busy.in_words())),
             Some((_, obstacle)) => Some((Mobility::Never, obstacle.in_words())),
             None if !self.any_at(&[Place::Card, Place::CopyingIn]) => None,
@@ -206,7 +242,9 @@ impl Tracker {
         let process = self.sight.processes.iter().find(|process| process.slot + 1 == restorer);
         let (place, copying) = process.map(|process| (process.place, process.copied_in[1])).unzip();
         match place {
-            Some(Place::CopyingIn) if now - since < longest_move(bytes) => return None,
+            Some(Place::CopyingIn) if now - since < longest_move(bytes) && !self.is_stopped_in_move() => {
+                return None;
+            }
             Some(Place::Host) if now - since < LONGEST_ANSWER && !self.lacks_room() => return None,
             Some(Place::Host) if now - since >= LONGEST_ANSWER => {
                 self.refusal = Some((now + PAUSE_AFTER_REFUSAL, Mobility::Later, SILENT));
@@ -258,6 +296,7 @@ impl Tracker {
         let is_silent = self.refusal.is_some_and(|(.., reason)| reason == SILENT);
         self.member = Member {
             is_suspendable,
+            is_ending: now < self.hurried_until,
             quota,
             ceiling: self.limits().ceiling().unwrap_or(quota).min(quota),
             need: if is_suspendable { self.sight.need } else { quota },
@@ -266,6 +305,7 @@ impl Tracker {
             mobility: match self.refusal {
                 _ if self.leaving.is_some() => Mobility::Leaving,
                 _ if self.sight.obstacle.is_some() => Mobility::Never,
+                _ if self.is_stopped_in_move() => Mobility::Later,
                 refusal => refusal.map_or(Mobility::Free, |(_, mobility, _)| mobility),
             },
             ..self.member
@@ -345,6 +385,11 @@ impl Tracker {
         self.folder.signal();
     }
 
+    /// It goes first, and stays, for as long as its grace lasts. A slice of `create` outlives that.
+    pub fn hurry(&mut self) {
+        self.hurried_until = now() + GRACE.as_nanos() as Nanos + SECOND;
+    }
+
     pub fn call_back(&mut self) {
         self.is_called_back = true;
     }
@@ -391,6 +436,8 @@ impl Tracker {
             .filter(|process| matches!(process.place, Place::Host | Place::CopyingIn));
         self.report.shown.memory_on_host_bytes = away.map(|process| process.held).sum();
         (self.report.shown.state, self.report.shown.obstacle) = (state.into(), obstacle.map(String::from));
+        let wants_back = self.sight.processes.iter().any(|process| process.wants_back);
+        self.report.is_coming_back = wants_back && state != "lost";
         self.report.lasting_obstacle = self.sight.obstacle;
         self.report.is_all_out = self.leaving.is_none()
             && !self.any_at(&[Place::Card, Place::Draining, Place::CopyingOut, Place::CopyingIn]);

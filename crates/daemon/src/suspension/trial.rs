@@ -49,13 +49,14 @@ impl Trial {
         folder.limits.slices[0].set_ceiling(Some(room_for(card).0));
         folder.limits.slices[0].context_estimate.store(card.context_estimate.0, SeqCst);
 
-        let program = env::current_exe().on("find", "gpuslice".as_ref())?;
-        let mut command = Command::new(&program);
+        // The daemon's file may have been replaced.
+        let program = Path::new("/proc/self/exe");
+        let mut command = Command::new(program);
         leave_slice(&mut command);
         command.arg("try-checkpoint").arg(driver).arg(install_shim(home)?).arg(path.path());
         command.env("CUDA_VISIBLE_DEVICES", &card.uuid);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
-        Ok(Self { child: command.spawn().on("start", &program)?, _folder: path })
+        Ok(Self { child: command.spawn().on("start", program)?, _folder: path })
     }
 }
 

@@ -1,6 +1,7 @@
 //! The tenants: their records, their shared files, their processes and their turns on the cards.
 
 pub mod arbiter;
+pub mod ending;
 pub mod folder;
 pub mod keeper;
 pub mod record;

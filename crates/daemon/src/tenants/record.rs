@@ -85,7 +85,7 @@ pub struct Record {
     pub request_id: Option<String>,
     #[serde(default)]
     pub command: String,
-    /// In milliseconds since 1970.
+    /// By the steady clock.
     #[serde(default)]
     pub started_at: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

@@ -1,6 +1,7 @@
 //! All tenants, from their registration to their end.
 
 use super::arbiter::Arbiter;
+use super::ending::Ending;
 use super::folder::{DESCRIPTORS_PER_FOLDER, Folder};
 use super::record::{Kind, RECORD_FILE, Record, SliceRecord};
 use super::takeover;
@@ -10,7 +11,7 @@ use crate::error::Error;
 use crate::gpu::cards::Cards;
 use crate::os::processes::{ProcessId, Scanner};
 use crate::os::startup::descriptor_limit;
-use crate::os::sync::wall_clock;
+use crate::state::clock;
 use crate::state::files::sync_folder;
 use crate::state::home::Home;
 use crate::state::shim::{install_shim, restore_shim, shim_path, shims_in};
@@ -23,8 +24,6 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, path::Path, path::PathBuf, time::Duration};
 
-/// How long a tenant has to end after each signal.
-pub const GRACE: Duration = Duration::from_secs(5);
 const FOLDER: &str = "tenants";
 /// Descriptors that tenants may not take, besides the eighth that connections have. A daemon that
 /// cannot read `/proc` could free none of them.
@@ -155,7 +154,7 @@ impl Tenants {
         if (self.list.len() + 1) * DESCRIPTORS_PER_FOLDER + SPARE_DESCRIPTORS + limit / 8 > limit {
             return Err(Error::OutOfDescriptors(limit));
         }
-        (record.boot_id, record.started_at) = (self.boot_id.clone(), Some(wall_clock()));
+        (record.boot_id, record.started_at) = (self.boot_id.clone(), Some(clock::steady()));
         for SliceRecord { card_uuid, number, card, .. } in &mut record.slices {
             *card = cards.with_uuid(card_uuid).ok_or_else(|| Error::NoSuchCard(card_uuid.clone()))?.index;
             let taken: Vec<u32> =
@@ -352,41 +351,74 @@ impl Tenants {
         made.into_iter().filter(is_entered).map(|tenant| tenant.record().name.clone()).collect()
     }
 
-    /// Signals every process of these tenants. The oldest of each is first told `why`, if that is given.
-    pub fn signal(&mut self, paths: &[PathBuf], signal: Signal, why: Option<&str>) {
-        let marked = self.scanner.marked_since(0, |_| false).unwrap_or_default();
-        for tenant in self.list.iter_mut().filter(|tenant| paths.iter().any(|path| path == tenant.path())) {
-            tenant.adopt(&marked);
-            let Record { name, uid, .. } = tenant.record();
-            if let Some(why) = why {
-                tracing::info!(tenant = %name, "{why}");
-                let mut own =
-                    Vec::from_iter(tenant.members().iter().filter(|member| member.answers_to(*uid)));
-                own.sort_by_key(|member| (member.started, member.pid));
-                own.iter().find_map(|member| member.tell(&format!("tenant {name} {why}")));
-            }
-            tenant.members().iter().for_each(|member| member.signal(*uid, signal));
+    pub fn tell_of_faults(&mut self, fault_of: impl Fn(&SliceRecord) -> Option<String>) {
+        for tenant in &mut self.list {
+            let fault = tenant.record().slices.iter().find_map(&fault_of);
+            tenant.tell_of_fault(fault);
         }
     }
 
-    /// Ends the tenants that have outlasted their time limit: first with SIGTERM, and then with SIGKILL.
+    pub fn expect_entry(&mut self, process: ProcessId) {
+        self.scanner.expect(process);
+    }
+
+    /// Signals every process of the tenants that are meant. The oldest of each is first told `why`, if that is given.
+    fn signal(&mut self, is_meant: impl Fn(&Tenant) -> bool, signal: Signal, why: Option<&str>) {
+        if !self.iter().any(&is_meant) {
+            return;
+        }
+        let marked = self.scanner.marked_since(0, |_| false).unwrap_or_default();
+        for tenant in self.list.iter_mut().filter(|tenant| is_meant(tenant)) {
+            tenant.adopt(&marked);
+            let mut own = Vec::from_iter(tenant.own_members());
+            if let Some(why) = why {
+                let name = &tenant.record().name;
+                tracing::info!(tenant = %name, "{why}");
+                own.sort_by_key(|member| (member.started, member.pid));
+                own.iter().find_map(|member| member.tell(&format!("tenant {name} {why}")));
+            }
+            own.iter().for_each(|member| member.signal(signal));
+        }
+    }
+
+    /// Sends SIGTERM. `finish_endings` does the rest.
+    pub fn begin_endings(&mut self, paths: &[PathBuf], why: &str) {
+        let is_meant = |tenant: &Tenant| paths.iter().any(|path| path == tenant.path());
+        for tenant in self.list.iter_mut().filter(|tenant| is_meant(tenant) && tenant.ending.is_none()) {
+            tenant.ending = Some(Ending::begin(tenant.path(), clock::steady()));
+            self.mover.hurry(tenant.path());
+        }
+        self.signal(is_meant, Signal::SIGTERM, Some(why));
+    }
+
+    /// Sends SIGKILL where the grace is over. A process may fork just before that, so each call does it again.
+    pub fn finish_endings(&mut self) {
+        let is_lasting = |tenant: &Tenant| tenant.ending.is_some() && tenant.is_kept();
+        let entered = if self.iter().any(is_lasting) { self.find_entered() } else { Vec::new() };
+        let now = clock::steady();
+        for tenant in self.list.iter_mut().filter(|tenant| tenant.ending.is_some()) {
+            if is_lasting(tenant) && !entered.contains(&tenant.record().name) {
+                Ending::clear(tenant.path());
+                tenant.ending = None;
+            } else if self.mover.report(tenant.path()).is_some_and(|report| report.is_coming_back) {
+                self.mover.hurry(tenant.path());
+                tenant.ending.iter_mut().for_each(|ending| ending.put_off(now));
+            }
+        }
+        let is_due = |tenant: &Tenant| tenant.ending.is_some_and(|ending| ending.overdue(now).is_some());
+        self.signal(is_due, Signal::SIGKILL, None);
+    }
+
     pub fn enforce_time_limits(&mut self) {
-        for position in 0..self.list.len() {
-            let tenant = &mut self.list[position];
-            let Some((limit, started)) = tenant.record().time_limit_seconds.zip(tenant.record().started_at)
-            else {
-                continue;
-            };
-            if wall_clock() < started.saturating_add(limit.saturating_mul(1000)) {
-                continue;
-            }
-            let (path, why) =
-                ([tenant.path().to_owned()], format!("is ended: it has run for its time limit of {limit} s"));
-            match tenant.note_overtime() {
-                None => self.signal(&path, Signal::SIGTERM, Some(&why)),
-                Some(since) if since >= GRACE => self.signal(&path, Signal::SIGKILL, None),
-                Some(_) => {}
-            }
+        let outlasted = |tenant: &Tenant| {
+            let Record { time_limit_seconds, started_at, .. } = tenant.record();
+            let seconds = clock::steady().saturating_sub((*started_at)?) / 1000;
+            Some((tenant.path().to_owned(), time_limit_seconds.filter(|limit| seconds >= *limit)?))
+        };
+        let overdue =
+            Vec::from_iter(self.iter().filter(|tenant| tenant.ending.is_none()).filter_map(outlasted));
+        for (path, limit) in overdue {
+            self.begin_endings(&[path], &format!("is ended: it has run for its time limit of {limit} s"));
         }
     }
 }

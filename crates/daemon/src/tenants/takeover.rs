@@ -1,5 +1,6 @@
 //! Reads the tenants that an earlier daemon left.
 
+use super::ending::Ending;
 use super::folder::Folder;
 use super::record::{Kind, RECORD_FILE, Record};
 use super::tenant::Tenant;
@@ -42,6 +43,7 @@ fn load(path: &Path, boot_id: &str, specs: &Specs) -> Result<Option<Tenant>, Err
         return Ok(None);
     }
     if is_from_last_boot {
+        Ending::clear(path);
         [LIMITS_FILE, USAGE_FILE].iter().for_each(|name| _ = fs::remove_file(path.join(name)));
     }
     let folder = Folder::open(path)?;

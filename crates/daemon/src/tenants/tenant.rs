@@ -1,14 +1,14 @@
 //! One tenant: its record, its folder and its processes.
 
+use super::ending::Ending;
 use super::folder::Folder;
 use super::record::{RECORD_FILE, Record};
 use crate::error::Error;
 use crate::os::processes::{ProcessId, identity};
 use crate::state::files::{write_atomically, write_durably};
-use gpuslice_abi::{CONTAINER_FOLDER, WITHOUT_SHIM_FILE};
+use gpuslice_abi::{CONTAINER_FOLDER, FAULT_FILE, WITHOUT_SHIM_FILE};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
-use std::time::{Duration, Instant};
 
 pub struct Tenant {
     record: Record,
@@ -17,14 +17,28 @@ pub struct Tenant {
     members: Vec<ProcessId>,
     /// It was made for containers, and now ends with its last GPU process.
     is_released: bool,
-    overtime_since: Option<Instant>,
+    /// Those of its processes that the audit has found on a card.
+    on_cards: Vec<ProcessId>,
+    pub ending: Option<Ending>,
+    /// As in its folder.
+    fault: Option<String>,
 }
 
 impl Tenant {
     pub fn new(record: Record, folder: Folder) -> Result<Self, Error> {
         folder.publish(&record)?;
         let members = (!record.is_for_containers()).then_some(record.first_process).into_iter().collect();
-        Ok(Self { record, folder: Arc::new(folder), members, is_released: false, overtime_since: None })
+        let ending = Ending::load(&folder.path);
+        let fault = std::fs::read_to_string(folder.path.join(FAULT_FILE)).ok();
+        Ok(Self {
+            record,
+            folder: Arc::new(folder),
+            members,
+            is_released: false,
+            on_cards: Vec::new(),
+            ending,
+            fault,
+        })
     }
 
     pub fn record(&self) -> &Record {
@@ -74,11 +88,22 @@ impl Tenant {
         folder.publish(&self.record).map(|()| self.folder = Arc::new(folder))
     }
 
-    /// Returns how long ago it was first found past its time limit.
-    pub fn note_overtime(&mut self) -> Option<Duration> {
-        let earlier = self.overtime_since.map(|since| since.elapsed());
-        self.overtime_since.get_or_insert_with(Instant::now);
-        earlier
+    /// Which of its cards is out of service, and why.
+    pub fn fault(&self) -> Option<&str> {
+        self.fault.as_deref()
+    }
+
+    /// The shim shows the line to a process that waits.
+    pub fn tell_of_fault(&mut self, fault: Option<String>) {
+        if self.fault == fault {
+            return;
+        }
+        let path = self.path().join(FAULT_FILE);
+        match &fault {
+            Some(line) => _ = write_atomically(&path, line.as_bytes(), 0o644),
+            None => _ = std::fs::remove_file(path),
+        }
+        self.fault = fault;
     }
 
     pub fn set_released(&mut self, is_released: bool) {
@@ -106,6 +131,20 @@ impl Tenant {
         if !self.members.contains(&process) {
             self.members.push(process);
         }
+    }
+
+    pub fn add_member_on_card(&mut self, process: ProcessId) {
+        self.add_member(process);
+        self.on_cards.retain(|known| *known != process && known.may_be_running());
+        self.on_cards.push(process);
+    }
+
+    /// Anyone can put a folder in their environment. So another user's process is ended with the tenant only
+    /// if it has used a card in it, as one under `sudo` may.
+    pub fn own_members(&self) -> impl Iterator<Item = &ProcessId> {
+        self.members
+            .iter()
+            .filter(|member| member.answers_to(self.record.uid) || self.on_cards.contains(member))
     }
 
     /// Takes those of the `marked` processes that name its folder, or have it mounted.

@@ -1,0 +1,100 @@
+//! The machine goes wrong around the daemon: its clock, its user directory, and the daemon's own answers.
+
+use crate::support::*;
+use nix::sys::signal::Signal;
+use serde_json::Value;
+use std::process::Stdio;
+use std::{fs, thread, time::Duration};
+
+const DAEMON_USER: u32 = 1;
+const BIN_USER: u32 = 2;
+
+/// The daemon has `programs/surroundings.c` preloaded.
+fn surrounded(settings: &str) -> Node {
+    let mut node = Node::empty();
+    fs::write(node.path("config.toml"), format!("simulate = 'h100'\n{settings}")).unwrap();
+    node.compile_library("surroundings", &[]);
+    start(&mut node);
+    node
+}
+
+fn start(node: &mut Node) {
+    node.daemon = None;
+    let prefix = format!("env LD_PRELOAD={}", node.path("libsurroundings.so").display());
+    node.start_behind(&prefix, &format!("--config {}", node.path("config.toml").display()), Stdio::null());
+}
+
+fn set(node: &Node, setting: &str, value: i64) {
+    fs::write(node.path("next"), value.to_string()).unwrap();
+    fs::rename(node.path("next"), node.path(setting)).unwrap();
+}
+
+#[test]
+fn a_jump_of_the_clock_ends_no_job_bills_no_hour_and_deletes_no_history() {
+    let mut node = surrounded("");
+    node.run("--name ended").arg("true").succeeds();
+    let mut job = node.idler("--name running --time 2h");
+    set(&node, "shift-clock", 2 * 365 * 86_400);
+    thread::sleep(Duration::from_secs(2));
+    node.gpuslice("usage").succeeds();
+    start(&mut node);
+    thread::sleep(Duration::from_secs(1));
+    set(&node, "shift-clock", 0);
+    assert!(job.is_running());
+    let lines: Vec<Value> =
+        serde_json::from_str(&node.gpuslice("usage --by tenant --json").succeeds()).unwrap();
+    assert_eq!(lines.len(), 2, "{lines:?}");
+    assert!(lines.iter().all(|line| line["card_hours_booked"].as_f64().unwrap() < 0.5), "{lines:?}");
+}
+
+#[test]
+fn a_clock_that_is_set_back_lengthens_no_time_limit() {
+    let node = surrounded("");
+    let mut job =
+        node.run("--time 3s").args(["sh", "-c", "echo in; exec cat"]).stderr(Stdio::null()).background();
+    assert_eq!(job.line(), "in");
+    set(&node, "shift-clock", -3600);
+    job.ended();
+}
+
+#[test]
+#[ignore = "needs root, to act as other users"]
+fn while_the_directory_fails_known_limits_hold_and_unknown_users_are_refused() {
+    let mut node = surrounded("[user.daemon]\nmax_memory = '2Gi'\n[user.bin]\nmax_memory = '2Gi'");
+    node.open_up();
+    let refusal = |node: &Node, uid| node.as_user(uid, "run --memory 8Gi -- true").refuses();
+    assert!(refusal(&node, DAEMON_USER).contains("2 GiB"));
+    set(&node, "fail-directory", nix::libc::EIO.into());
+    start(&mut node);
+    assert!(refusal(&node, DAEMON_USER).contains("2 GiB"));
+    assert!(refusal(&node, BIN_USER).contains("the user directory fails"));
+    assert!(text(&node.gpuslice("doctor").finish().stdout).contains("FAIL users"));
+    set(&node, "fail-directory", 0);
+    eventually("the limit is known", || refusal(&node, BIN_USER).contains("2 GiB"));
+    eventually("all is well again", || node.gpuslice("doctor").finish().status.success());
+}
+
+#[test]
+fn a_directory_that_hangs_holds_up_neither_time_limits_nor_status() {
+    let node = surrounded("");
+    let mut job =
+        node.run("--time 3s").args(["sh", "-c", "echo in; exec cat"]).stderr(Stdio::null()).background();
+    assert_eq!(job.line(), "in");
+    set(&node, "slow-directory", 3600);
+    node.daemon.as_ref().unwrap().signal(Signal::SIGHUP);
+    job.ended();
+    node.run("").arg("true").succeeds();
+    node.gpuslice("status").succeeds();
+}
+
+#[test]
+fn a_job_that_may_wait_outlasts_a_daemon_that_does_not_answer() {
+    let node = Node::with("t4");
+    let daemon = node.daemon.as_ref().unwrap();
+    daemon.stop();
+    let mut patient = node.run("--wait").args(["echo", "in"]).stderr(Stdio::null()).background();
+    thread::sleep(Duration::from_secs(1));
+    assert!(node.run("").arg("true").refuses().contains("does not answer"));
+    daemon.signal(Signal::SIGCONT);
+    assert_eq!(patient.line(), "in");
+}
