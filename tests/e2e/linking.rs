@@ -13,7 +13,8 @@ const IMPORTS: &str = "_ITM_deregisterTMCloneTable _ITM_registerTMCloneTable __g
     strlen syscall";
 
 const OTHER_EXPORTS: &str = "__asan_default_options __tsan_default_suppressions dlopen dlsym gpuslice_gated_launches \
-    execl execle execlp execv execve execveat execvp execvpe fexecve popen posix_spawn posix_spawnp system wordexp";
+    execl execle execlp execv execve execveat execvp execvpe fexecve popen posix_spawn posix_spawnp system wordexp \
+    clearenv putenv setenv unsetenv";
 
 #[test]
 fn the_shim_imports_only_what_every_libc_has_and_exports_only_its_hooks() {

@@ -1,22 +1,10 @@
 //! Each of the C library's ways to start a program. Its own calls among them do not come through us.
 
 use super::jumping::jumping;
-use crate::sys::{self, Strings, elf::search, loader};
+use super::next::real;
+use crate::sys::{self, Strings};
 use crate::tenant::children::{mend_own, with_tenant};
 use core::ffi::{c_char, c_int};
-use core::sync::atomic::AtomicUsize;
-
-extern "C" fn absent() -> c_int {
-    -1
-}
-
-macro_rules! real {
-    ($name:ident) => {{
-        static ADDRESS: AtomicUsize = AtomicUsize::new(0);
-        loader::cached(&ADDRESS, || search::next(stringify!($name).as_bytes()))
-            .unwrap_or(absent as *const () as usize)
-    }};
-}
 
 /// For functions whose last argument is the environment. Our other hooks call `$own`, since another
 /// preload may have hooked the export and would be run twice.

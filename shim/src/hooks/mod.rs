@@ -9,6 +9,8 @@ mod joining;
 mod jumping;
 mod lookups;
 mod memory;
+mod next;
 mod nvml;
 mod stubs;
+mod variables;
 mod view;

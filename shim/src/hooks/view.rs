@@ -37,15 +37,18 @@ fn handle_of(limits: &SliceLimits) -> Outcome<nvmlDevice_t> {
     unless_away(|| nvml::device(limits.uuid())).unwrap_or_else(|| Ok(remembered()?.card))
 }
 
+/// NVML checks this itself, but is not asked while the process is away.
+fn check_given<T: Copy>(answer: Ptr<T>) -> Outcome {
+    if answer.is_null() { Err(INVALID_ARGUMENT) } else { Ok(()) }
+}
+
 /// Some bindings ask for it each time that they start NVML.
 pub fn driver_version(text: Ptr<c_char>, room: c_uint, call: impl FnOnce() -> Outcome) -> Outcome {
     if let Some(outcome) = unless_away(call) {
         return outcome;
     }
     let version = remembered()?.driver_version.as_bytes_with_nul();
-    if text.is_null() {
-        return Err(INVALID_ARGUMENT);
-    }
+    check_given(text)?;
     if version.len() > room as usize {
         return Err(INSUFFICIENT_SIZE);
     }
@@ -79,6 +82,7 @@ fn slice_on(device: nvmlDevice_t) -> Outcome<(&'static Folder, usize, &'static S
 
 pub fn count(count: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
     unless_away(call).transpose()?;
+    check_given(count)?;
     count.set(folder()?.limits.granted().count() as c_uint);
     Ok(())
 }
@@ -99,6 +103,7 @@ pub fn by_name(found: Ptr<nvmlDevice_t>, call: impl FnOnce() -> Outcome) -> Outc
 
 pub fn index(device: nvmlDevice_t, index: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
     unless_away(call).transpose()?;
+    check_given(index)?;
     index.set(slice_on(device)?.1 as c_uint);
     Ok(())
 }
@@ -115,6 +120,7 @@ fn memory_of(device: nvmlDevice_t, free_on_card: Option<u64>) -> Outcome<nvmlMem
 
 pub fn memory(device: nvmlDevice_t, info: Ptr<nvmlMemory_t>, call: impl FnOnce() -> Outcome) -> Outcome {
     unless_away(call).transpose()?;
+    check_given(info)?;
     // This version counts as used all that is not free.
     let memory = memory_of(device, info.get().map(|card| card.free))?;
     info.set(nvmlMemory_t { used: memory.total - memory.free, ..memory });
@@ -127,6 +133,7 @@ pub fn memory_v2(
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
     unless_away(call).transpose()?;
+    check_given(info)?;
     let (nvmlMemory_t { total, free, used }, version) =
         (memory_of(device, info.get().map(|card| card.free))?, info.get().map_or(0, |info| info.version));
     info.set(nvmlMemory_v2_t { version, total, reserved: total - used - free, free, used });
@@ -203,6 +210,7 @@ pub fn utilization(
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
     unless_away(call).transpose()?.unwrap_or_else(|| rates.set(nvmlUtilization_t { gpu: 0, memory: 0 }));
+    check_given(rates)?;
     let (folder, number, limits) = slice_on(device)?;
     if let Some(card) = rates.get().filter(|_| folder.limits.is_paced(number)) {
         let gpu = recent_use(limits);

@@ -2,15 +2,18 @@
 //!
 //! `setenv` frees the list that it replaces. So the shim never calls it, and trusts no pointer in a list.
 
+use super::clock;
 use alloc::{boxed::Box, vec::Vec};
 use core::ffi::{CStr, c_char};
 use core::ptr;
-use core::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
+use core::sync::atomic::{AtomicI32, AtomicPtr, AtomicUsize, Ordering::SeqCst};
+use gpuslice_abi::{MILLIS, Nanos};
 
 /// A list of C strings that ends with a null pointer, as `argv` and `environ` are.
 pub type Strings = *const *const c_char;
 
 const SMALLEST_PAGE: usize = 4096;
+const LONGEST_CHANGE: Nanos = 1000 * MILLIS;
 
 fn own_list() -> &'static AtomicPtr<*const c_char> {
     unsafe extern "C" {
@@ -89,18 +92,35 @@ fn keep<T>(values: Vec<T>) -> *const T {
     start
 }
 
+/// Keeps the program's changes and the shim's apart, or one would undo the other.
+///
+/// No wait is for good: a signal's handler may come here in the midst of a change.
+pub fn one_change_at_a_time<T>(change: impl FnOnce() -> T) -> T {
+    /// The process that has a change under way. A forked child finds its parent here, and need not wait.
+    static CHANGER: AtomicI32 = AtomicI32::new(0);
+    // SAFETY: the call takes nothing.
+    let own = unsafe { libc::getpid() };
+    let deadline = clock::now() + LONGEST_CHANGE;
+    while CHANGER.swap(own, SeqCst) == own && clock::now() < deadline {
+        clock::sleep(MILLIS / 20);
+    }
+    let outcome = change();
+    CHANGER.store(0, SeqCst);
+    outcome
+}
+
 /// Puts a changed copy in the list's place.
 pub fn set_variable(name: &CStr, value: Option<&[u8]>) {
     let name = name.to_bytes();
     let own = value.map(|value| keep([name, b"=", value, b"\0"].concat()).cast());
-    loop {
-        let old = environment();
-        // SAFETY: it is the process's own environment.
-        let others = unsafe { entries(old) }.filter(|entry| value_of(entry, name).is_none());
-        // A `setenv` that has counted the old list copies as many words of this one.
-        let new = keep(others.map(CStr::as_ptr).chain(own).chain([ptr::null(); 2]).collect());
-        if own_list().compare_exchange(old.cast_mut(), new.cast_mut(), SeqCst, SeqCst).is_ok() {
-            return;
-        }
-    }
+    one_change_at_a_time(|| {
+        let others = own_entries().filter(|entry| value_of(entry, name).is_none());
+        let new = keep(others.map(CStr::as_ptr).chain(own).chain([ptr::null()]).collect());
+        own_list().store(new.cast_mut(), SeqCst);
+    });
+}
+
+/// As `variable`, and sure to find it while the program changes others.
+pub fn settled_variable(name: &CStr) -> Option<Vec<u8>> {
+    one_change_at_a_time(|| variable(name).map(Vec::from))
 }

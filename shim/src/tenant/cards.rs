@@ -23,7 +23,7 @@ static INITIALIZING: PerProcess<Mutex<Initializing>> = PerProcess::new();
 
 impl Initializing {
     fn show_own_cards(&mut self, folder: &Folder) {
-        self.choice = sys::variable(VISIBLE_DEVICES).map(Vec::from);
+        self.choice = sys::settled_variable(VISIBLE_DEVICES);
         let asked = auto::visible_cards().map(CStr::to_bytes).or(self.choice.as_deref());
         let asked = asked.map(String::from_utf8_lossy);
         let cards = folder.card_names();
@@ -37,7 +37,7 @@ impl Initializing {
 }
 
 fn show(cards: Option<&[u8]>) {
-    if sys::variable(VISIBLE_DEVICES) != cards {
+    if sys::settled_variable(VISIBLE_DEVICES).as_deref() != cards {
         sys::set_variable(VISIBLE_DEVICES, cards);
     }
 }

@@ -148,9 +148,9 @@ pub unsafe fn with_tenant<T>(given: Strings, start: impl Fn(Strings) -> T) -> T 
 
 /// For calls that give the child this process's own environment, and take no other.
 pub fn mend_own() {
-    repair(sys::own_entries(), |Repair { folder, preloads }| {
-        sys::set_variable(FOLDER_VARIABLE, Some(folder));
-        sys::set_variable(PRELOAD_VARIABLE, Some(&preloads.concat()));
-        Some(())
-    });
+    let copy = |Repair { folder, preloads }: Repair| Some((folder.to_vec(), preloads.concat()));
+    if let Some((folder, preloads)) = sys::one_change_at_a_time(|| repair(sys::own_entries(), copy)) {
+        sys::set_variable(FOLDER_VARIABLE, Some(&folder));
+        sys::set_variable(PRELOAD_VARIABLE, Some(&preloads));
+    }
 }

@@ -1,7 +1,8 @@
 //! Makes each tenant a host of its own to NCCL.
 //!
 //! NCCL up to 2.21 looks in NVML for the card of each peer on its host, and other tenants' cards are hidden.
-//! Launchers copy `NCCL_*` to other machines, so each process works the name out itself, and no child gets it.
+//! Launchers copy `NCCL_*` to other machines, so each process works the name out itself, and no child gets it
+//! but the shell of `system` or `popen`, which does not pass it on.
 
 use crate::sys;
 use alloc::format;

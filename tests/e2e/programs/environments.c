@@ -1,5 +1,5 @@
 // environments MODE: starts programs in ways that a preloaded library easily breaks.
-//   race    three threads start programs while a fourth adds variables
+//   race    three threads start programs while a fourth adds variables, none of which may be lost
 //   vfork   starts 200 programs with a large environment on a small stack, and prints the KiB that it grew by
 #include "client.h"
 #include <pthread.h>
@@ -31,9 +31,16 @@ static void race(void) {
     // What follows the list makes it move, and what is freed is soon written over.
     MUST(!setenv(name, "x", 1));
     memset(malloc(8 * i + 200), 0x41, 8 * i + 200);
+    // The shim then has to put it back.
+    if (i % 50 == 0) unsetenv("LD_PRELOAD");
   }
   is_done = 1;
   for (int i = 0; i < 3; i++) pthread_join(threads[i], NULL);
+  for (int i = 0; i < 4000; i++) {
+    char name[16];
+    sprintf(name, "V%d", i);
+    MUST(getenv(name));
+  }
 }
 
 static long size_kib(void) {
