@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use nix::sys::signal::Signal;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::Stdio;
 
 #[test]
@@ -39,6 +39,35 @@ fn with_a_summary_a_job_gets_its_signals_and_gives_its_own_end() {
     node.gpuslice("stop job").succeeds();
     assert_eq!(counting.ended().code(), Some(1));
     assert_eq!(node.run("--summary --memory 1Gi").arg("no-such-program").finish().status.code(), Some(127));
+}
+
+#[test]
+fn with_a_summary_each_signal_reaches_the_job_once_however_it_is_sent() {
+    let node = Node::with("t4");
+    let program = node.compile_client("counter");
+    // Real-time signals are queued, so none hides behind another.
+    let number = nix::libc::SIGRTMIN().to_string();
+    for (prefix, target) in [("env", ""), ("env", "-"), ("setsid", "-")] {
+        let mut job = node.run("--summary --memory 1Gi");
+        let mut job = job.arg(prefix).arg(&program).process_group(0).stderr(Stdio::null()).background();
+        assert_eq!(job.line(), "in");
+        for _ in 0..2 {
+            let line = format!("kill -{number} {target}{}", job.child.id());
+            std::process::Command::new("sh").args(["-c", &line]).succeeds();
+            assert_eq!(job.line(), "1", "{prefix} {line}");
+        }
+    }
+}
+
+#[test]
+fn a_wait_for_the_summary_can_be_interrupted() {
+    let node = Node::with("t4");
+    let mut job = node.idler("--summary --memory 1Gi");
+    node.daemon.as_ref().unwrap().stop();
+    job.child.stdin = None;
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    job.signal(Signal::SIGTERM);
+    assert_eq!(job.child.wait().unwrap().signal(), Some(Signal::SIGTERM as i32));
 }
 
 #[test]

@@ -110,6 +110,15 @@ fn a_capture_that_is_abandoned_does_not_keep_a_process_on_the_card() {
 }
 
 #[test]
+fn resume_does_not_wait_for_a_process_that_cannot_answer() {
+    let node = Node::overbooked("t4", 20);
+    let notebook = node.notebook("a", 2);
+    node.gpuslice("suspend a").succeeds();
+    notebook.stop();
+    assert!(!node.gpuslice("resume a").stderr(Stdio::null()).background().ended().success());
+}
+
+#[test]
 fn suspend_and_resume_say_what_they_have_done() {
     let node = Node::overbooked("t4", 20);
     let _notebook = node.notebook("a", 2);

@@ -1,29 +1,57 @@
 //! Runs a command as a child, so that to the caller this process behaves as the command would.
 
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::libc;
-use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, kill, raise, signal};
-use nix::sys::{prctl, resource, signalfd::SignalFd};
-use nix::unistd::Pid;
-use std::io;
+use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::{prctl, resource};
+use nix::unistd::{Pid, getpgid, getpgrp};
+use procfs::process::Process;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
-use std::process::{Command, ExitCode, ExitStatus};
+use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
+use std::{io, thread, time::Duration};
 
-const PASSED_ON: [Signal; 7] = [
-    Signal::SIGHUP,
-    Signal::SIGINT,
-    Signal::SIGQUIT,
-    Signal::SIGTERM,
-    Signal::SIGUSR1,
-    Signal::SIGUSR2,
-    Signal::SIGALRM,
-];
+/// With these the shell stops the whole job and lets it go on, this process too.
+const JOB_CONTROL: [Signal; 4] = [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGCONT];
+/// In this time a signal for a whole group has reached all of it.
+const DELIVERY: Duration = Duration::from_millis(20);
 
-/// Signals are passed on, but for the terminal's and the daemon's, which reach the command by themselves.
+/// A process in our group that takes no signal. One that is pending there was sent to the whole group.
+struct Witness {
+    process: Option<Child>,
+    /// One bit for each signal.
+    seen: u64,
+}
+
+impl Witness {
+    /// It has the caller's signals blocked, and ends with its stdin.
+    fn start_process() -> Option<Child> {
+        Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok()
+    }
+
+    fn has_seen(&mut self, signal: i32) -> bool {
+        thread::sleep(DELIVERY);
+        // Only a new process has none pending.
+        if let Some(mut old) = std::mem::replace(&mut self.process, Self::start_process()) {
+            let status = Process::new(old.id() as i32).and_then(|process| process.status());
+            self.seen |= status.map_or(0, |status| status.shdpnd);
+            let _ = old.kill();
+            let _ = old.wait();
+        }
+        let bit = 1 << (signal - 1);
+        let has_seen = self.seen & bit != 0;
+        self.seen &= !bit;
+        has_seen
+    }
+}
+
+/// Passes on each signal that has not reached the command by itself, as the terminal's and the daemon's do.
 #[allow(unsafe_code)]
 pub fn run(command: &mut Command, daemons_pid: impl Fn() -> Option<i32>) -> io::Result<ExitStatus> {
-    let awaited = SigSet::from_iter(PASSED_ON) | Signal::SIGCHLD;
+    let mut awaited = SigSet::all();
+    JOB_CONTROL.into_iter().for_each(|signal| awaited.remove(signal));
     let inherited_mask = awaited.thread_swap_mask(SigmaskHow::SIG_BLOCK)?;
-    let signals = SignalFd::with_flags(&awaited, nix::sys::signalfd::SfdFlags::SFD_CLOEXEC)?;
+    let signals = SignalFd::with_flags(&awaited, SfdFlags::SFD_CLOEXEC)?;
     // SAFETY: no handler is installed, and the closure makes only system calls.
     unsafe {
         // If that signal were ignored, the kernel would throw the command's status away.
@@ -34,18 +62,29 @@ pub fn run(command: &mut Command, daemons_pid: impl Fn() -> Option<i32>) -> io::
             Ok(inherited_mask.thread_set_mask()?)
         });
     }
+    let mut witness = Witness { process: Witness::start_process(), seen: 0 };
     let mut child = command.spawn()?;
-    loop {
+    let pid = Pid::from_raw(child.id() as i32);
+    let status = loop {
         if let Some(status) = child.try_wait()? {
-            return Ok(status);
+            break status;
         }
         let Ok(Some(got)) = signals.read_signal() else { continue };
-        let signal = Signal::try_from(got.ssi_signo as i32)?;
-        let has_reached_it = || got.ssi_code == libc::SI_KERNEL || daemons_pid() == Some(got.ssi_pid as i32);
-        if signal != Signal::SIGCHLD && !has_reached_it() {
-            let _ = kill(Pid::from_raw(child.id() as i32), signal);
+        let number = got.ssi_signo as i32;
+        if number == libc::SIGCHLD {
+            continue;
         }
-    }
+        let has_reached_group = witness.has_seen(number) && getpgid(Some(pid)) == Ok(getpgrp());
+        if !has_reached_group && daemons_pid() != Some(got.ssi_pid as i32) {
+            // SAFETY: the call takes only numbers. Unlike `nix`, it takes real-time signals too.
+            unsafe { libc::kill(pid.as_raw(), number) };
+        }
+    };
+    // Those that are left were for the command. The next one is for this process.
+    fcntl(&signals, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
+    while signals.read_signal()?.is_some() {}
+    inherited_mask.thread_set_mask()?;
+    Ok(status)
 }
 
 /// A shell stops a script only if the command has died of the signal, and not if it gives a code for that.

@@ -35,7 +35,9 @@ impl Tally {
         let word = match () {
             _ if !failed.is_empty() => format!("**Failed**: {}.", failed.join("; ")),
             _ if !is_finished => "**Cut off** before its end, with no failure so far.".into(),
-            _ if passed + met + missed == 0 => "**No check was run.**".into(),
+            _ if passed + met + missed == 0 => {
+                "**Nothing was shown**: no check came to a result on gpuslice.".into()
+            }
             _ if *out_of_time > 0 => "**Passed**, as far as the time allowed.".into(),
             _ => "**Passed.**".into(),
         };
@@ -159,7 +161,7 @@ impl Report {
     pub fn abandon(&mut self, part: &str, error: anyhow::Error) -> Result<()> {
         if deadline::has_passed() || error.is::<OutOfTime>() {
             self.tally.out_of_time += 1;
-            return self.add(&format!("\nThe part `{part}` was {OUT_OF_TIME}."));
+            return self.add(&format!("\nThe part `{part}` was {OUT_OF_TIME}. Give a larger `--budget`."));
         }
         self.tally.failed.push(format!("the part `{part}`"));
         self.add(&format!("\n**FAILED**: {error:#}"))

@@ -73,6 +73,9 @@ impl Order {
             Direction::In if report.shown.state == "lost" => {
                 Err(Error::Immovable(self.name.clone(), "could not be brought back by the driver".into()))
             }
+            Direction::In if report.failed_returns > self.before.failed_returns => {
+                Err(Error::Immovable(self.name.clone(), report.shown.obstacle.unwrap_or_default()))
+            }
             Direction::In => Ok(report.is_all_in),
             Direction::Out if report.failed_exits > self.before.failed_exits => {
                 Err(Error::Immovable(self.name.clone(), report.shown.obstacle.unwrap_or_default()))

@@ -13,7 +13,7 @@ const SECOND: Nanos = 1000 * MILLIS;
 /// A process that has not begun by then is stopped, as by Ctrl-Z.
 const LONGEST_ANSWER: Nanos = 2 * SECOND;
 const PAUSE_AFTER_REFUSAL: Nanos = 5 * SECOND;
-const SILENT: &str = "does not answer, as when it is stopped";
+const SILENT: &str = "does not answer: it is stopped, or has ended and left its memory to a forked child";
 
 /// The driver's calls can hang, and others must not wait for that for ever.
 fn longest_move(bytes: u64) -> Nanos {
@@ -50,6 +50,8 @@ pub struct Report {
     pub lasting_obstacle: Option<Obstacle>,
     /// How often an order to leave has come to nothing.
     pub failed_exits: u64,
+    /// How often a process has not answered its order to come back.
+    pub failed_returns: u64,
     pub is_all_out: bool,
     pub is_all_in: bool,
     /// It wants its memory, and has to wait for that.
@@ -248,6 +250,7 @@ impl Tracker {
             Some(Place::Host) if now - since < LONGEST_ANSWER && !self.lacks_room() => return None,
             Some(Place::Host) if now - since >= LONGEST_ANSWER => {
                 self.refusal = Some((now + PAUSE_AFTER_REFUSAL, Mobility::Later, SILENT));
+                self.report.failed_returns += 1;
                 // Or the room would be kept for it, for as long as it is stopped.
                 self.is_called_back = false;
                 self.folder.withdraw_wish_to_return(restorer - 1);
