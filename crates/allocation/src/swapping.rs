@@ -40,6 +40,8 @@ pub struct Member {
     pub mobility: Mobility,
     pub waiting_since: u64,
     pub arrived_at: u64,
+    /// When it last got room for which it had waited, or else zero. Its turn starts anew then.
+    pub served_at: u64,
     pub active_at: u64,
     /// How long it paused, if it has twice come straight back after being moved out for idle.
     pub usual_pause: Option<u64>,
@@ -96,6 +98,27 @@ impl Member {
         self.lacks() > 0 || self.wants_restore
     }
 
+    /// For when its ceiling is raised. A wait that is shorter than any move was only for the daemon.
+    pub fn note_raise(&mut self, situation: &Situation) {
+        if situation.now.saturating_sub(self.waiting_since) >= situation.round_trip(0) / 2 {
+            self.served_at = situation.now;
+            self.active_at = situation.now;
+        }
+    }
+
+    fn turn_began_at(&self) -> u64 {
+        self.arrived_at.max(self.served_at)
+    }
+
+    /// One that grows during its turn goes first, or it could lose each turn for lack of one more block.
+    fn place_in_line(&self, situation: &Situation) -> (bool, u64) {
+        let is_in_turn = self.waiting_since < self.turn_began_at() + situation.turn(self.need);
+        match self.on_card > 0 && self.served_at > 0 && is_in_turn {
+            true => (false, self.arrived_at),
+            false => (true, self.waiting_since),
+        }
+    }
+
     /// What it keeps from others once its ceiling is trimmed.
     fn floor(&self) -> u64 {
         self.need.min(self.ceiling).max(self.on_card)
@@ -109,15 +132,17 @@ impl Member {
         self.ceiling.saturating_sub(self.floor())
     }
 
-    fn may_go_for(&self, waiter: &Self, situation: &Situation) -> bool {
+    /// `room` is what can be given out with no move.
+    fn may_go_for(&self, waiter: &Self, room: i64, situation: &Situation) -> bool {
         let turn = situation.turn(self.need.max(waiter.need));
         let patience =
             self.usual_pause.map_or(situation.round_trip(self.need) / 10, |pause| turn.min(2 * pause));
         let since = |time: u64| situation.now.saturating_sub(time);
-        let is_idle = since(self.active_at) >= patience;
+        let is_idle = self.lacks() == 0 && since(self.active_at) >= patience;
         let is_urgent = !waiter.is_suspendable || waiter.is_ending;
         // One that waits for room itself gains nothing from the rest of its turn.
-        let is_due = is_urgent || self.lacks() > 0 || is_idle || since(self.arrived_at) >= turn;
+        let is_stuck = self.lacks() as i64 > room.max(0);
+        let is_due = is_urgent || is_stuck || is_idle || since(self.turn_began_at()) >= turn;
         self.on_card > 0 && !self.is_ending && !(self.wants_restore && self.lacks() == 0) && is_due
     }
 }
@@ -139,6 +164,7 @@ enum Prospect {
 
 fn prospect(members: &[Member], first: usize, shortage: i64, situation: &Situation) -> Prospect {
     let waiter = &members[first];
+    let room = waiter.lacks() as i64 - shortage;
     let others = |mobility| {
         (0..members.len())
             .filter(move |&at| at != first && members[at].is_suspendable && members[at].mobility == mobility)
@@ -172,7 +198,9 @@ fn prospect(members: &[Member], first: usize, shortage: i64, situation: &Situati
         chosen.first().copied().filter(|_| excess >= 0)
     };
     let free = || others(Mobility::Free);
-    if let Some(victim) = choose(free().filter(|&at| members[at].may_go_for(waiter, situation)).collect()) {
+    if let Some(victim) =
+        choose(free().filter(|&at| members[at].may_go_for(waiter, room, situation)).collect())
+    {
         Prospect::Evict(victim)
     } else if choose(free().collect()).is_some() {
         let older =
@@ -191,14 +219,18 @@ pub fn next_step(members: &[Member], situation: &Situation) -> Step {
     let untaken = total(members, |member| member.promised() - member.on_card);
     let (spare, slack) = (unbooked.min(situation.free as i64 - untaken), total(members, Member::slack));
     let mut line: Vec<usize> = (0..members.len()).filter(|&at| members[at].is_waiting()).collect();
-    line.sort_by_key(|&at| (members[at].is_suspendable, !members[at].is_ending, members[at].waiting_since));
+    line.sort_by_key(|&at| {
+        (members[at].is_suspendable, !members[at].is_ending, members[at].place_in_line(situation))
+    });
     // What those behind the first may take, and since when it has waited if turns have to end for it.
     let (mut leftover, mut hopeless) = (None::<(i64, Option<u64>)>, Vec::new());
     for &at in &line {
         let (member, lacks) = (&members[at], members[at].lacks() as i64);
-        let may_pass = leftover.is_none_or(|(bytes, since)| {
-            lacks <= bytes.max(0) || (member.on_card > 0 && since >= Some(member.arrived_at))
-        });
+        // One that has its turn may grow during it.
+        let has_turn =
+            |since: u64| member.on_card > 0 && (member.arrived_at <= since || member.served_at > 0);
+        let may_pass =
+            leftover.is_none_or(|(bytes, since)| lacks <= bytes.max(0) || since.is_some_and(has_turn));
         if may_pass && lacks <= spare && lacks > 0 {
             let extra = if line.len() == 1 { (spare - lacks) as u64 / 2 } else { 0 };
             return Step::Raise { member: at, ceiling: (member.need + extra).min(member.quota) };

@@ -176,7 +176,10 @@ impl Card {
             }
             match next_step(&Vec::from_iter(self.trackers.iter().map(|tracker| tracker.member)), &situation) {
                 _ if !is_needed => return,
-                Step::Raise { member, ceiling } => self.trackers[member].set_ceiling(Some(ceiling)),
+                Step::Raise { member, ceiling } => {
+                    self.trackers[member].member.note_raise(&situation);
+                    self.trackers[member].set_ceiling(Some(ceiling));
+                }
                 Step::Trim => self.trackers.iter().for_each(Tracker::trim),
                 Step::Evict(member) => self.trackers[member].evict(copying),
                 Step::Restore(member) => self.trackers[member].order_in(),
