@@ -267,17 +267,19 @@ fn a_limits_file_that_is_cut_or_overwritten_is_written_again() {
 
 #[test]
 #[ignore = "needs strace"]
-fn a_record_is_on_the_disk_before_its_tenant_is_admitted() {
+fn a_lasting_slice_is_on_the_disk_before_create_returns() {
     let mut node = Node::empty();
     let trace = node.path("trace");
-    let tracer = format!("strace -D -f -y -e trace=fsync,/^rename -o {}", trace.display());
-    node.start_behind(&tracer, "--simulate t4", Stdio::null());
-    let tenant = node.open_tenant("--memory 1Gi");
-    let (folder, calls) = (tenant.folder().display().to_string(), fs::read_to_string(trace).unwrap());
-    let (before, after) = calls.split_once("tenant.json").unwrap();
-    assert!(
-        before.lines().any(|call| call.contains("fsync") && call.contains(&format!("{folder}/.tmp"))),
-        "{calls}"
+    let tracer = format!("strace -D -f -y -e trace=fsync -o {}", trace.display());
+    node.start_behind(
+        &tracer,
+        &format!("--simulate t4 --cdi-folder {}", node.path("cdi").display()),
+        Stdio::null(),
     );
-    assert!(after.contains(&format!("{folder}>")) && after.contains("tenants>"), "{calls}");
+    node.gpuslice("create chat --memory 1Gi").succeeds();
+    let calls = fs::read_to_string(trace).unwrap();
+    let folder = node.run("--in chat").args(["printenv", "GPUSLICE_TENANT"]).succeeds();
+    for synced in [format!("{folder}/tenant.json>"), format!("{folder}>"), "tenants>".into()] {
+        assert!(calls.contains(&synced), "{synced}: {calls}");
+    }
 }

@@ -1,10 +1,11 @@
-//! The machine goes wrong around the daemon: its clock, its user directory, and the daemon's own answers.
+//! The machine goes wrong around the daemon: its clock, its user directory, its disk, and the daemon's own answers.
 
 use crate::support::*;
+use gpuslice_sim::{CheckpointFault, Quirks};
 use nix::sys::signal::Signal;
 use serde_json::Value;
-use std::process::Stdio;
 use std::{fs, thread, time::Duration};
+use std::{os::unix::process::ExitStatusExt, process::Stdio};
 
 const DAEMON_USER: u32 = 1;
 const BIN_USER: u32 = 2;
@@ -12,7 +13,8 @@ const BIN_USER: u32 = 2;
 /// The daemon has `programs/surroundings.c` preloaded.
 fn surrounded(settings: &str) -> Node {
     let mut node = Node::empty();
-    fs::write(node.path("config.toml"), format!("simulate = 'h100'\n{settings}")).unwrap();
+    let settings = format!("simulate = 'h100'\ncdi_folder = {:?}\n{settings}", node.path("cdi"));
+    fs::write(node.path("config.toml"), settings).unwrap();
     node.compile_library("surroundings", &[]);
     start(&mut node);
     node
@@ -97,4 +99,48 @@ fn a_job_that_may_wait_outlasts_a_daemon_that_does_not_answer() {
     assert!(node.run("").arg("true").refuses().contains("does not answer"));
     daemon.signal(Signal::SIGCONT);
     assert_eq!(patient.line(), "in");
+}
+
+#[test]
+fn a_disk_that_hangs_holds_up_only_what_must_outlast_a_power_cut() {
+    let node = surrounded("");
+    set(&node, "hang-disk", 1);
+    let mut create = node.gpuslice("create chat --memory 1Gi").background();
+    let mut job = node.run("--time 1s").args(["sleep", "100"]).stderr(Stdio::null()).background();
+    assert_eq!(job.ended().signal(), Some(Signal::SIGTERM as i32));
+    eventually("status shows the slice", || node.gpuslice("status").succeeds().contains("chat"));
+    assert!(create.is_running());
+    set(&node, "hang-disk", 0);
+    assert!(create.ended().success());
+}
+
+#[test]
+fn a_change_that_never_reached_the_disk_leaves_the_version_before_it() {
+    let mut node = surrounded("");
+    node.gpuslice("policy fixed").succeeds();
+    set(&node, "hang-disk", 1);
+    let _change = node.gpuslice("policy elastic").stderr(Stdio::null()).background();
+    eventually("it holds", || node.status()["cards"][0]["policy"] == "elastic");
+    node.daemon = None;
+    // As a power cut leaves it.
+    fs::write(node.path("policies.json"), "").unwrap();
+    set(&node, "hang-disk", 0);
+    start(&mut node);
+    assert_eq!(node.status()["cards"][0]["policy"], "fixed");
+}
+
+#[test]
+fn a_trial_move_that_hangs_holds_up_new_slices_and_nothing_else() {
+    let node = Node::with("t4");
+    let mut job = node
+        .run("--time 2s --memory 1Gi")
+        .args(["sh", "-c", "echo in; exec cat"])
+        .stderr(Stdio::null())
+        .background();
+    assert_eq!(job.line(), "in");
+    node.board().set_quirks(Quirks { checkpoint_fault: CheckpointFault::Hangs, ..node.board().quirks() });
+    let mut newcomer = node.run("--suspendable --memory 1Gi").arg("true").stderr(Stdio::null()).background();
+    job.ended();
+    assert!(node.status()["cards"][0]["cannot_suspend"].is_null() && newcomer.is_running());
+    assert!(newcomer.ended().success());
 }

@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use nix::sys::signal::Signal;
-use std::process::Stdio;
+use std::{os::unix::process::CommandExt, process::Stdio};
 
 fn configured(settings: &str) -> Node {
     let mut node = Node::empty();
@@ -96,6 +96,20 @@ fn a_slice_that_was_made_for_a_user_can_be_entered_by_them_alone() {
     assert!(node.gpuslice("delete chat").refuses().contains("gpuslice stop chat"));
     node.gpuslice("stop --user 61014").succeeds();
     assert!(!service.ended().success() && node.tenants().len() == 1);
+}
+
+#[test]
+#[ignore = "needs root, to act as other users"]
+fn only_its_owner_can_read_where_a_lasting_slice_is_and_they_cannot_change_that() {
+    let mut node = Node::empty();
+    node.start(&format!("--simulate t4 --cdi-folder {}", node.path("cdi").display()));
+    node.open_up();
+    node.gpuslice("create chat --memory 2Gi --user 61016").succeeds();
+    let may = |uid: u32, access: &str| {
+        let mut test = std::process::Command::new("test");
+        test.uid(uid).gid(uid).arg(access).arg(node.path("cdi/gpuslice-chat.json")).finish().status.success()
+    };
+    assert_eq!([may(61_016, "-r"), may(61_016, "-w"), may(61_017, "-r")], [true, false, false]);
 }
 
 #[test]

@@ -2,6 +2,7 @@
 //   shift-clock      the wall clock is so many seconds ahead
 //   slow-directory   each lookup of a user takes so many seconds
 //   fail-directory   each lookup of a user fails with that error
+//   hang-disk        no sync returns
 #define _GNU_SOURCE
 #include <dlfcn.h>
 #include <pwd.h>
@@ -33,4 +34,9 @@ int getpwuid_r(uid_t uid, struct passwd *user, char *room, size_t size, struct p
   *found = NULL;
   int error = setting("fail-directory");
   return error ? error : ((typeof(&getpwuid_r))dlsym(RTLD_NEXT, "getpwuid_r"))(uid, user, room, size, found);
+}
+
+int fsync(int descriptor) {
+  while (setting("hang-disk")) usleep(10000);
+  return syscall(SYS_fsync, descriptor);
 }

@@ -6,7 +6,7 @@ use super::time::Observed;
 use crate::api::{Outsider, remarks::name_outsiders};
 use crate::gpu::cards::{Card, Cards};
 use crate::notices::Notices;
-use crate::state::files::write_atomically;
+use crate::state::files::write_for_this_boot;
 use crate::tenants::tenant::Tenant;
 use gpuslice_abi::{Holdings, OUTSIDERS_FILE, Usage, orphaned};
 use gpuslice_allocation::Bytes;
@@ -168,7 +168,7 @@ impl TenantAudit {
         if self.told_of_outsiders.as_ref() != Some(&line) {
             let path = tenant.path().join(OUTSIDERS_FILE);
             match &line {
-                Some(line) => _ = write_atomically(&path, line.as_bytes(), 0o644),
+                Some(line) => _ = write_for_this_boot(&path, line.as_bytes(), 0o644),
                 None => _ = std::fs::remove_file(path),
             }
             self.told_of_outsiders = Some(line);

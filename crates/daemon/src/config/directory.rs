@@ -135,10 +135,10 @@ impl Directory {
         }
         let has_changed = entry.account != before;
         drop(entries);
+        self.0.answered.notify_waiters();
         if has_changed {
             self.save();
         }
-        self.0.answered.notify_waiters();
     }
 
     fn save(&self) {

@@ -3,8 +3,10 @@
 use super::driver::Driver;
 use super::edits::{Mount, PRELOAD_LIST};
 use crate::error::{Error, OnPath};
-use crate::state::{files::write_atomically, shim::hash};
+use crate::os::acl::let_read;
+use crate::state::{files::write_for_this_boot, shim::hash};
 use gpuslice_abi::DEVICE_VARIABLE_PREFIX;
+use nix::unistd::geteuid;
 use serde_json::json;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -21,6 +23,7 @@ pub fn qualified(device: &str) -> String {
 
 pub(crate) struct Spec<'a> {
     pub device: &'a str,
+    pub owner: u32,
     pub tenant: &'a Path,
     pub minors: Vec<u32>,
     pub shim: PathBuf,
@@ -38,13 +41,16 @@ impl Specs {
         self.folder.join(format!("gpuslice-{device}.json"))
     }
 
-    pub fn write(&self, Spec { device, tenant, minors, shim, without_shim }: Spec) -> Result<(), Error> {
+    pub fn write(
+        &self,
+        Spec { device, owner, tenant, minors, shim, without_shim }: Spec,
+    ) -> Result<(), Error> {
         let driver =
             self.simulator.as_deref().map(Driver::simulated).or_else(|| Driver::find(&self.host_root));
         let driver =
             driver.ok_or_else(|| Error::NoDriver("its files are in none of the usual folders".into()))?;
         let (mut edits, list) = (driver.edits(minors.into_iter()), tenant.join(LIST_FILE));
-        write_atomically(&list, if without_shim { "" } else { PRELOAD_LIST }.as_bytes(), 0o644)?;
+        write_for_this_boot(&list, if without_shim { "" } else { PRELOAD_LIST }.as_bytes(), 0o644)?;
         let empty = tenant.join("empty");
         fs::create_dir_all(&empty).on("create", &empty)?;
         edits.mounts.push(Driver::compat_mask(&empty));
@@ -52,10 +58,20 @@ impl Specs {
         // A second device's mounts would silently cover the first's. The shim counts these variables.
         edits.env.push(format!("{DEVICE_VARIABLE_PREFIX}{}={device}", hash(&[device.as_bytes()])));
         let spec = json!({"cdiVersion": "0.5.0", "kind": KIND, "devices": [{"name": device, "containerEdits": edits}]});
-        let written = fs::create_dir_all(&self.folder).on("create", &self.folder);
-        written
-            .and_then(|()| write_atomically(&self.path(device), format!("{spec:#}\n").as_bytes(), 0o644))
-            .map_err(|cause| Error::NoSpec(cause.into()))
+        let path = self.path(device);
+        // It names the tenant's folder, which is a secret.
+        fs::create_dir_all(&self.folder)
+            .on("create", &self.folder)
+            .and_then(|()| write_for_this_boot(&path, format!("{spec:#}\n").as_bytes(), 0o600))
+            .map_err(|cause| Error::NoSpec(cause.into()))?;
+        if ![0, geteuid().as_raw()].contains(&owner)
+            && let Err(cause) = let_read(&path, owner)
+        {
+            tracing::warn!(
+                "user {owner} cannot be given {path:?}, so only root's containers can use it: {cause}"
+            );
+        }
+        Ok(())
     }
 
     pub fn remove(&self, device: &str) {

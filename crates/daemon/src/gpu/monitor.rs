@@ -5,7 +5,7 @@ use super::health::{Blame, Health, blame};
 use crate::error::Error;
 use crate::notices::Notices;
 use crate::os::sync::now;
-use crate::state::files::{read_stored, write_durably};
+use crate::state::files::{read_stored, store_for_this_boot};
 use crate::state::home::Home;
 use gpuslice_abi::FORMAT_VERSION;
 use serde::{Deserialize, Serialize};
@@ -62,7 +62,7 @@ impl HealthMonitor {
             .iter()
             .filter_map(|card| Some((card, self.check_card(cards, card, notices)?)))
             .collect();
-        self.is_saved = self.is_saved || write_durably(&self.path, &self.state, 0o644).is_ok();
+        self.is_saved = self.is_saved || store_for_this_boot(&self.path, &self.state, 0o644).is_ok();
         lost
     }
 

@@ -4,8 +4,8 @@
 
 use crate::error::Error;
 use crate::gpu::leases::CardLeases;
-use crate::state::files::{read_stored, write_durably};
 use crate::state::home::Home;
+use crate::state::{files::read_stored, syncer::store_for_good};
 use crate::tenants::record::{Kind, Record};
 use gpuslice_abi::FORMAT_VERSION;
 use gpuslice_allocation::{
@@ -138,6 +138,6 @@ impl Allocations {
                 _ => {}
             }
         }
-        self.are_pods_saved = write_durably(&self.path, &stored, 0o600).is_ok();
+        self.are_pods_saved = store_for_good(&self.path, &stored, 0o600).is_ok();
     }
 }

@@ -36,11 +36,12 @@ use gpuslice_timeshare::{Policy, Rules};
 use nix::unistd::geteuid;
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 use tokio::sync::{Notify, oneshot};
 
 /// Of each user's waiting jobs, so many are told from a zombie.
 const MOST_CHECKED_FOR_STATUS: usize = 20;
+pub const TRIAL_POLL: Duration = Duration::from_millis(10);
 
 pub struct Node {
     home: Home,
@@ -158,13 +159,22 @@ impl Node {
         node.cards.log();
         node.refresh();
         node.set_overbooking(config.overbook.unwrap_or_default());
+        while node.is_proving_cards() {
+            std::thread::sleep(TRIAL_POLL);
+        }
         Ok(node)
     }
 
-    /// It takes a second or two where a card is still to be tried.
     fn prove_cards(&mut self) {
-        self.proofs.complete(&self.cards, self.allocations.table());
-        self.refresh();
+        self.proofs.begin(&self.cards, self.allocations.table());
+    }
+
+    /// No memory may be booked while this is true. It lasts a second or two.
+    pub fn is_proving_cards(&mut self) -> bool {
+        if self.proofs.collect() {
+            self.refresh();
+        }
+        self.proofs.is_under_way()
     }
 
     fn set_overbooking(&mut self, factor: Factor) {
@@ -208,6 +218,9 @@ impl Node {
     pub fn serve_queue(&mut self, after_an_exit: bool) -> bool {
         if after_an_exit {
             self.reap();
+        }
+        if self.is_proving_cards() {
+            return false;
         }
         let lingers = !self.queue.is_empty() && self.refresh().iter().any(Foreign::lingers);
         // What fails, as on a full disk, is tried again in the next round.
@@ -267,7 +280,8 @@ impl Node {
         foreign
     }
 
-    /// With `patient`, gives None where memory that is about to come free may be all that is missing.
+    /// None while cards are being proven. With `patient`, also where memory that is about to come free may be all that
+    /// is missing.
     pub fn admit(
         &mut self,
         application: &Application,
@@ -295,6 +309,9 @@ impl Node {
             lingers = self.refresh().iter().any(Foreign::lingers);
             if wishes_suspendable(application, application.owners_uid().unwrap_or(caller.uid), &self.users) {
                 self.prove_cards();
+            }
+            if self.is_proving_cards() {
+                return Ok(None);
             }
             submission = Some(self.jobs().submit(application, caller, tenure)?);
             self.watch_exits();
@@ -446,7 +463,7 @@ impl Node {
         }
     }
 
-    pub fn update_pods(&mut self, update: PodUpdate) -> Inventory {
+    pub fn update_pods(&mut self, update: PodUpdate) {
         if self.policies.set_default(update.rules) {
             self.policies.announce(self.cards.list(), self.tenants.arbiter());
         }
@@ -458,7 +475,6 @@ impl Node {
         }
         self.allocations.keep_up();
         self.refresh();
-        self.inventory()
     }
 
     pub fn inventory(&self) -> Inventory {

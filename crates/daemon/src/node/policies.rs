@@ -2,8 +2,8 @@
 
 use crate::error::{Error, OnPath};
 use crate::gpu::cards::Card;
-use crate::state::files::{read_stored, write_durably};
 use crate::state::home::Home;
+use crate::state::{files::read_stored, syncer::store_for_good};
 use crate::tenants::arbiter::Arbiter;
 use gpuslice_abi::FORMAT_VERSION;
 use gpuslice_timeshare::{Policy, Rules};
@@ -45,7 +45,7 @@ impl Policies {
 
     fn save(&self, chosen: &BTreeMap<String, Policy>) -> Result<(), Error> {
         let cards = chosen.iter().map(|(uuid, policy)| (uuid.clone(), policy.to_string())).collect();
-        write_durably(
+        store_for_good(
             &self.path,
             &Stored { version: FORMAT_VERSION, default: self.default.policy.to_string(), cards },
             0o644,

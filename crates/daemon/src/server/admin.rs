@@ -6,6 +6,7 @@ use crate::api;
 use crate::api::application::{Application, Tenure};
 use crate::error::Error;
 use crate::node::admission::Caller;
+use crate::node::coordinator::Node;
 use crate::node::moves::{Direction, Order};
 use gpuslice_allocation::ResizeRefusal;
 use std::time::Duration;
@@ -56,7 +57,12 @@ impl AdminService {
         let deadline = Instant::now() + MEMORY_PATIENCE;
         loop {
             let (application, patient) = (application.clone(), Instant::now() < deadline);
-            match self.0.call(move |node| node.admit(&application, caller, tenure, patient)).await? {
+            let admit = move |node: &mut Node| node.admit(&application, caller, tenure, patient);
+            let response = match tenure {
+                Tenure::Process => self.0.call_between_trials(admit).await,
+                Tenure::UntilDeleted => self.0.call_for_good(admit).await,
+            };
+            match response? {
                 Some(response) => return Ok(Response::new(response)),
                 None => sleep(RETRY).await,
             }
@@ -176,7 +182,8 @@ impl api::admin_server::Admin for AdminService {
         request: tonic::Request<api::ResizeRequest>,
     ) -> Result<Response<api::ResizeResponse>, Status> {
         let ((caller, _call), change) = (caller(&request)?, request.get_ref().change()?);
-        let notice = self.0.call(move |node| node.resize(&request.get_ref().name, change, caller)).await?;
+        let notice =
+            self.0.call_for_good(move |node| node.resize(&request.get_ref().name, change, caller)).await?;
         Ok(Response::new(api::ResizeResponse { notice }))
     }
 
@@ -200,7 +207,7 @@ impl api::admin_server::Admin for AdminService {
     ) -> Result<Response<api::SetPolicyResponse>, Status> {
         let ((caller, _call), policy) =
             (caller(&request)?, request.get_ref().policy.parse().map_err(Error::UnknownPolicy)?);
-        self.0.call(move |node| node.set_policy(policy, &request.get_ref().cards, caller)).await?;
+        self.0.call_for_good(move |node| node.set_policy(policy, &request.get_ref().cards, caller)).await?;
         Ok(Response::new(api::SetPolicyResponse {}))
     }
 

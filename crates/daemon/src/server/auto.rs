@@ -44,7 +44,7 @@ pub async fn serve(node: NodeHandle, mut connection: Connection<UnixStream>) -> 
     let (caller, _call) =
         (Caller { uid: peer.credentials?.uid(), pid: peer.credentials?.pid()? }, peer.begin_call());
     node.directory().await_news(caller.uid).await;
-    let reply = match node.call(move |node| answer(node, caller, &question)).await {
+    let reply = match node.call_between_trials(move |node| answer(node, caller, &question)).await {
         Err(Error::Closing | Error::CardTaken) => return None,
         reply => reply.unwrap_or_else(|cause| format!("refused\n{cause}")),
     };

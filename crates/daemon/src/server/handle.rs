@@ -3,11 +3,11 @@
 use crate::api::{Container, StatusResponse};
 use crate::config::directory::Directory;
 use crate::error::{Error, OnPath};
-use crate::node::coordinator::Node;
+use crate::node::coordinator::{Node, TRIAL_POLL};
 use crate::node::orchestration::{ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
 use crate::node::settings::Settings;
 use crate::notices::{Notice, Notices};
-use crate::state::home::Home;
+use crate::state::{home::Home, syncer::until_synced};
 use gpuslice_allocation::{Allocation, Arrival, Placed};
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
@@ -59,6 +59,30 @@ impl NodeHandle {
         answer.await.expect("the node does not panic")
     }
 
+    /// For a call that may book memory.
+    pub(crate) async fn call_between_trials<T: Send + 'static>(
+        &self,
+        mut job: impl FnOnce(&mut Node) -> T + Send + 'static,
+    ) -> T {
+        loop {
+            match self.call(|node| if node.is_proving_cards() { Err(job) } else { Ok(job(node)) }).await {
+                Ok(answer) => return answer,
+                Err(put_off) => job = put_off,
+            }
+            tokio::time::sleep(TRIAL_POLL).await;
+        }
+    }
+
+    /// For a call whose answer must hold after a power cut.
+    pub(crate) async fn call_for_good<T: Send + 'static>(
+        &self,
+        job: impl FnOnce(&mut Node) -> T + Send + 'static,
+    ) -> T {
+        let answer = self.call_between_trials(job).await;
+        until_synced().await;
+        answer
+    }
+
     pub async fn status(&self) -> StatusResponse {
         self.call(Node::status).await
     }
@@ -73,7 +97,8 @@ impl NodeHandle {
 
     /// Releases what has ended, and then looks at the cards.
     pub async fn update_pods(&self, update: PodUpdate) -> Inventory {
-        self.call(|node| node.update_pods(update)).await
+        self.call(|node| node.update_pods(update)).await;
+        self.call_between_trials(|node| node.inventory()).await
     }
 
     /// Pods are given by UID. Also returns why each of those that are refused is.
@@ -81,7 +106,7 @@ impl NodeHandle {
         &self,
         pods: Vec<(String, Allocation, Arrival)>,
     ) -> (BTreeMap<String, String>, Inventory) {
-        self.call(|node| (node.orchestration().admit_pods(pods), node.inventory())).await
+        self.call_for_good(|node| (node.orchestration().admit_pods(pods), node.inventory())).await
     }
 
     pub async fn open_container(&self, request: ContainerRequest) -> Result<TenantFiles, Error> {
@@ -90,12 +115,12 @@ impl NodeHandle {
 
     /// False where the container has not started yet.
     pub async fn resize_container(&self, container: Container, new: Placed) -> Result<bool, Error> {
-        self.call(move |node| node.orchestration().resize_container(container, &new)).await
+        self.call_for_good(move |node| node.orchestration().resize_container(container, &new)).await
     }
 
     /// Returns the device's full name.
     pub async fn prepare_claim(&self, request: ClaimRequest) -> Result<String, Error> {
-        self.call(|node| node.orchestration().prepare_claim(request)).await
+        self.call_for_good(|node| node.orchestration().prepare_claim(request)).await
     }
 
     /// Containers that start with this claim's device from now on get the shim.

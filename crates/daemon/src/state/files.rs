@@ -6,18 +6,39 @@ use serde::{Serialize, de::DeserializeOwned};
 use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use tempfile::NamedTempFile;
 
 pub fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
     fs::set_permissions(path, Permissions::from_mode(mode)).on("set the mode of", path)
 }
 
+fn draft_of(path: &Path, bytes: &[u8], mode: u32) -> Result<NamedTempFile, Error> {
+    let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(path)).on("write", path)?;
+    set_mode(draft.path(), mode)?;
+    draft.write_all(bytes).on("write", path)?;
+    Ok(draft)
+}
+
 /// Readers see the old file or the new one, also after a power cut, and a mapping of the old one stays whole.
 pub fn write_atomically(path: &Path, bytes: &[u8], mode: u32) -> Result<(), Error> {
-    let mut draft = tempfile::NamedTempFile::new_in(path.parent().unwrap_or(path)).on("write", path)?;
-    set_mode(draft.path(), mode)?;
-    draft.as_file_mut().write_all(bytes).and_then(|()| draft.as_file().sync_all()).on("write", path)?;
+    let draft = draft_of(path, bytes, mode)?;
+    draft.as_file().sync_all().on("write", path)?;
     draft.persist(path).map(drop).on("write", path)
+}
+
+/// As `write_atomically`, for a file that is of no use after a reboot. It does not wait for the disk.
+pub fn write_for_this_boot(path: &Path, bytes: &[u8], mode: u32) -> Result<(), Error> {
+    draft_of(path, bytes, mode)?.persist(path).map(drop).on("write", path)
+}
+
+pub fn store_for_this_boot(path: &Path, value: &impl Serialize, mode: u32) -> Result<(), Error> {
+    write_for_this_boot(path, &serde_json::to_vec_pretty(value).on("write", path)?, mode)
+}
+
+/// A file's last version that is known to be on the disk, while a newer one is on its way there.
+pub fn backup_of(path: &Path) -> PathBuf {
+    path.with_added_extension("old")
 }
 
 /// Puts the names in a folder on the disk.
@@ -31,8 +52,16 @@ pub fn write_durably(path: &Path, value: &impl Serialize, mode: u32) -> Result<(
     sync_folder(path.parent().unwrap_or(path))
 }
 
-/// None for a file that is missing or damaged. The version is read first, as a newer file may have any shape.
+/// None for a file that is missing, or is damaged and has no backup.
 pub fn read_stored<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+    match read_version(path)? {
+        None if path.exists() => read_version(&backup_of(path)),
+        stored => Ok(stored),
+    }
+}
+
+/// The format's number is read first, as a newer file may have any shape.
+fn read_version<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     let bytes = match fs::read(path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
         read => read.on("read", path)?,

@@ -5,3 +5,4 @@ pub mod files;
 pub mod home;
 pub mod shim;
 pub mod simulator;
+pub mod syncer;

@@ -3,7 +3,7 @@
 use super::trial::{Trial, room_for};
 use crate::error::Error;
 use crate::gpu::cards::{Card, Cards};
-use crate::state::files::{read_stored, write_durably};
+use crate::state::files::{read_stored, store_for_this_boot};
 use crate::state::home::Home;
 use gpuslice_abi::FORMAT_VERSION;
 use gpuslice_allocation::{AllocationTable, Factor};
@@ -38,17 +38,28 @@ pub struct Proofs {
     /// Why each card has failed, by UUID.
     failures: BTreeMap<String, String>,
     factor: Factor,
+    under_way: Vec<Attempt>,
 }
 
-fn verdict(mut trial: Child, began: Instant) -> io::Result<Result<(), String>> {
-    while trial.try_wait()?.is_none() {
-        if began.elapsed() > LONGEST_TRIAL {
-            trial.kill()?;
-            // One that hangs in the driver may never end.
-            thread::Builder::new().spawn(move || trial.wait())?;
-            return Ok(Err(format!("it did not end within {} s", LONGEST_TRIAL.as_secs())));
-        }
-        thread::sleep(Duration::from_millis(10));
+struct Attempt {
+    card: u32,
+    card_uuid: String,
+    trial: Trial,
+    began: Instant,
+}
+
+impl Attempt {
+    fn is_over(&mut self) -> bool {
+        self.began.elapsed() > LONGEST_TRIAL || !matches!(self.trial.child.try_wait(), Ok(None))
+    }
+}
+
+fn verdict(mut trial: Child) -> io::Result<Result<(), String>> {
+    if trial.try_wait()?.is_none() {
+        trial.kill()?;
+        // One that hangs in the driver may never end.
+        thread::Builder::new().spawn(move || trial.wait())?;
+        return Ok(Err(format!("it did not end within {} s", LONGEST_TRIAL.as_secs())));
     }
     let output = trial.wait_with_output()?;
     let said =
@@ -62,7 +73,15 @@ impl Proofs {
             (home.path().join("proofs.json"), format!("{boot_id} {}", cards.driver_version()));
         let stored = read_stored::<Stored>(&path)?.filter(|stored| stored.valid_for == valid_for);
         let stored = stored.unwrap_or(Stored { version: FORMAT_VERSION, valid_for, ..Stored::default() });
-        Ok(Self { home: home.clone(), path, library, stored, failures: BTreeMap::new(), factor: Factor::ONE })
+        Ok(Self {
+            home: home.clone(),
+            path,
+            library,
+            stored,
+            failures: BTreeMap::new(),
+            factor: Factor::ONE,
+            under_way: Vec::new(),
+        })
     }
 
     /// A card that has failed is tried again. Returns whether the factor has changed.
@@ -83,9 +102,17 @@ impl Proofs {
         self.failures.get(card_uuid)
     }
 
-    /// Tries the cards that have no verdict yet. Nothing is admitted meanwhile, so the trials take nobody's memory.
-    pub fn complete(&mut self, cards: &Cards, table: &AllocationTable) {
-        let (version, began, mut trials) = (cards.driver_version(), Instant::now(), Vec::new());
+    /// Nothing may be admitted meanwhile, so that the trials take nobody's memory.
+    pub fn is_under_way(&self) -> bool {
+        !self.under_way.is_empty()
+    }
+
+    /// Starts a trial on each card that has no verdict yet.
+    pub fn begin(&mut self, cards: &Cards, table: &AllocationTable) {
+        if self.is_under_way() {
+            return;
+        }
+        let version = cards.driver_version();
         let is_too_old =
             version.split('.').next().and_then(|branch| branch.parse().ok()) < Some(OLDEST_DRIVER);
         for (card, booked) in cards.list().iter().zip(table.cards()) {
@@ -102,29 +129,38 @@ impl Proofs {
                     format!("its driver is {version}, and that takes {OLDEST_DRIVER} or newer")
                 }
                 _ if !has_room => NO_ROOM.into(),
-                _ => {
-                    trials.push((card, Trial::start(&self.home, &self.library, card)));
-                    continue;
-                }
+                _ => match Trial::start(&self.home, &self.library, card) {
+                    Err(cause) => format!("a trial move failed: {cause}"),
+                    Ok(trial) => {
+                        let (card_uuid, began) = (card.uuid.clone(), Instant::now());
+                        self.under_way.push(Attempt { card: card.index, card_uuid, trial, began });
+                        continue;
+                    }
+                },
             };
             self.failures.insert(card.uuid.clone(), reason);
         }
-        for (card, trial) in trials {
-            let judge =
-                |trial: Trial| verdict(trial.child, began).unwrap_or_else(|cause| Err(cause.to_string()));
-            match trial.map_err(|cause| cause.to_string()).and_then(judge) {
+    }
+
+    /// Judges the trials that are over. Returns whether there were any.
+    pub fn collect(&mut self) -> bool {
+        let over = Vec::from_iter(self.under_way.extract_if(.., Attempt::is_over));
+        let has_news = !over.is_empty();
+        for Attempt { card, card_uuid, trial, .. } in over {
+            match verdict(trial.child).unwrap_or_else(|cause| Err(cause.to_string())) {
                 Ok(()) => {
-                    tracing::info!("card {} has suspended and restored a process", card.index);
-                    self.failures.remove(&card.uuid);
-                    self.stored.proven.insert(card.uuid.clone());
+                    tracing::info!("card {card} has suspended and restored a process");
+                    self.failures.remove(&card_uuid);
+                    self.stored.proven.insert(card_uuid);
                     // On a full disk the next daemon tries again.
-                    let _ = write_durably(&self.path, &self.stored, 0o644);
+                    let _ = store_for_this_boot(&self.path, &self.stored, 0o644);
                 }
                 Err(cause) => {
-                    tracing::warn!("card {} cannot suspend a process: {cause}", card.index);
-                    self.failures.insert(card.uuid.clone(), format!("a trial move failed: {cause}"));
+                    tracing::warn!("card {card} cannot suspend a process: {cause}");
+                    self.failures.insert(card_uuid, format!("a trial move failed: {cause}"));
                 }
             }
         }
+        has_news
     }
 }

@@ -12,7 +12,6 @@ use crate::gpu::cards::Cards;
 use crate::os::processes::{ProcessId, Scanner};
 use crate::os::startup::descriptor_limit;
 use crate::state::clock;
-use crate::state::files::sync_folder;
 use crate::state::home::Home;
 use crate::state::shim::{install_shim, restore_shim, shim_path, shims_in};
 use crate::suspension::mover::Mover;
@@ -170,7 +169,7 @@ impl Tenants {
             let tenant = Tenant::new(record, Folder::open(&path)?)?;
             self.withhold_room(&tenant);
             restore_shim(&self.home, &path);
-            tenant.save().and_then(|()| sync_folder(&parent))?;
+            tenant.save()?;
             self.write_spec(&tenant, cards).map(|()| tenant)
         };
         let tenant = create().inspect_err(|_| _ = fs::remove_dir_all(&path))?;
@@ -221,6 +220,7 @@ impl Tenants {
             slices.iter().filter_map(|slice| Some(cards.with_uuid(&slice.card_uuid)?.minor)).collect();
         self.specs.write(Spec {
             device,
+            owner: tenant.record().uid,
             tenant: tenant.path(),
             minors,
             shim: install_shim(&self.home)?,

@@ -5,7 +5,8 @@ use super::folder::Folder;
 use super::record::{RECORD_FILE, Record};
 use crate::error::Error;
 use crate::os::processes::{ProcessId, identity};
-use crate::state::files::{write_atomically, write_durably};
+use crate::state::files::{store_for_this_boot, write_for_this_boot};
+use crate::state::syncer::store_for_good;
 use gpuslice_abi::{CONTAINER_FOLDER, FAULT_FILE, WITHOUT_SHIM_FILE};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
@@ -69,14 +70,23 @@ impl Tenant {
     pub fn save(&self) -> Result<(), Error> {
         // The shim of `gpuslice auto` is in every process, and looks for this.
         if self.record.without_shim {
-            write_atomically(&self.path().join(WITHOUT_SHIM_FILE), &[], 0o644)?;
+            write_for_this_boot(&self.path().join(WITHOUT_SHIM_FILE), &[], 0o644)?;
         }
-        write_durably(&self.path().join(RECORD_FILE), &self.record, 0o644)
+        self.store(&self.record)
+    }
+
+    /// A reboot ends all tenants but devices.
+    fn store(&self, record: &Record) -> Result<(), Error> {
+        let path = self.path().join(RECORD_FILE);
+        match record.kind.device() {
+            Some(_) => store_for_good(&path, record, 0o644),
+            None => store_for_this_boot(&path, record, 0o644),
+        }
     }
 
     /// The record changes only if it can be stored.
     pub fn rewrite(&mut self, record: Record) -> Result<(), Error> {
-        write_durably(&self.path().join(RECORD_FILE), &record, 0o644)?;
+        self.store(&record)?;
         self.record = record;
         self.folder.publish(&self.record)
     }
@@ -100,7 +110,7 @@ impl Tenant {
         }
         let path = self.path().join(FAULT_FILE);
         match &fault {
-            Some(line) => _ = write_atomically(&path, line.as_bytes(), 0o644),
+            Some(line) => _ = write_for_this_boot(&path, line.as_bytes(), 0o644),
             None => _ = std::fs::remove_file(path),
         }
         self.fault = fault;
