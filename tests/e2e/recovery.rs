@@ -113,7 +113,7 @@ fn a_restart_in_the_midst_of_forty_requests_books_each_once() {
 
 #[test]
 fn a_repeated_request_gets_its_first_answer_from_the_next_daemon() {
-    use gpuslice_daemon::{Application, Client, Home, Tenure};
+    use gpuslice_admin::{Application, Client, Home, Tenure};
     let mut node = Node::with("t4");
     let application = Application {
         name: Some("job".parse().unwrap()),

@@ -3,7 +3,8 @@
 use crate::deadline;
 use crate::process::{POLL, Process};
 use anyhow::{Result, bail, ensure};
-use gpuslice_daemon::{self as node, Client, Home, api};
+use gpuslice_admin::{Client, Home, api, environment};
+
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -47,14 +48,14 @@ impl Stage {
     }
 
     fn with(simulate: Option<&str>, options: &[&str]) -> Result<Self> {
-        let simulate = simulate.or_else(|| (!node::has_driver()).then_some("h100"));
+        let simulate = simulate.or_else(|| (!gpuslice_daemon::has_driver()).then_some("h100"));
         let (home, program) =
             (tempfile::Builder::new().prefix("gpuslice-").tempdir()?, std::env::current_exe()?);
         let mut janitor = Command::new("sh");
         janitor.args(["-c", JANITOR, "sh"]).arg(home.path()).process_group(0);
         let _janitor = janitor.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok();
         let mut command = Command::new(&program);
-        node::leave_slice(command.env(Home::VARIABLE, home.path()).arg("daemon").args(options));
+        environment::leave_slice(command.env(Home::VARIABLE, home.path()).arg("daemon").args(options));
         let mut daemon =
             Process::start(command.args(simulate.iter().flat_map(|cards| ["--simulate", cards])))?;
         let began = Instant::now();
@@ -62,14 +63,16 @@ impl Stage {
             daemon.ensure_running()?;
             ensure!(!deadline::is_over(began, LONGEST_START), "the daemon did not start");
             match Client::connect(&Home::at(home.path())?) {
-                Err(node::Error::NoDaemon(_)) => {}
+                Err(gpuslice_admin::Error::NoDaemon(_)) => {}
                 client => break client?.status()?,
             }
         };
-        let allowed = node::candidate_cards().filter(|_| simulate.is_none());
+        let allowed = environment::candidate_cards().filter(|_| simulate.is_none());
         let is_usable = |card: &&api::Card| {
             card.fault.is_none()
-                && allowed.as_ref().is_none_or(|list| node::place_in(list, card.index, &card.uuid).is_some())
+                && allowed
+                    .as_ref()
+                    .is_none_or(|list| gpuslice_daemon::place_in(list, card.index, &card.uuid).is_some())
         };
         let Some(card) =
             status.cards.iter().rev().filter(is_usable).max_by_key(|card| free_memory(card)).cloned()
@@ -122,9 +125,12 @@ impl Stage {
     /// A command on the card, with no shim.
     pub fn bare(&self, program: impl AsRef<std::ffi::OsStr>) -> Command {
         let mut command = Command::new(program);
-        node::leave_slice(&mut command);
+        environment::leave_slice(&mut command);
         command.env(Home::VARIABLE, self.home.path()).env("CUDA_VISIBLE_DEVICES", &self.card.uuid);
-        self.status.simulator.iter().for_each(|simulator| node::enter_simulator(&mut command, simulator));
+        self.status
+            .simulator
+            .iter()
+            .for_each(|simulator| environment::enter_simulator(&mut command, simulator));
         command
     }
 

@@ -4,20 +4,12 @@ use std::{io, path::Path, path::PathBuf};
 /// Each is one line, with the cause and the way out.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
-    #[error("cannot {action} {path:?}: {cause}")]
-    File { action: &'static str, path: PathBuf, cause: io::Error },
-    #[error("{path:?} cannot be the state folder: {reason}; set GPUSLICE_HOME to another")]
-    UnfitHome { path: PathBuf, reason: &'static str },
+    #[error(transparent)]
+    Admin(#[from] gpuslice_admin::Error),
     #[error("a daemon already runs in {0:?}; use it, or set GPUSLICE_HOME to another folder")]
     AlreadyRunning(PathBuf),
-    #[error("no daemon runs in {0:?}; start one with `gpuslice daemon`, or set GPUSLICE_HOME")]
-    NoDaemon(PathBuf),
-    #[error("the machine's gpuslice daemon does not run; root starts it with `systemctl start gpuslice`")]
-    NoSystemDaemon,
     #[error("root's gpuslice daemon gives out this machine's cards; unset GPUSLICE_HOME to use it")]
     RootsMachine,
-    #[error("the daemon in {0:?} does not answer; it may be stopped, or its disk very slow")]
-    Silent(PathBuf),
     #[error("{0}, so their limits are not known; try again later")]
     UnknownUser(String),
     #[error("no usable NVIDIA driver ({0}); install one, or first start `gpuslice daemon --simulate h100`")]
@@ -125,9 +117,8 @@ pub enum Error {
     UnseenCaller,
     #[error("the daemon is shutting down or overloaded; try again")]
     Closing,
-    /// The daemon's own words, or why it could not be reached.
-    #[error("{0}")]
-    Remote(String),
+    #[error("{0:?} does not load here, so nothing is switched on: {1}")]
+    UnfitShim(PathBuf, String),
 }
 
 pub(crate) trait OnPath<T> {
@@ -136,6 +127,6 @@ pub(crate) trait OnPath<T> {
 
 impl<T, E: Into<io::Error>> OnPath<T> for Result<T, E> {
     fn on(self, action: &'static str, path: &Path) -> Result<T, Error> {
-        self.map_err(|cause| Error::File { action, path: path.into(), cause: cause.into() })
+        self.map_err(|cause| gpuslice_admin::Error::file(action, path, cause.into()).into())
     }
 }

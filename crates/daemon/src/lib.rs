@@ -1,13 +1,12 @@
-//! The node daemon, which divides this machine's cards between tenants, and its client.
+//! The node daemon, which divides this machine's cards between tenants.
 
-pub mod api;
 mod audit;
-mod client;
 pub mod config;
 pub mod containers;
 mod error;
 mod gpu;
 pub mod history;
+mod machine;
 mod node;
 mod notices;
 #[allow(unsafe_code)]
@@ -18,15 +17,11 @@ mod state;
 mod suspension;
 mod tenants;
 
-pub use api::application::{Application, Tenure, command_label};
-pub use api::remarks::Check;
 pub use audit::violations::OnViolation;
-pub use client::connection::Client;
-pub use client::environment::{candidate_cards, enter_simulator, enter_slice, leave_slice};
-pub use client::{auto, checks};
 pub use error::Error;
 pub use gpu::cards::{has_driver, least_context, place_in, visible_uuids};
 pub use gpu::probe::memory_of;
+pub use machine::{auto, checks};
 pub use node::orchestration::{CardInfo, ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
 pub use node::settings::{Role, Settings};
 pub use notices::Notice;
@@ -37,6 +32,6 @@ pub use server::connections::LimitedListener;
 pub use server::daemon::{Daemon, serve, until_signal};
 pub use server::handle::NodeHandle;
 pub use state::files::{read_stored, write_atomically, write_durably};
-pub use state::home::Home;
+pub use state::home::clear_home;
 pub use suspension::trial::{Files as TrialFiles, try_checkpoint};
 pub use tenants::keeper::keep_files;

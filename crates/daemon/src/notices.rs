@@ -1,7 +1,7 @@
 //! What an operator or a pod's owner should hear of. Each goes to the log, and to the orchestrator.
 
-use crate::api::Container;
 use crate::tenants::record::Record;
+use gpuslice_admin::api::Container;
 use tokio::sync::broadcast;
 
 const LONGEST_QUEUE: usize = 256;

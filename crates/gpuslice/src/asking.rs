@@ -1,8 +1,10 @@
 //! What `run` and `create` ask for: by options, or else by xGPU's variables.
 
 use anyhow::{Result, anyhow};
+use gpuslice_admin::api::AdmitResponse;
+use gpuslice_admin::environment::candidate_cards;
+use gpuslice_admin::{Application, Client};
 use gpuslice_allocation::{CardCount, Memory, Priority, Share, TenantName};
-use gpuslice_daemon::{Application, Client, api::AdmitResponse, candidate_cards};
 use gpuslice_timeshare::Policy;
 
 #[derive(clap::Args)]

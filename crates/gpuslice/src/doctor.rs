@@ -3,8 +3,9 @@
 use crate::arguments::Scope;
 use crate::tables::plain;
 use anyhow::{Context, Result};
+use gpuslice_admin::{Check, Home};
 use gpuslice_control_plane::Checks;
-use gpuslice_daemon::{Check, Home, checks::check_machine};
+use gpuslice_daemon::checks::check_machine;
 use serde_json::{Value, json};
 use std::io::{self, Write};
 use std::{fs, path::Path, process::Command, process::ExitCode};

@@ -17,10 +17,13 @@ use anyhow::{Context, Result};
 use arguments::{Action, Arguments, Log, Run, Scope, Sim, Switch};
 use asking::Asked;
 use clap::{CommandFactory, Parser, error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand};
+use gpuslice_admin::api::{AdmitResponse, StopRequest};
+use gpuslice_admin::environment;
+use gpuslice_admin::{Client, Home, Tenure};
 use gpuslice_allocation::Change;
 use gpuslice_bench::stage::Stage;
 use gpuslice_daemon::config::file::{Config, ConfigSource};
-use gpuslice_daemon::{self as daemon, Client, Home, Role, Tenure, api::AdmitResponse, api::StopRequest};
+use gpuslice_daemon::{self as daemon, Role};
 use serde_json::json;
 use std::io::{self, IsTerminal, Write};
 use std::os::unix::process::CommandExt;
@@ -42,7 +45,7 @@ fn main() -> ExitCode {
     words.extend((words.len() == 1 && arguments::is_kubectl_plugin()).then(|| "status".into()));
     let outcome = match Arguments::try_parse_from(words) {
         Ok(arguments) => match perform(arguments.action) {
-            Err(error) if matches!(error.downcast_ref(), Some(daemon::Error::NoRoomNow(_))) => {
+            Err(error) if matches!(error.downcast_ref(), Some(gpuslice_admin::Error::NoRoomNow(_))) => {
                 say(&error.to_string());
                 Ok(NO_ROOM_NOW.into())
             }
@@ -238,7 +241,7 @@ fn run_in_slice(Run { asking, name, wait, time, summary, within, command }: Run)
         }
     };
     let mut command = prepare(command, &home);
-    daemon::enter_slice(&mut command, &admitted);
+    environment::enter_slice(&mut command, &admitted);
     if !summary {
         return Ok(become_command(command));
     }
@@ -262,8 +265,8 @@ fn run_on_simulator(command: arguments::Command) -> Result<ExitCode> {
     let home = Home::locate()?;
     let simulator = simulator(&home)?;
     let mut command = prepare(command, &home);
-    daemon::leave_slice(&mut command);
-    daemon::enter_simulator(&mut command, &simulator);
+    environment::leave_slice(&mut command);
+    environment::enter_simulator(&mut command, &simulator);
     Ok(become_command(command))
 }
 

@@ -1,8 +1,10 @@
 //! `suspend` and `resume`, which say what they are doing.
 
 use crate::tables::plain;
+use gpuslice_admin::Client;
+use gpuslice_admin::Error;
+use gpuslice_admin::api::Suspension;
 use gpuslice_allocation::Bytes;
-use gpuslice_daemon::{Client, Error, api::Suspension};
 use std::sync::mpsc::{self, RecvTimeoutError};
 use std::thread;
 use std::time::{Duration, Instant};

@@ -1,8 +1,10 @@
 //! `gpuslice slurm-task-prolog`. Slurm runs it before each task, and takes variables from what it prints.
 
 use anyhow::{Result, ensure};
+use gpuslice_admin::environment::enter_slice;
+use gpuslice_admin::{Application, Client, Home, Tenure};
 use gpuslice_allocation::Memory;
-use gpuslice_daemon::{Application, Client, Home, Tenure, enter_slice, visible_uuids};
+use gpuslice_daemon::visible_uuids;
 use std::{env, num::NonZeroU32, process::Command, time::Duration};
 
 /// The job before may still be ending.

@@ -1,7 +1,8 @@
 //! The line with which `run --summary` ends.
 
+use gpuslice_admin::Client;
+use gpuslice_admin::api::{Card, Slice};
 use gpuslice_allocation::Bytes;
-use gpuslice_daemon::{Client, api::Card, api::Slice};
 use std::{thread, time::Duration};
 
 /// In this time the daemon has counted the job's last work.

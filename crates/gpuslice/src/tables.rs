@@ -2,9 +2,9 @@
 
 use crate::times::short;
 use comfy_table::{Table, presets::NOTHING};
+use gpuslice_admin::Check;
+use gpuslice_admin::api::{Card, Moves, Slice, StatusResponse, Suspension, Tenant, Waiting};
 use gpuslice_allocation::Bytes;
-use gpuslice_daemon::Check;
-use gpuslice_daemon::api::{Card, Moves, Slice, StatusResponse, Suspension, Tenant, Waiting};
 use gpuslice_timeshare::Policy;
 
 /// Text from elsewhere must not steer the terminal.

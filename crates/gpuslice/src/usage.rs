@@ -2,10 +2,10 @@
 
 use crate::tables::grid;
 use anyhow::Result;
+use gpuslice_admin::{Client, Home};
 use gpuslice_allocation::Bytes;
 use gpuslice_daemon::config::directory::Account;
 use gpuslice_daemon::history::report::{Grouping, Line, Query, damaged_file, report};
-use gpuslice_daemon::{Client, Home};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
 #[derive(Clone, Copy, clap::ValueEnum)]

@@ -6,8 +6,9 @@ use crate::containers::handover::Way;
 use crate::containers::runtime::{cdi_remedy, runtime_of};
 use crate::kubelet::client::Kubelet;
 use crate::options::Options;
+use gpuslice_admin::{Check, Home};
 use gpuslice_daemon::checks::{check_cards, check_device_nodes, check_shim, check_space};
-use gpuslice_daemon::{Check, Home, containers::rooted::resolve};
+use gpuslice_daemon::containers::rooted::resolve;
 use gpuslice_kubernetes::{State, names::GPUS};
 use std::path::Path;
 

@@ -7,9 +7,10 @@ use crate::options::Options;
 use crate::web::{self, Pages};
 use crate::{host, kubelet::client::Kubelet, state_folder::StateFolder};
 use anyhow::{Context, Result};
+use gpuslice_admin::Home;
 use gpuslice_daemon::config::file::Config;
 use gpuslice_daemon::containers::{cdi::CDI_FOLDER, driver::Driver};
-use gpuslice_daemon::{Daemon, Error, Home, LimitedListener, Role, Settings, until_signal};
+use gpuslice_daemon::{Daemon, Error, LimitedListener, Role, Settings, until_signal};
 use gpuslice_kubernetes::names::RELEASE_CARDS;
 use kube::ResourceExt;
 use std::{fs, sync::Arc, time::Duration};
@@ -102,7 +103,7 @@ async fn start_daemon(
                     cause @ (Error::NoDriver(_)
                     | Error::DriverHangs(_)
                     | Error::NoCards(_)
-                    | Error::UnfitHome { .. }),
+                    | Error::Admin(gpuslice_admin::Error::UnfitHome { .. })),
                 ) => cause.to_string(),
                 Err(cause) => return Err(cause.into()),
             },

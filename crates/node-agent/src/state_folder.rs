@@ -3,7 +3,7 @@
 use crate::agent::CONTAINERS_FOLDER;
 use crate::cluster::snapshot::{self, Snapshot};
 use crate::host;
-use gpuslice_daemon::Home;
+use gpuslice_admin::Home;
 use std::{fs, os::unix::fs::MetadataExt, path::Path, path::PathBuf};
 
 pub struct StateFolder {
@@ -25,7 +25,7 @@ fn remove(home: &Home, on_host: &Path) {
         fs::remove_file(home.path().join(snapshot::FILE)),
         fs::remove_dir_all(home.path().join(CONTAINERS_FOLDER)),
     );
-    home.clear();
+    gpuslice_daemon::clear_home(home);
     // Here the folder is a mount point, so it is removed through the host's view.
     let _ = fs::remove_dir(host::path(on_host));
 }

@@ -2,8 +2,8 @@
 
 use crate::report::{Report, SKIPPED};
 use anyhow::{Context, Result, ensure};
+use gpuslice_admin::api::Suspension;
 use gpuslice_bench::{deadline, process::Process, stage::Stage};
-use gpuslice_daemon::api::Suspension;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::os::unix::fs::PermissionsExt;

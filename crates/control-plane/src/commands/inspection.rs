@@ -2,7 +2,8 @@
 
 use crate::commands::installation::Installation;
 use anyhow::Result;
-use gpuslice_daemon::{Check, api::StatusResponse};
+use gpuslice_admin::Check;
+use gpuslice_admin::api::StatusResponse;
 use gpuslice_kubernetes::{NodeReport, Pools, State, names::*};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Event, Node, Pod};

@@ -1,8 +1,9 @@
 //! Tells which tenant each process on the cards belongs to.
 
 use crate::gpu::cards::CardProcess;
-use crate::os::processes::{ProcessId, identity};
+use crate::os::processes::ProcessId;
 use crate::tenants::registry::Tenants;
+use gpuslice_admin::files::identity;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};

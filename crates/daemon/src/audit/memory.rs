@@ -3,12 +3,13 @@
 use super::findings::{Findings, Sample};
 use super::identify::{GpuProcesses, ProcessLists};
 use super::time::Observed;
-use crate::api::{Outsider, remarks::name_outsiders};
 use crate::gpu::cards::{Card, Cards};
 use crate::notices::Notices;
 use crate::state::files::write_for_this_boot;
 use crate::tenants::tenant::Tenant;
 use gpuslice_abi::{Holdings, OUTSIDERS_FILE, Usage, orphaned};
+use gpuslice_admin::api::Outsider;
+use gpuslice_admin::api::remarks::name_outsiders;
 use gpuslice_allocation::Bytes;
 use std::collections::BTreeMap;
 use std::sync::atomic::Ordering::Relaxed;

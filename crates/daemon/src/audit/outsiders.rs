@@ -1,12 +1,12 @@
 //! Programs on a card that belong to no tenant, and the memory that they take from what can be booked.
 
 use super::identify::GpuProcesses;
-use crate::api::Outsider;
 use crate::config::users::Users;
 use crate::gpu::cards::{Card, CardProcess, Cards};
 use crate::os::processes::ProcessId;
 use crate::tenants::registry::Tenants;
 use gpuslice_abi::{Usage, tenant_total};
+use gpuslice_admin::api::Outsider;
 use gpuslice_allocation::Bytes;
 use procfs::process::Process;
 

@@ -3,8 +3,8 @@
 
 use crate::error::Error;
 use crate::state::files::{read_stored, write_durably};
-use crate::state::home::Home;
 use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_admin::Home;
 use nix::unistd::{Group, User, getgrouplist};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};

@@ -3,7 +3,7 @@
 use crate::audit::violations::OnViolation;
 use crate::error::{Error, OnPath};
 use crate::state::files::write_atomically;
-use crate::state::home::Home;
+use gpuslice_admin::Home;
 use gpuslice_allocation::{Bytes, Factor, Memory, Share, Strategy};
 use gpuslice_sim::Simulated;
 use gpuslice_timeshare::Policy;

@@ -1,10 +1,10 @@
 //! The machine's cards, through NVML.
 
 use super::probe::{Probe, in_words, is_in_mig_mode, memory_of, optional};
-use crate::api::remarks::{IN_MIG_MODE, NO_OWN_MEMORY};
 use crate::error::Error;
 use crate::os::{nvml::running_processes, processes};
 use crate::state::simulator::NVML_FILE;
+use gpuslice_admin::api::remarks::{IN_MIG_MODE, NO_OWN_MEMORY};
 use gpuslice_allocation::Bytes;
 use nvml_wrapper::{Device, Nvml, error::NvmlError};
 use parking_lot::Mutex;

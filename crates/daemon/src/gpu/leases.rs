@@ -1,7 +1,7 @@
 //! Keeps two daemons off one card. A daemon holds a card's lease for as long as it has allocations there.
 
-use crate::os::lease::Lease;
 use gpuslice_abi::{LeaseAddress, lease_address};
+use gpuslice_admin::lease::Lease;
 use procfs::process::{MMapPath, Process};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;

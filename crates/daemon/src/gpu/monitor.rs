@@ -6,8 +6,8 @@ use crate::error::Error;
 use crate::notices::Notices;
 use crate::os::sync::now;
 use crate::state::files::{read_stored, store_for_this_boot};
-use crate::state::home::Home;
 use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_admin::Home;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 

@@ -1,8 +1,8 @@
 //! One card's line to NVML. A call can hang for good, so each card has threads of its own for them.
 
 use super::health::Sign;
-use crate::api::remarks::IN_MIG_MODE;
 use crate::os::nvml::{memory_by_first_query, running_processes};
+use gpuslice_admin::api::remarks::IN_MIG_MODE;
 use nvml_wrapper::bitmasks::event::EventTypes;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::enums::{device::SampleValue, event::XidError};

@@ -3,7 +3,7 @@
 use super::store::{DAY, DETAIL_KEPT, FILE, HOUR, MINUTE, MINUTES_KEPT, open, side_files};
 use crate::error::Error;
 use crate::os::sync::wall_clock;
-use crate::state::home::Home;
+use gpuslice_admin::Home;
 use nix::unistd::{AccessFlags, access};
 use rusqlite::{Connection, OpenFlags, Row, params};
 use serde::Serialize;

@@ -1,13 +1,13 @@
 //! Takes in a new tenant, or gives one another size. Either happens only once the table has admitted it.
 
 use super::allocations::Allocations;
-use crate::api::application::{Application, Tenure};
 use crate::config::users::Users;
 use crate::error::Error;
 use crate::gpu::cards::Cards;
 use crate::os::processes::ProcessId;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{registry::Tenants, resize, tenant::Tenant};
+use gpuslice_admin::{Application, Tenure};
 use gpuslice_allocation::{Allocation, Arrival, Change, Owner, Priority, TenantName};
 use nix::unistd::geteuid;
 use std::path::Path;

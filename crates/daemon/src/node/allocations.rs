@@ -4,10 +4,10 @@
 
 use crate::error::Error;
 use crate::gpu::leases::CardLeases;
-use crate::state::home::Home;
 use crate::state::{files::read_stored, syncer::store_for_good};
 use crate::tenants::record::{Kind, Record};
 use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_admin::Home;
 use gpuslice_allocation::{
     Allocation, AllocationTable, Arrival, Card, CardGrant, Occupancy, Owner, Placed, Placement,
 };

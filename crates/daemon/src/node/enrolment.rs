@@ -1,9 +1,9 @@
 //! What a program gets that uses CUDA outside any slice, while `gpuslice auto` is on.
 
-use crate::api::application::Application;
 use crate::gpu::cards::{Cards, place_in};
 use crate::os::processes::ProcessId;
 use crate::tenants::{registry::Tenants, tenant::Tenant};
+use gpuslice_admin::Application;
 
 pub enum Enrolment {
     /// It names no card that gpuslice slices, so the driver may deal with it.

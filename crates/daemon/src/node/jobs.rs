@@ -5,8 +5,6 @@
 use super::admission::{self, Caller};
 use super::allocations::Allocations;
 use super::limits::{HeldByUsers, holdings, with_defaults};
-use crate::api;
-use crate::api::application::{Application, Tenure};
 use crate::config::users::Users;
 use crate::error::Error;
 use crate::gpu::cards::{Card, Cards, least_context, place_in};
@@ -15,6 +13,7 @@ use crate::queue::waiters::{MOST_PER_USER, Queue, Waiter};
 use crate::state::clock;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{registry::Tenants, resize, tenant::Tenant};
+use gpuslice_admin::{Application, Tenure, api};
 use gpuslice_allocation::{
     Amount, Bytes, Candidate, CardLoad, Change, FairShare, Grant, Occupant, Refusal, Request, Scheduler,
     Slices, Strategy, Verdict, place, weight,

@@ -1,8 +1,8 @@
 //! What users hold, held against what the settings allow them.
 
-use crate::api::application::Application;
 use crate::config::users::{Holdings, Users};
 use crate::tenants::record::{Kind, Record};
+use gpuslice_admin::Application;
 use gpuslice_allocation::{Amount, Bytes, Excess, Holder, Memory, Request, Share, UserLimits};
 
 /// Pods have quotas of their own.

@@ -2,12 +2,12 @@
 
 use super::admission::Caller;
 use super::allocations::Allocations;
-use crate::api::Moves;
 use crate::error::Error;
 use crate::gpu::cards::Cards;
 use crate::notices::Notices;
 use crate::suspension::{mover::Command, proofs::Proofs, tracker::Report};
 use crate::tenants::{record::Record, registry::Tenants, tenant::Tenant};
+use gpuslice_admin::api::Moves;
 use gpuslice_allocation::TenantName;
 use std::collections::BTreeMap;
 use std::path::PathBuf;

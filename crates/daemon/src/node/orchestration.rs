@@ -2,13 +2,14 @@
 
 use super::admission::{resize, take_in};
 use super::allocations::Allocations;
-use crate::api::Container;
 use crate::containers::cdi::qualified;
 use crate::error::Error;
 use crate::gpu::cards::Cards;
-use crate::state::{home::Home, shim::install_shim};
+use crate::state::shim::install_shim;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::registry::Tenants;
+use gpuslice_admin::Home;
+use gpuslice_admin::api::Container;
 use gpuslice_allocation::{
     Allocation, AllocationTable, Arrival, Bytes, Change, Factor, Memory, Owner, Placed, Priority, Slices,
     TenantName,

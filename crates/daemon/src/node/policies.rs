@@ -2,10 +2,10 @@
 
 use crate::error::{Error, OnPath};
 use crate::gpu::cards::Card;
-use crate::state::home::Home;
 use crate::state::{files::read_stored, syncer::store_for_good};
 use crate::tenants::arbiter::Arbiter;
 use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_admin::Home;
 use gpuslice_timeshare::{Policy, Rules};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fs, path::PathBuf};

@@ -15,7 +15,7 @@ pub struct Settings {
     pub rules: Option<Rules>,
     pub role: Role,
     /// Where the history is kept, if not in the state folder.
-    pub history: Option<crate::state::home::Home>,
+    pub history: Option<gpuslice_admin::Home>,
 }
 
 impl Settings {

@@ -1,6 +1,5 @@
 //! Cards and tenants as the admin API shows them.
 
-use crate::api;
 use crate::audit::{auditor::Auditor, memory::TenantAudit, outsiders::Foreign, outsiders::describe};
 use crate::config::users::Users;
 use crate::containers::cdi::qualified;
@@ -10,6 +9,7 @@ use crate::history::recorder::Recorder;
 use crate::queue::waiters::Queue;
 use crate::tenants::{record::SliceRecord, tenant::Tenant};
 use gpuslice_abi::{Slot, Usage};
+use gpuslice_admin::api;
 use gpuslice_allocation::{CardLoad, Occupancy, Share};
 use procfs::process::Process;
 use std::collections::BTreeSet;

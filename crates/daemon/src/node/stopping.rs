@@ -1,7 +1,6 @@
 //! `gpuslice stop`. A slice that `create` made stays; only the programs that `run --in` put there are ended.
 
 use super::admission::Caller;
-use crate::api::StopRequest;
 use crate::config::users::Users;
 use crate::error::Error;
 use crate::queue::waiters::Queue;
@@ -9,6 +8,7 @@ use crate::state::clock;
 use crate::tenants::ending::GRACE;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{registry::Tenants, tenant::Tenant};
+use gpuslice_admin::api::StopRequest;
 use nix::sys::signal::Signal;
 use std::path::PathBuf;
 

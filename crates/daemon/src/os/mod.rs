@@ -1,7 +1,6 @@
 //! The kernel and the C libraries. All of the daemon's `unsafe` is here.
 
 pub mod acl;
-pub mod lease;
 pub mod mapping;
 pub mod nvml;
 pub mod processes;

@@ -1,6 +1,7 @@
 //! The processes of tenants, from `/proc`.
 
-use gpuslice_abi::{CONTAINER_FOLDER, FOLDER_VARIABLE, LIMITS_FILE, USAGE_FILE};
+use gpuslice_abi::{CONTAINER_FOLDER, LIMITS_FILE, USAGE_FILE};
+use gpuslice_admin::{environment::folder_variable, files::identity};
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::signal::{Signal, kill};
@@ -14,9 +15,8 @@ use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{DirEntryExt, FileTypeExt, MetadataExt, OpenOptionsExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 /// A pid together with its start time, since pids are reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -41,10 +41,6 @@ pub fn boot_id() -> io::Result<String> {
     procfs::sys::kernel::random::boot_id().map_err(io::Error::other)
 }
 
-pub fn identity(path: impl AsRef<Path>) -> Option<(u64, u64)> {
-    std::fs::symlink_metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()))
-}
-
 /// False for any other thread than a process's first, and for an id that nothing has.
 fn is_process(id: i32) -> bool {
     // SAFETY: signal zero is never delivered.
@@ -65,10 +61,6 @@ pub fn process_of(thread: i32) -> Option<i32> {
 /// As by Ctrl-Z.
 pub fn is_stopped(pid: i32) -> bool {
     Process::new(pid).and_then(|process| process.stat()).is_ok_and(|stat| stat.state == 'T')
-}
-
-pub fn folder_variable() -> &'static OsStr {
-    OsStr::from_bytes(FOLDER_VARIABLE.to_bytes())
 }
 
 /// What a process's own memory says of it.

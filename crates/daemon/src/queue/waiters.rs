@@ -5,9 +5,9 @@
 use crate::error::{Error, OnPath};
 use crate::os::processes::ProcessId;
 use crate::state::files::{read_stored, set_mode};
-use crate::state::home::Home;
 use crate::tenants::record::Record;
 use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_admin::Home;
 use gpuslice_allocation::Candidate;
 use nix::{libc, sys::stat::Mode, unistd::mkfifo};
 use serde::{Deserialize, Serialize};

@@ -2,12 +2,11 @@
 
 use super::connections::Peer;
 use super::handle::NodeHandle;
-use crate::api;
-use crate::api::application::{Application, Tenure};
 use crate::error::Error;
 use crate::node::admission::Caller;
 use crate::node::coordinator::Node;
 use crate::node::moves::{Direction, Order};
+use gpuslice_admin::{Application, Tenure, api};
 use gpuslice_allocation::ResizeRefusal;
 use std::time::Duration;
 use tokio::time::{Instant, sleep};
@@ -49,7 +48,7 @@ impl AdminService {
         tenure: Tenure,
     ) -> Result<Response<api::AdmitResponse>, Status> {
         let (caller, _call) = caller(&request)?;
-        let mut application = Application::try_from(request.into_inner())?;
+        let mut application = Application::try_from(request.into_inner()).map_err(Error::Invalid)?;
         let owner = application.owner.take().filter(|_| tenure == Tenure::UntilDeleted);
         let owner = self.0.directory().uid_of(owner).await?;
         application.owner = owner.map(|uid| uid.to_string());
@@ -181,7 +180,8 @@ impl api::admin_server::Admin for AdminService {
         &self,
         request: tonic::Request<api::ResizeRequest>,
     ) -> Result<Response<api::ResizeResponse>, Status> {
-        let ((caller, _call), change) = (caller(&request)?, request.get_ref().change()?);
+        let (caller, _call) = caller(&request)?;
+        let change = request.get_ref().change().map_err(Error::Invalid)?;
         let notice =
             self.0.call_for_good(move |node| node.resize(&request.get_ref().name, change, caller)).await?;
         Ok(Response::new(api::ResizeResponse { notice }))

@@ -2,12 +2,12 @@
 
 use super::connections::Connection;
 use super::handle::NodeHandle;
-use crate::api::application::Tenure;
 use crate::error::Error;
 use crate::node::admission::Caller;
 use crate::node::coordinator::Node;
 use crate::node::enrolment::{Enrolment, request_id};
 use crate::os::processes::ProcessId;
+use gpuslice_admin::Tenure;
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tonic::transport::server::Connected;
@@ -28,7 +28,7 @@ fn answer(node: &mut Node, caller: Caller, question: &str) -> Result<String, Err
         Enrolment::Join { folder, card_uuids } => format!("slice\n{folder}\n{}", card_uuids.join(",")),
         Enrolment::Apply(application) => {
             match node.admit(&application, caller, Tenure::Process, false)?.ok_or(Error::Closing)? {
-                crate::api::AdmitResponse { queued: Some(queued), .. } => {
+                gpuslice_admin::api::AdmitResponse { queued: Some(queued), .. } => {
                     format!("wait\n{}\n{}", queued.wake, queued.reason)
                 }
                 admitted => format!("slice\n{}\n{}", admitted.folder, admitted.card_uuids.join(",")),

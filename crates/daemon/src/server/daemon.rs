@@ -4,7 +4,6 @@ use super::admin::AdminService;
 use super::auto;
 use super::connections::LimitedListener;
 use super::handle::NodeHandle;
-use crate::api::{admin_server::AdminServer, metrics};
 use crate::audit::auditor::PERIOD;
 use crate::config::file::{Config, ConfigSource, Loaded};
 use crate::config::{directory, users::unknown_name};
@@ -13,9 +12,13 @@ use crate::node::coordinator::Node;
 use crate::node::settings::{Role, Settings};
 use crate::os::startup::raise_descriptor_limit;
 use crate::state::files::set_mode;
-use crate::state::home::{Home, HomeLock, SOCKET};
+use crate::state::home::HomeLock;
 use axum::serve::Listener;
 use gpuslice_abi::AUTO_SOCKET;
+use gpuslice_admin::Home;
+use gpuslice_admin::api::admin_server::AdminServer;
+use gpuslice_admin::api::metrics;
+use gpuslice_admin::home::SOCKET;
 use std::sync::Arc;
 use std::{fs, io, net::SocketAddr, path::Path, time::Duration};
 use tokio::net::UnixListener;
@@ -45,7 +48,7 @@ pub async fn serve(source: ConfigSource, loaded: Loaded, role: Role) -> Result<(
     };
     let node = daemon.node();
     if source.home().is_system() {
-        crate::client::auto::refresh();
+        crate::machine::auto::refresh();
     }
     let outcome = tokio::select! {
         failed = serve_metrics(settings.config.metrics, node.clone()) => failed,
@@ -160,7 +163,7 @@ pub struct Daemon {
 impl Daemon {
     /// Nothing is served before all allocations are restored.
     pub async fn start(home: Home, settings: &Settings) -> Result<Self, Error> {
-        let lock = home.claim()?;
+        let lock = HomeLock::take(&home)?;
         raise_descriptor_limit();
         let exits = Arc::new(Notify::new());
         let node = NodeHandle::start(&home, settings, exits.clone()).await?;
@@ -226,7 +229,7 @@ impl Housekeeper {
         for thoroughly in (0..ROUNDS_PER_THOROUGH_LOOK).cycle().map(|round| round == 0) {
             sleep(PERIOD).await;
             if is_system {
-                crate::client::auto::put_back();
+                crate::machine::auto::put_back();
             }
             let is_intact = self.lock.is_intact();
             let may_end = self.role == Role::OnDemand && (!is_intact || idle_since.elapsed() >= LONGEST_IDLE);

@@ -1,13 +1,14 @@
 //! The way to the node, which has a thread of its own: NVML and `/proc` can be slow.
 
-use crate::api::{Container, StatusResponse};
 use crate::config::directory::Directory;
 use crate::error::{Error, OnPath};
 use crate::node::coordinator::{Node, TRIAL_POLL};
 use crate::node::orchestration::{ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
 use crate::node::settings::Settings;
 use crate::notices::{Notice, Notices};
-use crate::state::{home::Home, syncer::until_synced};
+use crate::state::syncer::until_synced;
+use gpuslice_admin::Home;
+use gpuslice_admin::api::{Container, StatusResponse};
 use gpuslice_allocation::{Allocation, Arrival, Placed};
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};

@@ -3,10 +3,10 @@
 //! It shows the date as the boot's first daemon found it, and goes on from there whatever the wall clock does.
 
 use super::files::read_stored;
-use super::home::Home;
 use crate::error::Error;
 use crate::os::sync::{since_boot, wall_clock};
 use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_admin::Home;
 use serde::{Deserialize, Serialize};
 use std::sync::OnceLock;
 

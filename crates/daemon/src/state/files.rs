@@ -5,7 +5,7 @@ use gpuslice_abi::FORMAT_VERSION;
 use serde::{Serialize, de::DeserializeOwned};
 use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
+use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use tempfile::NamedTempFile;
 
@@ -72,10 +72,4 @@ fn read_version<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     }
     let stored = json.and_then(serde_json::from_value);
     Ok(stored.inspect_err(|cause| tracing::warn!("{path:?} is damaged: {cause}")).ok())
-}
-
-/// Whether `path` leads to this open file.
-pub fn leads_to(path: &Path, file: &File) -> bool {
-    let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
-    fs::metadata(path).ok().map(identity) == file.metadata().ok().map(identity)
 }

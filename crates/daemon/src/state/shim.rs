@@ -1,10 +1,10 @@
 //! Writes out the shim that the binary carries, under a name that holds its hash.
 
 use super::files::write_atomically;
-use super::home::Home;
 use crate::error::Error;
-use crate::os::processes::identity;
 use gpuslice_abi::SHIM_PREFIX;
+use gpuslice_admin::Home;
+use gpuslice_admin::{environment::spare_path, files::identity};
 use gpuslice_payload::SHIM;
 use sha2::{Digest, Sha256};
 use std::fs;
@@ -33,11 +33,6 @@ pub fn install_shim(home: &Home) -> Result<PathBuf, Error> {
         write_atomically(&path, SHIM, 0o555)?;
     }
     Ok(path)
-}
-
-/// The shim's second name, in a tenant's folder. Both are preloaded, so a process has the shim while either is there.
-pub fn spare_path(shim: &Path, tenant: &Path) -> PathBuf {
-    tenant.join(shim.file_name().unwrap_or_default())
 }
 
 pub fn shims_in(folder: &Path) -> Vec<PathBuf> {

@@ -1,9 +1,10 @@
 //! Writes out the simulated driver that the binary carries.
 
-use super::files::{leads_to, set_mode, write_atomically};
-use super::home::Home;
+use super::files::{set_mode, write_atomically};
 use super::shim::hash;
 use crate::error::{Error, OnPath};
+use gpuslice_admin::Home;
+use gpuslice_admin::files::leads_to;
 use gpuslice_payload::{SIMULATED_CUDA, SIMULATED_NVML};
 use gpuslice_sim::{BOARD_FILE, Board, DRIVERS, Driver, MAX_CARDS, Simulated};
 use std::fs::{self, File};

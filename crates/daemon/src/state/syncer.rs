@@ -1,7 +1,8 @@
 //! Puts lasting files on the disk, on a thread of its own. Only the caller who made a change waits for that.
 
-use super::files::{backup_of, leads_to, store_for_this_boot, sync_folder};
+use super::files::{backup_of, store_for_this_boot, sync_folder};
 use crate::error::{Error, OnPath};
+use gpuslice_admin::files::leads_to;
 use serde::Serialize;
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};

@@ -1,11 +1,11 @@
 //! One slice as the mover follows it: what its processes report, and the orders that they have been given.
 
-use crate::api;
 use crate::os::{processes::is_stopped, sync::now};
 use crate::tenants::{ending::GRACE, folder::Folder};
 use gpuslice_abi::{
     Holdings, MILLIS, Nanos, Obstacle, Orders, Place, Residency, SliceLimits, Usage, Whereabouts, room_needed,
 };
+use gpuslice_admin::api;
 use gpuslice_allocation::swapping::{Member, Mobility, Situation, expected_move};
 use std::sync::{Arc, atomic::Ordering::SeqCst};
 

@@ -1,14 +1,15 @@
 //! The trial move. A child of the daemon is a tenant of its own under the real shim, and gives itself the orders.
 
-use crate::client::environment::leave_slice;
 use crate::error::{Error, OnPath};
 use crate::gpu::cards::{Card, HEADROOM};
-use crate::os::processes::folder_variable;
 use crate::os::{sync::now, trial_program};
-use crate::state::{home::Home, shim::install_shim, simulator::NVML_FILE};
+use crate::state::shim::install_shim;
+use crate::state::simulator::NVML_FILE;
 use crate::tenants::folder::Folder;
 use crate::tenants::record::{Kind, Record, SliceRecord};
 use gpuslice_abi::{LEFT_VARIABLE, Obstacle, Place, Whereabouts};
+use gpuslice_admin::Home;
+use gpuslice_admin::environment::{folder_variable, leave_slice};
 use gpuslice_allocation::Bytes;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};

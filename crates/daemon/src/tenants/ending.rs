@@ -1,11 +1,10 @@
 //! The time between a tenant's SIGTERM and its SIGKILL. It is noted in a file, so the next daemon goes on with it.
 
+use gpuslice_admin::api::LONGEST_RETURN;
 use std::{fs, path::Path, time::Duration};
 
 /// How long a tenant has to end after each signal.
 pub const GRACE: Duration = Duration::from_secs(5);
-/// How long its grace is put off while it comes back to its card.
-pub const LONGEST_RETURN: Duration = Duration::from_secs(120);
 const FILE: &str = "ending";
 
 /// Times are by the steady clock.

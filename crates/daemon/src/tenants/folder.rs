@@ -4,12 +4,13 @@ use super::keeper::{is_kept, link_through_keeper};
 use super::record::Record;
 use crate::error::{Error, OnPath};
 use crate::os::mapping::{MappedLimits, read_usage, read_whereabouts};
-use crate::os::sync::{is_locked, lock_within, now, wake_all};
-use crate::state::files::{leads_to, set_mode};
+use crate::os::sync::{now, wake_all};
+use crate::state::files::set_mode;
 use gpuslice_abi::{
     BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, Place, Residency, Slot,
     SuspendableUsage, USAGE_FILE, Usage, Whereabouts,
 };
+use gpuslice_admin::files::{is_locked, leads_to, lock_within};
 use gpuslice_timeshare::Gauge;
 use nix::{libc, sys::stat::Mode, unistd::mkfifo};
 use std::cell::Cell;

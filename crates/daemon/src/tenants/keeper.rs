@@ -4,7 +4,7 @@
 //! process. That process outlasts the daemon, and so the next daemon finds the same files.
 
 use crate::error::{Error, OnPath};
-use crate::os::sync::is_locked;
+use gpuslice_admin::files::is_locked;
 use std::fs::{self, File};
 use std::os::unix::fs::{MetadataExt, symlink};
 use std::os::unix::process::CommandExt;

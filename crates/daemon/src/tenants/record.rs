@@ -1,8 +1,8 @@
 //! What a later daemon needs to take a tenant over: `tenant.json`.
 
-use crate::api::Container;
 use crate::os::processes::ProcessId;
 use gpuslice_abi::{FORMAT_VERSION, Limits, Residency};
+use gpuslice_admin::api::Container;
 use gpuslice_allocation::{Allocation, Amount, Bytes, Owner, Priority, Share, Slices, TenantName};
 use gpuslice_timeshare::Terms;
 use serde::{Deserialize, Serialize};

@@ -4,10 +4,11 @@ use super::ending::Ending;
 use super::folder::Folder;
 use super::record::{RECORD_FILE, Record};
 use crate::error::Error;
-use crate::os::processes::{ProcessId, identity};
+use crate::os::processes::ProcessId;
 use crate::state::files::{store_for_this_boot, write_for_this_boot};
 use crate::state::syncer::store_for_good;
 use gpuslice_abi::{CONTAINER_FOLDER, FAULT_FILE, WITHOUT_SHIM_FILE};
+use gpuslice_admin::files::identity;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 

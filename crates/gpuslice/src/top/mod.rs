@@ -6,7 +6,7 @@ use anyhow::Result;
 use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use crossterm::style::{Attribute, Print, SetAttribute};
 use crossterm::{cursor, execute, queue, terminal};
-use gpuslice_daemon::Client;
+use gpuslice_admin::Client;
 use screen::{Look, View};
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};

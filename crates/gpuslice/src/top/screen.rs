@@ -1,7 +1,7 @@
 //! One frame of `top`. No I/O.
 
 use crate::{tables::plain, times::short};
-use gpuslice_daemon::api::{Card, Slice, StatusResponse, Tenant};
+use gpuslice_admin::api::{Card, Slice, StatusResponse, Tenant};
 use std::cmp::Reverse;
 
 /// What a slice's row takes beside the name.

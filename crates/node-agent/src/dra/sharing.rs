@@ -1,7 +1,7 @@
 //! Which pods and containers use a claim. No I/O.
 
 use crate::cluster::cache::Pods;
-use gpuslice_daemon::api::Container;
+use gpuslice_admin::api::Container;
 use gpuslice_kubernetes::containers;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::ResourceClaim;

@@ -1,8 +1,8 @@
 //! What the agent reads off a pod. No I/O.
 
 use anyhow::Result;
+use gpuslice_admin::api::Container;
 use gpuslice_allocation::{Role, TenantName};
-use gpuslice_daemon::api::Container;
 use gpuslice_kubernetes::{Demand, Dialect, Need, containers, count, names::*};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;

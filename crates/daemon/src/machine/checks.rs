@@ -1,9 +1,9 @@
 //! What `gpuslice doctor` looks at on any machine.
 
-use super::connection::Client;
-use crate::api::{StatusResponse, remarks::Check};
 use crate::gpu::cards::{Cards, least_context};
-use crate::state::{home::Home, shim};
+use crate::state::shim;
+use gpuslice_admin::api::StatusResponse;
+use gpuslice_admin::{Check, Client, Home};
 use gpuslice_allocation::Bytes;
 use std::{fs, path::Path, process::Command};
 

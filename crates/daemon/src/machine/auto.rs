@@ -1,11 +1,11 @@
 //! `gpuslice auto`: has the loader put the shim into every program of the machine.
 
 use super::checks::load_failure;
-use super::connection::Client;
 use crate::error::{Error, OnPath};
 use crate::state::files::{set_mode, write_atomically};
-use crate::state::{home::Home, shim::is_shim};
+use crate::state::shim::is_shim;
 use gpuslice_abi::AUTO_SHIM;
+use gpuslice_admin::{Client, Home};
 use gpuslice_payload::SHIM;
 use std::path::{Path, PathBuf};
 use std::{fs, io::ErrorKind};
@@ -52,10 +52,7 @@ pub fn switch_on() -> Result<(), Error> {
     let (shim, others) = (shim(), without_ours(&read_list()?));
     install(&shim)?;
     if let Some(failure) = load_failure(&shim) {
-        return Err(Error::Remote(format!(
-            "{} does not load here, so nothing is switched on: {failure}",
-            shim.display()
-        )));
+        return Err(Error::UnfitShim(shim, failure));
     }
     let gap = if others.is_empty() || others.ends_with('\n') { "" } else { "\n" };
     write_atomically(PRELOAD_LIST.as_ref(), format!("{others}{gap}{}\n", shim.display()).as_bytes(), 0o644)

@@ -1,13 +1,16 @@
 //! The messages of the admin API, and what is derived from them.
 
-pub(crate) mod application;
+pub mod application;
 pub mod metrics;
-pub(crate) mod remarks;
+pub mod remarks;
 
 tonic::include_proto!("gpuslice.admin.v1");
 
 /// On an error that only means that there is no room now.
-pub(crate) const RETRY_METADATA: &str = "gpuslice-retry";
+pub const RETRY_METADATA: &str = "gpuslice-retry";
+
+/// How long `Stop` waits for a tenant to come back to its card, before its grace begins.
+pub const LONGEST_RETURN: std::time::Duration = std::time::Duration::from_secs(120);
 
 impl Container {
     pub fn key(&self) -> String {

@@ -1,17 +1,24 @@
 //! The environment that puts a command into a slice, or on simulated cards.
 
 use crate::api::AdmitResponse;
-use crate::os::processes::folder_variable;
-use crate::state::shim::spare_path;
-use gpuslice_abi::{LEFT_VARIABLE, SHIM_PREFIX};
+use gpuslice_abi::{FOLDER_VARIABLE, LEFT_VARIABLE, SHIM_PREFIX};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
-use std::{env, path::Path, process::Command};
+use std::{env, path::Path, path::PathBuf, process::Command};
 
 const PRELOAD: &str = "LD_PRELOAD";
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const APPTAINER_BIND: &str = "APPTAINER_BIND";
+
+pub fn folder_variable() -> &'static OsStr {
+    OsStr::from_bytes(FOLDER_VARIABLE.to_bytes())
+}
+
+/// The shim's second name, in a tenant's folder. Both are preloaded, so a process has the shim while either is there.
+pub fn spare_path(shim: &Path, tenant: &Path) -> PathBuf {
+    tenant.join(shim.file_name().unwrap_or_default())
+}
 
 /// What the user preloads, without the shim of an enclosing slice.
 fn other_preloads() -> Vec<OsString> {

@@ -1,8 +1,7 @@
 //! Requests for slices, as the daemon takes them and as they travel.
 
 use crate::api::{self, admit_request::Memory as WireMemory, resize_request::Memory as NewMemory};
-use crate::error::Error;
-use gpuslice_allocation::{CardCount, Change, Memory, Priority, Share, TenantName};
+use gpuslice_allocation::{CardCount, Change, InvalidValue, Memory, Priority, Share, TenantName};
 
 const LONGEST_COMMAND: usize = 80;
 const LONGEST_TEXT: usize = 1024;
@@ -29,7 +28,7 @@ pub struct Application {
 
 impl Application {
     /// The server has put the owner's number in the place of a name.
-    pub(crate) fn owners_uid(&self) -> Option<u32> {
+    pub fn owners_uid(&self) -> Option<u32> {
         self.owner.as_ref()?.parse().ok()
     }
 
@@ -121,9 +120,9 @@ impl From<Application> for api::AdmitRequest {
 }
 
 impl TryFrom<api::AdmitRequest> for Application {
-    type Error = Error;
+    type Error = InvalidValue;
 
-    fn try_from(wire: api::AdmitRequest) -> Result<Self, Error> {
+    fn try_from(wire: api::AdmitRequest) -> Result<Self, InvalidValue> {
         let memory = wire.memory.map(|memory| match memory {
             WireMemory::MemoryBytes(bytes) => Memory::amount(bytes),
             WireMemory::MemoryMillionths(part) => Memory::millionths(part),
@@ -156,7 +155,7 @@ impl TryFrom<api::AdmitRequest> for Application {
 }
 
 impl api::ResizeRequest {
-    pub(crate) fn new(name: String, Change { memory, core }: Change) -> Self {
+    pub fn new(name: String, Change { memory, core }: Change) -> Self {
         let memory = memory.map(|memory| match memory {
             Memory::Amount(bytes) => NewMemory::MemoryBytes(bytes.0),
             Memory::Millionths(part) => NewMemory::MemoryMillionths(part),
@@ -164,13 +163,13 @@ impl api::ResizeRequest {
         Self { name, memory, core_percent: core.map(|share| share.map_or(0, u32::from)) }
     }
 
-    pub(crate) fn change(&self) -> Result<Change, Error> {
+    pub fn change(&self) -> Result<Change, InvalidValue> {
         let memory = self.memory.map(|memory| match memory {
             NewMemory::MemoryBytes(bytes) => Memory::amount(bytes),
             NewMemory::MemoryMillionths(part) => Memory::millionths(part),
         });
         let core = self.core_percent.map(|percent| (percent > 0).then(|| percent.try_into()).transpose());
-        Ok(Change::new(memory.transpose()?, core.transpose()?)?)
+        Change::new(memory.transpose()?, core.transpose()?)
     }
 }
 

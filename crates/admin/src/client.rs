@@ -1,11 +1,10 @@
 //! A blocking client of the admin API.
 
-use super::environment::leave_slice;
 use crate::api::application::{Application, Tenure};
 use crate::api::{self, admin_client::AdminClient};
+use crate::environment::leave_slice;
 use crate::error::{Error, OnPath};
-use crate::state::home::{Home, SOCKET};
-use crate::tenants::ending::LONGEST_RETURN;
+use crate::home::{Home, SOCKET};
 use gpuslice_allocation::Change;
 use gpuslice_timeshare::Policy;
 use nix::poll::{PollFd, PollFlags, poll};
@@ -92,10 +91,7 @@ fn sleep_in_queue(home: &Home, wake: &Path, deadline: Option<Instant>) -> bool {
             left.min(DAEMON_CHECK).as_millis() as u16,
         ) == Ok(1);
         // A daemon that is restarted finds the job's file, so only one that must be started is asked.
-        if woken
-            || !crate::state::files::leads_to(wake, &fifo)
-            || !(home.is_locked() || home.expects_daemon())
-        {
+        if woken || !crate::files::leads_to(wake, &fifo) || !(home.is_locked() || home.expects_daemon()) {
             return true;
         }
         if left < DAEMON_CHECK && deadline.is_some_and(|deadline| Instant::now() >= deadline) {
@@ -240,7 +236,7 @@ impl Client {
     }
 
     pub fn stop(&self, request: api::StopRequest) -> Result<(), Error> {
-        let patient = Self { patience: LONGEST_CALL + LONGEST_RETURN, ..self.clone() };
+        let patient = Self { patience: LONGEST_CALL + api::LONGEST_RETURN, ..self.clone() };
         patient.call(async |mut admin| admin.stop(request).await).map(drop)
     }
 

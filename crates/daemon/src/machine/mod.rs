@@ -1,0 +1,4 @@
+//! Commands that look at or change the machine around the daemon.
+
+pub mod auto;
+pub mod checks;
