@@ -82,3 +82,29 @@ fn a_process_that_has_become_root_is_ended_like_any_other() {
     let mut elevated = elevated.args(["probe", "hold", "4000"]).stderr(Stdio::null()).background();
     assert_eq!(elevated.ended().signal(), Some(9));
 }
+
+#[test]
+#[ignore = "needs root, to act as other users"]
+fn stop_ends_descendants_that_bear_no_mark_but_no_nested_job_and_no_impostor() {
+    let node = Node::with("t4");
+    node.open_up();
+    let starter = node.compile_client("starter").display().to_string();
+    let unmarked = format!("{starter} kernel /bin/sh -c 'trap \"\" TERM; echo $$; exec sleep 100' sh");
+    let nested = format!("{GPUSLICE} run --name nested --memory 1Gi -- sleep 100 2>/dev/null");
+    let script = format!("{nested} & {unmarked} & wait");
+    let mut job =
+        node.run("--name job --memory 1Gi").args(["sh", "-c", &script]).stderr(Stdio::null()).background();
+    let stray = job.line();
+    eventually("the nested job runs", || node.tenants().len() == 2);
+    node.gpuslice("stop job").succeeds();
+    let state = std::fs::read_to_string(format!("/proc/{stray}/stat")).unwrap_or_default();
+    assert!(state.is_empty() || state.contains(") Z "), "{state}");
+    node.gpuslice("stop nested").succeeds();
+
+    let mut job = node.as_user(61_022, "run --name victim --memory 1Gi -- sh -c");
+    let mut job = job.arg("echo $GPUSLICE_TENANT; exec cat").stderr(Stdio::null()).background();
+    let mut impostor = std::process::Command::new("cat").env("GPUSLICE_TENANT", job.line()).background();
+    let _stop = node.gpuslice("stop victim").stderr(Stdio::null()).background();
+    job.ended();
+    assert!(impostor.is_running());
+}

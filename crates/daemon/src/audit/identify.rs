@@ -3,7 +3,6 @@
 use crate::gpu::cards::CardProcess;
 use crate::os::processes::ProcessId;
 use crate::tenants::registry::Tenants;
-use gpuslice_admin::files::identity;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
 use std::path::{Path, PathBuf};
@@ -37,25 +36,9 @@ impl TenantProcess {
 fn identify(pid: i32, tenants: &mut Tenants) -> io::Result<Option<TenantProcess>> {
     let Some(id) = ProcessId::find(pid)? else { return Ok(None) };
     let marks = id.marks()?;
-    let by_mount = || {
-        id.mounted_folder()
-            .and_then(|mounted| tenants.iter().find(|tenant| identity(tenant.path()) == Some(mounted)))
-    };
-    // A process that has neither the shim nor its variable belongs to its nearest ancestor's tenant.
-    let by_ancestor = |ancestor: ProcessId| {
-        let by_membership = tenants.iter().filter(|tenant| tenant.members().contains(&ancestor)).last();
-        ancestor.marks().ok()?.folder.or(by_membership.map(|tenant| tenant.path().into()))
-    };
-    let path = marks.has_driver.then(|| {
-        by_mount()
-            .map(|tenant| tenant.path().into())
-            .or(marks.folder)
-            .or_else(|| id.lineage().find_map(by_ancestor))
-    });
-    Ok(path.flatten().and_then(|path| {
-        tenants.at(&path)?.add_member_on_card(id);
-        Some(TenantProcess { id, tenant: path, has_slot: marks.has_slot, strikes: 0 })
-    }))
+    let has_slot = marks.has_slot;
+    let tenant = if marks.has_driver { tenants.identify(id, marks) } else { None };
+    Ok(tenant.map(|tenant| TenantProcess { id, tenant, has_slot, strikes: 0 }))
 }
 
 #[derive(Default)]

@@ -231,7 +231,7 @@ impl Node {
 
     fn watch_exits(&mut self) {
         let ending = self.tenants.iter().filter(|tenant| !self.queue.is_empty() && !tenant.is_kept());
-        self.exits.watch(ending.filter_map(|tenant| tenant.members().last().copied()).collect());
+        self.exits.watch(ending.filter_map(|tenant| tenant.members.latest()).collect());
     }
 
     /// The settings that can change while the daemon runs. With a `problem` alone, they stay as they are.

@@ -2,7 +2,7 @@
 
 use crate::gpu::cards::{Cards, place_in};
 use crate::os::processes::ProcessId;
-use crate::tenants::{registry::Tenants, tenant::Tenant};
+use crate::tenants::{members::Tie, registry::Tenants, tenant::Tenant};
 use gpuslice_admin::Application;
 
 pub enum Enrolment {
@@ -39,12 +39,12 @@ pub fn enrol(process: ProcessId, visible: Option<&str>, cards: &Cards, tenants: 
     // A worker shares its parent's slice, or it could wait for room that only the parent's end would free.
     let has_its_cards = |tenant: &&Tenant| named.iter().all(|uuid| tenant.record().slice_on(uuid).is_some());
     let of_ancestor = process.lineage().find_map(|ancestor| {
-        tenants.iter().filter(has_its_cards).find(|tenant| tenant.members().contains(&ancestor))
+        tenants.iter().filter(has_its_cards).find(|tenant| tenant.members.contains(ancestor))
     });
     if let Some(path) = of_ancestor.map(|tenant| tenant.path().to_owned())
         && let Some(tenant) = tenants.at(&path)
     {
-        tenant.add_member(process);
+        tenant.members.add(process, Tie::Certain);
         let all = || tenant.record().slices.iter().map(|slice| slice.card_uuid.clone()).collect();
         return Enrolment::Join {
             folder: path.display().to_string(),

@@ -11,6 +11,7 @@ use crate::gpu::cards::{Card, Cards, least_context, place_in};
 use crate::os::processes::ProcessId;
 use crate::queue::waiters::{MOST_PER_USER, Queue, Waiter};
 use crate::state::clock;
+use crate::tenants::members::Tie;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{registry::Tenants, resize, tenant::Tenant};
 use gpuslice_admin::{Application, Tenure, api};
@@ -149,7 +150,7 @@ impl Jobs<'_> {
         let named = process.marks().ok().and_then(|marks| marks.folder);
         let is_above = |tenant: &&Tenant| {
             named.as_deref() == Some(tenant.path())
-                || tenant.members().iter().any(|member| lineage.contains(member))
+                || lineage.iter().any(|&above| tenant.members.contains(above))
         };
         let above = Vec::from_iter(self.tenants.iter().filter(is_above).map(Tenant::record));
         let mut loads = Vec::from_iter(candidate.eligible(&self.loads()).map(CardLoad::emptied));
@@ -225,7 +226,7 @@ impl Jobs<'_> {
         };
         if let Some(tenant) = self.tenants.find_mut(is_same) {
             if tenant.record().kind == Kind::Command {
-                tenant.add_member(admission::first_process(application, caller)?);
+                tenant.members.add(admission::first_process(application, caller)?, Tie::Certain);
             }
             return Ok(self.tenant_for(is_same));
         }

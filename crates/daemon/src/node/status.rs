@@ -67,7 +67,7 @@ fn describe_processes(tenant: &Tenant, slice: usize, usage: &Usage) -> Vec<api::
         let pid = slot.pid.load(Relaxed);
         let memory_bytes = slot.slices[slice].memory.held();
         // The tenant writes the pid, so it must not lead to somebody else's process.
-        let is_member = tenant.members().iter().any(|member| member.pid == pid as i32);
+        let is_member = tenant.members.all().any(|member| member.pid == pid as i32);
         let name =
             is_member.then(|| Process::new(pid as i32).and_then(|process| process.stat()).ok()).flatten();
         let command = name.map(|stat| stat.comm).unwrap_or_default();

@@ -4,6 +4,7 @@ pub mod acl;
 pub mod mapping;
 pub mod nvml;
 pub mod processes;
+pub mod scanner;
 pub mod startup;
 pub mod sync;
 pub mod trial_program;

@@ -9,13 +9,13 @@ use nix::sys::socket::{MsgFlags, send};
 use nix::unistd::Pid;
 use procfs::process::{MMPermissions, MMapPath, Process};
 use procfs::{ProcError, ProcResult};
+use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
-use std::collections::HashMap;
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io::{self, Write};
-use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
-use std::os::unix::fs::{DirEntryExt, FileTypeExt, MetadataExt, OpenOptionsExt};
+use std::os::fd::{AsRawFd, OwnedFd};
+use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
 use std::path::PathBuf;
 
 /// A pid together with its start time, since pids are reused.
@@ -101,13 +101,7 @@ impl ProcessId {
 
     /// A descriptor that can be read once it has ended.
     pub fn open(&self) -> Option<OwnedFd> {
-        // SAFETY: the call takes only numbers, and what it returns is a new descriptor.
-        unsafe {
-            i32::try_from(libc::syscall(libc::SYS_pidfd_open, self.pid, 0))
-                .ok()
-                .filter(|opened| *opened >= 0)
-                .map(|opened| OwnedFd::from_raw_fd(opened))
-        }
+        pidfd_open(rustix::process::Pid::from_raw(self.pid)?, PidfdFlags::empty()).ok()
     }
 
     pub fn arguments(&self) -> Vec<String> {
@@ -125,10 +119,15 @@ impl ProcessId {
         self.user().is_some_and(|user| owner == 0 || user == owner)
     }
 
-    /// Never reaches a later process with the same pid.
+    /// With a descriptor, which takes Linux 5.3, it cannot reach a later process with the same pid.
     pub fn signal(&self, signal: Signal) {
-        if Self::find(self.pid).is_ok_and(|now| now == Some(*self)) {
-            let _ = kill(Pid::from_raw(self.pid), signal);
+        let descriptor = self.open();
+        if !Self::find(self.pid).is_ok_and(|now| now == Some(*self)) {
+            return;
+        }
+        match descriptor.zip(rustix::process::Signal::from_named_raw(signal as i32)) {
+            Some((descriptor, signal)) => _ = pidfd_send_signal(descriptor, signal),
+            None => _ = kill(Pid::from_raw(self.pid), signal),
         }
     }
 
@@ -164,12 +163,7 @@ impl ProcessId {
 
     /// It takes Linux 5.6, and the right to trace the process.
     fn borrow_stderr(&self) -> Option<File> {
-        let process = self.open()?;
-        // SAFETY: the call takes only numbers, and what it returns is a new descriptor.
-        unsafe {
-            let copy = i32::try_from(libc::syscall(libc::SYS_pidfd_getfd, process.as_raw_fd(), 2, 0)).ok()?;
-            (copy >= 0).then(|| File::from_raw_fd(copy))
-        }
+        pidfd_getfd(self.open()?, 2, PidfdGetfdFlags::empty()).ok().map(File::from)
     }
 
     /// Once the main thread has ended, only the others show the process's memory.
@@ -212,67 +206,18 @@ impl ProcessId {
         identity(format!("/proc/{}/root{CONTAINER_FOLDER}", self.pid))
     }
 
+    /// Those of all its threads.
+    pub fn children(&self) -> Vec<Self> {
+        let threads =
+            Process::new(self.pid).and_then(|process| process.tasks()).into_iter().flatten().flatten();
+        let pids = threads.flat_map(|thread| thread.children().unwrap_or_default());
+        pids.filter_map(|pid| Self::find(pid as i32).ok()?).collect()
+    }
+
     /// Itself, its parent and so on.
     pub fn lineage(self) -> impl Iterator<Item = Self> {
         std::iter::successors(Some(self), |child| {
             Self::find(Process::new(child.pid).ok()?.stat().ok()?.ppid).ok()?
         })
-    }
-}
-
-/// Finds the processes of tenants among all. A server may have thousands, so it remembers those that are nobody's.
-#[derive(Default)]
-pub struct Scanner {
-    /// How often each was found unmarked, by its pid and the inode of its folder, which a reused pid does not have.
-    unmarked: HashMap<(i32, u64), u8>,
-    /// These have asked to enter a tenant, and may `exec` into it at any time.
-    expected: Vec<ProcessId>,
-}
-
-impl Scanner {
-    pub fn expect(&mut self, process: ProcessId) {
-        self.expected.retain(ProcessId::may_be_running);
-        self.expected.push(process);
-    }
-
-    /// Every process that started no earlier than `since` and belongs to a tenant, with the folder that it names.
-    pub fn marked_since(
-        &mut self,
-        since: u64,
-        is_passed_over: impl Fn(i32) -> bool,
-    ) -> io::Result<Vec<(ProcessId, PathBuf)>> {
-        let (mut marked, mut unmarked) = (Vec::new(), HashMap::new());
-        // A new process may be about to `exec` into a tenant.
-        let settled_before = (nix::time::ClockId::CLOCK_BOOTTIME.now()?.tv_sec() as u64).saturating_sub(1)
-            * procfs::ticks_per_second();
-        for entry in std::fs::read_dir("/proc")? {
-            let entry = entry?;
-            let Some(pid) = entry
-                .file_name()
-                .to_str()
-                .and_then(|name| name.parse().ok())
-                .filter(|&pid| !is_passed_over(pid))
-            else {
-                continue;
-            };
-            let mut looks = self.unmarked.get(&(pid, entry.ino())).copied().unwrap_or(0);
-            if self.expected.iter().any(|process| process.pid == pid) {
-                looks = 0;
-            }
-            // Twice, because a process in the middle of `exec` shows no environment.
-            if let Some(id) = if looks < 2 { ProcessId::find(pid)? } else { None } {
-                let is_looked_at = id.started >= since || id.started < settled_before;
-                match is_looked_at.then(|| id.marks()).transpose()?.and_then(|marks| marks.folder) {
-                    Some(folder) => {
-                        marked.extend((id.started >= since).then_some((id, folder)));
-                        continue;
-                    }
-                    None => looks += u8::from(id.started < settled_before),
-                }
-            }
-            unmarked.insert((pid, entry.ino()), looks);
-        }
-        self.unmarked = unmarked;
-        Ok(marked)
     }
 }

@@ -4,6 +4,8 @@ pub mod arbiter;
 pub mod ending;
 pub mod folder;
 pub mod keeper;
+pub mod members;
+pub mod membership;
 pub mod record;
 pub mod registry;
 pub mod resize;

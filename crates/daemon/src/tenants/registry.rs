@@ -3,13 +3,15 @@
 use super::arbiter::Arbiter;
 use super::ending::Ending;
 use super::folder::{DESCRIPTORS_PER_FOLDER, Folder};
+use super::members::Tie;
+use super::membership::Membership;
 use super::record::{Kind, RECORD_FILE, Record, SliceRecord};
 use super::takeover;
 use super::tenant::Tenant;
 use crate::containers::cdi::{Spec, Specs};
 use crate::error::Error;
 use crate::gpu::cards::Cards;
-use crate::os::processes::{ProcessId, Scanner};
+use crate::os::processes::{Marks, ProcessId};
 use crate::os::startup::descriptor_limit;
 use crate::state::clock;
 use crate::state::shim::{install_shim, restore_shim, shim_path, shims_in};
@@ -34,7 +36,7 @@ pub struct Tenants {
     specs: Specs,
     arbiter: Arbiter,
     mover: Mover,
-    scanner: Scanner,
+    membership: Membership,
     /// The paths under which the tenants that were taken over preload a shim.
     earlier_shims: Vec<PathBuf>,
     /// The oldest first.
@@ -54,8 +56,16 @@ impl Tenants {
         let folders = list.iter().flat_map(|tenant| [tenant.path().into(), home.path().join("lib")]);
         let earlier_shims =
             BTreeSet::<PathBuf>::from_iter(folders).iter().flat_map(|folder| shims_in(folder)).collect();
-        let mut own =
-            Self { home, boot_id, specs, arbiter, mover, scanner: Scanner::default(), earlier_shims, list };
+        let mut own = Self {
+            home,
+            boot_id,
+            specs,
+            arbiter,
+            mover,
+            membership: Membership::default(),
+            earlier_shims,
+            list,
+        };
         for tenant in own.iter() {
             own.schedule(tenant, cards);
             // A new shim or driver has other paths, and a reboot has emptied the specs' folder.
@@ -285,7 +295,7 @@ impl Tenants {
     /// Without a look at `/proc`.
     pub fn any_may_have_ended(&self) -> bool {
         self.iter().any(|tenant| {
-            !tenant.is_kept() && !tenant.members().last().is_some_and(ProcessId::may_be_running)
+            !tenant.is_kept() && !tenant.members.latest().is_some_and(|process| process.may_be_running())
         })
     }
 
@@ -295,21 +305,20 @@ impl Tenants {
         // Twice, because a process in the middle of `exec` shows no environment.
         for pause in [Duration::ZERO, Duration::from_millis(2)] {
             let commands = self.list.iter_mut().filter(|tenant| !tenant.record().is_for_containers());
-            let mut doubtful: Vec<_> =
-                commands.filter_map(|tenant| (!tenant.is_known_alive()).then_some(tenant)).collect();
+            let doubtful =
+                Vec::from_iter(commands.filter_map(|tenant| (!tenant.is_known_alive()).then_some(tenant)));
             let Some(since) = doubtful.iter().map(|tenant| tenant.record().first_process.started).min()
             else {
                 break;
             };
+            let paths = BTreeSet::from_iter(doubtful.iter().map(|tenant| tenant.path().to_owned()));
+            let is_doubtful = |tenant: &Tenant| paths.contains(tenant.path());
             std::thread::sleep(pause);
-            match self.scanner.marked_since(since, &is_nobodys) {
-                Ok(marked) => doubtful.iter_mut().for_each(|tenant| tenant.adopt(&marked)),
-                Err(_) => is_certain = false,
-            }
+            is_certain &= self.membership.gather(&mut self.list, is_doubtful, since, &is_nobodys).is_ok();
         }
         let has_ended = |tenant: &mut Tenant| match tenant.record().kind {
             Kind::Command => {
-                is_certain && tenant.members().is_empty() && !tenant.folder().has_gpu_processes()
+                is_certain && tenant.members.latest().is_none() && !tenant.folder().has_gpu_processes()
             }
             _ => !tenant.is_known_alive() && tenant.is_released(),
         };
@@ -335,20 +344,15 @@ impl Tenants {
 
     /// Those that `create` made, and in which their owner runs a program by `run --in`.
     pub fn find_entered(&mut self) -> Vec<TenantName> {
-        let made = Vec::from_iter(
-            self.list.iter().filter(|tenant| matches!(tenant.record().kind, Kind::Device { .. })),
-        );
-        let marked = if made.is_empty() {
-            Vec::new()
-        } else {
-            self.scanner.marked_since(0, |_| false).unwrap_or_default()
-        };
-        let is_entered = |tenant: &&Tenant| {
-            marked
-                .iter()
-                .any(|(process, folder)| folder == tenant.path() && process.answers_to(tenant.record().uid))
-        };
-        made.into_iter().filter(is_entered).map(|tenant| tenant.record().name.clone()).collect()
+        let made = self.list.iter().filter(|tenant| matches!(tenant.record().kind, Kind::Device { .. }));
+        self.membership.entered(made).into_iter().map(|tenant| tenant.record().name.clone()).collect()
+    }
+
+    /// Makes a process that uses a card a member of its tenant, if it has one. Returns that one's folder.
+    pub fn identify(&mut self, process: ProcessId, marks: Marks) -> Option<PathBuf> {
+        let folder = Membership::of(process, marks, &self.list)?;
+        self.at(&folder)?.members.add(process, Tie::Certain);
+        Some(folder)
     }
 
     pub fn tell_of_faults(&mut self, fault_of: impl Fn(&SliceRecord) -> Option<String>) {
@@ -359,7 +363,7 @@ impl Tenants {
     }
 
     pub fn expect_entry(&mut self, process: ProcessId) {
-        self.scanner.expect(process);
+        self.membership.expect(process);
     }
 
     /// Signals every process of the tenants that are meant. The oldest of each is first told `why`, if that is given.
@@ -367,10 +371,15 @@ impl Tenants {
         if !self.iter().any(&is_meant) {
             return;
         }
-        let marked = self.scanner.marked_since(0, |_| false).unwrap_or_default();
-        for tenant in self.list.iter_mut().filter(|tenant| is_meant(tenant)) {
-            tenant.adopt(&marked);
-            let mut own = Vec::from_iter(tenant.own_members());
+        // Those that are known already are signalled even where `/proc` cannot be listed.
+        let _ = self.membership.gather(&mut self.list, &is_meant, 0, |_| false);
+        for position in 0..self.list.len() {
+            if !is_meant(&self.list[position]) {
+                continue;
+            }
+            Membership::gather_descendants(&mut self.list, position);
+            let tenant = &self.list[position];
+            let mut own = Vec::from_iter(tenant.members.own());
             if let Some(why) = why {
                 let name = &tenant.record().name;
                 tracing::info!(tenant = %name, "{why}");
@@ -397,7 +406,9 @@ impl Tenants {
         let entered = if self.iter().any(is_lasting) { self.find_entered() } else { Vec::new() };
         let now = clock::steady();
         for tenant in self.list.iter_mut().filter(|tenant| tenant.ending.is_some()) {
-            if is_lasting(tenant) && !entered.contains(&tenant.record().name) {
+            let is_empty =
+                || !entered.contains(&tenant.record().name) && tenant.members.own().next().is_none();
+            if is_lasting(tenant) && is_empty() {
                 Ending::clear(tenant.path());
                 tenant.ending = None;
             } else if self.mover.report(tenant.path()).is_some_and(|report| report.is_coming_back) {

@@ -6,7 +6,7 @@ use super::record::{Kind, RECORD_FILE, Record};
 use super::tenant::Tenant;
 use crate::containers::cdi::Specs;
 use crate::error::{Error, OnPath};
-use crate::os::processes::Scanner;
+use crate::os::scanner::Scanner;
 use crate::state::files::read_stored;
 use gpuslice_abi::{FORMAT_VERSION, LIMITS_FILE, MAX_SLICES, USAGE_FILE};
 use std::sync::atomic::Ordering::Relaxed;

@@ -2,25 +2,21 @@
 
 use super::ending::Ending;
 use super::folder::Folder;
+use super::members::{Members, Tie};
 use super::record::{RECORD_FILE, Record};
 use crate::error::Error;
-use crate::os::processes::ProcessId;
 use crate::state::files::{store_for_this_boot, write_for_this_boot};
 use crate::state::syncer::store_for_good;
-use gpuslice_abi::{CONTAINER_FOLDER, FAULT_FILE, WITHOUT_SHIM_FILE};
-use gpuslice_admin::files::identity;
-use std::path::{Path, PathBuf};
+use gpuslice_abi::{FAULT_FILE, WITHOUT_SHIM_FILE};
+use std::path::Path;
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 pub struct Tenant {
     record: Record,
     folder: Arc<Folder>,
-    /// Enough of its processes to tell that it is alive.
-    members: Vec<ProcessId>,
+    pub members: Members,
     /// It was made for containers, and now ends with its last GPU process.
     is_released: bool,
-    /// Those of its processes that the audit has found on a card.
-    on_cards: Vec<ProcessId>,
     pub ending: Option<Ending>,
     /// As in its folder.
     fault: Option<String>,
@@ -29,18 +25,13 @@ pub struct Tenant {
 impl Tenant {
     pub fn new(record: Record, folder: Folder) -> Result<Self, Error> {
         folder.publish(&record)?;
-        let members = (!record.is_for_containers()).then_some(record.first_process).into_iter().collect();
+        let mut members = Members::of_user(record.uid);
+        if !record.is_for_containers() {
+            members.add(record.first_process, Tie::Certain);
+        }
         let ending = Ending::load(&folder.path);
         let fault = std::fs::read_to_string(folder.path.join(FAULT_FILE)).ok();
-        Ok(Self {
-            record,
-            folder: Arc::new(folder),
-            members,
-            is_released: false,
-            on_cards: Vec::new(),
-            ending,
-            fault,
-        })
+        Ok(Self { record, folder: Arc::new(folder), members, is_released: false, ending, fault })
     }
 
     pub fn record(&self) -> &Record {
@@ -62,10 +53,6 @@ impl Tenant {
             slice.ceiling().is_some_and(|ceiling| ceiling < slice.quota.load(Relaxed))
         };
         self.record.without_shim && self.folder.limits.slices.iter().any(is_short)
-    }
-
-    pub fn members(&self) -> &[ProcessId] {
-        &self.members
     }
 
     pub fn save(&self) -> Result<(), Error> {
@@ -138,40 +125,8 @@ impl Tenant {
         })
     }
 
-    pub fn add_member(&mut self, process: ProcessId) {
-        if !self.members.contains(&process) {
-            self.members.push(process);
-        }
-    }
-
-    pub fn add_member_on_card(&mut self, process: ProcessId) {
-        self.add_member(process);
-        self.on_cards.retain(|known| *known != process && known.may_be_running());
-        self.on_cards.push(process);
-    }
-
-    /// Anyone can put a folder in their environment. So another user's process is ended with the tenant only
-    /// if it has used a card in it, as one under `sudo` may.
-    pub fn own_members(&self) -> impl Iterator<Item = &ProcessId> {
-        self.members
-            .iter()
-            .filter(|member| member.answers_to(self.record.uid) || self.on_cards.contains(member))
-    }
-
-    /// Takes those of the `marked` processes that name its folder, or have it mounted.
-    pub fn adopt(&mut self, marked: &[(ProcessId, PathBuf)]) {
-        for (process, folder) in marked {
-            let has_it_mounted =
-                || process.mounted_folder().is_some_and(|mounted| identity(self.path()) == Some(mounted));
-            if folder == self.path() || (folder == Path::new(CONTAINER_FOLDER) && has_it_mounted()) {
-                self.add_member(*process);
-            }
-        }
-    }
-
-    /// False may be mistaken, until the tenant has been offered the marked processes to `adopt`.
+    /// False may be mistaken, until its processes have been gathered.
     pub fn is_known_alive(&mut self) -> bool {
-        while self.members.pop_if(|member| member.has_ended()).is_some() {}
-        !self.members.is_empty() || self.folder.has_gpu_processes()
+        self.members.any_runs() || self.folder.has_gpu_processes()
     }
 }
