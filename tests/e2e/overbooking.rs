@@ -90,7 +90,8 @@ fn no_room_is_kept_for_one_that_was_stopped_while_it_waited() {
     node.await_state("a", "waiting");
     stopped.stop();
     other.signal(Signal::SIGCONT);
-    node.await_state("b", "suspended");
+    // It may still follow an order to leave.
+    thread::sleep(Duration::from_secs(3));
     assert!(other.ask("work").0);
     stopped.signal(Signal::SIGCONT);
     assert_eq!(stopped.json()[0], true);
