@@ -13,6 +13,8 @@ RUN_ELSEWHERE = {
     "cargo run --release -- demo": ("tests/install", "gpuslice demo"),
     "cargo test --workspace": (".ci/run", "cargo test --locked --workspace"),
     "cargo install --locked --git": ("tests/install", "cargo install"),
+    "pip install tinygrad==0.14.0 nvitop==1.7.2": ("tests/fetch", "tinygrad==0.14.0"),
+    "printf 'from tinygrad": ("tests/e2e/third_party.rs", "fn the_readmes_example"),
     "seq 50 | xargs -P 50 -I{} gpuslice run --wait": ("tests/e2e/queue.rs", "fn a_sweep"),
     "deploy/release": ("tests/cluster/test_packages.py", '"release"'),
     "podman run --rm --device gpuslice.io/slice=notebook": ("tests/cluster/test_packages.py", '"--device"'),

@@ -2,11 +2,13 @@
 
 use nix::fcntl::{FcntlArg, OFlag, fcntl};
 use nix::libc;
+use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::signal::{SigHandler, SigSet, SigmaskHow, Signal, raise, signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::{prctl, resource};
 use nix::unistd::{Pid, getpgid, getpgrp};
 use procfs::process::Process;
+use std::os::fd::AsFd;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Child, Command, ExitCode, ExitStatus, Stdio};
 use std::{io, thread, time::Duration};
@@ -15,6 +17,8 @@ use std::{io, thread, time::Duration};
 const JOB_CONTROL: [Signal; 4] = [Signal::SIGTSTP, Signal::SIGTTIN, Signal::SIGTTOU, Signal::SIGCONT];
 /// In this time a signal for a whole group has reached all of it.
 const DELIVERY: Duration = Duration::from_millis(20);
+/// For how long the witness remembers a signal.
+const MEMORY_MILLIS: u16 = 500;
 
 /// A process in our group that takes no signal. One that is pending there was sent to the whole group.
 struct Witness {
@@ -29,15 +33,32 @@ impl Witness {
         Command::new("cat").stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::null()).spawn().ok()
     }
 
-    fn has_seen(&mut self, signal: i32) -> bool {
-        thread::sleep(DELIVERY);
-        // Only a new process has none pending.
+    fn pending(&self) -> u64 {
+        let status =
+            |child: &Child| Process::new(child.id() as i32).and_then(|process| process.status()).ok();
+        self.process.as_ref().and_then(status).map_or(0, |status| status.shdpnd)
+    }
+
+    /// Only a new process has none pending.
+    fn renew(&mut self) {
         if let Some(mut old) = std::mem::replace(&mut self.process, Self::start_process()) {
-            let status = Process::new(old.id() as i32).and_then(|process| process.status());
-            self.seen |= status.map_or(0, |status| status.shdpnd);
             let _ = old.kill();
             let _ = old.wait();
         }
+    }
+
+    /// For signals that reached it and not this process, as from `pkill -P`.
+    fn forget(&mut self) {
+        self.seen = 0;
+        if self.pending() != 0 {
+            self.renew();
+        }
+    }
+
+    fn has_seen(&mut self, signal: i32) -> bool {
+        thread::sleep(DELIVERY);
+        self.seen |= self.pending();
+        self.renew();
         let bit = 1 << (signal - 1);
         let has_seen = self.seen & bit != 0;
         self.seen &= !bit;
@@ -68,6 +89,10 @@ pub fn run(command: &mut Command, daemons_pid: impl Fn() -> Option<i32>) -> io::
     let status = loop {
         if let Some(status) = child.try_wait()? {
             break status;
+        }
+        if poll(&mut [PollFd::new(signals.as_fd(), PollFlags::POLLIN)], MEMORY_MILLIS) == Ok(0) {
+            witness.forget();
+            continue;
         }
         let Ok(Some(got)) = signals.read_signal() else { continue };
         let number = got.ssi_signo as i32;
