@@ -104,7 +104,26 @@ fn stop_ends_descendants_that_bear_no_mark_but_no_nested_job_and_no_impostor() {
     let mut job = node.as_user(61_022, "run --name victim --memory 1Gi -- sh -c");
     let mut job = job.arg("echo $GPUSLICE_TENANT; exec cat").stderr(Stdio::null()).background();
     let mut impostor = std::process::Command::new("cat").env("GPUSLICE_TENANT", job.line()).background();
-    let _stop = node.gpuslice("stop victim").stderr(Stdio::null()).background();
+    node.gpuslice("stop victim").succeeds();
     job.ended();
     assert!(impostor.is_running());
+}
+
+#[test]
+fn a_stop_that_the_last_daemon_began_ends_its_orphans_and_spares_newcomers() {
+    let mut node = with_lasting_slices();
+    node.gpuslice("create chat --memory 2Gi").succeeds();
+    let starter = node.compile_client("starter").display().to_string();
+    let script = format!("{starter} kernel /bin/sh -c 'trap \"\" TERM; echo $$; exec sleep 100' sh & wait");
+    let mut job = node.run("--in chat").args(["sh", "-c", &script]).stderr(Stdio::null()).background();
+    let orphan = job.line();
+    let stop = node.gpuslice("stop chat").stderr(Stdio::null()).background();
+    job.ended();
+    node.daemon = None;
+    drop(stop);
+    std::thread::sleep(std::time::Duration::from_secs(5));
+    node.start(&format!("--simulate t4 --cdi-folder {}", node.path("cdi").display()));
+    node.run("--in chat").args(["sleep", "2"]).succeeds();
+    let state = std::fs::read_to_string(format!("/proc/{orphan}/stat")).unwrap_or_default();
+    assert!(state.is_empty() || state.contains(") Z "), "{state}");
 }

@@ -66,6 +66,9 @@ fn while_the_directory_fails_known_limits_hold_and_unknown_users_are_refused() {
     node.open_up();
     let refusal = |node: &Node, uid| node.as_user(uid, "run --memory 8Gi -- true").refuses();
     assert!(refusal(&node, DAEMON_USER).contains("2 GiB"));
+    eventually("it is stored", || {
+        fs::read_to_string(node.path("accounts.json")).is_ok_and(|text| text.contains("daemon"))
+    });
     set(&node, "fail-directory", nix::libc::EIO.into());
     start(&mut node);
     assert!(refusal(&node, DAEMON_USER).contains("2 GiB"));
@@ -74,6 +77,35 @@ fn while_the_directory_fails_known_limits_hold_and_unknown_users_are_refused() {
     set(&node, "fail-directory", 0);
     eventually("the limit is known", || refusal(&node, BIN_USER).contains("2 GiB"));
     eventually("all is well again", || node.gpuslice("doctor").finish().status.success());
+}
+
+#[test]
+#[ignore = "needs root, to act as other users"]
+fn a_directory_that_is_down_and_reports_no_error_lifts_no_limit() {
+    let mut node = surrounded("[group.remote]\nmax_memory = '2Gi'");
+    node.open_up();
+    let refusal = |node: &Node, uid| node.as_user(uid, "run --memory 8Gi -- true").refuses();
+    set(&node, "in-group", 61_030);
+    assert!(refusal(&node, DAEMON_USER).contains("2 GiB"));
+    eventually("it is stored", || {
+        fs::read_to_string(node.path("accounts.json")).is_ok_and(|text| text.contains("remote"))
+    });
+    set(&node, "in-group", 0);
+    start(&mut node);
+    assert!(refusal(&node, DAEMON_USER).contains("2 GiB"));
+    set(&node, "fail-directory", -1);
+    assert!(refusal(&node, BIN_USER).contains("does not have user 2"));
+}
+
+#[test]
+fn a_daemon_starts_while_the_directory_hangs() {
+    let mut node = surrounded("");
+    let _job = node.idler("");
+    node.daemon = None;
+    let _ = fs::remove_file(node.path("accounts.json"));
+    set(&node, "slow-directory", 3600);
+    start(&mut node);
+    assert_eq!(node.tenants().len(), 1);
 }
 
 #[test]

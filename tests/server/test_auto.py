@@ -89,6 +89,7 @@ def test_no_user_gets_round_roots_daemon_with_their_own(server):
     # Longer than a restart takes.
     time.sleep(9)
     assert "root starts it" in server.attempt("su - staff1 -c 'gpuslice status'").stderr
+    assert server.attempt("su - staff1 -c 'timeout 30 gpuslice run --wait=1s -- true'").returncode == 125
     job = server.start_as("staff1", "gpuslice run -- train")
     assert "waiting for the machine's daemon" in server.line_of(job)
     server.start_daemon()

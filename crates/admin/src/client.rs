@@ -114,7 +114,8 @@ impl Client {
         }
     }
 
-    fn connect_or_start(home: &Home) -> Result<Self, Error> {
+    /// Only root can start the machine's daemon, so others wait for it, at most until the `deadline`.
+    fn connect_or_start(home: &Home, deadline: Option<Instant>) -> Result<Self, Error> {
         // A daemon that is being started or restarted by hand, perhaps with other settings, goes first.
         while home.expects_daemon() && !is_listening(home)? {
             thread::sleep(RETRY);
@@ -125,7 +126,8 @@ impl Client {
                 TOLD.call_once(|| {
                     eprintln!("gpuslice: waiting for the machine's daemon, which does not run")
                 });
-                let is_back = wait_for_daemon(home, LONGEST_START)?;
+                let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+                let is_back = wait_for_daemon(home, left.unwrap_or(LONGEST_START))?;
                 return is_back.then(|| Self::at(home)).ok_or(Error::NoSystemDaemon);
             }
             let output = spawn_daemon(home)?.wait_with_output().on("start a daemon in", home.path())?;
@@ -182,7 +184,7 @@ impl Client {
         let (request, mut has_waited) = (api::AdmitRequest::from(application), false);
         let deadline = longest_wait.and_then(|longest| Instant::now().checked_add(longest));
         let ask = || {
-            let (client, request) = (Self::connect_or_start(home)?, request.clone());
+            let (client, request) = (Self::connect_or_start(home, deadline)?, request.clone());
             let answer = client.call(async |mut admin| match tenure {
                 Tenure::Process => admin.admit(request).await,
                 Tenure::UntilDeleted => admin.create(request).await,
@@ -217,7 +219,9 @@ impl Client {
 
     pub fn enter(home: &Home, name: String) -> Result<api::AdmitResponse, Error> {
         let request = api::EnterRequest { name };
-        repeated(|| Self::connect_or_start(home)?.call(async |mut admin| admin.enter(request.clone()).await))
+        repeated(|| {
+            Self::connect_or_start(home, None)?.call(async |mut admin| admin.enter(request.clone()).await)
+        })
     }
 
     /// Where a daemon runs.

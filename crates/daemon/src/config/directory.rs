@@ -5,6 +5,7 @@ use crate::error::Error;
 use crate::state::files::{read_stored, write_durably};
 use gpuslice_abi::FORMAT_VERSION;
 use gpuslice_admin::Home;
+use nix::errno::Errno;
 use nix::unistd::{Group, User, getgrouplist};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
@@ -18,7 +19,7 @@ use tokio::sync::{Notify, oneshot};
 const FILE: &str = "accounts.json";
 /// Groups change rarely.
 const ACCOUNT_LIFE: Duration = Duration::from_secs(60);
-const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(1);
+const PAUSE_AFTER_FAILURE: Duration = Duration::from_secs(3);
 /// How long a request waits for news of a user who is known, and of one who is not.
 const SHORT_PATIENCE: Duration = Duration::from_secs(1);
 const LONG_PATIENCE: Duration = Duration::from_secs(20);
@@ -27,24 +28,43 @@ const LONG_PATIENCE: Duration = Duration::from_secs(20);
 pub struct Account {
     /// Their number, where they have no name.
     pub name: String,
-    /// Each by its name and by its number.
-    pub groups: Vec<String>,
+    /// By number, with its name if it has one.
+    groups: BTreeMap<u32, Option<String>>,
 }
 
 impl Account {
     fn nameless(uid: u32) -> Self {
-        Self { name: uid.to_string(), groups: Vec::new() }
+        Self { name: uid.to_string(), groups: BTreeMap::new() }
+    }
+
+    /// The group is given by its name or number.
+    pub fn is_in(&self, group: &str) -> bool {
+        self.groups.iter().any(|(gid, name)| name.as_deref() == Some(group) || group.parse() == Ok(*gid))
     }
 
     /// It may block. None for a user whom the directory does not have.
     pub fn read(uid: u32) -> nix::Result<Option<Self>> {
-        let Some(user) = User::from_uid(uid.into())? else { return Ok(None) };
-        let mut groups = Vec::new();
+        let user = match User::from_uid(uid.into()) {
+            // The errors come where there is no list of users, as in our image.
+            Ok(None) | Err(Errno::ENOENT | Errno::ESRCH) => return Ok(None),
+            Ok(Some(user)) => user,
+            Err(cause) => return Err(cause),
+        };
+        let mut groups = BTreeMap::new();
         for gid in getgrouplist(&CString::new(&*user.name).unwrap_or_default(), user.gid)? {
-            groups.push(gid.to_string());
-            groups.extend(Group::from_gid(gid)?.map(|group| group.name));
+            groups.insert(gid.as_raw(), Group::from_gid(gid)?.map(|group| group.name));
         }
         Ok(Some(Self { name: user.name, groups }))
+    }
+
+    /// A service that is down only shortens the list. So a user has left a group only if that can be looked up.
+    fn keeping_unreachable_groups(mut self, earlier: &Self) -> Self {
+        for (&gid, name) in earlier.groups.iter().filter(|(_, name)| name.is_some()) {
+            if self.groups.get(&gid) != Some(name) && !matches!(Group::from_gid(gid.into()), Ok(Some(_))) {
+                self.groups.insert(gid, name.clone());
+            }
+        }
+        self
     }
 }
 
@@ -63,7 +83,10 @@ pub async fn ask<T: Send + 'static>(question: impl FnOnce() -> T + Send + 'stati
 
 #[derive(Default)]
 struct Entry {
+    /// The last that the directory has given.
     account: Option<Arc<Account>>,
+    /// It has said that there is no such user. Some services say so of everyone while they are down.
+    is_absent: bool,
     /// Until then it is not looked up again.
     good_until: Option<Instant>,
     /// Of a lookup in progress.
@@ -119,21 +142,18 @@ impl Directory {
     }
 
     fn look_up(&self, uid: u32) {
-        let answer = Account::read(uid);
+        let earlier = self.account(uid);
+        let answer = Account::read(uid).map(|found| Some(found?.keeping_unreachable_groups(&earlier)));
         let mut entries = self.0.entries.lock();
         let entry = entries.entry(uid).or_default();
-        let before = entry.account.clone();
         entry.asked_at = None;
         entry.failure = answer.as_ref().err().copied();
+        entry.is_absent = matches!(answer, Ok(None));
+        let account = answer.ok().flatten().map(Arc::new);
         entry.good_until =
-            Some(Instant::now() + if answer.is_ok() { ACCOUNT_LIFE } else { PAUSE_AFTER_FAILURE });
-        match answer {
-            Ok(Some(account)) => entry.account = Some(Arc::new(account)),
-            // Some services say so of every user while they are down.
-            Ok(None) => _ = entry.account.get_or_insert_with(|| Arc::new(Account::nameless(uid))),
-            Err(_) => {}
-        }
-        let has_changed = entry.account != before;
+            Some(Instant::now() + if account.is_some() { ACCOUNT_LIFE } else { PAUSE_AFTER_FAILURE });
+        let has_changed = account.is_some() && entry.account != account;
+        entry.account = account.or(entry.account.take());
         drop(entries);
         self.0.answered.notify_waiters();
         if has_changed {
@@ -148,18 +168,28 @@ impl Directory {
         let _ = write_durably(&path, &Stored { version: FORMAT_VERSION, accounts }, 0o600);
     }
 
-    /// For the start, before anything is served.
-    pub(crate) fn learn_unknown(&self, uids: impl Iterator<Item = u32>) {
-        for uid in std::collections::BTreeSet::from_iter(uids) {
-            if self.check_known(uid).is_err() {
-                self.look_up(uid);
-            }
+    /// For the start, so that the tenants that are taken over have their users' names.
+    pub(crate) fn learn(&self, uids: impl Iterator<Item = u32>) {
+        uids.for_each(|uid| drop(self.account(uid)));
+        let is_awaited = |entry: &Entry| entry.account.is_none() && entry.asked_at.is_some();
+        let began = Instant::now();
+        while began.elapsed() < SHORT_PATIENCE && self.0.entries.lock().values().any(is_awaited) {
+            std::thread::sleep(Duration::from_millis(1));
         }
     }
 
-    /// For before a request reaches the node.
+    /// For before a request for a slice reaches the node.
     pub(crate) async fn await_news(&self, uid: u32) {
-        let patience = if self.check_known(uid).is_ok() { SHORT_PATIENCE } else { LONG_PATIENCE };
+        let is_known = self.check_known(uid, false).is_ok();
+        self.await_answer(uid, if is_known { SHORT_PATIENCE } else { LONG_PATIENCE }).await;
+    }
+
+    /// For a request that only shows the name.
+    pub(crate) async fn await_name(&self, uid: u32) {
+        self.await_answer(uid, SHORT_PATIENCE).await;
+    }
+
+    async fn await_answer(&self, uid: u32, patience: Duration) {
         self.account(uid);
         let until_answered = async {
             loop {
@@ -180,14 +210,17 @@ impl Directory {
         ask(move || uid_of(&user)).await.ok_or(silent)?.map(Some)
     }
 
-    /// Fails for a user whose name and groups have never been read.
-    pub(crate) fn check_known(&self, uid: u32) -> Result<(), Error> {
+    /// Fails for a user of whom the directory has said nothing, or with `needs_name` has never given an account.
+    pub(crate) fn check_known(&self, uid: u32, needs_name: bool) -> Result<(), Error> {
         let entries = self.0.entries.lock();
-        let entry = entries.get(&uid);
-        if entry.is_some_and(|entry| entry.account.is_some()) {
-            return Ok(());
-        }
-        let problem = entry.and_then(|entry| entry.problem(uid));
+        let problem = match entries.get(&uid) {
+            Some(Entry { account: Some(_), .. }) => return Ok(()),
+            Some(Entry { is_absent: true, .. }) if !needs_name => return Ok(()),
+            Some(Entry { is_absent: true, .. }) => {
+                Some(format!("the user directory does not have user {uid}"))
+            }
+            entry => entry.and_then(|entry| entry.problem(uid)),
+        };
         Err(Error::UnknownUser(problem.unwrap_or_else(|| format!("user {uid} has not been looked up yet"))))
     }
 

@@ -43,10 +43,15 @@ impl Users {
         &self.directory
     }
 
-    /// Fails where the settings may have a section for the user, and the directory has never said.
+    /// Fails where the settings may have a section for the user, and the directory has never given their account.
     pub fn check_known(&self, uid: u32) -> Result<(), Error> {
-        let has_sections = !self.config.user.is_empty() || !self.config.group.is_empty();
-        if has_sections { self.directory.check_known(uid) } else { Ok(()) }
+        let Config { user, group, .. } = &self.config;
+        let is_named = |section: &String| section.parse::<u32>().is_err();
+        let needs_name = !group.is_empty() || user.keys().any(is_named);
+        if !needs_name || user.contains_key(&uid.to_string()) {
+            return Ok(());
+        }
+        self.directory.check_known(uid, true)
     }
 
     fn account(&self, uid: u32) -> Arc<Account> {
@@ -64,7 +69,7 @@ impl Users {
 
     fn group_sections(&self, uid: u32) -> impl Iterator<Item = (&String, &UserRules)> {
         let account = self.account(uid);
-        self.config.group.iter().filter(move |(name, _)| account.groups.contains(name))
+        self.config.group.iter().filter(move |(name, _)| account.is_in(name))
     }
 
     /// The user's own, or else the highest `by` that measure of their groups', or else everyone's.
@@ -127,7 +132,7 @@ impl Users {
     pub fn covers(&self, holder: &Holder, uid: u32) -> bool {
         match holder {
             Holder::User(own) => *own == uid,
-            Holder::Group(group) => self.account(uid).groups.contains(group),
+            Holder::Group(group) => self.account(uid).is_in(group),
             Holder::Everyone => true,
         }
     }

@@ -155,7 +155,7 @@ impl Node {
         };
         let records =
             node.tenants.iter().map(Tenant::record).chain(node.queue.iter().map(|waiter| &waiter.record));
-        node.users.directory().learn_unknown(records.map(|record| record.uid));
+        node.users.directory().learn(records.map(|record| record.uid));
         node.cards.log();
         node.refresh();
         node.set_overbooking(config.overbook.unwrap_or_default());
@@ -350,7 +350,12 @@ impl Node {
         if let Ok(Some(process)) = ProcessId::find(caller.pid) {
             self.tenants.expect_entry(process);
         }
+        self.tenants.finish_endings();
         let tenant = caller.authorize(name, &self.tenants)?;
+        // The caller asks again. It would be killed with those who are there now.
+        if tenant.ending.is_some() && tenant.is_kept() {
+            return Err(Error::Closing);
+        }
         tenant
             .record()
             .kind

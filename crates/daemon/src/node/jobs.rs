@@ -102,7 +102,10 @@ impl Jobs<'_> {
         let mut outcomes = BTreeMap::new();
         let mut failures = 0;
         while let Some((id, record)) = self.judge(|waiter, verdict| match &*verdict {
-            Verdict::Start(grants) if !outcomes.contains_key(&waiter.id) => {
+            Verdict::Start(grants)
+                if !outcomes.contains_key(&waiter.id)
+                    && self.users.check_known(waiter.record.uid).is_ok() =>
+            {
                 let slices = self.slices(&waiter.candidate.request, grants, waiter.named_cards.as_deref());
                 Some((waiter.id.clone(), waiter.record.clone().with(slices)))
             }

@@ -1,4 +1,4 @@
-//! `gpuslice stop`. A slice that `create` made stays; only the programs that `run --in` put there are ended.
+//! `gpuslice stop`. A slice that `create` made stays, and is emptied if `run --in` has put a program there.
 
 use super::admission::Caller;
 use crate::config::users::Users;

@@ -148,6 +148,7 @@ impl api::admin_server::Admin for AdminService {
         request: tonic::Request<api::StopRequest>,
     ) -> Result<Response<api::StopResponse>, Status> {
         let (caller, _call) = caller(&request)?;
+        self.0.directory().await_name(caller.uid).await;
         let uid = self.0.directory().uid_of(request.get_ref().user.clone()).await?;
         let paths = self.0.call(move |node| node.stop(request.get_ref(), uid, caller)).await?;
         loop {

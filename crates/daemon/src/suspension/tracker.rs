@@ -1,6 +1,6 @@
 //! One slice as the mover follows it: what its processes report, and the orders that they have been given.
 
-use crate::os::{processes::is_stopped, sync::now};
+use crate::os::{processes::ProcessId, processes::is_stopped, sync::now};
 use crate::tenants::{ending::GRACE, folder::Folder};
 use gpuslice_abi::{
     Holdings, MILLIS, Nanos, Obstacle, Orders, Place, Residency, SliceLimits, Usage, Whereabouts, room_needed,
@@ -88,19 +88,21 @@ fn count(moves: &mut Option<api::Moves>, took: Nanos, copying: Nanos) {
     (moves.last_seconds, moves.last_copy_seconds) = (seconds, copying.min(took) as f64 / 1e9);
 }
 
-/// A slot has the pid of its process's own namespace, so a stop in a container is not seen.
-fn is_slot_stopped(usage: &Usage, slot: usize) -> bool {
-    usage.taken_slots().nth(slot).is_some_and(|slot| is_stopped(slot.pid.load(SeqCst) as i32))
+/// In a container, a slot's pid is another process's here. So a stop there is not seen.
+fn is_slot_stopped(folder: &Folder, usage: &Usage, slot: usize) -> bool {
+    let pid = usage.taken_slots().nth(slot).map(|slot| slot.pid.load(SeqCst) as i32);
+    let named = |pid| ProcessId::find(pid).ok()??.marks().ok()?.folder;
+    pid.filter(|&pid| is_stopped(pid)).and_then(named).is_some_and(|named| named == folder.path)
 }
 
 /// Whether only stopped processes ask for more room.
-fn are_claimants_stopped(usage: &Usage, whereabouts: &[Whereabouts]) -> bool {
+fn are_claimants_stopped(folder: &Folder, usage: &Usage, whereabouts: &[Whereabouts]) -> bool {
     let asks = |(memory, process): (&Holdings, &Whereabouts)| {
         memory.claimed() > 0 || process.needs_quota.load(SeqCst) != 0 || process.wants_back.load(SeqCst) != 0
     };
     let processes = usage.holdings(0).zip(whereabouts).enumerate();
     let claimants = Vec::from_iter(processes.filter(|(_, process)| asks(*process)).map(|(slot, _)| slot));
-    !claimants.is_empty() && claimants.iter().all(|&slot| is_slot_stopped(usage, slot))
+    !claimants.is_empty() && claimants.iter().all(|&slot| is_slot_stopped(folder, usage, slot))
 }
 
 impl Tracker {
@@ -155,7 +157,7 @@ impl Tracker {
                 .for_each(|process| process.wants_back.store(1, SeqCst));
             let mut sight = Sight { need: room_needed(usage, &whereabouts, quota), ..Sight::default() };
             if let Some(ceiling) = self.limits().ceiling().filter(|&ceiling| ceiling < sight.need)
-                && are_claimants_stopped(usage, &whereabouts)
+                && are_claimants_stopped(&self.folder, usage, &whereabouts)
             {
                 // It keeps the room that it was given, which it may be about to use.
                 sight.need = ceiling;
@@ -180,7 +182,7 @@ impl Tracker {
                         place,
                         held: memory.held().min(quota),
                         is_stopped: matches!(place, Place::Draining | Place::CopyingOut | Place::CopyingIn)
-                            && is_slot_stopped(usage, slot),
+                            && is_slot_stopped(&self.folder, usage, slot),
                         wants_back: own.wants_back.load(SeqCst) != 0,
                         declined: Some((own.declined.load(SeqCst), own.declined_for.get()))
                             .filter(|_| place == Place::Card),

@@ -1,6 +1,9 @@
 //! The time between a tenant's SIGTERM and its SIGKILL. It is noted in a file, so the next daemon goes on with it.
 
+use crate::os::processes::ProcessId;
+use crate::state::files::{read_stored, store_for_this_boot};
 use gpuslice_admin::api::LONGEST_RETURN;
+use serde::{Deserialize, Serialize};
 use std::{fs, path::Path, time::Duration};
 
 /// How long a tenant has to end after each signal.
@@ -14,16 +17,26 @@ pub struct Ending {
     grace_began: u64,
 }
 
+#[derive(Serialize, Deserialize)]
+struct Stored {
+    began: u64,
+    /// Some may bear no mark of the tenant, and lose their ancestors at SIGTERM.
+    processes: Vec<ProcessId>,
+}
+
 impl Ending {
-    /// A power cut ends the tenant too, so nothing is synced.
-    pub fn begin(folder: &Path, now: u64) -> Self {
-        let _ = fs::write(folder.join(FILE), now.to_string());
+    pub fn begin(now: u64) -> Self {
         Self { began: now, grace_began: now }
     }
 
-    pub fn load(folder: &Path) -> Option<Self> {
-        let began = fs::read_to_string(folder.join(FILE)).ok()?.parse().ok()?;
-        Some(Self { began, grace_began: began })
+    /// On a full disk it lasts as long as this daemon does.
+    pub fn store(&self, folder: &Path, processes: Vec<ProcessId>) {
+        let _ = store_for_this_boot(&folder.join(FILE), &Stored { began: self.began, processes }, 0o600);
+    }
+
+    pub fn load(folder: &Path) -> Option<(Self, Vec<ProcessId>)> {
+        let Stored { began, processes } = read_stored(&folder.join(FILE)).ok()??;
+        Some((Self::begin(began), processes))
     }
 
     pub fn clear(folder: &Path) {

@@ -318,7 +318,7 @@ impl Tenants {
         }
         let has_ended = |tenant: &mut Tenant| match tenant.record().kind {
             Kind::Command => {
-                is_certain && tenant.members.latest().is_none() && !tenant.folder().has_gpu_processes()
+                is_certain && !tenant.is_held_by_members() && !tenant.folder().has_gpu_processes()
             }
             _ => !tenant.is_known_alive() && tenant.is_released(),
         };
@@ -381,6 +381,7 @@ impl Tenants {
             let tenant = &self.list[position];
             let mut own = Vec::from_iter(tenant.members.own());
             if let Some(why) = why {
+                tenant.ending.inspect(|ending| ending.store(tenant.path(), own.clone()));
                 let name = &tenant.record().name;
                 tracing::info!(tenant = %name, "{why}");
                 own.sort_by_key(|member| (member.started, member.pid));
@@ -394,7 +395,7 @@ impl Tenants {
     pub fn begin_endings(&mut self, paths: &[PathBuf], why: &str) {
         let is_meant = |tenant: &Tenant| paths.iter().any(|path| path == tenant.path());
         for tenant in self.list.iter_mut().filter(|tenant| is_meant(tenant) && tenant.ending.is_none()) {
-            tenant.ending = Some(Ending::begin(tenant.path(), clock::steady()));
+            tenant.ending = Some(Ending::begin(clock::steady()));
             self.mover.hurry(tenant.path());
         }
         self.signal(is_meant, Signal::SIGTERM, Some(why));

@@ -5,6 +5,7 @@ use super::folder::Folder;
 use super::members::{Members, Tie};
 use super::record::{RECORD_FILE, Record};
 use crate::error::Error;
+use crate::state::clock;
 use crate::state::files::{store_for_this_boot, write_for_this_boot};
 use crate::state::syncer::store_for_good;
 use gpuslice_abi::{FAULT_FILE, WITHOUT_SHIM_FILE};
@@ -29,7 +30,8 @@ impl Tenant {
         if !record.is_for_containers() {
             members.add(record.first_process, Tie::Certain);
         }
-        let ending = Ending::load(&folder.path);
+        let (ending, signalled) = Ending::load(&folder.path).unzip();
+        signalled.into_iter().flatten().for_each(|process| members.add(process, Tie::Certain));
         let fault = std::fs::read_to_string(folder.path.join(FAULT_FILE)).ok();
         Ok(Self { record, folder: Arc::new(folder), members, is_released: false, ending, fault })
     }
@@ -123,6 +125,14 @@ impl Tenant {
             let slots = usage.taken_slots().filter(|_| !self.record.is_for_containers());
             slots.map(|slot| slot.pid.load(Relaxed) as i32).filter(|&pid| pid > 0).collect()
         })
+    }
+
+    /// Once its grace is over, a mere claim of another user's process keeps it no longer.
+    pub fn is_held_by_members(&self) -> bool {
+        match self.ending.and_then(|ending| ending.overdue(clock::steady())) {
+            Some(_) => self.members.own().next().is_some(),
+            None => self.members.latest().is_some(),
+        }
     }
 
     /// False may be mistaken, until its processes have been gathered.
