@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
-"""shared_server.py GPUSLICE [fairness|handover|waiters|history]...: measures the queue and the history on simulated cards.
+"""shared_server.py GPUSLICE [fairness|handover|waiters|crowd|frozen|history]...: measures a daemon with simulated cards.
 
-It needs root, to act as several users.
+It needs root, to act as several users and to mount a disk.
 """
 
 import contextlib
@@ -24,8 +24,8 @@ DAY = 86_400
 
 
 class Machine:
-    def __init__(self, home: Path, cards: str) -> None:
-        self.home, self.cards = home, cards
+    def __init__(self, home: Path, options: str) -> None:
+        self.home, self.options = home, options
         self.binary = str(shutil.copy(sys.argv[1], home))
         self.environment = {"GPUSLICE_HOME": str(home), "PATH": os.defpath}
         self.started: list[subprocess.Popen[bytes]] = []
@@ -37,7 +37,7 @@ class Machine:
         return self.started[-1]
 
     def start_daemon(self) -> subprocess.Popen[bytes]:
-        daemon = self.start(f"daemon --simulate {self.cards}")
+        daemon = self.start(f"daemon {self.options}")
         while self.start("status", stdout=subprocess.DEVNULL).wait():
             time.sleep(0.01)
         return daemon
@@ -54,10 +54,12 @@ class Machine:
 
 
 @contextlib.contextmanager
-def machine(cards: str) -> Iterator[Machine]:
-    with tempfile.TemporaryDirectory() as home:
+def machine(cards: str, disk: str | None = None) -> Iterator[Machine]:
+    """Its runtime folder is on a tmpfs, as that of root's daemon is."""
+    with tempfile.TemporaryDirectory(dir=disk) as home, tempfile.TemporaryDirectory(dir="/dev/shm") as runtime:
         os.chmod(home, 0o755)
-        own = Machine(Path(home), cards)
+        os.chmod(runtime, 0o755)
+        own = Machine(Path(home), f"--simulate {cards} --runtime-folder {runtime}")
         try:
             yield own
         finally:
@@ -132,6 +134,50 @@ def waiters() -> None:
         print(f"waiters: one more exits with {code} in {(time.monotonic() - began) * 1e3:.0f} ms")
 
 
+def time_status(node: Machine) -> str:
+    times = []
+    for _ in range(100):
+        began = time.monotonic()
+        node.start("status", stdout=subprocess.DEVNULL).wait()
+        times.append((time.monotonic() - began) * 1e3)
+        time.sleep(0.05)
+    return f"median {statistics.median(times):.0f} ms, longest {max(times):.0f} ms"
+
+
+def crowd() -> None:
+    """Twenty tenants on each of 16 cards, each with a context."""
+    with machine(",".join(["h100"] * 16)) as node:
+        for _ in range(16):
+            words = f"run --memory 2Gi --core 5 -- {node.binary} probe hold 1"
+            for job in [node.start(words, stdin=subprocess.PIPE, stdout=subprocess.PIPE) for _ in range(20)]:
+                assert job.stdout and job.stdout.readline()
+        time.sleep(5)
+        print(f"crowd: status with {len(node.ask('status')['tenants'])} tenants: {time_status(node)}")
+
+
+def frozen() -> None:
+    """The state folder is on a file system that takes no write."""
+    with tempfile.TemporaryDirectory() as disk, tempfile.NamedTemporaryFile() as image, machine("h100") as driver:
+        image.truncate(1 << 30)
+        subprocess.run(["mkfs.ext4", "-q", image.name], check=True)
+        subprocess.run(["mount", "-o", "loop", image.name, disk], check=True)
+        with contextlib.ExitStack() as stack:
+            stack.callback(subprocess.run, ["umount", "-l", disk])
+            node = stack.enter_context(machine("h100", disk))
+            # A simulator of its own would freeze with the disk.
+            node.daemon.terminate()
+            node.daemon.wait()
+            node.environment["LD_LIBRARY_PATH"] = driver.ask("status")["simulator"]
+            node.options = node.options.removeprefix("--simulate h100")
+            node.daemon = node.start_daemon()
+            subprocess.run(["fsfreeze", "--freeze", disk], check=True)
+            stack.callback(subprocess.run, ["fsfreeze", "--unfreeze", disk])
+            began = time.monotonic()
+            node.start(f"run --core 20 --time 6s -- {node.binary} worker load mid", stdout=subprocess.DEVNULL).wait(60)
+            print(f"frozen: a busy job with a limit of 6 s ends after {time.monotonic() - began:.2f} s")
+            print(f"frozen: status: {time_status(node)}")
+
+
 def history() -> None:
     """A made-up year: a million tenants, and 50 users on 8 cards in every hour."""
     with machine("h100") as node:
@@ -157,6 +203,6 @@ def history() -> None:
 
 
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (fairness, handover, waiters, history)}
+    measures = {measure.__name__: measure for measure in (fairness, handover, waiters, crowd, frozen, history)}
     for name in sys.argv[2:] or measures:
         measures[name]()

@@ -250,7 +250,7 @@ def test_pods_come_and_go_while_the_agent_and_the_kubelet_are_killed(cluster):
     cluster.clear()
     is_free = lambda status: not status["tenants"] and not any(card["slices"] for card in status["cards"])
     eventually("nothing is booked", lambda: is_free(cluster.status()))
-    eventually("nothing is left", lambda: not cluster.inside("sh", "-c", "find /var/lib/gpuslice/tenants /var/lib/gpuslice/containers -mindepth 1"))
+    eventually("nothing is left", lambda: not cluster.inside("sh", "-c", "find /run/gpuslice/tenants /var/lib/gpuslice/containers -mindepth 1"))
 
 
 def test_a_node_waits_for_its_driver(cluster):

@@ -1,6 +1,7 @@
 //! Daemons that `run` starts, and several daemons on one machine.
 
 use crate::support::*;
+use gpuslice_admin::Home;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
 use std::os::unix::process::CommandExt;
@@ -107,6 +108,28 @@ fn two_users_daemons_never_have_tenants_on_one_card() {
     );
     drop(holder);
     eventually("the card is given up", || second.run("", "--memory 10Gi").finish().status.success());
+}
+
+#[test]
+#[ignore = "needs root, to act as other users"]
+fn a_card_stays_with_the_tenants_of_a_daemon_that_was_killed() {
+    let machine = Node::with("t4");
+    machine.open_up();
+    let [first, second] = [61_006, 61_007].map(|uid| User::on(&machine, uid));
+    let holder = first.idler("", "--memory 10Gi");
+    let names_it = |file: fs::DirEntry| {
+        fs::read_to_string(file.path()).is_ok_and(|text| text.contains(&format!(": {},", holder.child.id())))
+    };
+    eventually("it has noted its card", || {
+        fs::read_dir("/tmp/gpuslice-cards").into_iter().flatten().flatten().any(names_it)
+    });
+    let daemon = first.daemon().unwrap();
+    kill(daemon, Signal::SIGKILL).unwrap();
+    eventually("it has gone", || !Home::at(&first.home).unwrap().is_claimed());
+    let refusal = second.run("", "--memory 10Gi").refuses();
+    assert!(refusal.contains("another daemon, of user 61006"), "{refusal}");
+    drop(holder);
+    second.run("", "--memory 10Gi").succeeds();
 }
 
 #[test]

@@ -25,6 +25,7 @@ mod queue;
 mod recovery;
 mod resize;
 mod restarts;
+mod storage;
 mod summary;
 mod support;
 mod surroundings;

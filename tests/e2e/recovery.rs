@@ -279,7 +279,9 @@ fn a_lasting_slice_is_on_the_disk_before_create_returns() {
     node.gpuslice("create chat --memory 1Gi").succeeds();
     let calls = fs::read_to_string(trace).unwrap();
     let folder = node.run("--in chat").args(["printenv", "GPUSLICE_TENANT"]).succeeds();
-    for synced in [format!("{folder}/tenant.json>"), format!("{folder}>"), "tenants>".into()] {
+    assert!(node.path(&format!("devices/{}.json", folder.rsplit('/').next().unwrap())).exists());
+    // The file is synced under its draft's name.
+    for synced in ["devices/.tmp".into(), "devices>".into(), format!("{}>", node.home.path().display())] {
         assert!(calls.contains(&synced), "{synced}: {calls}");
     }
 }

@@ -5,7 +5,7 @@ use gpuslice_sim::{CheckpointFault, Quirks};
 use nix::sys::signal::Signal;
 use serde_json::Value;
 use std::{fs, thread, time::Duration};
-use std::{os::unix::process::ExitStatusExt, process::Stdio};
+use std::{os::unix::process::ExitStatusExt, process::Command, process::Stdio};
 
 const DAEMON_USER: u32 = 1;
 const BIN_USER: u32 = 2;
@@ -13,11 +13,20 @@ const BIN_USER: u32 = 2;
 /// The daemon has `programs/surroundings.c` preloaded.
 fn surrounded(settings: &str) -> Node {
     let mut node = Node::empty();
-    let settings = format!("simulate = 'h100'\ncdi_folder = {:?}\n{settings}", node.path("cdi"));
+    let settings = format!("simulate = 'h100'\n{settings}");
     fs::write(node.path("config.toml"), settings).unwrap();
     node.compile_library("surroundings", &[]);
     start(&mut node);
     node
+}
+
+/// Its tenants' files are in `runtime`.
+fn surrounded_on(runtime: &tempfile::TempDir) -> Node {
+    surrounded(&format!(
+        "runtime_folder = {:?}\ncdi_folder = {:?}",
+        runtime.path(),
+        runtime.path().join("cdi")
+    ))
 }
 
 fn start(node: &mut Node) {
@@ -72,7 +81,8 @@ fn while_the_directory_fails_known_limits_hold_and_unknown_users_are_refused() {
     set(&node, "fail-directory", nix::libc::EIO.into());
     start(&mut node);
     assert!(refusal(&node, DAEMON_USER).contains("2 GiB"));
-    assert!(refusal(&node, BIN_USER).contains("the user directory fails"));
+    let unknown = refusal(&node, BIN_USER);
+    assert!(unknown.contains("the user directory fails"), "{unknown}");
     assert!(text(&node.gpuslice("doctor").finish().stdout).contains("FAIL users"));
     set(&node, "fail-directory", 0);
     eventually("the limit is known", || refusal(&node, BIN_USER).contains("2 GiB"));
@@ -135,30 +145,66 @@ fn a_job_that_may_wait_outlasts_a_daemon_that_does_not_answer() {
 
 #[test]
 fn a_disk_that_hangs_holds_up_only_what_must_outlast_a_power_cut() {
-    let node = surrounded("");
+    let runtime = tempfile::tempdir().unwrap();
+    let node = surrounded_on(&runtime);
+    node.gpuslice("create old --memory 1Gi").succeeds();
     set(&node, "hang-disk", 1);
-    let mut create = node.gpuslice("create chat --memory 1Gi").background();
-    let mut job = node.run("--time 1s").args(["sleep", "100"]).stderr(Stdio::null()).background();
+    let changes = ["create chat --memory 1Gi", "delete old", "policy elastic"];
+    let mut changes = changes.map(|words| node.gpuslice(words).background());
+    // Long enough for a thorough round.
+    let mut job = node.run("--time 6s").args(["sleep", "100"]).stderr(Stdio::null()).background();
     assert_eq!(job.ended().signal(), Some(Signal::SIGTERM as i32));
-    eventually("status shows the slice", || node.gpuslice("status").succeeds().contains("chat"));
-    assert!(create.is_running());
+    let status = node.gpuslice("status").succeeds();
+    assert!(["chat", "old", "elastic"].iter().all(|word| status.contains(word)), "{status}");
+    assert!(changes.iter_mut().all(Background::is_running));
     set(&node, "hang-disk", 0);
-    assert!(create.ended().success());
+    assert!(changes.iter_mut().all(|change| change.ended().success()));
 }
 
 #[test]
 fn a_change_that_never_reached_the_disk_leaves_the_version_before_it() {
-    let mut node = surrounded("");
+    let runtime = tempfile::tempdir().unwrap();
+    let mut node = surrounded_on(&runtime);
     node.gpuslice("policy fixed").succeeds();
     set(&node, "hang-disk", 1);
-    let _change = node.gpuslice("policy elastic").stderr(Stdio::null()).background();
+    let change = node.gpuslice("policy elastic").stderr(Stdio::null()).background();
     eventually("it holds", || node.status()["cards"][0]["policy"] == "elastic");
+    drop(change);
     node.daemon = None;
-    // As a power cut leaves it.
-    fs::write(node.path("policies.json"), "").unwrap();
     set(&node, "hang-disk", 0);
     start(&mut node);
     assert_eq!(node.status()["cards"][0]["policy"], "fixed");
+}
+
+#[test]
+fn a_job_whose_stderr_hangs_is_ended_all_the_same() {
+    let node = surrounded("");
+    set(&node, "hang-stderr", 1);
+    let log = fs::File::create(node.path("log")).unwrap();
+    let mut job = node.run("--time 1s").args(["sleep", "100"]).stderr(log).background();
+    assert_eq!(job.ended().signal(), Some(Signal::SIGTERM as i32));
+}
+
+#[test]
+#[ignore = "needs root, to mount"]
+fn a_process_that_cannot_be_read_holds_up_nobody() {
+    let mut node = Node::empty();
+    node.start_behind("unshare --mount", "--simulate t4", Stdio::null());
+    let mut job = node.idler("--memory 10Gi --time 3s");
+    // Opening a FIFO hangs, as reading the memory of a process does that waits for a lost file server.
+    let stuck = Command::new("cat").background();
+    nix::unistd::mkfifo(&node.path("fifo"), nix::sys::stat::Mode::S_IRWXU).unwrap();
+    let mut mount = Command::new("nsenter");
+    mount.args([
+        "--mount",
+        "--target",
+        &node.daemon.as_ref().unwrap().child.id().to_string(),
+        "mount",
+        "--bind",
+    ]);
+    mount.arg(node.path("fifo")).arg(format!("/proc/{}/maps", stuck.child.id())).succeeds();
+    job.ended();
+    node.run("--wait --memory 10Gi").arg("true").succeeds();
 }
 
 #[test]

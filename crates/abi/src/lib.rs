@@ -44,6 +44,8 @@ pub const LEFT_VARIABLE: &str = "GPUSLICE_LEFT";
 pub const DEVICE_VARIABLE_PREFIX: &str = "GPUSLICE_DEVICE_";
 /// How the name of the shim's file starts.
 pub const SHIM_PREFIX: &str = "libgpuslice-";
+/// In the state folder. Each has a name for the shim, and `run` preloads both, so the loss of one lifts no limit.
+pub const SHIM_FOLDERS: [&str; 2] = ["lib", "spare"];
 /// Where a container has its folder. It goes before the variable, which a process can change.
 pub const CONTAINER_FOLDER: &str = "/run/gpuslice/tenant";
 pub const LIMITS_FILE: &str = "limits";

@@ -1,7 +1,7 @@
 //! The environment that puts a command into a slice, or on simulated cards.
 
 use crate::api::AdmitResponse;
-use gpuslice_abi::{FOLDER_VARIABLE, LEFT_VARIABLE, SHIM_PREFIX};
+use gpuslice_abi::{FOLDER_VARIABLE, LEFT_VARIABLE, SHIM_FOLDERS, SHIM_PREFIX};
 use std::ffi::{OsStr, OsString};
 use std::os::unix::ffi::OsStrExt;
 use std::{env, path::Path, path::PathBuf, process::Command};
@@ -15,9 +15,10 @@ pub fn folder_variable() -> &'static OsStr {
     OsStr::from_bytes(FOLDER_VARIABLE.to_bytes())
 }
 
-/// The shim's second name, in a tenant's folder. Both are preloaded, so a process has the shim while either is there.
-pub fn spare_path(shim: &Path, tenant: &Path) -> PathBuf {
-    tenant.join(shim.file_name().unwrap_or_default())
+/// The shim's second name.
+pub fn spare_path(shim: &Path) -> PathBuf {
+    let home = shim.ancestors().nth(2).unwrap_or(shim);
+    home.join(SHIM_FOLDERS[1]).join(shim.file_name().unwrap_or_default())
 }
 
 /// What the user preloads, without the shim of an enclosing slice.
@@ -53,8 +54,7 @@ pub fn enter_slice(command: &mut Command, admitted: &AdmitResponse) {
         command.env(VISIBLE_DEVICES, admitted.card_uuids.join(","));
     } else {
         // Last, so that another preload's `RTLD_NEXT` leads to the shim and not past it.
-        let spare =
-            Some(spare_path(admitted.shim.as_ref(), admitted.folder.as_ref())).filter(|spare| spare.exists());
+        let spare = Some(spare_path(admitted.shim.as_ref())).filter(|spare| spare.exists());
         let shims = [admitted.shim.clone().into()].into_iter().chain(spare.map(OsString::from));
         let preloads: Vec<_> = other_preloads().into_iter().chain(shims).collect();
         // Numbers, because programs parse them. The shim turns them into the tenant's cards.
@@ -70,16 +70,17 @@ pub fn enter_slice(command: &mut Command, admitted: &AdmitResponse) {
 
 /// Apptainer would pass `LD_PRELOAD` in without its files, and the program would have no limits.
 fn pass_to_apptainer(command: &mut Command, admitted: &AdmitResponse) {
-    if admitted.shim.is_empty() || admitted.folder.contains(',') {
+    if admitted.shim.is_empty() || admitted.folder.contains(',') || admitted.shim.contains(',') {
         return;
     }
     let outer = env::var(APPTAINER_BIND).unwrap_or_default();
     let of_outer_slice = env::var(folder_variable()).unwrap_or_default();
-    let kept = outer.split(',').filter(|bind| !bind.is_empty() && *bind != of_outer_slice);
-    let binds: Vec<&str> = kept.chain([&*admitted.folder]).chain(admitted.simulator.as_deref()).collect();
+    let kept = outer.split(',').filter(|bind| !["", &of_outer_slice, &admitted.shim].contains(bind));
+    let own = [&*admitted.folder, &*admitted.shim];
+    let binds: Vec<&str> = kept.chain(own).chain(admitted.simulator.as_deref()).collect();
     command.env(APPTAINER_BIND, binds.join(","));
     // These also pass `--cleanenv`.
-    command.env("APPTAINERENV_LD_PRELOAD", spare_path(admitted.shim.as_ref(), admitted.folder.as_ref()));
+    command.env("APPTAINERENV_LD_PRELOAD", &admitted.shim);
     command.env("APPTAINERENV_GPUSLICE_TENANT", &admitted.folder);
     command.envs(admitted.simulator.iter().map(|simulator| ("APPTAINERENV_LD_LIBRARY_PATH", simulator)));
 }

@@ -42,7 +42,7 @@ impl Home {
         {
             return Ok(system);
         }
-        let home = Self(format!("/tmp/gpuslice-{}", geteuid()).into());
+        let home = Self::temporary();
         home.create()?;
         home.check_owner(geteuid().as_raw()).map(|()| home)
     }
@@ -77,6 +77,15 @@ impl Home {
 
     pub fn system() -> Self {
         Self(SYSTEM_HOME.into())
+    }
+
+    fn temporary() -> Self {
+        Self(format!("/tmp/gpuslice-{}", geteuid()).into())
+    }
+
+    /// Whether it is the one that a user gets where root runs no daemon.
+    pub fn is_temporary(&self) -> bool {
+        identity(&self.0).is_some_and(|own| Some(own) == identity(&Self::temporary().0))
     }
 
     pub fn is_system(&self) -> bool {

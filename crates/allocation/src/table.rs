@@ -131,6 +131,11 @@ impl AllocationTable {
         self.cards = cards;
     }
 
+    /// With nothing booked.
+    pub fn offers(&self) -> &[Card] {
+        &self.cards
+    }
+
     /// Gives the owner this allocation in place of any that it has, on all its cards or on none.
     pub fn admit(&mut self, owner: Owner, allocation: Allocation, arrival: Arrival) -> Result<(), Conflict> {
         let held = self.allocations.get(&owner);

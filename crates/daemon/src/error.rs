@@ -63,6 +63,10 @@ pub enum Error {
     NoRoomNow(String),
     #[error("{0}")]
     NeverFits(String),
+    #[error("the change holds now, but a reboot would undo it, since the daemon {0}; it keeps trying")]
+    NotStored(String),
+    #[error("the runtime folder {0:?} is another daemon's; choose another with --runtime-folder")]
+    RuntimeFolderTaken(PathBuf),
     #[error("{0}")]
     BadSettings(String),
     #[error("there is no user {0:?}")]

@@ -1,6 +1,7 @@
 //! The node daemon, which divides this machine's cards between tenants.
 
 mod audit;
+mod books;
 pub mod config;
 pub mod containers;
 mod error;
@@ -33,5 +34,6 @@ pub use server::daemon::{Daemon, serve, until_signal};
 pub use server::handle::NodeHandle;
 pub use state::files::{read_stored, write_atomically, write_durably};
 pub use state::home::clear_home;
+pub use state::storage::RUNTIME_LINK;
 pub use suspension::trial::{Files as TrialFiles, try_checkpoint};
 pub use tenants::keeper::keep_files;

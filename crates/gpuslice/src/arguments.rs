@@ -141,6 +141,9 @@ pub enum Action {
         /// Where `create` writes its specs for container runtimes. By default, /var/run/cdi
         #[arg(long, value_name = "FOLDER")]
         cdi_folder: Option<PathBuf>,
+        /// Where tenants' files are kept, best on a tmpfs. By default /run/gpuslice for the daemon of /var/lib/gpuslice, and otherwise the state folder
+        #[arg(long, value_name = "FOLDER")]
+        runtime_folder: Option<PathBuf>,
         #[command(flatten)]
         log: Log,
         #[arg(long, hide = true)]

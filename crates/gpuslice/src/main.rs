@@ -188,6 +188,7 @@ fn perform(action: Action) -> Result<ExitCode> {
             on_violation,
             metrics,
             cdi_folder,
+            runtime_folder,
             log,
             detach,
         } => {
@@ -203,6 +204,7 @@ fn perform(action: Action) -> Result<ExitCode> {
                 on_violation,
                 metrics,
                 cdi_folder,
+                runtime_folder,
                 log_json,
                 ..Config::default()
             };

@@ -5,6 +5,7 @@ use anyhow::Result;
 use gpuslice_admin::{Client, Home};
 use gpuslice_allocation::Bytes;
 use gpuslice_daemon::config::directory::Account;
+use gpuslice_daemon::history::place;
 use gpuslice_daemon::history::report::{Grouping, Line, Query, damaged_file, report};
 use std::time::{Duration, SystemTime, UNIX_EPOCH};
 
@@ -90,6 +91,7 @@ impl Usage {
     /// The text, and what the user should know.
     pub fn run(self, home: &Home) -> Result<(String, Option<String>)> {
         Client::flush_history(home);
+        let home = &place::for_reading(home);
         let by = [Grouping::User, Grouping::Tenant, Grouping::Card][self.by as usize];
         let since = self.since.duration_since(UNIX_EPOCH).map_or(0, |time| time.as_secs() as i64);
         let name_of = |number: &str| Some(Account::read(number.parse().ok()?).ok()??.name);

@@ -86,6 +86,7 @@ async fn start_daemon(
             config: Config {
                 simulate: options.simulate.clone(),
                 on_violation: Some(options.on_violation),
+                runtime_folder: options.runtime_folder.clone(),
                 ..Config::default()
             },
             nvml,

@@ -27,6 +27,9 @@ pub struct Options {
     /// As for `daemon`
     #[arg(long, value_name = "ACTION", default_value = "protect")]
     pub on_violation: gpuslice_daemon::OnViolation,
+    /// As for `daemon`. It must have the same path on the host
+    #[arg(long, value_name = "FOLDER")]
+    pub runtime_folder: Option<PathBuf>,
     /// Where to answer Prometheus and probes
     #[arg(long, value_name = "ADDRESS", default_value = "127.0.0.1:2112")]
     pub metrics: SocketAddr,

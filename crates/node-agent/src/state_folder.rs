@@ -4,6 +4,7 @@ use crate::agent::CONTAINERS_FOLDER;
 use crate::cluster::snapshot::{self, Snapshot};
 use crate::host;
 use gpuslice_admin::Home;
+use gpuslice_daemon::RUNTIME_LINK;
 use std::{fs, os::unix::fs::MetadataExt, path::Path, path::PathBuf};
 
 pub struct StateFolder {
@@ -16,8 +17,11 @@ pub struct StateFolder {
 }
 
 fn is_in_use(folder: &Path) -> bool {
+    let has_tenants =
+        |folder: &Path| fs::read_dir(folder.join("tenants")).is_ok_and(|mut all| all.next().is_some());
     Snapshot::load(folder).is_ok_and(|snapshot| snapshot.has_pods)
-        || fs::read_dir(folder.join("tenants")).is_ok_and(|mut tenants| tenants.next().is_some())
+        || has_tenants(folder)
+        || has_tenants(&folder.join(RUNTIME_LINK))
 }
 
 fn remove(home: &Home, on_host: &Path) {
@@ -65,8 +69,11 @@ impl StateFolder {
             .map_or(Ok(()), fs::create_dir_all)
             .and_then(|()| fs::write(&self.pointer, self.on_host.as_os_str().as_encoded_bytes()));
         let _ = written.inspect_err(|cause| tracing::warn!("cannot write {:?}: {cause}", self.pointer));
-        let _ = host::label_for_containers(self.home.path())
-            .inspect_err(|cause| tracing::warn!("cannot label the state folder for SELinux: {cause:#}"));
+        let runtime = fs::read_link(self.home.path().join(RUNTIME_LINK)).ok();
+        for folder in runtime.as_deref().into_iter().chain([self.home.path()]) {
+            let _ = host::label_for_containers(folder)
+                .inspect_err(|cause| tracing::warn!("cannot label {folder:?} for SELinux: {cause:#}"));
+        }
     }
 
     pub fn remove(&self) {

@@ -72,6 +72,7 @@ impl Machine {
             host_root: self.folder.path().into(),
             kubelet: self.folder.path().into(),
             on_violation: Default::default(),
+            runtime_folder: None,
             metrics: ([127, 0, 0, 1], 0).into(),
         }
     }

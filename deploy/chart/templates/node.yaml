@@ -31,6 +31,7 @@ spec:
             - --name=$(NODE_NAME)
             - --pod=$(POD_NAME)
             - --host-root=/host
+            - --runtime-folder=/run/gpuslice
             - --metrics=0.0.0.0:2112
             {{- if .Values.logJson }}
             - --log-json
@@ -51,8 +52,9 @@ spec:
           livenessProbe: {httpGet: {path: /healthz, port: metrics}, timeoutSeconds: 5, failureThreshold: 6}
           readinessProbe: {httpGet: {path: /readyz, port: metrics}, timeoutSeconds: 5, periodSeconds: 2}
           volumeMounts:
-            # At the host's own path, since the kubelet is given paths in it.
+            # At the host's own paths, since the kubelet is given paths in them.
             - {name: state, mountPath: {{ quote $state }}}
+            - {name: runtime, mountPath: /run/gpuslice}
             - {name: plugins, mountPath: "{{ $node.kubeletFolder }}/device-plugins"}
             - {name: pod-resources, mountPath: "{{ $node.kubeletFolder }}/pod-resources", readOnly: true}
             - {name: registry, mountPath: "{{ $node.kubeletFolder }}/plugins_registry"}
@@ -60,6 +62,7 @@ spec:
             - {name: host, mountPath: /host, readOnly: true, mountPropagation: HostToContainer}
       volumes:
         - {name: state, hostPath: {path: {{ quote $state }}, type: DirectoryOrCreate}}
+        - {name: runtime, hostPath: {path: /run/gpuslice, type: DirectoryOrCreate}}
         # The kubelet keeps this one here, whatever its --root-dir.
         - {name: plugins, hostPath: {path: /var/lib/kubelet/device-plugins, type: Directory}}
         - {name: pod-resources, hostPath: {path: "{{ $node.kubeletFolder }}/pod-resources", type: Directory}}

@@ -7,7 +7,7 @@ use crate::sys::{self, Strings, join, value_of};
 use core::ffi::CStr;
 use core::sync::atomic::{AtomicU8, Ordering::Relaxed};
 use gpuslice_abi::{
-    FOLDER_VARIABLE, LEFT_VARIABLE, LIMITS_FILE, LeaseAddress, MILLIS, SHIM_PREFIX, home_lease,
+    FOLDER_VARIABLE, LEFT_VARIABLE, LIMITS_FILE, LeaseAddress, MILLIS, SHIM_FOLDERS, SHIM_PREFIX, home_lease,
 };
 
 const PRELOAD_VARIABLE: &CStr = c"LD_PRELOAD";
@@ -18,8 +18,28 @@ const LOOKS_FOR_THE_SHIM: u32 = 50;
 
 type Path = [u8; LONGEST_PATH];
 
-/// The shim's path in the tenant's folder. Empty where it was not preloaded by `run`.
-static OWN_PATH: [AtomicU8; LONGEST_PATH] = [const { AtomicU8::new(0) }; _];
+/// A path that is set once, at the start.
+struct Remembered([AtomicU8; LONGEST_PATH]);
+
+impl Remembered {
+    const fn empty() -> Self {
+        Self([const { AtomicU8::new(0) }; _])
+    }
+
+    fn set(&self, path: &[u8]) {
+        self.0.iter().take(LONGEST_PATH - 1).zip(path).for_each(|(to, from)| to.store(*from, Relaxed));
+    }
+
+    /// None while it is empty.
+    fn get<'a>(&self, room: &'a mut Path) -> Option<&'a [u8]> {
+        room.iter_mut().zip(&self.0).for_each(|(to, from)| *to = from.load(Relaxed));
+        Some(CStr::from_bytes_until_nul(room).ok()?.to_bytes()).filter(|path| !path.is_empty())
+    }
+}
+
+/// Both are empty where the shim was not preloaded by `run`.
+static OWN_FOLDER: Remembered = Remembered::empty();
+static OWN_FILE: Remembered = Remembered::empty();
 
 /// The folder and the file's name.
 fn split(path: &[u8]) -> (&[u8], &[u8]) {
@@ -29,19 +49,16 @@ fn split(path: &[u8]) -> (&[u8], &[u8]) {
 }
 
 fn shim_among(preloads: &[u8]) -> Option<&[u8]> {
-    let mut names = preloads.split(|byte| b": ".contains(byte)).map(|path| split(path).1);
-    names.find(|name| name.starts_with(SHIM_PREFIX.as_bytes()))
+    let mut paths = preloads.split(|byte| b": ".contains(byte));
+    paths.find(|path| split(path).1.starts_with(SHIM_PREFIX.as_bytes()))
 }
 
 /// At the start, before the program can change its environment.
 pub(super) fn remember(folder: &[u8]) {
     let preloads = (!folder.is_empty()).then(|| sys::variable(PRELOAD_VARIABLE)).flatten();
-    if let Some(name) = preloads.and_then(shim_among) {
-        OWN_PATH
-            .iter()
-            .take(LONGEST_PATH - 1)
-            .zip(folder.iter().chain(b"/").chain(name))
-            .for_each(|(to, from)| to.store(*from, Relaxed));
+    if let Some(file) = preloads.and_then(shim_among) {
+        OWN_FOLDER.set(folder);
+        OWN_FILE.set(file);
     }
 }
 
@@ -65,9 +82,9 @@ fn has_daemon(home: &[u8]) -> bool {
 
 /// Those of the shim's two names that exist. The loader would complain of the others.
 fn existing<'a>(names: [&'a CStr; 2], home: &[u8]) -> [&'a [u8]; 2] {
-    let [_, in_folder] = names;
+    let [first, _] = names;
     if names.iter().all(|name| sys::is_missing(name)) && has_daemon(home) {
-        (0..LOOKS_FOR_THE_SHIM).take_while(|_| !sys::exists(in_folder)).for_each(|_| sys::sleep(20 * MILLIS));
+        (0..LOOKS_FOR_THE_SHIM).take_while(|_| !sys::exists(first)).for_each(|_| sys::sleep(20 * MILLIS));
     }
     names.map(|name| if sys::exists(name) { name.to_bytes() } else { &[] })
 }
@@ -77,11 +94,9 @@ fn repair<'a, T>(
     entries: impl Iterator<Item = &'a CStr> + Clone,
     mend: impl FnOnce(Repair) -> Option<T>,
 ) -> Option<T> {
-    OWN_PATH.first().filter(|first| first.load(Relaxed) != 0)?;
-    let (mut stored, mut room): (Path, Path) = ([0; _], [0; _]);
-    stored.iter_mut().zip(&OWN_PATH).for_each(|(to, from)| *to = from.load(Relaxed));
-    let in_folder = CStr::from_bytes_until_nul(&stored).ok()?;
-    let (folder, name) = split(in_folder.to_bytes());
+    let [mut folder_room, mut file_room, mut room, mut spare_room]: [Path; 4] = [[0; _]; _];
+    let folder = OWN_FOLDER.get(&mut folder_room)?;
+    let (shims_folder, name) = split(OWN_FILE.get(&mut file_room)?);
     let value =
         |name: &[u8]| entries.clone().filter_map(|entry| value_of(entry, name)).last().unwrap_or_default();
     let (named, preloads) = (value(FOLDER_VARIABLE.to_bytes()), value(PRELOAD_VARIABLE.to_bytes()));
@@ -91,8 +106,10 @@ fn repair<'a, T>(
     if is_other_tenant || value(LEFT_VARIABLE.as_bytes()) == folder {
         return None;
     }
-    let home = split(split(folder).0).0;
-    let shims = existing([join(&mut room, &[home, b"/lib/", name]), in_folder], home);
+    let home = split(shims_folder).0;
+    let usual = join(&mut room, &[home, b"/", SHIM_FOLDERS[0].as_bytes(), b"/", name]);
+    let spare = join(&mut spare_room, &[home, b"/", SHIM_FOLDERS[1].as_bytes(), b"/", name]);
+    let shims = existing([usual, spare], home);
     let [first, second] = match shim_among(preloads) {
         Some(_) if named == folder => return None,
         Some(_) => [&[][..]; 2],

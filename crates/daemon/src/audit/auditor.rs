@@ -1,13 +1,16 @@
 //! One round of the audit, over all cards and tenants.
 
-use super::identify::{GpuProcesses, ProcessLists};
-use super::memory::{TenantAudit, read_ledger};
+use super::identify::GpuProcesses;
+use super::memory::TenantAudit;
 use super::outsiders::describe;
+use super::survey::Survey;
 use super::time::{CardTime, SliceTime};
 use super::violations::{Holder, OnViolation, TenantUse, victims};
-use crate::config::users::Users;
+use crate::config::directory::Directory;
 use crate::gpu::cards::{Card, CardProcess, Cards, HEADROOM};
+use crate::gpu::sighting::Samples;
 use crate::notices::Notices;
+use crate::os::stderr::{Message, tell};
 use crate::os::sync::now;
 use crate::tenants::{registry::Tenants, tenant::Tenant};
 use gpuslice_abi::{MILLIS, Nanos};
@@ -28,11 +31,9 @@ const MOST_ENDED_SHOWN: usize = 8;
 struct CardAudit {
     /// As the arbiter was last told.
     unpaced_processes: Option<u32>,
+    needs_samples: bool,
     sampled_at: Nanos,
-    /// NVML's own time for the newest of the samples.
-    newest_sample: u64,
-    /// Each pid with its percentage of the card's time.
-    samples: Vec<(i32, u32)>,
+    samples: Samples,
 }
 
 pub struct Auditor {
@@ -94,33 +95,50 @@ impl Auditor {
         self.tenants.remove(ended.path()).unwrap_or_default().tell_of_refusals(ended, &self.notices);
     }
 
-    pub fn run(&mut self, cards: &Cards, tenants: &mut Tenants, table: &AllocationTable, users: &Users) {
+    /// Where new samples of a card are wanted: NVML's time of the last one.
+    pub fn wants_samples_since(&self, card: u32) -> Option<u64> {
+        let audit = self.cards.get(&card)?;
+        (audit.needs_samples && now() - audit.sampled_at > SECOND).then_some(audit.samples.newest)
+    }
+
+    pub fn set_samples(&mut self, card: u32, samples: Samples) {
+        let audit = self.cards.entry(card).or_default();
+        audit.samples = samples;
+        audit.sampled_at = now();
+    }
+
+    /// Each round needs a survey of its own.
+    pub fn run(
+        &mut self,
+        survey: &Survey,
+        cards: &Cards,
+        tenants: &mut Tenants,
+        table: &AllocationTable,
+        directory: &Directory,
+    ) {
         if tenants.is_empty() {
             return self.known = GpuProcesses::default();
         }
-        let before: Vec<_> = tenants.iter().map(read_ledger).collect();
-        let list = |card: &Card| (card.index, cards.processes(card, |id| tenants.by_opener(id)));
-        let lists: ProcessLists = cards.list().iter().map(list).collect();
-        self.known.update(&lists, tenants);
+        self.known.update(&survey.processes, tenants);
         let now = now();
         let span = (now - self.last_round.replace(now).unwrap_or(now)).min(SECOND);
         let mut short = Vec::new();
-        for (tenant, before) in tenants.iter().zip(before) {
+        for tenant in tenants.iter() {
+            let Some(before) = survey.ledger_of(tenant) else { continue };
             let audit = self.tenants.entry(tenant.path().into()).or_default();
-            audit.tell_of_refusals(tenant, &self.notices);
-            audit.compare(tenant, &before, cards, &lists, &self.known, &self.notices);
+            audit.compare(tenant, before, cards, &survey.processes, &self.known, &self.notices);
             self.check_shim(tenant);
         }
         for (card, booked) in cards.list().iter().zip(table.cards()) {
-            let listed = lists[&card.index].as_deref().unwrap_or_default();
+            let listed = survey.processes_on(card.index);
             let outside = || listed.iter().filter(|process| self.known.get(process.pid).is_none());
             let booked = booked.load.booked.memory.min(card.bookable);
             let wanted: Bytes = outside().map(|process| process.memory).chain([booked]).sum();
-            short.extend((wanted > card.bookable).then(|| (&card.uuid, describe(outside(), users))));
+            short.extend((wanted > card.bookable).then(|| (&card.uuid, describe(outside(), directory))));
             let busy_percent = cards.probe(card).reading().0.busy_percent;
             self.count_unpaced(card, listed, tenants, busy_percent.unwrap_or(0));
             if let Some(busy_percent) = busy_percent {
-                self.check_time(cards, card, listed, tenants, busy_percent, span);
+                self.check_time(card, listed, tenants, busy_percent, span);
             }
             self.enforce(
                 card,
@@ -167,7 +185,6 @@ impl Auditor {
 
     fn check_time(
         &mut self,
-        cards: &Cards,
         card: &Card,
         listed: &[CardProcess],
         tenants: &Tenants,
@@ -187,13 +204,11 @@ impl Auditor {
         };
         let time = CardTime { busy_percent, slices: present.clone().map(time_of).collect(), pids };
         let audit = self.cards.entry(card.index).or_default();
-        if time.needs_samples() && now() - audit.sampled_at > SECOND {
-            (audit.samples, audit.sampled_at) = (cards.busy_processes(card, &mut audit.newest_sample), now());
-        }
+        audit.needs_samples = time.needs_samples();
         for ((tenant, _), slice) in present.zip(&time.slices) {
             let observed =
                 self.tenants.entry(tenant.path().into()).or_default().observed.entry(card.index).or_default();
-            if time.observe(slice, &audit.samples, span, observed) {
+            if time.observe(slice, &audit.samples.busy, span, observed) {
                 let message = format!("computes past the gate on card {}", card.index);
                 self.notices.of_tenant(tenant.record(), "GPUShimBypassed", message);
             }
@@ -253,7 +268,8 @@ impl Auditor {
         if !ended.contains(&pid) {
             ended.push(pid);
             ended.drain(..ended.len().saturating_sub(MOST_ENDED_SHOWN));
-            process.id.tell(&format!("process {pid} of tenant {} is ended: {reason}", record.name));
+            let line = format!("process {pid} of tenant {} is ended: {reason}", record.name);
+            tell(vec![Message { recipients: vec![process.id], line }]);
             self.notices.of_tenant(
                 record,
                 "GPUProcessEnded",

@@ -1,7 +1,7 @@
 //! Tells which tenant each process on the cards belongs to.
 
 use crate::gpu::cards::CardProcess;
-use crate::os::processes::ProcessId;
+use crate::os::{marks::Marks, processes::ProcessId};
 use crate::tenants::registry::Tenants;
 use std::collections::{BTreeMap, BTreeSet};
 use std::io;
@@ -10,8 +10,8 @@ use std::path::{Path, PathBuf};
 /// A process can `exec` between two samples, so each is looked at afresh once in this many.
 const ROUNDS_PER_LOOK: u32 = 256;
 
-/// What NVML lists, by card. None where it gives no list.
-pub type ProcessLists = BTreeMap<u32, Option<Vec<CardProcess>>>;
+/// What NVML lists, by card. A card for which it gives no list is left out.
+pub type ProcessLists = BTreeMap<u32, Vec<CardProcess>>;
 
 /// A process that NVML lists, confirmed to be a tenant's.
 pub struct TenantProcess {
@@ -35,7 +35,7 @@ impl TenantProcess {
 /// NVML's pid may be another namespace's, so it counts only if that process here has the driver loaded.
 fn identify(pid: i32, tenants: &mut Tenants) -> io::Result<Option<TenantProcess>> {
     let Some(id) = ProcessId::find(pid)? else { return Ok(None) };
-    let marks = id.marks()?;
+    let marks = Marks::of(id)?.ok_or(io::ErrorKind::TimedOut)?;
     let has_slot = marks.has_slot;
     let tenant = if marks.has_driver { tenants.identify(id, marks) } else { None };
     Ok(tenant.map(|tenant| TenantProcess { id, tenant, has_slot, strikes: 0 }))
@@ -65,7 +65,7 @@ impl GpuProcesses {
     pub fn update(&mut self, lists: &ProcessLists, tenants: &mut Tenants) {
         self.rounds = self.rounds.wrapping_add(1);
         let mut earlier = std::mem::take(&mut self.known);
-        for pid in BTreeSet::from_iter(lists.values().flatten().flatten().map(|process| process.pid)) {
+        for pid in BTreeSet::from_iter(lists.values().flatten().map(|process| process.pid)) {
             let is_due = self.rounds.wrapping_add(pid as u32).is_multiple_of(ROUNDS_PER_LOOK);
             let identified = match earlier.remove(&pid) {
                 Some(Some(known)) if !known.has_slot && !known.lacks_shim() => identify(pid, tenants)
@@ -73,7 +73,8 @@ impl GpuProcesses {
                 Some(settled) if !is_due || settled.as_ref().is_some_and(TenantProcess::lacks_shim) => {
                     Ok(settled)
                 }
-                _ => identify(pid, tenants),
+                Some(settled) => identify(pid, tenants).or(Ok(settled)),
+                None => identify(pid, tenants),
             };
             self.known.extend(identified.map(|process| (pid, process)));
         }

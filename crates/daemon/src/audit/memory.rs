@@ -7,7 +7,7 @@ use crate::gpu::cards::{Card, Cards};
 use crate::notices::Notices;
 use crate::state::files::write_for_this_boot;
 use crate::tenants::tenant::Tenant;
-use gpuslice_abi::{Holdings, OUTSIDERS_FILE, Usage, orphaned};
+use gpuslice_abi::{Holdings, OUTSIDERS_FILE, Usage, orphaned, tenant_total};
 use gpuslice_admin::api::Outsider;
 use gpuslice_admin::api::remarks::name_outsiders;
 use gpuslice_allocation::Bytes;
@@ -26,24 +26,45 @@ pub struct LedgerReading {
     /// By processes, and not only by descriptors.
     held: u64,
     found: u64,
+    /// With what is only claimed, and without what is on the host.
+    pub expected_on_card: Bytes,
 }
 
-pub fn read_ledger(tenant: &Tenant) -> Vec<LedgerReading> {
-    tenant.folder().live_usage(|usage| {
-        let sum =
-            |slice, of: fn(&Holdings) -> u64| usage.holdings(slice).map(of).fold(0, u64::saturating_add);
-        let of_slice = |slice| LedgerReading {
-            on_card: sum(slice, Holdings::on_card).saturating_add(orphaned(usage.holdings(slice))),
-            granted: sum(slice, Holdings::granted),
-            held: usage
-                .taken_slots()
-                .map(|slot| slot.kept(slice))
-                .fold(usage.held(slice), u64::saturating_sub)
-                .saturating_sub(tenant.folder().held_on_host(usage)),
-            found: usage.slices[slice].found.load(Relaxed),
-        };
-        (0..tenant.record().slices.len()).map(of_slice).collect()
-    })
+pub struct Ledger {
+    pub slices: Vec<LedgerReading>,
+    /// Those that its GPU processes give for themselves, where they are this namespace's.
+    pub pids: Vec<i32>,
+    refusals: u64,
+}
+
+impl Ledger {
+    pub fn read(tenant: &Tenant) -> Self {
+        tenant.folder().live_usage(|usage| {
+            let slots = usage.taken_slots().filter(|_| !tenant.record().is_for_containers());
+            Self {
+                slices: read_slices(tenant, usage),
+                pids: slots.map(|slot| slot.pid.load(Relaxed) as i32).filter(|&pid| pid > 0).collect(),
+                refusals: refusals(usage),
+            }
+        })
+    }
+}
+
+fn read_slices(tenant: &Tenant, usage: &Usage) -> Vec<LedgerReading> {
+    let on_host = tenant.folder().held_on_host(usage);
+    let sum = |slice, of: fn(&Holdings) -> u64| usage.holdings(slice).map(of).fold(0, u64::saturating_add);
+    let of_slice = |slice| LedgerReading {
+        on_card: sum(slice, Holdings::on_card).saturating_add(orphaned(usage.holdings(slice))),
+        granted: sum(slice, Holdings::granted),
+        held: usage
+            .taken_slots()
+            .map(|slot| slot.kept(slice))
+            .fold(usage.held(slice), u64::saturating_sub)
+            .saturating_sub(on_host),
+        expected_on_card: Bytes(tenant_total(usage.holdings(slice), true).saturating_sub(on_host)),
+        found: usage.slices[slice].found.load(Relaxed),
+    };
+    (0..tenant.record().slices.len()).map(of_slice).collect()
 }
 
 fn refusals(usage: &Usage) -> u64 {
@@ -85,16 +106,19 @@ impl TenantAudit {
     pub fn compare(
         &mut self,
         tenant: &Tenant,
-        before: &[LedgerReading],
+        before: &Ledger,
         cards: &Cards,
         lists: &ProcessLists,
         known: &GpuProcesses,
         notices: &Notices,
     ) {
         let (record, mut after) = (tenant.record(), None);
+        if before.refusals > self.told_of_refusals.0 {
+            self.tell_of_refusals(tenant, notices);
+        }
         self.stray_memory = Bytes(0);
         for Card { index, uuid, .. } in cards.list() {
-            let (list, findings) = (lists[index].as_ref(), self.findings.entry(*index).or_default());
+            let (list, findings) = (lists.get(index), self.findings.entry(*index).or_default());
             let own =
                 || list.into_iter().flatten().filter(|process| known.belongs_to(process.pid, tenant.path()));
             let on_card = own().map(|process| process.memory).sum::<Bytes>().0;
@@ -103,7 +127,7 @@ impl TenantAudit {
                 findings.add(Sample { on_card, ..Sample::default() });
                 continue;
             };
-            let before = before[slice];
+            let before = before.slices[slice];
             let blind = match list {
                 _ if on_card > 0 || before.held == 0 => None,
                 None => Some("NVML gives no list of processes"),
@@ -114,7 +138,7 @@ impl TenantAudit {
             };
             // Most samples show no excess, and need no second reading.
             let granted_meanwhile = match on_card > before.on_card {
-                true => after.get_or_insert_with(|| read_ledger(tenant))[slice]
+                true => after.get_or_insert_with(|| Ledger::read(tenant)).slices[slice]
                     .granted
                     .saturating_sub(before.granted),
                 false => 0,

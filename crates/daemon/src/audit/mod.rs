@@ -5,5 +5,6 @@ pub mod findings;
 pub mod identify;
 pub mod memory;
 pub mod outsiders;
+pub mod survey;
 pub mod time;
 pub mod violations;

@@ -1,20 +1,24 @@
 //! Programs on a card that belong to no tenant, and the memory that they take from what can be booked.
 
 use super::identify::GpuProcesses;
-use crate::config::users::Users;
+use super::survey::Survey;
+use crate::config::directory::Directory;
 use crate::gpu::cards::{Card, CardProcess, Cards};
 use crate::os::processes::ProcessId;
 use crate::tenants::registry::Tenants;
-use gpuslice_abi::{Usage, tenant_total};
 use gpuslice_admin::api::Outsider;
 use gpuslice_allocation::Bytes;
 use procfs::process::Process;
+use std::collections::HashSet;
 
 /// The largest first. Only the command's name is given: its arguments may hold secrets.
-pub fn describe<'a>(processes: impl Iterator<Item = &'a CardProcess>, users: &Users) -> Vec<Outsider> {
+pub fn describe<'a>(
+    processes: impl Iterator<Item = &'a CardProcess>,
+    directory: &Directory,
+) -> Vec<Outsider> {
     let describe = |&CardProcess { pid, memory }: &CardProcess| {
         let status = Process::new(pid).ok()?.status().ok()?;
-        let user = users.name(status.ruid);
+        let user = directory.name(status.ruid);
         Some(Outsider { pid, user, command: status.name, memory_bytes: memory.0 })
     };
     let mut outsiders: Vec<_> = processes.filter_map(describe).collect();
@@ -36,17 +40,14 @@ impl Foreign {
 }
 
 /// For each card, in their order.
-pub fn measure(cards: &Cards, tenants: &Tenants, known: &GpuProcesses) -> Vec<Foreign> {
-    let own: Vec<i32> = tenants.iter().flat_map(|tenant| tenant.claimed_pids()).collect();
+pub fn measure(survey: &Survey, cards: &Cards, tenants: &Tenants, known: &GpuProcesses) -> Vec<Foreign> {
+    let ledgers = tenants.iter().filter_map(|tenant| survey.ledger_of(tenant));
+    let own: HashSet<i32> = ledgers.flat_map(|ledger| &ledger.pids).copied().collect();
     let of_card = |card: &Card| {
         let slices =
             || tenants.iter().filter_map(|tenant| Some((tenant, tenant.record().slice_on(&card.uuid)?)));
-        let on_ledgers = slices().map(|(tenant, (slice, record))| {
-            let on_card = |usage: &_| {
-                tenant_total(Usage::holdings(usage, slice), true)
-                    .saturating_sub(tenant.folder().held_on_host(usage))
-            };
-            Bytes(tenant.folder().live_usage(on_card)).min(record.memory)
+        let on_ledgers = slices().filter_map(|(tenant, (slice, record))| {
+            Some(survey.ledger_of(tenant)?.slices[slice].expected_on_card.min(record.memory))
         });
         let on_ledgers: Bytes = on_ledgers.sum();
         let is_charged = |pid| {
@@ -54,9 +55,9 @@ pub fn measure(cards: &Cards, tenants: &Tenants, known: &GpuProcesses) -> Vec<Fo
             settled.is_some_and(|process| slices().any(|(tenant, _)| tenant.path() == process.tenant))
         };
         // Two estimates, since NVML's pids may be another namespace's and a ledger lags a new context.
-        let mut processes = cards.processes(card, |id| tenants.by_opener(id)).unwrap_or_default();
+        let mut processes = survey.processes_on(card.index).to_vec();
         processes.retain(|process| !own.contains(&process.pid) && !is_charged(process.pid));
-        let unexplained = cards.used(card).unwrap_or_default().saturating_sub(on_ledgers);
+        let unexplained = survey.used_on(card.index).saturating_sub(on_ledgers);
         Foreign {
             memory: unexplained.min(processes.iter().map(|process| process.memory).sum()).whole_mib(),
             processes,

@@ -1,6 +1,7 @@
 //! Users' names and groups. A directory service can be slow or down, so it is asked on threads of its own,
 //! and the node goes by what it said last. That is kept in a file too.
 
+use super::file::Config;
 use crate::error::Error;
 use crate::state::files::{read_stored, write_durably};
 use gpuslice_abi::FORMAT_VERSION;
@@ -33,7 +34,7 @@ pub struct Account {
 }
 
 impl Account {
-    fn nameless(uid: u32) -> Self {
+    pub fn nameless(uid: u32) -> Self {
         Self { name: uid.to_string(), groups: BTreeMap::new() }
     }
 
@@ -74,12 +75,26 @@ pub fn uid_of(user: &str) -> Result<u32, Error> {
     by_name.or(user.parse().ok()).ok_or_else(|| Error::NoSuchUser(user.into()))
 }
 
+/// A section that names nobody limits nobody, which may be a slip of the pen. It may block.
+pub fn unknown_name(config: &Config) -> Option<String> {
+    let is_group = |name: &&String| {
+        name.parse::<u32>().is_ok() || Group::from_name(name).is_ok_and(|group| group.is_some())
+    };
+    let user = config.user.keys().find(|name| uid_of(name).is_err()).map(|name| format!("user {name:?}"));
+    let unknown = user
+        .or_else(|| config.group.keys().find(|name| !is_group(name)).map(|name| format!("group {name:?}")));
+    unknown.map(|unknown| format!("it has a section for the {unknown}, which this machine does not know"))
+}
+
 /// Unlike the runtime's own blocking threads, this one does not keep the daemon from ending.
 pub async fn ask<T: Send + 'static>(question: impl FnOnce() -> T + Send + 'static) -> Option<T> {
     let (reply, answer) = oneshot::channel();
     std::thread::Builder::new().name("directory".into()).spawn(|| _ = reply.send(question())).ok()?;
     tokio::time::timeout(LONG_PATIENCE, answer).await.ok()?.ok()
 }
+
+/// By user: their last known account, or else why there is none.
+pub type Accounts = BTreeMap<u32, Result<Arc<Account>, String>>;
 
 #[derive(Default)]
 struct Entry {
@@ -180,7 +195,8 @@ impl Directory {
 
     /// For before a request for a slice reaches the node.
     pub(crate) async fn await_news(&self, uid: u32) {
-        let is_known = self.check_known(uid, false).is_ok();
+        let has_answer = |entry: &Entry| entry.account.is_some() || entry.is_absent;
+        let is_known = self.0.entries.lock().get(&uid).is_some_and(has_answer);
         self.await_answer(uid, if is_known { SHORT_PATIENCE } else { LONG_PATIENCE }).await;
     }
 
@@ -210,18 +226,23 @@ impl Directory {
         ask(move || uid_of(&user)).await.ok_or(silent)?.map(Some)
     }
 
-    /// Fails for a user of whom the directory has said nothing, or with `needs_name` has never given an account.
-    pub(crate) fn check_known(&self, uid: u32, needs_name: bool) -> Result<(), Error> {
-        let entries = self.0.entries.lock();
-        let problem = match entries.get(&uid) {
-            Some(Entry { account: Some(_), .. }) => return Ok(()),
-            Some(Entry { is_absent: true, .. }) if !needs_name => return Ok(()),
-            Some(Entry { is_absent: true, .. }) => {
-                Some(format!("the user directory does not have user {uid}"))
-            }
-            entry => entry.and_then(|entry| entry.problem(uid)),
+    /// Their number, where they have no name.
+    pub fn name(&self, uid: u32) -> String {
+        self.account(uid).name.clone()
+    }
+
+    /// Of these users, as far as they are known now.
+    pub(crate) fn accounts(&self, uids: impl Iterator<Item = u32>) -> Accounts {
+        let standing = |uid| {
+            self.account(uid);
+            let problem = match self.0.entries.lock().entry(uid).or_default() {
+                Entry { account: Some(account), .. } => return (uid, Ok(account.clone())),
+                Entry { is_absent: true, .. } => Some(format!("the user directory does not have user {uid}")),
+                entry => entry.problem(uid),
+            };
+            (uid, Err(problem.unwrap_or_else(|| format!("user {uid} has not been looked up yet"))))
         };
-        Err(Error::UnknownUser(problem.unwrap_or_else(|| format!("user {uid} has not been looked up yet"))))
+        uids.map(standing).collect()
     }
 
     /// Has each user looked up again at the next use.

@@ -3,6 +3,7 @@
 use crate::audit::violations::OnViolation;
 use crate::error::{Error, OnPath};
 use crate::state::files::write_atomically;
+use crate::state::writer::Writer;
 use gpuslice_admin::Home;
 use gpuslice_allocation::{Bytes, Factor, Memory, Share, Strategy};
 use gpuslice_sim::Simulated;
@@ -120,6 +121,8 @@ pub struct Config {
     pub metrics: Option<SocketAddr>,
     #[serde(alias = "cdi-folder")]
     pub cdi_folder: Option<PathBuf>,
+    #[serde(alias = "runtime-folder")]
+    pub runtime_folder: Option<PathBuf>,
     #[serde(alias = "log-json", deserialize_with = "switch")]
     pub log_json: Option<bool>,
     #[serde(deserialize_with = "cards")]
@@ -205,6 +208,7 @@ impl ConfigSource {
                 .or(file.metrics)
                 .or(given.metrics),
             cdi_folder: given.cdi_folder.or(file.cdi_folder),
+            runtime_folder: given.runtime_folder.or(file.runtime_folder),
             log_json: given.log_json.or(file.log_json),
             simulate: if given.simulate.is_empty() { file.simulate } else { given.simulate },
             ..file
@@ -227,11 +231,11 @@ impl ConfigSource {
         })
     }
 
-    pub(crate) fn keep(&self, loaded: &Loaded) {
-        let _ = loaded
-            .text
-            .as_ref()
-            .map(|text| write_atomically(&self.home.path().join(LAST_GOOD), text.as_bytes(), 0o600));
+    pub(crate) fn keep(&self, loaded: &Loaded, writer: &Writer) {
+        if let Some(text) = loaded.text.clone() {
+            let path = self.home.path().join(LAST_GOOD);
+            writer.change(path, move |path| write_atomically(path, text.as_bytes(), 0o600));
+        }
     }
 }
 

@@ -1,5 +1,4 @@
-//! The settings file, and what it allows each user.
+//! The settings file, and the users that it names.
 
 pub mod directory;
 pub mod file;
-pub(crate) mod users;

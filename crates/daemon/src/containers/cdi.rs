@@ -33,7 +33,8 @@ pub(crate) struct Spec<'a> {
 pub(crate) struct Specs {
     pub folder: PathBuf,
     pub host_root: PathBuf,
-    pub simulator: Option<PathBuf>,
+    /// Where the driver is not the machine's.
+    pub drivers_folder: Option<PathBuf>,
 }
 
 impl Specs {
@@ -46,7 +47,7 @@ impl Specs {
         Spec { device, owner, tenant, minors, shim, without_shim }: Spec,
     ) -> Result<(), Error> {
         let driver =
-            self.simulator.as_deref().map(Driver::simulated).or_else(|| Driver::find(&self.host_root));
+            self.drivers_folder.as_deref().map(Driver::simulated).or_else(|| Driver::find(&self.host_root));
         let driver =
             driver.ok_or_else(|| Error::NoDriver("its files are in none of the usual folders".into()))?;
         let (mut edits, list) = (driver.edits(minors.into_iter()), tenant.join(LIST_FILE));

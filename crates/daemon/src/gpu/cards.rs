@@ -1,9 +1,8 @@
 //! The machine's cards, through NVML.
 
-use super::probe::{Probe, in_words, is_in_mig_mode, memory_of, optional};
+use super::driver::NVML_FILE;
+use super::probe::{Pending, Probe, in_words, is_in_mig_mode, memory_of, optional};
 use crate::error::Error;
-use crate::os::{nvml::running_processes, processes};
-use crate::state::simulator::NVML_FILE;
 use gpuslice_admin::api::remarks::{IN_MIG_MODE, NO_OWN_MEMORY};
 use gpuslice_allocation::Bytes;
 use nvml_wrapper::{Device, Nvml, error::NvmlError};
@@ -14,8 +13,6 @@ use std::{path::PathBuf, time::Duration};
 
 /// Left unbooked for what is charged only after the driver has taken it.
 pub const HEADROOM: Bytes = Bytes::mib(64);
-/// The daemon waits this long, once, for a card that hangs.
-const PATIENCE: Duration = Duration::from_secs(1);
 /// A card without persistence mode takes seconds to wake.
 const WAKING_PATIENCE: Duration = Duration::from_secs(10);
 /// NVML wakes all cards as it starts.
@@ -79,8 +76,9 @@ pub fn least_context(name: &str) -> Bytes {
 }
 
 /// The UUIDs of the cards that this process can see, which a device cgroup numbers from 0.
-pub fn visible_uuids(simulator: Option<&str>) -> Option<Vec<String>> {
-    let (nvml, count, _) = start_nvml(PathBuf::from(simulator.unwrap_or_default()).join(NVML_FILE)).ok()?;
+pub fn visible_uuids(driver_folder: Option<&str>) -> Option<Vec<String>> {
+    let (nvml, count, _) =
+        start_nvml(PathBuf::from(driver_folder.unwrap_or_default()).join(NVML_FILE)).ok()?;
     (0..count).map(|index| nvml.device_by_index(index).ok()?.uuid().ok()).collect()
 }
 
@@ -92,7 +90,9 @@ pub fn place_in(list: &str, index: u32, uuid: &str) -> Option<usize> {
 }
 
 /// The card, or why it cannot be sliced.
-fn describe(index: u32, device: &Device) -> Result<Result<Card, &'static str>, NvmlError> {
+pub type Description = Result<Card, &'static str>;
+
+fn describe(index: u32, device: &Device) -> Result<Description, NvmlError> {
     if is_in_mig_mode(device)? {
         return Ok(Err(IN_MIG_MODE));
     }
@@ -117,14 +117,12 @@ fn describe(index: u32, device: &Device) -> Result<Result<Card, &'static str>, N
 }
 
 impl Cards {
-    /// Without a `library`, the loader finds NVML.
-    pub fn discover(library: Option<PathBuf>) -> Result<Self, Error> {
-        let (nvml, count, driver_version) =
-            start_nvml(library.unwrap_or(NVML_FILE.into())).map_err(|cause| match cause {
-                NvmlError::Timeout => Error::DriverHangs(START_PATIENCE.as_secs()),
-                NvmlError::LibloadingError(_) => Error::NoDriver(format!("{NVML_FILE} cannot be loaded")),
-                cause => Error::NoDriver(cause.to_string()),
-            })?;
+    pub fn discover(nvml: PathBuf) -> Result<Self, Error> {
+        let (nvml, count, driver_version) = start_nvml(nvml).map_err(|cause| match cause {
+            NvmlError::Timeout => Error::DriverHangs(START_PATIENCE.as_secs()),
+            NvmlError::LibloadingError(_) => Error::NoDriver(format!("{NVML_FILE} cannot be loaded")),
+            cause => Error::NoDriver(cause.to_string()),
+        })?;
         let (nvml, indices) = (Arc::new(nvml), 0..count);
         let probes = indices.clone().map(|index| Probe::start(&nvml, index)).collect::<Result<_, _>>();
         let mut cards = Self {
@@ -133,7 +131,7 @@ impl Cards {
             list: Vec::new(),
             left_out: indices.map(|index| (index, String::new())).collect(),
         };
-        cards.take_in(WAKING_PATIENCE);
+        cards.take_in(cards.wake());
         let reasons = cards.left_out.iter().map(|(index, reason)| format!("; card {index}: {reason}"));
         let is_explained =
             !cards.left_out.is_empty() && cards.left_out.values().all(|reason| reason == NO_OWN_MEMORY);
@@ -141,26 +139,31 @@ impl Cards {
         if cards.list.is_empty() { Err(Error::NoCards(reasons.chain(advice).collect())) } else { Ok(cards) }
     }
 
-    /// Returns the indices of the cards that were left out, and now answer.
-    pub fn look_again(&mut self) -> Vec<u32> {
-        self.take_in(PATIENCE)
+    /// Side by side, so that cards that hang are waited for once.
+    fn wake(&self) -> Vec<(u32, Result<Description, NvmlError>)> {
+        std::thread::scope(|scope| {
+            let ask = |(index, probe): (u32, &Probe)| {
+                (index, probe.line.ask(WAKING_PATIENCE, move |device| describe(index, device)))
+            };
+            let threads = Vec::from_iter((0..).zip(&self.probes).map(|card| scope.spawn(move || ask(card))));
+            threads.into_iter().flat_map(|thread| thread.join()).collect()
+        })
     }
 
-    fn take_in(&mut self, patience: Duration) -> Vec<u32> {
+    pub fn ask_left_out(&self) -> Vec<(u32, Pending<Description>)> {
+        let ask = |&index: &u32| {
+            (index, self.probes[index as usize].line.send(move |device| describe(index, device)))
+        };
+        self.left_out.keys().map(ask).collect()
+    }
+
+    /// Returns the indices of the cards that were left out, and no longer are.
+    pub fn take_in(&mut self, answers: Vec<(u32, Result<Description, NvmlError>)>) -> Vec<u32> {
         let mut new = Vec::new();
-        // Side by side, so that cards that hang are waited for once.
-        let (indices, probes) = (std::mem::take(&mut self.left_out).into_keys(), &self.probes);
-        let answers: Vec<_> = std::thread::scope(|scope| {
-            let ask = |index: u32| {
-                scope.spawn(move || {
-                    (index, probes[index as usize].line.ask(patience, move |device| describe(index, device)))
-                })
-            };
-            Vec::from_iter(indices.map(ask)).into_iter().flat_map(|thread| thread.join()).collect()
-        });
         for (index, answer) in answers {
             match answer {
                 Ok(Ok(card)) => {
+                    self.left_out.remove(&index);
                     self.list.push(card);
                     new.push(index);
                 }
@@ -200,39 +203,6 @@ impl Cards {
 
     pub fn probe(&self, card: &Card) -> &Probe {
         &self.probes[card.index as usize]
-    }
-
-    /// What programs hold of a card, the driver's reserve left out.
-    pub fn used(&self, card: &Card) -> Option<Bytes> {
-        self.probe(card).line.ask(PATIENCE, |device| Ok(Bytes(memory_of(device)?.used))).ok()
-    }
-
-    /// Older drivers list a process under the thread that opened the driver. Once that has ended, only
-    /// `by_opener` can tell whose it was.
-    pub fn processes(
-        &self,
-        card: &Card,
-        mut by_opener: impl FnMut(i32) -> Option<i32>,
-    ) -> Option<Vec<CardProcess>> {
-        let listed = self.probe(card).line.ask(PATIENCE, running_processes).ok()?;
-        let describe = |(id, bytes)| CardProcess {
-            pid: processes::process_of(id).or_else(|| by_opener(id)).unwrap_or(id),
-            memory: Bytes(bytes),
-        };
-        Some(listed.into_iter().map(describe).collect())
-    }
-
-    /// Pids with their part of the card's time, from the samples after `newest`, which moves on.
-    pub fn busy_processes(&self, card: &Card, newest: &mut u64) -> Vec<(i32, u32)> {
-        let since = *newest;
-        let samples =
-            self.probe(card).line.ask(PATIENCE, move |device| device.process_utilization_stats(since));
-        let samples = samples.unwrap_or_default();
-        *newest = samples.iter().map(|sample| sample.timestamp).fold(since, u64::max);
-        samples
-            .iter()
-            .filter_map(|sample| Some((processes::process_of(sample.pid as i32)?, sample.sm_util)))
-            .collect()
     }
 }
 

@@ -2,32 +2,22 @@
 
 use gpuslice_abi::{LeaseAddress, lease_address};
 use gpuslice_admin::lease::Lease;
-use procfs::process::{MMapPath, Process};
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 
 pub struct CardLeases {
-    /// Simulated cards have the same UUIDs on every board, so their board's folder tells them apart.
+    /// With a UUID, it names a card on this machine.
     scope: String,
     /// By UUID.
     held: BTreeMap<String, Lease>,
 }
 
-/// For a daemon that was given the simulator as its driver.
-fn mapped_simulator() -> Option<String> {
-    Process::myself().ok()?.maps().ok()?.into_iter().find_map(|map| match map.pathname {
-        MMapPath::Path(path) if path.ends_with(gpuslice_sim::BOARD_FILE) => {
-            Some(path.parent()?.display().to_string())
-        }
-        _ => None,
-    })
-}
-
 impl CardLeases {
-    /// Only once NVML has started.
-    pub fn new(simulator: Option<&Path>) -> Self {
-        let scope = simulator.map(|folder| folder.display().to_string()).or_else(mapped_simulator);
-        Self { scope: scope.unwrap_or_default(), held: BTreeMap::new() }
+    pub fn new(scope: String) -> Self {
+        Self { scope, held: BTreeMap::new() }
+    }
+
+    pub fn holds(&self, uuid: &str) -> bool {
+        self.held.contains_key(uuid)
     }
 
     fn address(&self, uuid: &str) -> LeaseAddress {

@@ -5,13 +5,12 @@ use super::health::{Blame, Health, blame};
 use crate::error::Error;
 use crate::notices::Notices;
 use crate::os::sync::now;
-use crate::state::files::{read_stored, store_for_this_boot};
+use crate::state::{files::read_stored, storage::Storage, writer::Writer};
 use gpuslice_abi::FORMAT_VERSION;
-use gpuslice_admin::Home;
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, path::PathBuf, time::Duration};
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Stored {
     version: u32,
     /// A reboot resets the cards, and the clock of their quarantines.
@@ -22,6 +21,7 @@ struct Stored {
 
 pub struct HealthMonitor {
     path: PathBuf,
+    writer: Writer,
     state: Stored,
     is_saved: bool,
     /// By card: how often each Xid has been raised.
@@ -31,15 +31,22 @@ pub struct HealthMonitor {
 }
 
 impl HealthMonitor {
-    pub fn load(home: &Home, boot_id: &str) -> Result<Self, Error> {
-        let path = home.path().join("health.json");
+    pub fn load(storage: &Storage, boot_id: &str) -> Result<Self, Error> {
+        let path = storage.state.path().join("health.json");
         let stored = read_stored::<Stored>(&path)?.filter(|stored| stored.boot_id == boot_id);
         let state = stored.unwrap_or(Stored {
             version: FORMAT_VERSION,
             boot_id: boot_id.into(),
             cards: BTreeMap::new(),
         });
-        Ok(Self { path, state, is_saved: true, xids: BTreeMap::new(), unwatched: BTreeMap::new() })
+        Ok(Self {
+            path,
+            writer: storage.writer.clone(),
+            state,
+            is_saved: true,
+            xids: BTreeMap::new(),
+            unwatched: BTreeMap::new(),
+        })
     }
 
     /// Why the card is out of service, if it is.
@@ -62,7 +69,10 @@ impl HealthMonitor {
             .iter()
             .filter_map(|card| Some((card, self.check_card(cards, card, notices)?)))
             .collect();
-        self.is_saved = self.is_saved || store_for_this_boot(&self.path, &self.state, 0o644).is_ok();
+        if !self.is_saved {
+            self.writer.store_for_this_boot(self.path.clone(), self.state.clone());
+            self.is_saved = true;
+        }
         lost
     }
 

@@ -13,6 +13,7 @@ use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak, mpsc};
 use std::time::{Duration, Instant};
 use std::{io, thread};
+use tokio::sync::oneshot;
 
 const READING_PERIOD: Duration = Duration::from_secs(1);
 const UNKNOWN_XID: u64 = 999;
@@ -185,22 +186,51 @@ impl Line {
         Ok(Self { index, questions, is_busy: Arc::default() })
     }
 
-    /// Times out at once while an earlier question still hangs.
+    /// `reply` is called on the line's thread. It is dropped at once while an earlier question still hangs.
+    fn put<T>(
+        &self,
+        question: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
+        reply: impl FnOnce(Result<T, NvmlError>) + Send + 'static,
+    ) {
+        let (index, is_busy) = (self.index, self.is_busy.clone());
+        if is_busy.swap(true, SeqCst) {
+            return;
+        }
+        let _ = self.questions.send(Box::new(move |nvml| {
+            let outcome = nvml.device_by_index(index).and_then(|device| question(&device));
+            is_busy.store(false, SeqCst);
+            reply(outcome);
+        }));
+    }
+
     pub fn ask<T: Send + 'static>(
         &self,
         patience: Duration,
         question: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
     ) -> Result<T, NvmlError> {
-        let ((reply, answer), index, is_busy) = (mpsc::channel(), self.index, self.is_busy.clone());
-        if is_busy.swap(true, SeqCst) {
-            return Err(NvmlError::Timeout);
-        }
-        let _ = self.questions.send(Box::new(move |nvml| {
-            let outcome = nvml.device_by_index(index).and_then(|device| question(&device));
-            is_busy.store(false, SeqCst);
-            let _ = reply.send(outcome);
-        }));
+        let (reply, answer) = mpsc::channel();
+        self.put(question, move |outcome| _ = reply.send(outcome));
         answer.recv_timeout(patience).unwrap_or(Err(NvmlError::Timeout))
+    }
+
+    /// As `ask`, for a thread that must not wait.
+    pub fn send<T: Send + 'static>(
+        &self,
+        question: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
+    ) -> Pending<T> {
+        let (reply, answer) = oneshot::channel();
+        self.put(question, move |outcome| _ = reply.send(outcome));
+        Pending(answer)
+    }
+}
+
+/// A question that has been sent.
+pub struct Pending<T>(oneshot::Receiver<Result<T, NvmlError>>);
+
+impl<T> Pending<T> {
+    pub async fn answer_by(self, deadline: Instant) -> Result<T, NvmlError> {
+        let answer = tokio::time::timeout_at(deadline.into(), self.0).await;
+        answer.ok().and_then(Result::ok).unwrap_or(Err(NvmlError::Timeout))
     }
 }
 

@@ -1,5 +1,6 @@
 //! Who booked and used what, kept in SQLite.
 
+pub mod place;
 pub(crate) mod recorder;
 pub mod report;
 pub(crate) mod store;

@@ -3,7 +3,7 @@
 use super::report::recent_weights;
 use super::store::{Batch, Entry, FILE, Store, Sums};
 use crate::audit::auditor::Auditor;
-use crate::config::users::Users;
+use crate::config::directory::Directory;
 use crate::error::{Error, OnPath};
 use crate::gpu::cards::Cards;
 use crate::state::clock;
@@ -20,6 +20,8 @@ use tokio::sync::oneshot;
 
 /// In milliseconds, as all times here. It is the most that a crash loses.
 const FLUSH_PERIOD: u64 = 30_000;
+
+const SAMPLE_PERIOD: u64 = 800;
 
 struct Meter {
     /// The folder's name is a secret, so this is its hash.
@@ -40,24 +42,32 @@ pub struct Recorder {
     flush_due: u64,
     /// By user, since the daemon started.
     totals: BTreeMap<u32, Sums>,
-    shares: FairShare,
+}
+
+/// What users have booked before this daemon started.
+pub fn earlier_shares(home: &Home) -> FairShare {
+    let earlier = recent_weights(home).inspect_err(|cause| tracing::warn!("{cause}")).unwrap_or_default();
+    let now = clock::steady();
+    let steady_ahead = now as i64 / 1000 - clock::date_of(now);
+    let mut shares = FairShare::default();
+    for (uid, seconds, hour) in earlier {
+        shares.charge(uid, seconds, (hour + steady_ahead) as f64);
+    }
+    shares
 }
 
 impl Recorder {
     pub fn start(home: &Home) -> Result<Self, Error> {
-        let (path, began, mut shares) = (home.path().join(FILE), clock::steady(), FairShare::default());
-        let earlier = recent_weights(home).inspect_err(|cause| tracing::warn!("{cause}")).unwrap_or_default();
-        let steady_ahead = began as i64 / 1000 - clock::date_of(began);
-        for (uid, seconds, hour) in earlier {
-            shares.charge(uid, seconds, (hour + steady_ahead) as f64);
-        }
-        let (store, (meters, batch, totals)) =
-            (Store::start(path.clone()).on("start a thread for", &path)?, Default::default());
-        Ok(Self { store, began, meters, batch, flush_due: began + FLUSH_PERIOD, totals, shares })
-    }
-
-    pub fn shares(&mut self) -> &mut FairShare {
-        &mut self.shares
+        let path = home.path().join(FILE);
+        let began = clock::steady();
+        Ok(Self {
+            store: Store::start(path.clone()).on("start a thread for", &path)?,
+            began,
+            meters: BTreeMap::new(),
+            batch: Batch::default(),
+            flush_due: began + FLUSH_PERIOD,
+            totals: BTreeMap::new(),
+        })
     }
 
     /// Why the last write failed, if it did.
@@ -76,7 +86,14 @@ impl Recorder {
         (since(started.or(meter.map(|meter| meter.first_seen))), since(meter.map(|meter| meter.active_at)))
     }
 
-    pub fn sample(&mut self, tenant: &Tenant, cards: &Cards, auditor: &Auditor, users: &Users) {
+    /// Returns the card-seconds that count for its user's place in the queue.
+    pub fn sample(
+        &mut self,
+        tenant: &Tenant,
+        cards: &Cards,
+        auditor: &Auditor,
+        directory: &Directory,
+    ) -> f64 {
         let (record, folder, now) = (tenant.record(), tenant.folder(), clock::steady());
         let meter = self.meters.entry(tenant.path().into()).or_insert_with(|| {
             let first_seen = record.started_at.unwrap_or(0).max(self.began);
@@ -90,6 +107,7 @@ impl Recorder {
             }
         });
         let seconds = now.saturating_sub(std::mem::replace(&mut meter.sampled_at, now)) as f64 / 1e3;
+        let mut weighted_seconds = 0.0;
         for (slice, booked) in record.slices.iter().enumerate() {
             let Some(card) = cards.with_uuid(&booked.card_uuid) else { continue };
             let busy = auditor.busy_time(tenant, slice, card.index);
@@ -114,11 +132,11 @@ impl Recorder {
                 peak_bytes: held.max(peak),
             };
             self.totals.entry(record.uid).or_default().add(sums);
-            self.shares.charge(record.uid, sums.weighted_seconds, now as f64 / 1e3);
+            weighted_seconds += sums.weighted_seconds;
             let entry = Entry {
                 tenant: record.name.to_string(),
                 uid: record.uid,
-                user: users.name(record.uid),
+                user: directory.name(record.uid),
                 card: card.index,
                 command: record.command.clone(),
                 started: clock::date_of(record.started_at.unwrap_or(meter.first_seen)),
@@ -128,6 +146,12 @@ impl Recorder {
             };
             self.batch.add(format!("{}/{slice}", meter.id), entry);
         }
+        weighted_seconds
+    }
+
+    pub fn is_sample_due(&self) -> bool {
+        let oldest = self.meters.values().map(|meter| meter.sampled_at).min();
+        oldest.is_none_or(|time| clock::steady() >= time + SAMPLE_PERIOD)
     }
 
     /// After its last sample. What has ended is written within a second or two.

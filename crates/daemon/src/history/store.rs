@@ -109,10 +109,8 @@ pub fn open(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
     Ok(database)
 }
 
-fn write(path: &Path, batch: &Batch) -> rusqlite::Result<()> {
-    if batch.0.is_empty() && !path.exists() {
-        return Ok(());
-    }
+/// Makes the file if it is missing.
+fn open_to_write(path: &Path) -> rusqlite::Result<Connection> {
     let mut database = open(path, OpenFlags::default())?;
     let version = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
     match version {
@@ -122,10 +120,39 @@ fn write(path: &Path, batch: &Batch) -> rusqlite::Result<()> {
         _ => return Err(rusqlite::Error::InvalidColumnName("it is from a newer gpuslice".into())),
     }
     database.pragma_update(None, "journal_mode", "wal")?;
-    let change = database.transaction()?;
     if version == 0 {
+        let change = database.transaction()?;
         change.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {FORMAT_VERSION};"))?;
+        change.commit()?;
     }
+    Ok(database)
+}
+
+/// Adds another history to the one at `path`, unless that has all of it already.
+pub fn merge(other: &Path, path: &Path) -> rusqlite::Result<()> {
+    drop(open_to_write(other)?);
+    let mut database = open_to_write(path)?;
+    database.execute("ATTACH ? AS other", [other.to_string_lossy()])?;
+    let change = database.transaction()?;
+    let has_news = "SELECT EXISTS (SELECT 1 FROM other.slices theirs WHERE NOT EXISTS
+        (SELECT 1 FROM main.slices ours WHERE ours.id = theirs.id AND ours.last_seen >= theirs.last_seen))";
+    if change.query_row(has_news, [], |row| row.get(0))? {
+        change.execute_batch(&format!(
+            "INSERT INTO main.slices SELECT * FROM other.slices WHERE true
+             ON CONFLICT DO UPDATE SET last_seen = max(last_seen, excluded.last_seen), {ADD_SUMS};
+             INSERT INTO main.spans SELECT * FROM other.spans WHERE true
+             ON CONFLICT DO UPDATE SET weighted_seconds = weighted_seconds + excluded.weighted_seconds, {ADD_SUMS};"
+        ))?;
+    }
+    change.commit()
+}
+
+fn write(path: &Path, batch: &Batch) -> rusqlite::Result<()> {
+    if batch.0.is_empty() && !path.exists() {
+        return Ok(());
+    }
+    let mut database = open_to_write(path)?;
+    let change = database.transaction()?;
     add(&change, batch)?;
     if let Some(now) = batch.0.values().map(|entry| entry.last_seen).max() {
         prune(&change, now)?;

@@ -1,6 +1,7 @@
 //! What `gpuslice doctor` looks at on any machine.
 
 use crate::gpu::cards::{Cards, least_context};
+use crate::gpu::driver::NVML_FILE;
 use crate::state::shim;
 use gpuslice_admin::api::StatusResponse;
 use gpuslice_admin::{Check, Client, Home};
@@ -116,7 +117,7 @@ pub fn check_machine(home: &Home) -> (Vec<Check>, Option<StatusResponse>) {
     });
     let mut checks = status.as_ref().map(check_cards).unwrap_or_default();
     if !status.as_ref().is_ok_and(|status| status.simulated) {
-        match Cards::discover(None) {
+        match Cards::discover(NVML_FILE.into()) {
             Ok(cards) => {
                 checks.extend(status.is_err().then(|| Check::passed("driver", cards.driver_version())));
                 checks.push(check_device_nodes(

@@ -21,7 +21,13 @@ pub fn request_id(process: ProcessId, visible: Option<&str>) -> String {
 }
 
 /// `visible` is its `CUDA_VISIBLE_DEVICES`. It gets a slice on each card that this names, or else on one.
-pub fn enrol(process: ProcessId, visible: Option<&str>, cards: &Cards, tenants: &mut Tenants) -> Enrolment {
+pub fn enrol(
+    process: ProcessId,
+    arguments: &[String],
+    visible: Option<&str>,
+    cards: &Cards,
+    tenants: &mut Tenants,
+) -> Enrolment {
     let mut named: Vec<_> = cards
         .list()
         .iter()
@@ -51,7 +57,7 @@ pub fn enrol(process: ProcessId, visible: Option<&str>, cards: &Cards, tenants: 
             card_uuids: if named.is_empty() { all() } else { named },
         };
     }
-    let application = Application::for_command(&process.arguments());
+    let application = Application::for_command(arguments);
     Enrolment::Apply(Box::new(Application {
         cards: (named.len() as u32).try_into().unwrap_or(application.cards),
         candidates: visible.map(String::from),

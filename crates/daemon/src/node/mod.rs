@@ -1,14 +1,20 @@
-//! The node as a whole: who is admitted, what is booked, and what is shown. It runs on one thread.
+//! The node: the books, and all that they are about. It runs on one thread, which waits for no disk, card or process.
+//!
+//! `coordinator.rs` carries out what the books decide. Each kind of request has a file of its own.
 
-pub mod admission;
-pub mod allocations;
 pub mod coordinator;
 pub mod enrolment;
+pub mod hardware;
+pub mod holds;
 pub mod jobs;
-pub mod limits;
 pub mod moves;
 pub mod orchestration;
+pub mod pods;
 pub mod policies;
+pub mod resizing;
+pub mod rounds;
 pub mod settings;
+pub mod startup;
 pub mod status;
 pub mod stopping;
+pub mod watch;

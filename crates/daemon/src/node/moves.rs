@@ -1,18 +1,15 @@
-//! The node's part in suspension: moves by hand, tenants that become resident, and the news of moves.
+//! The node's part in suspension: moves by hand, and tenants that become resident.
 
-use super::admission::Caller;
-use super::allocations::Allocations;
+use super::coordinator::Node;
+use crate::books::{events::Event, requests::Caller};
 use crate::error::Error;
-use crate::gpu::cards::Cards;
-use crate::notices::Notices;
-use crate::suspension::{mover::Command, proofs::Proofs, tracker::Report};
+use crate::suspension::{announcer::count, mover::Command, proofs::Proofs, tracker::Report};
 use crate::tenants::{record::Record, registry::Tenants, tenant::Tenant};
-use gpuslice_admin::api::Moves;
 use gpuslice_allocation::TenantName;
-use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
+use tokio::sync::oneshot;
 
 /// A card that is out of service may still move memory.
 const FAULT_PATIENCE: Duration = Duration::from_secs(10);
@@ -33,14 +30,17 @@ pub struct Order {
     given_at: Instant,
 }
 
-fn count(moves: &Option<Moves>) -> u64 {
-    moves.map_or(0, |moves| moves.count)
-}
-
 impl Order {
-    pub fn give(name: &str, direction: Direction, caller: Caller, tenants: &Tenants) -> Result<Self, Error> {
-        let in_pod = tenants.find(|record| caller.is_operator() && record.name.to_string() == name);
-        let tenant = in_pod.map_or_else(|| caller.authorize(name, tenants), Ok)?;
+    /// `is_done` may be asked once the second has been dropped.
+    pub fn give(
+        node: &Node,
+        name: &str,
+        direction: Direction,
+        caller: Caller,
+    ) -> Result<(Self, oneshot::Receiver<()>), Error> {
+        let tenants = &node.tenants;
+        let in_pod = tenants.find(|record| caller.is_operator && record.name.to_string() == name);
+        let tenant = in_pod.map_or_else(|| node.authorize(name, caller), Ok)?;
         let (record, folder) = (tenant.record(), tenant.path().to_owned());
         match (record.suspendable, &record.pinned_because) {
             (false, None) if record.without_shim && direction == Direction::In => {}
@@ -52,8 +52,8 @@ impl Order {
         }
         let before = tenants.mover().report(&folder).unwrap_or_default();
         let command = if direction == Direction::Out { Command::Suspend } else { Command::Resume };
-        tenants.mover().order(|taken| command(folder.clone(), taken));
-        Ok(Self { direction, name: record.name.clone(), folder, before, given_at: Instant::now() })
+        let taken = tenants.mover().order(|receipt| command(folder.clone(), receipt));
+        Ok((Self { direction, name: record.name.clone(), folder, before, given_at: Instant::now() }, taken))
     }
 
     pub fn is_done(&self, tenants: &Tenants) -> Result<bool, Error> {
@@ -89,29 +89,29 @@ impl Order {
 }
 
 /// Makes resident the tenants that have asked for it, where the others could still come back.
-pub fn pin(tenants: &mut Tenants, allocations: &mut Allocations, cards: &Cards, notices: &Notices) {
-    let asking = tenants.iter().filter(|tenant| tenant.record().suspendable).filter_map(|tenant| {
-        Some((tenant.path().to_owned(), tenants.mover().report(tenant.path())?.lasting_obstacle?.in_words()))
+pub fn pin(node: &mut Node) {
+    let asking = node.tenants.iter().filter(|tenant| tenant.record().suspendable).filter_map(|tenant| {
+        let reason = node.tenants.mover().report(tenant.path())?.lasting_obstacle?.in_words();
+        Some((tenant.path().to_owned(), tenant.record().clone(), reason))
     });
-    for (path, reason) in Vec::from_iter(asking) {
-        let Some(tenant) = tenants.at(&path) else { continue };
-        let pinned =
-            Record { suspendable: false, pinned_because: Some(reason.into()), ..tenant.record().clone() };
-        allocations.restore(&pinned);
+    for (path, old, reason) in Vec::from_iter(asking) {
+        let pinned = Record { suspendable: false, pinned_because: Some(reason.into()), ..old.clone() };
+        node.apply(Event::Recorded(Box::new(pinned.clone())));
         let mut own_cards =
-            allocations.table().cards().into_iter().filter(|card| pinned.slice_on(&card.uuid).is_some());
-        if own_cards.all(|card| card.load.has_room_for_turns()) && tenant.rewrite(pinned).is_ok() {
-            notices.of_tenant(
-                tenant.record(),
+            node.books.table().cards().into_iter().filter(|card| old.slice_on(&card.uuid).is_some());
+        let fits = own_cards.all(|card| card.load.has_room_for_turns());
+        let Some(tenant) = node.tenants.at(&path) else { continue };
+        if fits && tenant.rewrite(pinned).is_ok() {
+            node.watch.notices.of_tenant(
+                &old,
                 "GPUKeptResident",
                 format!("is resident from now on: it {reason}"),
             );
         } else {
-            allocations.restore(tenant.record());
             tenant.folder().limits.orders.pin_refusals.fetch_add(1, SeqCst);
             tenant.folder().signal();
         }
-        tenants.tell_mover(cards);
+        node.note_change(&path);
     }
 }
 
@@ -124,40 +124,4 @@ pub fn why_resident(record: &Record, proofs: &Proofs) -> Option<String> {
         _ => "only a tenant with one card can be suspended".into(),
     };
     Some(format!("the slice is resident, as {reason}"))
-}
-
-/// By folder: the moves out and in that have been told of, and whether a loss has.
-#[derive(Default)]
-pub struct Announcer(BTreeMap<PathBuf, (u64, u64, bool)>);
-
-impl Announcer {
-    pub fn announce(&mut self, tenants: &Tenants, notices: &Notices) {
-        let earlier = std::mem::take(&mut self.0);
-        for tenant in tenants.iter() {
-            let Some(Report { shown, .. }) = tenants.mover().report(tenant.path()) else { continue };
-            let (outs, ins, was_lost) = earlier.get(tenant.path()).copied().unwrap_or_default();
-            let news = [
-                (shown.moves_out, outs, "GPUSuspended", "to the host"),
-                (shown.moves_in, ins, "GPUResumed", "back to its card"),
-            ];
-            for (moves, told, reason, whither) in news {
-                if let Some(moves) = moves.filter(|moves| moves.count > told) {
-                    notices.routine(
-                        tenant.record(),
-                        reason,
-                        &format!("has moved {whither}, in {:.1} s", moves.last_seconds),
-                    );
-                }
-            }
-            let is_lost = shown.state == "lost";
-            if is_lost && !was_lost {
-                notices.of_tenant(
-                    tenant.record(),
-                    "GPUResumeFailed",
-                    "has a process that the driver could not bring back".into(),
-                );
-            }
-            self.0.insert(tenant.path().into(), (count(&shown.moves_out), count(&shown.moves_in), is_lost));
-        }
-    }
 }

@@ -1,14 +1,13 @@
 //! What Kubernetes asks of the node: allocations for pods, and tenants for containers and claims.
+//!
+//! Each call may be repeated.
 
-use super::admission::{resize, take_in};
-use super::allocations::Allocations;
+use super::{coordinator::Node, resizing};
 use crate::containers::cdi::qualified;
 use crate::error::Error;
-use crate::gpu::cards::Cards;
-use crate::state::shim::install_shim;
+use crate::state::{clock, shim::install_shim};
 use crate::tenants::record::{Kind, Record};
-use crate::tenants::registry::Tenants;
-use gpuslice_admin::Home;
+use crate::tenants::tenant::Tenant;
 use gpuslice_admin::api::Container;
 use gpuslice_allocation::{
     Allocation, AllocationTable, Arrival, Bytes, Change, Factor, Memory, Owner, Placed, Priority, Slices,
@@ -81,146 +80,173 @@ fn slices_of(placed: &Placed) -> Slices {
     Slices { memory: memory.collect(), core: placed.core, suspendable: placed.suspendable }
 }
 
-/// The parts of the node that these calls change. Each call may be repeated.
-pub struct Orchestration<'a> {
-    pub home: &'a Home,
-    pub cards: &'a Cards,
-    pub allocations: &'a mut Allocations,
-    pub tenants: &'a mut Tenants,
+/// The tenants of containers that will not run again end with their processes.
+pub fn update_pods(node: &mut Node, PodUpdate { rules, overbook, pods, is_current, finished }: PodUpdate) {
+    node.hardware.set_default_rules(rules, node.tenants.arbiter());
+    node.set_overbooking(overbook);
+    let is_gone = |uid: &String| is_current && !pods.contains_key(uid);
+    let owners = node.books.table().iter().map(|(owner, _)| owner);
+    let gone =
+        Vec::from_iter(owners.filter(|owner| matches!(owner, Owner::Pod(uid) if is_gone(uid))).cloned());
+    gone.iter().for_each(|owner| node.books.release(owner));
+    for tenant in node.tenants.iter_mut() {
+        if let Kind::Container { container } = &tenant.record().kind {
+            tenant.set_released(
+                is_gone(&container.pod_uid) || (is_current && finished.contains(&container.key())),
+            );
+        }
+    }
+    node.pods.names = pods;
+    if node.tenants.iter().any(Tenant::is_released) {
+        node.reap();
+    }
+    node.follow_books();
 }
 
-impl Orchestration<'_> {
-    /// The tenants of containers that will not run again end with their processes.
-    pub fn release_ended(&mut self, PodUpdate { pods, is_current, finished, .. }: &PodUpdate) {
-        let is_gone = |uid: &String| *is_current && !pods.contains_key(uid);
-        let owners = self.allocations.table().iter().map(|(owner, _)| owner);
-        let gone: Vec<Owner> =
-            owners.filter(|owner| matches!(owner, Owner::Pod(uid) if is_gone(uid))).cloned().collect();
-        gone.iter().for_each(|owner| self.allocations.release(owner));
-        for tenant in self.tenants.iter_mut() {
-            if let Kind::Container { container } = &tenant.record().kind {
-                tenant.set_released(
-                    is_gone(&container.pod_uid) || (*is_current && finished.contains(&container.key())),
-                );
-            }
+pub fn inventory(node: &mut Node) -> Inventory {
+    node.refresh_cards();
+    let (cards, proofs) = (&node.hardware.cards, &node.hardware.proofs);
+    let infos = cards.list().iter().map(|card| CardInfo {
+        index: card.index,
+        uuid: card.uuid.clone(),
+        name: card.name.clone(),
+        minor: card.minor,
+        total: card.total,
+    });
+    let exempt = node.books.records().filter_map(|record| match record {
+        Record { kind: Kind::Claim { device, container }, without_shim: true, .. } => {
+            Some((device.clone(), container.clone()))
+        }
+        _ => None,
+    });
+    let not_overbooked = cards.list().iter().filter(|_| proofs.wants_overbooking()).filter_map(|card| {
+        Some(format!("card {} is not overbooked: {}", card.index, proofs.failure(&card.uuid)?))
+    });
+    Inventory {
+        driver_version: cards.driver_version().into(),
+        simulator: node.hardware.driver.own_folder.clone(),
+        cards: infos.collect(),
+        table: node.books.table().clone(),
+        not_overbooked: not_overbooked.collect(),
+        claims_without_shim: exempt.collect(),
+    }
+}
+
+fn admit(node: &mut Node, owner: Owner, allocation: Allocation, arrival: Arrival) -> Result<(), Error> {
+    if node.books.table().get(&owner).is_none() && arrival == Arrival::New {
+        node.holds.take(&allocation)?;
+    }
+    Ok(node.books.admit(owner, allocation, arrival)?)
+}
+
+/// Returns why each of those that are refused is, by UID.
+pub fn admit_pods(node: &mut Node, pods: Vec<(String, Allocation, Arrival)>) -> BTreeMap<String, String> {
+    node.refresh_cards();
+    let mut refusals = BTreeMap::new();
+    for (uid, allocation, arrival) in pods {
+        if let Err(cause) = admit(node, Owner::Pod(uid.clone()), allocation, arrival) {
+            refusals.insert(uid, format!("waiting for room: {cause}"));
         }
     }
+    node.follow_books();
+    refusals
+}
 
-    /// Returns why each of those that are refused is, by UID.
-    pub fn admit_pods(&mut self, pods: Vec<(String, Allocation, Arrival)>) -> BTreeMap<String, String> {
-        let refusal = |(uid, allocation, arrival): (String, _, _)| {
-            let cause = self.allocations.admit(Owner::Pod(uid.clone()), allocation, arrival).err()?;
-            Some((uid, format!("waiting for room: {cause}")))
-        };
-        let refusals = pods.into_iter().filter_map(refusal).collect();
-        self.allocations.keep_up();
-        refusals
+/// For a tenant whose room the books have admitted. Returns its folder.
+fn open(node: &mut Node, record: Record) -> Result<PathBuf, Error> {
+    let record = Record { started_at: Some(clock::steady()), ..record };
+    let path = node.tenants.register(record, &node.hardware.cards)?.path().to_owned();
+    node.note_change(&path);
+    Ok(path)
+}
+
+/// Returns the tenant's folder, if it exists.
+fn set_without_shim(
+    node: &mut Node,
+    is_meant: impl Fn(&Record) -> bool,
+    without_shim: bool,
+) -> Result<Option<PathBuf>, Error> {
+    let Some(tenant) = node.tenants.find_mut(is_meant) else { return Ok(None) };
+    let path = tenant.path().to_owned();
+    tenant.set_released(false);
+    if tenant.record().without_shim != without_shim {
+        tenant.rewrite(Record { without_shim, ..tenant.record().clone() })?;
+        node.note_change(&path);
     }
+    Ok(Some(path))
+}
 
-    /// Returns whether the tenant exists.
-    fn set_without_shim(
-        &mut self,
-        is_meant: impl Fn(&Record) -> bool,
-        without_shim: bool,
-    ) -> Result<bool, Error> {
-        let Some(tenant) = self.tenants.find_mut(is_meant) else { return Ok(false) };
-        tenant.set_released(false);
-        if tenant.record().without_shim != without_shim {
-            tenant.rewrite(Record { without_shim, ..tenant.record().clone() })?;
+/// The kubelet asks again.
+fn check_room(node: &Node, is_meant: impl Fn(&Record) -> bool) -> Result<(), Error> {
+    if node.tenants.find(is_meant).is_some_and(Tenant::must_not_start) {
+        Err(Error::MakingRoom)
+    } else {
+        Ok(())
+    }
+}
+
+/// With the slices that its pod's allocation gives it. One that restarts gets its tenant again.
+pub fn open_container(
+    node: &mut Node,
+    ContainerRequest { container, name, priority, without_shim }: ContainerRequest,
+) -> Result<TenantFiles, Error> {
+    let placed =
+        node.books.table().placement(&container.pod_uid).and_then(|pod| pod.of_container(&container.name));
+    let slices = slices_of(placed.ok_or_else(|| Error::NotBooked(container.name.clone()))?);
+    let kind = Kind::Container { container };
+    let folder = match set_without_shim(node, |record| record.kind == kind, without_shim)? {
+        Some(folder) => folder,
+        None => {
+            let blank = Record::new(node.books.free_name(name)?, kind.clone());
+            open(node, Record { priority, without_shim, ..blank }.with(slices))?
         }
-        Ok(true)
-    }
+    };
+    check_room(node, |record| record.kind == kind)?;
+    let shim = (!without_shim).then(|| install_shim(&node.tenants.storage().state)).transpose()?;
+    Ok(TenantFiles { folder, shim })
+}
 
-    /// With the slices that its pod's allocation gives it. One that restarts gets its tenant again.
-    pub fn open_container(
-        &mut self,
-        ContainerRequest { container, name, priority, without_shim }: ContainerRequest,
-    ) -> Result<TenantFiles, Error> {
-        let placed = self
-            .allocations
-            .table()
-            .placement(&container.pod_uid)
-            .and_then(|pod| pod.of_container(&container.name));
-        let slices = slices_of(placed.ok_or_else(|| Error::NotBooked(container.name.clone()))?);
-        let kind = Kind::Container { container };
-        self.set_without_shim(|record| record.kind == kind, without_shim)?;
-        let folder = match self.tenants.find(|record| record.kind == kind) {
-            Some(tenant) => tenant.path().into(),
-            None => {
-                let record =
-                    Record { priority, without_shim, ..Record::new(self.tenants.free_name(name)?, kind) }
-                        .with(slices);
-                take_in(record, self.allocations, self.tenants, self.cards)?.path().into()
-            }
-        };
-        self.check_room(|tenant| tenant.path() == folder)?;
-        Ok(TenantFiles { folder, shim: (!without_shim).then(|| install_shim(self.home)).transpose()? })
-    }
+/// False where the container has not started yet.
+pub fn resize_container(node: &mut Node, container: Container, new: &Placed) -> Result<bool, Error> {
+    let uid = container.pod_uid.clone();
+    let placement =
+        node.books.table().placement(&uid).ok_or_else(|| Error::NotBooked(container.name.clone()))?;
+    let placement = placement.replacing(new);
+    let kind = Kind::Container { container };
+    let Some(tenant) = node.tenants.find(|record| record.kind == kind) else { return Ok(false) };
+    let path = tenant.path().to_owned();
+    let slices = slices_of(new);
+    let change_on = |card: &str| Change {
+        memory: slices.memory.iter().find(|(uuid, _)| uuid == card).map(|(_, bytes)| Memory::Amount(*bytes)),
+        core: Some(slices.core),
+    };
+    node.refresh_cards();
+    resizing::carry_out(node, &path, change_on, |_| (Owner::Pod(uid), Allocation::Pod(placement)))?;
+    Ok(true)
+}
 
-    /// False where the container has not started yet.
-    pub fn resize_container(&mut self, container: Container, new: &Placed) -> Result<bool, Error> {
-        let (uid, slices) = (container.pod_uid.clone(), slices_of(new));
-        let placement = self
-            .allocations
-            .table()
-            .placement(&uid)
-            .ok_or_else(|| Error::NotBooked(container.name.clone()))?;
-        let (placement, kind) = (placement.replacing(new), Kind::Container { container });
-        let Some(path) =
-            self.tenants.find(|record| record.kind == kind).map(|tenant| tenant.path().to_owned())
-        else {
-            return Ok(false);
-        };
-        let change_on = |card: &str| Change {
-            memory: slices
-                .memory
-                .iter()
-                .find(|(uuid, _)| uuid == card)
-                .map(|(_, bytes)| Memory::Amount(*bytes)),
-            core: Some(slices.core),
-        };
-        let outcome = resize(
-            &path,
-            change_on,
-            |_| (Owner::Pod(uid), Allocation::Pod(placement)),
-            self.allocations,
-            self.tenants,
-        );
-        self.allocations.keep_up();
-        outcome.map(|()| true)
+/// Returns the device's full name.
+pub fn prepare_claim(
+    node: &mut Node,
+    ClaimRequest { device, container, name, slices, without_shim }: ClaimRequest,
+) -> Result<String, Error> {
+    if !set_claims_shim(node, &device, without_shim)? {
+        let blank =
+            Record::new(node.books.free_name(name)?, Kind::Claim { device: device.clone(), container });
+        let record = Record { without_shim, ..blank }.with(slices);
+        let owner = record.owner();
+        node.refresh_cards();
+        admit(node, owner.clone(), record.allocation(), Arrival::New)?;
+        open(node, record).inspect_err(|_| node.books.release(&owner))?;
     }
+    check_room(node, |record| record.kind.device() == Some(&device))?;
+    Ok(qualified(&device))
+}
 
-    /// Returns the device's full name.
-    pub fn prepare_claim(
-        &mut self,
-        ClaimRequest { device, container, name, slices, without_shim }: ClaimRequest,
-    ) -> Result<String, Error> {
-        if !self.set_claims_shim(&device, without_shim)? {
-            let record =
-                Record::new(self.tenants.free_name(name)?, Kind::Claim { device: device.clone(), container });
-            take_in(
-                Record { without_shim, ..record }.with(slices),
-                self.allocations,
-                self.tenants,
-                self.cards,
-            )?;
-        }
-        self.check_room(|tenant| tenant.record().kind.device() == Some(&device))?;
-        Ok(qualified(&device))
-    }
-
-    /// The kubelet asks again.
-    fn check_room(&self, is_meant: impl Fn(&crate::tenants::tenant::Tenant) -> bool) -> Result<(), Error> {
-        let waits = self.tenants.iter().any(|tenant| is_meant(tenant) && tenant.must_not_start());
-        if waits { Err(Error::MakingRoom) } else { Ok(()) }
-    }
-
-    /// For the containers that start from now on. Returns whether the device exists.
-    pub fn set_claims_shim(&mut self, device: &str, without_shim: bool) -> Result<bool, Error> {
-        let is_meant = |record: &Record| record.kind.device() == Some(device);
-        self.set_without_shim(is_meant, without_shim)?;
-        self.tenants
-            .find(is_meant)
-            .map_or(Ok(false), |tenant| self.tenants.write_spec(tenant, self.cards).map(|()| true))
-    }
+/// For the containers that start from now on. Returns whether the device exists.
+pub fn set_claims_shim(node: &mut Node, device: &str, without_shim: bool) -> Result<bool, Error> {
+    let is_meant = |record: &Record| record.kind.device() == Some(device);
+    set_without_shim(node, is_meant, without_shim)?;
+    let Some(tenant) = node.tenants.find(is_meant) else { return Ok(false) };
+    node.tenants.write_spec(tenant, &node.hardware.cards).map(|()| true)
 }

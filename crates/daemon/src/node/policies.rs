@@ -2,16 +2,16 @@
 
 use crate::error::{Error, OnPath};
 use crate::gpu::cards::Card;
-use crate::state::{files::read_stored, syncer::store_for_good};
+use crate::state::{files::read_stored, storage::Storage, writer::Writer};
 use crate::tenants::arbiter::Arbiter;
 use gpuslice_abi::FORMAT_VERSION;
-use gpuslice_admin::Home;
 use gpuslice_timeshare::{Policy, Rules};
 use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
 pub struct Policies {
     path: PathBuf,
+    writer: Writer,
     default: Rules,
     /// By UUID.
     chosen: BTreeMap<String, Policy>,
@@ -26,8 +26,8 @@ struct Stored {
 
 impl Policies {
     /// Earlier choices hold unless the default has changed, which is then the later choice.
-    pub fn load(home: &Home, default: Rules) -> Result<Self, Error> {
-        let (path, mut chosen) = (home.path().join("policies.json"), BTreeMap::new());
+    pub fn load(storage: &Storage, default: Rules) -> Result<Self, Error> {
+        let (path, mut chosen) = (storage.state.path().join("policies.json"), BTreeMap::new());
         match read_stored::<Stored>(&path)? {
             Some(stored) if stored.default.parse() == Ok(default.policy) => {
                 chosen.extend(
@@ -40,20 +40,16 @@ impl Policies {
             Some(_) => fs::remove_file(&path).on("remove", &path)?,
             None => {}
         }
-        Ok(Self { path, default, chosen })
+        Ok(Self { path, writer: storage.writer.clone(), default, chosen })
     }
 
-    fn save(&self, chosen: &BTreeMap<String, Policy>) -> Result<(), Error> {
-        let cards = chosen.iter().map(|(uuid, policy)| (uuid.clone(), policy.to_string())).collect();
-        store_for_good(
-            &self.path,
-            &Stored { version: FORMAT_VERSION, default: self.default.policy.to_string(), cards },
-            0o644,
-        )
-    }
-
-    pub fn save_again(&self) {
-        let _ = (!self.chosen.is_empty()).then(|| self.save(&self.chosen));
+    pub fn save(&self) {
+        if self.chosen.is_empty() {
+            return;
+        }
+        let cards = self.chosen.iter().map(|(uuid, policy)| (uuid.clone(), policy.to_string())).collect();
+        let stored = Stored { version: FORMAT_VERSION, default: self.default.policy.to_string(), cards };
+        self.writer.store_for_good(self.path.clone(), stored, 0o644);
     }
 
     pub fn of(&self, card_uuid: &str) -> Policy {
@@ -87,11 +83,11 @@ impl Policies {
         if let Some(unknown) = names.iter().find(|name| !cards.iter().any(|card| card.is_named_in(name))) {
             return Err(Error::NoSuchCard(unknown.clone()));
         }
-        let mut chosen = self.chosen.clone();
         for card in cards.iter().filter(|card| names.is_empty() || card.is_named_in(&names.join(","))) {
             tracing::info!(uid, "card {} has the {policy} policy", card.index);
-            chosen.insert(card.uuid.clone(), policy);
+            self.chosen.insert(card.uuid.clone(), policy);
         }
-        self.save(&chosen).map(|()| self.chosen = chosen)
+        self.save();
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! What a daemon is started with.
+//! What a daemon is started with, and how long it is to run.
 
 use crate::config::file::Config;
 use gpuslice_timeshare::Rules;
@@ -33,4 +33,10 @@ pub enum Role {
     OnDemand,
     /// Part of `gpuslice node`, which tells it of pods.
     Kubernetes,
+}
+
+pub struct Life {
+    pub role: Role,
+    /// Nobody is admitted any more.
+    pub is_closing: bool,
 }

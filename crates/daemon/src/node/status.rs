@@ -1,12 +1,11 @@
 //! Cards and tenants as the admin API shows them.
 
-use crate::audit::{auditor::Auditor, memory::TenantAudit, outsiders::Foreign, outsiders::describe};
-use crate::config::users::Users;
+use super::{coordinator::Node, hardware::Hardware};
+use crate::audit::{memory::TenantAudit, outsiders::Foreign, outsiders::describe};
 use crate::containers::cdi::qualified;
-use crate::gpu::cards::{Card, Cards};
-use crate::gpu::{monitor::HealthMonitor, probe::Reading};
-use crate::history::recorder::Recorder;
-use crate::queue::waiters::Queue;
+use crate::gpu::cards::Card;
+use crate::gpu::probe::Reading;
+use crate::state::clock;
 use crate::tenants::{record::SliceRecord, tenant::Tenant};
 use gpuslice_abi::{Slot, Usage};
 use gpuslice_admin::api;
@@ -16,6 +15,8 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
+/// Of each user's waiting jobs, so many are told from a zombie.
+const MOST_CHECKED: usize = 20;
 /// An older reading is of a card that hangs, and is not shown.
 const OLDEST_READING: Duration = Duration::from_secs(5);
 
@@ -23,15 +24,8 @@ fn seconds(nanos: u64) -> f64 {
     (nanos / 1_000_000) as f64 / 1e3
 }
 
-/// Without its policy and its holder.
-pub fn describe_card(
-    card: &Card,
-    load: CardLoad,
-    foreign: &Foreign,
-    cards: &Cards,
-    health: &HealthMonitor,
-    users: &Users,
-) -> api::Card {
+fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) -> api::Card {
+    let Hardware { cards, health, policies, proofs, .. } = &node.hardware;
     let ((reading, age), fault) = (cards.probe(card).reading(), health.fault(card));
     let silent = Reading { unwatched: vec!["NVML is slow to answer".into()], ..Reading::default() };
     let reading = if age < OLDEST_READING { reading } else { silent };
@@ -52,13 +46,16 @@ pub fn describe_card(
         other_daemon_uid: if let Occupancy::OtherDaemon { uid } = load.occupancy { Some(uid) } else { None },
         fault: fault.map(String::from),
         unwatched: reading.unwatched.into_iter().filter(|_| fault.is_none()).collect(),
-        outsiders: describe(foreign.processes.iter().filter(|_| foreign.memory.0 > 0), users),
+        outsiders: describe(foreign.processes.iter().filter(|_| foreign.memory.0 > 0), &node.directory),
         xids: health.xids(card),
         memory_used_bytes: reading.used_bytes,
         core_used_percent: reading.busy_percent,
         temperature_celsius: reading.celsius,
         power_watts: reading.milliwatts.map(|milliwatts| f64::from(milliwatts) / 1e3),
-        ..api::Card::default()
+        policy: policies.of(&card.uuid).to_string(),
+        holder: node.pods.holder(node.books.table(), &card.uuid),
+        cannot_suspend: proofs.failure(&card.uuid).cloned(),
+        overbooking_withheld: proofs.wants_overbooking() && load.overbook.is_none(),
     }
 }
 
@@ -112,14 +109,9 @@ fn describe_slice(
     }
 }
 
-pub fn describe_tenant(
-    tenant: &Tenant,
-    suspension: Option<api::Suspension>,
-    cards: &Cards,
-    auditor: &Auditor,
-    recorder: &Recorder,
-    users: &Users,
-) -> api::Tenant {
+fn describe_tenant(node: &Node, tenant: &Tenant) -> api::Tenant {
+    let (cards, auditor, recorder) = (&node.hardware.cards, &node.watch.auditor, &node.watch.recorder);
+    let suspension = node.tenants.mover().report(tenant.path()).map(|report| report.shown);
     let (age_seconds, idle_seconds) = recorder.times_of(tenant);
     let (record, unaudited) = (tenant.record(), TenantAudit::default());
     let audit = auditor.of(tenant).unwrap_or(&unaudited);
@@ -144,7 +136,7 @@ pub fn describe_tenant(
         record_lost: record.is_salvaged,
         command: record.command.clone(),
         time_limit_seconds: record.time_limit_seconds,
-        user: users.name(record.uid),
+        user: node.directory.name(record.uid),
         age_seconds,
         idle_seconds,
         suspension: suspension.map(|shown| api::Suspension {
@@ -154,11 +146,12 @@ pub fn describe_tenant(
     }
 }
 
-pub fn describe_users(recorder: &Recorder, queue: &Queue, users: &Users) -> Vec<api::User> {
+fn describe_users(node: &Node) -> Vec<api::User> {
+    let (recorder, queue) = (&node.watch.recorder, node.books.queue());
     let describe = |uid: u32| {
         let sums = recorder.totals().get(&uid).copied().unwrap_or_default();
         api::User {
-            name: users.name(uid),
+            name: node.directory.name(uid),
             waiting: queue.of_user(uid).count() as u32,
             booked_card_seconds: sums.booked_card_seconds,
             used_card_seconds: sums.used_card_seconds,
@@ -170,4 +163,33 @@ pub fn describe_users(recorder: &Recorder, queue: &Queue, users: &Users) -> Vec<
         .into_iter()
         .map(describe)
         .collect()
+}
+
+/// It first looks who has ended, so that a script finds its last job gone.
+pub fn status(node: &mut Node) -> api::StatusResponse {
+    node.reap();
+    node.sample();
+    node.drop_ended_jobs(MOST_CHECKED, true);
+    node.refresh_users(None);
+    let foreign = node.refresh_cards();
+    let cards = &node.hardware.cards;
+    let each_card = cards.list().iter().zip(node.books.table().cards()).zip(foreign);
+    let left_out =
+        cards.left_out().iter().map(|(&index, reason)| api::LeftOut { index, reason: reason.clone() });
+    api::StatusResponse {
+        version: env!("CARGO_PKG_VERSION").into(),
+        driver_version: cards.driver_version().into(),
+        simulated: node.hardware.driver.own_folder.is_some(),
+        simulator: node.hardware.drivers_folder(),
+        cards: each_card
+            .map(|((card, booked), foreign)| describe_card(node, card, booked.load, &foreign))
+            .collect(),
+        tenants: node.tenants.iter().map(|tenant| describe_tenant(node, tenant)).collect(),
+        left_out: left_out.collect(),
+        waiting: node.books.judge(clock::steady()).describe_queue(),
+        users: describe_users(node),
+        settings_problem: node.watch.settings_problem.clone(),
+        history_problem: node.watch.recorder.problem(),
+        directory_problem: node.directory.problem(),
+    }
 }

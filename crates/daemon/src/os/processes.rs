@@ -1,22 +1,14 @@
 //! The processes of tenants, from `/proc`.
 
-use gpuslice_abi::{CONTAINER_FOLDER, LIMITS_FILE, USAGE_FILE};
-use gpuslice_admin::{environment::folder_variable, files::identity};
-use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
 use nix::sys::signal::{Signal, kill};
-use nix::sys::socket::{MsgFlags, send};
 use nix::unistd::Pid;
-use procfs::process::{MMPermissions, MMapPath, Process};
+use procfs::process::Process;
 use procfs::{ProcError, ProcResult};
-use rustix::process::{PidfdFlags, PidfdGetfdFlags, pidfd_getfd, pidfd_open, pidfd_send_signal};
+use rustix::process::{PidfdFlags, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
-use std::ffi::OsStr;
-use std::fs::File;
-use std::io::{self, Write};
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::os::unix::fs::{FileTypeExt, MetadataExt, OpenOptionsExt};
-use std::path::PathBuf;
+use std::io;
+use std::os::fd::OwnedFd;
 
 /// A pid together with its start time, since pids are reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -26,7 +18,7 @@ pub struct ProcessId {
 }
 
 /// None for a process that has ended or is closed to us. An error, such as a lack of descriptors, says nothing of it.
-fn found<T>(answer: ProcResult<T>) -> io::Result<Option<T>> {
+pub(super) fn found<T>(answer: ProcResult<T>) -> io::Result<Option<T>> {
     match answer {
         Err(ProcError::Io(cause, _))
             if !matches!(cause.raw_os_error(), None | Some(libc::ESRCH | libc::EINVAL)) =>
@@ -58,19 +50,14 @@ pub fn process_of(thread: i32) -> Option<i32> {
     Some(Process::new(thread).ok()?.status().ok()?.tgid)
 }
 
+/// It may block.
+pub fn arguments(pid: i32) -> Vec<String> {
+    Process::new(pid).and_then(|process| process.cmdline()).unwrap_or_default()
+}
+
 /// As by Ctrl-Z.
 pub fn is_stopped(pid: i32) -> bool {
     Process::new(pid).and_then(|process| process.stat()).is_ok_and(|stat| stat.state == 'T')
-}
-
-/// What a process's own memory says of it.
-#[derive(Default)]
-pub struct Marks {
-    /// The tenant's folder, as the process names it.
-    pub folder: Option<PathBuf>,
-    /// It holds a slot in the ledger.
-    pub has_slot: bool,
-    pub has_driver: bool,
 }
 
 impl ProcessId {
@@ -104,10 +91,6 @@ impl ProcessId {
         pidfd_open(rustix::process::Pid::from_raw(self.pid)?, PidfdFlags::empty()).ok()
     }
 
-    pub fn arguments(&self) -> Vec<String> {
-        Process::new(self.pid).and_then(|process| process.cmdline()).unwrap_or_default()
-    }
-
     /// None unless it is known to run.
     pub fn user(&self) -> Option<u32> {
         let process = Process::new(self.pid).ok()?;
@@ -129,81 +112,6 @@ impl ProcessId {
             Some((descriptor, signal)) => _ = pidfd_send_signal(descriptor, signal),
             None => _ = kill(Pid::from_raw(self.pid), signal),
         }
-    }
-
-    /// Writes a line to its stderr, unless that would block, or is a file that its user may not write.
-    pub fn tell(&self, line: &str) -> Option<()> {
-        // A socket cannot be opened again, and a file's own writers would write over what another descriptor adds.
-        let shared = self.borrow_stderr();
-        let path = shared
-            .as_ref()
-            .map_or(format!("/proc/{}/fd/2", self.pid), |own| format!("/proc/self/fd/{}", own.as_raw_fd()));
-        let target = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok()?;
-        let is_writable = |own: &File| {
-            fcntl(own, FcntlArg::F_GETFL).is_ok_and(|flags| flags & libc::O_ACCMODE != libc::O_RDONLY)
-        };
-        let (metadata, user) = (target.metadata().ok()?, self.user()?);
-        shared.as_ref().map_or(metadata.uid() == user, is_writable).then_some(())?;
-        let (line, kind) = (format!("gpuslice: {line}\n"), metadata.file_type());
-        match shared {
-            Some(socket) if kind.is_socket() => {
-                send(socket.as_raw_fd(), line.as_bytes(), MsgFlags::MSG_DONTWAIT | MsgFlags::MSG_NOSIGNAL)
-                    .ok()
-                    .map(drop)
-            }
-            Some(mut file) if kind.is_file() => file.write_all(line.as_bytes()).ok(),
-            _ => {
-                let same = format!("/proc/self/fd/{}", target.as_raw_fd());
-                let opened =
-                    File::options().append(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(same);
-                opened.ok()?.write_all(line.as_bytes()).ok()
-            }
-        }
-    }
-
-    /// It takes Linux 5.6, and the right to trace the process.
-    fn borrow_stderr(&self) -> Option<File> {
-        pidfd_getfd(self.open()?, 2, PidfdGetfdFlags::empty()).ok().map(File::from)
-    }
-
-    /// Once the main thread has ended, only the others show the process's memory.
-    fn live_thread(&self) -> io::Result<Option<Process>> {
-        let Some(process) = found(Process::new(self.pid))? else { return Ok(None) };
-        if found(process.stat())?.is_some_and(|stat| stat.state != 'Z') {
-            return Ok(Some(process));
-        }
-        let mut threads = found(process.tasks())?.into_iter().flatten().flatten();
-        let thread = threads.find(|thread| thread.stat().is_ok_and(|stat| stat.state != 'Z'));
-        thread.map_or(Ok(None), |thread| found(Process::new(thread.tid)))
-    }
-
-    pub fn marks(&self) -> io::Result<Marks> {
-        let mut marks = Marks::default();
-        let Some(process) = self.live_thread()? else { return Ok(marks) };
-        for map in found(process.maps())?.into_iter().flatten() {
-            let MMapPath::Path(path) = map.pathname else { continue };
-            let name =
-                path.file_name().and_then(OsStr::to_str).unwrap_or_default().trim_end_matches(" (deleted)");
-            let is_pin = !map.perms.contains(MMPermissions::READ);
-            marks.has_driver |=
-                name.starts_with("libcuda.so") || path.to_string_lossy().starts_with("/dev/nvidia");
-            marks.has_slot |= is_pin && name == USAGE_FILE;
-            if is_pin && name == LIMITS_FILE {
-                marks.folder = path.parent().map(PathBuf::from);
-            }
-        }
-        // A static program has no shim, and a new one has not loaded it yet.
-        if marks.folder.is_none() {
-            marks.folder = found(process.environ())?
-                .and_then(|mut all| all.remove(folder_variable()))
-                .map(PathBuf::from);
-        }
-        Ok(marks)
-    }
-
-    /// The identity of the tenant's folder that is mounted in its container, if it is in such a one.
-    pub fn mounted_folder(&self) -> Option<(u64, u64)> {
-        identity(format!("/proc/{}/root{CONTAINER_FOLDER}", self.pid))
     }
 
     /// Those of all its threads.

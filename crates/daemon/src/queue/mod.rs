@@ -1,4 +1,4 @@
-//! Jobs that wait for room. The rules of who goes next are in `gpuslice_allocation`.
+//! How jobs wait, and how the daemon learns that room has come free. Who goes next is decided in `books`.
 
 pub mod exits;
-pub mod waiters;
+pub mod files;

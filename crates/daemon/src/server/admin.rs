@@ -2,14 +2,18 @@
 
 use super::connections::Peer;
 use super::handle::NodeHandle;
+use crate::books::requests::Caller;
+use crate::config::directory::ask;
 use crate::error::Error;
-use crate::node::admission::Caller;
 use crate::node::coordinator::Node;
 use crate::node::moves::{Direction, Order};
+use crate::node::{jobs, resizing, stopping};
+use crate::os::cgroups;
+use crate::state::shim::hash;
 use gpuslice_admin::{Application, Tenure, api};
 use gpuslice_allocation::ResizeRefusal;
 use std::time::Duration;
-use tokio::time::{Instant, sleep};
+use tokio::time::{Instant, sleep, timeout_at};
 use tonic::{Code, Response, Status};
 
 const RETRY: Duration = Duration::from_millis(20);
@@ -19,7 +23,11 @@ const MEMORY_PATIENCE: Duration = Duration::from_secs(2);
 /// Less than a client waits for an answer.
 const MOVE_PATIENCE: Duration = Duration::from_secs(20);
 
-pub struct AdminService(pub NodeHandle);
+pub struct AdminService {
+    pub node: NodeHandle,
+    /// Only the machine's own daemon gives jobs cgroups.
+    pub makes_cgroups: bool,
+}
 
 impl AdminService {
     async fn carry_out(
@@ -28,13 +36,12 @@ impl AdminService {
         direction: Direction,
     ) -> Result<Response<api::MoveResponse>, Status> {
         let ((caller, _call), deadline) = (caller(&request)?, Instant::now() + MOVE_PATIENCE);
-        let order = self
-            .0
-            .call(move |node| Order::give(&request.get_ref().name, direction, caller, node.tenants()))
-            .await?;
+        let give = move |node: &mut Node| Order::give(node, &request.get_ref().name, direction, caller);
+        let (order, taken) = self.node.call(give).await?;
+        let _ = timeout_at(deadline, taken).await;
         loop {
             let order = order.clone();
-            let done = self.0.call(move |node| order.is_done(node.tenants())).await?;
+            let done = self.node.call(move |node| order.is_done(&node.tenants)).await?;
             if done || Instant::now() > deadline {
                 return Ok(Response::new(api::MoveResponse { done }));
             }
@@ -50,21 +57,30 @@ impl AdminService {
         let (caller, _call) = caller(&request)?;
         let mut application = Application::try_from(request.into_inner()).map_err(Error::Invalid)?;
         let owner = application.owner.take().filter(|_| tenure == Tenure::UntilDeleted);
-        let owner = self.0.directory().uid_of(owner).await?;
+        let owner = self.node.directory().uid_of(owner).await?;
         application.owner = owner.map(|uid| uid.to_string());
-        self.0.directory().await_news(owner.filter(|_| caller.is_operator()).unwrap_or(caller.uid)).await;
+        self.node.directory().await_news(owner.filter(|_| caller.is_operator).unwrap_or(caller.uid)).await;
         let deadline = Instant::now() + MEMORY_PATIENCE;
-        loop {
+        let response = loop {
             let (application, patient) = (application.clone(), Instant::now() < deadline);
-            let admit = move |node: &mut Node| node.admit(&application, caller, tenure, patient);
-            let response = match tenure {
-                Tenure::Process => self.0.call_between_trials(admit).await,
-                Tenure::UntilDeleted => self.0.call_for_good(admit).await,
-            };
-            match response? {
-                Some(response) => return Ok(Response::new(response)),
+            let admit = move |node: &mut Node| jobs::admit(node, &application, caller, tenure, patient);
+            match self.node.call_to_book(admit).await? {
+                Some(response) => break response,
                 None => sleep(RETRY).await,
             }
+        };
+        if tenure == Tenure::UntilDeleted {
+            self.node.writer().until_done().await?;
+        } else if response.queued.is_none() && !application.for_parent {
+            self.give_cgroup(caller, response.folder.clone()).await;
+        }
+        Ok(Response::new(response))
+    }
+
+    /// Without one, the job's processes are known by their marks and ancestors.
+    async fn give_cgroup(&self, caller: Caller, folder: String) {
+        if self.makes_cgroups && caller.pid > 0 {
+            ask(move || cgroups::enter(caller.pid, folder.as_ref(), &hash(&[folder.as_bytes()]))).await;
         }
     }
 }
@@ -72,8 +88,7 @@ impl AdminService {
 /// With what keeps the connection open until the call is answered.
 fn caller<T>(request: &tonic::Request<T>) -> Result<(Caller, impl Send + use<T>), Error> {
     let peer = request.extensions().get::<Peer>().ok_or(Error::UnseenCaller)?;
-    let credentials = peer.credentials.ok_or(Error::UnseenCaller)?;
-    Ok((Caller { uid: credentials.uid(), pid: credentials.pid().unwrap_or(0) }, peer.begin_call()))
+    Ok((peer.caller().ok_or(Error::UnseenCaller)?, peer.begin_call()))
 }
 
 impl From<Error> for Status {
@@ -139,7 +154,17 @@ impl api::admin_server::Admin for AdminService {
         request: tonic::Request<api::DeleteRequest>,
     ) -> Result<Response<api::DeleteResponse>, Status> {
         let (caller, _call) = caller(&request)?;
-        self.0.call(move |node| node.delete(&request.get_ref().name, caller)).await?;
+        let node = self.node.clone();
+        let delete = async move {
+            let path = node
+                .call(move |node| stopping::begin_deletion(node, &request.get_ref().name, caller))
+                .await?;
+            // On a full disk, it is other files that fail.
+            let _ = node.writer().until_done().await;
+            node.call(move |node| stopping::finish_deletion(node, &path)).await
+        };
+        // It is carried through even if the caller leaves.
+        tokio::spawn(delete).await.map_err(|_| Error::Closing)??;
         Ok(Response::new(api::DeleteResponse {}))
     }
 
@@ -148,12 +173,12 @@ impl api::admin_server::Admin for AdminService {
         request: tonic::Request<api::StopRequest>,
     ) -> Result<Response<api::StopResponse>, Status> {
         let (caller, _call) = caller(&request)?;
-        self.0.directory().await_name(caller.uid).await;
-        let uid = self.0.directory().uid_of(request.get_ref().user.clone()).await?;
-        let paths = self.0.call(move |node| node.stop(request.get_ref(), uid, caller)).await?;
+        self.node.directory().await_name(caller.uid).await;
+        let uid = self.node.directory().uid_of(request.get_ref().user.clone()).await?;
+        let paths = self.node.call(move |node| stopping::begin(node, request.get_ref(), uid, caller)).await?;
         loop {
             let paths = paths.clone();
-            if self.0.call(move |node| node.has_stopped(&paths)).await? {
+            if self.node.call(move |node| stopping::is_done(node, &paths)).await? {
                 return Ok(Response::new(api::StopResponse {}));
             }
             sleep(RETRY).await;
@@ -165,7 +190,9 @@ impl api::admin_server::Admin for AdminService {
         request: tonic::Request<api::EnterRequest>,
     ) -> Result<Response<api::AdmitResponse>, Status> {
         let (caller, _call) = caller(&request)?;
-        Ok(Response::new(self.0.call(move |node| node.enter(&request.get_ref().name, caller)).await?))
+        let response = self.node.call(move |node| jobs::enter(node, &request.get_ref().name, caller)).await?;
+        self.give_cgroup(caller, response.folder.clone()).await;
+        Ok(Response::new(response))
     }
 
     async fn flush_history(
@@ -173,7 +200,7 @@ impl api::admin_server::Admin for AdminService {
         request: tonic::Request<api::FlushHistoryRequest>,
     ) -> Result<Response<api::FlushHistoryResponse>, Status> {
         let _call = caller(&request)?;
-        self.0.flush_history().await;
+        self.node.flush_history().await;
         Ok(Response::new(api::FlushHistoryResponse {}))
     }
 
@@ -183,8 +210,17 @@ impl api::admin_server::Admin for AdminService {
     ) -> Result<Response<api::ResizeResponse>, Status> {
         let (caller, _call) = caller(&request)?;
         let change = request.get_ref().change().map_err(Error::Invalid)?;
-        let notice =
-            self.0.call_for_good(move |node| node.resize(&request.get_ref().name, change, caller)).await?;
+        let name = request.into_inner().name;
+        let (notice, lasts) = self
+            .node
+            .call_to_book(move |node| {
+                let notice = resizing::resize(node, &name, change, caller)?;
+                Ok::<_, Error>((notice, node.authorize(&name, caller)?.is_kept()))
+            })
+            .await?;
+        if lasts {
+            self.node.writer().until_done().await?;
+        }
         Ok(Response::new(api::ResizeResponse { notice }))
     }
 
@@ -208,7 +244,16 @@ impl api::admin_server::Admin for AdminService {
     ) -> Result<Response<api::SetPolicyResponse>, Status> {
         let ((caller, _call), policy) =
             (caller(&request)?, request.get_ref().policy.parse().map_err(Error::UnknownPolicy)?);
-        self.0.call_for_good(move |node| node.set_policy(policy, &request.get_ref().cards, caller)).await?;
+        if !caller.is_operator {
+            return Err(Error::NotOperator("change a card's policy").into());
+        }
+        let choose = move |Node { hardware, tenants, .. }: &mut Node| {
+            let chosen =
+                hardware.policies.choose(policy, &request.get_ref().cards, hardware.cards.list(), caller.uid);
+            chosen.map(|()| hardware.announce_policies(tenants.arbiter()))
+        };
+        self.node.call(choose).await?;
+        self.node.writer().until_done().await?;
         Ok(Response::new(api::SetPolicyResponse {}))
     }
 
@@ -217,6 +262,6 @@ impl api::admin_server::Admin for AdminService {
         request: tonic::Request<api::StatusRequest>,
     ) -> Result<Response<api::StatusResponse>, Status> {
         let _call = caller(&request)?;
-        Ok(Response::new(self.0.status().await))
+        Ok(Response::new(self.node.status().await))
     }
 }

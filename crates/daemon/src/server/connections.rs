@@ -1,5 +1,6 @@
 //! Keeps callers from using up the daemon's descriptors: connections are capped, and silent ones are closed.
 
+use crate::books::requests::Caller;
 use crate::os::startup::descriptor_limit;
 use axum::serve::Listener;
 use std::io;
@@ -65,6 +66,13 @@ pub struct Peer {
 }
 
 impl Peer {
+    pub(crate) fn caller(&self) -> Option<Caller> {
+        let credentials = self.credentials?;
+        let uid = credentials.uid();
+        let is_operator = [0, nix::unistd::geteuid().as_raw()].contains(&uid);
+        Some(Caller { uid, pid: credentials.pid().unwrap_or(0), is_operator })
+    }
+
     /// The connection does not count as silent while the answer is kept.
     pub fn begin_call(&self) -> impl Send + use<> {
         self.calls.upgrade()

@@ -5,25 +5,31 @@ use super::auto;
 use super::connections::LimitedListener;
 use super::handle::NodeHandle;
 use crate::audit::auditor::PERIOD;
+use crate::config::directory::{self, Directory, unknown_name};
 use crate::config::file::{Config, ConfigSource, Loaded};
-use crate::config::{directory, users::unknown_name};
 use crate::error::{Error, OnPath};
-use crate::node::coordinator::Node;
+use crate::gpu::driver::DriverSite;
+use crate::history;
 use crate::node::settings::{Role, Settings};
-use crate::os::startup::raise_descriptor_limit;
-use crate::state::files::set_mode;
-use crate::state::home::HomeLock;
+use crate::node::{coordinator::Node, jobs, rounds, startup::Surroundings};
+use crate::notices::Notices;
+use crate::os::{processes::boot_id, startup::raise_descriptor_limit};
+use crate::state::home::{HomeLock, check_no_system_daemon};
+use crate::state::storage::{RUNTIME_FOLDER, Storage};
+use crate::state::{clock, files::set_mode, simulator::Simulator};
 use axum::serve::Listener;
 use gpuslice_abi::AUTO_SOCKET;
 use gpuslice_admin::Home;
 use gpuslice_admin::api::admin_server::AdminServer;
 use gpuslice_admin::api::metrics;
-use gpuslice_admin::home::SOCKET;
+use gpuslice_admin::home::{LAST_SEEN, SOCKET};
+use nix::unistd::{AccessFlags, access, geteuid};
 use std::sync::Arc;
 use std::{fs, io, net::SocketAddr, path::Path, time::Duration};
 use tokio::net::UnixListener;
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
+use tokio::task::JoinSet;
 use tokio::time::{Instant, sleep};
 use tokio_stream::wrappers::ReceiverStream;
 
@@ -36,12 +42,19 @@ const MEMORY_POLL: Duration = Duration::from_millis(5);
 const LARGEST_REQUEST: usize = 64 << 10;
 const MOST_CALLS_PER_CONNECTION: u32 = 64;
 
+fn is_roots(home: &Home) -> bool {
+    home.is_system() && geteuid().is_root()
+}
+
 /// Runs until SIGTERM or SIGINT. Tenants outlive it, and the next daemon takes them over.
 #[tokio::main(flavor = "current_thread")]
 pub async fn serve(source: ConfigSource, loaded: Loaded, role: Role) -> Result<(), Error> {
     let (mut ended, hangups) =
         (std::pin::pin!(until_signal()), signal(SignalKind::hangup()).expect("the runtime takes signals"));
-    let settings = Settings { config: loaded.config.clone(), role, ..Settings::default() };
+    let mut settings = Settings { config: loaded.config.clone(), role, ..Settings::default() };
+    if is_roots(source.home()) && access("/run", AccessFlags::W_OK).is_ok() {
+        settings.config.runtime_folder.get_or_insert(RUNTIME_FOLDER.into());
+    }
     let daemon = tokio::select! {
         started = Daemon::start(source.home().clone(), &settings) => started?,
         () = &mut ended => return Ok(()),
@@ -56,7 +69,8 @@ pub async fn serve(source: ConfigSource, loaded: Loaded, role: Role) -> Result<(
         outcome = daemon.run() => outcome,
         () = ended => Ok(()),
     };
-    let _ = tokio::time::timeout(LAST_FLUSH, node.flush_history()).await;
+    let flush = async { tokio::join!(node.flush_history(), node.writer().until_done()) };
+    let _ = tokio::time::timeout(LAST_FLUSH, flush).await;
     outcome
 }
 
@@ -68,15 +82,20 @@ async fn follow_settings(
     node: &NodeHandle,
 ) {
     let fixed = |config: &Config| {
-        format!("{:?}", (config.metrics, &config.cdi_folder, config.log_json, &config.simulate))
+        format!(
+            "{:?}",
+            (config.metrics, &config.cdi_folder, &config.runtime_folder, config.log_json, &config.simulate)
+        )
     };
     let (at_start, mut loaded) = (fixed(&first.config), Ok::<_, Error>(first));
     loop {
         let (config, problem) = match loaded {
             Ok(loaded) => {
-                source.keep(&loaded);
+                source.keep(&loaded, node.writer());
                 if fixed(&loaded.config) != at_start {
-                    tracing::warn!("metrics, cdi_folder, log_json and simulate change only with a restart");
+                    tracing::warn!(
+                        "metrics, cdi_folder, runtime_folder, log_json and simulate change only with a restart"
+                    );
                 }
                 (Some(loaded.config), loaded.problem)
             }
@@ -84,10 +103,10 @@ async fn follow_settings(
         };
         let problem = problem.map(|problem| format!("the last good settings stay, since {problem}"));
         let to_check = config.clone().filter(|_| problem.is_none());
-        node.call(|node| node.configure(config, problem)).await;
+        node.call(|node| rounds::configure(node, config, problem)).await;
         if let Some(unknown) = directory::ask(move || unknown_name(&to_check?)).await.flatten() {
             let problem = format!("the settings file is in force, but {unknown}");
-            node.call(|node| node.configure(None, Some(problem))).await;
+            node.call(|node| rounds::configure(node, None, Some(problem))).await;
         }
         hangups.recv().await;
         tracing::info!("reading the settings again");
@@ -100,10 +119,23 @@ async fn follow_exits(node: &NodeHandle, exits: &Notify) {
     loop {
         exits.notified().await;
         let began = Instant::now();
-        while node.call(|node| node.serve_queue(true)).await && began.elapsed() < PERIOD {
+        loop {
+            node.survey(false).await;
+            let serve = |node: &mut Node| {
+                node.reap();
+                jobs::serve_queue(node)
+            };
+            if !node.call(serve).await || began.elapsed() >= PERIOD {
+                break;
+            }
             sleep(MEMORY_POLL).await;
         }
     }
+}
+
+async fn audit(node: NodeHandle, thoroughly: bool) {
+    node.survey(thoroughly).await;
+    node.call(move |node| rounds::audit(node, thoroughly)).await;
 }
 
 async fn serve_metrics(address: Option<SocketAddr>, node: NodeHandle) -> Result<(), Error> {
@@ -165,11 +197,28 @@ impl Daemon {
     pub async fn start(home: Home, settings: &Settings) -> Result<Self, Error> {
         let lock = HomeLock::take(&home)?;
         raise_descriptor_limit();
+        let boot_id = boot_id().on("read the boot's id for", home.path())?;
+        clock::take_over(&home, &boot_id)?;
+        let simulator = match &settings.config.simulate[..] {
+            [] => check_no_system_daemon(&home).map(|()| None)?,
+            cards => Some(Simulator::install(&home, cards, &boot_id)?),
+        };
+        let of_machine = || Ok(DriverSite::of_machine(settings.nvml.clone()));
         let exits = Arc::new(Notify::new());
-        let node = NodeHandle::start(&home, settings, exits.clone()).await?;
+        let around = Surroundings {
+            boot_id,
+            storage: Storage::open(home.clone(), settings.config.runtime_folder.as_deref())?,
+            driver: simulator.as_ref().map_or_else(of_machine, Simulator::site)?,
+            notices: Notices::default(),
+            directory: Directory::load(&home)?,
+            exits: exits.clone(),
+        };
+        let history = settings.history.clone().unwrap_or_else(|| history::place::for_writing(&home));
+        let node =
+            NodeHandle::start(&Settings { history: Some(history), ..settings.clone() }, around).await?;
         let listeners = open_to_callers(&home, settings.role)?;
         tracing::info!("serving in {} with the {} policy", home.path().display(), settings.rules().policy);
-        let housekeeper = Housekeeper { home, role: settings.role, node, lock };
+        let housekeeper = Housekeeper { home, role: settings.role, node, lock, simulator };
         housekeeper.announce();
         Ok(Self { listeners, exits, housekeeper })
     }
@@ -192,7 +241,8 @@ impl Daemon {
                 }
             }
         };
-        let admin = AdminServer::new(AdminService(housekeeper.node.clone()))
+        let makes_cgroups = is_roots(&housekeeper.home) && housekeeper.role != Role::Kubernetes;
+        let admin = AdminServer::new(AdminService { node: node.clone(), makes_cgroups })
             .max_decoding_message_size(LARGEST_REQUEST);
         let server = tonic::transport::Server::builder().max_concurrent_streams(MOST_CALLS_PER_CONNECTION);
         let home = housekeeper.home.clone();
@@ -212,6 +262,7 @@ struct Housekeeper {
     role: Role,
     node: NodeHandle,
     lock: HomeLock,
+    simulator: Option<Simulator>,
 }
 
 impl Housekeeper {
@@ -222,10 +273,35 @@ impl Housekeeper {
         }
     }
 
+    /// As `announce`, without waiting for the disk.
+    fn announce_again(&self) {
+        if self.role != Role::OnDemand {
+            let home = self.home.clone();
+            self.node.writer().change(home.path().join(LAST_SEEN), move |_| {
+                home.note_daemon();
+                Ok(())
+            });
+        }
+    }
+
+    fn put_back_simulator(&self) {
+        let _ = self.simulator.as_ref().map(|simulator| simulator.put_back(&self.home));
+    }
+
+    /// From then on nobody is admitted. Returns whether the daemon is to end, for this or another reason.
+    async fn close_if(&self, may_end_when_idle: bool) -> bool {
+        let close = move |node: &mut Node| {
+            node.life.is_closing |= may_end_when_idle && node.is_idle();
+            node.life.is_closing
+        };
+        self.node.call(close).await
+    }
+
     /// Returns when the daemon is to end.
     async fn run(&mut self, renewed: mpsc::Sender<Listeners>) {
         let mut idle_since = Instant::now();
         let is_system = self.home.is_system();
+        let mut audits = JoinSet::new();
         for thoroughly in (0..ROUNDS_PER_THOROUGH_LOOK).cycle().map(|round| round == 0) {
             sleep(PERIOD).await;
             if is_system {
@@ -233,7 +309,7 @@ impl Housekeeper {
             }
             let is_intact = self.lock.is_intact();
             let may_end = self.role == Role::OnDemand && (!is_intact || idle_since.elapsed() >= LONGEST_IDLE);
-            if self.role == Role::OnDemand && self.node.call(move |node| node.close_if(may_end)).await {
+            if self.role == Role::OnDemand && self.close_if(may_end).await {
                 return;
             }
             if !is_intact {
@@ -246,21 +322,29 @@ impl Housekeeper {
                 }
             }
             let round = move |node: &mut Node| {
-                node.keep_house(thoroughly);
+                rounds::keep_house(node, thoroughly);
                 node.is_idle()
             };
-            if !self.node.call(round).await {
+            let is_idle = self.node.call(round).await;
+            if !is_idle {
                 idle_since = Instant::now();
             }
+            // A slow card holds up the next audit, and nothing else.
+            audits.try_join_next();
+            if audits.is_empty() && (thoroughly || !is_idle) {
+                audits.spawn(audit(self.node.clone(), thoroughly));
+            }
             if thoroughly {
-                self.announce();
+                self.put_back_simulator();
+                self.announce_again();
             }
         }
     }
 
     async fn put_back(&mut self) -> Result<Listeners, Error> {
         self.lock.put_back()?;
-        self.node.call(Node::put_back_files).await;
+        self.put_back_simulator();
+        self.node.call(rounds::put_back_files).await;
         self.announce();
         open_to_callers(&self.home, self.role)
             .inspect(|_| tracing::warn!("the state folder was removed, and is put back"))

@@ -1,18 +1,23 @@
-//! The way to the node, which has a thread of its own: NVML and `/proc` can be slow.
+//! The way to the node's thread. Whatever can be slow is awaited here, so that only its own caller waits.
 
 use crate::config::directory::Directory;
 use crate::error::{Error, OnPath};
-use crate::node::coordinator::{Node, TRIAL_POLL};
-use crate::node::orchestration::{ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
-use crate::node::settings::Settings;
-use crate::notices::{Notice, Notices};
-use crate::state::syncer::until_synced;
-use gpuslice_admin::Home;
+use crate::node::orchestration::{self, ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
+use crate::node::startup::{self, Surroundings};
+use crate::node::{coordinator::Node, rounds, settings::Settings, status, stopping};
+use crate::notices::Notice;
+use crate::state::writer::Writer;
 use gpuslice_admin::api::{Container, StatusResponse};
 use gpuslice_allocation::{Allocation, Arrival, Placed};
 use std::collections::BTreeMap;
 use std::sync::{Arc, mpsc};
-use tokio::sync::{Notify, broadcast, oneshot};
+use std::time::{Duration, Instant};
+use tokio::sync::{Mutex, broadcast, oneshot};
+use tokio::time::{sleep, timeout};
+
+const TRIAL_POLL: Duration = Duration::from_millis(10);
+/// After this, `status` goes by the last survey.
+const STATUS_PATIENCE: Duration = Duration::from_millis(500);
 
 type Job = Box<dyn FnOnce(&mut Node) + Send>;
 
@@ -20,30 +25,43 @@ type Job = Box<dyn FnOnce(&mut Node) + Send>;
 #[derive(Clone)]
 pub struct NodeHandle {
     jobs: mpsc::Sender<Job>,
-    notices: Notices,
-    directory: Directory,
+    around: Arc<Surroundings>,
+    /// When the last survey began. It is locked during one.
+    surveyed_at: Arc<Mutex<Instant>>,
 }
 
 impl NodeHandle {
-    pub(crate) async fn start(home: &Home, settings: &Settings, on_exit: Arc<Notify>) -> Result<Self, Error> {
-        let ((jobs, queue), (report, started), notices) =
-            (mpsc::channel::<Job>(), oneshot::channel(), Notices::default());
-        let (own_home, settings, own_notices) = (home.clone(), settings.clone(), notices.clone());
-        let directory = Directory::load(home)?;
-        let own_directory = directory.clone();
-        let run = move || match Node::start(own_home, &settings, own_notices, own_directory, on_exit) {
+    pub(crate) async fn start(settings: &Settings, around: Surroundings) -> Result<Self, Error> {
+        let (jobs, queue) = mpsc::channel::<Job>();
+        let (report, started) = oneshot::channel();
+        let own = Self {
+            jobs,
+            around: Arc::new(around.clone()),
+            surveyed_at: Arc::new(Mutex::new(Instant::now())),
+        };
+        let overbook = settings.config.overbook.unwrap_or_default();
+        let settings = settings.clone();
+        let run = move || match startup::start(&settings, around) {
             Ok(mut node) => {
                 let _ = report.send(Ok(()));
                 queue.iter().for_each(|job| job(&mut node));
             }
             Err(cause) => _ = report.send(Err(cause)),
         };
-        std::thread::Builder::new().name("node".into()).spawn(run).on("start a thread for", home.path())?;
-        started.await.expect("the node does not panic").map(|()| Self { jobs, notices, directory })
+        let thread = std::thread::Builder::new().name("node".into()).spawn(run);
+        thread.on("start a thread for", own.around.storage.state.path())?;
+        started.await.expect("the node does not panic")?;
+        own.call_to_book(move |node| node.set_overbooking(overbook)).await;
+        own.until_proven().await;
+        Ok(own)
     }
 
     pub(crate) fn directory(&self) -> &Directory {
-        &self.directory
+        &self.around.directory
+    }
+
+    pub(crate) fn writer(&self) -> &Writer {
+        &self.around.storage.writer
     }
 
     /// Calls run one at a time, in order. One that waits takes no thread, and is skipped if its caller has left.
@@ -60,46 +78,72 @@ impl NodeHandle {
         answer.await.expect("the node does not panic")
     }
 
-    /// For a call that may book memory.
-    pub(crate) async fn call_between_trials<T: Send + 'static>(
+    /// The next call finds a survey that began after this one did. Callers that wait together share it.
+    pub(crate) async fn survey(&self, thoroughly: bool) {
+        let (own, asked_at) = (self.clone(), Instant::now());
+        let survey = async move {
+            let mut surveyed_at = own.surveyed_at.lock().await;
+            if *surveyed_at > asked_at && !thoroughly {
+                return;
+            }
+            *surveyed_at = Instant::now();
+            let answers = own.call(move |node| rounds::begin_survey(node, thoroughly)).await.answers().await;
+            let _ = own.jobs.send(Box::new(|node| rounds::finish_survey(node, answers)));
+        };
+        // A caller that leaves must not take it from the others.
+        let _ = tokio::spawn(survey).await;
+    }
+
+    async fn until_proven(&self) {
+        while self.call(Node::is_proving_cards).await {
+            sleep(TRIAL_POLL).await;
+        }
+    }
+
+    /// For a call that may book memory. It needs a new survey, and no trial move on the cards.
+    pub(crate) async fn call_to_book<T: Send + 'static>(
         &self,
         mut job: impl FnOnce(&mut Node) -> T + Send + 'static,
     ) -> T {
         loop {
+            self.until_proven().await;
+            self.survey(false).await;
             match self.call(|node| if node.is_proving_cards() { Err(job) } else { Ok(job(node)) }).await {
                 Ok(answer) => return answer,
                 Err(put_off) => job = put_off,
             }
-            tokio::time::sleep(TRIAL_POLL).await;
         }
     }
 
-    /// For a call whose answer must hold after a power cut.
-    pub(crate) async fn call_for_good<T: Send + 'static>(
-        &self,
-        job: impl FnOnce(&mut Node) -> T + Send + 'static,
-    ) -> T {
-        let answer = self.call_between_trials(job).await;
-        until_synced().await;
+    /// On a full disk the pods' annotations still hold their cards, and containers must still start.
+    async fn call_for_pods<T: Send + 'static>(&self, job: impl FnOnce(&mut Node) -> T + Send + 'static) -> T {
+        let answer = self.call_to_book(job).await;
+        let _ = self.writer().until_done().await;
         answer
     }
 
     pub async fn status(&self) -> StatusResponse {
-        self.call(Node::status).await
+        let _ = timeout(STATUS_PATIENCE, self.survey(false)).await;
+        self.call(status::status).await
     }
 
     pub async fn flush_history(&self) {
-        let _ = self.call(Node::flush_history).await.await;
+        let flush = |node: &mut Node| {
+            node.reap();
+            node.sample();
+            node.watch.recorder.flush()
+        };
+        let _ = self.call(flush).await.await;
     }
 
     pub fn notices(&self) -> broadcast::Receiver<Notice> {
-        self.notices.subscribe()
+        self.around.notices.subscribe()
     }
 
     /// Releases what has ended, and then looks at the cards.
     pub async fn update_pods(&self, update: PodUpdate) -> Inventory {
-        self.call(|node| node.update_pods(update)).await;
-        self.call_between_trials(|node| node.inventory()).await
+        self.call(|node| orchestration::update_pods(node, update)).await;
+        self.call_to_book(orchestration::inventory).await
     }
 
     /// Pods are given by UID. Also returns why each of those that are refused is.
@@ -107,30 +151,31 @@ impl NodeHandle {
         &self,
         pods: Vec<(String, Allocation, Arrival)>,
     ) -> (BTreeMap<String, String>, Inventory) {
-        self.call_for_good(|node| (node.orchestration().admit_pods(pods), node.inventory())).await
+        self.call_for_pods(|node| (orchestration::admit_pods(node, pods), orchestration::inventory(node)))
+            .await
     }
 
     pub async fn open_container(&self, request: ContainerRequest) -> Result<TenantFiles, Error> {
-        self.call(|node| node.orchestration().open_container(request)).await
+        self.call(|node| orchestration::open_container(node, request)).await
     }
 
     /// False where the container has not started yet.
     pub async fn resize_container(&self, container: Container, new: Placed) -> Result<bool, Error> {
-        self.call_for_good(move |node| node.orchestration().resize_container(container, &new)).await
+        self.call_for_pods(move |node| orchestration::resize_container(node, container, &new)).await
     }
 
     /// Returns the device's full name.
     pub async fn prepare_claim(&self, request: ClaimRequest) -> Result<String, Error> {
-        self.call_for_good(|node| node.orchestration().prepare_claim(request)).await
+        self.call_to_book(|node| orchestration::prepare_claim(node, request)).await
     }
 
     /// Containers that start with this claim's device from now on get the shim.
     pub async fn require_shim(&self, device: String) -> Result<(), Error> {
-        self.call(move |node| node.orchestration().set_claims_shim(&device, false).map(drop)).await
+        self.call(move |node| orchestration::set_claims_shim(node, &device, false).map(drop)).await
     }
 
     /// Frees the devices whose names start with `prefix`.
     pub async fn unprepare_claim(&self, prefix: String) -> Result<(), Error> {
-        self.call(move |node| node.delete_devices(|device| device.starts_with(&prefix))).await
+        self.call(move |node| stopping::delete_claims(node, &prefix)).await
     }
 }

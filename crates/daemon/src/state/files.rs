@@ -6,7 +6,7 @@ use serde::{Serialize, de::DeserializeOwned};
 use std::fs::{self, File, Permissions};
 use std::io::{ErrorKind, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use tempfile::NamedTempFile;
 
 pub fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
@@ -36,11 +36,6 @@ pub fn store_for_this_boot(path: &Path, value: &impl Serialize, mode: u32) -> Re
     write_for_this_boot(path, &serde_json::to_vec_pretty(value).on("write", path)?, mode)
 }
 
-/// A file's last version that is known to be on the disk, while a newer one is on its way there.
-pub fn backup_of(path: &Path) -> PathBuf {
-    path.with_added_extension("old")
-}
-
 /// Puts the names in a folder on the disk.
 pub fn sync_folder(path: &Path) -> Result<(), Error> {
     File::open(path).and_then(|folder| folder.sync_all()).on("write", path)
@@ -52,16 +47,16 @@ pub fn write_durably(path: &Path, value: &impl Serialize, mode: u32) -> Result<(
     sync_folder(path.parent().unwrap_or(path))
 }
 
-/// None for a file that is missing, or is damaged and has no backup.
-pub fn read_stored<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
-    match read_version(path)? {
-        None if path.exists() => read_version(&backup_of(path)),
-        stored => Ok(stored),
+/// Returns once the removal is on the disk.
+pub fn remove_durably(path: &Path) -> Result<(), Error> {
+    match fs::remove_file(path) {
+        Err(cause) if cause.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.on("remove", path).and_then(|()| sync_folder(path.parent().unwrap_or(path))),
     }
 }
 
-/// The format's number is read first, as a newer file may have any shape.
-fn read_version<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
+/// None for a file that is missing or damaged. The format's number is read first, as a newer file may have any shape.
+pub fn read_stored<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     let bytes = match fs::read(path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
         read => read.on("read", path)?,

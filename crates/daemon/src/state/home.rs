@@ -1,6 +1,7 @@
 //! The daemon's hold on its state folder.
 
 use super::files::set_mode;
+use super::storage::{QUEUE, RUNTIME_LINK, TENANTS};
 use crate::error::{Error, OnPath};
 use gpuslice_abi::AUTO_SOCKET;
 use gpuslice_admin::files::{self, leads_to};
@@ -13,8 +14,10 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 
-const FOLDERS: [&str; 5] = ["tenants", "lib", "sim", "queue", "trials"];
-const FILES: [&str; 14] = [
+const RUNTIME_FOLDERS: [&str; 3] = [TENANTS, QUEUE, "trials"];
+const FOLDERS: [&str; 4] = ["devices", "lib", "spare", "sim"];
+const FILES: [&str; 15] = [
+    RUNTIME_LINK,
     LOCK,
     SOCKET,
     AUTO_SOCKET,
@@ -33,6 +36,10 @@ const FILES: [&str; 14] = [
 
 /// Removes what a daemon keeps there, and nothing else.
 pub fn clear_home(home: &Home) {
+    for folder in RUNTIME_FOLDERS {
+        let _ = fs::remove_dir_all(home.path().join(RUNTIME_LINK).join(folder));
+        let _ = fs::remove_dir_all(home.path().join(folder));
+    }
     FOLDERS.iter().for_each(|folder| _ = fs::remove_dir_all(home.path().join(folder)));
     FILES.iter().for_each(|file| _ = fs::remove_file(home.path().join(file)));
 }

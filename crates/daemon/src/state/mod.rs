@@ -5,4 +5,5 @@ pub mod files;
 pub mod home;
 pub mod shim;
 pub mod simulator;
-pub mod syncer;
+pub mod storage;
+pub mod writer;

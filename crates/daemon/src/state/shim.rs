@@ -2,7 +2,7 @@
 
 use super::files::write_atomically;
 use crate::error::Error;
-use gpuslice_abi::SHIM_PREFIX;
+use gpuslice_abi::{SHIM_FOLDERS, SHIM_PREFIX};
 use gpuslice_admin::Home;
 use gpuslice_admin::{environment::spare_path, files::identity};
 use gpuslice_payload::SHIM;
@@ -18,41 +18,60 @@ pub fn hash(parts: &[&[u8]]) -> String {
 
 pub fn shim_path(home: &Home) -> PathBuf {
     static NAME: LazyLock<String> = LazyLock::new(|| format!("{SHIM_PREFIX}{}.so", hash(&[SHIM])));
-    home.path().join("lib").join(&*NAME)
+    home.path().join(SHIM_FOLDERS[0]).join(&*NAME)
 }
 
 pub fn is_shim(path: &Path) -> bool {
     fs::read(path).is_ok_and(|bytes| bytes == SHIM)
 }
 
-/// Also puts back a shim that was removed or damaged: the loader would skip it with only a warning.
+/// Also puts back a name that was removed or damaged: the loader would skip it with only a warning.
+/// It changes nothing on the disk while both names are right.
 pub fn install_shim(home: &Home) -> Result<PathBuf, Error> {
     let path = shim_path(home);
-    home.subfolder("lib")?;
     if !is_shim(&path) {
+        home.subfolder(SHIM_FOLDERS[0])?;
         write_atomically(&path, SHIM, 0o555)?;
+    }
+    let spare = spare_path(&path);
+    if identity(&spare) != identity(&path) {
+        // One name is enough for a start.
+        let _ = home.subfolder(SHIM_FOLDERS[1]);
+        let _ = fs::remove_file(&spare);
+        let _ = fs::hard_link(&path, &spare);
     }
     Ok(path)
 }
 
-pub fn shims_in(folder: &Path) -> Vec<PathBuf> {
+fn shims_in(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
     let entries = fs::read_dir(folder).into_iter().flatten().flatten();
     entries
         .filter(|entry| entry.file_name().to_string_lossy().starts_with(SHIM_PREFIX))
         .map(|entry| entry.path())
-        .collect()
 }
 
-/// Makes the two names one file again. The tenant's may be an earlier version's shim.
-pub fn restore_shim(home: &Home, tenant: &Path) {
-    let name = shims_in(tenant).pop().and_then(|path| Some(path.file_name()?.to_owned()));
-    let shim = name.map_or_else(|| shim_path(home), |name| shim_path(home).with_file_name(name));
-    let (spare, draft) = (spare_path(&shim, tenant), tenant.join("draft"));
-    match (identity(&shim), identity(&spare)) {
-        (None, Some(_)) => _ = home.subfolder("lib").map(|_| fs::hard_link(&spare, &shim)),
-        (Some(file), own) if own != Some(file) => {
-            _ = fs::hard_link(&shim, &draft).and_then(|()| fs::rename(&draft, &spare))
+/// The files that running tenants preload.
+pub struct Shims {
+    home: Home,
+    /// Those that were there at the start, which may be of other versions.
+    earlier: Vec<PathBuf>,
+}
+
+impl Shims {
+    pub fn find(home: Home) -> Self {
+        let earlier = SHIM_FOLDERS.iter().flat_map(|folder| shims_in(home.path().join(folder))).collect();
+        Self { home, earlier }
+    }
+
+    /// Without `thoroughly`, it looks only whether this version's is there.
+    pub fn put_back(&self, thoroughly: bool) {
+        if !thoroughly && shim_path(&self.home).exists() {
+            return;
         }
-        _ => {}
+        let Ok(shim) = install_shim(&self.home) else { return };
+        // This version's stands in for one that is lost: the files that they share have one format.
+        for lost in self.earlier.iter().filter(|path| !path.exists()) {
+            let _ = fs::hard_link(&shim, lost);
+        }
     }
 }

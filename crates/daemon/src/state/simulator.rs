@@ -3,16 +3,16 @@
 use super::files::{set_mode, write_atomically};
 use super::shim::hash;
 use crate::error::{Error, OnPath};
+use crate::gpu::driver::{CUDA_FILE, DriverSite, NVML_FILE};
 use gpuslice_admin::Home;
 use gpuslice_admin::files::leads_to;
 use gpuslice_payload::{SIMULATED_CUDA, SIMULATED_NVML};
 use gpuslice_sim::{BOARD_FILE, Board, DRIVERS, Driver, MAX_CARDS, Simulated};
+use procfs::process::{MMapPath, Process};
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
-
-pub const NVML_FILE: &str = "libnvidia-ml.so.1";
-pub const CUDA_FILE: &str = "libcuda.so.1";
+use std::sync::Arc;
 
 pub struct Simulator {
     folder: PathBuf,
@@ -39,6 +39,17 @@ fn link_to_open_file(path: &Path, file: &File) -> Result<(), Error> {
     let (_, descriptor) = (fs::remove_file(path), std::os::fd::AsRawFd::as_raw_fd(file));
     std::os::unix::fs::symlink(format!("/proc/{}/fd/{descriptor}", std::process::id()), path)
         .on("create", path)
+}
+
+/// Simulated cards have the same UUIDs on every board, so their board's folder tells them apart. It is empty
+/// for real cards. Only once NVML has started, since a daemon may have been given the simulator as its driver.
+pub fn scope_of_uuids() -> String {
+    let maps = Process::myself().and_then(|own| own.maps()).into_iter().flatten();
+    let mut folders = maps.filter_map(|map| match map.pathname {
+        MMapPath::Path(path) if path.ends_with(BOARD_FILE) => Some(path.parent()?.display().to_string()),
+        _ => None,
+    });
+    folders.next().unwrap_or_default()
 }
 
 impl Simulator {
@@ -71,12 +82,13 @@ impl Simulator {
         Ok(Self { board: File::open(&board).on("open", &board)?, folder, driver })
     }
 
-    pub fn folder(&self) -> &Path {
-        &self.folder
-    }
-
-    pub fn board(&self) -> Result<Board, Error> {
-        Board::open(&self.folder.join(BOARD_FILE)).on("open the board in", &self.folder)
+    pub fn site(&self) -> Result<DriverSite, Error> {
+        let board = Board::open(&self.folder.join(BOARD_FILE)).on("open the board in", &self.folder)?;
+        Ok(DriverSite {
+            nvml: self.folder.join(NVML_FILE),
+            own_folder: Some(self.folder.clone()),
+            free_host_memory: Arc::new(move || board.host_free()),
+        })
     }
 
     pub fn put_back(&self, home: &Home) -> Result<(), Error> {

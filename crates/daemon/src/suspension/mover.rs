@@ -4,19 +4,19 @@
 
 use super::tracker::{Report, Tracker};
 use crate::gpu::cards::Cards;
+use crate::gpu::driver::FreeHostMemory;
 use crate::gpu::probe::{Line, memory_of};
 use crate::os::sync::now;
 use crate::tenants::{arbiter::Arbiter, folder::Folder};
 use gpuslice_abi::{MILLIS, Nanos, Residency};
 use gpuslice_allocation::Bytes;
 use gpuslice_allocation::swapping::{Mobility, Situation, Step, expected_move, next_step};
-use gpuslice_sim::Board;
 use parking_lot::Mutex;
-use procfs::Current;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::{io, time::Duration};
+use tokio::sync::oneshot;
 
 /// How often it looks while somebody waits or moves, and otherwise. The second is how exactly idle times are known.
 const BUSY_LOOK: Duration = Duration::from_millis(10);
@@ -26,6 +26,8 @@ const NVML_PATIENCE: Duration = Duration::from_millis(250);
 const SETTLING: Nanos = 1500 * MILLIS;
 const MOST_STEPS: usize = 64;
 const HOST_RESERVE: u64 = 1 << 30;
+
+type Receipt = oneshot::Sender<()>;
 
 pub enum Command {
     /// A tenant has news.
@@ -37,8 +39,8 @@ pub enum Command {
     Leave(PathBuf),
     /// The tenant has been told to end.
     Hurry(PathBuf),
-    Suspend(PathBuf, mpsc::Sender<()>),
-    Resume(PathBuf, mpsc::Sender<()>),
+    Suspend(PathBuf, Receipt),
+    Resume(PathBuf, Receipt),
 }
 
 #[derive(Default)]
@@ -56,16 +58,15 @@ pub struct Mover {
 }
 
 impl Mover {
-    /// With simulated cards, `board` has the host's memory too.
     pub fn start(
         (commands, inbox): (mpsc::Sender<Command>, mpsc::Receiver<Command>),
         arbiter: Arbiter,
-        board: Option<Board>,
+        free_host_memory: FreeHostMemory,
     ) -> io::Result<Self> {
         let findings = Arc::<Mutex<Findings>>::default();
         let thread = Thread {
             arbiter,
-            board,
+            free_host_memory,
             findings: findings.clone(),
             cards: BTreeMap::new(),
             suspended: BTreeSet::new(),
@@ -101,10 +102,11 @@ impl Mover {
         let _ = self.commands.send(Command::Hurry(folder.into()));
     }
 
-    /// Returns once the report shows the order.
-    pub fn order(&self, command: impl FnOnce(mpsc::Sender<()>) -> Command) {
-        let (taken, wait) = mpsc::channel();
-        let _ = (self.commands.send(command(taken)), wait.recv_timeout(Duration::from_secs(5)));
+    /// The answer is dropped once the report shows the order.
+    pub fn order(&self, command: impl FnOnce(Receipt) -> Command) -> oneshot::Receiver<()> {
+        let (receipt, answer) = oneshot::channel();
+        let _ = self.commands.send(command(receipt));
+        answer
     }
 
     pub fn report(&self, folder: &Path) -> Option<Report> {
@@ -208,7 +210,7 @@ impl Card {
 
 struct Thread {
     arbiter: Arbiter,
-    board: Option<Board>,
+    free_host_memory: FreeHostMemory,
     findings: Arc<Mutex<Findings>>,
     cards: BTreeMap<u32, Card>,
     /// As the arbiter was last told.
@@ -238,11 +240,7 @@ impl Thread {
     }
 
     fn host_free(&self) -> u64 {
-        let available = match &self.board {
-            Some(board) => board.host_free(),
-            None => procfs::Meminfo::current().ok().and_then(|memory| memory.mem_available),
-        };
-        available.unwrap_or(0).saturating_sub(HOST_RESERVE)
+        (self.free_host_memory)().unwrap_or(0).saturating_sub(HOST_RESERVE)
     }
 
     fn copying_out(&self) -> u64 {
@@ -257,7 +255,7 @@ impl Thread {
     }
 
     /// Returns what somebody waits on until the next step has ended.
-    fn apply(&mut self, command: Command) -> Option<mpsc::Sender<()>> {
+    fn apply(&mut self, command: Command) -> Option<Receipt> {
         match command {
             Command::Look => {}
             Command::Card(index, bookable, nvml) => {

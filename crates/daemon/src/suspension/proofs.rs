@@ -3,9 +3,8 @@
 use super::trial::{Trial, room_for};
 use crate::error::Error;
 use crate::gpu::cards::{Card, Cards};
-use crate::state::files::{read_stored, store_for_this_boot};
+use crate::state::{files::read_stored, storage::Storage};
 use gpuslice_abi::FORMAT_VERSION;
-use gpuslice_admin::Home;
 use gpuslice_allocation::{AllocationTable, Factor};
 use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
@@ -20,7 +19,7 @@ const LONGEST_TRIAL: Duration = Duration::from_secs(15);
 const NO_ROOM: &str = "it has no unbooked memory for the trial move that must come first";
 
 /// A card that is full after a restart has no room for another trial.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 struct Stored {
     version: u32,
     /// The boot and the driver.
@@ -30,7 +29,7 @@ struct Stored {
 }
 
 pub struct Proofs {
-    home: Home,
+    storage: Storage,
     path: PathBuf,
     /// The driver's file.
     library: PathBuf,
@@ -68,13 +67,13 @@ fn verdict(mut trial: Child) -> io::Result<Result<(), String>> {
 }
 
 impl Proofs {
-    pub fn load(home: &Home, boot_id: &str, cards: &Cards, library: PathBuf) -> Result<Self, Error> {
+    pub fn load(storage: &Storage, boot_id: &str, cards: &Cards, library: PathBuf) -> Result<Self, Error> {
         let (path, valid_for) =
-            (home.path().join("proofs.json"), format!("{boot_id} {}", cards.driver_version()));
+            (storage.state.path().join("proofs.json"), format!("{boot_id} {}", cards.driver_version()));
         let stored = read_stored::<Stored>(&path)?.filter(|stored| stored.valid_for == valid_for);
         let stored = stored.unwrap_or(Stored { version: FORMAT_VERSION, valid_for, ..Stored::default() });
         Ok(Self {
-            home: home.clone(),
+            storage: storage.clone(),
             path,
             library,
             stored,
@@ -129,7 +128,7 @@ impl Proofs {
                     format!("its driver is {version}, and that takes {OLDEST_DRIVER} or newer")
                 }
                 _ if !has_room => NO_ROOM.into(),
-                _ => match Trial::start(&self.home, &self.library, card) {
+                _ => match Trial::start(&self.storage, &self.library, card) {
                     Err(cause) => format!("a trial move failed: {cause}"),
                     Ok(trial) => {
                         let (card_uuid, began) = (card.uuid.clone(), Instant::now());
@@ -152,8 +151,7 @@ impl Proofs {
                     tracing::info!("card {card} has suspended and restored a process");
                     self.failures.remove(&card_uuid);
                     self.stored.proven.insert(card_uuid);
-                    // On a full disk the next daemon tries again.
-                    let _ = store_for_this_boot(&self.path, &self.stored, 0o644);
+                    self.storage.writer.store_for_this_boot(self.path.clone(), self.stored.clone());
                 }
                 Err(cause) => {
                     tracing::warn!("card {card} cannot suspend a process: {cause}");

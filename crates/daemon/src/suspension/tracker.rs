@@ -1,7 +1,8 @@
 //! One slice as the mover follows it: what its processes report, and the orders that they have been given.
 
-use crate::os::{processes::ProcessId, processes::is_stopped, sync::now};
-use crate::tenants::{ending::GRACE, folder::Folder};
+use crate::books::ending::GRACE;
+use crate::os::{marks::Marks, processes::ProcessId, processes::is_stopped, sync::now};
+use crate::tenants::folder::Folder;
 use gpuslice_abi::{
     Holdings, MILLIS, Nanos, Obstacle, Orders, Place, Residency, SliceLimits, Usage, Whereabouts, room_needed,
 };
@@ -91,7 +92,7 @@ fn count(moves: &mut Option<api::Moves>, took: Nanos, copying: Nanos) {
 /// In a container, a slot's pid is another process's here. So a stop there is not seen.
 fn is_slot_stopped(folder: &Folder, usage: &Usage, slot: usize) -> bool {
     let pid = usage.taken_slots().nth(slot).map(|slot| slot.pid.load(SeqCst) as i32);
-    let named = |pid| ProcessId::find(pid).ok()??.marks().ok()?.folder;
+    let named = |pid| Marks::of(ProcessId::find(pid).ok()??).ok()??.folder;
     pid.filter(|&pid| is_stopped(pid)).and_then(named).is_some_and(|named| named == folder.path)
 }
 

@@ -2,13 +2,13 @@
 
 use crate::error::{Error, OnPath};
 use crate::gpu::cards::{Card, HEADROOM};
+use crate::gpu::driver::NVML_FILE;
 use crate::os::{sync::now, trial_program};
 use crate::state::shim::install_shim;
-use crate::state::simulator::NVML_FILE;
+use crate::state::storage::Storage;
 use crate::tenants::folder::Folder;
 use crate::tenants::record::{Kind, Record, SliceRecord};
 use gpuslice_abi::{LEFT_VARIABLE, Obstacle, Place, Whereabouts};
-use gpuslice_admin::Home;
 use gpuslice_admin::environment::{folder_variable, leave_slice};
 use gpuslice_allocation::Bytes;
 use std::os::unix::process::CommandExt;
@@ -38,8 +38,8 @@ pub fn room_for(card: &Card) -> Bytes {
 }
 
 impl Trial {
-    pub fn start(home: &Home, driver: &Path, card: &Card) -> Result<Self, Error> {
-        let parent = home.subfolder("trials")?;
+    pub fn start(storage: &Storage, driver: &Path, card: &Card) -> Result<Self, Error> {
+        let parent = storage.runtime.subfolder("trials")?;
         let path = tempfile::tempdir_in(&parent).on("create a folder in", &parent)?;
         let slice =
             SliceRecord { card_uuid: card.uuid.clone(), memory: room_for(card), number: 0, card: card.index };
@@ -54,7 +54,7 @@ impl Trial {
         let program = Path::new("/proc/self/exe");
         let mut command = Command::new(program);
         leave_slice(&mut command);
-        command.arg("try-checkpoint").arg(driver).arg(install_shim(home)?).arg(path.path());
+        command.arg("try-checkpoint").arg(driver).arg(install_shim(&storage.state)?).arg(path.path());
         command.env("CUDA_VISIBLE_DEVICES", &card.uuid);
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
         Ok(Self { child: command.spawn().on("start", program)?, _folder: path })

@@ -4,6 +4,7 @@ pub mod arbiter;
 pub mod ending;
 pub mod folder;
 pub mod keeper;
+pub mod lasting;
 pub mod members;
 pub mod membership;
 pub mod record;

@@ -1,8 +1,9 @@
 //! All tenants, from their registration to their end.
 
 use super::arbiter::Arbiter;
-use super::ending::Ending;
+use super::ending::EndingNote;
 use super::folder::{DESCRIPTORS_PER_FOLDER, Folder};
+use super::lasting::LastingRecords;
 use super::members::Tie;
 use super::membership::Membership;
 use super::record::{Kind, RECORD_FILE, Record, SliceRecord};
@@ -11,13 +12,13 @@ use super::tenant::Tenant;
 use crate::containers::cdi::{Spec, Specs};
 use crate::error::Error;
 use crate::gpu::cards::Cards;
-use crate::os::processes::{Marks, ProcessId};
 use crate::os::startup::descriptor_limit;
-use crate::state::clock;
-use crate::state::shim::{install_shim, restore_shim, shim_path, shims_in};
+use crate::os::stderr::{Message, tell};
+use crate::os::{cgroups, marks::Marks, processes::ProcessId};
+use crate::state::shim::{Shims, install_shim};
+use crate::state::storage::{Storage, TENANTS};
 use crate::suspension::mover::Mover;
 use gpuslice_abi::{LIMITS_FILE, Residency};
-use gpuslice_admin::Home;
 use gpuslice_allocation::TenantName;
 use gpuslice_timeshare::{Booking, MOST_CONTENDERS};
 use nix::sys::signal::Signal;
@@ -25,20 +26,20 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, path::Path, path::PathBuf, time::Duration};
 
-const FOLDER: &str = "tenants";
 /// Descriptors that tenants may not take, besides the eighth that connections have. A daemon that
 /// cannot read `/proc` could free none of them.
 const SPARE_DESCRIPTORS: usize = 48;
 
 pub struct Tenants {
-    home: Home,
+    storage: Storage,
     boot_id: String,
     specs: Specs,
     arbiter: Arbiter,
     mover: Mover,
     membership: Membership,
-    /// The paths under which the tenants that were taken over preload a shim.
-    earlier_shims: Vec<PathBuf>,
+    shims: Shims,
+    /// At the last `reap`, a process that may be a tenant's could not be read.
+    is_in_doubt: bool,
     /// The oldest first.
     list: Vec<Tenant>,
 }
@@ -46,25 +47,22 @@ pub struct Tenants {
 impl Tenants {
     /// Takes over those that an earlier daemon left.
     pub fn load(
-        home: Home,
+        storage: Storage,
         boot_id: String,
         specs: Specs,
         (arbiter, mover): (Arbiter, Mover),
         cards: &Cards,
     ) -> Result<Self, Error> {
-        let list = takeover::load_all(&home.subfolder(FOLDER)?, &boot_id, &specs)?;
-        let folders = list.iter().flat_map(|tenant| [tenant.path().into(), home.path().join("lib")]);
-        let earlier_shims =
-            BTreeSet::<PathBuf>::from_iter(folders).iter().flat_map(|folder| shims_in(folder)).collect();
         let mut own = Self {
-            home,
+            list: takeover::load_all(&storage, &boot_id, &specs)?,
+            shims: Shims::find(storage.state.clone()),
+            membership: Membership::default(),
+            is_in_doubt: false,
+            storage,
             boot_id,
             specs,
             arbiter,
             mover,
-            membership: Membership::default(),
-            earlier_shims,
-            list,
         };
         for tenant in own.iter() {
             own.schedule(tenant, cards);
@@ -97,6 +95,18 @@ impl Tenants {
 
     pub fn at(&mut self, path: &Path) -> Option<&mut Tenant> {
         self.iter_mut().find(|tenant| tenant.path() == path)
+    }
+
+    pub fn named(&self, name: &TenantName) -> Option<&Tenant> {
+        self.find(|record| record.name == *name)
+    }
+
+    pub fn storage(&self) -> &Storage {
+        &self.storage
+    }
+
+    pub fn is_in_doubt(&self) -> bool {
+        self.is_in_doubt
     }
 
     pub fn boot_id(&self) -> &str {
@@ -137,17 +147,6 @@ impl Tenants {
         }
     }
 
-    pub fn is_free(&self, name: &TenantName) -> bool {
-        self.find(|record| record.name == *name).is_none()
-    }
-
-    /// `first`, with a number after it if it is taken.
-    pub fn free_name(&self, first: TenantName) -> Result<TenantName, Error> {
-        let later = (2..).map_while(|count| format!("{first}.{count}").parse().ok());
-        let free = [first.clone()].into_iter().chain(later).find(|name| self.is_free(name));
-        free.ok_or(Error::NameTaken(first))
-    }
-
     /// The process of a tenant's whose thread `id` opened the driver.
     pub fn by_opener(&self, id: i32) -> Option<i32> {
         self.iter().filter(|tenant| !tenant.record().is_for_containers()).find_map(|tenant| {
@@ -163,7 +162,7 @@ impl Tenants {
         if (self.list.len() + 1) * DESCRIPTORS_PER_FOLDER + SPARE_DESCRIPTORS + limit / 8 > limit {
             return Err(Error::OutOfDescriptors(limit));
         }
-        (record.boot_id, record.started_at) = (self.boot_id.clone(), Some(clock::steady()));
+        record.boot_id.clone_from(&self.boot_id);
         for SliceRecord { card_uuid, number, card, .. } in &mut record.slices {
             *card = cards.with_uuid(card_uuid).ok_or_else(|| Error::NoSuchCard(card_uuid.clone()))?.index;
             let taken: Vec<u32> =
@@ -171,16 +170,15 @@ impl Tenants {
             let free = (0..MOST_CONTENDERS as u32).find(|number| !taken.contains(number));
             *number = free.ok_or_else(|| Error::Crowded(card_uuid.clone()))?;
         }
-        self.keep_shims(false);
-        install_shim(&self.home)?;
-        let parent = self.home.subfolder(FOLDER)?;
+        install_shim(&self.storage.state)?;
+        let parent = self.storage.runtime.subfolder(TENANTS)?;
         let path = parent.join(uuid::Uuid::new_v4().simple().to_string());
         let create = || {
-            let tenant = Tenant::new(record, Folder::open(&path)?)?;
+            let tenant = Tenant::new(record, Folder::open(&path)?, LastingRecords(self.storage.clone()))?;
             self.withhold_room(&tenant);
-            restore_shim(&self.home, &path);
             tenant.save()?;
-            self.write_spec(&tenant, cards).map(|()| tenant)
+            self.write_spec(&tenant, cards).inspect_err(|_| tenant.forget_lasting_record())?;
+            Ok::<_, Error>(tenant)
         };
         let tenant = create().inspect_err(|_| _ = fs::remove_dir_all(&path))?;
         self.schedule(&tenant, cards);
@@ -233,22 +231,16 @@ impl Tenants {
             owner: tenant.record().uid,
             tenant: tenant.path(),
             minors,
-            shim: install_shim(&self.home)?,
+            shim: install_shim(&self.storage.state)?,
             without_shim: *without_shim,
         })
     }
 
-    /// Puts back each name of a shim that tenants preload. Only `thoroughly` looks at all of them.
-    fn keep_shims(&self, thoroughly: bool) {
-        if !self.is_empty() && (thoroughly || !shim_path(&self.home).exists()) {
-            self.iter().for_each(|tenant| restore_shim(&self.home, tenant.path()));
-            let _ = install_shim(&self.home);
-        }
-    }
-
     /// Puts back files that were removed or damaged. Without `thoroughly`, it looks only for the commonest signs.
     pub fn mend(&mut self, cards: &Cards, thoroughly: bool) {
-        self.keep_shims(thoroughly);
+        if !self.is_empty() {
+            self.shims.put_back(thoroughly);
+        }
         for position in 0..self.list.len() {
             let (folder, record) = (self.list[position].folder(), self.list[position].record());
             if (thoroughly || folder.looks_removed() || !folder.agrees_with(record))
@@ -258,11 +250,6 @@ impl Tenants {
                 tracing::warn!(tenant = %self.list[position].record().name, "its files cannot be put back: {cause}");
             }
         }
-        // This version's shim stands in for one that is lost: the files that they share have one format.
-        for lost in self.earlier_shims.iter().filter(|path| thoroughly && !self.is_empty() && !path.exists())
-        {
-            let _ = fs::hard_link(shim_path(&self.home), lost);
-        }
     }
 
     fn mend_one(&mut self, position: usize, cards: &Cards) -> Result<(), Error> {
@@ -270,7 +257,7 @@ impl Tenants {
         let (folder, mut is_renewed) = (tenant.folder().clone(), false);
         let _ = folder.restore_ledger_length(tenant.record());
         if !folder.has_its_files() {
-            self.home.subfolder(FOLDER)?;
+            self.storage.runtime.subfolder(TENANTS)?;
             is_renewed = !folder.has_gpu_processes();
             if is_renewed { tenant.reopen() } else { folder.relink() }?;
         }
@@ -286,7 +273,6 @@ impl Tenants {
         let tenant = &self.list[position];
         if !fs::metadata(tenant.path().join(RECORD_FILE)).is_ok_and(|record| record.len() > 0) {
             tracing::warn!(tenant = %tenant.record().name, "its record was removed or emptied, and is written again");
-            restore_shim(&self.home, tenant.path());
             self.write_spec(tenant, cards).and(tenant.save())?;
         }
         Ok(())
@@ -316,6 +302,7 @@ impl Tenants {
             std::thread::sleep(pause);
             is_certain &= self.membership.gather(&mut self.list, is_doubtful, since, &is_nobodys).is_ok();
         }
+        self.is_in_doubt = !is_certain;
         let has_ended = |tenant: &mut Tenant| match tenant.record().kind {
             Kind::Command => {
                 is_certain && !tenant.is_held_by_members() && !tenant.folder().has_gpu_processes()
@@ -336,8 +323,11 @@ impl Tenants {
     fn clear_away(&self, tenant: &Tenant) {
         tracing::info!(tenant = %tenant.record().name, "ended");
         tenant.record().kind.device().inspect(|device| self.specs.remove(device));
+        tenant.forget_lasting_record();
+        cgroups::remove(tenant.path());
         // `limits` goes first, so that a crash leaves no folder that the next daemon would salvage.
-        let _ = (fs::remove_file(tenant.path().join(LIMITS_FILE)), fs::remove_dir_all(tenant.path()));
+        let _ = fs::remove_file(tenant.path().join(LIMITS_FILE));
+        let _ = fs::remove_dir_all(tenant.path());
         self.arbiter.leave(tenant.folder().clone());
         self.mover.leave(tenant.path());
     }
@@ -366,71 +356,40 @@ impl Tenants {
         self.membership.expect(process);
     }
 
-    /// Signals every process of the tenants that are meant. The oldest of each is first told `why`, if that is given.
-    fn signal(&mut self, is_meant: impl Fn(&Tenant) -> bool, signal: Signal, why: Option<&str>) {
-        if !self.iter().any(&is_meant) {
-            return;
-        }
-        // Those that are known already are signalled even where `/proc` cannot be listed.
+    /// Finds all processes of these tenants. Returns each tenant's place in the list, and its processes.
+    fn round_up(&mut self, is_meant: impl Fn(&Tenant) -> bool) -> Vec<(usize, Vec<ProcessId>)> {
+        // Those that are known already are found even where `/proc` cannot be listed.
         let _ = self.membership.gather(&mut self.list, &is_meant, 0, |_| false);
-        for position in 0..self.list.len() {
-            if !is_meant(&self.list[position]) {
-                continue;
-            }
+        let positions = Vec::from_iter((0..self.list.len()).filter(|&at| is_meant(&self.list[at])));
+        let find = |position| {
             Membership::gather_descendants(&mut self.list, position);
-            let tenant = &self.list[position];
-            let mut own = Vec::from_iter(tenant.members.own());
-            if let Some(why) = why {
-                tenant.ending.inspect(|ending| ending.store(tenant.path(), own.clone()));
-                let name = &tenant.record().name;
-                tracing::info!(tenant = %name, "{why}");
-                own.sort_by_key(|member| (member.started, member.pid));
-                own.iter().find_map(|member| member.tell(&format!("tenant {name} {why}")));
-            }
-            own.iter().for_each(|member| member.signal(signal));
-        }
-    }
-
-    /// Sends SIGTERM. `finish_endings` does the rest.
-    pub fn begin_endings(&mut self, paths: &[PathBuf], why: &str) {
-        let is_meant = |tenant: &Tenant| paths.iter().any(|path| path == tenant.path());
-        for tenant in self.list.iter_mut().filter(|tenant| is_meant(tenant) && tenant.ending.is_none()) {
-            tenant.ending = Some(Ending::begin(clock::steady()));
-            self.mover.hurry(tenant.path());
-        }
-        self.signal(is_meant, Signal::SIGTERM, Some(why));
-    }
-
-    /// Sends SIGKILL where the grace is over. A process may fork just before that, so each call does it again.
-    pub fn finish_endings(&mut self) {
-        let is_lasting = |tenant: &Tenant| tenant.ending.is_some() && tenant.is_kept();
-        let entered = if self.iter().any(is_lasting) { self.find_entered() } else { Vec::new() };
-        let now = clock::steady();
-        for tenant in self.list.iter_mut().filter(|tenant| tenant.ending.is_some()) {
-            let is_empty =
-                || !entered.contains(&tenant.record().name) && tenant.members.own().next().is_none();
-            if is_lasting(tenant) && is_empty() {
-                Ending::clear(tenant.path());
-                tenant.ending = None;
-            } else if self.mover.report(tenant.path()).is_some_and(|report| report.is_coming_back) {
-                self.mover.hurry(tenant.path());
-                tenant.ending.iter_mut().for_each(|ending| ending.put_off(now));
-            }
-        }
-        let is_due = |tenant: &Tenant| tenant.ending.is_some_and(|ending| ending.overdue(now).is_some());
-        self.signal(is_due, Signal::SIGKILL, None);
-    }
-
-    pub fn enforce_time_limits(&mut self) {
-        let outlasted = |tenant: &Tenant| {
-            let Record { time_limit_seconds, started_at, .. } = tenant.record();
-            let seconds = clock::steady().saturating_sub((*started_at)?) / 1000;
-            Some((tenant.path().to_owned(), time_limit_seconds.filter(|limit| seconds >= *limit)?))
+            (position, self.list[position].members.own().collect())
         };
-        let overdue =
-            Vec::from_iter(self.iter().filter(|tenant| tenant.ending.is_none()).filter_map(outlasted));
-        for (path, limit) in overdue {
-            self.begin_endings(&[path], &format!("is ended: it has run for its time limit of {limit} s"));
+        positions.into_iter().map(find).collect()
+    }
+
+    /// Sends SIGTERM to tenants, each given with the time at which its ending began. `why` goes on from their names.
+    pub fn terminate(&mut self, tenants: &BTreeMap<TenantName, u64>, why: &str) {
+        let found = self.round_up(|tenant| tenants.contains_key(&tenant.record().name));
+        let mut messages = Vec::new();
+        for (position, processes) in &found {
+            let tenant = &self.list[*position];
+            let name = &tenant.record().name;
+            tracing::info!(tenant = %name, "{why}");
+            EndingNote { began: tenants[name], processes: processes.clone() }.store(tenant.path());
+            self.mover.hurry(tenant.path());
+            let mut recipients = processes.clone();
+            recipients.sort_by_key(|process| (process.started, process.pid));
+            messages.push(Message { recipients, line: format!("tenant {name} {why}") });
+        }
+        tell(messages);
+        found.iter().flat_map(|(_, processes)| processes).for_each(|process| process.signal(Signal::SIGTERM));
+    }
+
+    pub fn kill(&mut self, tenants: &[TenantName]) {
+        for (position, processes) in self.round_up(|tenant| tenants.contains(&tenant.record().name)) {
+            self.list[position].is_killed = true;
+            processes.iter().for_each(|process| process.signal(Signal::SIGKILL));
         }
     }
 }

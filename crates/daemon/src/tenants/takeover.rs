@@ -1,14 +1,15 @@
 //! Reads the tenants that an earlier daemon left.
 
-use super::ending::Ending;
+use super::ending::EndingNote;
 use super::folder::Folder;
+use super::lasting::{LastingRecords, read_record};
 use super::record::{Kind, RECORD_FILE, Record};
 use super::tenant::Tenant;
 use crate::containers::cdi::Specs;
 use crate::error::{Error, OnPath};
 use crate::os::scanner::Scanner;
-use crate::state::files::read_stored;
-use gpuslice_abi::{FORMAT_VERSION, LIMITS_FILE, MAX_SLICES, USAGE_FILE};
+use crate::state::storage::{Storage, TENANTS};
+use gpuslice_abi::{FORMAT_VERSION, LIMITS_FILE, USAGE_FILE};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, path::Path};
 
@@ -16,34 +17,57 @@ use std::{fs, path::Path};
 const HIGHEST_VERSION: u32 = 255;
 
 /// The oldest first. An error ends the daemon's start, since a tenant that was passed over would lose its room.
-pub fn load_all(parent: &Path, boot_id: &str, specs: &Specs) -> Result<Vec<Tenant>, Error> {
-    let mut tenants = Vec::new();
-    for entry in fs::read_dir(parent).on("list", parent)? {
-        let path = entry.on("list", parent)?.path();
-        if path.is_dir() {
-            match load(&path, boot_id, specs)? {
-                Some(tenant) => tenants.push(tenant),
+pub fn load_all(storage: &Storage, boot_id: &str, specs: &Specs) -> Result<Vec<Tenant>, Error> {
+    let lasting = LastingRecords(storage.clone());
+    let mut without_folder = lasting.load()?;
+    let mut found = Vec::new();
+    // Running processes have their folder's path, so it stays where it is.
+    for parent in storage.subfolders(TENANTS)? {
+        for entry in fs::read_dir(&parent).on("list", &parent)? {
+            let entry = entry.on("list", &parent)?;
+            let path = entry.path();
+            if !path.is_dir() {
+                continue;
+            }
+            match load(&path, without_folder.get(&entry.file_name()), boot_id, specs)? {
+                Some(tenant) => {
+                    without_folder.remove(&entry.file_name());
+                    found.push(tenant);
+                }
                 None => _ = fs::remove_dir_all(&path),
             }
         }
     }
-    tenants.sort_by_key(|tenant| tenant.record().first_process.started);
-    Ok(tenants)
+    for (name, record) in without_folder {
+        found.push((record, Folder::open(&storage.runtime.subfolder(TENANTS)?.join(name))?));
+    }
+    found.sort_by_key(|(record, _)| record.first_process.started);
+    let take_over = |(record, folder)| {
+        let tenant = Tenant::new(Record { boot_id: boot_id.into(), ..record }, folder, lasting.clone())?;
+        // On a full disk the next daemon does the same again.
+        let _ = tenant.save();
+        Ok(tenant)
+    };
+    found.into_iter().map(take_over).collect()
 }
 
-/// None for a folder that holds no tenant any more.
-fn load(path: &Path, boot_id: &str, specs: &Specs) -> Result<Option<Tenant>, Error> {
-    let stored = read_stored::<Record>(&path.join(RECORD_FILE))?
-        .filter(|record| (1..=MAX_SLICES).contains(&record.slices.len()));
+/// None for a folder that is of no use any more.
+fn load(
+    path: &Path,
+    lasting: Option<&Record>,
+    boot_id: &str,
+    specs: &Specs,
+) -> Result<Option<(Record, Folder)>, Error> {
+    let stored = read_record(&path.join(RECORD_FILE))?.or(lasting.cloned());
     let is_from_last_boot = stored.as_ref().is_some_and(|record| record.boot_id != boot_id);
-    // Orchestrators ask again by themselves after a reboot.
-    if (is_from_last_boot && !matches!(stored, Some(Record { kind: Kind::Device { .. }, .. })))
-        || (stored.is_none() && !path.join(LIMITS_FILE).exists())
-    {
+    // Orchestrators ask again by themselves after a reboot, and a lasting record gets a new folder.
+    let is_only_record =
+        lasting.is_none() && matches!(stored, Some(Record { kind: Kind::Device { .. }, .. }));
+    if (is_from_last_boot && !is_only_record) || (stored.is_none() && !path.join(LIMITS_FILE).exists()) {
         return Ok(None);
     }
     if is_from_last_boot {
-        Ending::clear(path);
+        EndingNote::clear(path);
         [LIMITS_FILE, USAGE_FILE].iter().for_each(|name| _ = fs::remove_file(path.join(name)));
     }
     let folder = Folder::open(path)?;
@@ -51,23 +75,19 @@ fn load(path: &Path, boot_id: &str, specs: &Specs) -> Result<Option<Tenant>, Err
     if (FORMAT_VERSION + 1..=HIGHEST_VERSION).contains(&version) {
         return Err(Error::NewerState(path.join(LIMITS_FILE)));
     }
-    let is_changed = is_from_last_boot || stored.is_none();
     let record = match stored {
         Some(record) => record,
         None if version == FORMAT_VERSION => salvage(&folder, specs)?,
         None => return Ok(None),
     };
-    let tenant = Tenant::new(Record { boot_id: boot_id.into(), ..record }, folder)?;
-    // On a full disk the next daemon does the same again.
-    let _ = is_changed.then(|| tenant.save());
-    Ok(Some(tenant))
+    Ok(Some((record, folder)))
 }
 
 /// For a tenant whose record is damaged.
 fn salvage(folder: &Folder, specs: &Specs) -> Result<Record, Error> {
-    let marked =
-        Scanner::default().marked_since(0, |_| false).on("look for the processes of", &folder.path)?;
-    let uid = marked.iter().filter(|(_, path)| *path == folder.path).find_map(|(process, _)| process.user());
+    let scan = Scanner::default().scan(0, |_| false).on("look for the processes of", &folder.path)?;
+    let mut own = scan.marked.iter().filter(|(_, marks)| marks.folder.as_ref() == Some(&folder.path));
+    let uid = own.find_map(|(process, _)| process.user());
     let unknown = format!("unknown-{:.8}", uuid::Uuid::new_v4().to_string());
     let device =
         Specs::is_device(&folder.path).then(|| specs.device_of(&folder.path).unwrap_or(unknown.clone()));

@@ -1,13 +1,12 @@
 //! One tenant: its record, its folder and its processes.
 
-use super::ending::Ending;
+use super::ending::EndingNote;
 use super::folder::Folder;
+use super::lasting::LastingRecords;
 use super::members::{Members, Tie};
-use super::record::{RECORD_FILE, Record};
+use super::record::{Kind, RECORD_FILE, Record};
 use crate::error::Error;
-use crate::state::clock;
 use crate::state::files::{store_for_this_boot, write_for_this_boot};
-use crate::state::syncer::store_for_good;
 use gpuslice_abi::{FAULT_FILE, WITHOUT_SHIM_FILE};
 use std::path::Path;
 use std::sync::{Arc, atomic::Ordering::Relaxed};
@@ -15,25 +14,36 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 pub struct Tenant {
     record: Record,
     folder: Arc<Folder>,
+    lasting: LastingRecords,
     pub members: Members,
     /// It was made for containers, and now ends with its last GPU process.
     is_released: bool,
-    pub ending: Option<Ending>,
+    /// Its processes have been sent SIGKILL.
+    pub is_killed: bool,
     /// As in its folder.
     fault: Option<String>,
 }
 
 impl Tenant {
-    pub fn new(record: Record, folder: Folder) -> Result<Self, Error> {
+    pub fn new(record: Record, folder: Folder, lasting: LastingRecords) -> Result<Self, Error> {
         folder.publish(&record)?;
         let mut members = Members::of_user(record.uid);
         if !record.is_for_containers() {
             members.add(record.first_process, Tie::Certain);
         }
-        let (ending, signalled) = Ending::load(&folder.path).unzip();
-        signalled.into_iter().flatten().for_each(|process| members.add(process, Tie::Certain));
+        for process in EndingNote::load(&folder.path).into_iter().flat_map(|note| note.processes) {
+            members.add(process, Tie::Certain);
+        }
         let fault = std::fs::read_to_string(folder.path.join(FAULT_FILE)).ok();
-        Ok(Self { record, folder: Arc::new(folder), members, is_released: false, ending, fault })
+        Ok(Self {
+            record,
+            folder: Arc::new(folder),
+            lasting,
+            members,
+            is_released: false,
+            is_killed: false,
+            fault,
+        })
     }
 
     pub fn record(&self) -> &Record {
@@ -65,12 +75,18 @@ impl Tenant {
         self.store(&self.record)
     }
 
-    /// A reboot ends all tenants but devices.
     fn store(&self, record: &Record) -> Result<(), Error> {
-        let path = self.path().join(RECORD_FILE);
-        match record.kind.device() {
-            Some(_) => store_for_good(&path, record, 0o644),
-            None => store_for_this_boot(&path, record, 0o644),
+        store_for_this_boot(&self.path().join(RECORD_FILE), record, 0o644)?;
+        if matches!(record.kind, Kind::Device { .. }) {
+            self.lasting.keep(self.path(), record.clone());
+        }
+        Ok(())
+    }
+
+    /// From then on a reboot ends it, until it is saved again.
+    pub fn forget_lasting_record(&self) {
+        if matches!(self.record.kind, Kind::Device { .. }) {
+            self.lasting.forget(self.path());
         }
     }
 
@@ -119,20 +135,9 @@ impl Tenant {
         self.record.is_for_containers() && !self.is_released
     }
 
-    /// The pids that its GPU processes give for themselves, where those are this namespace's.
-    pub fn claimed_pids(&self) -> Vec<i32> {
-        self.folder.live_usage(|usage| {
-            let slots = usage.taken_slots().filter(|_| !self.record.is_for_containers());
-            slots.map(|slot| slot.pid.load(Relaxed) as i32).filter(|&pid| pid > 0).collect()
-        })
-    }
-
     /// Once its grace is over, a mere claim of another user's process keeps it no longer.
     pub fn is_held_by_members(&self) -> bool {
-        match self.ending.and_then(|ending| ending.overdue(clock::steady())) {
-            Some(_) => self.members.own().next().is_some(),
-            None => self.members.latest().is_some(),
-        }
+        if self.is_killed { self.members.own().next().is_some() } else { self.members.latest().is_some() }
     }
 
     /// False may be mistaken, until its processes have been gathered.

@@ -1,10 +1,9 @@
 //! What the settings allow each user.
 
-use super::directory::{Account, Directory, uid_of};
-use super::file::{Config, UserRules};
+use crate::config::directory::{Account, Accounts};
+use crate::config::file::{Config, UserRules};
 use crate::error::Error;
 use gpuslice_allocation::{Amount, Excess, Holder, Limits, Memory, Share};
-use nix::unistd::Group;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
@@ -13,36 +12,12 @@ const USUAL_MEMORY: Memory = Memory::Millionths(250_000);
 /// By user.
 pub type Holdings = BTreeMap<u32, Amount>;
 
-/// A section that names nobody limits nobody, which may be a slip of the pen. It may block.
-pub fn unknown_name(config: &Config) -> Option<String> {
-    let is_group = |name: &&String| {
-        name.parse::<u32>().is_ok() || Group::from_name(name).is_ok_and(|group| group.is_some())
-    };
-    let user = config.user.keys().find(|name| uid_of(name).is_err()).map(|name| format!("user {name:?}"));
-    let unknown = user
-        .or_else(|| config.group.keys().find(|name| !is_group(name)).map(|name| format!("group {name:?}")));
-    unknown.map(|unknown| format!("it has a section for the {unknown}, which this machine does not know"))
-}
-
 pub struct Users {
-    config: Config,
-    directory: Directory,
+    pub config: Config,
+    pub accounts: Accounts,
 }
 
 impl Users {
-    pub fn new(config: Config, directory: Directory) -> Self {
-        Self { config, directory }
-    }
-
-    pub fn set_config(&mut self, config: Config) {
-        self.config = config;
-        self.directory.expire();
-    }
-
-    pub fn directory(&self) -> &Directory {
-        &self.directory
-    }
-
     /// Fails where the settings may have a section for the user, and the directory has never given their account.
     pub fn check_known(&self, uid: u32) -> Result<(), Error> {
         let Config { user, group, .. } = &self.config;
@@ -51,11 +26,15 @@ impl Users {
         if !needs_name || user.contains_key(&uid.to_string()) {
             return Ok(());
         }
-        self.directory.check_known(uid, true)
+        match self.accounts.get(&uid) {
+            Some(account) => account.clone().map(drop).map_err(Error::UnknownUser),
+            None => Err(Error::UnknownUser(format!("user {uid} has not been looked up yet"))),
+        }
     }
 
     fn account(&self, uid: u32) -> Arc<Account> {
-        self.directory.account(uid)
+        let known = self.accounts.get(&uid).and_then(|account| account.as_ref().ok());
+        known.cloned().unwrap_or_else(|| Arc::new(Account::nameless(uid)))
     }
 
     /// Their number, where they have no name.

@@ -1,6 +1,6 @@
 //! What users hold, held against what the settings allow them.
 
-use crate::config::users::{Holdings, Users};
+use super::users::{Holdings, Users};
 use crate::tenants::record::{Kind, Record};
 use gpuslice_admin::Application;
 use gpuslice_allocation::{Amount, Bytes, Excess, Holder, Memory, Request, Share, UserLimits};

@@ -1,0 +1,108 @@
+//! One look at all ledgers, and then at all cards. NVML can be slow or hang, so the node does not wait for it.
+
+use super::identify::ProcessLists;
+use super::memory::Ledger;
+use crate::gpu::cards::{CardProcess, Cards, Description};
+use crate::gpu::probe::Pending;
+use crate::gpu::sighting::{Samples, Sighting};
+use crate::os::processes::process_of;
+use crate::tenants::{registry::Tenants, tenant::Tenant};
+use gpuslice_allocation::Bytes;
+use nvml_wrapper::error::NvmlError;
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+/// A card that hangs is waited for this long, once.
+const PATIENCE: Duration = Duration::from_secs(1);
+
+/// By the tenant's folder.
+type Ledgers = BTreeMap<PathBuf, Ledger>;
+
+/// Cards are given by index.
+pub struct Questions {
+    ledgers: Ledgers,
+    cards: Vec<(u32, Pending<Sighting>)>,
+    left_out: Vec<(u32, Pending<Description>)>,
+}
+
+pub struct Answers {
+    ledgers: Ledgers,
+    cards: Vec<(u32, Sighting)>,
+    pub left_out: Vec<(u32, Result<Description, NvmlError>)>,
+}
+
+#[derive(Default)]
+pub struct Survey {
+    ledgers: Ledgers,
+    pub processes: ProcessLists,
+    used: BTreeMap<u32, Bytes>,
+}
+
+impl Questions {
+    /// `samples_since` says for each card whether its samples are wanted.
+    pub fn put(cards: &Cards, tenants: &Tenants, samples_since: impl Fn(u32) -> Option<u64>) -> Self {
+        let ledgers = tenants.iter().map(|tenant| (tenant.path().into(), Ledger::read(tenant))).collect();
+        let mut sent = Vec::new();
+        for card in cards.list() {
+            let since = samples_since(card.index);
+            sent.push((
+                card.index,
+                cards.probe(card).line.send(move |device| Ok(Sighting::of(device, since))),
+            ));
+        }
+        Self { ledgers, cards: sent, left_out: Vec::new() }
+    }
+
+    /// Also asks whether the cards that were left out answer now.
+    pub fn with_left_out(self, cards: &Cards) -> Self {
+        Self { left_out: cards.ask_left_out(), ..self }
+    }
+
+    pub async fn answers(self) -> Answers {
+        let deadline = Instant::now() + PATIENCE;
+        let mut answers = Answers { ledgers: self.ledgers, cards: Vec::new(), left_out: Vec::new() };
+        for (index, pending) in self.cards {
+            answers.cards.push((index, pending.answer_by(deadline).await.unwrap_or_default()));
+        }
+        for (index, pending) in self.left_out {
+            answers.left_out.push((index, pending.answer_by(deadline).await));
+        }
+        answers
+    }
+}
+
+impl Answers {
+    pub fn take_samples(&mut self) -> impl Iterator<Item = (u32, Samples)> {
+        self.cards.iter_mut().filter_map(|(index, sighting)| Some((*index, sighting.samples.take()?)))
+    }
+
+    pub fn into_survey(self, tenants: &Tenants) -> Survey {
+        // Once the thread that opened the driver has ended, only a ledger can tell whose it was.
+        let describe = |(id, bytes)| CardProcess {
+            pid: process_of(id).or_else(|| tenants.by_opener(id)).unwrap_or(id),
+            memory: Bytes(bytes),
+        };
+        let mut survey = Survey { ledgers: self.ledgers, ..Survey::default() };
+        for (index, Sighting { used, listed, .. }) in self.cards {
+            survey.used.insert(index, used);
+            survey.processes.extend(listed.map(|all| (index, all.into_iter().map(describe).collect())));
+        }
+        survey
+    }
+}
+
+impl Survey {
+    /// As it was just before NVML was asked. None for a tenant that has come since.
+    pub fn ledger_of(&self, tenant: &Tenant) -> Option<&Ledger> {
+        self.ledgers.get(tenant.path())
+    }
+
+    pub fn processes_on(&self, card: u32) -> &[CardProcess] {
+        self.processes.get(&card).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn used_on(&self, card: u32) -> Bytes {
+        self.used.get(&card).copied().unwrap_or_default()
+    }
+}

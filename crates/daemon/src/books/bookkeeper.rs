@@ -1,0 +1,295 @@
+//! The books' state, and how each event changes it. Times are in milliseconds, by the steady clock.
+
+use super::ending::Ending;
+use super::events::{Answer, Effect, Event};
+use super::judge::Judge;
+use super::queue::{Queue, Waiter};
+use super::users::Users;
+use crate::config::file::Config;
+use crate::error::Error;
+use crate::tenants::record::{Kind, Record};
+use gpuslice_allocation::{
+    Allocation, AllocationTable, Amount, Arrival, Bytes, CardGrant, Conflict, FairShare, Owner, Placed,
+    TenantName,
+};
+use std::collections::{BTreeMap, BTreeSet};
+use std::mem;
+
+/// In one pass. On a full disk every job would fail.
+const MOST_FAILURES: usize = 8;
+
+/// One pass over the queue. It lasts until each `Effect::Open` has been answered. Jobs are given by id.
+#[derive(Default)]
+struct Pass {
+    /// Each with its tenant's name.
+    opening: BTreeMap<String, (Waiter, TenantName)>,
+    failed: BTreeMap<String, Error>,
+    /// New jobs without an answer yet, each with its user and whether it may wait.
+    applicants: BTreeMap<String, (u32, bool)>,
+    /// A job has given its room back.
+    must_repeat: bool,
+}
+
+pub struct Books {
+    table: AllocationTable,
+    records: BTreeMap<TenantName, Record>,
+    endings: BTreeMap<TenantName, Ending>,
+    queue: Queue,
+    users: Users,
+    shares: FairShare,
+    pass: Pass,
+}
+
+impl Books {
+    /// `table` has only pods.
+    pub fn new(config: Config, table: AllocationTable, shares: FairShare) -> Self {
+        Self {
+            table,
+            records: BTreeMap::new(),
+            endings: BTreeMap::new(),
+            queue: Queue::default(),
+            users: Users { config, accounts: BTreeMap::new() },
+            shares,
+            pass: Pass::default(),
+        }
+    }
+
+    pub fn table(&self) -> &AllocationTable {
+        &self.table
+    }
+
+    pub fn records(&self) -> impl Iterator<Item = &Record> + Clone {
+        self.records.values()
+    }
+
+    pub fn endings(&self) -> &BTreeMap<TenantName, Ending> {
+        &self.endings
+    }
+
+    pub fn queue(&self) -> &Queue {
+        &self.queue
+    }
+
+    pub fn users(&self) -> &Users {
+        &self.users
+    }
+
+    pub fn judge(&self, now: u64) -> Judge<'_> {
+        let Self { table, records, queue, users, shares, .. } = self;
+        Judge { table, records, queue, users, shares, now }
+    }
+
+    pub fn is_free(&self, name: &TenantName) -> bool {
+        !self.records.contains_key(name)
+    }
+
+    /// `first`, with a number after it if it is taken.
+    pub fn free_name(&self, first: TenantName) -> Result<TenantName, Error> {
+        let later = (2..).map_while(|count| format!("{first}.{count}").parse().ok());
+        let free = [first.clone()].into_iter().chain(later).find(|name| self.is_free(name));
+        free.ok_or(Error::NameTaken(first))
+    }
+
+    /// For room that is not asked for through the queue: a pod's, a claim's, or that of a resize.
+    pub fn admit(&mut self, owner: Owner, allocation: Allocation, arrival: Arrival) -> Result<(), Conflict> {
+        self.table.admit(owner, allocation, arrival)
+    }
+
+    /// For what `admit` has given, and has no record.
+    pub fn release(&mut self, owner: &Owner) {
+        self.table.release(owner);
+    }
+
+    pub fn apply(&mut self, event: Event, now: u64) -> Vec<Effect> {
+        match event {
+            Event::Offered(cards) => self.table.set_cards(cards),
+            Event::Configured(config) => return self.configure(*config, now),
+            Event::LookedUp(accounts) => self.users.accounts = accounts,
+            Event::Tick => return self.tick(now),
+
+            Event::Applied { job, waits } => {
+                // Every job joins the queue for one pass, so none gets ahead of one that has waited.
+                self.pass.applicants.insert(job.id.clone(), (job.record.uid, waits));
+                self.queue.push(*job);
+                return self.serve(now);
+            }
+            Event::StillWaiting(job) if self.is_served(&job) => return vec![Effect::Wake(job.id)],
+            Event::StillWaiting(job) => self.queue.push(*job),
+            Event::Left(jobs) => return self.dismiss(jobs),
+            Event::RoomChecked => return self.serve(now),
+            Event::Opened(job) => return self.finish_opening(job, now),
+            Event::NotOpened(job, cause) => {
+                self.give_up_opening(&job).into_iter().for_each(|waiter| self.queue.put_back(waiter));
+                self.pass.failed.insert(job, cause);
+                return self.go_on(now);
+            }
+            Event::Abandoned(job) => {
+                self.give_up_opening(&job);
+                return [Effect::Wake(job)].into_iter().chain(self.go_on(now)).collect();
+            }
+
+            Event::Recorded(record) => self.enter(*record),
+            Event::Used { uid, card_seconds } => self.shares.charge(uid, card_seconds, now as f64 / 1e3),
+            Event::Ended(tenant) => self.strike(&tenant),
+
+            Event::Stopped { tenants, why } => return vec![self.terminate(tenants, why, now)],
+            Event::StillEnding { tenant, began } => _ = self.endings.insert(tenant, Ending::begin(began)),
+            Event::ComingBack(tenant) => {
+                _ = self.endings.entry(tenant).and_modify(|ending| ending.put_off(now))
+            }
+            Event::Emptied(tenant) => _ = self.endings.remove(&tenant),
+        }
+        Vec::new()
+    }
+
+    /// Jobs that their user's limits no longer allow ask again, and are refused.
+    fn configure(&mut self, config: Config, now: u64) -> Vec<Effect> {
+        self.users.config = config;
+        let loads = self.judge(now).loads();
+        let is_impossible = |Waiter { candidate, .. }: &&Waiter| {
+            let least = candidate.least(&loads);
+            self.users.check_limits(candidate.uid, Amount::default(), least, &BTreeMap::new()).is_err()
+        };
+        self.dismiss(self.queue.iter().filter(is_impossible).map(|job| job.id.clone()).collect())
+    }
+
+    fn dismiss(&mut self, jobs: BTreeSet<String>) -> Vec<Effect> {
+        if !jobs.is_empty() {
+            self.queue.retain(|job| !jobs.contains(&job.id));
+        }
+        jobs.into_iter().map(Effect::Wake).collect()
+    }
+
+    /// The last daemon has admitted it, but did not live to wake it.
+    fn is_served(&self, Waiter { record: asked, .. }: &Waiter) -> bool {
+        self.records().any(|record| record.uid == asked.uid && record.request_id == asked.request_id)
+    }
+
+    /// Books the room of every waiting job that may start.
+    fn serve(&mut self, now: u64) -> Vec<Effect> {
+        let mut effects = Vec::new();
+        while self.pass.failed.len() < MOST_FAILURES
+            && let Some((job, record)) =
+                self.judge(now).next_to_start(|job| self.pass.failed.contains_key(job))
+        {
+            match self.book(&job, record, now) {
+                Ok(record) => effects.push(Effect::Open { job, record: Box::new(record) }),
+                Err(cause) => _ = self.pass.failed.insert(job, cause),
+            }
+        }
+        if self.pass.opening.is_empty() { self.end_pass(now) } else { effects }
+    }
+
+    fn book(&mut self, job: &str, record: Record, now: u64) -> Result<Record, Error> {
+        let record = Record { name: self.free_name(record.name.clone())?, started_at: Some(now), ..record };
+        self.table.admit(record.owner(), record.allocation(), Arrival::New)?;
+        self.records.insert(record.name.clone(), record.clone());
+        if self.queue.of_user(record.uid).next().is_some_and(|oldest| oldest.id == job) {
+            self.shares.note_start(record.uid, now as f64 / 1e3);
+        }
+        if let Some(waiter) = self.queue.remove(record.uid, job) {
+            self.pass.opening.insert(job.into(), (waiter, record.name.clone()));
+        }
+        Ok(record)
+    }
+
+    fn finish_opening(&mut self, job: String, now: u64) -> Vec<Effect> {
+        let Some((_, name)) = self.pass.opening.remove(&job) else { return Vec::new() };
+        let news = match self.pass.applicants.remove(&job) {
+            Some(_) => Effect::Answer { job, answer: Answer::Started(name) },
+            None => Effect::Wake(job),
+        };
+        [news].into_iter().chain(self.go_on(now)).collect()
+    }
+
+    fn give_up_opening(&mut self, job: &str) -> Option<Waiter> {
+        let (waiter, name) = self.pass.opening.remove(job)?;
+        self.strike(&name);
+        self.pass.must_repeat = true;
+        Some(waiter)
+    }
+
+    fn go_on(&mut self, now: u64) -> Vec<Effect> {
+        if !self.pass.opening.is_empty() {
+            return Vec::new();
+        }
+        if mem::take(&mut self.pass.must_repeat) { self.serve(now) } else { self.end_pass(now) }
+    }
+
+    /// Answers the new jobs that have not started. Older jobs that have failed are tried again in the next pass.
+    fn end_pass(&mut self, now: u64) -> Vec<Effect> {
+        let Pass { applicants, mut failed, .. } = mem::take(&mut self.pass);
+        let mut effects = Vec::new();
+        for (job, (uid, waits)) in applicants {
+            let answer =
+                failed.remove(&job).map_or_else(|| self.judge(now).hold_back(&job, waits), Answer::Refused);
+            if !matches!(answer, Answer::Waits { .. }) {
+                self.queue.remove(uid, &job);
+            }
+            effects.push(Effect::Answer { job, answer });
+        }
+        effects
+    }
+
+    fn enter(&mut self, record: Record) {
+        self.table.restore(record.owner(), record.allocation());
+        self.bring_pod_in_step(&record);
+        self.records.insert(record.name.clone(), record);
+    }
+
+    /// A container's record goes before its pod's, which a crash during a resize may have left behind.
+    fn bring_pod_in_step(&mut self, record: &Record) {
+        let Kind::Container { container } = &record.kind else { return };
+        let Some(placement) = self.table.placement(&container.pod_uid) else { return };
+        let Some(placed) = placement.of_container(&container.name) else { return };
+        let grant =
+            |uuid: &String, memory: Bytes| CardGrant { uuid: uuid.clone(), mib: (memory.0 >> 20) as u32 };
+        let recorded = Placed {
+            cards: record.slices.iter().map(|slice| grant(&slice.card_uuid, slice.memory)).collect(),
+            core: record.core,
+            suspendable: record.suspendable,
+            ..placed.clone()
+        };
+        self.table
+            .restore(Owner::Pod(container.pod_uid.clone()), Allocation::Pod(placement.replacing(&recorded)));
+    }
+
+    fn strike(&mut self, tenant: &TenantName) {
+        self.endings.remove(tenant);
+        if let Some(record) = self.records.remove(tenant) {
+            self.table.release(&record.owner());
+        }
+    }
+
+    fn terminate(&mut self, tenants: Vec<TenantName>, why: String, now: u64) -> Effect {
+        let begin =
+            |name: TenantName| (name.clone(), self.endings.entry(name).or_insert(Ending::begin(now)).began);
+        Effect::Terminate { tenants: tenants.into_iter().map(begin).collect(), why }
+    }
+
+    fn tick(&mut self, now: u64) -> Vec<Effect> {
+        let mut by_limit = BTreeMap::<u64, Vec<TenantName>>::new();
+        for record in self.records().filter(|record| !self.endings.contains_key(&record.name)) {
+            let Some((limit, started_at)) = record.time_limit_seconds.zip(record.started_at) else {
+                continue;
+            };
+            if now.saturating_sub(started_at) / 1000 >= limit {
+                by_limit.entry(limit).or_default().push(record.name.clone());
+            }
+        }
+        let mut effects = Vec::new();
+        for (limit, tenants) in by_limit {
+            effects.push(self.terminate(
+                tenants,
+                format!("is ended: it has run for its time limit of {limit} s"),
+                now,
+            ));
+        }
+        let overdue = self.endings.iter().filter(|(_, ending)| ending.overdue(now).is_some());
+        let overdue = Vec::from_iter(overdue.map(|(name, _)| name.clone()));
+        if !overdue.is_empty() {
+            effects.push(Effect::Kill(overdue));
+        }
+        effects
+    }
+}

@@ -1,0 +1,87 @@
+//! What the books are told, and what they ask for in return. A waiting job is given by its id.
+
+use super::queue::Waiter;
+use crate::config::{directory::Accounts, file::Config};
+use crate::error::Error;
+use crate::tenants::record::Record;
+use gpuslice_allocation::{Card, TenantName};
+use std::collections::{BTreeMap, BTreeSet};
+
+pub enum Event {
+    /// What the cards offer now, with nothing booked.
+    Offered(Vec<Card>),
+    Configured(Box<Config>),
+    LookedUp(Accounts),
+    /// Time has passed.
+    Tick,
+
+    /// A new job. It gets one `Effect::Answer`. Without `waits`, it starts at once or not at all.
+    Applied {
+        job: Box<Waiter>,
+        waits: bool,
+    },
+    /// A job that was waiting under the last daemon.
+    StillWaiting(Box<Waiter>),
+    Left(BTreeSet<String>),
+    /// The cards have just been looked at, so waiting jobs may start.
+    RoomChecked,
+    /// These three answer `Effect::Open`.
+    Opened(String),
+    NotOpened(String, Error),
+    /// The job's process has ended.
+    Abandoned(String),
+
+    /// A tenant as its folder has it: one that is taken over, is a pod's, or has changed.
+    Recorded(Box<Record>),
+    Used {
+        uid: u32,
+        card_seconds: f64,
+    },
+    Ended(TenantName),
+
+    /// `why` goes on from a tenant's name.
+    Stopped {
+        tenants: Vec<TenantName>,
+        why: String,
+    },
+    /// A tenant that the last daemon has sent SIGTERM.
+    StillEnding {
+        tenant: TenantName,
+        began: u64,
+    },
+    /// A tenant that is ending waits for its memory.
+    ComingBack(TenantName),
+    /// A tenant that outlasts its processes has none left to end.
+    Emptied(TenantName),
+}
+
+pub enum Effect {
+    /// Make the tenant's folder. Its room is booked.
+    Open {
+        job: String,
+        record: Box<Record>,
+    },
+    Answer {
+        job: String,
+        answer: Answer,
+    },
+    /// The job has left the queue, and its process is to ask again.
+    Wake(String),
+    /// Send SIGTERM. Each tenant comes with the time at which its ending began.
+    Terminate {
+        tenants: BTreeMap<TenantName, u64>,
+        why: String,
+    },
+    /// Send SIGKILL. A process may fork just before that, so it comes at each tick.
+    Kill(Vec<TenantName>),
+}
+
+pub enum Answer {
+    Started(TenantName),
+    Waits {
+        reason: String,
+    },
+    Refused(Error),
+    /// It would fit but for memory that programs outside gpuslice hold.
+    Hindered(Error),
+}

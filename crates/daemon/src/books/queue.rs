@@ -1,0 +1,74 @@
+//! The jobs that wait for room.
+
+use crate::tenants::record::Record;
+use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_allocation::Candidate;
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, VecDeque};
+
+pub const MOST_PER_USER: usize = 10_000;
+
+#[derive(Clone, Serialize, Deserialize)]
+pub struct Waiter {
+    version: u32,
+    /// A secret, which keeps other users from its FIFO.
+    pub id: String,
+    /// Without slices.
+    pub record: Record,
+    pub candidate: Candidate,
+    /// The cards as the job names them, which gives them their order.
+    pub named_cards: Option<String>,
+}
+
+impl Waiter {
+    pub fn new(id: String, record: Record, candidate: Candidate, named_cards: Option<String>) -> Self {
+        Self { version: FORMAT_VERSION, id, record, candidate, named_cards }
+    }
+}
+
+#[derive(Default)]
+pub struct Queue {
+    /// By user, each one's oldest first. None is empty.
+    by_user: BTreeMap<u32, VecDeque<Waiter>>,
+}
+
+impl Queue {
+    pub fn is_empty(&self) -> bool {
+        self.by_user.is_empty()
+    }
+
+    pub fn users(&self) -> impl Iterator<Item = (u32, &VecDeque<Waiter>)> {
+        self.by_user.iter().map(|(uid, waiters)| (*uid, waiters))
+    }
+
+    pub fn of_user(&self, uid: u32) -> impl DoubleEndedIterator<Item = &Waiter> {
+        self.by_user.get(&uid).into_iter().flatten()
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Waiter> {
+        self.by_user.values().flatten()
+    }
+
+    pub fn push(&mut self, waiter: Waiter) {
+        self.by_user.entry(waiter.record.uid).or_default().push_back(waiter);
+    }
+
+    /// For a job that could not be started after all.
+    pub fn put_back(&mut self, waiter: Waiter) {
+        let waiters = self.by_user.entry(waiter.record.uid).or_default();
+        let place = waiters.partition_point(|other| other.candidate.queued_at < waiter.candidate.queued_at);
+        waiters.insert(place, waiter);
+    }
+
+    pub fn remove(&mut self, uid: u32, id: &str) -> Option<Waiter> {
+        let waiters = self.by_user.get_mut(&uid)?;
+        let waiter = waiters.remove(waiters.iter().position(|waiter| waiter.id == id)?);
+        self.by_user.retain(|_, waiters| !waiters.is_empty());
+        waiter
+    }
+
+    pub fn retain(&mut self, stays: impl Fn(&Waiter) -> bool) {
+        self.by_user.values_mut().for_each(|waiters| waiters.retain(&stays));
+        self.by_user.retain(|_, waiters| !waiters.is_empty());
+    }
+}

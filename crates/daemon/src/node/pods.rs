@@ -1,0 +1,92 @@
+//! The pods' part of the allocation table, in `pods.json`. Every other allocation has a tenant's record.
+
+use crate::error::Error;
+use crate::state::{files::read_stored, storage::Storage, writer::Writer};
+use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_admin::api::Container;
+use gpuslice_allocation::{Allocation, AllocationTable, Owner, Placement};
+use serde::{Deserialize, Serialize};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+/// By the pod's UID.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    #[serde(default)]
+    boot_id: Option<String>,
+    pods: BTreeMap<String, Placement>,
+    #[serde(default)]
+    of_other_plugins: BTreeMap<String, BTreeSet<String>>,
+}
+
+impl Stored {
+    fn empty(boot_id: String) -> Self {
+        Self { version: FORMAT_VERSION, boot_id: Some(boot_id), ..Self::default() }
+    }
+}
+
+pub struct Pods {
+    path: PathBuf,
+    writer: Writer,
+    boot_id: String,
+    /// As the file has it.
+    stored: Stored,
+    /// The namespace and name of each, by UID.
+    pub names: BTreeMap<String, (String, String)>,
+}
+
+impl Pods {
+    /// Pods come back after a reboot only where there is an agent, which can tell when they have ended.
+    pub fn load(
+        storage: &Storage,
+        boot_id: String,
+        has_agent: bool,
+    ) -> Result<(Self, AllocationTable), Error> {
+        let path = storage.state.path().join("pods.json");
+        let is_current = |stored: &Stored| has_agent || stored.boot_id.as_ref() == Some(&boot_id);
+        let stored = read_stored(&path)?.filter(is_current).unwrap_or(Stored::empty(boot_id.clone()));
+        let mut table = AllocationTable::default();
+        for (uid, placement) in stored.pods.clone() {
+            table.restore(Owner::Pod(uid), Allocation::Pod(placement));
+        }
+        for (uid, cards) in stored.of_other_plugins.clone() {
+            table.restore(Owner::Pod(uid), Allocation::OtherPlugin(cards));
+        }
+        Ok((Self { path, writer: storage.writer.clone(), boot_id, stored, names: BTreeMap::new() }, table))
+    }
+
+    /// For a file that was removed.
+    pub fn save_again(&mut self) {
+        self.stored = Stored::empty(self.boot_id.clone());
+    }
+
+    pub fn follow(&mut self, table: &AllocationTable) {
+        let mut current = Stored::empty(self.boot_id.clone());
+        for entry in table.iter() {
+            match entry {
+                (Owner::Pod(uid), Allocation::Pod(placement)) => {
+                    current.pods.insert(uid.clone(), placement.clone());
+                }
+                (Owner::Pod(uid), Allocation::OtherPlugin(cards)) => {
+                    current.of_other_plugins.insert(uid.clone(), cards.clone());
+                }
+                _ => {}
+            }
+        }
+        if current != self.stored {
+            self.stored = current.clone();
+            self.writer.store_for_good(self.path.clone(), current, 0o600);
+        }
+    }
+
+    /// The container that has a card whole.
+    pub fn holder(&self, table: &AllocationTable, card_uuid: &str) -> Option<Container> {
+        table.placements().find_map(|(uid, placement)| {
+            let mut whole = placement.containers.iter().filter(|placed| placed.whole);
+            let placed = whole.rfind(|placed| placed.cards.iter().any(|grant| grant.uuid == card_uuid))?;
+            let (namespace, pod) = self.names.get(uid).cloned().unwrap_or_default();
+            Some(Container { namespace, pod, pod_uid: uid.clone(), name: placed.container.clone() })
+        })
+    }
+}

@@ -1,0 +1,55 @@
+//! Gives a tenant another size, once the books have admitted it.
+
+use super::coordinator::Node;
+use super::jobs::starvation;
+use crate::books::requests::{Caller, check_owners_resize};
+use crate::error::Error;
+use crate::tenants::{record::Record, resize};
+use gpuslice_allocation::{Allocation, Arrival, Change, Owner};
+use std::path::Path;
+
+/// `change_on` is given a card's UUID. `wanted` gives the allocation that must be admitted for the planned record.
+pub fn carry_out(
+    node: &mut Node,
+    path: &Path,
+    change_on: impl Fn(&str) -> Change,
+    wanted: impl FnOnce(&Record) -> (Owner, Allocation),
+) -> Result<(), Error> {
+    let cards = node.books.table().cards();
+    let tenant = node.tenants.at(path).ok_or(Error::Closing)?;
+    let (owner, allocation) = wanted(&resize::plan(tenant, &cards, &change_on)?);
+    node.books.admit(owner, allocation, Arrival::New)?;
+    let outcome = resize::apply(tenant, &cards, change_on);
+    let (folder, terms) = (tenant.folder().clone(), tenant.record().terms());
+    node.tenants.arbiter().set_terms(folder, terms);
+    node.note_change(path);
+    node.follow_books();
+    outcome
+}
+
+/// Changes all of the tenant's slices, or none. Returns what the user should know.
+pub fn resize(node: &mut Node, name: &str, change: Change, caller: Caller) -> Result<Option<String>, Error> {
+    node.reap();
+    node.refresh_users(None);
+    node.refresh_cards();
+    let tenant = node.authorize(name, caller)?;
+    let path = tenant.path().to_owned();
+    if !caller.is_operator {
+        let new = resize::plan(tenant, &node.books.table().cards(), |_| change)?;
+        check_owners_resize(&node.books, tenant.record(), &new)?;
+    }
+    carry_out(node, &path, |_| change, |planned| (planned.owner(), planned.allocation()))?;
+    let tenant = node.tenants.at(&path).ok_or(Error::Closing)?;
+    let record = tenant.record().clone();
+    if caller.uid != record.uid && !record.is_size_fixed {
+        tenant.rewrite(Record { is_size_fixed: true, ..record.clone() })?;
+        node.note_change(&path);
+    }
+    tracing::info!(tenant = name, uid = caller.uid, "resized");
+    let mut policies =
+        record.slices.iter().map(|slice| (slice.card, node.hardware.policies.of(&slice.card_uuid)));
+    let ignored = policies.find(|(_, policy)| !policy.heeds_shares());
+    let ignored =
+        ignored.map(|(card, policy)| format!("card {card} has the {policy} policy, which ignores shares"));
+    Ok(change.core.and(ignored.or_else(|| starvation(node, &record))))
+}

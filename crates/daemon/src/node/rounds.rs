@@ -1,0 +1,102 @@
+//! What the node does without being asked by a user.
+
+use super::coordinator::Node;
+use super::{jobs, moves, stopping};
+use crate::audit::survey::{Answers, Questions};
+use crate::books::events::Event;
+use crate::config::file::Config;
+use crate::tenants::tenant::Tenant;
+use gpuslice_timeshare::Rules;
+use std::mem;
+
+fn check_health(node: &mut Node) {
+    let notices = &node.watch.notices;
+    for (card, fault) in node.hardware.health.check(&node.hardware.cards, notices) {
+        let message = format!("is on card {}, which is out of service: {fault}", card.index);
+        for record in node.tenants.iter().map(Tenant::record) {
+            if record.slice_on(&card.uuid).is_some() {
+                notices.of_tenant(record, "GPULost", message.clone());
+            }
+        }
+        if let Some(holder) = node.pods.holder(node.books.table(), &card.uuid) {
+            notices.of_container(&holder, "GPULost", &message);
+        }
+    }
+    node.tenants.tell_of_faults(|slice| node.hardware.fault_of(slice));
+}
+
+/// The periodic work that needs no answer from NVML. Slow checks that seldom find anything are made only `thoroughly`.
+pub fn keep_house(node: &mut Node, thoroughly: bool) {
+    node.tenants.mend(&node.hardware.cards, thoroughly);
+    check_health(node);
+    if thoroughly || node.tenants.any_may_have_ended() {
+        node.reap();
+    }
+    stopping::carry_on(node);
+    moves::pin(node);
+    node.watch.announcer.announce(&node.tenants, &node.watch.notices);
+    if node.watch.recorder.is_sample_due() {
+        node.sample();
+    }
+    node.watch.recorder.flush_if_due();
+    node.drop_ended_jobs(1, thoroughly);
+    node.follow_books();
+}
+
+/// The periodic work that follows a survey.
+pub fn audit(node: &mut Node, thoroughly: bool) {
+    let (watch, cards) = (&mut node.watch, &node.hardware.cards);
+    watch.auditor.run(&watch.survey, cards, &mut node.tenants, node.books.table(), &node.directory);
+    if thoroughly && node.hardware.proofs.wants_overbooking() {
+        node.prove_cards();
+    }
+    jobs::serve_queue(node);
+}
+
+/// Only `thoroughly` does it ask about cards that were left out.
+pub fn begin_survey(node: &Node, thoroughly: bool) -> Questions {
+    let cards = &node.hardware.cards;
+    let questions = Questions::put(cards, &node.tenants, |card| node.watch.auditor.wants_samples_since(card));
+    if thoroughly { questions.with_left_out(cards) } else { questions }
+}
+
+pub fn finish_survey(node: &mut Node, mut answers: Answers) {
+    answers.take_samples().for_each(|(card, samples)| node.watch.auditor.set_samples(card, samples));
+    let new_cards = node.hardware.cards.take_in(mem::take(&mut answers.left_out));
+    node.watch.survey = answers.into_survey(&node.tenants);
+    if new_cards.is_empty() {
+        return;
+    }
+    node.hardware.announce_policies(node.tenants.arbiter());
+    for card in node.hardware.cards.list().iter().filter(|card| new_cards.contains(&card.index)) {
+        node.watch.notices.of_node("GPURecovered", format!("card {} is in service again", card.index), false);
+        node.tenants.reschedule(&card.uuid, &node.hardware.cards);
+    }
+    node.refresh_cards();
+}
+
+/// The settings that can change while the daemon runs. With a `problem` alone, they stay as they are.
+pub fn configure(node: &mut Node, config: Option<Config>, problem: Option<String>) {
+    if let Some(config) = config {
+        let rules = Rules { policy: config.policy.unwrap_or_default(), ..Rules::default() };
+        node.hardware.set_default_rules(rules, node.tenants.arbiter());
+        node.watch.auditor.set_on_violation(config.on_violation.unwrap_or_default());
+        node.set_overbooking(config.overbook.unwrap_or_default());
+        node.directory.expire();
+        node.refresh_users(None);
+        node.apply(Event::Configured(Box::new(config)));
+    }
+    problem.iter().for_each(|problem| tracing::error!("{problem}"));
+    node.watch.settings_problem = problem;
+}
+
+/// For a state folder that was removed.
+pub fn put_back_files(node: &mut Node) {
+    let _ = node.tenants.storage().note_runtime_folder();
+    node.tenants.mend(&node.hardware.cards, true);
+    node.tenants.iter().for_each(|tenant| _ = tenant.save());
+    node.books.queue().iter().for_each(|job| _ = node.queue_files().store(job));
+    node.hardware.policies.save();
+    node.hardware.health.save_again();
+    node.pods.save_again();
+}

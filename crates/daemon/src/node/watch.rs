@@ -1,0 +1,17 @@
+//! What the node knows of its tenants' use, and whom it tells.
+
+use crate::audit::{auditor::Auditor, survey::Survey};
+use crate::history::recorder::Recorder;
+use crate::notices::Notices;
+use crate::suspension::announcer::Announcer;
+
+pub struct Watch {
+    /// The latest.
+    pub survey: Survey,
+    pub auditor: Auditor,
+    pub recorder: Recorder,
+    pub announcer: Announcer,
+    pub notices: Notices,
+    /// Why the settings file is not wholly in force.
+    pub settings_problem: Option<String>,
+}

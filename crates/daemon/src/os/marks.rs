@@ -1,0 +1,98 @@
+//! What a process's own memory and mounts say of it. While it hangs in a file system, reading them can hang too.
+
+use super::errand::Errand;
+use super::processes::{ProcessId, found};
+use gpuslice_abi::{CONTAINER_FOLDER, LIMITS_FILE, USAGE_FILE};
+use gpuslice_admin::{environment::folder_variable, files::identity};
+use parking_lot::Mutex;
+use procfs::process::{MMPermissions, MMapPath, Process};
+use std::time::{Duration, Instant};
+use std::{ffi::OsStr, io, path::PathBuf};
+
+/// A reading that takes longer is taken to hang. One that has been ready for longer is out of date.
+const PATIENCE: Duration = Duration::from_secs(2);
+
+#[derive(Default)]
+pub struct Marks {
+    /// The tenant's folder, as the process names it.
+    pub folder: Option<PathBuf>,
+    /// The identity of the tenant's folder that is mounted in its container.
+    pub mounted: Option<(u64, u64)>,
+    /// It holds a slot in the ledger.
+    pub has_slot: bool,
+    pub has_driver: bool,
+}
+
+struct Reading {
+    process: ProcessId,
+    began: Instant,
+    /// With the time at which it was done.
+    errand: Errand<(io::Result<Marks>, Instant)>,
+}
+
+/// So that a process that hangs costs one thread, and is waited for once.
+static UNFINISHED: Mutex<Vec<Reading>> = Mutex::new(Vec::new());
+
+/// Once the main thread has ended, only the others show the process's memory.
+fn live_thread(pid: i32) -> io::Result<Option<Process>> {
+    let Some(process) = found(Process::new(pid))? else { return Ok(None) };
+    if found(process.stat())?.is_some_and(|stat| stat.state != 'Z') {
+        return Ok(Some(process));
+    }
+    let mut threads = found(process.tasks())?.into_iter().flatten().flatten();
+    let thread = threads.find(|thread| thread.stat().is_ok_and(|stat| stat.state != 'Z'));
+    thread.map_or(Ok(None), |thread| found(Process::new(thread.tid)))
+}
+
+fn read(pid: i32) -> io::Result<Marks> {
+    let mut marks = Marks::default();
+    let Some(process) = live_thread(pid)? else { return Ok(marks) };
+    for map in found(process.maps())?.into_iter().flatten() {
+        let MMapPath::Path(path) = map.pathname else { continue };
+        let name =
+            path.file_name().and_then(OsStr::to_str).unwrap_or_default().trim_end_matches(" (deleted)");
+        let is_pin = !map.perms.contains(MMPermissions::READ);
+        marks.has_driver |=
+            name.starts_with("libcuda.so") || path.to_string_lossy().starts_with("/dev/nvidia");
+        marks.has_slot |= is_pin && name == USAGE_FILE;
+        if is_pin && name == LIMITS_FILE {
+            marks.folder = path.parent().map(PathBuf::from);
+        }
+    }
+    // A static program has no shim, and a new one has not loaded it yet.
+    if marks.folder.is_none() {
+        marks.folder =
+            found(process.environ())?.and_then(|mut all| all.remove(folder_variable())).map(PathBuf::from);
+    }
+    marks.mounted = identity(format!("/proc/{pid}/root{CONTAINER_FOLDER}"));
+    Ok(marks)
+}
+
+impl Marks {
+    /// None while they are still being read. A later call gets them.
+    pub fn of(process: ProcessId) -> io::Result<Option<Self>> {
+        let mut unfinished = UNFINISHED.lock();
+        unfinished.retain(|reading| reading.process.may_be_running());
+        if let Some(position) = unfinished.iter().position(|reading| reading.process == process) {
+            let Some((marks, done_at)) = unfinished[position].errand.outcome() else { return Ok(None) };
+            unfinished.swap_remove(position);
+            if done_at.elapsed() < PATIENCE {
+                return marks.map(Some);
+            }
+        }
+        let errand = Errand::start(move || (read(process.pid), Instant::now()))?;
+        let outcome = errand.wait();
+        if outcome.is_none() {
+            unfinished.push(Reading { process, began: Instant::now(), errand });
+        }
+        outcome.map(|(marks, _)| marks).transpose()
+    }
+
+    /// Whether nothing should wait any longer for this process's marks.
+    pub fn are_overdue(process: ProcessId) -> bool {
+        UNFINISHED
+            .lock()
+            .iter()
+            .any(|reading| reading.process == process && reading.began.elapsed() > PATIENCE)
+    }
+}
