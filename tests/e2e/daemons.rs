@@ -117,12 +117,14 @@ fn a_card_stays_with_the_tenants_of_a_daemon_that_was_killed() {
     machine.open_up();
     let [first, second] = [61_006, 61_007].map(|uid| User::on(&machine, uid));
     let holder = first.idler("", "--memory 10Gi");
-    let names_it = |file: fs::DirEntry| {
-        fs::read_to_string(file.path()).is_ok_and(|text| text.contains(&format!(": {},", holder.child.id())))
+    let names_it = |file: &fs::DirEntry| {
+        let path = file.path();
+        path.extension().is_some()
+            && fs::read_to_string(path).is_ok_and(|text| text.contains(&format!(": {},", holder.child.id())))
     };
-    eventually("it has noted its card", || {
-        fs::read_dir("/tmp/gpuslice-cards").into_iter().flatten().flatten().any(names_it)
-    });
+    let note = || fs::read_dir("/tmp/gpuslice-cards").into_iter().flatten().flatten().find(names_it);
+    eventually("it has noted its card", || note().is_some_and(|note| fs::remove_file(note.path()).is_ok()));
+    eventually("the note is back", || note().is_some());
     let daemon = first.daemon().unwrap();
     kill(daemon, Signal::SIGKILL).unwrap();
     eventually("it has gone", || !Home::at(&first.home).unwrap().is_claimed());

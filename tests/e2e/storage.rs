@@ -1,6 +1,7 @@
 //! Tenants' files lie in the runtime folder, and what outlasts a reboot in the state folder.
 
 use crate::support::*;
+use std::os::unix::fs::MetadataExt;
 use std::{fs, path::Path, process::Stdio};
 
 fn start(node: &mut Node, runtime: Option<&Path>) {
@@ -85,4 +86,39 @@ fn a_runtime_folder_stays_while_it_has_tenants_and_serves_one_daemon() {
     eventually("it has ended", || node.tenants().is_empty());
     start(&mut node, None);
     assert!(node.open_tenant("--memory 1Gi").folder().starts_with(node.home.path()));
+}
+
+#[test]
+fn a_new_runtime_folder_works_behind_a_link_and_under_any_umask() {
+    let (mut node, parent) = (Node::empty(), tempfile::tempdir().unwrap());
+    std::os::unix::fs::symlink(parent.path(), node.path("link")).unwrap();
+    fs::write(node.path("closed"), "umask 077; exec \"$@\"").unwrap();
+    let options = format!("--simulate t4 --runtime-folder {}", node.path("link/new").display());
+    node.start_behind(&format!("sh {}", node.path("closed").display()), &options, Stdio::null());
+    let runtime = parent.path().join("new");
+    assert!(node.open_tenant("--memory 1Gi").folder().starts_with(&runtime));
+    let is_open = fs::metadata(runtime).unwrap().mode() & 0o001 != 0;
+    assert_eq!(is_open, nix::unistd::geteuid().is_root());
+}
+
+#[test]
+fn a_folder_with_other_files_is_refused_and_left_as_it_is() {
+    let (node, runtime) = (Node::empty(), tempfile::tempdir().unwrap());
+    fs::create_dir_all(runtime.path().join("tenants/acme")).unwrap();
+    let refusal = node.gpuslice("daemon --simulate t4 --runtime-folder").arg(runtime.path()).refuses();
+    assert!(refusal.contains("has other files") && runtime.path().join("tenants/acme").exists(), "{refusal}");
+}
+
+#[test]
+fn a_slice_whose_record_cannot_be_removed_stays_booked() {
+    let mut node = Node::empty();
+    start(&mut node, None);
+    node.gpuslice("create stuck --memory 10Gi").succeeds();
+    let record = fs::read_dir(node.path("devices")).unwrap().next().unwrap().unwrap().path();
+    fs::remove_file(&record).and_then(|()| fs::create_dir(&record)).unwrap();
+    assert!(node.gpuslice("delete stuck").refuses().contains("the slice stays"));
+    assert!(node.run("--memory 10Gi").arg("true").refuses().contains("no card has room"));
+    node.gpuslice("create other --memory 1Gi").succeeds();
+    fs::remove_dir(record).unwrap();
+    node.gpuslice("delete stuck").succeeds();
 }

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-# As after `sudo` and a fork: no variable, no shim, and no ancestor in the job.
+# As after `sudo` and a fork: no shim, no variable that names the slice, and no ancestor in the job.
 ORPHAN = """
 import os, sys
 if not os.fork():
@@ -30,12 +30,12 @@ def test_an_orphan_without_any_mark_keeps_its_slice_and_ends_with_it(server, opt
     server.write("/run/orphan.py", ORPHAN)
     if "--in" in options:
         server.sh("gpuslice create job --user staff1")
-    script = "unset LD_PRELOAD GPUSLICE_TENANT; exec sleep 600"
+    script = "unset LD_PRELOAD; GPUSLICE_TENANT=/stale exec sleep 600"
     job = server.start_as("staff1", f"gpuslice run {options} -- python3 /run/orphan.py '{script}'")
     orphan = server.line_of(job)
     job.wait()
     server.eventually("it sleeps", lambda: Path(f"/proc/{orphan}/comm").read_text() == "sleep\n")
-    assert b"GPUSLICE_TENANT" not in Path(f"/proc/{orphan}/environ").read_bytes()
+    assert b"/run/gpuslice" not in Path(f"/proc/{orphan}/environ").read_bytes()
     own, its = (Path(Path(f"/proc/{pid}/cgroup").read_text().split("0::")[1].strip()) for pid in ["self", orphan])
     assert its.parent == own
     server.stop_daemon()
@@ -46,6 +46,22 @@ def test_an_orphan_without_any_mark_keeps_its_slice_and_ends_with_it(server, opt
     if "--in" in options:
         server.sh("gpuslice delete job")
     assert not server.sh(f"find /sys/fs/cgroup -name {its.name}")
+
+
+def test_a_daemon_that_a_job_starts_does_not_keep_that_jobs_slice(server):
+    server.sh("rm -f /run/go")
+    line = "until [ -e /run/go ]; do sleep 0.1; done; gpuslice run --name inner -- true"
+    job = server.start(f"gpuslice run --name outer -- sh -c '{line}'")
+    server.eventually("it runs", lambda: server.status()["tenants"])
+    server.stop_daemon()
+    server.sh("rm /var/lib/gpuslice/last-seen && touch /run/go")
+    assert job.wait() == 0
+    daemon = int(Path("/var/lib/gpuslice/daemon.lock").read_text())
+    try:
+        server.eventually("both have ended", lambda: not server.status()["tenants"])
+    finally:
+        os.kill(daemon, 15)
+        server.eventually("it has ended", lambda: not is_running(daemon))
 
 
 def test_roots_daemon_keeps_tenants_files_in_run(server):

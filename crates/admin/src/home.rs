@@ -29,6 +29,15 @@ pub struct SocketPath {
     pub path: String,
 }
 
+/// As `/proc` shows it, even while its last parts do not exist.
+fn resolve(path: &Path) -> std::io::Result<PathBuf> {
+    let path = std::path::absolute(path)?;
+    path.canonicalize().or_else(|_| match (path.parent(), path.file_name()) {
+        (Some(parent), Some(name)) => Ok(resolve(parent)?.join(name)),
+        _ => Ok(path.clone()),
+    })
+}
+
 impl Home {
     pub const VARIABLE: &str = "GPUSLICE_HOME";
 
@@ -58,7 +67,7 @@ impl Home {
     }
 
     pub fn at(path: &Path) -> Result<Self, Error> {
-        let home = Self(path.canonicalize().or_else(|_| std::path::absolute(path)).on("resolve", path)?);
+        let home = Self(resolve(path).on("resolve", path)?);
         match home.0.to_str() {
             Some(text) if text.len() > LONGEST_HOME => Err(home.unfit("its path is longer than 400 bytes")),
             Some(text) if !text.contains([' ', ':', ';', '$', '\n']) => Ok(home),
@@ -99,8 +108,13 @@ impl Home {
 
     /// Root's daemon serves every user. Anyone else's is private unless the folder is opened up.
     pub fn create(&self) -> Result<(), Error> {
+        if self.0.is_dir() {
+            return Ok(());
+        }
         let mode = if geteuid().is_root() { 0o755 } else { 0o700 };
-        DirBuilder::new().recursive(true).mode(mode).create(&self.0).on("create", &self.0)
+        DirBuilder::new().recursive(true).mode(mode).create(&self.0).on("create", &self.0)?;
+        // The umask may have taken some of it.
+        fs::set_permissions(&self.0, PermissionsExt::from_mode(mode)).on("set the mode of", &self.0)
     }
 
     pub fn lease_address(&self) -> LeaseAddress {

@@ -65,7 +65,11 @@ pub enum Error {
     NeverFits(String),
     #[error("the change holds now, but a reboot would undo it, since the daemon {0}; it keeps trying")]
     NotStored(String),
-    #[error("the runtime folder {0:?} is another daemon's; choose another with --runtime-folder")]
+    #[error("the slice stays, since the daemon {0}")]
+    NotDeleted(String),
+    #[error(
+        "the runtime folder {0:?} is another daemon's, or has other files; choose another with --runtime-folder"
+    )]
     RuntimeFolderTaken(PathBuf),
     #[error("{0}")]
     BadSettings(String),

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use std::{collections::BTreeMap, fs, path::PathBuf};
 
 pub struct Policies {
-    path: PathBuf,
+    pub path: PathBuf,
     writer: Writer,
     default: Rules,
     /// By UUID.

@@ -9,7 +9,7 @@ use crate::config::directory::Directory;
 use crate::containers::cdi::{CDI_FOLDER, Specs};
 use crate::error::{Error, OnPath};
 use crate::gpu::{
-    cards::Cards, claims::Claims, driver::DriverSite, leases::CardLeases, monitor::HealthMonitor,
+    cards::Cards, driver::DriverSite, leases::CardLeases, monitor::HealthMonitor, notes::CardNotes,
 };
 use crate::history::recorder::{Recorder, earlier_shares};
 use crate::notices::Notices;
@@ -109,8 +109,9 @@ pub fn start(settings: &Settings, around: Surroundings) -> Result<Node, Error> {
     let Surroundings { boot_id, storage, driver, notices, directory, exits } = around;
     let has_agent = settings.role == Role::Kubernetes;
     let scope = scope_of_uuids();
-    let has_claims = !has_agent && driver.own_folder.is_none();
-    let claims = has_claims.then(|| Claims::new(&scope, boot_id.clone(), &storage));
+    let has_notes = !has_agent && driver.own_folder.is_none();
+    let notes = has_notes.then(|| CardNotes::start(&scope, boot_id.clone(), &storage.state));
+    let notes = notes.transpose().on("start a thread for", storage.state.path())?;
     let (pods, table) = Pods::load(&storage, boot_id, has_agent)?;
     let history = settings.history.as_ref().unwrap_or(&storage.state);
     let watch = Watch {
@@ -123,7 +124,7 @@ pub fn start(settings: &Settings, around: Surroundings) -> Result<Node, Error> {
     };
     let mut node = Node {
         books: Books::new(settings.config.clone(), table, earlier_shares(history)),
-        holds: Holds { leases: CardLeases::new(scope), claims },
+        holds: Holds { leases: CardLeases::new(scope), notes },
         exits: ExitWatch::start(exits).on("start a thread for", storage.state.path())?,
         life: Life { role: settings.role, is_closing: false },
         tenants,

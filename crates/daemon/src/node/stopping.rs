@@ -122,9 +122,13 @@ pub fn begin_deletion(node: &mut Node, name: &str, caller: Caller) -> Result<Pat
     Ok(path)
 }
 
-/// A tenant that has come into use meanwhile stays.
-pub fn finish_deletion(node: &mut Node, path: &Path) -> Result<(), Error> {
-    remove(node, path).inspect_err(|_| _ = node.tenants.at(path).map(|tenant| tenant.save()))
+/// The tenant stays if its record could not be `removed`, or if it has come into use meanwhile.
+pub fn finish_deletion(node: &mut Node, path: &Path, removed: Result<(), Error>) -> Result<(), Error> {
+    let outcome = removed.and_then(|()| remove(node, path));
+    if let Some(kept) = node.tenants.at(path) {
+        let _ = kept.save();
+    }
+    outcome
 }
 
 /// Frees the claims whose devices' names start with `prefix`.

@@ -20,23 +20,41 @@ fn may_have_child(path: &Path, read: impl Fn(&str) -> String) -> bool {
     let is_unit = path.extension().is_some_and(|kind| kind == "scope" || kind == "service");
     let is_set = |name: &&str| read(name).split_whitespace().next().is_some_and(|value| value != "max");
     let passes_controllers_on = !read("cgroup.subtree_control").trim().is_empty();
-    (is_unit || path == Path::new("/")) && !LIMITS.iter().any(is_set) && !passes_controllers_on
+    (is_unit || path.as_os_str().is_empty()) && !LIMITS.iter().any(is_set) && !passes_controllers_on
+}
+
+/// Where the hierarchy is mounted, and a process's place in it.
+fn locate(pid: i32) -> Option<(PathBuf, PathBuf)> {
+    let mounts = Process::myself().ok()?.mountinfo().ok()?;
+    let top = mounts.into_iter().find(|mount| mount.fs_type == "cgroup2" && mount.root == "/")?.mount_point;
+    let cgroups = Process::new(pid).ok()?.cgroups().ok()?;
+    let place = cgroups.into_iter().find(|cgroup| cgroup.hierarchy == 0)?.pathname;
+    // A path that starts with `..` is outside this daemon's namespace.
+    let place = Path::new(&place).strip_prefix("/").ok().filter(|place| !place.starts_with(".."))?;
+    Some((top, place.into()))
+}
+
+fn is_tenants(place: &Path) -> bool {
+    place.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX))
 }
 
 /// None where a process is to stay as it is.
 fn parent_for(pid: i32) -> Option<PathBuf> {
-    let mounts = Process::myself().ok()?.mountinfo().ok()?;
-    let top = mounts.into_iter().find(|mount| mount.fs_type == "cgroup2" && mount.root == "/")?.mount_point;
-    let cgroups = Process::new(pid).ok()?.cgroups().ok()?;
-    let mut path = PathBuf::from(cgroups.into_iter().find(|cgroup| cgroup.hierarchy == 0)?.pathname);
+    let (top, mut place) = locate(pid)?;
     // A nested job's lies beside the outer one's, which may end first.
-    if path.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX)) {
-        path.pop();
+    if is_tenants(&place) {
+        place.pop();
     }
-    // A path that starts with `..` is outside this daemon's namespace.
-    let below_top = path.strip_prefix("/").ok().filter(|path| !path.starts_with(".."))?;
-    let parent = top.join(below_top);
-    may_have_child(&path, |name| fs::read_to_string(parent.join(name)).unwrap_or_default()).then_some(parent)
+    let parent = top.join(&place);
+    may_have_child(&place, |name| fs::read_to_string(parent.join(name)).unwrap_or_default()).then_some(parent)
+}
+
+/// For a daemon that a job has started. It would keep that job's slice, and be stopped with it.
+pub fn leave() {
+    let pid = std::process::id();
+    if let Some((top, place)) = locate(pid as i32).filter(|(_, place)| is_tenants(place)) {
+        let _ = fs::write(top.join(place).with_file_name("cgroup.procs"), pid.to_string());
+    }
 }
 
 /// The kernel takes some milliseconds for it. `id` stands for the tenant, and is no secret.
@@ -87,11 +105,11 @@ mod tests {
         let allows = |path: &str, file: &str, content: &str| {
             may_have_child(path.as_ref(), |name| if name == file { content.into() } else { String::new() })
         };
-        let session = "/user.slice/user-1000.slice/session-3.scope";
+        let session = "user.slice/user-1000.slice/session-3.scope";
         assert!(allows(session, "cpu.max", "max 100000\n"));
         assert!(!allows(session, "cpu.max", "200000 100000\n"));
-        assert!(!allows("/system.slice/chat.service", "memory.max", "1073741824\n"));
-        assert!(!allows("/system.slice/slurmstepd.scope/job_7/step_0/user/task_0", "", ""));
-        assert!(allows("/", "", "") && !allows("/", "cgroup.subtree_control", "cpu memory\n"));
+        assert!(!allows("system.slice/chat.service", "memory.max", "1073741824\n"));
+        assert!(!allows("system.slice/slurmstepd.scope/job_7/step_0/user/task_0", "", ""));
+        assert!(allows("", "", "") && !allows("", "cgroup.subtree_control", "cpu memory\n"));
     }
 }

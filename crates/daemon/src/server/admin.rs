@@ -70,7 +70,7 @@ impl AdminService {
             }
         };
         if tenure == Tenure::UntilDeleted {
-            self.node.writer().until_done().await?;
+            self.node.until_record_has_changed(response.folder.as_ref()).await.map_err(Error::NotStored)?;
         } else if response.queued.is_none() && !application.for_parent {
             self.give_cgroup(caller, response.folder.clone()).await;
         }
@@ -159,9 +159,8 @@ impl api::admin_server::Admin for AdminService {
             let path = node
                 .call(move |node| stopping::begin_deletion(node, &request.get_ref().name, caller))
                 .await?;
-            // On a full disk, it is other files that fail.
-            let _ = node.writer().until_done().await;
-            node.call(move |node| stopping::finish_deletion(node, &path)).await
+            let removed = node.until_record_has_changed(&path).await.map_err(Error::NotDeleted);
+            node.call(move |node| stopping::finish_deletion(node, &path, removed)).await
         };
         // It is carried through even if the caller leaves.
         tokio::spawn(delete).await.map_err(|_| Error::Closing)??;
@@ -211,15 +210,14 @@ impl api::admin_server::Admin for AdminService {
         let (caller, _call) = caller(&request)?;
         let change = request.get_ref().change().map_err(Error::Invalid)?;
         let name = request.into_inner().name;
-        let (notice, lasts) = self
-            .node
-            .call_to_book(move |node| {
-                let notice = resizing::resize(node, &name, change, caller)?;
-                Ok::<_, Error>((notice, node.authorize(&name, caller)?.is_kept()))
-            })
-            .await?;
-        if lasts {
-            self.node.writer().until_done().await?;
+        let resize = move |node: &mut Node| {
+            let notice = resizing::resize(node, &name, change, caller)?;
+            let tenant = node.authorize(&name, caller)?;
+            Ok::<_, Error>((notice, tenant.is_kept().then(|| tenant.path().to_owned())))
+        };
+        let (notice, lasting) = self.node.call_to_book(resize).await?;
+        if let Some(tenant) = lasting {
+            self.node.until_record_has_changed(&tenant).await.map_err(Error::NotStored)?;
         }
         Ok(Response::new(api::ResizeResponse { notice }))
     }
@@ -248,12 +246,12 @@ impl api::admin_server::Admin for AdminService {
             return Err(Error::NotOperator("change a card's policy").into());
         }
         let choose = move |Node { hardware, tenants, .. }: &mut Node| {
-            let chosen =
-                hardware.policies.choose(policy, &request.get_ref().cards, hardware.cards.list(), caller.uid);
-            chosen.map(|()| hardware.announce_policies(tenants.arbiter()))
+            hardware.policies.choose(policy, &request.get_ref().cards, hardware.cards.list(), caller.uid)?;
+            hardware.announce_policies(tenants.arbiter());
+            Ok::<_, Error>(hardware.policies.path.clone())
         };
-        self.node.call(choose).await?;
-        self.node.writer().until_done().await?;
+        let file = self.node.call(choose).await?;
+        self.node.writer().until_changed(&file).await.map_err(Error::NotStored)?;
         Ok(Response::new(api::SetPolicyResponse {}))
     }
 

@@ -13,7 +13,7 @@ use crate::history;
 use crate::node::settings::{Role, Settings};
 use crate::node::{coordinator::Node, jobs, rounds, startup::Surroundings};
 use crate::notices::Notices;
-use crate::os::{processes::boot_id, startup::raise_descriptor_limit};
+use crate::os::{cgroups, processes::boot_id, startup::raise_descriptor_limit};
 use crate::state::home::{HomeLock, check_no_system_daemon};
 use crate::state::storage::{RUNTIME_FOLDER, Storage};
 use crate::state::{clock, files::set_mode, simulator::Simulator};
@@ -197,6 +197,9 @@ impl Daemon {
     pub async fn start(home: Home, settings: &Settings) -> Result<Self, Error> {
         let lock = HomeLock::take(&home)?;
         raise_descriptor_limit();
+        if is_roots(&home) {
+            cgroups::leave();
+        }
         let boot_id = boot_id().on("read the boot's id for", home.path())?;
         clock::take_over(&home, &boot_id)?;
         let simulator = match &settings.config.simulate[..] {

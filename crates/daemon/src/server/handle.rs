@@ -7,9 +7,11 @@ use crate::node::startup::{self, Surroundings};
 use crate::node::{coordinator::Node, rounds, settings::Settings, status, stopping};
 use crate::notices::Notice;
 use crate::state::writer::Writer;
+use crate::tenants::lasting::LastingRecords;
 use gpuslice_admin::api::{Container, StatusResponse};
 use gpuslice_allocation::{Allocation, Arrival, Placed};
 use std::collections::BTreeMap;
+use std::path::Path;
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use tokio::sync::{Mutex, broadcast, oneshot};
@@ -62,6 +64,11 @@ impl NodeHandle {
 
     pub(crate) fn writer(&self) -> &Writer {
         &self.around.storage.writer
+    }
+
+    /// Waits for the lasting record of the tenant in this folder. It fails with the cause.
+    pub(crate) async fn until_record_has_changed(&self, tenant: &Path) -> Result<(), String> {
+        self.writer().until_changed(&LastingRecords(self.around.storage.clone()).path(tenant)).await
     }
 
     /// Calls run one at a time, in order. One that waits takes no thread, and is skipped if its caller has left.
@@ -118,7 +125,7 @@ impl NodeHandle {
     /// On a full disk the pods' annotations still hold their cards, and containers must still start.
     async fn call_for_pods<T: Send + 'static>(&self, job: impl FnOnce(&mut Node) -> T + Send + 'static) -> T {
         let answer = self.call_to_book(job).await;
-        let _ = self.writer().until_done().await;
+        self.writer().until_done().await;
         answer
     }
 

@@ -15,7 +15,8 @@ pub fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
 
 fn draft_of(path: &Path, bytes: &[u8], mode: u32) -> Result<NamedTempFile, Error> {
     let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(path)).on("write", path)?;
-    set_mode(draft.path(), mode)?;
+    // By its descriptor, since the folder may be another user's.
+    draft.as_file().set_permissions(Permissions::from_mode(mode)).on("write", path)?;
     draft.write_all(bytes).on("write", path)?;
     Ok(draft)
 }

@@ -1,7 +1,7 @@
 //! The daemon's hold on its state folder.
 
 use super::files::set_mode;
-use super::storage::{QUEUE, RUNTIME_LINK, TENANTS};
+use super::storage::{OWNER_FILE, QUEUE, RUNTIME_LINK, TENANTS};
 use crate::error::{Error, OnPath};
 use gpuslice_abi::AUTO_SOCKET;
 use gpuslice_admin::files::{self, leads_to};
@@ -40,6 +40,7 @@ pub fn clear_home(home: &Home) {
         let _ = fs::remove_dir_all(home.path().join(RUNTIME_LINK).join(folder));
         let _ = fs::remove_dir_all(home.path().join(folder));
     }
+    let _ = fs::remove_file(home.path().join(RUNTIME_LINK).join(OWNER_FILE));
     FOLDERS.iter().for_each(|folder| _ = fs::remove_dir_all(home.path().join(folder)));
     FILES.iter().for_each(|file| _ = fs::remove_file(home.path().join(file)));
 }

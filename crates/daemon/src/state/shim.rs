@@ -63,9 +63,10 @@ impl Shims {
         Self { home, earlier }
     }
 
-    /// Without `thoroughly`, it looks only whether this version's is there.
+    /// Without `thoroughly`, it looks only whether this version's names are there.
     pub fn put_back(&self, thoroughly: bool) {
-        if !thoroughly && shim_path(&self.home).exists() {
+        let own = shim_path(&self.home);
+        if !thoroughly && own.exists() && spare_path(&own).exists() {
             return;
         }
         let Ok(shim) = install_shim(&self.home) else { return };

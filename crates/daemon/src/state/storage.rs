@@ -4,15 +4,19 @@
 
 use super::writer::Writer;
 use crate::error::{Error, OnPath};
-use gpuslice_admin::{Home, lease::Lease};
+use gpuslice_admin::{Home, files::lock};
 use nix::unistd::geteuid;
+use std::fs::{self, File};
 use std::os::unix::fs::symlink;
-use std::{fs, path::Path, sync::Arc};
+use std::path::{Path, PathBuf};
+use std::{io::Write, sync::Arc};
 
 /// For root's daemon.
 pub const RUNTIME_FOLDER: &str = "/run/gpuslice";
 /// In the state folder: a link to the runtime folder, where that is another.
 pub const RUNTIME_LINK: &str = "runtime";
+/// In the runtime folder. It names the state folder, and that one's daemon locks it.
+pub const OWNER_FILE: &str = "state-folder";
 pub const TENANTS: &str = "tenants";
 pub const QUEUE: &str = "queue";
 
@@ -23,7 +27,7 @@ pub struct Storage {
     /// It may be the state folder.
     pub runtime: Home,
     pub writer: Writer,
-    _runtime_lease: Option<Arc<Lease>>,
+    _runtime_lock: Option<Arc<File>>,
 }
 
 fn is_in_use(runtime: &Path) -> bool {
@@ -31,21 +35,40 @@ fn is_in_use(runtime: &Path) -> bool {
     has_entries(TENANTS) || has_entries(QUEUE)
 }
 
-fn hold(runtime: &Home) -> Result<Lease, Error> {
+/// What is in a runtime folder gets taken over or removed, so it must be this state folder's.
+fn hold(runtime: &Home, state: &Home, is_linked: bool) -> Result<File, Error> {
     runtime.create()?;
     runtime.check_owner(geteuid().as_raw())?;
-    let lease = Lease::take(&runtime.lease_address()).on("lock", runtime.path())?;
-    lease.ok_or_else(|| Error::RuntimeFolderTaken(runtime.path().into()))
+    let path = runtime.path().join(OWNER_FILE);
+    let name = state.path().as_os_str().as_encoded_bytes();
+    let taken = || Error::RuntimeFolderTaken(runtime.path().into());
+    let is_own = is_linked || fs::read(&path).is_ok_and(|owner| owner == name);
+    if !is_own && is_in_use(runtime.path()) {
+        return Err(taken());
+    }
+    let mut file = File::options().create(true).append(true).open(&path).on("create", &path)?;
+    lock(&file).map_err(|_| taken())?;
+    // A full folder must not keep the daemon from its tenants.
+    let _ = file.set_len(0).and_then(|()| file.write_all(name));
+    Ok(file)
 }
 
 impl Storage {
     /// The last daemon's runtime folder goes before the `wanted` one for as long as it has tenants.
     pub fn open(state: Home, wanted: Option<&Path>) -> Result<Self, Error> {
+        let wanted = wanted.map_or(Ok(state.clone()), Home::at)?;
         let earlier = fs::read_link(state.path().join(RUNTIME_LINK)).ok().filter(|path| is_in_use(path));
-        let runtime = earlier.as_deref().or(wanted).map_or(Ok(state.clone()), Home::at)?;
-        let lease = (runtime.path() != state.path()).then(|| hold(&runtime)).transpose()?;
+        let runtime = earlier.as_deref().map_or(Ok(wanted.clone()), Home::at)?;
+        if runtime.path() != wanted.path() {
+            tracing::warn!(
+                "the runtime folder stays {:?} until a start finds no tenant there",
+                runtime.path()
+            );
+        }
+        let is_apart = runtime.path() != state.path();
+        let lock = is_apart.then(|| hold(&runtime, &state, earlier.is_some())).transpose()?;
         let writer = Writer::start().on("start a thread for", state.path())?;
-        let own = Self { state, runtime, writer, _runtime_lease: lease.map(Arc::new) };
+        let own = Self { state, runtime, writer, _runtime_lock: lock.map(Arc::new) };
         own.note_runtime_folder()?;
         Ok(own)
     }
@@ -61,7 +84,7 @@ impl Storage {
     }
 
     /// The runtime folder's, and the state folder's that an earlier daemon may have used.
-    pub fn subfolders(&self, name: &str) -> Result<Vec<std::path::PathBuf>, Error> {
+    pub fn subfolders(&self, name: &str) -> Result<Vec<PathBuf>, Error> {
         let own = self.runtime.subfolder(name)?;
         let earlier = Some(self.state.path().join(name)).filter(|path| *path != own && path.is_dir());
         Ok([own].into_iter().chain(earlier).collect())

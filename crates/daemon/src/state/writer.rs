@@ -13,20 +13,25 @@ const RETRY: Duration = Duration::from_secs(1);
 
 type Change = Box<dyn Fn(&Path) -> Result<(), Error> + Send>;
 
+type Failures = BTreeMap<PathBuf, String>;
+
 enum Task {
     Change(PathBuf, Change),
-    Tell(oneshot::Sender<Result<(), Error>>),
+    /// The answer has the cause of each change that has failed.
+    Tell(oneshot::Sender<Failures>),
 }
 
 /// The thread ends with the last of these.
 #[derive(Clone)]
 pub struct Writer(mpsc::Sender<Task>);
 
-/// Keeps the changes that fail. Returns the cause for one of them.
-fn carry_out(pending: &mut BTreeMap<PathBuf, Change>) -> Option<String> {
-    let mut failure = None;
-    pending.retain(|path, change| change(path).map_err(|cause| failure = Some(cause.to_string())).is_err());
-    failure
+/// Keeps the changes that fail.
+fn carry_out(pending: &mut BTreeMap<PathBuf, Change>) -> Failures {
+    let outcomes = pending.iter().map(|(path, change)| (path, change(path)));
+    let failures: Failures =
+        outcomes.filter_map(|(path, outcome)| Some((path.clone(), outcome.err()?.to_string()))).collect();
+    pending.retain(|path, _| failures.contains_key(path));
+    failures
 }
 
 fn run(inbox: mpsc::Receiver<Task>) {
@@ -44,13 +49,9 @@ fn run(inbox: mpsc::Receiver<Task>) {
                 Task::Tell(caller) => callers.push(caller),
             }
         }
-        let failure = carry_out(&mut pending);
-        if let Some(cause) = failure.as_ref().filter(|_| !was_failing) {
-            tracing::error!("{cause}");
-        }
-        for caller in callers {
-            let _ = caller.send(failure.clone().map_or(Ok(()), |cause| Err(Error::NotStored(cause))));
-        }
+        let failures = carry_out(&mut pending);
+        failures.values().filter(|_| !was_failing).for_each(|cause| tracing::error!("{cause}"));
+        callers.into_iter().for_each(|caller| _ = caller.send(failures.clone()));
     }
 }
 
@@ -75,9 +76,14 @@ impl Writer {
     }
 
     /// Returns once each change so far has been made, or has failed.
-    pub async fn until_done(&self) -> Result<(), Error> {
+    pub async fn until_done(&self) -> Failures {
         let (caller, answer) = oneshot::channel();
         let _ = self.0.send(Task::Tell(caller));
-        answer.await.unwrap_or(Err(Error::Closing))
+        answer.await.unwrap_or_default()
+    }
+
+    /// As `until_done`. It fails with the cause if the change of this file has.
+    pub async fn until_changed(&self, path: &Path) -> Result<(), String> {
+        self.until_done().await.remove(path).map_or(Ok(()), Err)
     }
 }

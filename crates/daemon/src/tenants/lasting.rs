@@ -23,7 +23,7 @@ pub fn read_record(path: &Path) -> Result<Option<Record>, Error> {
 pub struct LastingRecords(pub Storage);
 
 impl LastingRecords {
-    fn path(&self, tenant: &Path) -> PathBuf {
+    pub fn path(&self, tenant: &Path) -> PathBuf {
         self.0.state.path().join(FOLDER).join(tenant.file_name().unwrap_or_default()).with_extension("json")
     }
 

@@ -20,6 +20,11 @@ fn by_mount(marks: &Marks, tenants: &[Tenant]) -> Option<PathBuf> {
     Some(tenants.iter().find(|tenant| identity(tenant.path()) == Some(mounted))?.path().into())
 }
 
+fn by_marks(marks: Marks, tenants: &[Tenant]) -> Option<PathBuf> {
+    let is_tenants = |named: &PathBuf| tenants.iter().any(|tenant| tenant.path() == named);
+    by_mount(&marks, tenants).or(marks.folder.filter(is_tenants))
+}
+
 fn by_cgroup(process: ProcessId, tenants: &[Tenant]) -> Option<PathBuf> {
     Some(tenants.iter().find(|tenant| cgroups::pids(tenant.path()).contains(&process.pid))?.path().into())
 }
@@ -28,7 +33,7 @@ fn by_cgroup(process: ProcessId, tenants: &[Tenant]) -> Option<PathBuf> {
 fn by_itself(process: ProcessId, tenants: &[Tenant]) -> Option<PathBuf> {
     let known = || Some(tenants.iter().rfind(|tenant| tenant.members.contains(process))?.path().into());
     let marks = Marks::of(process).ok().flatten().unwrap_or_default();
-    by_mount(&marks, tenants).or(marks.folder).or_else(known)
+    by_marks(marks, tenants).or_else(known)
 }
 
 /// For a process that is in the tenant's cgroup or descends from it. Returns false if it is another tenant's.
@@ -44,10 +49,7 @@ impl Membership {
     /// The folder of the tenant of a process that uses a card.
     pub fn of(process: ProcessId, marks: Marks, tenants: &[Tenant]) -> Option<PathBuf> {
         let by_ancestor = || process.lineage().find_map(|ancestor| by_itself(ancestor, tenants));
-        by_mount(&marks, tenants)
-            .or(marks.folder)
-            .or_else(|| by_cgroup(process, tenants))
-            .or_else(by_ancestor)
+        by_marks(marks, tenants).or_else(|| by_cgroup(process, tenants)).or_else(by_ancestor)
     }
 
     /// For a process that has asked to enter a tenant, and may `exec` into it at any time.

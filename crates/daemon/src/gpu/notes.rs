@@ -1,0 +1,130 @@
+//! Keeps other daemons off the cards of one that has been stopped. Its leases end with it, but its tenants go on.
+//!
+//! Each daemon leaves a note that all users can read. It names the cards in use, and the processes that they are for.
+
+use crate::os::processes::ProcessId;
+use crate::state::files::{set_mode, store_for_this_boot};
+use crate::state::{shim::hash, writer::Writer};
+use gpuslice_admin::Home;
+use nix::{libc, unistd::geteuid};
+use serde::{Deserialize, Serialize};
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, BufReader, Read};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+const FOLDER: &str = "/tmp/gpuslice-cards";
+/// A cleaner may have removed the note.
+const RENEWAL: Duration = Duration::from_secs(5);
+const LARGEST_FILE: u64 = 1 << 20;
+
+/// Why a card is in use.
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct CardUse {
+    /// It is for as long as one of these runs.
+    pub processes: Vec<ProcessId>,
+    /// It is even without them, for a slice that `create` has made.
+    pub lasts: bool,
+}
+
+#[derive(Clone, Serialize, Deserialize)]
+struct Note {
+    boot_id: String,
+    /// By UUID.
+    cards: BTreeMap<String, CardUse>,
+}
+
+pub struct CardNotes {
+    /// The files for this machine's cards start with it.
+    prefix: String,
+    own_file: PathBuf,
+    own: Note,
+    written_at: Option<Instant>,
+    writer: Writer,
+}
+
+fn store(path: &Path, note: &Note) {
+    if note.cards.is_empty() {
+        let _ = fs::remove_file(path);
+        return;
+    }
+    if fs::create_dir(FOLDER).is_ok() {
+        let _ = set_mode(FOLDER.as_ref(), 0o1777);
+    }
+    // Where `/tmp` is closed or full, only the leases protect the cards.
+    let _ = store_for_this_boot(path, note, 0o644);
+}
+
+/// With its owner. Any user may have put anything there.
+fn read(path: &Path) -> Option<(Note, u32)> {
+    let file =
+        File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path).ok()?;
+    let owner = file.metadata().ok().filter(fs::Metadata::is_file)?.uid();
+    Some((serde_json::from_reader(BufReader::new(file.take(LARGEST_FILE))).ok()?, owner))
+}
+
+impl CardUse {
+    /// A user's idle slice does not keep a card from root.
+    fn goes_on(&self, owner: u32, reader: u32) -> bool {
+        let has_say = owner == 0 || reader != 0;
+        (self.lasts && has_say) || self.processes.iter().any(|process| process.answers_to(owner))
+    }
+}
+
+impl CardNotes {
+    pub fn start(scope: &str, boot_id: String, home: &Home) -> io::Result<Self> {
+        let prefix = hash(&[scope.as_bytes()]);
+        let name = hash(&[home.path().as_os_str().as_encoded_bytes()]);
+        Ok(Self {
+            own_file: Path::new(FOLDER).join(format!("{prefix}-{name}.json")),
+            prefix,
+            own: Note { boot_id, cards: BTreeMap::new() },
+            written_at: None,
+            // The state folder's writer may hang.
+            writer: Writer::start()?,
+        })
+    }
+
+    pub fn set(&mut self, cards: BTreeMap<String, CardUse>) {
+        if cards == self.own.cards && self.written_at.is_some_and(|at| at.elapsed() < RENEWAL) {
+            return;
+        }
+        self.own.cards = cards;
+        self.written_at = Some(Instant::now());
+        let note = self.own.clone();
+        self.writer.change(self.own_file.clone(), move |path| {
+            store(path, &note);
+            Ok(())
+        });
+    }
+
+    /// The cards that other daemons' tenants still have, by UUID, each with that daemon's user.
+    pub fn of_others(&self) -> BTreeMap<String, u32> {
+        let entries = fs::read_dir(FOLDER).into_iter().flatten().flatten();
+        let files = entries.filter(|entry| entry.file_name().to_string_lossy().starts_with(&self.prefix));
+        let others = files.map(|entry| entry.path()).filter(|path| *path != self.own_file);
+        let mut taken = BTreeMap::new();
+        for (note, owner) in others.filter_map(|path| read(&path)) {
+            for (uuid, used) in note.cards {
+                if note.boot_id == self.own.boot_id && used.goes_on(owner, geteuid().as_raw()) {
+                    taken.insert(uuid, owner);
+                }
+            }
+        }
+        taken
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::CardUse;
+
+    #[test]
+    fn an_idle_slice_of_a_stopped_daemon_keeps_out_users_and_not_root() {
+        let idle = CardUse { processes: Vec::new(), lasts: true };
+        let cases = [(1000, 1001), (0, 1001), (0, 0), (1000, 0)];
+        assert_eq!(cases.map(|(owner, reader)| idle.goes_on(owner, reader)), [true, true, true, false]);
+    }
+}
