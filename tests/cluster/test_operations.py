@@ -204,6 +204,18 @@ def test_an_agent_that_starts_without_the_api_server_keeps_its_bookings_and_rest
     cluster.gpuslice(f"pool enable {POOL} --policy hybrid")
 
 
+def test_a_container_starts_though_the_kubelet_has_overwritten_its_checkpoint_with_an_older_one(cluster):
+    checkpoint = "/var/lib/kubelet/device-plugins/kubelet_internal_checkpoint"
+    cluster.create(pod("first", container({BLOCKS: 8})))
+    cluster.running("first")
+    cluster.inside("cp", checkpoint, "/run/older")
+    cluster.create(pod("missed", container({BLOCKS: 8})))
+    cluster.running("missed")
+    cluster.inside("sh", "-c", f"cp /run/older {checkpoint}.draft && mv {checkpoint}.draft {checkpoint}")
+    cluster.kill("missed", "default")
+    eventually("it runs again", lambda: cluster.succeeds("exec missed -- true") and cluster.restarts("missed"))
+
+
 def test_containers_restart_on_their_cards_though_the_state_is_wiped(cluster):
     for card in range(2):
         cluster.create(pod(f"on-{card}", container({BLOCKS: 70 + card}, GREEDY), annotations=on(cluster.uuids()[1 - card])))

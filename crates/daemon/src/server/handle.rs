@@ -10,8 +10,9 @@ use crate::state::writer::Writer;
 use crate::tenants::lasting::LastingRecords;
 use gpuslice_admin::api::{Container, StatusResponse};
 use gpuslice_allocation::{Allocation, Arrival, Placed};
+use serde::Serialize;
 use std::collections::BTreeMap;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 use tokio::sync::{Mutex, broadcast, oneshot};
@@ -127,6 +128,12 @@ impl NodeHandle {
         let answer = self.call_to_book(job).await;
         self.writer().until_done().await;
         answer
+    }
+
+    /// For the agent's own files, since limits wait while its thread does. On a full disk it is tried again later.
+    pub async fn store(&self, path: PathBuf, value: impl Serialize + Send + 'static) {
+        self.writer().store_for_good(path, value, 0o600);
+        self.writer().until_done().await;
     }
 
     pub async fn status(&self) -> StatusResponse {

@@ -260,8 +260,13 @@ impl ClusterCache {
         self.cached.lock().namespaces.get(name).cloned()
     }
 
-    /// Writes the snapshot if it has changed. On a full disk it is tried again the next time.
-    pub fn save_snapshot(&self, settings: &NodeSettings, pods: &Pods, has_pods: bool) {
+    /// Returns the snapshot with its file, where that must be written.
+    pub fn update_snapshot(
+        &self,
+        settings: &NodeSettings,
+        pods: &Pods,
+        has_pods: bool,
+    ) -> Option<(PathBuf, Snapshot)> {
         let cached = &mut *self.cached.lock();
         cached
             .namespaces
@@ -281,11 +286,11 @@ impl ClusterCache {
             has_pods,
             objects: Some(objects),
         };
-        if snapshot != cached.snapshot || !self.home.join(snapshot::FILE).exists() {
-            match snapshot.save(&self.home) {
-                Ok(()) => cached.snapshot = snapshot,
-                Err(cause) => tracing::warn!("{cause:#}"),
-            }
+        let path = self.home.join(snapshot::FILE);
+        if snapshot == cached.snapshot && path.exists() {
+            return None;
         }
+        cached.snapshot = snapshot.clone();
+        Some((path, snapshot))
     }
 }

@@ -52,7 +52,7 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    pub fn save(&self, home: &Path) -> Result<()> {
+    fn save(&self, home: &Path) -> Result<()> {
         Ok(write_durably(&home.join(FILE), self, 0o600)?)
     }
 }

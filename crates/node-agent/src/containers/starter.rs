@@ -112,6 +112,8 @@ impl Starter {
         };
         let mut view = self.reconciler.reconcile().await?;
         if matching(&view).is_empty() {
+            // Two of the kubelet's writes of its checkpoint can cross, which leaves the older one.
+            self.reconciler.offers().send_again(resource);
             self.admitted().await;
             view = self.reconciler.reconcile().await?;
         }

@@ -179,6 +179,13 @@ impl Offers {
         }
     }
 
+    /// The kubelet writes its checkpoint at each list that it gets.
+    pub fn send_again(&self, resource: &str) {
+        for (_, sender) in self.all().filter(|(name, _)| *name == resource) {
+            sender.send_if_modified(|offer| matches!(offer, Offer::Ids(_)));
+        }
+    }
+
     pub fn note_registration(&self, resource: &'static str) {
         self.registered.lock().insert(resource);
     }

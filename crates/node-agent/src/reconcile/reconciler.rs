@@ -129,7 +129,10 @@ impl Reconciler {
             self.handover.forget(|token| {
                 entries.iter().flat_map(|entry| &entry.answer).any(|answer| answer.token == token)
             });
-            self.cluster.save_snapshot(&settings, &pods, inventory.table.placements().next().is_some());
+            let has_pods = inventory.table.placements().next().is_some();
+            if let Some((path, snapshot)) = self.cluster.update_snapshot(&settings, &pods, has_pods) {
+                self.node.store(path, snapshot).await;
+            }
         }
         let cards = inventory.table.cards();
         let view = Arc::new(NodeView {
