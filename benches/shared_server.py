@@ -129,9 +129,10 @@ def waiters() -> None:
             time.sleep(20)
             resident = int((daemon / "statm").read_text().split()[1]) * os.sysconf("SC_PAGESIZE") / 2**20
             print(f"waiters: {count} take {(busy() - before) / 20e9:.2%} of a core, and the daemon {resident:.1f} MiB")
-        began = time.monotonic()
-        code = node.start("run --wait --memory 1Gi -- true").wait()
-        print(f"waiters: one more exits with {code} in {(time.monotonic() - began) * 1e3:.0f} ms")
+        for _ in range(3):
+            began = time.monotonic()
+            code = node.start("run --wait --memory 1Gi -- true").wait()
+            print(f"waiters: one more exits with {code} in {(time.monotonic() - began) * 1e3:.0f} ms")
 
 
 def time_status(node: Machine) -> str:

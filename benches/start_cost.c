@@ -21,12 +21,14 @@ static double micros_to_run(char **environment) {
 static int ascending(const void *a, const void *b) { return (*(double *)a > *(double *)b) - (*(double *)a < *(double *)b); }
 
 int main(int argc, char **argv) {
-  char *in_slice[3] = {0};
+  char *in_slice[3] = {0}, *bare[2] = {0};
   static double times[2][PAIRS];
   if (asprintf(&in_slice[0], "LD_PRELOAD=%s", getenv("LD_PRELOAD")) < 0) return 1;
   if (asprintf(&in_slice[1], "GPUSLICE_TENANT=%s", getenv("GPUSLICE_TENANT")) < 0) return 1;
+  // Without this, the shim puts itself back into the child's environment.
+  if (asprintf(&bare[0], "GPUSLICE_LEFT=%s", getenv("GPUSLICE_TENANT")) < 0) return 1;
   for (int pair = 0; pair < PAIRS; pair++)
-    for (int form = 0; form < 2; form++) times[form][pair] = micros_to_run(form ? in_slice : in_slice + 2);
+    for (int form = 0; form < 2; form++) times[form][pair] = micros_to_run(form ? in_slice : bare);
   for (int form = 0; form < 2; form++) qsort(times[form], PAIRS, sizeof(double), ascending);
   printf("/bin/true: %.0f us bare, %.0f us with %s\n", times[0][PAIRS / 2], times[1][PAIRS / 2], argv[1]);
 }
