@@ -2,7 +2,7 @@
 
 use crate::support::*;
 use serde_json::Value;
-use std::fs;
+use std::{fs, os::unix::process::CommandExt};
 
 fn start(node: &mut Node) {
     node.start(&format!("--simulate t4,t4 --cdi-folder {}", node.path("cdi").display()));
@@ -63,6 +63,21 @@ fn a_created_slice_lasts_until_it_is_deleted_even_over_a_reboot() {
     assert!(node.gpuslice("stop nb").refuses().contains("gpuslice delete"));
     node.gpuslice("delete nb").succeeds();
     assert!(node.tenants().is_empty() && fs::read_dir(node.path("cdi")).unwrap().count() == 0);
+}
+
+#[test]
+#[ignore = "needs root, to act as other users"]
+fn another_user_who_learns_a_slices_folder_cannot_write_its_ledger() {
+    let mut node = Node::empty();
+    start(&mut node);
+    node.open_up();
+    node.gpuslice("create nb --memory 1Gi --user 61040").succeeds();
+    let may_write = |uid| {
+        let ledger = format!("{}/usage", folder_of(&node, "nb"));
+        let mut test = std::process::Command::new("test");
+        test.args(["-w", &ledger]).uid(uid).gid(uid).current_dir("/").finish().status.success()
+    };
+    assert_eq!([61_040, 61_041].map(may_write), [true, false]);
 }
 
 #[test]

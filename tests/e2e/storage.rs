@@ -37,8 +37,12 @@ fn what_a_release_kept_in_the_state_folder_goes_on_and_moves() {
     let mut waiting = waiting.args(["printenv", "GPUSLICE_TENANT"]).stderr(Stdio::null()).background();
     eventually("it waits", || node.status()["waiting"][0].is_object());
     node.daemon = None;
-    // No release has this folder.
+    // As a release has laid them out.
     fs::remove_dir_all(node.path("devices")).unwrap();
+    let owners = node.path(&format!("tenants/user-{}", nix::unistd::geteuid()));
+    let chat = fs::read_dir(&owners).unwrap().next().unwrap().unwrap();
+    fs::rename(chat.path(), node.path("tenants").join(chat.file_name())).unwrap();
+    fs::remove_dir(owners).unwrap();
 
     start(&mut node, Some(runtime.path()));
     let is_granted = |mib| running.own(&format!("probe hold {mib}")).line() == "true";

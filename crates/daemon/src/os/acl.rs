@@ -1,4 +1,4 @@
-//! Lets one more user read a file. Its owner could change it, and its group may have others in it.
+//! Lets one more user read a file, or pass through a folder. Its owner could change it, and its group may have others in it.
 
 use rustix::fs::{XattrFlags, setxattr};
 use std::{io, path::Path};
@@ -12,11 +12,20 @@ const MASK: u16 = 0x10;
 const OTHERS: u16 = 0x20;
 const READ: u16 = 4;
 const WRITE: u16 = 2;
+const ENTER: u16 = 1;
 
-/// Nobody else but the file's owner then has any right to it.
-pub fn let_read(path: &Path, uid: u32) -> io::Result<()> {
+pub fn let_read(file: &Path, uid: u32) -> io::Result<()> {
+    allow(file, READ | WRITE, uid, READ)
+}
+
+pub fn let_enter(folder: &Path, uid: u32) -> io::Result<()> {
+    allow(folder, READ | WRITE | ENTER, uid, ENTER)
+}
+
+/// Nobody else but the owner then has any right to it.
+fn allow(path: &Path, owners: u16, uid: u32, users: u16) -> io::Result<()> {
     let mut list = VERSION.to_le_bytes().to_vec();
-    for (kind, rights) in [(OWNER, READ | WRITE), (USER, READ), (GROUP, 0), (MASK, READ), (OTHERS, 0)] {
+    for (kind, rights) in [(OWNER, owners), (USER, users), (GROUP, 0), (MASK, users), (OTHERS, 0)] {
         let id = if kind == USER { uid } else { u32::MAX };
         list.extend(kind.to_le_bytes());
         list.extend(rights.to_le_bytes());

@@ -7,6 +7,7 @@ pub mod keeper;
 pub mod lasting;
 pub mod members;
 pub mod membership;
+pub mod places;
 pub mod record;
 pub mod registry;
 pub mod resize;

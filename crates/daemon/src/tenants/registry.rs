@@ -6,6 +6,7 @@ use super::folder::{DESCRIPTORS_PER_FOLDER, Folder};
 use super::lasting::LastingRecords;
 use super::members::Tie;
 use super::membership::Membership;
+use super::places;
 use super::record::{Kind, RECORD_FILE, Record, SliceRecord};
 use super::takeover;
 use super::tenant::Tenant;
@@ -16,7 +17,7 @@ use crate::os::startup::descriptor_limit;
 use crate::os::stderr::{Message, tell};
 use crate::os::{cgroups, marks::Marks, processes::ProcessId};
 use crate::state::shim::{Shims, install_shim};
-use crate::state::storage::{Storage, TENANTS};
+use crate::state::storage::Storage;
 use crate::suspension::mover::Mover;
 use gpuslice_abi::{LIMITS_FILE, Residency};
 use gpuslice_allocation::TenantName;
@@ -171,7 +172,7 @@ impl Tenants {
             *number = free.ok_or_else(|| Error::Crowded(card_uuid.clone()))?;
         }
         install_shim(&self.storage.state)?;
-        let parent = self.storage.runtime.subfolder(TENANTS)?;
+        let parent = places::make_parent(&self.storage, &record)?;
         let path = parent.join(uuid::Uuid::new_v4().simple().to_string());
         let create = || {
             let tenant = Tenant::new(record, Folder::open(&path)?, LastingRecords(self.storage.clone()))?;
@@ -180,7 +181,7 @@ impl Tenants {
             self.write_spec(&tenant, cards).inspect_err(|_| tenant.forget_lasting_record())?;
             Ok::<_, Error>(tenant)
         };
-        let tenant = create().inspect_err(|_| _ = fs::remove_dir_all(&path))?;
+        let tenant = create().inspect_err(|_| places::remove(&path))?;
         self.schedule(&tenant, cards);
         let Record { name, uid, core, slices, .. } = tenant.record();
         for SliceRecord { card, memory, .. } in slices {
@@ -257,7 +258,7 @@ impl Tenants {
         let (folder, mut is_renewed) = (tenant.folder().clone(), false);
         let _ = folder.restore_ledger_length(tenant.record());
         if !folder.has_its_files() {
-            self.storage.runtime.subfolder(TENANTS)?;
+            places::make_parent(&self.storage, tenant.record())?;
             is_renewed = !folder.has_gpu_processes();
             if is_renewed { tenant.reopen() } else { folder.relink() }?;
         }
@@ -327,7 +328,7 @@ impl Tenants {
         cgroups::remove(tenant.path());
         // `limits` goes first, so that a crash leaves no folder that the next daemon would salvage.
         let _ = fs::remove_file(tenant.path().join(LIMITS_FILE));
-        let _ = fs::remove_dir_all(tenant.path());
+        places::remove(tenant.path());
         self.arbiter.leave(tenant.folder().clone());
         self.mover.leave(tenant.path());
     }

@@ -3,12 +3,13 @@
 use super::ending::EndingNote;
 use super::folder::Folder;
 use super::lasting::{LastingRecords, read_record};
+use super::places;
 use super::record::{Kind, RECORD_FILE, Record};
 use super::tenant::Tenant;
 use crate::containers::cdi::Specs;
 use crate::error::{Error, OnPath};
 use crate::os::scanner::Scanner;
-use crate::state::storage::{Storage, TENANTS};
+use crate::state::storage::Storage;
 use gpuslice_abi::{FORMAT_VERSION, LIMITS_FILE, USAGE_FILE};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, path::Path};
@@ -22,24 +23,19 @@ pub fn load_all(storage: &Storage, boot_id: &str, specs: &Specs) -> Result<Vec<T
     let mut without_folder = lasting.load()?;
     let mut found = Vec::new();
     // Running processes have their folder's path, so it stays where it is.
-    for parent in storage.subfolders(TENANTS)? {
-        for entry in fs::read_dir(&parent).on("list", &parent)? {
-            let entry = entry.on("list", &parent)?;
-            let path = entry.path();
-            if !path.is_dir() {
-                continue;
+    for path in places::list(storage)? {
+        let name = path.file_name().unwrap_or_default();
+        match load(&path, without_folder.get(name), boot_id, specs)? {
+            Some(tenant) => {
+                without_folder.remove(name);
+                found.push(tenant);
             }
-            match load(&path, without_folder.get(&entry.file_name()), boot_id, specs)? {
-                Some(tenant) => {
-                    without_folder.remove(&entry.file_name());
-                    found.push(tenant);
-                }
-                None => _ = fs::remove_dir_all(&path),
-            }
+            None => places::remove(&path),
         }
     }
     for (name, record) in without_folder {
-        found.push((record, Folder::open(&storage.runtime.subfolder(TENANTS)?.join(name))?));
+        let folder = Folder::open(&places::make_parent(storage, &record)?.join(name))?;
+        found.push((record, folder));
     }
     found.sort_by_key(|(record, _)| record.first_process.started);
     let take_over = |(record, folder)| {
