@@ -133,7 +133,9 @@ impl Kernel {
 
     /// For a sample of which only bounds are known.
     pub fn bound(&mut self, times: RangeInclusive<Nanos>) {
-        self.mean = self.price().max(*times.start()).min(*times.end()).saturating_mul(1000);
+        // A host that was held up sees no lower bound, and a first price that is far too low lets a deep queue through.
+        let guess = if self.samples == 0 { self.price().max(times.end() / 4) } else { self.price() };
+        self.mean = guess.max(*times.start()).min(*times.end()).saturating_mul(1000);
         self.samples = self.samples.max(1);
         self.outliers = 0;
     }
@@ -184,5 +186,21 @@ impl Prices {
 
     pub fn forget(&mut self, shape: Shape) {
         self.kernels.remove(&shape);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use gpuslice_abi::MILLIS;
+
+    #[test]
+    fn a_first_sample_that_the_host_slept_through_does_not_make_a_long_kernel_cheap() {
+        let mut kernel = Kernel::default();
+        kernel.bound(0..=20 * MILLIS);
+        assert_eq!(kernel.price(), 5 * MILLIS);
+        kernel.bound(0..=50 * MICROS);
+        kernel.bound(0..=20 * MILLIS);
+        assert_eq!(kernel.price(), 50 * MICROS);
     }
 }
