@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""shared_server.py GPUSLICE [fairness|handover|waiters|crowd|frozen|history]...: measures a daemon with simulated cards.
+"""shared_server.py GPUSLICE [fairness|handover|waiters|crowd|frozen|history|growth]...: measures a daemon with simulated cards.
 
 It needs root, to act as several users and to mount a disk.
 """
@@ -188,13 +188,13 @@ def history() -> None:
         with contextlib.closing(sqlite3.connect(node.home / "history.db")) as database, database:
             ends = ((number, chance.randrange(50), now - chance.randrange(365 * DAY)) for number in range(1_000_000))
             database.executemany(
-                "INSERT INTO slices VALUES (?, 'job', ?, ?, 0, 'python', ?, ?, 1, 1, 1, 1, 1, 1)",
+                "INSERT INTO slices VALUES (?, 'job', ?, ?, 0, 'python', ?, ?, 1, 1, 1, 1, 1, 1, 1, 1)",
                 ((number, uid, f"user{uid}", end - 600, end) for number, uid, end in ends),
             )
             for width, kept in (60, 2 * DAY), (3600, 365 * DAY), (DAY, 365 * DAY):
                 starts = range((now - kept) // width * width, now, width)
                 database.executemany(
-                    "INSERT INTO spans VALUES (?, ?, ?, ?, ?, 1, 1, 1, 1, 1, 1)",
+                    "INSERT INTO spans VALUES (?, ?, ?, ?, ?, 1, 1, 1, 1, 1, 1, 1)",
                     ((width, at, uid, f"user{uid}", card) for at in starts for uid in range(1, 51) for card in range(8)),
                 )
         for by in "user", "card", "tenant":
@@ -203,7 +203,20 @@ def history() -> None:
             print(f"history: a year by {by} in {time.monotonic() - began:.2f} s")
 
 
+def growth() -> None:
+    """One allocation of a block at a time: within a booking, within one that may grow, and beyond it."""
+    with machine("h100") as node:
+        source, program = Path(__file__).parent / "../tests/e2e/programs/grower.c", str(node.home / "grower")
+        subprocess.run(["cc", "-O1", "-std=gnu17", source, "-o", program, "-ldl"], check=True)
+        for options in "--memory 60Gi", "--memory 60Gi --memory-limit 70Gi", "--memory 1Gi --memory-limit 70Gi":
+            job = node.start(f"run {options} --", program, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
+            answers = [json.loads(line) for line in job.communicate(b"1024\n" + b"128\n" * 400)[0].splitlines()[1:]]
+            assert not any(code for code, _, _ in answers)
+            micros = sorted(figure for _, _, figure in answers)
+            print(f"growth: {options}: median {micros[200]} us, 99th percentile {micros[395]} us, longest {micros[-1]} us")
+
+
 if __name__ == "__main__":
-    measures = {measure.__name__: measure for measure in (fairness, handover, waiters, crowd, frozen, history)}
+    measures = {measure.__name__: measure for measure in (fairness, handover, waiters, crowd, frozen, history, growth)}
     for name in sys.argv[2:] or measures:
         measures[name]()

@@ -181,3 +181,31 @@ def test_a_node_full_of_slices_still_counts_as_ready_for_the_autoscaler(cluster)
     cluster.event("whole", "too few cards are empty")
     assert cluster.pods()["whole"]["status"]["phase"] == "Pending"
     cluster.label_node({"cloud.google.com/gke-accelerator": None})
+
+
+def test_pods_grow_within_their_namespaces_quota_and_the_scheduler_sees_it(cluster):
+    cluster.namespace("growing", quota={BLOCKS: 80})
+    card = on(cluster.uuids()[0])
+    kai = {"nvidia.com/container.main.gpu-memory.request": "1Gi", "nvidia.com/container.main.gpu-memory.limit": "3Gi"}
+    cluster.create(pod("kai", container({}, GREEDY), annotations={**card, **kai}), "growing")
+    assert_mib(cluster.log("kai", namespace="growing"), 3072)
+    eventually("it has shrunk", lambda: cluster.slices()["kai.main"] == [(0, 1024, None)])
+
+    hold = "sleep 9999 | gpuslice probe hold 7000"
+    cluster.create(pod("ours", container({BLOCKS: 8}, hold), annotations={**card, "gpuslice.io/memory-limit": "100%"}), "growing")
+    cluster.log("ours", until="true", namespace="growing")
+    grown = lambda name: cluster.pods("growing")[name]["metadata"]["annotations"].get("gpuslice.io/grown-blocks")
+    eventually("both are written down", lambda: (grown("ours"), grown("kai")) == ("48", None))
+    eventually("the node reports it", lambda: cluster.report()["cards"][0]["takenMib"] == 48 * 128)
+    # 16 blocks of the quota are left.
+    assert_mib(cluster.kubectl("exec -n growing ours -- sh -c", GREEDY), 9216 - 7106)
+    said = cluster.kubectl("exec -n growing ours -- sh -c", "gpuslice probe hold 4000 </dev/null 2>&1")
+    assert "the namespace does not allow it: exceeded quota q" in said
+    with pytest.raises(Refused, match="exceeded quota q"):
+        cluster.create(pod("late", container({BLOCKS: 30})), "growing")
+    cluster.create(pod("other", container({BLOCKS: 70}), annotations=card))
+    cluster.event("other", "card 0 has 6674 MiB")
+    for wrong, named in ({"gpuslice.io/memory-limit": "20"}, "no unit"), ({**kai, "nvidia.com/container.mian.gpu-memory.limit": "1Gi"}, "containers"):
+        with pytest.raises(Refused, match=named):
+            cluster.create(pod("wrong", container({}), annotations=wrong), dry_run=True)
+    cluster.clear("growing")

@@ -167,3 +167,20 @@ def test_a_pod_with_a_claim_starts_again_after_a_reboot(for_claims):
     cluster.script("reboot")
     eventually("it runs again", lambda: cluster.restarts("lasting") and cluster.succeeds("exec lasting -- true"), seconds=150)
     assert_mib(cluster.log("lasting"), 4096)
+
+
+def test_a_claim_grows_within_the_quota_and_its_card_offers_less_meanwhile(for_claims):
+    cluster = for_claims
+    cluster.namespace("growing-claims", quota={BLOCKS: 32})
+    limit = {"gpuslice.io/memory-limit": "8Gi"}
+    claimant(cluster, "grows", request("main", memory="1Gi"), namespace="growing-claims", annotations=limit)
+    assert_mib(cluster.log("grows", namespace="growing-claims"), 4096)
+
+    def capacity():
+        listed = cluster.api("GET", "/apis/resource.k8s.io/v1/resourceslices")["items"]
+        return listed[0]["spec"]["devices"][0]["capacity"]["memory"]["value"]
+
+    eventually("it has shrunk", lambda: capacity() == f"{CARD_MIB}Mi" and cluster.slices()["grows.main"] == [(0, 1024, None)])
+    cluster.kubectl("exec -n growing-claims grows -- sh -c", "(sleep 9999 | gpuslice probe hold 2900) >/dev/null 2>&1 &")
+    eventually("the card offers less", lambda: capacity() == f"{CARD_MIB - 2048}Mi")
+    cluster.clear("growing-claims")

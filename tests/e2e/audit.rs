@@ -28,7 +28,7 @@ fn assert_charged_and_shown(node: &Node, program: &str) {
     assert!(
         node.gpuslice("status")
             .succeeds()
-            .contains(&format!("job uses a card past the shim, in process {}", pid.trim()))
+            .contains(&format!("job uses a card without its limits, in process {}", pid.trim()))
     );
 }
 

@@ -30,7 +30,7 @@ fn bad_input_gets_one_line_and_books_nothing() {
         ("run --memory -4Gi -- true", "--memory", "such as"),
         ("run --memory 1Gi --core 0 -- true", "--core \"0\"", "1 to 100"),
         ("run --memory 1Gi --core 101 -- true", "--core \"101\"", "1 to 100"),
-        ("run --memory 16Gi -- true", "14866 MiB", "ask for less"),
+        ("run --memory 16Gi -- true", "14866 MiB", "--memory 100%"),
         ("run --memory 1Gi --cards 2 -- true", "2 cards", "ask for fewer"),
         ("run --memory 1Gi --priority top -- true", "--priority", "high"),
         ("run --memory 1Gi --name a/b -- true", "--name", "letters"),
@@ -120,7 +120,8 @@ fn status_shows_cards_and_use() {
     assert_eq!((&slice["card"], &slice["core_percent"]), (&1.into(), &25.into()));
     assert_eq!(slice["memory_used_bytes"], 1524 * MIB);
     let table = node.gpuslice("status").succeeds();
-    for expected in ["Tesla T4 (simulated)", "trainer", "high", "1524 MiB of 20 GiB", "of 25%", "hybrid"] {
+    for expected in ["Tesla T4 (simulated)", "trainer", "high", "1524 MiB of 20 GiB", "of its 25%", "hybrid"]
+    {
         assert!(table.contains(expected), "{expected} in\n{table}");
     }
 }

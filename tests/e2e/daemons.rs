@@ -102,8 +102,7 @@ fn two_users_daemons_never_have_tenants_on_one_card() {
     let (holder, _other) = (first.idler("", "--memory 10Gi"), second.idler("", "--memory 10Gi"));
     let refusal = second.run("", "--memory 10Gi").refuses();
     assert!(
-        refusal.contains("card 0 has tenants of another daemon, of user 61004")
-            && refusal.contains("have root start"),
+        refusal.contains("the other daemon is of user 61004") && refusal.contains("have root start"),
         "{refusal}"
     );
     drop(holder);
@@ -129,7 +128,7 @@ fn a_card_stays_with_the_tenants_of_a_daemon_that_was_killed() {
     kill(daemon, Signal::SIGKILL).unwrap();
     eventually("it has gone", || !Home::at(&first.home).unwrap().is_claimed());
     let refusal = second.run("", "--memory 10Gi").refuses();
-    assert!(refusal.contains("another daemon, of user 61006"), "{refusal}");
+    assert!(refusal.contains("the other daemon is of user 61006"), "{refusal}");
     drop(holder);
     second.run("", "--memory 10Gi").succeeds();
 }

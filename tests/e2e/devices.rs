@@ -55,7 +55,7 @@ fn a_created_slice_lasts_until_it_is_deleted_even_over_a_reboot() {
         ("delete plain", "gpuslice stop"),
         ("create nb --memory 1Gi", "already"),
         ("create übung --memory 1Gi", "cannot name a device"),
-        ("create big --memory 15Gi", "ask for less"),
+        ("create big --memory 15Gi", "--memory 100%"),
     ] {
         assert!(node.gpuslice(words).refuses().contains(cause), "{words}");
     }

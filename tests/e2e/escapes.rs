@@ -39,7 +39,7 @@ fn work_past_the_gate_is_named_and_an_honest_neighbour_is_not() {
         .background();
     let _outsider = node.gpuslice("sim exec --").args([GPUSLICE, "probe", "hold", "1"]).background();
     eventually("it is named", || {
-        node.gpuslice("status").succeeds().contains("! past computes past the gate on card 0")
+        node.gpuslice("status").succeeds().contains("! past computes outside its limits on card 0")
     });
     assert!(node.tenants()[0]["slices"][0]["core_ungated_percent"].is_null());
 }

@@ -34,7 +34,8 @@ fn honest_programs_run_as_without_the_shim() {
         ] {
             scope.spawn(move || run(mode));
         }
-        let line = "gpuslice: out of memory: 1000 MiB asked for, with 106 MiB of the slice's 1024 MiB in use";
+        let line = "gpuslice: out of memory: 1000 MiB asked for, with 106 MiB of the slice's 1024 MiB in use; \
+            for more, start the job with `gpuslice run --memory 2Gi -- COMMAND`";
         assert_eq!(run("only_the_first_refusal_is_told"), line);
     });
 }

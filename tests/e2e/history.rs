@@ -105,3 +105,59 @@ fn any_user_reads_the_history_with_or_without_a_daemon() {
     drop(other_program);
     assert!(!node.path("history.db-wal").exists() && shows_job(&node));
 }
+
+#[test]
+fn a_job_that_blocks_a_card_occupies_it_and_a_wait_is_counted_once() {
+    let mut node = Node::with("t4");
+    let blocker = node.idler("--memory 100% --core 1 --name blocker");
+    let mut waiter = node.run("--wait --name waiter").args(["sh", "-c", "echo in; exec cat"]).background();
+    eventually("it has waited", || node.status()["waiting"][0]["waited_seconds"].as_u64() >= Some(2));
+    drop(blocker);
+    waiter.line();
+    let before = lines(&node, "")[0]["hours_waited"].as_f64().unwrap();
+    node.start("--simulate t4");
+    assert!(before * 3600.0 > 1.9 && lines(&node, "")[0]["hours_waited"] == before, "{before}");
+    let blocker = lines(&node, "--by tenant").pop().unwrap();
+    let ratio =
+        blocker["card_hours_occupied"].as_f64().unwrap() / blocker["card_hours_booked"].as_f64().unwrap();
+    assert!((ratio - 100.0).abs() < 1e-6, "{blocker}");
+}
+
+#[test]
+fn a_month_is_reported_with_its_totals_groups_and_page() {
+    let node = Node::with("t4,t4");
+    node.run("").arg("true").succeeds();
+    lines(&node, "");
+    // From the last day of January 2021 to the first of March, two users each occupy a quarter of a card.
+    let history = rusqlite::Connection::open(node.path("history.db")).unwrap();
+    for day in 18_658..=18_687 {
+        for (uid, user) in [(65_534, "nobody"), (61_050, "<b>gone")] {
+            let row = "INSERT INTO spans VALUES (86400, ?, ?, ?, 0, 1, 3600, 3600, 1, 1, 21600, 1800)";
+            history.execute(row, rusqlite::params![day * 86_400, uid, user]).unwrap();
+        }
+    }
+    let figures = |line: &Value| {
+        ["card_hours_occupied", "percent_of_capacity", "hours_waited"].map(|key| line[key].as_f64())
+    };
+    for period in ["--month 2021-02", "--since 2021-02-01 --until 2021-02-28"] {
+        assert_eq!(figures(&lines(&node, period)[1]), [168.0, 12.5, 14.0].map(Some));
+    }
+    assert_eq!(figures(&lines(&node, "--month 2021-2 --by card")[0]), [336.0, 50.0, 28.0].map(Some));
+    let groups = lines(&node, "--month 2021-02 --by group");
+    assert!(groups[0]["group"] == "(none)" && groups.len() <= 2, "{groups:?}");
+    let table = node.gpuslice("usage --month 2021-02").succeeds();
+    let total = Vec::from_iter(table.lines().last().unwrap().split_whitespace());
+    assert!(
+        total.starts_with(&["TOTAL", "56.00"]) && total.ends_with(&["336.00", "25.00", "28.00"]),
+        "{table}"
+    );
+    node.gpuslice("usage --month 2021-02 --html").arg(node.path("page.html")).succeeds();
+    let page = std::fs::read_to_string(node.path("page.html")).unwrap();
+    assert!(
+        page.contains("25.0% of the machine")
+            && page.contains("&lt;b&gt;gone")
+            && page.matches("<svg").count() == 2
+    );
+    assert!(node.gpuslice("usage --month 2021-13").refuses().contains("give a month"));
+    assert!(node.gpuslice("usage --since 1d --until 2d").refuses().contains("before --since"));
+}

@@ -122,7 +122,7 @@ fn a_job_that_outlasts_its_time_is_told_and_ended() {
     let node = Node::with("t4");
     let ended = node.run("--time 1s").args(["sh", "-c", "trap '' TERM; exec sleep 100"]).finish();
     assert!(
-        ended.status.signal() == Some(9) && text(&ended.stderr).contains("time limit of 1 s"),
+        ended.status.signal() == Some(9) && text(&ended.stderr).contains("time limit of 1s"),
         "{ended:?}"
     );
 }

@@ -203,6 +203,19 @@ impl Node {
         node
     }
 
+    /// With this text as its settings file.
+    pub fn configured(settings: &str) -> Self {
+        let mut node = Self::empty();
+        std::fs::write(node.path("config.toml"), settings).unwrap();
+        node.start_configured();
+        node
+    }
+
+    pub fn start_configured(&mut self) {
+        let [settings, specs] = ["config.toml", "cdi"].map(|name| self.path(name).display().to_string());
+        self.start(&format!("--config {settings} --cdi-folder {specs}"));
+    }
+
     pub fn start(&mut self, options: &str) {
         self.daemon = None;
         self.daemon = Some(self.gpuslice(&format!("daemon {options}")).stderr(Stdio::null()).background());

@@ -4,15 +4,9 @@ use crate::support::*;
 use nix::sys::signal::Signal;
 use std::{os::unix::process::CommandExt, process::Stdio};
 
-fn configured(settings: &str) -> Node {
-    let mut node = Node::empty();
-    std::fs::write(node.path("config.toml"), settings).unwrap();
-    start(&mut node);
-    node
-}
-
-fn start(node: &mut Node) {
-    node.start(&format!("--config {}", node.path("config.toml").display()));
+/// For the test's own user, who may be root.
+fn own_limits(rules: &str) -> String {
+    format!("simulate = 'h100'\n[user.{}]\n{rules}", nix::unistd::geteuid())
 }
 
 fn default_mib(node: &Node) -> u64 {
@@ -22,7 +16,7 @@ fn default_mib(node: &Node) -> u64 {
 
 #[test]
 fn settings_are_read_again_and_the_last_good_ones_outlast_a_mistake() {
-    let mut node = configured("simulate = 't4'\n[everyone]\ndefault_memory = '2Gi'");
+    let mut node = Node::configured("simulate = 't4'\n[everyone]\ndefault_memory = '2Gi'");
     assert_eq!(default_mib(&node), 2048);
     let reload = |text: &str| {
         std::fs::write(node.path("config.toml"), text).unwrap();
@@ -34,14 +28,14 @@ fn settings_are_read_again_and_the_last_good_ones_outlast_a_mistake() {
     for _restart in 0..2 {
         eventually("the line is named", || node.gpuslice("status").succeeds().contains("line 3"));
         assert_eq!(default_mib(&node), 3072);
-        start(&mut node);
+        node.start_configured();
     }
 }
 
 #[test]
 #[ignore = "needs root, to act as other users"]
 fn users_keep_to_their_limits_and_to_what_root_has_set() {
-    let node = configured(
+    let node = Node::configured(
         "simulate = 'h100'\n[everyone]\nmax_memory = '10Gi'\n[user.61011]\nhigh_priority = true\nmax_slices = 1",
     );
     node.open_up();
@@ -114,7 +108,7 @@ fn only_its_owner_can_read_where_a_lasting_slice_is_and_they_cannot_change_that(
 
 #[test]
 fn a_job_that_names_no_size_gets_one_within_its_users_limits() {
-    let node = configured("simulate = 'h100'\n[everyone]\nmax_memory = '16Gi'\nmax_core = 10");
+    let node = Node::configured(&own_limits("max_memory = '16Gi'\nmax_core = 10"));
     let _job = node.idler("");
     let slice = &node.tenants()[0]["slices"][0];
     assert_eq!([&slice["memory_quota_bytes"], &slice["core_percent"]], [16_384 * MIB, 10]);
@@ -122,7 +116,7 @@ fn a_job_that_names_no_size_gets_one_within_its_users_limits() {
 
 #[test]
 fn no_job_waits_for_what_it_can_never_get() {
-    let node = configured("simulate = 'h100'\n[everyone]\nmax_memory = '40Gi'");
+    let node = Node::configured(&own_limits("max_memory = '40Gi'"));
     assert!(
         node.own("--memory 30Gi --name outer", "run --wait --memory 30Gi -- true")
             .refuses()
@@ -131,7 +125,7 @@ fn no_job_waits_for_what_it_can_never_get() {
     let _holder = node.idler("--memory 20Gi");
     let mut waiting = node.run("--wait --memory 30Gi").arg("true").stderr(Stdio::null()).background();
     eventually("it waits", || node.status()["waiting"][0].is_object());
-    std::fs::write(node.path("config.toml"), "simulate = 'h100'\n[everyone]\nmax_memory = '25Gi'").unwrap();
+    std::fs::write(node.path("config.toml"), own_limits("max_memory = '25Gi'")).unwrap();
     node.daemon.as_ref().unwrap().signal(Signal::SIGHUP);
     assert_eq!(waiting.ended().code(), Some(125));
 }

@@ -94,3 +94,15 @@ def test_no_user_gets_round_roots_daemon_with_their_own(server):
     assert "waiting for the machine's daemon" in server.line_of(job)
     server.start_daemon()
     assert server.line_of(job) == "4096"
+
+
+def test_the_entry_of_an_earlier_release_is_renewed_by_the_next_daemon(server):
+    server.sh("gpuslice auto on")
+    renewed = PRELOADS.read_text()
+    server.stop_daemon()
+    PRELOADS.write_text("/usr/lib/gpuslice/libgpuslice-auto.so\n")
+    server.start_daemon()
+    server.eventually("it is renewed", lambda: PRELOADS.read_text() == renewed)
+    assert server.sh("su - staff1 -c train") == "4096"
+    server.sh("gpuslice auto off")
+    assert not PRELOADS.exists() and not Path("/usr/lib/gpuslice").exists()

@@ -1,11 +1,13 @@
 """The manual's recipes for Slurm, JupyterHub and Apptainer."""
 
 import json
+import signal
 import subprocess
 import urllib.request
 from pathlib import Path
 
 import pytest
+from conftest import SETTINGS
 from jupyter_client import BlockingKernelClient
 
 SLURM = """
@@ -17,6 +19,7 @@ SlurmdSpoolDir=/run/slurm-spool
 ProctrackType=proctrack/linuxproc
 SlurmdParameters=config_overrides
 SelectTypeParameters=CR_CPU
+SchedulerParameters=batch_sched_delay=0,sched_interval=1
 NodeName=localhost CPUs=8 Gres=gpu:2,shard:40
 PartitionName=all Nodes=localhost Default=yes
 """
@@ -62,6 +65,31 @@ def test_a_slurm_job_is_held_to_its_part_of_its_card(server, kind):
 
     assert seen(f"--gres={kind}:4 -n 2") == [pytest.approx(card / 5, abs=2)] * 2
     assert seen("--gres=gpu:1")[0] >= card
+
+    steps = server.sh(f"su staff1 -c 'salloc -Q --gres={kind}:8 srun --gres={kind}:2 train'")
+    assert int(steps) == pytest.approx(card * 2 / 5, abs=2)
+
+    # Each job is submitted from one with a fifth of a card, which has ended by the time that it starts.
+    for options, part in ("--gres=gpu:1", 1), (f"--gres={kind}:10", 1 / 2):
+        chained = Path("/var/home/staff1/chained")
+        chained.unlink(missing_ok=True)
+        server.write("/run/chain", f"sbatch -d $SLURM_JOB_ID -o {chained} {options} --wrap train")
+        server.sh(f"su staff1 -c 'srun --gres={kind}:4 sh /run/chain'")
+        printed = server.eventually("it has run", lambda file=chained: file.exists() and file.read_text())
+        assert int(printed) == pytest.approx(card * part, rel=0.02)
+
+    server.write("/etc/gpuslice/config.toml", SETTINGS + "[user.staff1]\nmax_memory = '1Gi'")
+    server.daemon.send_signal(signal.SIGHUP)
+    server.eventually("it is read", lambda: "1 GiB" in server.sh("gpuslice me --user staff1"))
+    refused = server.attempt(f"su staff1 -c 'srun --gres={kind}:4 train'")
+    server.write("/etc/gpuslice/config.toml", SETTINGS)
+    server.daemon.send_signal(signal.SIGHUP)
+    assert refused.returncode != 0 and "gpuslice: user staff1 may hold 1 GiB" in refused.stdout
+
+    server.sh("mv /usr/bin/gpuslice /usr/bin/elsewhere")
+    without = server.attempt(f"su staff1 -c 'srun --gres={kind}:4 echo ran'")
+    server.sh("mv /usr/bin/elsewhere /usr/bin/gpuslice")
+    assert without.stdout == "ran\n"
 
     # Slurm gives out mps on only one card at a time.
     other_card = kind == "shard"

@@ -54,6 +54,13 @@ pub const USAGE_FILE: &str = "usage";
 pub const BELL_FILE: &str = "bell";
 /// The byte that is for the mover, which makes room on the card.
 pub const MOVER_RING: u8 = b'm';
+/// The byte by which a process asks for a larger quota. Its claim in the ledger says how much.
+pub const GROWTH_RING: u8 = b'g';
+/// One line from the daemon, on how to ask for more memory. The shim puts an amount in the place of `SIZE_MARK`.
+pub const ADVICE_FILE: &str = "advice";
+pub const SIZE_MARK: &str = "{size}";
+/// One line from the daemon, on why it last refused to let a slice grow.
+pub const NO_GROWTH_FILE: &str = "no-growth";
 /// One line from the daemon, while programs outside gpuslice hold memory that the tenant has booked.
 pub const OUTSIDERS_FILE: &str = "outsiders";
 /// One line from the daemon, while a card of the tenant is out of service.
@@ -63,10 +70,22 @@ pub const WITHOUT_SHIM_FILE: &str = "without-shim";
 
 /// The shim's path while `gpuslice auto` is on. Under this name it asks the daemon for a slice by itself.
 pub const AUTO_SHIM: &core::ffi::CStr = c"/usr/lib/gpuslice/libgpuslice-auto.so";
+/// The same file, under each `$PLATFORM` that the loader of x86-64 may have.
+pub const AUTO_SHIM_ALIASES: [&core::ffi::CStr; 3] = [
+    c"/usr/lib/gpuslice/x86_64/libgpuslice-auto.so",
+    c"/usr/lib/gpuslice/haswell/libgpuslice-auto.so",
+    c"/usr/lib/gpuslice/xeon_phi/libgpuslice-auto.so",
+];
 pub const SYSTEM_HOME: &str = "/var/lib/gpuslice";
-/// In the state folder. The shim sends `take` or `leave`, and then its `CUDA_VISIBLE_DEVICES` on a second line
-/// if that is set. The answer's lines are one of: `slice`, the folder and the cards to show; `wait`, a FIFO
-/// and the reason; `aside`; `refused` and the reason.
+/// In the state folder. The shim sends a line with a verb, and then its `CUDA_VISIBLE_DEVICES` if that is set.
+///
+/// - `look` books nothing. The answer's lines are `cards`, the cards to show, the MiB of a slice, and how many cards the
+///   machine has. With no cards to show, the slice must be taken first.
+/// - `take` may be followed by the cards that were shown. The answer is `slice`, the folder and the cards to show; or
+///   `wait`, a FIFO and the reason.
+/// - `leave` gives up a place in the queue.
+///
+/// The first two may also get `aside`, or `refused` and the reason.
 pub const AUTO_SOCKET: &str = "auto.sock";
 
 /// A part of a card's time, in millionths.

@@ -51,6 +51,10 @@ pub struct SliceLimits {
     pub crowding: AtomicU32,
     /// Non-zero while it may take spare time, so that the end of its budget is no sign of a lasting need.
     pub may_burst: AtomicU32,
+    /// In MiB: how far the quota may grow, or zero.
+    limit: AtomicU32,
+    /// How often the daemon has refused to let it grow.
+    pub growth_refusals: AtomicU32,
 }
 
 const _: () = assert!(size_of::<Limits>() == 2176 && offset_of!(Limits, heartbeat) == 16);
@@ -91,7 +95,25 @@ impl SliceLimits {
 
     #[inline]
     pub fn is_granted(&self, now: Nanos) -> bool {
-        now.saturating_sub(self.granted_at.load(Relaxed)) < Self::HEARTBEAT_LOST
+        self.unattended_for(now) < Self::HEARTBEAT_LOST
+    }
+
+    /// For how long no daemon has looked after it.
+    pub fn unattended_for(&self, now: Nanos) -> Nanos {
+        now.saturating_sub(self.granted_at.load(Relaxed))
+    }
+
+    pub fn may_grow(&self) -> bool {
+        self.limit.load(Relaxed) != 0
+    }
+
+    /// The most that the quota can become.
+    pub fn limit(&self) -> u64 {
+        (u64::from(self.limit.load(Relaxed)) << 20).max(self.quota.load(Relaxed))
+    }
+
+    pub fn set_limit(&self, bytes: Option<u64>) {
+        self.limit.store(bytes.map_or(0, |bytes| (bytes >> 20).min(u32::MAX.into()) as u32), Relaxed);
     }
 
     /// The part of the quota that the card has room for now. None where that is all of it, for good.

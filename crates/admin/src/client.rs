@@ -268,6 +268,18 @@ impl Client {
         self.call(async |mut admin| admin.set_policy(request).await).map(drop)
     }
 
+    pub fn drain(&self, request: api::DrainRequest) -> Result<(), Error> {
+        self.call(async |mut admin| admin.drain(request).await).map(drop)
+    }
+
+    pub fn promote(&self, name: String) -> Result<(), Error> {
+        self.call(async |mut admin| admin.promote(api::PromoteRequest { name }).await).map(drop)
+    }
+
+    pub fn rules(&self, user: Option<String>) -> Result<api::RulesResponse, Error> {
+        self.call(async |mut admin| admin.rules(api::RulesRequest { user }).await)
+    }
+
     pub fn status(&self) -> Result<api::StatusResponse, Error> {
         let mut is_first = true;
         repeated(|| {

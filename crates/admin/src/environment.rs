@@ -10,6 +10,9 @@ const PRELOAD: &str = "LD_PRELOAD";
 const LIBRARY_PATH: &str = "LD_LIBRARY_PATH";
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 const APPTAINER_BIND: &str = "APPTAINER_BIND";
+/// These also pass `--cleanenv`.
+const APPTAINER_PRELOAD: &str = "APPTAINERENV_LD_PRELOAD";
+const APPTAINER_TENANT: &str = "APPTAINERENV_GPUSLICE_TENANT";
 
 pub fn folder_variable() -> &'static OsStr {
     OsStr::from_bytes(FOLDER_VARIABLE.to_bytes())
@@ -31,6 +34,13 @@ fn other_preloads() -> Vec<OsString> {
     entries.filter(|entry| !entry.is_empty() && !is_shim(entry)).map(OsString::from).collect()
 }
 
+/// What the user binds, without the files of an enclosing slice.
+fn other_binds() -> Vec<String> {
+    let ours = [folder_variable(), APPTAINER_PRELOAD.as_ref()].map(|name| env::var(name).unwrap_or_default());
+    let all = env::var(APPTAINER_BIND).unwrap_or_default();
+    all.split(',').map(String::from).filter(|bind| !bind.is_empty() && !ours.contains(bind)).collect()
+}
+
 /// The user's choice of cards. Inside a slice the variable is ours, and chooses nothing.
 pub fn candidate_cards() -> Option<String> {
     env::var(VISIBLE_DEVICES).ok().filter(|_| env::var_os(folder_variable()).is_none())
@@ -40,6 +50,10 @@ pub fn leave_slice(command: &mut Command) {
     command.env(LEFT_VARIABLE, env::var_os(folder_variable()).unwrap_or("none".into()));
     if env::var_os(folder_variable()).is_some() {
         command.env_remove(folder_variable()).env_remove(VISIBLE_DEVICES).env_remove(PRELOAD);
+        command
+            .env_remove(APPTAINER_PRELOAD)
+            .env_remove(APPTAINER_TENANT)
+            .env(APPTAINER_BIND, other_binds().join(","));
         command.envs(
             Some(other_preloads())
                 .filter(|rest| !rest.is_empty())
@@ -73,15 +87,10 @@ fn pass_to_apptainer(command: &mut Command, admitted: &AdmitResponse) {
     if admitted.shim.is_empty() || admitted.folder.contains(',') || admitted.shim.contains(',') {
         return;
     }
-    let outer = env::var(APPTAINER_BIND).unwrap_or_default();
-    let of_outer_slice = env::var(folder_variable()).unwrap_or_default();
-    let kept = outer.split(',').filter(|bind| !["", &of_outer_slice, &admitted.shim].contains(bind));
-    let own = [&*admitted.folder, &*admitted.shim];
-    let binds: Vec<&str> = kept.chain(own).chain(admitted.simulator.as_deref()).collect();
+    let own = [admitted.folder.clone(), admitted.shim.clone()];
+    let binds = Vec::from_iter(other_binds().into_iter().chain(own).chain(admitted.simulator.clone()));
     command.env(APPTAINER_BIND, binds.join(","));
-    // These also pass `--cleanenv`.
-    command.env("APPTAINERENV_LD_PRELOAD", &admitted.shim);
-    command.env("APPTAINERENV_GPUSLICE_TENANT", &admitted.folder);
+    command.env(APPTAINER_PRELOAD, &admitted.shim).env(APPTAINER_TENANT, &admitted.folder);
     command.envs(admitted.simulator.iter().map(|simulator| ("APPTAINERENV_LD_LIBRARY_PATH", simulator)));
 }
 

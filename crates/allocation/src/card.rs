@@ -99,6 +99,8 @@ pub struct CardLoad {
     pub occupancy: Occupancy,
     /// The card is out of service.
     pub faulty: bool,
+    /// An operator has closed it to new slices.
+    pub is_drained: bool,
     /// None where the card has not been shown to suspend a process.
     pub overbook: Option<Factor>,
     /// What suspendable slices hold, and could not move out now.
@@ -123,6 +125,7 @@ impl CardLoad {
             foreign,
             occupancy,
             faulty,
+            is_drained: false,
             overbook,
             immovable,
         }
@@ -180,7 +183,7 @@ impl CardLoad {
     }
 
     pub fn slots_free(&self) -> u32 {
-        let is_closed = self.faulty || self.occupancy.is_exclusive();
+        let is_closed = self.faulty || self.is_drained || self.occupancy.is_exclusive();
         if is_closed { 0 } else { self.max_slices.saturating_sub(self.booked.slices) }
     }
 
@@ -206,20 +209,30 @@ impl CardLoad {
 
 impl fmt::Display for CardLoad {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "card {} has ", self.index)?;
-        match self.occupancy {
-            _ if self.faulty => return write!(f, "a fault, and is out of service"),
+        write!(f, "card {} has {}", self.index, Condition(self))
+    }
+}
+
+/// What a card has, in words.
+pub(crate) struct Condition<'a>(pub &'a CardLoad);
+
+impl fmt::Display for Condition<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Self(card) = self;
+        match card.occupancy {
+            _ if card.faulty => return write!(f, "a fault, and is out of service"),
+            _ if card.is_drained => return write!(f, "been drained"),
             Occupancy::Whole | Occupancy::OtherPlugin => return write!(f, "a pod that holds it whole"),
-            Occupancy::OtherDaemon { uid } => return write!(f, "tenants of another daemon, of user {uid}"),
-            _ if self.slots_free() == 0 => return write!(f, "all {} slices taken", self.max_slices),
+            Occupancy::OtherDaemon { .. } => return write!(f, "tenants of another daemon"),
+            _ if card.slots_free() == 0 => return write!(f, "all {} slices taken", card.max_slices),
             _ => {}
         }
-        write!(f, "{} of {} and {}% of its time free", self.free(), self.bookable, self.core_free())?;
-        if self.free_for(true) > self.free() {
-            write!(f, " ({} for a suspendable slice)", self.free_for(true).whole_mib())?;
+        write!(f, "{} of {} and {}% of its time free", card.free(), card.bookable, card.core_free())?;
+        if card.free_for(true) > card.free() {
+            write!(f, " ({} for a suspendable slice)", card.free_for(true).whole_mib())?;
         }
-        if self.foreign > Bytes(0) {
-            write!(f, " (programs outside gpuslice hold {})", self.foreign)?;
+        if card.foreign > Bytes(0) {
+            write!(f, " (programs outside gpuslice hold {})", card.foreign)?;
         }
         Ok(())
     }

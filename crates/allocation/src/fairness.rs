@@ -51,11 +51,12 @@ impl FairShare {
     }
 
     /// The lower goes first. `holding` is the weight of the user's slices, and `waiting_since` is of their oldest waiting job.
-    pub fn rank(&self, uid: u32, holding: f64, waiting_since: f64, now: f64) -> f64 {
+    /// The use of a user with an `entitlement` of 2 counts half.
+    pub fn rank(&self, uid: u32, entitlement: f64, holding: f64, waiting_since: f64, now: f64) -> f64 {
         let account = self.accounts.get(&uid).copied().unwrap_or_default();
         match now - waiting_since.max(account.last_start) {
             neglected if neglected > LONGEST_NEGLECT => -neglected,
-            _ => account.used_at(now) + holding * LOOK_AHEAD,
+            _ => (account.used_at(now) + holding * LOOK_AHEAD) / entitlement,
         }
     }
 }
@@ -70,7 +71,10 @@ mod tests {
         shares.charge(1, 3000.0, 0.0);
         shares.charge(2, 1000.0, 2.0 * HALF_LIFE);
         let now = 2.0 * HALF_LIFE;
-        assert_eq!([1, 2].map(|uid| shares.rank(uid, 0.0, now, now)), [750.0, 1000.0]);
-        assert!(shares.rank(2, 5.0, now - LONGEST_NEGLECT - 1.0, now) < shares.rank(3, 0.0, now, now));
+        assert_eq!([1, 2].map(|uid| shares.rank(uid, 1.0, 0.0, now, now)), [750.0, 1000.0]);
+        assert_eq!(shares.rank(2, 4.0, 0.0, now, now), 250.0);
+        assert!(
+            shares.rank(2, 1.0, 5.0, now - LONGEST_NEGLECT - 1.0, now) < shares.rank(3, 1.0, 0.0, now, now)
+        );
     }
 }

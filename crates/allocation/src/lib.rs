@@ -2,6 +2,7 @@
 
 mod card;
 mod fairness;
+pub mod growth;
 mod limits;
 mod overbooking;
 mod placement;
@@ -15,9 +16,9 @@ mod table;
 
 pub use card::{Amount, Card, CardLoad, Occupancy, SLICES_PER_CARD};
 pub use fairness::{FairShare, weight};
-pub use limits::{Excess, Holder, Limits, UserLimits};
+pub use limits::{CardLimit, Excess, Holder, Limits, UserLimits};
 pub use overbooking::Factor;
-pub use placement::{Grant, Refusal, Strategy, place};
+pub use placement::{Grant, Refusal, Strategy, most_that_fits, place};
 pub use pod::{CardGrant, Placed, Placement, Role};
 pub use quantity::{Bytes, InvalidValue, Memory, Share};
 pub use queue::{Candidate, Occupant, Scheduler, Verdict};

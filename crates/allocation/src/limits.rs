@@ -2,6 +2,7 @@
 
 use crate::card::Amount;
 use crate::quantity::Bytes;
+use std::collections::BTreeSet;
 
 /// None is no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
@@ -27,12 +28,21 @@ pub struct Excess {
     pub words: String,
 }
 
+/// On how many cards a user may be at once.
+pub struct CardLimit {
+    pub most: usize,
+    /// Those that they are on, by index.
+    pub held: BTreeSet<u32>,
+    pub words: String,
+}
+
 /// The limits of all users, with what they hold now.
 pub trait UserLimits {
     fn check(&self, uid: u32, more: Amount) -> Result<(), Excess>;
     /// Whether the user may take so much once all jobs have ended that end by themselves.
     fn allows_later(&self, uid: u32, more: Amount) -> bool;
     fn covers(&self, holder: &Holder, uid: u32) -> bool;
+    fn card_limit(&self, uid: u32) -> Option<CardLimit>;
 }
 
 impl Limits {

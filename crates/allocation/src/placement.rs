@@ -1,7 +1,7 @@
 //! Which cards a request goes to.
 
-use crate::card::{Amount, CardLoad, Occupancy};
-use crate::quantity::{Bytes, InvalidValue};
+use crate::card::{Amount, CardLoad, Condition, Occupancy};
+use crate::quantity::{Bytes, InvalidValue, Memory};
 use crate::request::Request;
 use std::{cmp::Reverse, str::FromStr};
 
@@ -38,7 +38,7 @@ pub struct Grant {
 pub enum Refusal {
     #[error("{asked} cards were asked for, but there are {present} to choose from; ask for fewer")]
     TooFewCards { asked: u32, present: usize },
-    #[error("{} room for {request}: {}; {}", shortage(request), list(full), way_out(request, full))]
+    #[error("{} room for {request}: {}; {}", shortage(request), list(full), way_out(full))]
     NoRoom { request: Request, full: Vec<CardLoad> },
 }
 
@@ -49,31 +49,81 @@ fn shortage(request: &Request) -> String {
     }
 }
 
+/// Cards that are alike share a clause, and the roomiest come first.
 fn list(cards: &[CardLoad]) -> String {
-    cards.iter().map(CardLoad::to_string).collect::<Vec<_>>().join(", ")
+    const MOST_CLAUSES: usize = 3;
+    let mut cards = cards.to_vec();
+    cards.sort_by_key(|card| (card.slots_free() == 0, Reverse(card.free())));
+    let mut groups = Vec::<(String, Vec<String>)>::new();
+    for card in &cards {
+        let condition = Condition(card).to_string();
+        match groups.iter_mut().find(|(known, _)| *known == condition) {
+            Some((_, indices)) => indices.push(card.index.to_string()),
+            None => groups.push((condition, vec![card.index.to_string()])),
+        }
+    }
+    let clause = |(condition, indices): &(String, Vec<String>)| match &indices[..] {
+        [index] => format!("card {index} has {condition}"),
+        _ => format!("each of cards {} has {condition}", indices.join(",")),
+    };
+    let rest = (groups.len() > MOST_CLAUSES).then(|| "and the others have no more memory to give".into());
+    Vec::from_iter(groups.iter().take(MOST_CLAUSES).map(clause).chain(rest)).join(", ")
 }
 
-fn way_out(request: &Request, cards: &[CardLoad]) -> &'static str {
+fn way_out(cards: &[CardLoad]) -> &'static str {
     if cards.iter().all(|card| card.faulty) {
         "see `gpuslice doctor`"
+    } else if cards.iter().all(|card| card.faulty || card.is_drained) {
+        "wait until that is over"
     } else if cards.iter().any(|card| matches!(card.occupancy, Occupancy::OtherDaemon { .. })) {
         "wait for them to end, or have root start one daemon for everyone with `gpuslice daemon`"
     } else if cards.iter().all(|card| card.slots_free() == 0) {
         "wait for a tenant to end"
-    } else if cards.iter().all(|card| request.memory.on_card(card.bookable) > card.bookable) {
-        "ask for less memory"
     } else {
         "ask for less, or wait for a tenant to end"
     }
 }
 
-impl Refusal {
-    /// The most memory and time that the request could have now on one of the cards that it was refused.
-    pub fn most_that_fits(&self) -> Option<(Bytes, u32)> {
-        let Self::NoRoom { full, request } = self else { return None };
-        let open = full.iter().filter(|card| card.slots_free() > 0);
-        let most = open.map(|card| (card.free_for(request.suspendable).whole_mib(), card.core_free()));
-        most.filter(|(memory, _)| memory.0 > 0).max()
+/// The request, cut down to what fits on these cards now. None where too little is left for a program.
+pub fn most_that_fits(request: &Request, cards: &[CardLoad]) -> Option<Request> {
+    const LEAST_USEFUL: Bytes = Bytes::mib(1024);
+    let memory_on = |card: &CardLoad| {
+        card.free_for(request.suspendable).whole_mib().min(request.memory.on_card(card.bookable))
+    };
+    let is_open =
+        |card: &&CardLoad| card.slots_free() > 0 && (request.core.is_none() || card.core_free() > 0);
+    let mut open = Vec::from_iter(cards.iter().filter(is_open));
+    open.sort_by_key(|card| Reverse((memory_on(card), card.core_free())));
+    let chosen = open.get(..request.cards.get() as usize)?;
+    let memory = chosen.iter().map(|card| memory_on(card)).min().filter(|memory| *memory >= LEAST_USEFUL)?;
+    let time_left = chosen.iter().map(|card| card.core_free()).min()?;
+    let core = request.core.and_then(|share| share.percent().min(time_left).try_into().ok());
+    Some(Request { memory: Memory::Amount(memory), core, ..*request })
+}
+
+/// The last `count` of the empty cards, which a small request leaves for large ones while it fits elsewhere.
+pub fn spare_cards(request: &Request, cards: &[CardLoad], count: usize) -> Vec<u32> {
+    let is_small_on = |card: &&CardLoad| {
+        request.memory.on_card(card.bookable).0 <= card.bookable.0 / 2
+            && request.core.is_none_or(|share| share.percent() <= 50)
+    };
+    let is_empty =
+        |card: &&CardLoad| card.booked.slices == 0 && card.foreign == Bytes(0) && card.slots_free() > 0;
+    cards.iter().rev().filter(is_empty).filter(is_small_on).take(count).map(|card| card.index).collect()
+}
+
+/// As `place`, but on a `spare` card only where no other has both room and time left.
+pub fn place_sparing(
+    request: &Request,
+    cards: &[CardLoad],
+    strategy: Strategy,
+    spare: &[u32],
+) -> Result<Vec<Grant>, Refusal> {
+    let others = cards.iter().filter(|card| !spare.contains(&card.index) && card.core_free() > 0);
+    match spare {
+        [] => place(request, cards, strategy),
+        _ => place(request, &Vec::from_iter(others.copied()), strategy)
+            .or_else(|_| place(request, cards, strategy)),
     }
 }
 
@@ -118,7 +168,6 @@ pub fn place(request: &Request, cards: &[CardLoad], strategy: Strategy) -> Resul
 #[cfg(test)]
 mod tests {
     use super::{Strategy, *};
-    use crate::quantity::Memory;
     use proptest::{prelude::*, strategy::Strategy as _, test_runner::RngSeed};
 
     fn cards(sizes_mib: &[u64]) -> Vec<CardLoad> {
@@ -174,6 +223,16 @@ mod tests {
         );
     }
 
+    #[test]
+    fn equal_cards_share_a_clause() {
+        let mut loads = cards(&[15_000; 8]);
+        loads.iter_mut().for_each(|card| book(card, &request("12000Mi", 0)));
+        loads[2].is_drained = true;
+        let refusal = place(&request("4Gi", 0), &loads, Strategy::Spread).unwrap_err().to_string();
+        let clauses = "each of cards 0,1,3,4,5,6,7 has 3000 MiB of 15000 MiB and 100% of its time free, card 2 has been drained;";
+        assert!(refusal.contains(clauses), "{refusal}");
+    }
+
     fn any_request() -> impl proptest::strategy::Strategy<Value = Request> {
         let memory = prop_oneof![
             (1..30_000u64).prop_map(|mib| Memory::Amount(Bytes::mib(mib))),
@@ -206,7 +265,11 @@ mod tests {
                     sound(&after)
                 });
                 let possible = with_room.count() >= request.cards.get() as usize;
-                let grants = place(&request, &loads, strategy).unwrap_or_default();
+                if let Some(advice) = most_that_fits(&request, &loads) {
+                    prop_assert!(place(&advice, &loads, strategy).is_ok());
+                }
+                let spare = spare_cards(&request, &loads, 1);
+                let grants = place_sparing(&request, &loads, strategy, &spare).unwrap_or_default();
                 prop_assert_eq!(grants.len() as u32, if possible { request.cards.get() } else { 0 });
                 prop_assert!(grants.is_sorted_by(|a, b| a.card < b.card));
                 grants.iter().for_each(|grant| book(&mut loads[grant.card as usize], &request));

@@ -8,8 +8,8 @@
 //! A job that waits at a limit holds back the later jobs that the same limit covers.
 
 use crate::card::{Amount, CardLoad, Occupancy};
-use crate::limits::{Holder, UserLimits};
-use crate::placement::{Grant, Refusal, Strategy, place};
+use crate::limits::{CardLimit, Holder, UserLimits};
+use crate::placement::{Grant, Refusal, Strategy, place_sparing, spare_cards};
 use crate::request::Request;
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -53,6 +53,8 @@ pub struct Scheduler<'a, L> {
     cards: &'a [CardLoad],
     occupants: &'a [Occupant],
     strategy: Strategy,
+    /// How many empty cards small jobs leave.
+    spare: usize,
     limits: L,
     /// The reservation's user, and the cards as later candidates may use them.
     reservation: Option<(u32, Vec<CardLoad>)>,
@@ -90,11 +92,38 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
             cards,
             occupants,
             strategy,
+            spare: 0,
             limits,
             reservation: None,
             reached_limits: Vec::new(),
             verdicts: HashMap::new(),
         }
+    }
+
+    pub fn sparing(self, cards: usize) -> Self {
+        Self { spare: cards, ..self }
+    }
+
+    /// The inner error is the user's limit on cards, where only that is in the way.
+    fn place(
+        &self,
+        candidate: &Candidate,
+        cards: &[CardLoad],
+    ) -> Result<Result<Vec<Grant>, String>, Refusal> {
+        let spare = spare_cards(&candidate.request, cards, self.spare);
+        let place_on = |cards: &[CardLoad]| place_sparing(&candidate.request, cards, self.strategy, &spare);
+        let mut eligible = Vec::from_iter(candidate.eligible(cards).copied());
+        let grants = place_on(&eligible)?;
+        let Some(CardLimit { most, mut held, words }) = self.limits.card_limit(candidate.uid) else {
+            return Ok(Ok(grants));
+        };
+        for grant in grants {
+            if held.len() < most {
+                held.insert(grant.card);
+            }
+        }
+        eligible.retain(|card| held.contains(&card.index));
+        Ok(place_on(&eligible).map_err(|_| words))
     }
 
     /// Call it in the order in which candidates are to be served.
@@ -109,10 +138,12 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
     }
 
     fn decide(&mut self, candidate: &Candidate) -> Verdict {
-        let place_on = |cards| {
-            place(&candidate.request, &Vec::from_iter(candidate.eligible(cards).copied()), self.strategy)
+        let usable = self.reservation.as_ref().map_or(self.cards, |(_, cards)| cards);
+        let placed = match self.place(candidate, usable) {
+            Ok(Err(limit)) => return Verdict::OverLimit(limit),
+            Ok(Ok(grants)) => Ok(grants),
+            Err(refusal) => Err(refusal),
         };
-        let placed = place_on(self.reservation.as_ref().map_or(self.cards, |(_, cards)| cards));
         let taken = |grants: &Vec<Grant>| {
             grants.iter().fold(Amount::default(), |sum, grant| {
                 sum.plus(Amount::slice(grant.memory, candidate.request.core))
@@ -133,7 +164,7 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
         match (placed, &self.reservation) {
             (Ok(grants), _) => Verdict::Start(grants),
             (Err(_), &Some((uid, _))) => {
-                place_on(self.cards).map_or_else(Verdict::NoRoom, |_| Verdict::Reserved { uid })
+                self.place(candidate, self.cards).map_or_else(Verdict::NoRoom, |_| Verdict::Reserved { uid })
             }
             (Err(refusal), None) => {
                 self.reservation = self.reserve(candidate).map(|cards| (candidate.uid, cards));

@@ -18,6 +18,8 @@ pub enum Owner {
         pod: String,
         name: String,
     },
+    /// What a container's or a claim's tenant has grown by. Schedulers know only its request, so this stands apart.
+    Growth(TenantName),
 }
 
 /// One slice on each of some cards.
@@ -35,6 +37,8 @@ pub enum Allocation {
     Claim(Slices),
     /// Slices or whole cards, for each container of a pod that asked by resources.
     Pod(Placement),
+    /// Resident memory alone, with the card's UUID.
+    Growth(Vec<(String, Bytes)>),
     /// The UUIDs of the cards that another device plugin has given to a pod.
     OtherPlugin(BTreeSet<String>),
 }
@@ -72,6 +76,7 @@ impl Allocation {
                 .flat_map(|placed| &placed.cards)
                 .map(|grant| &*grant.uuid)
                 .collect(),
+            Self::Growth(memory) => memory.iter().map(|(uuid, _)| &**uuid).collect(),
             Self::OtherPlugin(uuids) => uuids.iter().map(String::as_str).collect(),
         }
     }
@@ -86,6 +91,10 @@ impl Allocation {
             Self::Slices(slices) => Some((Occupancy::Open, amount(slices)?)),
             Self::Claim(slices) => Some((Occupancy::Claims, amount(slices)?)),
             Self::Pod(placement) => placement.peak_on(card),
+            Self::Growth(memory) => {
+                let &(_, memory) = memory.iter().find(|(uuid, _)| uuid == card)?;
+                Some((Occupancy::Open, Amount { memory, ..Amount::default() }))
+            }
             Self::OtherPlugin(uuids) => {
                 uuids.contains(card).then(|| (Occupancy::OtherPlugin, Amount::default()))
             }
@@ -102,7 +111,8 @@ fn check(
     let (was, had) = held.unzip();
     let had = had.unwrap_or_default();
     let takes_card_from_siblings = occupancy.is_exclusive() && was.is_some() && wanted.slices > 1;
-    if was.is_none_or(|was| occupancy > was) && (!others.is_open_to(occupancy) || takes_card_from_siblings) {
+    let is_newcomer = was.is_none_or(|was| occupancy > was) && wanted.slices > 0;
+    if is_newcomer && (!others.is_open_to(occupancy) || takes_card_from_siblings) {
         return Err(match (others.occupancy, occupancy) {
             (present, _) if present.is_exclusive() => Conflict::NoRoom(others),
             (Occupancy::Claims, _) => Conflict::HasClaims(others.index),

@@ -33,6 +33,10 @@ impl<F: Fn(u32) -> Amount> UserLimits for Held<F> {
         self.0.check(Amount::default(), more).is_ok()
     }
 
+    fn card_limit(&self, _: u32) -> Option<gpuslice_allocation::CardLimit> {
+        None
+    }
+
     fn covers(&self, limited: &Holder, uid: u32) -> bool {
         *limited == holder(uid)
     }
@@ -61,7 +65,7 @@ fn play(card_count: u32, jobs: &[Job], limit: Limits) -> Vec<u64> {
                 (0..jobs.len()).filter(|&job| starts[job].is_none() && jobs[job].arrival <= now),
             );
             let rank = |job: &usize| {
-                shares.rank(jobs[*job].uid, weight(held(jobs[*job].uid), CARD), now as f64, now as f64)
+                shares.rank(jobs[*job].uid, 1.0, weight(held(jobs[*job].uid), CARD), now as f64, now as f64)
             };
             waiting.sort_by(|a, b| rank(a).total_cmp(&rank(b)));
             let occupants = Vec::from_iter(running.iter().map(|(_, occupant)| *occupant));

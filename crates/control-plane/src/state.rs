@@ -199,7 +199,11 @@ impl ControlPlane {
         if let Some(agent) = Agent::of(pod, self.client.default_namespace()) {
             cache.set_agent(node, agent, Instant::now());
         }
-        let Some(placement) = booked_placement(pod) else { return cache.add_bystander(&uid, node, millicpu) };
+        let Some(placement) = booked_placement(pod) else {
+            cache.add_bystander(&uid, node, millicpu);
+            // Its claims may have grown.
+            return cache.note_growth(&uid, pod);
+        };
         let (name, priority) = (full_name(pod).into(), spec.priority.unwrap_or(0));
         let is_leaving = pod.metadata.deletion_timestamp.is_some();
         cache.add_pod(

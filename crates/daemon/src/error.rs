@@ -118,7 +118,17 @@ pub enum Error {
     #[error(
         "tenant {0} belongs to user {1}; only that user, the daemon's user or root may use, end or resize it"
     )]
-    NotOwner(TenantName, u32),
+    NotOwner(TenantName, String),
+    #[error(
+        "it was started from tenant {0}, which holds what it would wait for; give that one less, or start this one outside it"
+    )]
+    WaitsForItself(TenantName),
+    #[error("user {0} may not make slices that last; use `gpuslice run`, or ask root to make one")]
+    MayNotCreate(String),
+    #[error("no job named {0:?} waits in the queue; see `gpuslice status`")]
+    NotWaiting(String),
+    #[error("this is a node of Kubernetes; use `kubectl cordon` or `kubectl drain`")]
+    DrainedByKubectl,
     #[error("tenant {0} has processes that the daemon cannot end; end them as their owner")]
     Survived(TenantName),
     #[error("the daemon cannot see the calling process; run both in one pid namespace")]

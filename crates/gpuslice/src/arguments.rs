@@ -1,6 +1,7 @@
 //! The command line.
 
 use crate::asking::Asking;
+use crate::draining;
 use crate::faults::Fault;
 use crate::usage::Usage;
 use clap::error::{ContextKind, ErrorKind};
@@ -26,15 +27,7 @@ pub enum Action {
     /// Run a command in a slice of a card
     Run(Run),
     /// Make a slice that lasts, for `run --in` or for a container, and print the name to give Docker or Podman as --device
-    Create {
-        /// The tenant's name
-        name: TenantName,
-        #[command(flatten)]
-        asking: Asking,
-        /// The user who is to own it. Only for the daemon's user and root
-        #[arg(long)]
-        user: Option<String>,
-    },
+    Create(Create),
     /// Free a slice that `create` made
     Delete {
         #[arg(help = "The tenant's name, as `status` shows it")]
@@ -73,6 +66,26 @@ pub enum Action {
         /// What the job is told on its stderr
         #[arg(long, value_name = "TEXT")]
         reason: Option<String>,
+    },
+    /// Wait for a job of `run --detach` to end, and exit with its code
+    Wait {
+        /// As `run --detach` has printed it
+        name: TenantName,
+    },
+    /// Show your limits, your jobs, your place in the queue, and what you have used
+    Me {
+        /// Another user's, in place of your own
+        #[arg(long)]
+        user: Option<String>,
+    },
+    /// Let no new job onto some cards, as before a repair
+    Drain(draining::Drain),
+    /// Let jobs onto drained cards again
+    Undrain(draining::Cards),
+    /// Move a waiting job to the head of the queue
+    Promote {
+        /// The job's name, as `status` shows it
+        name: String,
     },
     /// Show who booked and used what
     Usage(Usage),
@@ -181,6 +194,8 @@ pub enum Action {
     /// Check and measure gpuslice on an idle card, and write a report
     Selftest(gpuslice_selftest::Options),
     #[command(hide = true)]
+    VisibleCards,
+    #[command(hide = true)]
     KeepFiles,
     #[command(hide = true)]
     TryCheckpoint { driver: PathBuf, shim: PathBuf, folder: PathBuf },
@@ -225,6 +240,23 @@ pub struct Log {
 }
 
 #[derive(Args)]
+pub struct Create {
+    /// The tenant's name
+    pub name: TenantName,
+    #[command(flatten)]
+    pub asking: Asking,
+    /// The user who is to own it. Only for the daemon's user and root
+    #[arg(long)]
+    pub user: Option<String>,
+    /// Join the queue where there is no room now. With --wait=10m, give up after that long
+    #[arg(long, value_name = "DURATION", num_args = 0..=1, require_equals = true, value_parser = crate::times::duration)]
+    pub wait: Option<Option<Duration>>,
+    /// End its programs and delete it then: at the end of a date such as 2027-01-31, at "2027-01-31 18:00", or after a time such as 3d
+    #[arg(long, value_name = "WHEN", value_parser = crate::times::time_until)]
+    pub until: Option<Duration>,
+}
+
+#[derive(Args)]
 pub struct Run {
     #[command(flatten)]
     pub asking: Asking,
@@ -240,6 +272,12 @@ pub struct Run {
     /// End with one line: what the job used, and what to ask for next time
     #[arg(long)]
     pub summary: bool,
+    /// Let the job wait and run without the terminal, and print its name
+    #[arg(long)]
+    pub detach: bool,
+    /// Where a detached job's output is added. By default, NAME.log in this folder
+    #[arg(long, value_name = "FILE", requires = "detach")]
+    pub log: Option<PathBuf>,
     /// Run in this slice, which `create` has made, in place of a new one
     #[arg(long = "in", value_name = "NAME", conflicts_with_all = ["Asking", "name", "wait", "time", "summary"])]
     pub within: Option<String>,
@@ -282,13 +320,15 @@ pub struct Command {
 }
 
 /// What other tools call it, where clap would find no likeness.
-const NEAR_MISSES: [(&[&str], &str); 12] = [
+const NEAR_MISSES: [(&[&str], &str); 14] = [
     (&["--mem", "--gpu-memory", "--vram", "-m"], "--memory"),
     (&["--gpus", "--gpu", "--devices", "-g"], "--cards for how many, or --card for which"),
     (&["--device"], "--card"),
     (&["--cores", "--share", "--compute"], "--core"),
     (&["--timeout", "--walltime"], "--time"),
     (&["--queue"], "--wait"),
+    (&["--background", "--output", "-d", "-o"], "--detach, with --log FILE"),
+    (&["limits", "quota", "whoami"], "me"),
     (&["ps", "ls", "list", "queue", "squeue"], "status"),
     (&["kill", "cancel", "scancel"], "stop"),
     (&["rm", "remove"], "delete"),

@@ -12,6 +12,9 @@ pub struct Asking {
     /// Memory on each card, such as 4Gi, 512Mi or 25%. By default, what the administrator has set, or 25%
     #[arg(long, value_name = "AMOUNT", allow_hyphen_values = true)]
     memory: Option<Memory>,
+    /// Let the memory grow up to this much when the program needs it, as far as the card has room
+    #[arg(long, value_name = "AMOUNT", allow_hyphen_values = true, conflicts_with = "without_shim")]
+    memory_limit: Option<Memory>,
     /// Percentage of each card's time. Without it, the slice shares the unbooked time
     #[arg(long, value_name = "PERCENT", allow_negative_numbers = true)]
     core: Option<Share>,
@@ -51,9 +54,22 @@ fn or_variable<T>(
     text.parse().ok().and_then(parse).map(Some).ok_or_else(|| anyhow!("{name}={text:?}: {fix}"))
 }
 
+/// For a job that says nothing else of its cards.
+fn one_of_several() -> Option<String> {
+    let list = candidate_cards()?;
+    let count = list
+        .split(',')
+        .map(str::trim)
+        .take_while(|entry| !entry.is_empty() && !entry.starts_with('-'))
+        .count();
+    (count > 1).then(|| {
+        format!("CUDA_VISIBLE_DEVICES names {count} cards, and this job gets one of them; for all, add --cards {count}")
+    })
+}
+
 pub struct Asked {
     pub application: Application,
-    pub notice: Option<&'static str>,
+    pub notices: Vec<String>,
     policy: Option<Policy>,
 }
 
@@ -87,10 +103,15 @@ impl Asking {
         )?;
         let cards = self.cards.map_or_else(|| (self.card.len().max(1) as u32).try_into(), Ok)?;
         let without_shim = self.without_shim;
+        let is_low = self.priority.is_some_and(|(_, is_low)| is_low);
+        let of_priority =
+            is_low.then(|| "there is no priority below normal, so this slice has normal priority".into());
+        let of_cards = one_of_several().filter(|_| self.cards.is_none() && self.card.is_empty());
         Ok(Asked {
             application: Application {
                 name,
                 memory,
+                memory_limit: self.memory_limit,
                 core,
                 cards,
                 priority,
@@ -99,10 +120,7 @@ impl Asking {
                 suspendable: self.suspendable,
                 ..Application::for_command(command)
             },
-            notice: self
-                .priority
-                .filter(|(_, is_low)| *is_low)
-                .map(|_| "there is no priority below normal, so this slice has normal priority"),
+            notices: of_priority.into_iter().chain(of_cards).collect(),
             policy: or_variable(None, "GPU_POLICY", "give 0 to 6", |number| {
                 Policy::ALL.get(number as usize).copied()
             })?,

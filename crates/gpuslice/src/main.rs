@@ -2,9 +2,13 @@
 
 mod arguments;
 mod asking;
+mod detached;
 mod doctor;
+mod draining;
 mod faults;
+mod me;
 mod moves;
+mod running;
 mod slurm;
 mod summary;
 mod supervision;
@@ -14,33 +18,28 @@ mod top;
 mod usage;
 
 use anyhow::{Context, Result};
-use arguments::{Action, Arguments, Log, Run, Scope, Sim, Switch};
-use asking::Asked;
+use arguments::{Action, Arguments, Log, Scope, Sim, Switch};
 use clap::{CommandFactory, Parser, error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand};
-use gpuslice_admin::api::{AdmitResponse, StopRequest};
-use gpuslice_admin::environment;
-use gpuslice_admin::{Client, Home, Tenure};
+use gpuslice_admin::{Client, Home, api::StopRequest};
 use gpuslice_allocation::Change;
 use gpuslice_bench::stage::Stage;
 use gpuslice_daemon::config::file::{Config, ConfigSource};
 use gpuslice_daemon::{self as daemon, Role};
 use serde_json::json;
 use std::io::{self, IsTerminal, Write};
-use std::os::unix::process::CommandExt;
-use std::process::{Command, ExitCode};
-use std::time::{Duration, Instant};
+use std::process::ExitCode;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
 const LONGEST_LOG_QUEUE: usize = 2048;
-/// As with `env`: our own failure, a command that cannot be run, and one that is not there.
+/// As with `env`, for a command that gives another's exit code.
 const OWN_FAILURE: u8 = 125;
-const CANNOT_RUN: u8 = 126;
-const NOT_FOUND: u8 = 127;
 /// `EX_TEMPFAIL`: the same request may work later.
 const NO_ROOM_NOW: u8 = 75;
 
 fn main() -> ExitCode {
-    let runs_a_command = std::env::args_os().nth(1).is_some_and(|action| action == "run" || action == "sim");
+    let runs_a_command = std::env::args_os()
+        .nth(1)
+        .is_some_and(|action| ["run", "sim", "wait"].iter().any(|word| action == *word));
     let mut words: Vec<_> = std::env::args_os().collect();
     words.extend((words.len() == 1 && arguments::is_kubectl_plugin()).then(|| "status".into()));
     let outcome = match Arguments::try_parse_from(words) {
@@ -99,13 +98,13 @@ fn status(json: bool, processes: bool, scope: &Scope) -> Result<String> {
 
 fn perform(action: Action) -> Result<ExitCode> {
     match action {
-        Action::Run(run) => return run_in_slice(run),
-        Action::Create { name, asking, user } => {
-            let mut asked = asking.resolve(Some(name), &[])?;
-            asked.application.owner = user;
-            let created = book(&Home::locate()?, &asked, Tenure::UntilDeleted, None)?;
-            let _ = writeln!(io::stdout(), "{}", created.device());
-        }
+        Action::Run(run) => return running::run(run),
+        Action::Create(create) => _ = writeln!(io::stdout(), "{}", running::create(create)?),
+        Action::Wait { name } => return Ok(detached::wait(&name)?.into()),
+        Action::Me { user } => _ = writeln!(io::stdout(), "{}", me::describe(&Home::locate()?, user)?),
+        Action::Drain(drain) => say(&drain.run(&Client::connect(&Home::locate()?)?)?),
+        Action::Undrain(cards) => cards.undrain(&Client::connect(&Home::locate()?)?)?,
+        Action::Promote { name } => Client::connect(&Home::locate()?)?.promote(name)?,
         Action::Delete { name } => Client::connect(&Home::locate()?)?.delete(name)?,
         Action::NestedRuntime { words } => gpuslice_node_agent::run_nested(&words)?,
         Action::Completions { shell } => {
@@ -118,9 +117,9 @@ fn perform(action: Action) -> Result<ExitCode> {
                 .and_then(|()| clap_mangen::generate_to(Arguments::command(), &folder));
             written.with_context(|| format!("cannot write in {folder:?}"))?
         }
-        Action::Sim(Sim::Exec(command)) => return run_on_simulator(command),
+        Action::Sim(Sim::Exec(command)) => return running::run_on_simulator(command),
         Action::Sim(Sim::Fault { card, fault }) => {
-            faults::inflict(simulator(&Home::locate()?)?.as_ref(), card, fault)?
+            faults::inflict(running::simulator(&Home::locate()?)?.as_ref(), card, fault)?
         }
         // A reader such as `head` may leave early.
         Action::Status { json, processes, scope } => {
@@ -149,14 +148,13 @@ fn perform(action: Action) -> Result<ExitCode> {
             let _ = io::stdout().write_all(text.as_bytes());
             notice.as_deref().map(say);
         }
-        Action::Auto { switch: Some(Switch::On) } => daemon::auto::switch_on()?,
+        Action::Auto { switch: Some(Switch::On) } => _ = daemon::auto::switch_on()?.map(say),
         Action::Auto { switch: Some(Switch::Off) } => daemon::auto::switch_off()?,
         Action::Auto { switch: None } => {
             _ = writeln!(io::stdout(), "{}", if daemon::auto::is_on() { "on" } else { "off" })
         }
-        Action::SlurmTaskProlog { shards_per_card } => {
-            io::stdout().write_all(slurm::task_prolog(&Home::locate()?, shards_per_card)?.as_bytes())?
-        }
+        Action::SlurmTaskProlog { shards_per_card } => return slurm::task_prolog(shards_per_card),
+        Action::VisibleCards => _ = writeln!(io::stdout(), "{}", slurm::visible_cards(&Home::locate()?)?),
         Action::Resize { name, memory, core } => {
             let change = Change::new(memory, core.map(|core| core.0))?;
             Client::connect(&Home::locate()?)?.resize(name, change)?.notice.as_deref().map(say);
@@ -215,77 +213,4 @@ fn perform(action: Action) -> Result<ExitCode> {
         }
     }
     Ok(ExitCode::SUCCESS)
-}
-
-fn book(home: &Home, asked: &Asked, tenure: Tenure, longest_wait: Option<Duration>) -> Result<AdmitResponse> {
-    asked.notice.map(say);
-    let on_wait = |reason: &str| say(&format!("waiting in the queue: {reason}"));
-    let (client, admitted) = Client::book(home, asked.application.clone(), tenure, longest_wait, on_wait)?;
-    admitted.notice.iter().chain(&asked.settle(&client, &admitted)).for_each(|notice| say(notice));
-    Ok(admitted)
-}
-
-fn run_in_slice(Run { asking, name, wait, time, summary, within, command }: Run) -> Result<ExitCode> {
-    let (home, words) = (
-        Home::locate()?,
-        Vec::from_iter(command.words.iter().map(|word| word.to_string_lossy().into_owned())),
-    );
-    if wait.is_some() && times::duration(&words[0]).is_ok() {
-        anyhow::bail!("write --wait={}, with `=`", words[0]);
-    }
-    let admitted = match within {
-        Some(name) => Client::enter(&home, name)?,
-        None => {
-            let mut asked = asking.resolve(name, &words)?;
-            asked.application.wait = wait.is_some();
-            asked.application.time_limit_seconds = time.map(|time| time.as_secs_f64().ceil() as u64);
-            book(&home, &asked, Tenure::Process, wait.flatten())?
-        }
-    };
-    let mut command = prepare(command, &home);
-    environment::enter_slice(&mut command, &admitted);
-    if !summary {
-        return Ok(become_command(command));
-    }
-    let client = Client::connect(&home)?;
-    let began = Instant::now();
-    match supervision::run(&mut command, || client.daemons_pid()) {
-        Ok(end) => {
-            say(&summary::line(&client, &admitted.name, began.elapsed()));
-            Ok(supervision::end_alike(end))
-        }
-        Err(error) => Ok(cannot_run(&command, &error)),
-    }
-}
-
-fn simulator(home: &Home) -> Result<String> {
-    let simulator = Client::connect(home)?.status()?.simulator;
-    simulator.context("the daemon's cards are real; start one with `gpuslice daemon --simulate h100`")
-}
-
-fn run_on_simulator(command: arguments::Command) -> Result<ExitCode> {
-    let home = Home::locate()?;
-    let simulator = simulator(&home)?;
-    let mut command = prepare(command, &home);
-    environment::leave_slice(&mut command);
-    environment::enter_simulator(&mut command, &simulator);
-    Ok(become_command(command))
-}
-
-fn prepare(arguments::Command { words }: arguments::Command, home: &Home) -> Command {
-    let mut command = Command::new(&words[0]);
-    command.args(&words[1..]).env(Home::VARIABLE, home.path());
-    daemon::keep_ignoring_sigpipe(&mut command);
-    command
-}
-
-/// Replaces this process, so that streams, signals and the exit code are the command's own.
-fn become_command(mut command: Command) -> ExitCode {
-    let error = command.exec();
-    cannot_run(&command, &error)
-}
-
-fn cannot_run(command: &Command, error: &io::Error) -> ExitCode {
-    say(&format!("cannot run {:?}: {error}; check its name and PATH", command.get_program()));
-    if error.kind() == io::ErrorKind::NotFound { NOT_FOUND } else { CANNOT_RUN }.into()
 }

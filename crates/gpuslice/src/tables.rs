@@ -52,23 +52,35 @@ fn card_row(card: &Card) -> [String; 6] {
     ]
 }
 
-fn slice_row(tenant: &Tenant, slice: &Slice) -> [String; 10] {
-    let granted = slice.core_granted_percent;
+pub fn compute_used(status: &StatusResponse, tenant: &Tenant, slice: &Slice) -> String {
+    let used = status.core_used_by(slice).map_or("unmeasured".into(), |used| format!("{used:.0}%"));
+    let granted = slice.core_granted_percent.round();
     let is_suspended = tenant.suspension.as_ref().is_some_and(|of| of.state == "suspended");
-    let asked = match slice.core_percent {
-        Some(percent) if is_suspended => format!("{percent}% (suspended)"),
-        Some(percent) if f64::from(percent) == granted => format!("{percent}%"),
-        Some(percent) => format!("{granted}% (booked {percent}%)"),
-        None => format!("{granted}% (none booked)"),
-    };
+    match slice.core_percent {
+        Some(percent) if is_suspended => format!("{used} of its {percent}% (suspended)"),
+        Some(percent) if granted == f64::from(percent) || granted == 0.0 => {
+            format!("{used} of its {percent}%")
+        }
+        Some(percent) => format!("{used} of its {percent}% (the policy allows {granted}%)"),
+        None => format!("{used}, from spare time"),
+    }
+}
+
+pub fn memory_used(slice: &Slice) -> String {
+    let limit = slice.memory_limit_bytes.filter(|limit| *limit > slice.memory_quota_bytes);
+    let growth = limit.map(|limit| format!(" (may grow to {})", Bytes(limit))).unwrap_or_default();
+    format!("{} of {}{growth}", Bytes(slice.memory_used_bytes), Bytes(slice.memory_quota_bytes))
+}
+
+fn slice_row(status: &StatusResponse, tenant: &Tenant, slice: &Slice) -> [String; 10] {
     [
         tenant.name.clone(),
         if tenant.user.is_empty() { tenant.uid.to_string() } else { tenant.user.clone() },
         if tenant.pid == 0 { "-".into() } else { tenant.pid.to_string() },
         tenant.priority.clone(),
         slice.card.to_string(),
-        slice.core_used_percent.map_or("no limit".into(), |used| format!("{used:.0}% of {asked}")),
-        format!("{} of {}", Bytes(slice.memory_used_bytes), Bytes(slice.memory_quota_bytes)),
+        compute_used(status, tenant, slice),
+        memory_used(slice),
         short(tenant.age_seconds),
         short(tenant.idle_seconds),
         tenant.command.clone(),
@@ -180,16 +192,29 @@ pub fn policies() -> String {
 
 pub fn status(status: &StatusResponse, with_processes: bool) -> String {
     let cards = table(
-        ["CARD", "NAME", "POLICY", "SLICES", "TIME BOOKED", "MEMORY BOOKED"],
+        ["CARD", "NAME", "POLICY", "SLICES", "COMPUTE BOOKED", "MEMORY BOOKED"],
         status.cards.iter().map(card_row),
     );
     if status.tenants.is_empty() {
         return format!("{cards}\n\n No tenants.{}{}", queue(status), remarks(status));
     }
-    let slices =
-        status.tenants.iter().flat_map(|tenant| tenant.slices.iter().map(|slice| slice_row(tenant, slice)));
+    let slices = status
+        .tenants
+        .iter()
+        .flat_map(|tenant| tenant.slices.iter().map(|slice| slice_row(status, tenant, slice)));
     let tenants = table(
-        ["TENANT", "USER", "PID", "PRIORITY", "CARD", "TIME USED", "MEMORY USED", "AGE", "IDLE", "COMMAND"],
+        [
+            "TENANT",
+            "USER",
+            "PID",
+            "PRIORITY",
+            "CARD",
+            "COMPUTE USED",
+            "MEMORY USED",
+            "AGE",
+            "IDLE",
+            "COMMAND",
+        ],
         slices,
     );
     let processes = if with_processes { processes(status) } else { String::new() };

@@ -2,8 +2,9 @@
 
 use crate::amounts::{containers, count, named, names_any};
 use crate::annotations::annotation;
-use crate::dialects::{Asked, Conversions, Dialect, from_annotations, from_resources};
+use crate::dialects::{Asked, Conversions, Dialect, from_annotations, from_request, from_resources};
 use crate::filters::Filters;
+use crate::growth::kai_annotations;
 use crate::names::*;
 use crate::request::{BadRequest, Size, Want};
 use gpuslice_allocation::{Bytes, CardCount, Priority, Role};
@@ -115,6 +116,7 @@ fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadReque
                 let problem = format!("{} names GPU resources too; keep one way of asking", container.name);
                 return Err(BadRequest::in_annotation(name, problem));
             }
+            (None, None) if conversions.is_empty() => from_request(metadata, &container.name)?,
             (asked, annotated) => asked.or(annotated.map(|(_, asked)| asked)),
         };
         let role = match container.restart_policy.as_deref() {
@@ -158,6 +160,7 @@ impl Demand {
     /// Whether it asks as in KAI.
     pub fn is_annotated(metadata: &ObjectMeta) -> bool {
         [KAI_FRACTION, KAI_MEMORY].iter().any(|name| annotation(metadata, name).is_some())
+            || kai_annotations(metadata).next().is_some()
     }
 
     pub fn wishes_suspendable(&self, need: &Need) -> bool {

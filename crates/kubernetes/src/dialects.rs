@@ -2,6 +2,7 @@
 
 use crate::amounts::{containers, named, thousandths};
 use crate::annotations::annotation;
+use crate::growth::kai_request;
 use crate::names::*;
 use crate::request::{BadRequest, Size, Want};
 use gpuslice_allocation::{CardCount, Memory, Share};
@@ -214,7 +215,18 @@ pub fn from_resources(
     }
 }
 
-/// KAI's and Run:ai's, with the name of the container that they are for.
+fn kai_cards(metadata: &ObjectMeta) -> Result<CardCount, BadRequest> {
+    let cards = annotation(metadata, KAI_CARDS).unwrap_or("1").parse();
+    cards.map_err(|problem| BadRequest::in_annotation(KAI_CARDS, problem))
+}
+
+/// KAI's annotations for one container.
+pub fn from_request(metadata: &ObjectMeta, container: &str) -> Result<Option<Asked>, BadRequest> {
+    let Some(bytes) = kai_request(metadata, container)? else { return Ok(None) };
+    Ok(Some(slice(Size::Mib(bytes.0 >> 20), 0, kai_cards(metadata)?.get(), Dialect::Kai)))
+}
+
+/// KAI's and Run:ai's for the pod, with the name of the container that they are for.
 pub fn from_annotations<'a>(
     metadata: &ObjectMeta,
     spec: &'a PodSpec,
@@ -246,8 +258,7 @@ pub fn from_annotations<'a>(
             }
         },
     };
-    let cards = annotation(metadata, KAI_CARDS).unwrap_or("1").parse::<CardCount>();
-    let cards = cards.map_err(|problem| BadRequest::in_annotation(KAI_CARDS, problem))?;
+    let cards = kai_cards(metadata)?;
     let container = match annotation(metadata, KAI_CONTAINER) {
         Some(name) => {
             containers(spec).map(|(.., container)| container).find(|container| container.name == name)

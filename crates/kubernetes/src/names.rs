@@ -38,8 +38,13 @@ pub const KAI_FRACTION: &str = "gpu-fraction";
 pub const KAI_MEMORY: &str = "gpu-memory";
 pub const KAI_CARDS: &str = "gpu-fraction-num-devices";
 pub const KAI_CONTAINER: &str = "gpu-fraction-container-name";
+/// Between these stands a container's name.
+pub const KAI_OF_CONTAINER: &str = "nvidia.com/container.";
+pub const KAI_REQUEST: &str = ".gpu-memory.request";
+pub const KAI_LIMIT: &str = ".gpu-memory.limit";
 
 /// Annotations that users set on pods.
+pub const MEMORY_LIMIT: &str = "gpuslice.io/memory-limit";
 pub const RESIZE: &str = "gpuslice.io/resize";
 pub const PRIORITY: &str = "gpuslice.io/priority";
 /// As a namespace's label, it is the default for its pods.
@@ -63,6 +68,8 @@ pub const RELEASE_CARDS: &str = "gpuslice.io/release-cards";
 pub const MARKED: &str = "gpuslice.io/marked";
 /// On a pod that its node has counted against the quota, where the API server could not.
 pub const COUNTED: &str = "gpuslice.io/counted";
+/// On a pod whose slices have grown: by how many blocks.
+pub const GROWN: &str = "gpuslice.io/grown-blocks";
 
 /// Annotations that gpuslice sets: two on pods, and one on nodes.
 pub const CONVERTED: &str = "gpuslice.io/converted";

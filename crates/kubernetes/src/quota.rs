@@ -3,6 +3,7 @@
 use crate::amounts::{containers, count, peak_request, thousandths};
 use crate::annotations::placement_of;
 use crate::demand::Demand;
+use crate::growth::blocks_grown;
 use crate::names::{BLOCK_MIB, BLOCKS, CORES, DRA_DRIVER, RESIZE};
 use crate::resizing::resizes;
 use gpuslice_allocation::{Bytes, Placed, Placement, Role};
@@ -85,7 +86,7 @@ impl Charge {
                 |kind: usize| placed.clone().chain(requested).map(|amounts| amounts[kind]).max().unwrap_or(0);
             Self([0, 1].map(|kind| most(kind).saturating_sub(count(container, CHARGED[kind]))))
         };
-        containers(spec).map(of_container).sum()
+        containers(spec).map(of_container).chain([Self([blocks_grown(&pod.metadata), 0])]).sum()
     }
 }
 
@@ -172,7 +173,7 @@ impl Allowance {
         let Charge(used) = covered.chain([counted]).sum();
         (0..CHARGED.len()).try_for_each(|at| match self.hard[at].filter(|_| self.covers(kind)) {
             Some(hard) if asked.0[at] > hard.saturating_sub(used[at]) => Err(format!(
-                "exceeded quota {}: {} more of {} are asked for, and {} of {hard} are in use, with resizes, claims and whole cards",
+                "exceeded quota {}: {} more of {} are asked for, and {} of {hard} are in use, with growth, claims and whole cards",
                 self.name, asked.0[at], CHARGED[at], used[at]
             )),
             _ => Ok(()),

@@ -7,8 +7,18 @@ use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 const OWN_PREFIX: &str = "gpuslice.io/";
-const TYPED_ANNOTATIONS: [&str; 9] =
-    [MODELS, EXCLUDED_MODELS, UUIDS, EXCLUDED_UUIDS, PLACEMENT, PRIORITY, RESIZE, SUSPENDABLE, CUDA_COMPAT];
+const TYPED_ANNOTATIONS: [&str; 10] = [
+    MEMORY_LIMIT,
+    MODELS,
+    EXCLUDED_MODELS,
+    UUIDS,
+    EXCLUDED_UUIDS,
+    PLACEMENT,
+    PRIORITY,
+    RESIZE,
+    SUSPENDABLE,
+    CUDA_COMPAT,
+];
 const TYPED_RESOURCES: [&str; 3] = [MEMORY, BLOCKS, CORES];
 /// Volcano's older plugin has these.
 const OTHERS_RESOURCES: [&str; 2] = ["volcano.sh/gpu-memory", "volcano.sh/gpu-number"];
@@ -27,7 +37,7 @@ pub fn check_spelling(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Strin
     let mut warnings = Vec::new();
     for name in metadata.annotations.iter().flat_map(|all| all.keys()).map(String::as_str) {
         let is_known = TYPED_ANNOTATIONS.contains(&name)
-            || [CARDS, CONVERTED, MARKED, COUNTED, ACCESS_KEY].contains(&name);
+            || [CARDS, CONVERTED, MARKED, COUNTED, GROWN, ACCESS_KEY].contains(&name);
         if [WITHOUT_SHIM, ALLOW_RESIZE, ALLOW_HIGH_PRIORITY].contains(&name) {
             return Err(BadRequest::in_annotation(
                 name,

@@ -6,7 +6,7 @@ use crate::containers::{handover::Handover, starter::Starter};
 use crate::dra::plugin::DraDriver;
 use crate::kubelet::{client::Kubelet, plugin};
 use crate::options::Options;
-use crate::reconcile::{reconciler::Reconciler, resizing::Resizer};
+use crate::reconcile::{growth, reconciler::Reconciler, resizing::Resizer};
 use anyhow::Result;
 use gpuslice_admin::Home;
 use gpuslice_daemon::NodeHandle;
@@ -139,6 +139,7 @@ impl Agent {
             futures_util::future::try_join_all(plugins),
             self.dra.serve(&self.kubelet.registry),
             self.keep_up(),
+            growth::serve(&self.cluster, &self.reconciler, &self.node),
             publish::events(&self.cluster, self.node.notices())
         )
         .map(drop)

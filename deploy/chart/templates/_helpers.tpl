@@ -108,7 +108,8 @@ matchConditions:
   - name: asks-for-a-gpu
     expression: >-
       (has({{ .pod }}.metadata) && has({{ .pod }}.metadata.annotations) && {{ .pod }}.metadata.annotations.exists(name,
-      name in ['gpu-fraction', 'gpu-memory', 'volcano.sh/gpu-num'] || name.startsWith('gpuslice.io/'))) ||
+      name in ['gpu-fraction', 'gpu-memory', 'volcano.sh/gpu-num'] || name.startsWith('gpuslice.io/') ||
+      name.startsWith('nvidia.com/container.'))) ||
       ({{ .pod }}.spec.containers + (has({{ .pod }}.spec.initContainers) ? {{ .pod }}.spec.initContainers : [])).exists(c,
       has(c.resources) && [has(c.resources.limits) ? c.resources.limits : {}, has(c.resources.requests) ? c.resources.requests : {}].exists(list,
       list.exists(name, ['nvidia.com/gpu', 'volcano.sh/gpu-', 'volcano.sh/vgpu-', 'gpuslice.io/'].exists(prefix, name.startsWith(prefix)))))

@@ -5,6 +5,7 @@ use super::joining;
 use crate::driver::cuda::{CUstream, LEGACY_STREAM, Outcome, PER_THREAD_STREAM};
 use crate::driver::nvml;
 use crate::sys::loader::Symbol;
+use crate::tenant::auto;
 use crate::tenant::standing::{self, Standing};
 
 pub struct Hook {
@@ -16,6 +17,8 @@ pub struct Hook {
 pub enum Kind {
     /// `cuInit`, or a way to find that.
     LeadsToInit,
+    /// A question about a card, for which no slice is needed.
+    Look,
     Driver,
     Nvml,
 }
@@ -24,18 +27,28 @@ impl Kind {
     pub const fn of(name: &str) -> Self {
         match name.as_bytes() {
             b"cuInit" | b"cuGetProcAddress" | b"cuGetProcAddress_v2" => Self::LeadsToInit,
+            b"cuDeviceGet" | b"cuDeviceTotalMem_v2" => Self::Look,
             [b'n', b'v', b'm', b'l', ..] => Self::Nvml,
             _ => Self::Driver,
         }
     }
 
+    /// Whether a call goes straight to the library. Under `gpuslice auto`, it may book the process's slice first.
     #[inline(always)]
-    pub fn stands_aside(self) -> bool {
-        if self == Self::LeadsToInit {
-            standing::is(Standing::Aside)
-        } else {
-            !standing::is(Standing::InTenant)
+    pub fn stands_aside(self, name: &str) -> Outcome<bool> {
+        if standing::is(Standing::InTenant) { Ok(false) } else { self.stands_aside_without_slice(name) }
+    }
+
+    #[cold]
+    fn stands_aside_without_slice(self, name: &str) -> Outcome<bool> {
+        match self {
+            Self::LeadsToInit => return Ok(standing::is(Standing::Aside)),
+            Self::Look if standing::is(Standing::Looking) => return Ok(false),
+            Self::Driver if standing::is(Standing::Looking) => joining::book()?,
+            Self::Nvml => auto::nvml_notes::note_call(name),
+            Self::Look | Self::Driver => {}
         }
+        Ok(!standing::is(Standing::InTenant))
     }
 
     /// What comes before a hook's body.
@@ -43,7 +56,8 @@ impl Kind {
     pub fn prepare(self) -> Outcome {
         match self {
             Self::LeadsToInit => {}
-            Self::Driver => joining::ensure()?,
+            Self::Look if standing::is(Standing::Looking) => {}
+            Self::Look | Self::Driver => joining::ensure()?,
             Self::Nvml => nvml::bind_to_itself(),
         }
         Ok(())
@@ -100,8 +114,10 @@ macro_rules! hooks {
             #[inline(never)]
             extern "C" fn hooked($($argument: $type),*) -> c_int {
                 let Some(address) = $name::REAL.address() else { return $absent };
-                if KIND.stands_aside() {
-                    return real(address)($($argument),*);
+                match KIND.stands_aside(stringify!($name)) {
+                    Ok(true) => return real(address)($($argument),*),
+                    Ok(false) => {}
+                    Err(code) => return code,
                 }
                 if let Err(code) = KIND.prepare() {
                     return code;
@@ -113,6 +129,9 @@ macro_rules! hooks {
                 };
                 let $on = |stream| if stream == 0 { const { super::declare::default_stream(stringify!($name)) } } else { stream };
                 let outcome: crate::driver::cuda::Outcome = $body;
+                if KIND == Kind::Nvml && super::view::may_be_another_card(outcome) {
+                    return super::view::of_machine(once).err().unwrap_or(0);
+                }
                 if KIND != Kind::Nvml && outcome == Err(crate::driver::cuda::OUT_OF_MEMORY) {
                     crate::memory::quota::explain_refusal();
                 }

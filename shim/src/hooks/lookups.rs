@@ -10,7 +10,7 @@ use crate::driver::cuda::*;
 use crate::sys::elf::object::is_named;
 use crate::sys::loader::{self, NEXT};
 use crate::tenant::folder;
-use crate::tenant::standing::{self, Standing};
+use crate::tenant::standing;
 use core::ffi::{c_char, c_int, c_void};
 
 hooks! {
@@ -38,7 +38,7 @@ fn procedure(name: Ptr<c_char>, found: Ptr<*mut c_void>, call: impl FnOnce() -> 
     };
     let hook = drivers_hooks().find(|hook| hook.real.address() == Some(answer)).map(|hook| (hook.address)());
     // The CUDA runtime asks for everything before `cuInit`, when a process under `gpuslice auto` has no slice yet.
-    let may_be_suspended = || standing::is(Standing::Unenrolled) || folder::is_suspendable();
+    let may_be_suspended = || standing::is_undecided() || folder::is_suspendable();
     let stub = || may_be_suspended().then(|| stubs::stub_for(answer, name.text()?.to_bytes()))?;
     hook.or_else(stub).inspect(|&ours| found.set(ours as _));
     Ok(())

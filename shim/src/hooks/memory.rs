@@ -4,12 +4,15 @@ use super::{declare::hooks, endings, joining};
 use crate::compute::{self, Break};
 use crate::driver::{self, cuda::*};
 use crate::memory::{arrays, blocks, code, contexts, graphs, limits, pools, queries, unknown, vmm};
+use crate::tenant::cards;
 use core::ffi::{c_char, c_int, c_uint, c_ulonglong, c_void};
 
 hooks! {
     CUDA, NOT_FOUND, call, on;
 
     fn cuInit(flags: c_uint) => joining::initialize(call);
+
+    fn cuDeviceGet(found: Ptr<CUdevice>, ordinal: c_int) => call().inspect_err(|_| cards::explain_missing(ordinal));
 
     // Contexts
     fn cuCtxCreate | cuCtxCreate_v2(made: Ptr<CUcontext>, flags: c_uint, device: CUdevice)

@@ -14,7 +14,7 @@ hooks! {
 
     fn nvmlDeviceGetCount | nvmlDeviceGetCount_v2(count: Ptr<c_uint>) => view::count(count, call);
     fn nvmlDeviceGetHandleByIndex | nvmlDeviceGetHandleByIndex_v2(index: c_uint, found: Ptr<nvmlDevice_t>)
-        => view::by_index(index, found);
+        => view::by_index(index, found, call);
     fn nvmlDeviceGetHandleByUUID | nvmlDeviceGetHandleBySerial | nvmlDeviceGetHandleByPciBusId
         | nvmlDeviceGetHandleByPciBusId_v2(name: Const<c_char>, found: Ptr<nvmlDevice_t>) => view::by_name(found, call);
     fn nvmlDeviceGetHandleByUUIDV(uuid: Const<nvmlUUID_t>, found: Ptr<nvmlDevice_t>) => view::by_name(found, call);

@@ -7,7 +7,7 @@ use crate::driver::nvml::{self, *};
 use crate::suspension::gate;
 use crate::sys;
 use crate::tenant::{
-    self,
+    self, auto,
     folder::{self, Folder},
 };
 use alloc::vec::Vec;
@@ -80,14 +80,31 @@ fn slice_on(device: nvmlDevice_t) -> Outcome<(&'static Folder, usize, &'static S
     Err(error)
 }
 
+/// Under `gpuslice auto` a program may have handles of other cards, for which NVML answers as on the bare machine.
+pub fn may_be_another_card(outcome: Outcome) -> bool {
+    outcome == Err(INVALID_ARGUMENT) && auto::visible_cards().is_some()
+}
+
+/// Only NVML can answer, so it wakes the process.
+pub fn of_machine(call: impl FnOnce() -> Outcome) -> Outcome {
+    let _on_card = gate::enter()?;
+    call()
+}
+
 pub fn count(count: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
+    if auto::has_named_its_cards() {
+        return of_machine(call);
+    }
     unless_away(call).transpose()?;
     check_given(count)?;
     count.set(folder()?.limits.granted().count() as c_uint);
     Ok(())
 }
 
-pub fn by_index(index: c_uint, found: Ptr<nvmlDevice_t>) -> Outcome {
+pub fn by_index(index: c_uint, found: Ptr<nvmlDevice_t>, call: impl FnOnce() -> Outcome) -> Outcome {
+    if auto::has_named_its_cards() {
+        return of_machine(call);
+    }
     let limits = folder()?.limits.granted().nth(index as usize).filter(|_| !found.is_null());
     handle_of(limits.ok_or(INVALID_ARGUMENT)?).map(|device| found.set(device))
 }
@@ -96,12 +113,18 @@ pub fn by_index(index: c_uint, found: Ptr<nvmlDevice_t>) -> Outcome {
 pub fn by_name(found: Ptr<nvmlDevice_t>, call: impl FnOnce() -> Outcome) -> Outcome {
     let _on_card = gate::enter()?;
     call()?;
+    if auto::has_named_its_cards() {
+        return Ok(());
+    }
     slice_on(found.get().unwrap_or(0))
         .map(drop)
         .map_err(|code| if code == INVALID_ARGUMENT { NOT_FOUND } else { code })
 }
 
 pub fn index(device: nvmlDevice_t, index: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
+    if auto::has_named_its_cards() {
+        return of_machine(call);
+    }
     unless_away(call).transpose()?;
     check_given(index)?;
     index.set(slice_on(device)?.1 as c_uint);

@@ -7,7 +7,7 @@ use crate::driver::cuda::{CUcontext, CUdevice, CUresult, OUT_OF_MEMORY, Outcome,
 use crate::suspension::room;
 use crate::sys::{self, Mutex, PerProcess};
 use crate::tenant::contexts::{self, Origin};
-use crate::tenant::{self, Slice};
+use crate::tenant::{self, Slice, cards};
 use core::sync::atomic::Ordering::Relaxed;
 use gpuslice_abi::{MILLIS, Nanos};
 
@@ -17,13 +17,17 @@ const CREATION_PATIENCE: Nanos = 10_000 * MILLIS;
 /// Held while a context is made or ended, so that each measurement is of one.
 pub static CHANGING: PerProcess<Mutex<()>> = PerProcess::new();
 
+fn slice_for(device: CUdevice) -> Outcome<&'static Slice> {
+    tenant::slice_on(device).inspect_err(|_| cards::explain_missing(device))
+}
+
 pub fn create(made: Ptr<CUcontext>, device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
     let _alone = CHANGING.lock();
-    make(made, tenant::slice_on(device)?, Origin::Created, call)
+    make(made, slice_for(device)?, Origin::Created, call)
 }
 
 pub fn retain_primary(made: Ptr<CUcontext>, device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
-    let slice = tenant::slice_on(device)?;
+    let slice = slice_for(device)?;
     let _alone = CHANGING.lock();
     if driver::primary_is_active(device) { call() } else { make(made, slice, Origin::Primary, call) }
 }
@@ -49,7 +53,8 @@ fn make(made: Ptr<CUcontext>, slice: &Slice, origin: Origin, call: impl FnOnce()
         0 => slice.limits.context_estimate.load(Relaxed).min(slice.quota().saturating_sub(slice.used())),
         measured => measured,
     };
-    let claim = quota::persist(slice, 0, CREATION_PATIENCE, || quota::claim_estimate_now(slice, expected()));
+    let claim =
+        quota::persist(slice, expected, CREATION_PATIENCE, || quota::claim_estimate_now(slice, expected()));
     let claim = claim.ok_or_else(|| refuse(slice, expected()))?;
     call()?;
     let context = made.get().unwrap_or(0);
@@ -71,10 +76,11 @@ fn make(made: Ptr<CUcontext>, slice: &Slice, origin: Origin, call: impl FnOnce()
 fn refuse(slice: &Slice, cost: u64) -> CUresult {
     slice.usage.report_refusal(cost);
     if tenant::first_refusal() {
+        let way_out = quota::way_out(slice, cost);
         let [cost, used, quota] = [cost, slice.used(), slice.quota()].map(quota::mib);
         sys::warn(format_args!(
             "out of memory: every CUDA context takes {cost} MiB on this card, and {used} MiB of the slice's \
-             {quota} MiB are in use; ask for a larger slice"
+             {quota} MiB are in use{way_out}"
         ));
     }
     OUT_OF_MEMORY

@@ -1,7 +1,7 @@
 //! Graphs. Their allocations come from one reserve per card, which grows at an upload or a launch.
 
 use super::code::LAUNCHED;
-use super::{measure::measure, quota, reserves, unknown};
+use super::{growth, measure::measure, quota, reserves, unknown};
 use crate::driver;
 use crate::driver::cuda::{CUgraphExec, CUstream, OUT_OF_MEMORY, Outcome, Ptr};
 use crate::suspension::room;
@@ -20,6 +20,10 @@ pub fn add_node(kind: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
     if kind.get() == Some(ALLOCATION_NODE) { add_allocation(call) } else { call() }
 }
 
+fn has_grown(slice: &Slice) -> bool {
+    growth::make_room(slice, 0) && room::await_room(slice)
+}
+
 /// Makes a call that may upload a graph. Returns a slice that it took over its quota, and by how much
 /// its reserve grew. The driver is asked, since another thread may bring the books up to date meanwhile.
 fn overdraft(call: impl FnOnce() -> Outcome) -> Outcome<Option<(&'static Slice, u64)>> {
@@ -33,7 +37,7 @@ fn overdraft(call: impl FnOnce() -> Outcome) -> Outcome<Option<(&'static Slice, 
     let mut overdrawn = None;
     for (slice, before) in before {
         let (_, now) = reserves::recharge_graphs(slice);
-        if now > before && slice.used() > slice.quota() {
+        if now > before && slice.used() > slice.quota() && !has_grown(slice) {
             overdrawn = Some((slice, now - before));
         }
     }

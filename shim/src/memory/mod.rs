@@ -8,6 +8,7 @@ pub mod code;
 pub mod contexts;
 mod descriptors;
 pub mod graphs;
+mod growth;
 pub mod limits;
 mod measure;
 pub mod place;

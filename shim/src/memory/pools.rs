@@ -61,7 +61,7 @@ pub fn allocate(
     let Some(slice) = slice else { return call() };
     let claim = match bytes {
         ..=GROWTH if !tenant::has_refused() => None,
-        _ if bytes > slice.quota() => return Err(quota::refuse(slice, bytes)),
+        _ if bytes > slice.limits.limit() => return Err(quota::refuse(slice, bytes)),
         _ => Some(quota::claim_now(slice, growth(pool, bytes)).or_else(|_| {
             reserves::reclaim(slice, stream);
             quota::try_claim(slice, growth(pool, bytes)).ok_or_else(|| quota::refuse(slice, bytes))

@@ -3,7 +3,7 @@
 use super::{place, quota};
 use crate::driver::cuda::{CUdevice, INVALID_DEVICE, Outcome, Ptr};
 use crate::suspension::gate;
-use crate::tenant::{self, Slice};
+use crate::tenant::{self, Slice, auto};
 
 pub fn info(free: Ptr<usize>, total: Ptr<usize>, call: impl FnOnce() -> Outcome) -> Outcome {
     let slice = match gate::glance() {
@@ -23,6 +23,9 @@ pub fn info(free: Ptr<usize>, total: Ptr<usize>, call: impl FnOnce() -> Outcome)
 }
 
 pub fn total(bytes: Ptr<usize>, device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
+    if let Some(planned) = auto::planned_bytes() {
+        return call().map(|()| bytes.set(planned as usize));
+    }
     match gate::glance() {
         Some(_on_card) => call()?,
         None => tenant::slice_on(device).map(drop)?,

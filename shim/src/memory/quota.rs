@@ -1,13 +1,14 @@
 //! Room under the quota, and refusals.
 
 use super::measure::{self, measure};
-use super::{descriptors, reserves};
+use super::{descriptors, growth, reserves};
 use crate::driver::cuda::{CUresult, OUT_OF_MEMORY, Outcome};
 use crate::driver::nvml;
 use crate::suspension::room;
 use crate::sys;
 use crate::tenant::{self, Slice, folder::Sweep};
-use gpuslice_abi::{Claim, MICROS, MILLIS, Nanos, Shortfall};
+use alloc::{format, string::String};
+use gpuslice_abi::{Claim, MICROS, MILLIS, Nanos, SIZE_MARK, Shortfall};
 
 /// How long a refusal waits for what may still clear the way: another claim, the memory of a process
 /// that has ended, or the next audit.
@@ -49,20 +50,26 @@ pub(super) fn tidy(slice: &Slice) -> Sweep {
     slice.sweep()
 }
 
-/// Repeats `attempt` for as long as room may still come for `bytes` more.
+/// Repeats `attempt` for as long as room may still come for so many bytes more as it `wants`.
 #[cold]
 pub(super) fn persist<T>(
     slice: &Slice,
-    bytes: u64,
+    wants: impl Fn() -> u64,
     patience: Nanos,
     attempt: impl Fn() -> Result<T, Shortfall>,
 ) -> Option<T> {
-    let deadline = sys::now() + patience;
+    let mut deadline = sys::now() + patience;
     loop {
-        let sweep = tidy(slice);
+        let (sweep, bytes) = (tidy(slice), wants());
         let shortfall = match attempt() {
             Ok(granted) => return Some(granted),
             Err(Shortfall::Full) if reserves::trim(slice) => continue,
+            Err(Shortfall::Full) if growth::make_room(slice, bytes) => {
+                deadline = sys::now() + patience;
+                continue;
+            }
+            // Another thread has had it grow, or has freed memory, since the attempt.
+            Err(_) if slice.limits.may_grow() && growth::is_covered(slice, bytes) => Shortfall::Contended,
             Err(shortfall) => shortfall,
         };
         let only_by_audit = slice.folder.correction(slice.number) > 0
@@ -78,7 +85,7 @@ pub(super) fn persist<T>(
 
 #[inline]
 pub(super) fn try_claim(slice: &Slice, bytes: u64) -> Option<Claim<'static>> {
-    claim_now(slice, bytes).ok().or_else(|| persist(slice, bytes, PATIENCE, || claim_now(slice, bytes)))
+    claim_now(slice, bytes).ok().or_else(|| persist(slice, || bytes, PATIENCE, || claim_now(slice, bytes)))
 }
 
 #[inline]
@@ -89,7 +96,7 @@ pub(super) fn claim(slice: &Slice, bytes: u64) -> Outcome<Claim<'static>> {
 /// Whether the tenant is within its quota, after a charge that could not be claimed beforehand.
 pub(super) fn fits(slice: &Slice) -> bool {
     let within = || (slice.used() <= slice.quota()).then_some(()).ok_or(Shortfall::Full);
-    (within().is_ok() || persist(slice, 0, PATIENCE, within).is_some()) && room::await_room(slice)
+    (within().is_ok() || persist(slice, || 0, PATIENCE, within).is_some()) && room::await_room(slice)
 }
 
 /// For a call whose cost cannot be known or undone: it is made only from within the quota.
@@ -108,13 +115,28 @@ pub(super) fn settle(slice: &Slice, claim: Option<Claim>, undo: impl FnOnce()) -
     Err(refuse(slice, growth))
 }
 
+/// What to do about a refusal of `asked` bytes, as the last part of a line.
+pub(super) fn way_out(slice: &Slice, asked: u64) -> String {
+    let needed = slice.used().saturating_add(asked);
+    let line = if needed > slice.quota() && growth::is_within_limit(slice, asked) {
+        let has_daemon = slice.limits.is_granted(sys::now());
+        let cause = slice.folder.why_no_growth().filter(|_| has_daemon);
+        Some(format!("it cannot grow, as {}", cause.as_deref().unwrap_or("the daemon does not answer")))
+    } else {
+        slice.folder.advice()
+    };
+    let size = format!("{}Gi", needed.div_ceil(1 << 30));
+    line.map(|line| format!("; {}", line.replace(SIZE_MARK, &size))).unwrap_or_default()
+}
+
 #[cold]
 pub(super) fn refuse(slice: &Slice, asked: u64) -> CUresult {
     slice.usage.report_refusal(asked);
     if tenant::first_refusal() {
+        let way_out = way_out(slice, asked);
         let [asked, used, quota] = [asked, slice.used(), slice.quota()].map(mib);
         sys::warn(format_args!(
-            "out of memory: {asked} MiB asked for, with {used} MiB of the slice's {quota} MiB in use"
+            "out of memory: {asked} MiB asked for, with {used} MiB of the slice's {quota} MiB in use{way_out}"
         ));
     }
     OUT_OF_MEMORY

@@ -1,11 +1,12 @@
 //! Launchers set `CUDA_VISIBLE_DEVICES=0` and mean the tenant's first card, not the machine's.
 
-use super::auto;
-use super::folder::Folder;
-use crate::driver::cuda::Outcome;
+use super::{auto, path};
+use crate::driver::{self, cuda::CUdevice, cuda::Outcome};
 use crate::sys::{self, Mutex, PerProcess};
 use alloc::{string::String, vec::Vec};
 use core::ffi::CStr;
+use core::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use gpuslice_abi::{CONTAINER_FOLDER, MAX_SLICES};
 use gpuslice_shim_logic::visible;
 
 const VISIBLE_DEVICES: &CStr = c"CUDA_VISIBLE_DEVICES";
@@ -22,17 +23,16 @@ struct Initializing {
 static INITIALIZING: PerProcess<Mutex<Initializing>> = PerProcess::new();
 
 impl Initializing {
-    fn show_own_cards(&mut self, folder: &Folder) {
+    fn show_own_cards(&mut self, cards: &[String]) {
         self.choice = sys::settled_variable(VISIBLE_DEVICES);
         let asked = auto::visible_cards().map(CStr::to_bytes).or(self.choice.as_deref());
         let asked = asked.map(String::from_utf8_lossy);
-        let cards = folder.card_names();
-        let complaint = asked.as_deref().and_then(|asked| visible::complaint(asked, &cards));
+        let complaint = asked.as_deref().and_then(|asked| visible::complaint(asked, cards));
         if let Some(complaint) = complaint.filter(|_| !self.has_warned) {
             sys::warn(format_args!("{complaint}"));
             self.has_warned = true;
         }
-        show(Some(visible::translate(asked.as_deref(), &cards).as_bytes()));
+        show(Some(visible::translate(asked.as_deref(), cards).as_bytes()));
     }
 }
 
@@ -42,12 +42,31 @@ fn show(cards: Option<&[u8]>) {
     }
 }
 
-/// For `cuInit`, which reads the variable.
-pub fn with_own_visible(folder: &Folder, call: impl FnOnce() -> Outcome) -> Outcome {
+/// For a call that has failed for want of a card with this number.
+#[cold]
+pub fn explain_missing(device: CUdevice) {
+    static TOLD: AtomicBool = AtomicBool::new(false);
+    let count = driver::device_count().unwrap_or(0);
+    if count == 0 || !(count..MAX_SLICES as CUdevice).contains(&device) || TOLD.swap(true, Relaxed) {
+        return;
+    }
+    let is_in_container = path::get().is_some_and(|folder| folder.to_bytes() == CONTAINER_FOLDER.as_bytes());
+    let advice = if is_in_container {
+        ""
+    } else {
+        "; for more, start the job with `gpuslice run --cards COUNT -- COMMAND`"
+    };
+    sys::warn(format_args!(
+        "this program asks for device {device}, but has {count} card(s), counted from 0{advice}"
+    ));
+}
+
+/// For `cuInit`, which reads the variable. `cards` are UUIDs.
+pub fn with_own_visible(cards: &[String], call: impl FnOnce() -> Outcome) -> Outcome {
     let mut initializing = INITIALIZING.lock();
     initializing.threads += 1;
     if initializing.threads == 1 {
-        initializing.show_own_cards(folder);
+        initializing.show_own_cards(cards);
     }
     drop(initializing);
     let result = call();

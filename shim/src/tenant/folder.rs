@@ -8,9 +8,9 @@ use alloc::{boxed::Box, ffi::CString, string::String};
 use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
 use core::{ffi::CStr, fmt, ptr};
 use gpuslice_abi::{
-    BELL_FILE, DEVICE_VARIABLE_PREFIX, FAULT_FILE, FOLDER_VARIABLE, FORMAT_VERSION, LIMITS_FILE, Limits,
-    MAX_PROCESSES, MOVER_RING, OUTSIDERS_FILE, Residency, SliceLimits, Slot, SuspendableUsage, USAGE_FILE,
-    Usage, Whereabouts,
+    ADVICE_FILE, BELL_FILE, DEVICE_VARIABLE_PREFIX, FAULT_FILE, FOLDER_VARIABLE, FORMAT_VERSION, GROWTH_RING,
+    LIMITS_FILE, Limits, MAX_PROCESSES, MOVER_RING, NO_GROWTH_FILE, OUTSIDERS_FILE, Residency, SliceLimits,
+    Slot, SuspendableUsage, USAGE_FILE, Usage, Whereabouts,
 };
 
 fn path_in(folder: &CStr, file: &str) -> CString {
@@ -63,8 +63,7 @@ pub struct Folder {
     pub whereabouts: Option<&'static [Whereabouts]>,
     usage_path: CString,
     bell_path: CString,
-    outsiders_path: CString,
-    fault_path: CString,
+    path: CString,
 }
 
 /// # Safety
@@ -129,15 +128,7 @@ impl Folder {
                 _ => map(&usage_path, libc::O_RDWR, access).map(|usage| (usage, None)),
             }
         }?;
-        Ok(Self {
-            limits,
-            usage,
-            whereabouts,
-            usage_path,
-            bell_path: path(BELL_FILE),
-            outsiders_path: path(OUTSIDERS_FILE),
-            fault_path: path(FAULT_FILE),
-        })
+        Ok(Self { limits, usage, whereabouts, usage_path, bell_path: path(BELL_FILE), path: folder })
     }
 
     /// The same in all of the tenant's processes, in no other tenant's on this machine, and no secret.
@@ -221,12 +212,24 @@ impl Folder {
             && self.limits.granted().any(|slice| nvml::lists(slot, slice.uuid()))
     }
 
+    fn line_in(&self, file: &str) -> Option<String> {
+        sys::text_of(path_in(&self.path, file).to_str().ok()?)
+    }
+
     pub fn outsiders(&self) -> Option<String> {
-        sys::text_of(self.outsiders_path.to_str().ok()?)
+        self.line_in(OUTSIDERS_FILE)
     }
 
     pub fn fault(&self) -> Option<String> {
-        sys::text_of(self.fault_path.to_str().ok()?)
+        self.line_in(FAULT_FILE)
+    }
+
+    pub fn advice(&self) -> Option<String> {
+        self.line_in(ADVICE_FILE)
+    }
+
+    pub fn why_no_growth(&self) -> Option<String> {
+        self.line_in(NO_GROWTH_FILE)
     }
 
     /// Opened for reading too, so that the write cannot raise SIGPIPE.
@@ -242,5 +245,9 @@ impl Folder {
 
     pub fn ring_mover(&self) {
         self.ring_with(MOVER_RING);
+    }
+
+    pub fn ring_for_growth(&self) {
+        self.ring_with(GROWTH_RING);
     }
 }

@@ -2,14 +2,16 @@
 
 use crate::sys::{self, elf::search};
 use core::sync::atomic::{AtomicU8, Ordering::*};
-use gpuslice_abi::{AUTO_SHIM, LEFT_VARIABLE, WITHOUT_SHIM_FILE};
+use gpuslice_abi::{AUTO_SHIM, AUTO_SHIM_ALIASES, LEFT_VARIABLE, WITHOUT_SHIM_FILE};
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
     /// It is held to a tenant, or else gets no GPU.
     InTenant,
-    /// It will ask for a slice at `cuInit`.
+    /// It will ask for its cards at `cuInit`.
     Unenrolled,
+    /// It has its cards, and books them once it does more than look at them.
+    Looking,
     /// Every call goes straight to the driver.
     Aside,
 }
@@ -25,9 +27,20 @@ pub(super) fn set(standing: Standing) {
     STANDING.store(standing as u8, Release);
 }
 
+/// Another thread may have got further meanwhile.
+pub(super) fn begin_looking() {
+    let _ = STANDING.compare_exchange(Standing::Unenrolled as u8, Standing::Looking as u8, AcqRel, Acquire);
+}
+
+/// Whether it may still be given a slice.
+#[inline]
+pub fn is_undecided() -> bool {
+    is(Standing::Unenrolled) || is(Standing::Looking)
+}
+
 /// `tenant` is the folder that the environment names, if that exists. It does not allocate.
 pub(super) fn note_start(tenant: Option<&[u8]>) {
-    if !search::is_loaded_as(AUTO_SHIM) {
+    if !search::is_loaded_as(AUTO_SHIM) && !AUTO_SHIM_ALIASES.into_iter().any(search::is_loaded_as) {
         return;
     }
     let is_exempt =

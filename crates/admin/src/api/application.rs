@@ -1,5 +1,6 @@
 //! Requests for slices, as the daemon takes them and as they travel.
 
+use crate::api::admit_request::MemoryLimit as WireLimit;
 use crate::api::{self, admit_request::Memory as WireMemory, resize_request::Memory as NewMemory};
 use gpuslice_allocation::{CardCount, Change, InvalidValue, Memory, Priority, Share, TenantName};
 
@@ -13,10 +14,13 @@ pub struct Application {
     pub program: String,
     pub command: String,
     pub memory: Option<Memory>,
+    pub memory_limit: Option<Memory>,
     pub core: Option<Share>,
     pub cards: CardCount,
     pub priority: Priority,
     pub candidates: Option<String>,
+    /// The UUID of the card that the daemon has shown a program already. It does not travel.
+    pub chosen_card: Option<String>,
     pub without_shim: bool,
     pub request_id: Option<String>,
     pub wait: bool,
@@ -34,36 +38,23 @@ impl Application {
 
     /// For one slice of the user's default size.
     pub fn for_command(words: &[String]) -> Self {
-        let (
-            name,
-            memory,
-            core,
-            candidates,
-            without_shim,
-            request_id,
-            wait,
-            time_limit_seconds,
-            for_parent,
-            owner,
-        ) = Default::default();
-        let (program, command) =
-            (format!("{:.LONGEST_TEXT$}", words.first().map_or("", |word| word)), command_label(words));
-        let (cards, priority) = (CardCount::ONE, Priority::Normal);
         Self {
-            name,
-            program,
-            command,
-            memory,
-            core,
-            cards,
-            priority,
-            candidates,
-            without_shim,
-            request_id,
-            wait,
-            time_limit_seconds,
-            for_parent,
-            owner,
+            name: None,
+            program: format!("{:.LONGEST_TEXT$}", words.first().map_or("", |word| word)),
+            command: command_label(words),
+            memory: None,
+            memory_limit: None,
+            core: None,
+            cards: CardCount::ONE,
+            priority: Priority::Normal,
+            candidates: None,
+            chosen_card: None,
+            without_shim: false,
+            request_id: None,
+            wait: false,
+            time_limit_seconds: None,
+            for_parent: false,
+            owner: None,
             suspendable: None,
         }
     }
@@ -104,6 +95,10 @@ impl From<Application> for api::AdmitRequest {
                 Memory::Amount(bytes) => WireMemory::MemoryBytes(bytes.0),
                 Memory::Millionths(part) => WireMemory::MemoryMillionths(part),
             }),
+            memory_limit: application.memory_limit.map(|limit| match limit {
+                Memory::Amount(bytes) => WireLimit::MemoryLimitBytes(bytes.0),
+                Memory::Millionths(part) => WireLimit::MemoryLimitMillionths(part),
+            }),
             core_percent: application.core.map(u32::from),
             cards: application.cards.get(),
             high_priority: application.priority == Priority::High,
@@ -127,6 +122,10 @@ impl TryFrom<api::AdmitRequest> for Application {
             WireMemory::MemoryBytes(bytes) => Memory::amount(bytes),
             WireMemory::MemoryMillionths(part) => Memory::millionths(part),
         });
+        let memory_limit = wire.memory_limit.map(|limit| match limit {
+            WireLimit::MemoryLimitBytes(bytes) => Memory::amount(bytes),
+            WireLimit::MemoryLimitMillionths(part) => Memory::millionths(part),
+        });
         let command = if wire.command.is_empty() {
             command_label(std::slice::from_ref(&wire.program))
         } else {
@@ -139,10 +138,12 @@ impl TryFrom<api::AdmitRequest> for Application {
             program: wire.program,
             command: format!("{command:.LONGEST_COMMAND$}").replace(char::is_control, "?"),
             memory: memory.transpose()?,
+            memory_limit: memory_limit.transpose()?,
             core: wire.core_percent.map(TryInto::try_into).transpose()?,
             cards: wire.cards.try_into()?,
             priority: if wire.high_priority { Priority::High } else { Priority::Normal },
             candidates: wire.candidates.map(short),
+            chosen_card: None,
             without_shim: wire.without_shim,
             wait: wire.wait && wire.request_id.is_some(),
             request_id: wire.request_id.map(short),

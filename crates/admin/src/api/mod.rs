@@ -39,3 +39,12 @@ impl StatusResponse {
         }
     }
 }
+
+/// A number of seconds, as `--time` takes it.
+pub fn in_words(seconds: u64) -> String {
+    let units = [(86_400, u64::MAX, 'd'), (3600, 24, 'h'), (60, 60, 'm'), (1, 60, 's')];
+    let counts = units.iter().map(|&(length, most, unit)| (seconds / length % most, unit));
+    let words: String =
+        counts.filter(|(count, _)| *count > 0).map(|(count, unit)| format!("{count}{unit}")).collect();
+    if words.is_empty() { "0s".into() } else { words }
+}

@@ -1,6 +1,6 @@
 //! What `status` says below its tables. `doctor` fails on each that has a fix.
 
-use crate::api::{Card, LeftOut, Outsider, Slice, StatusResponse, Suspension, Tenant};
+use crate::api::{Card, LeftOut, Outsider, Slice, StatusResponse, Suspension, Tenant, in_words};
 use gpuslice_allocation::Bytes;
 use serde::{Deserialize, Serialize};
 use std::fmt;
@@ -88,9 +88,9 @@ fn of_card(card: &Card, has_tenants: bool) -> impl Iterator<Item = Check> {
         )
     });
     let fault = card.fault.as_ref().map(|fault| trouble(format!("is out of service: {fault}"), RESET));
-    let other_daemon = card.other_daemon_uid.map(|uid| {
+    let other_daemon = card.other_daemon_user.as_ref().map(|user| {
         trouble(
-            format!("has tenants of another daemon, of user {uid}"),
+            format!("has tenants of another daemon, of user {user}"),
             "have root start one daemon for everyone",
         )
     });
@@ -101,7 +101,10 @@ fn of_card(card: &Card, has_tenants: bool) -> impl Iterator<Item = Check> {
         ),
         false => Check::passed("cards", format!("card {} has no suspendable slices: {reason}", card.index)),
     });
-    [fault, shortage, holder, other_daemon, cannot_suspend].into_iter().flatten().chain(unwatched)
+    let drained = card.drained.as_ref().map(|reason| {
+        Check::passed("cards", format!("card {} is drained, and takes no new jobs: {reason}", card.index))
+    });
+    [fault, drained, shortage, holder, other_daemon, cannot_suspend].into_iter().flatten().chain(unwatched)
 }
 
 fn of_slice(slice: &Slice) -> impl Iterator<Item = (String, Option<&'static str>)> {
@@ -116,7 +119,7 @@ fn of_slice(slice: &Slice) -> impl Iterator<Item = (String, Option<&'static str>
     let troubles = [
         slice.over_quota.then(|| format!("is over its quota on card {card}")),
         slice.core_ungated_percent.map(|percent| {
-            format!("computes past the gate on card {card}, for about {percent}% of its time")
+            format!("computes outside its limits on card {card}, for about {percent}% of its time")
         }),
         slice.persistent_seconds.map(|seconds| {
             format!("has run a kernel on card {card} for {seconds} s past its turn; it cannot be interrupted")
@@ -137,7 +140,7 @@ fn of_suspension(suspension: &Suspension) -> Option<(String, Option<&'static str
 
 fn of_tenant(tenant: &Tenant) -> impl Iterator<Item = Check> {
     let bypassing =
-        tenant.bypassing_pids.iter().map(|pid| format!("uses a card past the shim, in process {pid}"));
+        tenant.bypassing_pids.iter().map(|pid| format!("uses a card without its limits, in process {pid}"));
     let stray = Some(Bytes(tenant.memory_stray_bytes)).filter(|bytes| bytes.0 > 0);
     let troubles =
         bypassing.chain(stray.map(|bytes| format!("holds {bytes} on cards where it has no slice")));
@@ -151,6 +154,11 @@ fn of_tenant(tenant: &Tenant) -> impl Iterator<Item = Check> {
                 .map(|pid| (format!("had process {pid} ended for breaking its limits"), None)),
         )
         .chain(tenant.without_shim.then(|| ("runs without the shim, by an operator's choice".into(), None)))
+        .chain(
+            tenant
+                .expires_in_seconds
+                .map(|left| (format!("is reserved for another {}", in_words(left)), None)),
+        )
         .chain(tenant.suspension.as_ref().and_then(of_suspension))
         .chain(tenant.slices.iter().flat_map(of_slice))
         .map(|(text, fix)| Check {

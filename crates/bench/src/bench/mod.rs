@@ -13,6 +13,7 @@ mod scenarios;
 mod systems;
 mod words;
 
+pub use plots::{css_colour, lines};
 pub use results::{HEADLINE, Results};
 pub use runner::measure;
 pub use scenarios::Scenario;
@@ -21,6 +22,8 @@ use crate::stage::Stage;
 use anyhow::{Context, Result, ensure};
 use std::io::{self, Write};
 use std::{fs, path::Path, path::PathBuf, str::FromStr};
+
+pub const PAGE_STYLE: &str = include_str!("page.css");
 
 /// A command line, split as a shell would split it.
 #[derive(Debug, Clone)]

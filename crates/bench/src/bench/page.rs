@@ -117,7 +117,7 @@ pub fn render(results: &Results) -> Result<String> {
             meta charset="utf-8";
             meta name="viewport" content="width=device-width, initial-scale=1";
             title { (title) }
-            style { (PreEscaped(include_str!("page.css"))) }
+            style { (PreEscaped(super::PAGE_STYLE)) }
         }
         body {
             h1 { (title) }

@@ -112,3 +112,15 @@ pub fn latency(series: &[&Latency]) -> Result<String> {
         Ok(())
     })
 }
+
+/// Each series in its colour, with a dot at each point.
+pub fn lines(axes: [(&str, Range<f64>); 2], series: &[Vec<(f64, f64)>]) -> Result<String> {
+    plot((680, 240), axes, |chart| {
+        for (number, points) in series.iter().enumerate() {
+            chart.draw_series(
+                LineSeries::new(points.clone(), colour(number).filled().stroke_width(2)).point_size(2),
+            )?;
+        }
+        Ok(())
+    })
+}

@@ -8,6 +8,7 @@ use std::collections::BTreeMap;
 /// For a new pod that is a copy of an admitted one, as `kubectl debug --copy-to` and backups make them.
 /// The copy may have lost its annotations and labels.
 pub fn reset_copy(pod: &mut Value) {
+    remove_annotation(pod, GROWN);
     if remove_annotation(pod, CARDS).is_some() {
         remove_annotation(pod, RESIZE);
     }

@@ -4,8 +4,8 @@ use crate::scheduler::cache::SchedulerCache;
 use crate::webhook::ownership::{Neighbours, VOLCANO};
 use gpuslice_allocation::{Bytes, Priority, Share};
 use gpuslice_kubernetes::{
-    BadRequest, Conversion, Conversions, Demand, Dialect, Kind, Need, Size, Want, annotation, containers,
-    count, names::*,
+    BadRequest, Conversion, Conversions, Demand, Dialect, Kind, Need, Size, Want, annotation, check_limits,
+    containers, count, names::*,
 };
 use k8s_openapi::api::core::v1::{PodSpec, PodTemplateSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 /// Stands in for the card where none is known: in templates, and before a pool has nodes.
 const SMALL_CARD: Bytes = Bytes::mib(14 << 10);
 /// They decide what a pod is granted, and so must not change once it has been admitted.
-const FIXED_ANNOTATIONS: [&str; 4] = [CARDS, CONVERTED, PRIORITY, SUSPENDABLE];
+const FIXED_ANNOTATIONS: [&str; 5] = [CARDS, CONVERTED, GROWN, PRIORITY, SUSPENDABLE];
 /// Volcano would otherwise choose a card that the node refuses.
 const FILTERS_FOR_VOLCANO: [(&str, &str); 5] = [
     (MODELS, "nvidia.com/use-gputype"),
@@ -81,6 +81,7 @@ impl Workload {
     /// None if it asks for no GPU.
     pub fn read((metadata, spec): (ObjectMeta, PodSpec)) -> Result<Option<Self>, BadRequest> {
         let demand = Demand::of(&metadata, &spec)?;
+        check_limits(&metadata, &spec)?;
         for (list, index, container) in containers(&spec) {
             let refuse =
                 |problem| Err(BadRequest { field: format!("spec.{list}[{index}].resources"), problem });

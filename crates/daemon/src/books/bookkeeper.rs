@@ -2,12 +2,15 @@
 
 use super::ending::Ending;
 use super::events::{Answer, Effect, Event};
+use super::idle::{IdleSpell, Step};
 use super::judge::Judge;
+use super::limits::allowed_cards;
 use super::queue::{Queue, Waiter};
 use super::users::Users;
 use crate::config::file::Config;
 use crate::error::Error;
 use crate::tenants::record::{Kind, Record};
+use gpuslice_admin::api::in_words;
 use gpuslice_allocation::{
     Allocation, AllocationTable, Amount, Arrival, Bytes, CardGrant, Conflict, FairShare, Owner, Placed,
     TenantName,
@@ -34,6 +37,7 @@ pub struct Books {
     table: AllocationTable,
     records: BTreeMap<TenantName, Record>,
     endings: BTreeMap<TenantName, Ending>,
+    idle: BTreeMap<TenantName, IdleSpell>,
     queue: Queue,
     users: Users,
     shares: FairShare,
@@ -47,6 +51,7 @@ impl Books {
             table,
             records: BTreeMap::new(),
             endings: BTreeMap::new(),
+            idle: BTreeMap::new(),
             queue: Queue::default(),
             users: Users { config, accounts: BTreeMap::new() },
             shares,
@@ -116,6 +121,7 @@ impl Books {
             Event::StillWaiting(job) if self.is_served(&job) => return vec![Effect::Wake(job.id)],
             Event::StillWaiting(job) => self.queue.push(*job),
             Event::Left(jobs) => return self.dismiss(jobs),
+            Event::Promoted(job) => self.queue.promote(&job, now),
             Event::RoomChecked => return self.serve(now),
             Event::Opened(job) => return self.finish_opening(job, now),
             Event::NotOpened(job, cause) => {
@@ -130,6 +136,7 @@ impl Books {
 
             Event::Recorded(record) => self.enter(*record),
             Event::Used { uid, card_seconds } => self.shares.charge(uid, card_seconds, now as f64 / 1e3),
+            Event::Idle { tenant, seconds } => return Vec::from_iter(self.note_idle(tenant, seconds, now)),
             Event::Ended(tenant) => self.strike(&tenant),
 
             Event::Stopped { tenants, why } => return vec![self.terminate(tenants, why, now)],
@@ -149,6 +156,11 @@ impl Books {
         let is_impossible = |Waiter { candidate, .. }: &&Waiter| {
             let least = candidate.least(&loads);
             self.users.check_limits(candidate.uid, Amount::default(), least, &BTreeMap::new()).is_err()
+                || candidate.eligible & !allowed_cards(candidate.uid, &self.users) != 0
+                || self
+                    .users
+                    .max_cards(candidate.uid)
+                    .is_some_and(|most| candidate.request.cards.get() > most)
         };
         self.dismiss(self.queue.iter().filter(is_impossible).map(|job| job.id.clone()).collect())
     }
@@ -181,7 +193,11 @@ impl Books {
     }
 
     fn book(&mut self, job: &str, record: Record, now: u64) -> Result<Record, Error> {
-        let record = Record { name: self.free_name(record.name.clone())?, started_at: Some(now), ..record };
+        let queued_at =
+            self.queue.of_user(record.uid).find(|waiter| waiter.id == job).map(|job| job.candidate.queued_at);
+        let waited_seconds = now.saturating_sub(queued_at.unwrap_or(now)) / 1000;
+        let name = self.free_name(record.name.clone())?;
+        let record = Record { name, started_at: Some(now), waited_seconds, ..record };
         self.table.admit(record.owner(), record.allocation(), Arrival::New)?;
         self.records.insert(record.name.clone(), record.clone());
         if self.queue.of_user(record.uid).next().is_some_and(|oldest| oldest.id == job) {
@@ -233,6 +249,10 @@ impl Books {
 
     fn enter(&mut self, record: Record) {
         self.table.restore(record.owner(), record.allocation());
+        match record.growth_apart() {
+            Some((owner, growth)) => self.table.restore(owner, growth),
+            None => self.table.release(&Owner::Growth(record.name.clone())),
+        }
         self.bring_pod_in_step(&record);
         self.records.insert(record.name.clone(), record);
     }
@@ -245,7 +265,7 @@ impl Books {
         let grant =
             |uuid: &String, memory: Bytes| CardGrant { uuid: uuid.clone(), mib: (memory.0 >> 20) as u32 };
         let recorded = Placed {
-            cards: record.slices.iter().map(|slice| grant(&slice.card_uuid, slice.memory)).collect(),
+            cards: record.slices.iter().map(|slice| grant(&slice.card_uuid, slice.request())).collect(),
             core: record.core,
             suspendable: record.suspendable,
             ..placed.clone()
@@ -256,8 +276,10 @@ impl Books {
 
     fn strike(&mut self, tenant: &TenantName) {
         self.endings.remove(tenant);
+        self.idle.remove(tenant);
         if let Some(record) = self.records.remove(tenant) {
             self.table.release(&record.owner());
+            self.table.release(&Owner::Growth(record.name));
         }
     }
 
@@ -265,6 +287,24 @@ impl Books {
         let begin =
             |name: TenantName| (name.clone(), self.endings.entry(name).or_insert(Ending::begin(now)).began);
         Effect::Terminate { tenants: tenants.into_iter().map(begin).collect(), why }
+    }
+
+    fn note_idle(&mut self, tenant: TenantName, seconds: u64, now: u64) -> Option<Effect> {
+        let is_running_job =
+            |record: &&Record| record.kind == Kind::Command && !self.endings.contains_key(&tenant);
+        let record = self.records.get(&tenant).filter(is_running_job)?;
+        let suspend_after = self.users.suspend_idle_after(record.uid).filter(|_| record.suspendable);
+        let end_after = self.users.end_idle_after(record.uid);
+        let step = self.idle.entry(tenant.clone()).or_default().go_on(seconds, suspend_after, end_after)?;
+        let idle = format!("has left the GPU idle for {}", in_words(seconds));
+        Some(match step {
+            Step::Suspend => Effect::Suspend(tenant),
+            Step::Warn(left) => {
+                let news = format!("{idle}, and will be ended in {} unless it computes", in_words(left));
+                Effect::Tell { tenant, news }
+            }
+            Step::End => self.terminate(vec![tenant], format!("is ended: it {idle}"), now),
+        })
     }
 
     fn tick(&mut self, now: u64) -> Vec<Effect> {
@@ -281,7 +321,7 @@ impl Books {
         for (limit, tenants) in by_limit {
             effects.push(self.terminate(
                 tenants,
-                format!("is ended: it has run for its time limit of {limit} s"),
+                format!("is ended: it has run for its time limit of {}", in_words(limit)),
                 now,
             ));
         }

@@ -23,6 +23,8 @@ pub enum Event {
     /// A job that was waiting under the last daemon.
     StillWaiting(Box<Waiter>),
     Left(BTreeSet<String>),
+    /// An operator has moved the job to the head of the queue.
+    Promoted(String),
     /// The cards have just been looked at, so waiting jobs may start.
     RoomChecked,
     /// These three answer `Effect::Open`.
@@ -36,6 +38,11 @@ pub enum Event {
     Used {
         uid: u32,
         card_seconds: f64,
+    },
+    /// For so many seconds it has run no kernel.
+    Idle {
+        tenant: TenantName,
+        seconds: u64,
     },
     Ended(TenantName),
 
@@ -67,6 +74,12 @@ pub enum Effect {
     },
     /// The job has left the queue, and its process is to ask again.
     Wake(String),
+    /// Write a line to its stderr. `news` goes on from its name.
+    Tell {
+        tenant: TenantName,
+        news: String,
+    },
+    Suspend(TenantName),
     /// Send SIGTERM. Each tenant comes with the time at which its ending began.
     Terminate {
         tenants: BTreeMap<TenantName, u64>,

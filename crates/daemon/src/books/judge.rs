@@ -1,4 +1,4 @@
-//! Which waiting job may start, as the books stand, and why the others may not.
+//! Which waiting job may start, as the books stand.
 
 use super::events::Answer;
 use super::limits::HeldByUsers;
@@ -7,16 +7,12 @@ use super::users::Users;
 use crate::error::Error;
 use crate::gpu::cards::place_in;
 use crate::tenants::record::{Kind, Record};
-use gpuslice_admin::api;
 use gpuslice_allocation::{
-    AllocationTable, Amount, Bytes, CardLoad, FairShare, Grant, Occupant, Refusal, Scheduler, Slices,
-    Strategy, TenantName, Verdict, place, weight,
+    AllocationTable, Amount, Bytes, CardLoad, FairShare, Grant, Occupant, Request, Scheduler, Slices,
+    Strategy, TenantName, UserLimits, Verdict, place, weight,
 };
 use std::collections::BTreeMap;
-use std::rc::Rc;
-
-const MOST_HOLDERS_NAMED: usize = 4;
-const MOST_WAITERS_SHOWN: usize = 1000;
+use std::{cmp::Reverse, rc::Rc};
 
 pub struct Judge<'a> {
     pub table: &'a AllocationTable,
@@ -54,11 +50,30 @@ impl Judge<'_> {
         let own =
             self.of_users().filter(|record| record.uid == uid).flat_map(|record| self.slices_of(record));
         let holding = own.map(|(card, amount)| weight(amount, card.bookable)).sum();
-        self.shares.rank(uid, holding, waiting_since as f64 / 1e3, self.now as f64 / 1e3)
+        self.shares.rank(
+            uid,
+            self.users.weight(uid),
+            holding,
+            waiting_since as f64 / 1e3,
+            self.now as f64 / 1e3,
+        )
+    }
+
+    fn limits(&self) -> HeldByUsers<'_> {
+        HeldByUsers::new(self.users, self.of_users(), self.table.offers())
+    }
+
+    pub fn scheduler<'s>(
+        &'s self,
+        loads: &'s [CardLoad],
+        occupants: &'s [Occupant],
+    ) -> Scheduler<'s, HeldByUsers<'s>> {
+        let spare = self.users.config.spare_cards.map_or((loads.len() + 4) / 8, |count| count as usize);
+        Scheduler::new(loads, occupants, self.placement(), self.limits()).sparing(spare)
     }
 
     /// Offers `visit` the waiting jobs in the order in which they would be served, until it gives an answer.
-    fn in_turn<T>(&self, mut visit: impl FnMut(&Waiter, Rc<Verdict>) -> Option<T>) -> Option<T> {
+    pub(super) fn in_turn<T>(&self, mut visit: impl FnMut(&Waiter, Rc<Verdict>) -> Option<T>) -> Option<T> {
         let mut ranked = Vec::new();
         for (uid, waiters) in self.queue.users() {
             let since = waiters[0].candidate.queued_at;
@@ -75,9 +90,11 @@ impl Judge<'_> {
         });
         let occupants: Vec<Occupant> = ending.collect();
         let loads = self.loads();
-        let limits = HeldByUsers::new(self.users, self.of_users());
-        let mut scheduler = Scheduler::new(&loads, &occupants, self.placement(), limits);
-        let mut waiters = ranked.iter().flat_map(|(.., waiters)| *waiters);
+        let mut scheduler = self.scheduler(&loads, &occupants);
+        let in_order = ranked.iter().flat_map(|(.., waiters)| *waiters);
+        let mut promoted = Vec::from_iter(in_order.clone().filter(|waiter| waiter.promoted_at.is_some()));
+        promoted.sort_by_key(|waiter| Reverse(waiter.promoted_at));
+        let mut waiters = promoted.into_iter().chain(in_order.filter(|waiter| waiter.promoted_at.is_none()));
         waiters.find_map(|waiter| visit(waiter, scheduler.judge(&waiter.candidate)))
     }
 
@@ -103,10 +120,31 @@ impl Judge<'_> {
         }
     }
 
+    /// The user of a waiting job that needs what a tenant would take by growing from `old` to `new`.
+    pub fn overtaken_by_growth(&self, old: &Record, new: &Record) -> Option<u32> {
+        let slices = self.slices_of(old).zip(self.slices_of(new));
+        let growing = slices.filter(|((_, before), (_, after))| after.memory > before.memory);
+        let beside_it = Vec::from_iter(growing.map(|((card, booked), _)| CardLoad { booked, ..*card }));
+        let loads = self.loads();
+        let limits = self.limits();
+        self.in_turn(|Waiter { candidate, .. }, verdict| {
+            let Request { memory, core, suspendable, .. } = candidate.request;
+            let is_overtaken = match *verdict {
+                Verdict::OverLimit(_) if candidate.uid != old.uid && old.kind.container().is_none() => limits
+                    .check(candidate.uid, candidate.least(&loads))
+                    .is_err_and(|excess| limits.covers(&excess.holder, old.uid)),
+                Verdict::OverLimit(_) | Verdict::BehindLimit { .. } => false,
+                // A job that must wait for this tenant's end anyway loses nothing.
+                _ => candidate.eligible(&beside_it).any(|card| card.fits(memory, core, suspendable)),
+            };
+            is_overtaken.then_some(candidate.uid)
+        })
+    }
+
     /// For a job in the queue that cannot start now.
     pub fn hold_back(&self, id: &str, waits: bool) -> Answer {
         let answer = |waiter: &Waiter, verdict: &Verdict| {
-            let reason = self.explain(verdict);
+            let reason = self.explain(waiter, verdict);
             if waits {
                 return Answer::Waits { reason };
             }
@@ -120,73 +158,5 @@ impl Judge<'_> {
         };
         let found = self.in_turn(|waiter, verdict| (waiter.id == id).then(|| answer(waiter, &verdict)));
         found.unwrap_or(Answer::Refused(Error::UnseenCaller))
-    }
-
-    fn explain(&self, verdict: &Verdict) -> String {
-        let Verdict::NoRoom(refusal @ Refusal::NoRoom { full, .. }) = verdict else {
-            return self.reason(verdict);
-        };
-        let is_there = |record: &&Record| {
-            self.slices_of(record).any(|(card, _)| full.iter().any(|load| load.index == card.index))
-        };
-        let mut holders: Vec<&Record> = self.records.values().filter(is_there).collect();
-        holders.sort_by_key(|record| std::cmp::Reverse((record.amount().memory, record.amount().core)));
-        let described = holders.iter().take(MOST_HOLDERS_NAMED).map(|record| {
-            let share = record.core.map_or(String::new(), |core| format!(" and {core}"));
-            format!(
-                "{} of user {} holds {}{share}",
-                record.name,
-                self.users.name(record.uid),
-                record.amount().memory
-            )
-        });
-        let more = holders
-            .len()
-            .checked_sub(MOST_HOLDERS_NAMED + 1)
-            .map(|count| format!("{} more hold the rest", count + 1));
-        let held = Some(Vec::from_iter(described.chain(more)).join(", ")).filter(|held| !held.is_empty());
-        let most = refusal.most_that_fits().map(|(memory, core)| {
-            let share = if core > 0 { format!(" --core {core}") } else { String::new() };
-            format!("the most that fits now is --memory {}Mi{share}", memory.0 >> 20)
-        });
-        Vec::from_iter([Some(refusal.to_string()), held, most].into_iter().flatten()).join("; ")
-    }
-
-    fn reason(&self, verdict: &Verdict) -> String {
-        match verdict {
-            Verdict::Start(_) => "it is about to start".into(),
-            Verdict::NoRoom(Refusal::NoRoom { full, .. }) if full.iter().all(|card| card.faulty) => {
-                "its cards are out of service".into()
-            }
-            Verdict::NoRoom(_) => "no card has room".into(),
-            Verdict::OverLimit(limit) => limit.clone(),
-            Verdict::BehindLimit { uid } => {
-                format!("an earlier job of user {} waits at a limit that covers both", self.users.name(*uid))
-            }
-            Verdict::Reserved { uid } => format!(
-                "the room is kept for a larger job of user {}, which has waited",
-                self.users.name(*uid)
-            ),
-        }
-    }
-
-    pub fn describe_queue(&self) -> Vec<api::Waiting> {
-        let mut shown = Vec::new();
-        self.in_turn(|Waiter { record, candidate, .. }, verdict| {
-            let cards = Some(candidate.request.cards.get())
-                .filter(|count| *count > 1)
-                .map(|count| format!(" on {count} cards"));
-            shown.push(api::Waiting {
-                name: record.name.to_string(),
-                user: self.users.name(record.uid),
-                pid: record.first_process.pid,
-                command: record.command.clone(),
-                request: format!("{}{}", candidate.request, cards.unwrap_or_default()),
-                waited_seconds: self.now.saturating_sub(candidate.queued_at) / 1000,
-                reason: self.reason(&verdict),
-            });
-            (shown.len() == MOST_WAITERS_SHOWN).then_some(())
-        });
-        shown
     }
 }

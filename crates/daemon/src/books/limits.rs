@@ -1,9 +1,13 @@
 //! What users hold, held against what the settings allow them.
 
 use super::users::{Holdings, Users};
+use crate::error::Error;
 use crate::tenants::record::{Kind, Record};
-use gpuslice_admin::Application;
-use gpuslice_allocation::{Amount, Bytes, Excess, Holder, Memory, Request, Share, UserLimits};
+use gpuslice_admin::{Application, api::in_words};
+use gpuslice_allocation::{
+    Amount, Bytes, Card, CardLimit, Excess, Holder, Memory, Request, Share, UserLimits,
+};
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Pods have quotas of their own.
 pub fn holdings<'a>(records: impl Iterator<Item = &'a Record>) -> Holdings {
@@ -20,12 +24,24 @@ pub struct HeldByUsers<'a> {
     now: Holdings,
     /// In slices that stay until they are deleted.
     lasting: Holdings,
+    /// The cards that each user is on, by index.
+    cards: BTreeMap<u32, BTreeSet<u32>>,
 }
 
 impl<'a> HeldByUsers<'a> {
-    pub fn new<'r>(users: &'a Users, records: impl Iterator<Item = &'r Record> + Clone) -> Self {
+    pub fn new<'r>(
+        users: &'a Users,
+        records: impl Iterator<Item = &'r Record> + Clone,
+        offers: &[Card],
+    ) -> Self {
+        let mut cards = BTreeMap::<u32, BTreeSet<u32>>::new();
+        for record in records.clone().filter(|record| users.max_cards(record.uid).is_some()) {
+            let own = offers.iter().filter(|card| record.slice_on(&card.uuid).is_some());
+            cards.entry(record.uid).or_default().extend(own.map(|card| card.load.index));
+        }
         Self {
             users,
+            cards,
             now: holdings(records.clone()),
             lasting: holdings(records.filter(|record| record.kind != Kind::Command)),
         }
@@ -44,10 +60,18 @@ impl UserLimits for HeldByUsers<'_> {
     fn covers(&self, holder: &Holder, uid: u32) -> bool {
         self.users.covers(holder, uid)
     }
+
+    fn card_limit(&self, uid: u32) -> Option<CardLimit> {
+        let (most, held) = (self.users.max_cards(uid)?, self.cards.get(&uid).cloned().unwrap_or_default());
+        let name = self.users.name(uid);
+        let words = format!("user {name} may be on {most} card(s) at once, and is on {} already", held.len());
+        Some(CardLimit { most: most as usize, held, words })
+    }
 }
 
 pub fn wishes_suspendable(asked: &Application, uid: u32, users: &Users) -> bool {
-    asked.suspendable.unwrap_or_else(|| users.is_suspendable(uid))
+    let is_imposed = users.suspend_idle_after(uid).is_some();
+    (is_imposed || asked.suspendable.unwrap_or_else(|| users.is_suspendable(uid)))
         && asked.cards.get() == 1
         && !asked.without_shim
 }
@@ -60,6 +84,7 @@ pub fn with_defaults(asked: &Application, uid: u32, users: &Users, largest: Byte
             users.default_memory(uid),
             limits.memory.map(|most| Bytes(most.0 / u64::from(count)).whole_mib()),
         );
+        let most = most.into_iter().chain(asked.memory_limit.map(|limit| limit.on_card(largest))).min();
         most.filter(|most| default.on_card(largest) > *most).map_or(default, Memory::Amount)
     });
     // A slice without a share could take all of a card's time, and no limit on time would count it.
@@ -70,4 +95,21 @@ pub fn with_defaults(asked: &Application, uid: u32, users: &Users, largest: Byte
         Share::try_from(wanted.min(most / count).clamp(1, 100)).ok()
     });
     Request { memory, core, cards: asked.cards, suspendable: wishes_suspendable(asked, uid, users) }
+}
+
+/// In seconds.
+pub fn time_limit(asked: Option<u64>, uid: u32, users: &Users) -> Result<Option<u64>, Error> {
+    match asked.zip(users.max_time(uid)) {
+        Some((asked, most)) if asked > most => Err(Error::NeverFits(format!(
+            "user {} may keep a slice for {} at most; ask for that or less",
+            users.name(uid),
+            in_words(most)
+        ))),
+        _ => Ok(asked.or(users.default_time(uid))),
+    }
+}
+
+/// One bit for each card that the user may have.
+pub fn allowed_cards(uid: u32, users: &Users) -> u64 {
+    users.cards(uid).map_or(u64::MAX, |cards| cards.iter().fold(0, |bits, index| bits | 1 << index))
 }

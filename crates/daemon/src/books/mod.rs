@@ -5,10 +5,15 @@
 pub mod bookkeeper;
 pub mod ending;
 pub mod events;
+pub mod growth;
+mod idle;
 pub mod judge;
 pub mod limits;
 pub mod queue;
+pub mod ranks;
+mod reasons;
 pub mod requests;
+pub mod rules;
 #[cfg(test)]
 mod seeded;
 pub mod users;

@@ -18,11 +18,14 @@ pub struct Waiter {
     pub candidate: Candidate,
     /// The cards as the job names them, which gives them their order.
     pub named_cards: Option<String>,
+    /// When an operator moved it to the head of the queue.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub promoted_at: Option<u64>,
 }
 
 impl Waiter {
     pub fn new(id: String, record: Record, candidate: Candidate, named_cards: Option<String>) -> Self {
-        Self { version: FORMAT_VERSION, id, record, candidate, named_cards }
+        Self { version: FORMAT_VERSION, id, record, candidate, named_cards, promoted_at: None }
     }
 }
 
@@ -65,6 +68,12 @@ impl Queue {
         let waiter = waiters.remove(waiters.iter().position(|waiter| waiter.id == id)?);
         self.by_user.retain(|_, waiters| !waiters.is_empty());
         waiter
+    }
+
+    pub fn promote(&mut self, id: &str, now: u64) {
+        if let Some(waiter) = self.by_user.values_mut().flatten().find(|waiter| waiter.id == id) {
+            waiter.promoted_at = Some(now);
+        }
     }
 
     pub fn retain(&mut self, stays: impl Fn(&Waiter) -> bool) {

@@ -1,14 +1,17 @@
 //! Whether a caller may have what they ask for. Nothing here changes the books.
 
 use super::bookkeeper::Books;
-use super::limits::{holdings, with_defaults};
+use super::limits::{HeldByUsers, allowed_cards, holdings, time_limit, with_defaults};
 use super::queue::{MOST_PER_USER, Waiter};
+use super::users::Users;
 use crate::error::Error;
 use crate::gpu::cards::{least_context, place_in};
 use crate::os::processes::ProcessId;
 use crate::tenants::record::{Kind, Record};
 use gpuslice_admin::{Application, Tenure};
-use gpuslice_allocation::{Amount, Candidate, Card, CardLoad, Priority, Request, TenantName, place};
+use gpuslice_allocation::{
+    Amount, Candidate, Card, CardLoad, Priority, Request, Scheduler, TenantName, Verdict, place,
+};
 use std::collections::BTreeMap;
 
 #[derive(Debug, Clone, Copy)]
@@ -20,11 +23,11 @@ pub struct Caller {
 }
 
 impl Caller {
-    pub fn may_change(self, record: &Record) -> Result<(), Error> {
+    pub fn may_change(self, record: &Record, users: &Users) -> Result<(), Error> {
         match record.kind.container() {
             Some(_) => Err(Error::InPod(record.name.clone())),
             None if self.is_operator || self.uid == record.uid => Ok(()),
-            None => Err(Error::NotOwner(record.name.clone(), record.uid)),
+            None => Err(Error::NotOwner(record.name.clone(), users.name(record.uid))),
         }
     }
 }
@@ -34,7 +37,7 @@ fn device_name(name: &TenantName) -> Result<String, Error> {
     Some(name.to_string()).filter(is_valid).ok_or_else(|| Error::UnfitDeviceName(name.clone()))
 }
 
-/// A record with no slices yet. `first_process` is asked for only where the tenant ends with its processes.
+/// A record with no slices yet. `first_process` is asked for only where the tenant ends with its processes, or may wait.
 pub fn draft(
     books: &Books,
     application: &Application,
@@ -54,7 +57,16 @@ pub fn draft(
     if application.priority == Priority::High && !caller.is_operator && !users.may_have_high_priority(uid) {
         return Err(Error::NoHighPriority(users.name(uid)));
     }
-    let first_process = if tenure == Tenure::Process { first_process()? } else { ProcessId::NONE };
+    let is_operators_slice = tenure == Tenure::UntilDeleted && caller.is_operator;
+    if tenure == Tenure::UntilDeleted && !caller.is_operator && !users.may_create(uid) {
+        return Err(Error::MayNotCreate(users.name(uid)));
+    }
+    let time_limit_seconds = match application.time_limit_seconds {
+        asked if is_operators_slice => asked,
+        asked => time_limit(asked, uid, users)?,
+    };
+    let first_process =
+        if tenure == Tenure::Process || application.wait { first_process()? } else { ProcessId::NONE };
     let name = match &application.name {
         Some(name) if books.is_free(name) && books.queue().iter().all(|job| job.record.name != *name) => {
             name.clone()
@@ -72,9 +84,32 @@ pub fn draft(
         without_shim: application.without_shim,
         request_id: application.request_id.clone(),
         command: application.command.clone(),
-        time_limit_seconds: application.time_limit_seconds.filter(|_| tenure == Tenure::Process),
+        time_limit_seconds,
+        memory_limit: application.memory_limit.filter(|_| !application.without_shim),
         ..Record::new(name, kind)
     })
+}
+
+/// The cards that a request may go to.
+fn open_cards<'a>(books: &'a Books, application: &Application, uid: u32) -> Result<Vec<&'a Card>, Error> {
+    let (users, count) = (books.users(), application.cards.get());
+    let mut cards: Vec<&Card> = books.table().offers().iter().collect();
+    if let Some(list) = application.candidates.as_ref().or(application.chosen_card.as_ref()) {
+        cards.retain(|card| place_in(list, card.load.index, &card.uuid).is_some());
+        cards.first().ok_or_else(|| Error::NoCandidates(list.clone()))?;
+    }
+    if let Some(most) = users.max_cards(uid).filter(|most| count > *most) {
+        let name = users.name(uid);
+        return Err(Error::NeverFits(format!("user {name} may be on {most} card(s) at once; ask for fewer")));
+    }
+    let present = cards.len();
+    cards.retain(|card| allowed_cards(uid, users).checked_shr(card.load.index).unwrap_or(0) & 1 == 1);
+    if cards.len() < present.min(count as usize) {
+        let own = Vec::from_iter(users.cards(uid).iter().flatten().map(u32::to_string)).join(",");
+        let which = if own.is_empty() { "no card".into() } else { format!("only card(s) {own}") };
+        return Err(Error::NeverFits(format!("user {} may use {which}", users.name(uid))));
+    }
+    Ok(cards)
 }
 
 /// Fails for a request that would not fit even on an empty machine.
@@ -85,13 +120,21 @@ pub fn candidate(
     caller: Caller,
     now: u64,
 ) -> Result<Candidate, Error> {
-    let mut cards: Vec<&Card> = books.table().offers().iter().collect();
-    if let Some(list) = &application.candidates {
-        cards.retain(|card| place_in(list, card.load.index, &card.uuid).is_some());
-        cards.first().ok_or_else(|| Error::NoCandidates(list.clone()))?;
-    }
+    let mut cards = open_cards(books, application, uid)?;
     let largest = cards.iter().map(|card| card.load.bookable).max().unwrap_or_default();
     let request @ Request { memory, .. } = with_defaults(application, uid, books.users(), largest);
+    if memory.on_card(largest) > largest {
+        return Err(Error::NeverFits(format!(
+            "{memory} is more than a card offers, which is {largest}; for all of one, use --memory 100%"
+        )));
+    }
+    if let Some(limit) = application.memory_limit.filter(|_| application.memory.is_some())
+        && limit.on_card(largest) < memory.on_card(largest)
+    {
+        return Err(Error::NeverFits(format!(
+            "the memory limit of {limit} is below the {memory} asked for; raise it"
+        )));
+    }
     let least = cards.iter().map(|card| least_context(&card.model)).min().unwrap_or_default();
     cards.retain(|card| memory.on_card(card.load.bookable) > least_context(&card.model));
     if cards.is_empty() {
@@ -125,16 +168,11 @@ pub fn check_may_wait(books: &Books, job: &Waiter, above: &[&Record]) -> Result<
             load.booked = load.booked.plus(amount);
         }
     }
-    let held = holdings(above.iter().copied());
-    let allowed =
-        books.users().check_limits(candidate.uid, Amount::default(), candidate.least(&loads), &held);
-    if allowed.is_ok() && place(&candidate.request, &loads, judge.placement()).is_ok() {
+    let limits = HeldByUsers::new(books.users(), above.iter().copied(), books.table().offers());
+    if let Verdict::Start(_) = *Scheduler::new(&loads, &[], judge.placement(), limits).judge(candidate) {
         return Ok(());
     }
-    Err(Error::NoRoomNow(format!(
-        "it was started from tenant {}, which holds what it would wait for; give that one less, or start this one outside it",
-        nearest.name
-    )))
+    Err(Error::WaitsForItself(nearest.name.clone()))
 }
 
 /// An owner stays within their limits, and within what an operator has set.

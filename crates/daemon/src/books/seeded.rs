@@ -116,6 +116,7 @@ impl Machine {
                         assert_eq!(*tenant.terminated_at.get_or_insert(began), began);
                     }
                 }
+                Effect::Tell { .. } | Effect::Suspend(_) => panic!("nobody is said to be idle"),
                 Effect::Kill(names) => {
                     for name in names {
                         let tenant = self.tenants.get_mut(&name).unwrap();

@@ -3,11 +3,18 @@
 use crate::config::directory::{Account, Accounts};
 use crate::config::file::{Config, UserRules};
 use crate::error::Error;
-use gpuslice_allocation::{Amount, Excess, Holder, Limits, Memory, Share};
-use std::collections::BTreeMap;
-use std::sync::Arc;
+use gpuslice_allocation::{Amount, Bytes, Excess, Holder, Limits, Memory, Share};
+use std::collections::{BTreeMap, BTreeSet};
+use std::{sync::Arc, time::Duration};
 
 const USUAL_MEMORY: Memory = Memory::Millionths(250_000);
+const WHOLE_CARD: Memory = Memory::Millionths(1_000_000);
+const ROOT: u32 = 0;
+
+/// Cards differ, so an amount and a percentage are compared on one of 80 GiB.
+fn comparable(memory: &Memory) -> Bytes {
+    memory.on_card(Bytes::mib(80 << 10))
+}
 
 /// By user.
 pub type Holdings = BTreeMap<u32, Amount>;
@@ -51,16 +58,74 @@ impl Users {
         self.config.group.iter().filter(move |(name, _)| account.is_in(name))
     }
 
-    /// The user's own, or else the highest `by` that measure of their groups', or else everyone's.
-    fn rule<T, K: Ord>(&self, uid: u32, read: fn(&UserRules) -> Option<T>, by: fn(&T) -> K) -> Option<T> {
+    /// The user's own, or else the highest `by` that measure of their groups'.
+    fn particular<T, K: Ord>(
+        &self,
+        uid: u32,
+        read: fn(&UserRules) -> Option<T>,
+        by: fn(&T) -> K,
+    ) -> Option<T> {
         let of_groups = || self.group_sections(uid).filter_map(|(_, rules)| read(rules)).max_by_key(by);
-        self.own_section(uid).and_then(read).or_else(of_groups).or(read(&self.config.everyone))
+        self.own_section(uid).and_then(read).or_else(of_groups)
+    }
+
+    fn rule<T, K: Ord>(&self, uid: u32, read: fn(&UserRules) -> Option<T>, by: fn(&T) -> K) -> Option<T> {
+        self.particular(uid, read, by).or(read(&self.config.everyone))
+    }
+
+    /// A rule that holds its user back. Those for everyone do not hold root.
+    fn limit<T, K: Ord>(&self, uid: u32, read: fn(&UserRules) -> Option<T>, by: fn(&T) -> K) -> Option<T> {
+        if uid == ROOT { self.particular(uid, read, by) } else { self.rule(uid, read, by) }
+    }
+
+    fn time(&self, uid: u32, read: fn(&UserRules) -> Option<Duration>) -> Option<u64> {
+        self.limit(uid, read, Clone::clone).filter(|span| *span != Duration::MAX).map(|span| span.as_secs())
+    }
+
+    /// These four are in seconds.
+    pub fn max_time(&self, uid: u32) -> Option<u64> {
+        self.time(uid, |rules| rules.max_time)
+    }
+
+    pub fn default_time(&self, uid: u32) -> Option<u64> {
+        self.time(uid, |rules| rules.default_time).into_iter().chain(self.max_time(uid)).min()
+    }
+
+    pub fn suspend_idle_after(&self, uid: u32) -> Option<u64> {
+        self.time(uid, |rules| rules.suspend_idle_after)
+    }
+
+    pub fn end_idle_after(&self, uid: u32) -> Option<u64> {
+        self.time(uid, |rules| rules.end_idle_after)
+    }
+
+    pub fn max_cards(&self, uid: u32) -> Option<u32> {
+        self.limit(uid, |rules| rules.max_cards, Clone::clone)
+    }
+
+    /// By index, or None for all. A user in several groups has the cards of each.
+    pub fn cards(&self, uid: u32) -> Option<BTreeSet<u32>> {
+        let of_groups = self.group_sections(uid).filter_map(|(_, rules)| rules.cards.clone());
+        let own = self.own_section(uid).and_then(|rules| rules.cards.clone());
+        let everyones = self.config.everyone.cards.clone().filter(|_| uid != ROOT);
+        own.or(of_groups.reduce(|some, more| &some | &more)).or(everyones)
+    }
+
+    pub fn may_create(&self, uid: u32) -> bool {
+        self.limit(uid, |rules| rules.may_create, Clone::clone).unwrap_or(true)
+    }
+
+    pub fn weight(&self, uid: u32) -> f64 {
+        // The bits of positive numbers have their order.
+        self.rule(uid, |rules| rules.weight, |weight| weight.to_bits()).unwrap_or(1.0)
+    }
+
+    pub fn auto_memory_limit(&self, uid: u32) -> Memory {
+        self.rule(uid, |rules| rules.auto_memory_limit, comparable).unwrap_or(WHOLE_CARD)
     }
 
     pub fn default_memory(&self, uid: u32) -> Memory {
-        // Cards differ, so an amount and a percentage are compared on one of 80 GiB.
-        let size = |memory: &Memory| memory.on_card(gpuslice_allocation::Bytes::mib(80 << 10));
-        self.rule(uid, |rules| rules.default_memory, size).unwrap_or(USUAL_MEMORY)
+        self.rule(uid, |rules| rules.default_memory, comparable).unwrap_or(USUAL_MEMORY)
     }
 
     pub fn default_core(&self, uid: u32) -> Option<Share> {
@@ -76,11 +141,11 @@ impl Users {
     }
 
     /// The user's own first.
-    fn limits(&self, uid: u32) -> Vec<(Holder, Limits)> {
+    pub fn limits(&self, uid: u32) -> Vec<(Holder, Limits)> {
         let own = Limits {
-            memory: self.rule(uid, |rules| rules.max_memory, Clone::clone),
-            core: self.rule(uid, |rules| rules.max_core, Clone::clone),
-            slices: self.rule(uid, |rules| rules.max_slices, Clone::clone),
+            memory: self.limit(uid, |rules| rules.max_memory, Clone::clone),
+            core: self.limit(uid, |rules| rules.max_core, Clone::clone),
+            slices: self.limit(uid, |rules| rules.max_slices, Clone::clone),
         };
         let total = |rules: &UserRules| Limits {
             memory: rules.total_memory,
@@ -94,7 +159,7 @@ impl Users {
         let of_groups =
             self.group_sections(uid).map(|(group, rules)| (Holder::Group(group.clone()), total(rules)));
         let all = of_user.chain(of_groups).chain([(Holder::Everyone, total(&self.config.everyone))]);
-        all.filter(|(_, limits)| *limits != Limits::default()).collect()
+        all.filter(|(holder, limits)| *limits != Limits::default() && self.covers(holder, uid)).collect()
     }
 
     /// The lowest of each kind that covers the user.
@@ -112,7 +177,20 @@ impl Users {
         match holder {
             Holder::User(own) => *own == uid,
             Holder::Group(group) => self.account(uid).is_in(group),
-            Holder::Everyone => true,
+            Holder::Everyone => uid != ROOT,
+        }
+    }
+
+    pub fn held_by(&self, holder: &Holder, held: &Holdings) -> Amount {
+        let covered = held.iter().filter(|(uid, _)| self.covers(holder, **uid));
+        covered.fold(Amount::default(), |sum, (_, own)| sum.plus(*own))
+    }
+
+    pub fn holders_name(&self, holder: &Holder) -> String {
+        match holder {
+            Holder::User(uid) => format!("user {}", self.name(*uid)),
+            Holder::Group(group) => format!("group {group}"),
+            Holder::Everyone => "everyone together".into(),
         }
     }
 
@@ -125,16 +203,10 @@ impl Users {
         held: &Holdings,
     ) -> Result<(), Excess> {
         self.limits(uid).into_iter().try_for_each(|(holder, limits)| {
-            let covered = held.iter().filter(|(uid, _)| self.covers(&holder, **uid));
-            let now = covered.fold(Amount::default(), |sum, (_, own)| sum.plus(*own));
-            limits.check(now, now.minus(before).plus(after)).map_err(|limit| {
-                let words = match &holder {
-                    Holder::User(uid) => format!("user {} {limit}", self.name(*uid)),
-                    Holder::Group(group) => format!("group {group} {limit}"),
-                    Holder::Everyone => format!("everyone together {limit}"),
-                };
-                Excess { holder, words }
-            })
+            let now = self.held_by(&holder, held);
+            limits
+                .check(now, now.minus(before).plus(after))
+                .map_err(|limit| Excess { words: format!("{} {limit}", self.holders_name(&holder)), holder })
         })
     }
 }

@@ -43,6 +43,12 @@ impl Account {
         self.groups.iter().any(|(gid, name)| name.as_deref() == Some(group) || group.parse() == Ok(*gid))
     }
 
+    /// Without the one that has the user's own name.
+    pub fn shared_groups(&self) -> Vec<String> {
+        let names = self.groups.iter().map(|(gid, name)| name.clone().unwrap_or(gid.to_string()));
+        names.filter(|name| *name != self.name).collect()
+    }
+
     /// It may block. None for a user whom the directory does not have.
     pub fn read(uid: u32) -> nix::Result<Option<Self>> {
         let user = match User::from_uid(uid.into()) {

@@ -9,8 +9,9 @@ use gpuslice_allocation::{Bytes, Factor, Memory, Share, Strategy};
 use gpuslice_sim::Simulated;
 use gpuslice_timeshare::Policy;
 use serde::{Deserialize, Deserializer, de::Error as _};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 use std::{fmt::Display, fs, io::ErrorKind, net::SocketAddr, str::FromStr};
 
 pub const SYSTEM_FILE: &str = "/etc/gpuslice/config.toml";
@@ -25,7 +26,8 @@ fn text<'de, D: Deserializer<'de>>(value: D) -> Result<String, D::Error> {
     Ok(match toml::Value::deserialize(value)? {
         toml::Value::String(text) => text,
         toml::Value::Array(list) => {
-            Vec::from_iter(list.iter().map(|item| item.as_str().unwrap_or("?"))).join(",")
+            let word = |item: &toml::Value| item.as_str().map_or_else(|| item.to_string(), String::from);
+            Vec::from_iter(list.iter().map(word)).join(",")
         }
         other => other.to_string(),
     })
@@ -56,6 +58,36 @@ fn amount<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Bytes>, D::Error
             Err(D::Error::custom("a limit is over all cards, so give an amount such as 40Gi"))
         }
     }
+}
+
+/// `none` lifts what a less particular section sets, and is the longest.
+fn span<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
+    // In lower case, `M` is minutes and not months.
+    match text(value)?.trim().to_lowercase().as_str() {
+        "none" => Ok(Some(Duration::MAX)),
+        given => match humantime::parse_duration(given) {
+            Ok(span) if span.as_secs() > 0 => Ok(Some(span)),
+            _ => Err(D::Error::custom("give a time with its unit, such as 90m, 12h or 7d, or none")),
+        },
+    }
+}
+
+fn weight<'de, D: Deserializer<'de>>(value: D) -> Result<Option<f64>, D::Error> {
+    let weight = text(value)?.trim().parse().ok().filter(|weight| (0.01..=1000.0).contains(weight));
+    weight.map(Some).ok_or(D::Error::custom("give a number from 0.01 to 1000"))
+}
+
+fn card_indices<'de, D: Deserializer<'de>>(value: D) -> Result<Option<BTreeSet<u32>>, D::Error> {
+    let unreadable = || D::Error::custom("give cards' numbers, such as \"0-3,6\" or [0, 1]");
+    let mut indices = BTreeSet::new();
+    for entry in text(value)?.split(',').filter(|entry| !entry.trim().is_empty()) {
+        let (first, last) = entry.split_once('-').unwrap_or((entry, entry));
+        match [first, last].map(|index| index.trim().parse::<u32>()) {
+            [Ok(first), Ok(last)] if first <= last && last < u64::BITS => indices.extend(first..=last),
+            _ => return Err(unreadable()),
+        }
+    }
+    Ok(Some(indices))
 }
 
 fn cards<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<Simulated>, D::Error> {
@@ -104,6 +136,25 @@ pub struct UserRules {
     /// For slices that do not say.
     #[serde(deserialize_with = "switch")]
     pub suspendable: Option<bool>,
+    /// How far a slice of `gpuslice auto` may grow.
+    #[serde(alias = "auto-memory-limit", deserialize_with = "parsed")]
+    pub auto_memory_limit: Option<Memory>,
+    #[serde(alias = "max-time", deserialize_with = "span")]
+    pub max_time: Option<Duration>,
+    #[serde(alias = "default-time", deserialize_with = "span")]
+    pub default_time: Option<Duration>,
+    #[serde(alias = "suspend-idle-after", deserialize_with = "span")]
+    pub suspend_idle_after: Option<Duration>,
+    #[serde(alias = "end-idle-after", deserialize_with = "span")]
+    pub end_idle_after: Option<Duration>,
+    #[serde(alias = "max-cards", deserialize_with = "count")]
+    pub max_cards: Option<u32>,
+    #[serde(deserialize_with = "card_indices")]
+    pub cards: Option<BTreeSet<u32>>,
+    #[serde(alias = "may-create", deserialize_with = "switch")]
+    pub may_create: Option<bool>,
+    #[serde(deserialize_with = "weight")]
+    pub weight: Option<f64>,
 }
 
 #[derive(Debug, Clone, Default, Deserialize)]
@@ -113,6 +164,8 @@ pub struct Config {
     pub policy: Option<Policy>,
     #[serde(deserialize_with = "parsed")]
     pub placement: Option<Strategy>,
+    #[serde(alias = "spare-cards", deserialize_with = "count")]
+    pub spare_cards: Option<u32>,
     #[serde(deserialize_with = "parsed")]
     pub overbook: Option<Factor>,
     #[serde(alias = "on-violation", deserialize_with = "parsed")]
@@ -247,9 +300,9 @@ mod tests {
     fn a_file_as_people_type_it_means_the_same() {
         let read = |text: &str| format!("{:?}", parse(text, "f".as_ref()).unwrap());
         let clean = read(
-            "policy = \"elastic\"\nsimulate = [\"t4\"]\n[user.ann]\nmax_memory = \"40Gi\"\nmax_core = 200\nhigh_priority = true\n",
+            "policy = \"elastic\"\nsimulate = [\"t4\"]\n[user.ann]\nmax_memory = \"40Gi\"\nmax_core = 200\nhigh_priority = true\nmax_time = \"90m\"\ncards = [0, 1, 2, 5]\nweight = 2.0\n",
         );
-        let typed = "\u{feff}policy = ' Elastic'\r\nsimulate = 'T4'\r\n[users.\"ann\"] # her\r\n\tmax-memory = '40 GB'\r\nmax-core = '200%'\r\nhigh-priority = 'True'";
+        let typed = "\u{feff}policy = ' Elastic'\r\nsimulate = 'T4'\r\n[users.\"ann\"] # her\r\n\tmax-memory = '40 GB'\r\nmax-core = '200%'\r\nhigh-priority = 'True'\r\nmax-time = '1H 30 min'\r\ncards = '0 - 2, 5,'\r\nweight = '2'";
         assert_eq!(read(typed), clean);
     }
 
@@ -258,6 +311,9 @@ mod tests {
         for (text, named) in [
             ("\n[everyone]\nmax_memory = 40", "line 3 (max_memory = 40): the number has no unit"),
             ("[everyone]\n\nmax_mem = '1Gi'", "line 3 (max_mem = '1Gi'): unknown field `max_mem`"),
+            ("[everyone]\nmax_time = 24", "line 2 (max_time = 24): give a time with its unit"),
+            ("[everyone]\ncards = '3-1'", "give cards' numbers"),
+            ("[everyone]\nweight = 0", "from 0.01 to 1000"),
             ("policy = 'fair'", "line 1 (policy = 'fair')"),
             ("# a\npolicy = hybrid", "line 2 (policy = hybrid)"),
         ] {

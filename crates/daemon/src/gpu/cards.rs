@@ -201,6 +201,15 @@ impl Cards {
         self.list.iter().find(|card| card.uuid == uuid)
     }
 
+    /// By index or UUID. With no `names`, all.
+    pub fn named(&self, names: &[String]) -> Result<Vec<&Card>, Error> {
+        if let Some(unknown) = names.iter().find(|name| !self.list.iter().any(|card| card.is_named_in(name)))
+        {
+            return Err(Error::NoSuchCard(unknown.clone()));
+        }
+        Ok(self.list.iter().filter(|card| names.is_empty() || card.is_named_in(&names.join(","))).collect())
+    }
+
     pub fn probe(&self, card: &Card) -> &Probe {
         &self.probes[card.index as usize]
     }

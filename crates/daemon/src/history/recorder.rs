@@ -57,11 +57,12 @@ pub fn earlier_shares(home: &Home) -> FairShare {
 }
 
 impl Recorder {
-    pub fn start(home: &Home) -> Result<Self, Error> {
+    pub fn start(home: &Home, cards: &Cards) -> Result<Self, Error> {
         let path = home.path().join(FILE);
         let began = clock::steady();
         Ok(Self {
-            store: Store::start(path.clone()).on("start a thread for", &path)?,
+            store: Store::start(path.clone(), (cards.list().len() + cards.left_out().len()) as u32)
+                .on("start a thread for", &path)?,
             began,
             meters: BTreeMap::new(),
             batch: Batch::default(),
@@ -95,6 +96,8 @@ impl Recorder {
         directory: &Directory,
     ) -> f64 {
         let (record, folder, now) = (tenant.record(), tenant.folder(), clock::steady());
+        // An earlier daemon has counted the wait of a tenant that it started.
+        let is_new = !self.meters.contains_key(tenant.path()) && record.started_at >= Some(self.began);
         let meter = self.meters.entry(tenant.path().into()).or_insert_with(|| {
             let first_seen = record.started_at.unwrap_or(0).max(self.began);
             let id = hash(&[tenant.path().as_os_str().as_bytes()]);
@@ -129,6 +132,7 @@ impl Recorder {
                 booked_byte_seconds: seconds * booked.memory.0 as f64,
                 used_byte_seconds: seconds * held as f64,
                 weighted_seconds: seconds * weight(Amount::slice(booked.memory, record.core), card.bookable),
+                waited_seconds: if is_new && slice == 0 { record.waited_seconds as f64 } else { 0.0 },
                 peak_bytes: held.max(peak),
             };
             self.totals.entry(record.uid).or_default().add(sums);

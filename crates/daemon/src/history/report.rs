@@ -1,6 +1,6 @@
 //! Reads `history.db`. Any user may, and no daemon need run.
 
-use super::store::{DAY, DETAIL_KEPT, FILE, HOUR, MINUTE, MINUTES_KEPT, open, side_files};
+use super::store::{DAY, DETAIL_KEPT, FILE, HOUR, MINUTE, MINUTES_KEPT, VERSION, open, side_files};
 use crate::error::Error;
 use crate::os::sync::wall_clock;
 use gpuslice_admin::Home;
@@ -15,20 +15,23 @@ const GIB: f64 = (1 << 30) as f64;
 pub enum Grouping {
     User,
     Card,
+    /// In UTC. A line's `started` is its day's beginning.
+    Day,
     /// One line for each slice, the latest first.
     Tenant,
 }
 
 pub struct Query {
-    /// In seconds since 1970.
+    /// Both in seconds since 1970.
     pub since: i64,
+    pub until: i64,
     pub by: Grouping,
     pub user: Option<String>,
     pub most_lines: u32,
 }
 
 /// What the grouping does not have is None.
-#[derive(Debug, Default, Serialize)]
+#[derive(Debug, Clone, Default, Serialize)]
 pub struct Line {
     pub user: Option<String>,
     pub card: Option<u32>,
@@ -44,6 +47,24 @@ pub struct Line {
     pub memory_quota_bytes: Option<i64>,
     /// Of any one slice.
     pub memory_peak_bytes: i64,
+    /// None for a slice that began before this was kept.
+    pub card_hours_occupied: Option<f64>,
+    pub hours_waited: f64,
+    /// These two are for the caller to fill in.
+    pub group: Option<String>,
+    pub percent_of_capacity: Option<f64>,
+}
+
+impl Line {
+    pub fn add(&mut self, more: &Self) {
+        self.card_hours_booked += more.card_hours_booked;
+        self.card_hours_used += more.card_hours_used;
+        self.gib_hours_booked += more.gib_hours_booked;
+        self.gib_hours_used += more.gib_hours_used;
+        self.memory_peak_bytes = self.memory_peak_bytes.max(more.memory_peak_bytes);
+        *self.card_hours_occupied.get_or_insert(0.0) += more.card_hours_occupied.unwrap_or(0.0);
+        self.hours_waited += more.hours_waited;
+    }
 }
 
 fn line(row: &Row) -> rusqlite::Result<Line> {
@@ -61,6 +82,9 @@ fn line(row: &Row) -> rusqlite::Result<Line> {
         card_hours_used: hours(9)?,
         gib_hours_booked: hours(10)? / GIB,
         gib_hours_used: hours(11)? / GIB,
+        card_hours_occupied: row.get::<_, Option<f64>>(12)?.map(|seconds| seconds / HOUR as f64),
+        hours_waited: hours(13)?,
+        ..Line::default()
     })
 }
 
@@ -89,45 +113,71 @@ fn read<T>(
     answer.map_err(|cause| Error::History(path, cause))
 }
 
-/// Where the minutes, the hours and the days begin that together cover all from `since` on, each once.
-fn starts(since: i64, now: i64) -> [i64; 3] {
-    let finest = [(MINUTE, MINUTES_KEPT), (HOUR, DETAIL_KEPT)]
-        .iter()
-        .find(|(width, kept)| now - since < kept - width)
-        .map_or(DAY, |(width, _)| *width);
-    let first = since.max(0) / finest * finest;
-    [MINUTE, HOUR, DAY].map(|width| (first + width - 1) / width * width)
+/// The start of the shortest span that is still kept of that time.
+fn rounded(time: i64, now: i64) -> i64 {
+    let kept = [(MINUTE, MINUTES_KEPT), (HOUR, DETAIL_KEPT)];
+    let width = kept.iter().find(|(width, kept)| now - time < kept - width).map_or(DAY, |(width, _)| *width);
+    time.max(0) / width * width
 }
 
-pub fn report(home: &Home, Query { since, by, user, most_lines }: &Query) -> Result<Vec<Line>, Error> {
-    const SUMS: [&str; 4] =
-        ["booked_card_seconds", "used_card_seconds", "booked_byte_seconds", "used_byte_seconds"];
+/// The fewest spans that cover the times once: each run as its width, start and end. `widths` has the longest first.
+fn cover(from: i64, to: i64, widths: &[i64]) -> Vec<[i64; 3]> {
+    let Some((&width, shorter)) = widths.split_first().filter(|_| from < to) else { return Vec::new() };
+    let (first, last) = ((from + width - 1) / width * width, to / width * width);
+    if first >= last {
+        return cover(from, to, shorter);
+    }
+    [cover(from, first, shorter), vec![[width, first, last]], cover(last, to, shorter)].concat()
+}
+
+fn select(Query { since, until, by, user, .. }: &Query, version: u32) -> String {
+    const SUMS: &str = "booked_card_seconds, used_card_seconds, booked_byte_seconds, used_byte_seconds";
     let of_user = if user.is_some() { "user = ?1" } else { "?1 IS NULL" };
+    // Only a daemon migrates the file.
+    let (slices_weight, waited) =
+        if version < VERSION { ("NULL", "0") } else { ("weighted_seconds", "waited_seconds") };
     let (key, shown) = match by {
-        Grouping::User => ("user", "user, NULL"),
-        Grouping::Card => ("card", "NULL, card"),
+        Grouping::User => ("user", "user, NULL, NULL, NULL, NULL"),
+        Grouping::Card => ("card", "NULL, card, NULL, NULL, NULL"),
+        Grouping::Day => ("start / 86400", "NULL, NULL, NULL, NULL, start / 86400 * 86400"),
         Grouping::Tenant => {
-            let sql = format!(
-                "SELECT user, card, tenant, command, started, last_seen, quota_bytes, peak_bytes, {}
-                 FROM slices WHERE {of_user} AND last_seen >= ?2 ORDER BY last_seen DESC LIMIT ?3",
-                SUMS.join(", ")
+            return format!(
+                "SELECT user, card, tenant, command, started, last_seen, quota_bytes, peak_bytes, {SUMS}, {slices_weight}, {waited}
+                 FROM slices WHERE {of_user} AND last_seen >= {since} AND started < {until} ORDER BY last_seen DESC LIMIT ?2"
             );
-            return read(home, |database| {
-                database.prepare(&sql)?.query_map(params![user, since, most_lines], line)?.collect()
-            });
         }
     };
-    let [minutes, hours, days] = starts(*since, wall_clock() as i64 / 1000);
-    let spans =
-        [(MINUTE, minutes, hours), (HOUR, hours, days), (DAY, days, i64::MAX)].map(|(width, from, to)| {
-            format!("SELECT * FROM spans WHERE width = {width} AND start >= {from} AND start < {to}")
-        });
-    let sql = format!(
-        "SELECT {shown}, NULL, NULL, NULL, NULL, NULL, max(peak_bytes), {} FROM ({}) WHERE {of_user} GROUP BY {key} ORDER BY {key} LIMIT ?2",
-        SUMS.map(|sum| format!("sum({sum})")).join(", "),
-        spans.join(" UNION ALL ")
+    let now = wall_clock() as i64 / 1000;
+    let runs = cover(rounded(*since, now), rounded(*until, now), &[DAY, HOUR, MINUTE]).into_iter();
+    let spans = runs.map(|[width, from, to]| {
+        format!("SELECT * FROM spans WHERE width = {width} AND start >= {from} AND start < {to}")
+    });
+    let spans = Vec::from_iter(spans.chain(["SELECT * FROM spans WHERE false".into()])).join(" UNION ALL ");
+    let sums = Vec::from_iter(
+        SUMS.split(", ").chain(["weighted_seconds", waited]).map(|sum| format!("total({sum})")),
     );
-    read(home, |database| database.prepare(&sql)?.query_map(params![user, most_lines], line)?.collect())
+    format!(
+        "SELECT {shown}, NULL, NULL, max(peak_bytes), {} FROM ({spans}) WHERE {of_user} GROUP BY {key} ORDER BY {key} LIMIT ?2",
+        sums.join(", ")
+    )
+}
+
+pub fn report(home: &Home, query: &Query) -> Result<Vec<Line>, Error> {
+    read(home, |database| {
+        let version = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        database
+            .prepare(&select(query, version))?
+            .query_map(params![query.user, query.most_lines], line)?
+            .collect()
+    })
+}
+
+/// The most cards that the machine has had, where the history says.
+pub fn card_count(home: &Home) -> Option<u32> {
+    let count = read(home, |database| {
+        database.query_row("SELECT count(*) FROM cards", [], |row| Ok(vec![row.get(0)?]))
+    });
+    count.ok()?.pop().filter(|count| *count > 0)
 }
 
 /// A history that was found damaged, and has been put aside.
@@ -154,8 +204,22 @@ mod tests {
     #[test]
     fn a_report_begins_as_exactly_as_the_history_allows() {
         let (now, odd) = (1000 * DAY, 5 * HOUR + 7 * MINUTE + 9);
-        assert_eq!(starts(999 * DAY + odd, now), [999 * DAY + odd - 9, 999 * DAY + 6 * HOUR, now]);
-        assert_eq!(starts(990 * DAY + odd, now), [990 * DAY + 5 * HOUR, 990 * DAY + 5 * HOUR, 991 * DAY]);
-        assert_eq!(starts(DAY + odd, now), [DAY; 3]);
+        let starts = [999, 990, 1].map(|day| rounded(day * DAY + odd, now));
+        assert_eq!(starts, [999 * DAY + odd - 9, 990 * DAY + 5 * HOUR, DAY]);
+    }
+
+    #[test]
+    fn spans_cover_each_minute_once() {
+        let mut rng = fastrand::Rng::with_seed(1);
+        for _ in 0..1000 {
+            let from = rng.i64(0..5000) * MINUTE;
+            let to = from + rng.i64(0..9000) / rng.i64(1..100) * MINUTE;
+            let mut reached = from;
+            for [width, start, end] in cover(from, to, &[DAY, HOUR, MINUTE]) {
+                assert_eq!((start, start % width, end % width), (reached, 0, 0));
+                reached = end;
+            }
+            assert_eq!(reached, to);
+        }
     }
 }

@@ -6,7 +6,6 @@
 //! Changes go through SQLite's write-ahead log, with which no reader holds up the writer.
 
 use crate::state::files::set_mode;
-use gpuslice_abi::FORMAT_VERSION;
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, config::DbConfig, params};
 use serde::Serialize;
@@ -41,11 +40,22 @@ const SCHEMA: &str = "
         booked_card_seconds REAL, used_card_seconds REAL, booked_byte_seconds REAL, used_byte_seconds REAL,
         weighted_seconds REAL, PRIMARY KEY (width, start, uid, card)) WITHOUT ROWID;";
 
+/// Slices from before it have no `weighted_seconds`.
+const TO_VERSION_2: &str = "
+    ALTER TABLE slices ADD weighted_seconds REAL;
+    ALTER TABLE slices ADD waited_seconds REAL DEFAULT 0;
+    ALTER TABLE spans ADD waited_seconds REAL DEFAULT 0;
+    CREATE TABLE cards (card INTEGER PRIMARY KEY);
+    INSERT INTO cards SELECT DISTINCT card FROM spans WHERE width = 86400;";
+pub const VERSION: u32 = 2;
+
 const ADD_SUMS: &str = "peak_bytes = max(peak_bytes, excluded.peak_bytes),
     booked_card_seconds = booked_card_seconds + excluded.booked_card_seconds,
     used_card_seconds = used_card_seconds + excluded.used_card_seconds,
     booked_byte_seconds = booked_byte_seconds + excluded.booked_byte_seconds,
-    used_byte_seconds = used_byte_seconds + excluded.used_byte_seconds";
+    used_byte_seconds = used_byte_seconds + excluded.used_byte_seconds,
+    weighted_seconds = weighted_seconds + excluded.weighted_seconds,
+    waited_seconds = waited_seconds + excluded.waited_seconds";
 
 #[derive(Debug, Clone, Copy, Default, Serialize)]
 pub struct Sums {
@@ -53,8 +63,10 @@ pub struct Sums {
     pub used_card_seconds: f64,
     pub booked_byte_seconds: f64,
     pub used_byte_seconds: f64,
-    /// What counts for a user's place in the queue.
+    /// Of the part of a card that it has kept from others. It counts for its user's place in the queue.
     pub weighted_seconds: f64,
+    /// In the queue.
+    pub waited_seconds: f64,
     pub peak_bytes: u64,
 }
 
@@ -65,6 +77,7 @@ impl Sums {
         self.booked_byte_seconds += more.booked_byte_seconds;
         self.used_byte_seconds += more.used_byte_seconds;
         self.weighted_seconds += more.weighted_seconds;
+        self.waited_seconds += more.waited_seconds;
         self.peak_bytes = self.peak_bytes.max(more.peak_bytes);
     }
 }
@@ -112,17 +125,18 @@ pub fn open(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
 /// Makes the file if it is missing.
 fn open_to_write(path: &Path) -> rusqlite::Result<Connection> {
     let mut database = open(path, OpenFlags::default())?;
-    let version = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+    let version: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
     match version {
         // The side files get the same mode.
         0 => _ = set_mode(path, 0o644),
-        FORMAT_VERSION => {}
+        1..=VERSION => {}
         _ => return Err(rusqlite::Error::InvalidColumnName("it is from a newer gpuslice".into())),
     }
     database.pragma_update(None, "journal_mode", "wal")?;
-    if version == 0 {
+    if version < VERSION {
         let change = database.transaction()?;
-        change.execute_batch(&format!("{SCHEMA} PRAGMA user_version = {FORMAT_VERSION};"))?;
+        [SCHEMA, TO_VERSION_2][version as usize..].iter().try_for_each(|step| change.execute_batch(step))?;
+        change.pragma_update(None, "user_version", VERSION)?;
         change.commit()?;
     }
     Ok(database)
@@ -141,19 +155,22 @@ pub fn merge(other: &Path, path: &Path) -> rusqlite::Result<()> {
             "INSERT INTO main.slices SELECT * FROM other.slices WHERE true
              ON CONFLICT DO UPDATE SET last_seen = max(last_seen, excluded.last_seen), {ADD_SUMS};
              INSERT INTO main.spans SELECT * FROM other.spans WHERE true
-             ON CONFLICT DO UPDATE SET weighted_seconds = weighted_seconds + excluded.weighted_seconds, {ADD_SUMS};"
+             ON CONFLICT DO UPDATE SET {ADD_SUMS};"
         ))?;
     }
     change.commit()
 }
 
-fn write(path: &Path, batch: &Batch) -> rusqlite::Result<()> {
+/// `cards` is how many the machine has.
+fn write(path: &Path, batch: &Batch, cards: u32) -> rusqlite::Result<()> {
     if batch.0.is_empty() && !path.exists() {
         return Ok(());
     }
     let mut database = open_to_write(path)?;
     let change = database.transaction()?;
     add(&change, batch)?;
+    (0..cards)
+        .try_for_each(|card| change.execute("INSERT OR IGNORE INTO cards VALUES (?)", [card]).map(drop))?;
     if let Some(now) = batch.0.values().map(|entry| entry.last_seen).max() {
         prune(&change, now)?;
     }
@@ -166,23 +183,25 @@ fn write(path: &Path, batch: &Batch) -> rusqlite::Result<()> {
 
 fn add(change: &Connection, Batch(entries): &Batch) -> rusqlite::Result<()> {
     let mut of_slice = change.prepare(&format!(
-        "INSERT INTO slices VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+        "INSERT INTO slices VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
          ON CONFLICT DO UPDATE SET last_seen = excluded.last_seen, quota_bytes = excluded.quota_bytes, {ADD_SUMS}"
     ))?;
     let mut of_span = change.prepare(&format!(
-        "INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
-         ON CONFLICT DO UPDATE SET weighted_seconds = weighted_seconds + excluded.weighted_seconds, {ADD_SUMS}"
+        "INSERT INTO spans VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
+         ON CONFLICT DO UPDATE SET {ADD_SUMS}"
     ))?;
     for (id, Entry { tenant, uid, user, card, command, started, last_seen, quota_bytes, sums }) in entries {
         let [quota, peak] = [*quota_bytes, sums.peak_bytes].map(|bytes| bytes as i64);
-        let [a, b, c, d] = [
+        let [a, b, c, d, e, f] = [
             sums.booked_card_seconds,
             sums.used_card_seconds,
             sums.booked_byte_seconds,
             sums.used_byte_seconds,
+            sums.weighted_seconds,
+            sums.waited_seconds,
         ];
         of_slice.execute(params![
-            id, tenant, uid, user, card, command, started, last_seen, quota, peak, a, b, c, d
+            id, tenant, uid, user, card, command, started, last_seen, quota, peak, a, b, c, d, e, f
         ])?;
         for width in [MINUTE, HOUR, DAY] {
             of_span.execute(params![
@@ -196,7 +215,8 @@ fn add(change: &Connection, Batch(entries): &Batch) -> rusqlite::Result<()> {
                 b,
                 c,
                 d,
-                sums.weighted_seconds
+                e,
+                f
             ])?;
         }
     }
@@ -230,7 +250,7 @@ pub struct Store {
 }
 
 impl Store {
-    pub fn start(path: PathBuf) -> std::io::Result<Self> {
+    pub fn start(path: PathBuf, cards: u32) -> std::io::Result<Self> {
         let (batches, inbox) = mpsc::channel::<(Batch, oneshot::Sender<()>)>();
         let own = Self { batches, problem: Arc::default() };
         let problem = own.problem.clone();
@@ -238,7 +258,7 @@ impl Store {
             let mut unwritten = Batch::default();
             for (batch, done) in inbox {
                 batch.0.into_iter().for_each(|(id, entry)| unwritten.add(id, entry));
-                match write(&path, &unwritten) {
+                match write(&path, &unwritten, cards) {
                     Ok(()) => {
                         unwritten = Batch::default();
                         *problem.lock() = None;
@@ -279,6 +299,29 @@ impl Store {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::history::report::{Grouping, Query, card_count, report};
+
+    #[test]
+    fn the_first_versions_history_opens_whole_before_and_after_its_migration() {
+        let folder = tempfile::tempdir().unwrap();
+        let (path, home) = (folder.path().join(FILE), gpuslice_admin::Home::unresolved(folder.path().into()));
+        let rows = "INSERT INTO slices VALUES ('id', 'job', 7, 'ann', 1, 'python', 0, 9, 1, 1, 3600, 1, 1, 1);
+            INSERT INTO spans VALUES (86400, 0, 7, 'ann', 1, 1, 3600, 1, 1, 1, 7200); PRAGMA user_version = 1;";
+        Connection::open(&path).unwrap().execute_batch(&format!("{SCHEMA} {rows}")).unwrap();
+        for cards in [None, Some(2)] {
+            let read = |by| {
+                let query = Query { since: 0, until: DAY, by, user: None, most_lines: 9 };
+                let line = report(&home, &query).unwrap().remove(0);
+                (line.card_hours_booked, line.card_hours_occupied, line.hours_waited)
+            };
+            assert_eq!(
+                [Grouping::User, Grouping::Tenant].map(read),
+                [(1.0, Some(2.0), 0.0), (1.0, None, 0.0)]
+            );
+            assert_eq!(card_count(&home), cards);
+            write(&path, &Batch::default(), 2).unwrap();
+        }
+    }
 
     #[test]
     fn old_slices_go_as_the_days_pass_and_not_when_the_clock_jumps() {
@@ -302,7 +345,7 @@ mod tests {
                 };
                 batch.add(day.to_string(), entry);
             }
-            write(&path, &batch).unwrap();
+            write(&path, &batch, 1).unwrap();
             let count = "SELECT count(*) FROM slices";
             Connection::open(&path).unwrap().query_row(count, [], |row| row.get::<_, i64>(0)).unwrap()
         };

@@ -1,16 +1,28 @@
 //! `gpuslice auto`: has the loader put the shim into every program of the machine.
 
-use super::checks::load_failure;
+use super::{checks::load_failure, empty_library};
 use crate::error::{Error, OnPath};
 use crate::state::files::{set_mode, write_atomically};
 use crate::state::shim::is_shim;
-use gpuslice_abi::AUTO_SHIM;
+use gpuslice_abi::{AUTO_SHIM, AUTO_SHIM_ALIASES};
 use gpuslice_admin::{Client, Home};
 use gpuslice_payload::SHIM;
 use std::path::{Path, PathBuf};
 use std::{fs, io::ErrorKind};
 
 const PRELOAD_LIST: &str = "/etc/ld.so.preload";
+/// The loader fills in its platform, so a 32-bit program is given a library that it can load.
+const ENTRY: &str = if cfg!(target_arch = "x86_64") {
+    "/usr/lib/gpuslice/$PLATFORM/libgpuslice-auto.so"
+} else {
+    "/usr/lib/gpuslice/libgpuslice-auto.so"
+};
+const OF_32_BITS: [&str; 2] =
+    ["/usr/lib/gpuslice/i686/libgpuslice-auto.so", "/usr/lib/gpuslice/i586/libgpuslice-auto.so"];
+
+fn aliases() -> [PathBuf; 3] {
+    AUTO_SHIM_ALIASES.map(|alias| alias.to_string_lossy().into_owned().into())
+}
 
 fn shim() -> PathBuf {
     AUTO_SHIM.to_string_lossy().into_owned().into()
@@ -25,37 +37,64 @@ fn read_list() -> Result<String, Error> {
 
 /// The list as it was before we were added.
 fn without_ours(list: &str) -> String {
-    let ours = &*AUTO_SHIM.to_string_lossy();
-    list.split_inclusive('\n').filter(|line| line.trim() != ours).map(|line| line.replace(ours, "")).collect()
+    let without = |list: String, ours: &str| {
+        list.split_inclusive('\n')
+            .filter(|line| line.trim() != ours)
+            .map(|line| line.replace(ours, ""))
+            .collect()
+    };
+    [ENTRY, &AUTO_SHIM.to_string_lossy()].into_iter().fold(list.into(), without)
 }
 
 pub fn is_on() -> bool {
     let list = read_list().unwrap_or_default();
-    list.lines().any(|line| {
-        line.split('#').next().is_some_and(|entries| entries.contains(&*AUTO_SHIM.to_string_lossy()))
-    })
+    list.lines().any(|line| line.split('#').next().is_some_and(|entries| without_ours(entries) != entries))
 }
 
-fn install(shim: &Path) -> Result<(), Error> {
-    let folder = shim.parent().unwrap_or(shim);
+fn make_folder_of(file: &Path) -> Result<(), Error> {
+    let folder = file.parent().unwrap_or(file);
     fs::create_dir_all(folder).on("create", folder)?;
-    set_mode(folder, 0o755).and_then(|()| write_atomically(shim, SHIM, 0o555))
+    set_mode(folder, 0o755)
 }
 
-/// Programs that are running are not changed, but all that they start from now on is.
-pub fn switch_on() -> Result<(), Error> {
+fn install() -> Result<(), Error> {
+    make_folder_of(&shim())?;
+    write_atomically(&shim(), SHIM, 0o555)?;
+    for alias in aliases().iter().filter(|alias| !alias.exists()) {
+        make_folder_of(alias)?;
+        std::os::unix::fs::symlink(shim(), alias).on("create", alias)?;
+    }
+    for file in OF_32_BITS.map(Path::new) {
+        make_folder_of(file)?;
+        write_atomically(file, &empty_library::bytes(), 0o555)?;
+    }
+    Ok(())
+}
+
+fn is_installed() -> bool {
+    aliases().iter().all(|alias| alias.exists())
+}
+
+fn enter_in_list() -> Result<(), Error> {
+    if let Some(failure) = load_failure(ENTRY.as_ref()) {
+        return Err(Error::UnfitShim(shim(), failure));
+    }
+    let others = without_ours(&read_list()?);
+    let gap = if others.is_empty() || others.ends_with('\n') { "" } else { "\n" };
+    write_atomically(PRELOAD_LIST.as_ref(), format!("{others}{gap}{ENTRY}\n").as_bytes(), 0o644)
+}
+
+/// Programs that are running are not changed, but all that they start from now on is. Returns what root should know.
+pub fn switch_on() -> Result<Option<&'static str>, Error> {
     if !nix::unistd::geteuid().is_root() {
         return Err(Error::NotRoot("switch this on"));
     }
     // Without a daemon, no program would get a card.
     Client::connect(&Home::system())?;
-    let (shim, others) = (shim(), without_ours(&read_list()?));
-    install(&shim)?;
-    if let Some(failure) = load_failure(&shim) {
-        return Err(Error::UnfitShim(shim, failure));
-    }
-    let gap = if others.is_empty() || others.ends_with('\n') { "" } else { "\n" };
-    write_atomically(PRELOAD_LIST.as_ref(), format!("{others}{gap}{}\n", shim.display()).as_bytes(), 0o644)
+    install()?;
+    enter_in_list()?;
+    let of_snaps = "snaps cannot load the shim, so each prints a warning at its start, and has no limits";
+    Ok(Path::new("/run/snapd.socket").exists().then_some(of_snaps))
 }
 
 pub fn switch_off() -> Result<(), Error> {
@@ -69,20 +108,28 @@ pub fn switch_off() -> Result<(), Error> {
         others => write_atomically(path, others.as_bytes(), 0o644)?,
     }
     // Programs that have it loaded see that it is gone, and ask for no slice.
-    let _ = (fs::remove_file(shim()), shim().parent().map(fs::remove_dir));
+    for file in aliases().into_iter().chain(OF_32_BITS.map(PathBuf::from)).chain([shim()]) {
+        let _ = (fs::remove_file(&file), file.parent().map(fs::remove_dir));
+    }
     Ok(())
 }
 
 /// Cheap enough for every round. `switch_off` empties the list first, so it is not undone.
 pub(crate) fn put_back() {
-    if !shim().exists() {
+    if !is_installed() {
         refresh();
     }
 }
 
 /// After an upgrade, or where the file was removed.
 pub(crate) fn refresh() {
-    if is_on() && !is_shim(&shim()) {
-        let _ = install(&shim()).inspect_err(|cause| tracing::warn!("{cause}"));
+    let mend = || {
+        if !is_shim(&shim()) || !is_installed() {
+            install()?;
+        }
+        if read_list()?.contains(ENTRY) { Ok(()) } else { enter_in_list() }
+    };
+    if is_on() {
+        let _ = mend().inspect_err(|cause| tracing::warn!("{cause}"));
     }
 }

@@ -2,3 +2,4 @@
 
 pub mod auto;
 pub mod checks;
+mod empty_library;

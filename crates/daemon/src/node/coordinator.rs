@@ -1,7 +1,7 @@
 //! Tells the books what has happened, and carries out what they decide.
 
 use super::settings::Life;
-use super::{hardware::Hardware, holds::Holds, pods::Pods, watch::Watch};
+use super::{choices::Choices, hardware::Hardware, holds::Holds, pods::Pods, watch::Watch};
 use crate::audit::outsiders::{self, Foreign};
 use crate::books::events::{Answer, Effect, Event};
 use crate::books::{bookkeeper::Books, queue::Waiter, requests::Caller};
@@ -10,8 +10,9 @@ use crate::error::Error;
 use crate::os::processes::ProcessId;
 use crate::queue::{exits::ExitWatch, files::QueueFiles};
 use crate::state::clock;
+use crate::suspension::mover::Command;
 use crate::tenants::{record::Record, registry::Tenants, tenant::Tenant};
-use gpuslice_allocation::Factor;
+use gpuslice_allocation::{Factor, Occupancy};
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::path::Path;
 
@@ -22,6 +23,7 @@ pub struct Node {
     pub watch: Watch,
     pub holds: Holds,
     pub pods: Pods,
+    pub choices: Choices,
     pub exits: ExitWatch,
     pub directory: Directory,
     pub life: Life,
@@ -40,6 +42,13 @@ impl Node {
                 }
                 Effect::Answer { job, answer } => _ = answers.insert(job, answer),
                 Effect::Wake(job) => self.queue_files().wake(&job),
+                Effect::Tell { tenant, news } => self.tenants.tell(&tenant, &news),
+                Effect::Suspend(tenant) => {
+                    let folder = self.tenants.named(&tenant).map(|tenant| tenant.path().to_owned());
+                    folder.map(|folder| {
+                        self.tenants.mover().order(|receipt| Command::Suspend(folder, receipt))
+                    });
+                }
                 Effect::Terminate { tenants, why } => self.tenants.terminate(&tenants, &why),
                 Effect::Kill(tenants) => self.tenants.kill(&tenants),
             }
@@ -53,6 +62,9 @@ impl Node {
             self.drop_ended_jobs(0, true);
             return Event::Abandoned(job);
         }
+        // A slice of `create` has a process only while it waits.
+        let first_process = if record.is_for_containers() { ProcessId::NONE } else { record.first_process };
+        let record = Record { first_process, ..record };
         let held = self.holds.take(&record.allocation());
         match held.and_then(|()| self.tenants.register(record, &self.hardware.cards)) {
             Ok(_) => Event::Opened(job),
@@ -80,7 +92,7 @@ impl Node {
     pub fn authorize(&self, name: &str, caller: Caller) -> Result<&Tenant, Error> {
         let tenant = self.tenants.find(|record| record.name.to_string() == name);
         let tenant = tenant.ok_or_else(|| Error::NoSuchTenant(name.into()))?;
-        caller.may_change(tenant.record()).map(|()| tenant)
+        caller.may_change(tenant.record(), self.books.users()).map(|()| tenant)
     }
 
     /// For after a tenant's record may have changed.
@@ -124,6 +136,17 @@ impl Node {
         }
     }
 
+    /// For after a sample.
+    pub fn note_idle_tenants(&mut self) {
+        let idle = |tenant: &Tenant| Event::Idle {
+            tenant: tenant.record().name.clone(),
+            seconds: self.watch.recorder.times_of(tenant).1,
+        };
+        for event in Vec::from_iter(self.tenants.iter().map(idle)) {
+            self.apply(event);
+        }
+    }
+
     /// Brings in step with the books what other daemons see, what the next one finds, and whose end is awaited.
     pub fn follow_books(&mut self) {
         self.holds.follow(self.books.table(), &self.tenants);
@@ -133,11 +156,20 @@ impl Node {
         self.exits.watch(awaited.filter_map(|tenant| tenant.members.latest()).collect());
     }
 
+    fn users_of_other_daemons(&self) -> impl Iterator<Item = u32> {
+        self.books.table().offers().iter().filter_map(|card| match card.load.occupancy {
+            Occupancy::OtherDaemon { uid } => Some(uid),
+            _ => None,
+        })
+    }
+
     /// Tells the books of the users who have or want a slice, and of one who is about to ask.
     pub fn refresh_users(&mut self, newcomer: Option<u32>) {
         let owners = self.books.records().map(|record| record.uid);
         let waiting = self.books.queue().users().map(|(uid, _)| uid);
-        let uids = HashSet::<u32>::from_iter(owners.chain(waiting).chain(newcomer));
+        let uids = HashSet::<u32>::from_iter(
+            owners.chain(waiting).chain(newcomer).chain(self.users_of_other_daemons()),
+        );
         self.apply(Event::LookedUp(self.directory.accounts(uids.into_iter())));
     }
 
@@ -148,6 +180,8 @@ impl Node {
         let mut offers = self.hardware.offers(&foreign, self.tenants.mover());
         self.holds.mark_others(&mut offers);
         self.apply(Event::Offered(offers));
+        // Their names are then known when a refusal needs them.
+        self.users_of_other_daemons().for_each(|uid| _ = self.directory.account(uid));
         foreign
     }
 

@@ -1,68 +1,197 @@
 //! What a program gets that uses CUDA outside any slice, while `gpuslice auto` is on.
 
-use crate::gpu::cards::{Cards, place_in};
-use crate::os::processes::ProcessId;
-use crate::tenants::{members::Tie, registry::Tenants, tenant::Tenant};
-use gpuslice_admin::Application;
+use super::{coordinator::Node, jobs};
+use crate::books::limits::with_defaults;
+use crate::books::ranks::{Cards, Job, job_of, named_in};
+use crate::books::requests::{self, Caller};
+use crate::error::Error;
+use crate::os::launches::{Launch, Started};
+use crate::os::stderr::{Message, tell};
+use crate::state::clock;
+use crate::tenants::{members::Tie, tenant::Tenant};
+use gpuslice_admin::{Application, Tenure, api};
+use gpuslice_allocation::{Bytes, CardCount};
 
+pub struct Applicant {
+    pub caller: Caller,
+    pub process: Started,
+    pub arguments: Vec<String>,
+    /// Its `CUDA_VISIBLE_DEVICES`.
+    pub visible: Option<String>,
+}
+
+/// Cards are given by UUID.
 pub enum Enrolment {
     /// It names no card that gpuslice slices, so the driver may deal with it.
     Aside,
-    /// It shares the tenant in this folder, and sees these of its cards.
-    Join {
-        folder: String,
-        card_uuids: Vec<String>,
+    /// With none, it must book before it is shown any.
+    Cards {
+        uuids: Vec<String>,
+        slice: Bytes,
     },
-    Apply(Box<Application>),
+    Slice {
+        folder: String,
+        uuids: Vec<String>,
+    },
+    Queued(api::Queued),
 }
 
-pub fn request_id(process: ProcessId, visible: Option<&str>) -> String {
-    format!("auto {} {} {}", process.pid, process.started, visible.unwrap_or_default())
-}
-
-/// `visible` is its `CUDA_VISIBLE_DEVICES`. It gets a slice on each card that this names, or else on one.
-pub fn enrol(
-    process: ProcessId,
-    arguments: &[String],
-    visible: Option<&str>,
-    cards: &Cards,
-    tenants: &mut Tenants,
-) -> Enrolment {
-    let mut named: Vec<_> = cards
-        .list()
-        .iter()
-        .filter_map(|card| Some((place_in(visible?, card.index, &card.uuid)?, card.uuid.clone())))
-        .collect();
-    named.sort();
-    let named: Vec<String> = named.into_iter().map(|(_, uuid)| uuid).collect();
-    // The driver may read a number into such as `0x`, so that is refused and not let through.
-    let first = visible.and_then(|list| list.split(',').next()).unwrap_or_default().trim();
-    let is_unclear = first.starts_with(|first: char| first.is_ascii_digit() || first == '+')
-        && first.parse::<u32>().is_err();
-    if visible.is_some() && named.is_empty() && !is_unclear {
-        return Enrolment::Aside;
+impl Applicant {
+    /// None where it is to be left to the driver.
+    fn named_cards(&self, node: &Node) -> Result<Option<Vec<String>>, Error> {
+        let Some(list) = &self.visible else { return Ok(Some(Vec::new())) };
+        let named =
+            Vec::from_iter(named_in(list, node.books.table().offers()).iter().map(|card| card.uuid.clone()));
+        // The driver may read a number into such as `0x`, so that is refused and not let through.
+        let first = list.split(',').next().unwrap_or_default().trim();
+        let is_unclear = first.starts_with(|first: char| first.is_ascii_digit() || first == '+')
+            && first.parse::<u32>().is_err();
+        match named.is_empty() {
+            true if is_unclear => Err(Error::NoCandidates(list.clone())),
+            true => Ok(None),
+            false => Ok(Some(named)),
+        }
     }
-    // A worker shares its parent's slice, or it could wait for room that only the parent's end would free.
-    let has_its_cards = |tenant: &&Tenant| named.iter().all(|uuid| tenant.record().slice_on(uuid).is_some());
-    let of_ancestor = process.lineage().find_map(|ancestor| {
-        tenants.iter().filter(has_its_cards).find(|tenant| tenant.members.contains(ancestor))
+
+    fn application(&self, node: &Node, cards: usize) -> Application {
+        Application {
+            cards: (cards as u32).clamp(1, CardCount::MAX).try_into().unwrap_or(CardCount::ONE),
+            memory_limit: Some(node.books.users().auto_memory_limit(self.caller.uid)),
+            wait: true,
+            ..Application::for_command(&self.arguments)
+        }
+    }
+
+    /// A worker shares its parent's slice, or it could wait for room that only the parent's end would free.
+    fn ancestors_tenant<'a>(&self, node: &'a Node, is_fit: impl Fn(&&Tenant) -> bool) -> Option<&'a Tenant> {
+        let of =
+            |ancestor| node.tenants.iter().filter(&is_fit).find(|tenant| tenant.members.contains(ancestor));
+        self.process.id.lineage().find_map(of)
+    }
+}
+
+/// Books nothing.
+pub fn look(node: &mut Node, applicant: &Applicant) -> Result<Enrolment, Error> {
+    let uid = applicant.caller.uid;
+    node.reap();
+    node.refresh_users(Some(uid));
+    node.refresh_cards();
+    let Some(mut uuids) = applicant.named_cards(node)? else { return Ok(Enrolment::Aside) };
+    let application = applicant.application(node, uuids.len());
+    let has_its_cards = |tenant: &&Tenant| uuids.iter().all(|uuid| tenant.record().slice_on(uuid).is_some());
+    // Ranks that name no cards must all be shown the same.
+    if applicant.ancestors_tenant(node, has_its_cards).is_some()
+        || (uuids.is_empty() && applicant.process.rank.is_some())
+    {
+        return Ok(Enrolment::Cards { uuids: Vec::new(), slice: Bytes(0) });
+    }
+    let offers = node.books.table().offers();
+    if uuids.is_empty() {
+        let candidate =
+            requests::candidate(&node.books, &application, uid, applicant.caller, clock::steady());
+        let chosen = candidate
+            .ok()
+            .and_then(|candidate| node.choices.choose(applicant.process.id, &candidate, &node.books));
+        uuids
+            .extend(offers.iter().find(|card| Some(card.load.index) == chosen).map(|card| card.uuid.clone()));
+    }
+    let sizes = offers.iter().filter(|card| uuids.contains(&card.uuid)).map(|card| card.load.bookable);
+    let smallest = sizes.min().unwrap_or_default();
+    let slice = with_defaults(&application, uid, node.books.users(), smallest).memory.on_card(smallest);
+    Ok(Enrolment::Cards { uuids, slice })
+}
+
+/// All of a job's ranks make the same request.
+fn request_prefix(job: &Job) -> String {
+    format!("auto {} {} ", job.leader.pid, job.leader.started)
+}
+
+fn application_for(node: &Node, applicant: &Applicant, job: &Job, shown: Option<&str>) -> Application {
+    let (count, candidates) = match &job.cards {
+        Cards::Any(count) => (*count, None),
+        Cards::These(indices) => {
+            (indices.len(), Some(Vec::from_iter(indices.iter().map(u32::to_string)).join(",")))
+        }
+    };
+    // A process that waits keeps its place, whatever has become of its peers.
+    let mut waiting = node.books.queue().of_user(applicant.caller.uid).map(|waiter| &waiter.record);
+    let earlier = waiting.find(|record| record.first_process == applicant.process.id);
+    let new = format!("{}{}", request_prefix(job), candidates.as_deref().or(shown).unwrap_or_default());
+    Application {
+        request_id: earlier.and_then(|record| record.request_id.clone()).or(Some(new)),
+        chosen_card: shown.map(String::from),
+        candidates,
+        ..applicant.application(node, count)
+    }
+}
+
+/// Nobody has typed a request, so the refusal names one that works.
+fn with_command(node: &Node, applicant: &Applicant, cause: Error, cards: usize) -> Error {
+    let words = match &cause {
+        Error::WaitsForItself(tenant) => {
+            format!("its own job holds what it would wait for, in tenant {tenant}")
+        }
+        Error::NeverFits(words) => {
+            format!("its job needs {cards} card(s), but {}", words.split("; ").next().unwrap_or(words))
+        }
+        _ => return cause,
+    };
+    let Applicant { caller, .. } = *applicant;
+    let fits = |count: &usize| {
+        requests::candidate(&node.books, &applicant.application(node, *count), caller.uid, caller, 0).is_ok()
+    };
+    let advice = (1..=cards).rev().find(fits).map(|count| {
+        format!("; start the whole job with `gpuslice run --wait --cards {count} -- COMMAND`, and have it use no more cards")
     });
-    if let Some(path) = of_ancestor.map(|tenant| tenant.path().to_owned())
-        && let Some(tenant) = tenants.at(&path)
+    Error::NeverFits(words + &advice.unwrap_or_default())
+}
+
+/// `shown` are the cards that `look` has given it.
+pub fn take(
+    node: &mut Node,
+    applicant: &Applicant,
+    shown: Option<&str>,
+    launch: Option<&Launch>,
+) -> Result<Enrolment, Error> {
+    let process = applicant.process.id;
+    node.choices.forget(process);
+    let Some(named) = applicant.named_cards(node)? else { return Ok(Enrolment::Aside) };
+    let job = job_of(&applicant.process, applicant.visible.as_deref(), launch, node.books.table().offers());
+    let job = node.choices.settle(process, job);
+    let own = shown.map_or(named, |list| list.split(',').map(String::from).collect());
+    let least = if let Cards::Any(count) = job.cards { count } else { 1 };
+    let is_fit = |tenant: &&Tenant| {
+        tenant.record().slices.len() >= least
+            && own.iter().all(|uuid| tenant.record().slice_on(uuid).is_some())
+    };
+    let is_its_jobs = |tenant: &&Tenant| {
+        let record = tenant.record();
+        record.uid == applicant.caller.uid
+            && record.request_id.as_ref().is_some_and(|id| id.starts_with(&request_prefix(&job)))
+    };
+    let shared = applicant
+        .ancestors_tenant(node, is_fit)
+        .or_else(|| node.tenants.iter().filter(is_fit).find(is_its_jobs));
+    let own_or = |all: Vec<String>| if own.is_empty() { all } else { own.clone() };
+    if let Some(path) = shared.map(|tenant| tenant.path().to_owned())
+        && let Some(tenant) = node.tenants.at(&path)
     {
         tenant.members.add(process, Tie::Certain);
-        let all = || tenant.record().slices.iter().map(|slice| slice.card_uuid.clone()).collect();
-        return Enrolment::Join {
-            folder: path.display().to_string(),
-            card_uuids: if named.is_empty() { all() } else { named },
-        };
+        let all = tenant.record().slices.iter().map(|slice| slice.card_uuid.clone()).collect();
+        return Ok(Enrolment::Slice { folder: path.display().to_string(), uuids: own_or(all) });
     }
-    let application = Application::for_command(arguments);
-    Enrolment::Apply(Box::new(Application {
-        cards: (named.len() as u32).try_into().unwrap_or(application.cards),
-        candidates: visible.map(String::from),
-        request_id: Some(request_id(process, visible)),
-        wait: true,
-        ..application
-    }))
+    let application = application_for(node, applicant, &job, shown);
+    let wanted =
+        (application.cards.get() as usize).max(job.peers.len().min(node.books.table().offers().len()));
+    let admitted = jobs::admit(node, &application, applicant.caller, Tenure::Process, &job.peers, false);
+    let admitted =
+        admitted.map_err(|cause| with_command(node, applicant, cause, wanted))?.ok_or(Error::Closing)?;
+    if let Some(mut queued) = admitted.queued {
+        if shown.is_some() && applicant.visible.is_none() {
+            queued.reason += "; it keeps the card that it was shown when it started CUDA";
+        }
+        return Ok(Enrolment::Queued(queued));
+    }
+    tell(Vec::from_iter(admitted.notice.map(|line| Message { recipients: vec![process], line })));
+    Ok(Enrolment::Slice { folder: admitted.folder, uuids: own_or(admitted.card_uuids) })
 }

@@ -1,8 +1,8 @@
 //! The cards, with all that decides what they offer.
 
-use super::policies::Policies;
+use super::{drains::Drains, policies::Policies};
 use crate::audit::outsiders::Foreign;
-use crate::gpu::{cards::Cards, driver::DriverSite, monitor::HealthMonitor};
+use crate::gpu::{cards, cards::Cards, driver::DriverSite, monitor::HealthMonitor};
 use crate::suspension::{mover::Mover, proofs::Proofs};
 use crate::tenants::{arbiter::Arbiter, record::SliceRecord};
 use gpuslice_allocation::{Card, CardLoad};
@@ -13,6 +13,7 @@ pub struct Hardware {
     pub cards: Cards,
     pub health: HealthMonitor,
     pub policies: Policies,
+    pub drains: Drains,
     pub proofs: Proofs,
 }
 
@@ -23,6 +24,7 @@ impl Hardware {
             let load = CardLoad {
                 max_slices: self.policies.most_slices(),
                 faulty: self.health.fault(card).is_some(),
+                is_drained: self.drains.reason(&card.uuid).is_some(),
                 foreign: foreign.memory,
                 overbook: self.proofs.overbook(card),
                 immovable: mover.immovable(card.index),
@@ -48,6 +50,14 @@ impl Hardware {
         let card = self.cards.with_uuid(&slice.card_uuid);
         let fault = card.map_or(Some("the driver does not show it"), |card| self.health.fault(card))?;
         Some(format!("card {} is out of service: {fault}", slice.card))
+    }
+
+    /// The first of these cards that is drained, with the reason.
+    pub fn drain_among(&self, is_meant: impl Fn(&cards::Card) -> bool) -> Option<String> {
+        let mut cards = self.cards.list().iter().filter(|card| is_meant(card));
+        cards.find_map(|card| {
+            Some(format!("card {} is drained: {}", card.index, self.drains.reason(&card.uuid)?))
+        })
     }
 
     /// The folder that programs must be given to find the driver, where it is not the machine's.

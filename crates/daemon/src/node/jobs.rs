@@ -9,7 +9,7 @@ use crate::books::requests::{self, Caller};
 use crate::books::{limits::wishes_suspendable, queue::Waiter};
 use crate::containers::cdi::qualified;
 use crate::error::Error;
-use crate::os::{marks::Marks, processes::ProcessId, startup::is_better_placed};
+use crate::os::{marks::Marks, processes::ProcessId, startup::is_better_placed, sync::wall_clock};
 use crate::state::{clock, home::check_no_system_daemon, shim::shim_path};
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{members::Tie, tenant::Tenant};
@@ -38,10 +38,23 @@ pub fn starvation(node: &Node, record: &Record) -> Option<String> {
     Some(format!("all the time of card {card} is booked, so slices without --core are sure of only 1% of it"))
 }
 
-fn admitted(node: &Node, tenant: &Tenant, asked_suspendable: bool) -> api::AdmitResponse {
+/// Where the settings have given it one.
+fn imposed_time(record: &Record, asked: &Application) -> Option<String> {
+    let span = record
+        .time_limit_seconds
+        .or(record.expires_at.map(|end| end.saturating_sub(wall_clock().div_ceil(1000))));
+    let span = api::in_words(span.filter(|_| asked.time_limit_seconds.is_none())?);
+    Some(format!("by this machine's settings, it will be ended after {span}; see `gpuslice me`"))
+}
+
+/// `asked` is None for one who enters it.
+fn admitted(node: &Node, tenant: &Tenant, asked: Option<&Application>) -> api::AdmitResponse {
     let record = tenant.record();
     let shim = shim_path(&node.tenants.storage().state);
-    let why_resident = moves::why_resident(record, &node.hardware.proofs).filter(|_| asked_suspendable);
+    let why_resident = moves::why_resident(record, &node.hardware.proofs)
+        .filter(|_| asked.is_some_and(|asked| asked.suspendable == Some(true)));
+    let starvation = || starvation(node, record).filter(|_| record.core.is_none());
+    let notices = [why_resident.or_else(starvation), asked.and_then(|asked| imposed_time(record, asked))];
     api::AdmitResponse {
         name: record.name.to_string(),
         folder: tenant.path().display().to_string(),
@@ -49,7 +62,7 @@ fn admitted(node: &Node, tenant: &Tenant, asked_suspendable: bool) -> api::Admit
         card_uuids: record.slices.iter().map(|slice| slice.card_uuid.clone()).collect(),
         device: record.kind.device().map(qualified),
         simulator: node.hardware.drivers_folder(),
-        notice: why_resident.or_else(|| starvation(node, record).filter(|_| record.core.is_none())),
+        notice: notices.into_iter().flatten().reduce(|first, second| format!("{first}; {second}")),
         is_making_room: tenant.must_not_start(),
         queued: None,
     }
@@ -58,6 +71,10 @@ fn admitted(node: &Node, tenant: &Tenant, asked_suspendable: bool) -> api::Admit
 fn queued(node: &Node, job: &Waiter, reason: String) -> Result<api::AdmitResponse, Error> {
     let wake = node.queue_files().store(job)?.display().to_string();
     Ok(api::AdmitResponse { queued: Some(api::Queued { wake, reason }), ..Default::default() })
+}
+
+fn owner_of(application: &Application, caller: Caller) -> u32 {
+    application.owners_uid().filter(|_| caller.is_operator).unwrap_or(caller.uid)
 }
 
 /// The answer to a request that has been made before.
@@ -75,15 +92,15 @@ fn repeat(
         tenant.members.add(first_process(application, caller)?, Tie::Certain);
     }
     if let Some(tenant) = node.tenants.find(is_same) {
-        return Ok(Some(admitted(node, tenant, application.suspendable == Some(true))));
+        return Ok(Some(admitted(node, tenant, Some(application))));
     }
-    let job = node.books.queue().of_user(caller.uid).find(|job| is_same(&job.record));
+    let job = node.books.queue().of_user(owner_of(application, caller)).find(|job| is_same(&job.record));
     job.map(|job| queued(node, job, "see `gpuslice status`".into())).transpose()
 }
 
-/// The tenants that a process was started from.
-fn tenants_above(node: &Node, process: ProcessId) -> Vec<&Record> {
-    let lineage = Vec::from_iter(process.lineage());
+/// The tenants that a process was started from, and those of its job's other ranks.
+fn tenants_above<'a>(node: &'a Node, process: ProcessId, peers: &[ProcessId]) -> Vec<&'a Record> {
+    let lineage = Vec::from_iter(process.lineage().chain(peers.iter().copied()));
     let named = Marks::of(process).ok().flatten().and_then(|marks| marks.folder);
     let is_above = |tenant: &&Tenant| {
         named.as_deref() == Some(tenant.path()) || lineage.iter().any(|&above| tenant.members.contains(above))
@@ -101,7 +118,12 @@ fn draft_job(
         requests::draft(&node.books, application, caller, tenure, || first_process(application, caller))?;
     let candidate = requests::candidate(&node.books, application, record.uid, caller, clock::steady())?;
     let id = uuid::Uuid::new_v4().simple().to_string();
-    let record = Record { boot_id: node.tenants.boot_id().into(), ..record };
+    let mut record = Record { boot_id: node.tenants.boot_id().into(), ..record };
+    if tenure == Tenure::UntilDeleted {
+        // It outlasts a reboot, which the steady clock does not.
+        let span = record.time_limit_seconds.take();
+        record.expires_at = span.map(|seconds| seconds.saturating_add(wall_clock().div_ceil(1000)));
+    }
     Ok(Waiter::new(id, record, candidate, application.candidates.clone()))
 }
 
@@ -121,6 +143,7 @@ pub fn admit(
     application: &Application,
     caller: Caller,
     tenure: Tenure,
+    peers: &[ProcessId],
     patient: bool,
 ) -> Result<Option<api::AdmitResponse>, Error> {
     node.life.is_closing |= should_make_way(node, application, caller);
@@ -134,8 +157,9 @@ pub fn admit(
     if node.hardware.driver.own_folder.is_none() {
         check_no_system_daemon(&node.tenants.storage().state)?;
     }
-    let owner = application.owners_uid().filter(|_| caller.is_operator).unwrap_or(caller.uid);
+    let owner = owner_of(application, caller);
     node.reap();
+    node.drop_ended_jobs(1, false);
     node.refresh_users(Some(owner));
     let lingers = node.refresh_cards().iter().any(Foreign::lingers);
     if wishes_suspendable(application, owner, node.books.users()) {
@@ -145,29 +169,33 @@ pub fn admit(
         return Ok(None);
     }
     let job = draft_job(node, application, caller, tenure)?;
-    let waits = application.wait && tenure == Tenure::Process;
+    let waits = application.wait;
     if waits {
-        requests::check_may_wait(&node.books, &job, &tenants_above(node, job.record.first_process))?;
+        requests::check_may_wait(&node.books, &job, &tenants_above(node, job.record.first_process, peers))?;
     }
     let answer = node.apply(Event::Applied { job: Box::new(job.clone()), waits }).remove(&job.id);
     node.follow_books();
+    let drain = node
+        .hardware
+        .drain_among(|card| job.candidate.eligible.checked_shr(card.index).unwrap_or(0) & 1 == 1);
+    let with_drain = |reason: String| Vec::from_iter([reason].into_iter().chain(drain)).join("; ");
     match answer.ok_or(Error::Closing)? {
         Answer::Started(name) => {
             let tenant = node.tenants.named(&name).ok_or(Error::Closing)?;
-            Ok(Some(admitted(node, tenant, application.suspendable == Some(true))))
+            Ok(Some(admitted(node, tenant, Some(application))))
         }
-        Answer::Waits { reason } => {
-            queued(node, &job, reason).map(Some).inspect_err(|_| _ = node.apply(Event::Left([job.id].into())))
-        }
+        Answer::Waits { reason } => queued(node, &job, with_drain(reason))
+            .map(Some)
+            .inspect_err(|_| _ = node.apply(Event::Left([job.id].into()))),
         Answer::Hindered(_) if patient && lingers => Ok(None),
         Answer::Refused(Error::NoRoomNow(_)) if patient && node.tenants.is_in_doubt() => Ok(None),
+        Answer::Refused(Error::NoRoomNow(reason)) => Err(Error::NoRoomNow(with_drain(reason))),
         Answer::Refused(cause) | Answer::Hindered(cause) => Err(cause),
     }
 }
 
-pub fn leave_queue(node: &mut Node, uid: u32, request_id: &str) {
-    let jobs =
-        node.books.queue().of_user(uid).filter(|job| job.record.request_id.as_deref() == Some(request_id));
+pub fn leave_queue(node: &mut Node, uid: u32, process: ProcessId) {
+    let jobs = node.books.queue().of_user(uid).filter(|job| job.record.first_process == process);
     node.apply(Event::Left(jobs.map(|job| job.id.clone()).collect()));
 }
 
@@ -180,11 +208,14 @@ pub fn enter(node: &mut Node, name: &str, caller: Caller) -> Result<api::AdmitRe
     let tenant = node.authorize(name, caller)?;
     let record = tenant.record();
     record.kind.device().ok_or_else(|| Error::NotEnterable(record.name.clone()))?;
+    if let Some(drain) = node.hardware.drain_among(|card| record.slice_on(&card.uuid).is_some()) {
+        return Err(Error::NoRoomNow(drain));
+    }
     // The caller asks again. It would be killed with those who are there now.
     if node.books.endings().contains_key(&record.name) {
         return Err(Error::Closing);
     }
-    Ok(admitted(node, tenant, false))
+    Ok(admitted(node, tenant, None))
 }
 
 /// Starts the waiting jobs that fit by the latest survey. Returns whether an ended process still holds memory that

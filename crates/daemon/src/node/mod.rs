@@ -2,12 +2,16 @@
 //!
 //! `coordinator.rs` carries out what the books decide. Each kind of request has a file of its own.
 
+pub mod choices;
 pub mod coordinator;
+pub mod drains;
 pub mod enrolment;
+pub mod growth;
 pub mod hardware;
 pub mod holds;
 pub mod jobs;
 pub mod moves;
+pub mod operation;
 pub mod orchestration;
 pub mod pods;
 pub mod policies;

@@ -56,6 +56,7 @@ pub struct ContainerRequest {
     pub container: Container,
     pub name: TenantName,
     pub priority: Priority,
+    pub memory_limit: Option<Memory>,
     pub without_shim: bool,
 }
 
@@ -65,6 +66,7 @@ pub struct ClaimRequest {
     pub container: Container,
     pub name: TenantName,
     pub slices: Slices,
+    pub memory_limit: Option<Memory>,
     pub without_shim: bool,
 }
 
@@ -188,7 +190,7 @@ fn check_room(node: &Node, is_meant: impl Fn(&Record) -> bool) -> Result<(), Err
 /// With the slices that its pod's allocation gives it. One that restarts gets its tenant again.
 pub fn open_container(
     node: &mut Node,
-    ContainerRequest { container, name, priority, without_shim }: ContainerRequest,
+    ContainerRequest { container, name, priority, memory_limit, without_shim }: ContainerRequest,
 ) -> Result<TenantFiles, Error> {
     let placed =
         node.books.table().placement(&container.pod_uid).and_then(|pod| pod.of_container(&container.name));
@@ -198,7 +200,7 @@ pub fn open_container(
         Some(folder) => folder,
         None => {
             let blank = Record::new(node.books.free_name(name)?, kind.clone());
-            open(node, Record { priority, without_shim, ..blank }.with(slices))?
+            open(node, Record { priority, memory_limit, without_shim, ..blank }.with(slices))?
         }
     };
     check_room(node, |record| record.kind == kind)?;
@@ -228,12 +230,12 @@ pub fn resize_container(node: &mut Node, container: Container, new: &Placed) -> 
 /// Returns the device's full name.
 pub fn prepare_claim(
     node: &mut Node,
-    ClaimRequest { device, container, name, slices, without_shim }: ClaimRequest,
+    ClaimRequest { device, container, name, slices, memory_limit, without_shim }: ClaimRequest,
 ) -> Result<String, Error> {
     if !set_claims_shim(node, &device, without_shim)? {
         let blank =
             Record::new(node.books.free_name(name)?, Kind::Claim { device: device.clone(), container });
-        let record = Record { without_shim, ..blank }.with(slices);
+        let record = Record { memory_limit, without_shim, ..blank }.with(slices);
         let owner = record.owner();
         node.refresh_cards();
         admit(node, owner.clone(), record.allocation(), Arrival::New)?;

@@ -72,22 +72,11 @@ impl Policies {
         std::mem::replace(&mut self.default, rules) != rules
     }
 
-    /// With no `names`, for all of the `cards`.
-    pub fn choose(
-        &mut self,
-        policy: Policy,
-        names: &[String],
-        cards: &[Card],
-        uid: u32,
-    ) -> Result<(), Error> {
-        if let Some(unknown) = names.iter().find(|name| !cards.iter().any(|card| card.is_named_in(name))) {
-            return Err(Error::NoSuchCard(unknown.clone()));
-        }
-        for card in cards.iter().filter(|card| names.is_empty() || card.is_named_in(&names.join(","))) {
+    pub fn choose(&mut self, policy: Policy, cards: &[&Card], uid: u32) {
+        for card in cards {
             tracing::info!(uid, "card {} has the {policy} policy", card.index);
             self.chosen.insert(card.uuid.clone(), policy);
         }
         self.save();
-        Ok(())
     }
 }

@@ -19,7 +19,7 @@ pub fn carry_out(
     let tenant = node.tenants.at(path).ok_or(Error::Closing)?;
     let (owner, allocation) = wanted(&resize::plan(tenant, &cards, &change_on)?);
     node.books.admit(owner, allocation, Arrival::New)?;
-    let outcome = resize::apply(tenant, &cards, change_on);
+    let outcome = resize::apply(tenant, |tenant| resize::plan(tenant, &cards, &change_on));
     let (folder, terms) = (tenant.folder().clone(), tenant.record().terms());
     node.tenants.arbiter().set_terms(folder, terms);
     node.note_change(path);
@@ -41,8 +41,12 @@ pub fn resize(node: &mut Node, name: &str, change: Change, caller: Caller) -> Re
     carry_out(node, &path, |_| change, |planned| (planned.owner(), planned.allocation()))?;
     let tenant = node.tenants.at(&path).ok_or(Error::Closing)?;
     let record = tenant.record().clone();
-    if caller.uid != record.uid && !record.is_size_fixed {
-        tenant.rewrite(Record { is_size_fixed: true, ..record.clone() })?;
+    if caller.uid != record.uid {
+        let mut fixed = Record { is_size_fixed: true, ..record.clone() };
+        if change.memory.is_some() {
+            fixed.slices.iter_mut().for_each(|slice| slice.limit = None);
+        }
+        tenant.rewrite(fixed)?;
         node.note_change(&path);
     }
     tracing::info!(tenant = name, uid = caller.uid, "resized");

@@ -1,7 +1,7 @@
 //! What the node does without being asked by a user.
 
 use super::coordinator::Node;
-use super::{jobs, moves, stopping};
+use super::{growth, jobs, moves, stopping};
 use crate::audit::survey::{Answers, Questions};
 use crate::books::events::Event;
 use crate::config::file::Config;
@@ -34,10 +34,13 @@ pub fn keep_house(node: &mut Node, thoroughly: bool) {
     }
     stopping::carry_on(node);
     moves::pin(node);
+    growth::take_back(node);
     node.watch.announcer.announce(&node.tenants, &node.watch.notices);
     if node.watch.recorder.is_sample_due() {
         node.sample();
     }
+    node.note_idle_tenants();
+    stopping::delete_expired(node);
     node.watch.recorder.flush_if_due();
     node.drop_ended_jobs(1, thoroughly);
     node.follow_books();
@@ -97,6 +100,7 @@ pub fn put_back_files(node: &mut Node) {
     node.tenants.iter().for_each(|tenant| _ = tenant.save());
     node.books.queue().iter().for_each(|job| _ = node.queue_files().store(job));
     node.hardware.policies.save();
+    node.hardware.drains.save();
     node.hardware.health.save_again();
     node.pods.save_again();
 }

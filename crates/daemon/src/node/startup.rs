@@ -2,7 +2,7 @@
 
 use super::coordinator::Node;
 use super::settings::{Life, Role, Settings};
-use super::{hardware::Hardware, holds::Holds, pods::Pods, policies::Policies, watch::Watch};
+use super::{drains::Drains, hardware::Hardware, holds::Holds, pods::Pods, policies::Policies, watch::Watch};
 use crate::audit::{auditor::Auditor, survey::Survey};
 use crate::books::{bookkeeper::Books, events::Event};
 use crate::config::directory::Directory;
@@ -17,7 +17,7 @@ use crate::queue::exits::ExitWatch;
 use crate::state::{shim::install_shim, simulator::scope_of_uuids, storage::Storage};
 use crate::suspension::mover::{Command, Mover};
 use crate::suspension::{announcer::Announcer, proofs::Proofs};
-use crate::tenants::{arbiter::Arbiter, ending::EndingNote, registry::Tenants, tenant::Tenant};
+use crate::tenants::{arbiter::Arbiter, ending::EndingNote, registry::Tenants, rings::Rings, tenant::Tenant};
 use std::sync::{Arc, mpsc};
 use tokio::sync::Notify;
 
@@ -31,6 +31,7 @@ pub struct Surroundings {
     pub directory: Directory,
     /// Rings when a tenant's process ends while jobs wait.
     pub exits: Arc<Notify>,
+    pub growth: Rings,
 }
 
 fn find_hardware(settings: &Settings, around: &Surroundings) -> Result<Hardware, Error> {
@@ -40,6 +41,7 @@ fn find_hardware(settings: &Settings, around: &Surroundings) -> Result<Hardware,
         driver: driver.clone(),
         health: HealthMonitor::load(storage, boot_id)?,
         policies: Policies::load(storage, settings.rules())?,
+        drains: Drains::load(storage)?,
         proofs: Proofs::load(storage, boot_id, &cards, driver.cuda())?,
         cards,
     })
@@ -55,7 +57,7 @@ fn take_over_tenants(
     let _ = install_shim(&storage.state).inspect_err(|cause| tracing::warn!("{cause}"));
     let (to_mover, inbox) = mpsc::channel();
     let ring = to_mover.clone();
-    let arbiter = Arbiter::start(move || _ = ring.send(Command::Look));
+    let arbiter = Arbiter::start(move || _ = ring.send(Command::Look), around.growth.clone());
     let arbiter = arbiter.on("start the arbiter for", storage.state.path())?;
     let mover = Mover::start((to_mover, inbox), arbiter.clone(), driver.free_host_memory);
     let mover = mover.on("start the mover for", storage.state.path())?;
@@ -106,7 +108,7 @@ fn restore_books(node: &mut Node) -> Result<(), Error> {
 pub fn start(settings: &Settings, around: Surroundings) -> Result<Node, Error> {
     let hardware = find_hardware(settings, &around)?;
     let tenants = take_over_tenants(settings, &around, &hardware)?;
-    let Surroundings { boot_id, storage, driver, notices, directory, exits } = around;
+    let Surroundings { boot_id, storage, driver, notices, directory, exits, .. } = around;
     let has_agent = settings.role == Role::Kubernetes;
     let scope = scope_of_uuids();
     let has_notes = !has_agent && driver.own_folder.is_none();
@@ -117,7 +119,7 @@ pub fn start(settings: &Settings, around: Surroundings) -> Result<Node, Error> {
     let watch = Watch {
         survey: Survey::default(),
         auditor: Auditor::new(settings.config.on_violation.unwrap_or_default(), notices.clone(), &tenants),
-        recorder: Recorder::start(history)?,
+        recorder: Recorder::start(history, &hardware.cards)?,
         announcer: Announcer::default(),
         notices,
         settings_problem: None,
@@ -126,6 +128,7 @@ pub fn start(settings: &Settings, around: Surroundings) -> Result<Node, Error> {
         books: Books::new(settings.config.clone(), table, earlier_shares(history)),
         holds: Holds { leases: CardLeases::new(scope), notes },
         exits: ExitWatch::start(exits).on("start a thread for", storage.state.path())?,
+        choices: Default::default(),
         life: Life { role: settings.role, is_closing: false },
         tenants,
         hardware,

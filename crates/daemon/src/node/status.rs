@@ -5,6 +5,7 @@ use crate::audit::{memory::TenantAudit, outsiders::Foreign, outsiders::describe}
 use crate::containers::cdi::qualified;
 use crate::gpu::cards::Card;
 use crate::gpu::probe::Reading;
+use crate::os::sync::wall_clock;
 use crate::state::clock;
 use crate::tenants::{record::SliceRecord, tenant::Tenant};
 use gpuslice_abi::{Slot, Usage};
@@ -25,10 +26,11 @@ fn seconds(nanos: u64) -> f64 {
 }
 
 fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) -> api::Card {
-    let Hardware { cards, health, policies, proofs, .. } = &node.hardware;
+    let Hardware { cards, health, policies, proofs, drains, .. } = &node.hardware;
     let ((reading, age), fault) = (cards.probe(card).reading(), health.fault(card));
     let silent = Reading { unwatched: vec!["NVML is slow to answer".into()], ..Reading::default() };
     let reading = if age < OLDEST_READING { reading } else { silent };
+    let other_daemon_uid = if let Occupancy::OtherDaemon { uid } = load.occupancy { Some(uid) } else { None };
     api::Card {
         index: card.index,
         uuid: card.uuid.clone(),
@@ -43,7 +45,9 @@ fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) ->
         slices: load.booked.slices,
         max_slices: load.max_slices,
         exclusive: matches!(load.occupancy, Occupancy::Whole | Occupancy::OtherPlugin),
-        other_daemon_uid: if let Occupancy::OtherDaemon { uid } = load.occupancy { Some(uid) } else { None },
+        other_daemon_uid,
+        other_daemon_user: other_daemon_uid.map(|uid| node.directory.name(uid)),
+        drained: drains.reason(&card.uuid).cloned(),
         fault: fault.map(String::from),
         unwatched: reading.unwatched.into_iter().filter(|_| fault.is_none()).collect(),
         outsiders: describe(foreign.processes.iter().filter(|_| foreign.memory.0 > 0), &node.directory),
@@ -95,6 +99,8 @@ fn describe_slice(
         core_ungated_percent: observed.ungated(),
         memory_estimated: usage.taken_slots().any(|slot| slot.estimating.load(Relaxed) >> slice & 1 == 1),
         memory_quota_bytes: record.slices[slice].memory.0,
+        memory_grown_bytes: record.slices[slice].grown.0,
+        memory_limit_bytes: record.slices[slice].limit.map(|limit| limit.0),
         memory_used_bytes: usage.held(slice).saturating_add(unseen),
         memory_unseen_bytes: unseen,
         memory_peak_bytes: usage.peak(slice),
@@ -136,6 +142,7 @@ fn describe_tenant(node: &Node, tenant: &Tenant) -> api::Tenant {
         record_lost: record.is_salvaged,
         command: record.command.clone(),
         time_limit_seconds: record.time_limit_seconds,
+        expires_in_seconds: record.expires_at.map(|end| end.saturating_sub(wall_clock() / 1000)),
         user: node.directory.name(record.uid),
         age_seconds,
         idle_seconds,

@@ -4,11 +4,13 @@ use super::coordinator::Node;
 use crate::books::{ending::GRACE, events::Event, requests::Caller};
 use crate::error::Error;
 use crate::os::stderr::{Message, tell};
+use crate::os::sync::wall_clock;
 use crate::state::clock;
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{ending::EndingNote, tenant::Tenant};
 use gpuslice_admin::api::StopRequest;
 use nix::sys::signal::Signal;
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 fn end_waiting_jobs(node: &mut Node, is_stopped: impl Fn(&Record) -> bool, why: &str) {
@@ -34,7 +36,10 @@ pub fn begin(
     let entered = node.tenants.find_entered();
     let is_meant =
         |record: &Record| uid.map_or(record.name.to_string() == request.name, |uid| record.uid == uid);
-    let is_job = |record: &Record| record.kind == Kind::Command || entered.contains(&record.name);
+    let waiting = BTreeSet::from_iter(node.books.queue().iter().map(|job| job.record.name.clone()));
+    let is_job = |record: &Record| {
+        record.kind == Kind::Command || entered.contains(&record.name) || waiting.contains(&record.name)
+    };
     if uid.is_some_and(|uid| uid != caller.uid && !caller.is_operator) {
         return Err(Error::NotOperator("stop another user's jobs"));
     }
@@ -42,11 +47,11 @@ pub fn begin(
         let mut all = node.books.records().chain(node.books.queue().iter().map(|job| &job.record));
         let record =
             all.find(|record| is_meant(record)).ok_or_else(|| Error::NoSuchTenant(request.name.clone()))?;
-        caller.may_change(record)?;
+        caller.may_change(record, node.books.users())?;
         is_job(record).then_some(()).ok_or_else(|| Error::IsDevice(record.name.clone()))?;
     }
     let is_stopped =
-        |record: &Record| is_meant(record) && is_job(record) && caller.may_change(record).is_ok();
+        |record: &Record| is_meant(record) && is_job(record) && record.kind.container().is_none();
     let reason = (!request.reason.is_empty())
         .then(|| format!(": {:.200}", request.reason).replace(char::is_control, "?"));
     let why = format!("is stopped by user {}{}", node.directory.name(caller.uid), reason.unwrap_or_default());
@@ -129,6 +134,29 @@ pub fn finish_deletion(node: &mut Node, path: &Path, removed: Result<(), Error>)
         let _ = kept.save();
     }
     outcome
+}
+
+/// A slice of `create` whose time is over is emptied first.
+pub fn delete_expired(node: &mut Node) {
+    let has_expired =
+        |tenant: &&Tenant| tenant.record().expires_at.is_some_and(|end| wall_clock() / 1000 >= end);
+    let expired = node.tenants.iter().filter(has_expired);
+    for (path, name) in
+        Vec::from_iter(expired.map(|tenant| (tenant.path().to_owned(), tenant.record().name.clone())))
+    {
+        if node.books.endings().contains_key(&name) {
+            continue;
+        }
+        let Err(obstacle) = remove(node, &path) else { continue };
+        let has_members =
+            node.tenants.named(&name).is_some_and(|tenant| tenant.members.own().next().is_some());
+        if has_members || matches!(obstacle, Error::Entered(_)) {
+            node.apply(Event::Stopped {
+                tenants: vec![name],
+                why: "is ended: its reservation is over".into(),
+            });
+        }
+    }
 }
 
 /// Frees the claims whose devices' names start with `prefix`.

@@ -3,6 +3,7 @@
 pub mod acl;
 pub mod cgroups;
 pub mod errand;
+pub mod launches;
 pub mod mapping;
 pub mod marks;
 pub mod nvml;

@@ -53,12 +53,16 @@ impl QueueFiles {
         let fifo = self.fifo(&waiter.id);
         if !fifo.exists() {
             self.0.runtime.subfolder(QUEUE)?;
-            let file = fifo.with_extension("json");
-            fs::write(&file, serde_json::to_vec(waiter).on("write", &file)?).on("write", &file)?;
+            self.store_change(waiter)?;
             mkfifo(&fifo, Mode::empty()).on("create", &fifo)?;
             set_mode(&fifo, 0o666)?;
         }
         Ok(fifo)
+    }
+
+    pub fn store_change(&self, waiter: &Waiter) -> Result<(), Error> {
+        let file = self.fifo(&waiter.id).with_extension("json");
+        fs::write(&file, serde_json::to_vec(waiter).on("write", &file)?).on("write", &file)
     }
 
     /// Its process then asks again.

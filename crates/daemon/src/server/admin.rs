@@ -2,12 +2,12 @@
 
 use super::connections::Peer;
 use super::handle::NodeHandle;
-use crate::books::requests::Caller;
+use crate::books::{requests::Caller, rules::rules_of};
 use crate::config::directory::ask;
 use crate::error::Error;
 use crate::node::coordinator::Node;
 use crate::node::moves::{Direction, Order};
-use crate::node::{jobs, resizing, stopping};
+use crate::node::{jobs, operation, resizing, stopping};
 use crate::os::cgroups;
 use crate::state::shim::hash;
 use gpuslice_admin::{Application, Tenure, api};
@@ -63,15 +63,18 @@ impl AdminService {
         let deadline = Instant::now() + MEMORY_PATIENCE;
         let response = loop {
             let (application, patient) = (application.clone(), Instant::now() < deadline);
-            let admit = move |node: &mut Node| jobs::admit(node, &application, caller, tenure, patient);
+            let admit = move |node: &mut Node| jobs::admit(node, &application, caller, tenure, &[], patient);
             match self.node.call_to_book(admit).await? {
                 Some(response) => break response,
                 None => sleep(RETRY).await,
             }
         };
+        if response.queued.is_some() {
+            return Ok(Response::new(response));
+        }
         if tenure == Tenure::UntilDeleted {
             self.node.until_record_has_changed(response.folder.as_ref()).await.map_err(Error::NotStored)?;
-        } else if response.queued.is_none() && !application.for_parent {
+        } else if !application.for_parent {
             self.give_cgroup(caller, response.folder.clone()).await;
         }
         Ok(Response::new(response))
@@ -101,17 +104,23 @@ impl From<Error> for Status {
             Error::NotResized(ResizeRefusal::BelowUse { .. }) => Code::FailedPrecondition,
             Error::Refused(_)
             | Error::NoRoomNow(_)
+            | Error::WaitsForItself(_)
             | Error::NeverFits(_)
             | Error::NotResized(_)
             | Error::Conflict(_)
             | Error::OutOfDescriptors(_) => Code::ResourceExhausted,
             Error::NameTaken(_) => Code::AlreadyExists,
-            Error::NoSuchTenant(_) | Error::NoSuchUser(_) | Error::NoSuchCard(_) => Code::NotFound,
-            Error::NotOwner(..) | Error::NoHighPriority(_) | Error::SizeFixed(_) | Error::NotOperator(_) => {
-                Code::PermissionDenied
+            Error::NoSuchTenant(_) | Error::NotWaiting(_) | Error::NoSuchUser(_) | Error::NoSuchCard(_) => {
+                Code::NotFound
             }
+            Error::NotOwner(..)
+            | Error::MayNotCreate(_)
+            | Error::NoHighPriority(_)
+            | Error::SizeFixed(_)
+            | Error::NotOperator(_) => Code::PermissionDenied,
             Error::UnseenCaller
             | Error::RootsMachine
+            | Error::DrainedByKubectl
             | Error::UnknownUser(_)
             | Error::Survived(_)
             | Error::InPod(_)
@@ -126,7 +135,13 @@ impl From<Error> for Status {
             _ => Code::Internal,
         };
         let mut status = Self::new(code, error.to_string());
-        if matches!(error, Error::NoRoomNow(_) | Error::OutOfDescriptors(_) | Error::UnknownUser(_)) {
+        if matches!(
+            error,
+            Error::NoRoomNow(_)
+                | Error::WaitsForItself(_)
+                | Error::OutOfDescriptors(_)
+                | Error::UnknownUser(_)
+        ) {
             status.metadata_mut().insert(api::RETRY_METADATA, 1.into());
         }
         status
@@ -246,13 +261,51 @@ impl api::admin_server::Admin for AdminService {
             return Err(Error::NotOperator("change a card's policy").into());
         }
         let choose = move |Node { hardware, tenants, .. }: &mut Node| {
-            hardware.policies.choose(policy, &request.get_ref().cards, hardware.cards.list(), caller.uid)?;
+            hardware.policies.choose(policy, &hardware.cards.named(&request.get_ref().cards)?, caller.uid);
             hardware.announce_policies(tenants.arbiter());
             Ok::<_, Error>(hardware.policies.path.clone())
         };
         let file = self.node.call(choose).await?;
         self.node.writer().until_changed(&file).await.map_err(Error::NotStored)?;
         Ok(Response::new(api::SetPolicyResponse {}))
+    }
+
+    async fn drain(
+        &self,
+        request: tonic::Request<api::DrainRequest>,
+    ) -> Result<Response<api::DrainResponse>, Status> {
+        let (caller, _call) = caller(&request)?;
+        let file = self.node.call(move |node| operation::drain(node, request.get_ref(), caller)).await?;
+        self.node.writer().until_changed(&file).await.map_err(Error::NotStored)?;
+        Ok(Response::new(api::DrainResponse {}))
+    }
+
+    async fn promote(
+        &self,
+        request: tonic::Request<api::PromoteRequest>,
+    ) -> Result<Response<api::PromoteResponse>, Status> {
+        let (caller, _call) = caller(&request)?;
+        self.node.call_to_book(move |node| operation::promote(node, &request.get_ref().name, caller)).await?;
+        Ok(Response::new(api::PromoteResponse {}))
+    }
+
+    async fn rules(
+        &self,
+        request: tonic::Request<api::RulesRequest>,
+    ) -> Result<Response<api::RulesResponse>, Status> {
+        let (caller, _call) = caller(&request)?;
+        let uid = self.node.directory().uid_of(request.into_inner().user).await?.unwrap_or(caller.uid);
+        self.node.directory().await_news(uid).await;
+        let describe = move |node: &mut Node| {
+            node.reap();
+            node.refresh_users(Some(uid));
+            node.books.users().check_known(uid)?;
+            Ok::<_, Error>(api::RulesResponse {
+                user: node.directory.name(uid),
+                rules: rules_of(&node.books, uid),
+            })
+        };
+        Ok(Response::new(self.node.call(describe).await?))
     }
 
     async fn status(

@@ -2,41 +2,69 @@
 
 use super::connections::Connection;
 use super::handle::NodeHandle;
-use crate::books::requests::Caller;
 use crate::config::directory::ask;
 use crate::error::Error;
 use crate::node::coordinator::Node;
-use crate::node::enrolment::{Enrolment, enrol, request_id};
+use crate::node::enrolment::{self, Applicant, Enrolment};
 use crate::node::jobs;
+use crate::os::launches::{Launch, Started, is_service};
 use crate::os::processes::{self, ProcessId};
-use gpuslice_admin::Tenure;
+use std::time::{Duration, Instant};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::net::UnixStream;
 use tonic::transport::server::Connected;
 
-const LONGEST_QUESTION: u64 = 1024;
+const LONGEST_QUESTION: u64 = 2048;
+/// A launcher that has started no process for so many milliseconds is taken to have started all.
+const QUIET: u64 = 300;
+/// A sweep's launcher may never be quiet.
+const LONGEST_LAUNCH: Duration = Duration::from_secs(5);
+const LAUNCH_POLL: Duration = Duration::from_millis(50);
+
+/// A quick rank gets here before its launcher has started the others.
+async fn whole_launch(node: &NodeHandle, own: &Started) -> Option<Launch> {
+    let (process, began) = (own.id, Instant::now());
+    loop {
+        let launch = ask(move || Launch::of(process)).await?;
+        let children = launch.iter().flat_map(|launch| &launch.children);
+        let is_whole = match own.rank {
+            Some((_, count)) => children.filter(|child| child.rank.is_some()).count() >= count,
+            None => children.chain([own]).all(|child| child.age_in_millis() >= QUIET),
+        };
+        let waited = began.elapsed().max(Duration::from_millis(own.age_in_millis()));
+        if is_whole
+            || waited >= LONGEST_LAUNCH
+            || node.call(move |node| node.choices.has_settled(process)).await
+        {
+            return launch;
+        }
+        tokio::time::sleep(LAUNCH_POLL).await;
+    }
+}
 
 /// Both are as `gpuslice_abi::AUTO_SOCKET` describes them.
-fn answer(node: &mut Node, caller: Caller, arguments: &[String], question: &str) -> Result<String, Error> {
-    let (verb, visible) =
-        question.split_once('\n').map_or((question, None), |(verb, visible)| (verb, Some(visible)));
-    let process = ProcessId::find(caller.pid).map_err(|_| Error::Closing)?.ok_or(Error::UnseenCaller)?;
-    if verb != "take" {
-        jobs::leave_queue(node, caller.uid, &request_id(process, visible));
-        return Ok(String::new());
-    }
-    Ok(match enrol(process, arguments, visible, &node.hardware.cards, &mut node.tenants) {
-        Enrolment::Aside => "aside".into(),
-        Enrolment::Join { folder, card_uuids } => format!("slice\n{folder}\n{}", card_uuids.join(",")),
-        Enrolment::Apply(application) => {
-            match jobs::admit(node, &application, caller, Tenure::Process, false)?.ok_or(Error::Closing)? {
-                gpuslice_admin::api::AdmitResponse { queued: Some(queued), .. } => {
-                    format!("wait\n{}\n{}", queued.wake, queued.reason)
-                }
-                admitted => format!("slice\n{}\n{}", admitted.folder, admitted.card_uuids.join(",")),
+async fn answer(node: &NodeHandle, applicant: Applicant, verb: &str) -> Result<String, Error> {
+    node.directory().await_news(applicant.caller.uid).await;
+    let (verb, shown) =
+        verb.split_once(' ').map_or((verb, None), |(verb, shown)| (verb, Some(shown.to_string())));
+    let is_looking = verb == "look";
+    let may_have_peers = !is_looking && (applicant.visible.is_some() || applicant.process.rank.is_some());
+    let launch = if may_have_peers { whole_launch(node, &applicant.process).await } else { None };
+    let enrol = move |node: &mut Node| {
+        let enrolment = match is_looking {
+            true => enrolment::look(node, &applicant),
+            false => enrolment::take(node, &applicant, shown.as_deref(), launch.as_ref()),
+        };
+        Ok(match enrolment? {
+            Enrolment::Aside => "aside".into(),
+            Enrolment::Cards { uuids, slice } => {
+                format!("cards\n{}\n{}\n{}", uuids.join(","), slice.0 >> 20, node.hardware.cards.list().len())
             }
-        }
-    })
+            Enrolment::Slice { folder, uuids } => format!("slice\n{folder}\n{}", uuids.join(",")),
+            Enrolment::Queued(queued) => format!("wait\n{}\n{}", queued.wake, queued.reason),
+        })
+    };
+    node.call_to_book(enrol).await
 }
 
 /// With no answer, the shim asks again.
@@ -44,9 +72,26 @@ pub async fn serve(node: NodeHandle, mut connection: Connection<UnixStream>) -> 
     let (peer, mut question) = (connection.connect_info(), String::new());
     (&mut connection).take(LONGEST_QUESTION).read_to_string(&mut question).await.ok()?;
     let (caller, _call) = (peer.caller()?, peer.begin_call());
-    let arguments = ask(move || processes::arguments(caller.pid)).await?;
-    node.directory().await_news(caller.uid).await;
-    let reply = match node.call_to_book(move |node| answer(node, caller, &arguments, &question)).await {
+    let (verb, visible) =
+        question.split_once('\n').map_or((&*question, None), |(verb, list)| (verb, Some(list.into())));
+    let read = move || {
+        let process = Started::read(ProcessId::find(caller.pid).ok()??)?;
+        Some((
+            Applicant { caller, process, arguments: processes::arguments(caller.pid), visible },
+            is_service(caller.pid),
+        ))
+    };
+    let reply = match ask(read).await? {
+        None if caller.pid > 0 => return None,
+        None => Err(Error::UnseenCaller),
+        Some((_, true)) => Ok("aside".into()),
+        Some((applicant, _)) if verb == "leave" => {
+            node.call(move |node| jobs::leave_queue(node, caller.uid, applicant.process.id)).await;
+            return None;
+        }
+        Some((applicant, _)) => answer(&node, applicant, verb).await,
+    };
+    let reply = match reply {
         Err(Error::Closing | Error::CardTaken) => return None,
         reply => reply.unwrap_or_else(|cause| format!("refused\n{cause}")),
     };

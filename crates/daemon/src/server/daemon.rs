@@ -1,9 +1,9 @@
 //! The daemon's life, from claiming its folder to its end.
 
 use super::admin::AdminService;
-use super::auto;
 use super::connections::LimitedListener;
 use super::handle::NodeHandle;
+use super::{auto, growth};
 use crate::audit::auditor::PERIOD;
 use crate::config::directory::{self, Directory, unknown_name};
 use crate::config::file::{Config, ConfigSource, Loaded};
@@ -215,6 +215,7 @@ impl Daemon {
             notices: Notices::default(),
             directory: Directory::load(&home)?,
             exits: exits.clone(),
+            growth: Default::default(),
         };
         let history = settings.history.clone().unwrap_or_else(|| history::place::for_writing(&home));
         let node =
@@ -255,6 +256,7 @@ impl Daemon {
             }
             never = accept => never,
             () = follow_exits(&node, &exits) => Ok(()),
+            () = growth::serve(&node) => Ok(()),
             () = housekeeper.run(renewed) => Ok(()),
         }
     }

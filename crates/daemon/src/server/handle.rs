@@ -7,7 +7,7 @@ use crate::node::startup::{self, Surroundings};
 use crate::node::{coordinator::Node, rounds, settings::Settings, status, stopping};
 use crate::notices::Notice;
 use crate::state::writer::Writer;
-use crate::tenants::lasting::LastingRecords;
+use crate::tenants::{lasting::LastingRecords, rings::Rings};
 use gpuslice_admin::api::{Container, StatusResponse};
 use gpuslice_allocation::{Allocation, Arrival, Placed};
 use serde::Serialize;
@@ -31,6 +31,8 @@ pub struct NodeHandle {
     around: Arc<Surroundings>,
     /// When the last survey began. It is locked during one.
     surveyed_at: Arc<Mutex<Instant>>,
+    /// For the agent, which knows the namespaces' quotas.
+    pods_rings: Rings,
 }
 
 impl NodeHandle {
@@ -41,6 +43,7 @@ impl NodeHandle {
             jobs,
             around: Arc::new(around.clone()),
             surveyed_at: Arc::new(Mutex::new(Instant::now())),
+            pods_rings: Rings::default(),
         };
         let overbook = settings.config.overbook.unwrap_or_default();
         let settings = settings.clone();
@@ -61,6 +64,14 @@ impl NodeHandle {
 
     pub(crate) fn directory(&self) -> &Directory {
         &self.around.directory
+    }
+
+    pub(crate) fn rings(&self) -> &Rings {
+        &self.around.growth
+    }
+
+    pub(crate) fn pods_rings(&self) -> &Rings {
+        &self.pods_rings
     }
 
     pub(crate) fn writer(&self) -> &Writer {

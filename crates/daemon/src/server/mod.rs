@@ -4,4 +4,5 @@ pub mod admin;
 pub mod auto;
 pub mod connections;
 pub mod daemon;
+mod growth;
 pub mod handle;

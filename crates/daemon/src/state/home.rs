@@ -16,7 +16,7 @@ use std::os::unix::fs::MetadataExt;
 
 const RUNTIME_FOLDERS: [&str; 3] = [TENANTS, QUEUE, "trials"];
 const FOLDERS: [&str; 4] = ["devices", "lib", "spare", "sim"];
-const FILES: [&str; 15] = [
+const FILES: [&str; 16] = [
     RUNTIME_LINK,
     LOCK,
     SOCKET,
@@ -28,6 +28,7 @@ const FILES: [&str; 15] = [
     "accounts.json",
     super::clock::FILE,
     "policies.json",
+    "drained.json",
     "pods.json",
     "health.json",
     "proofs.json",

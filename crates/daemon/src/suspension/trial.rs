@@ -7,10 +7,10 @@ use crate::os::{sync::now, trial_program};
 use crate::state::shim::install_shim;
 use crate::state::storage::Storage;
 use crate::tenants::folder::Folder;
-use crate::tenants::record::{Kind, Record, SliceRecord};
+use crate::tenants::record::{Kind, Record};
 use gpuslice_abi::{LEFT_VARIABLE, Obstacle, Place, Whereabouts};
 use gpuslice_admin::environment::{folder_variable, leave_slice};
-use gpuslice_allocation::Bytes;
+use gpuslice_allocation::{Bytes, Slices};
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -41,11 +41,11 @@ impl Trial {
     pub fn start(storage: &Storage, driver: &Path, card: &Card) -> Result<Self, Error> {
         let parent = storage.runtime.subfolder("trials")?;
         let path = tempfile::tempdir_in(&parent).on("create a folder in", &parent)?;
-        let slice =
-            SliceRecord { card_uuid: card.uuid.clone(), memory: room_for(card), number: 0, card: card.index };
+        let slices =
+            Slices { memory: vec![(card.uuid.clone(), room_for(card))], core: None, suspendable: true };
         let blank = Record::new("trial".parse().expect("a valid name"), Kind::Command);
         let folder = Folder::open(path.path())?;
-        folder.publish(&Record { suspendable: true, slices: vec![slice], ..blank })?;
+        folder.publish(&blank.with(slices))?;
         folder.limits.set_paced(0, false);
         folder.limits.slices[0].set_ceiling(Some(room_for(card).0));
         folder.limits.slices[0].context_estimate.store(card.context_estimate.0, SeqCst);

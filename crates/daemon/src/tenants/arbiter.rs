@@ -1,9 +1,9 @@
 //! The thread that opens and closes the gates of all cards. It sleeps until a deadline or a bell,
 //! and never calls NVML or waits for the rest of the daemon.
 
-use super::folder::Folder;
+use super::{folder::Folder, rings::Rings};
 use crate::os::sync::{now, wake_all};
-use gpuslice_abi::{Limits, MOVER_RING, Nanos, Usage};
+use gpuslice_abi::{GROWTH_RING, Limits, MOVER_RING, Nanos, Usage};
 use gpuslice_timeshare::{Booking, Files, Gauge, Rules, Scheduler, Terms};
 use nix::poll::{PollFd, PollFlags, ppoll};
 use nix::sys::eventfd::{EfdFlags, EventFd};
@@ -32,8 +32,8 @@ pub struct Arbiter {
 }
 
 impl Arbiter {
-    /// A card is known once it has rules. It listens to all bells, so it passes on the rings that are for the mover.
-    pub fn start(ring_mover: impl Fn() + Send + 'static) -> io::Result<Self> {
+    /// A card is known once it has rules. It listens to all bells, so it passes on the rings that are for others.
+    pub fn start(ring_mover: impl Fn() + Send + 'static, for_growth: Rings) -> io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let nudge = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
         let own = Self { commands, nudge: nudge.clone() };
@@ -42,6 +42,7 @@ impl Arbiter {
                 inbox,
                 nudge,
                 ring_mover: Box::new(ring_mover),
+                for_growth,
                 bells: Vec::new(),
                 rings_counted_since: 0,
                 scheduler: Scheduler::new(None),
@@ -123,6 +124,7 @@ struct Thread {
     inbox: mpsc::Receiver<Command>,
     nudge: Arc<EventFd>,
     ring_mover: Box<dyn Fn()>,
+    for_growth: Rings,
     bells: Vec<Bell>,
     rings_counted_since: Nanos,
     scheduler: Scheduler<SharedFiles>,
@@ -186,8 +188,12 @@ impl Thread {
         }
         for (bell, _) in self.bells.iter_mut().zip(rang).filter(|(_, rang)| *rang) {
             let mut rings = [0; 256];
-            if (&bell.tenant.folder.bell).read(&mut rings).is_ok() && rings.contains(&MOVER_RING) {
+            let _ = (&bell.tenant.folder.bell).read(&mut rings);
+            if rings.contains(&MOVER_RING) {
                 (self.ring_mover)();
+            }
+            if rings.contains(&GROWTH_RING) {
+                self.for_growth.add(&bell.tenant.folder.path);
             }
             bell.rings += 1;
             self.scheduler.ring(&bell.tenant);

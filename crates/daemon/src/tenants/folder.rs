@@ -155,6 +155,7 @@ impl Folder {
             let uuid = uuid::Uuid::parse_str(slice.card_uuid.trim_start_matches("GPU-")).unwrap_or_default();
             limits.uuid.iter().zip(uuid.into_bytes()).for_each(|(byte, value)| byte.store(value, Relaxed));
             limits.quota.store(slice.memory.0, Relaxed);
+            limits.set_limit(slice.limit.map(|limit| limit.0));
         }
         if record.suspendable {
             self.restore_ledger_length(record)?;

@@ -1,5 +1,6 @@
 //! The tenants: their records, their shared files, their processes and their turns on the cards.
 
+mod advice;
 pub mod arbiter;
 pub mod ending;
 pub mod folder;
@@ -11,5 +12,6 @@ pub mod places;
 pub mod record;
 pub mod registry;
 pub mod resize;
+pub mod rings;
 pub mod takeover;
 pub mod tenant;

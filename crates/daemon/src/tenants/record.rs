@@ -3,7 +3,8 @@
 use crate::os::processes::ProcessId;
 use gpuslice_abi::{FORMAT_VERSION, Limits, Residency};
 use gpuslice_admin::api::Container;
-use gpuslice_allocation::{Allocation, Amount, Bytes, Owner, Priority, Share, Slices, TenantName};
+use gpuslice_allocation::growth::Range;
+use gpuslice_allocation::{Allocation, Amount, Bytes, Memory, Owner, Priority, Share, Slices, TenantName};
 use gpuslice_timeshare::Terms;
 use serde::{Deserialize, Serialize};
 use std::sync::atomic::Ordering::Relaxed;
@@ -90,6 +91,12 @@ pub struct Record {
     pub started_at: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub time_limit_seconds: Option<u64>,
+    /// When a slice of `create` is deleted, in seconds since 1970.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub expires_at: Option<u64>,
+    /// In the queue.
+    #[serde(default)]
+    pub waited_seconds: u64,
     /// An operator has resized it, which its owner may not undo.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_size_fixed: bool,
@@ -101,6 +108,9 @@ pub struct Record {
     /// Why it is no longer suspendable. It goes on from "it".
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pinned_because: Option<String>,
+    /// How far each slice may grow.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub memory_limit: Option<Memory>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -113,6 +123,27 @@ pub struct SliceRecord {
     /// The card's index, for when the card does not answer.
     #[serde(default)]
     pub card: u32,
+    /// The part of `memory` that is beyond its request.
+    #[serde(default)]
+    pub grown: Bytes,
+    /// The tenant's `memory_limit`, on this card.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub limit: Option<Bytes>,
+}
+
+impl SliceRecord {
+    pub fn request(&self) -> Bytes {
+        self.memory.saturating_sub(self.grown)
+    }
+
+    pub fn range(&self) -> Range {
+        Range { request: self.request(), limit: self.limit.unwrap_or_default().max(self.request()) }
+    }
+
+    /// With the same request.
+    pub fn sized(&self, memory: Bytes) -> Self {
+        Self { memory, grown: memory.saturating_sub(self.request()), ..self.clone() }
+    }
 }
 
 impl Record {
@@ -133,16 +164,26 @@ impl Record {
             command: String::new(),
             started_at: None,
             time_limit_seconds: None,
+            expires_at: None,
+            waited_seconds: 0,
             is_size_fixed: false,
             is_salvaged: false,
             suspendable: false,
             pinned_because: None,
+            memory_limit: None,
         }
     }
 
-    /// The slices get their numbers when the tenant is registered.
+    /// The slices get their numbers and limits when the tenant is registered.
     pub fn with(self, Slices { memory, core, suspendable }: Slices) -> Self {
-        let slice = |(card_uuid, memory)| SliceRecord { card_uuid, memory, number: 0, card: 0 };
+        let slice = |(card_uuid, memory)| SliceRecord {
+            card_uuid,
+            memory,
+            number: 0,
+            card: 0,
+            grown: Bytes(0),
+            limit: None,
+        };
         Self {
             slices: memory.into_iter().map(slice).collect(),
             core,
@@ -194,13 +235,32 @@ impl Record {
     }
 
     pub fn allocation(&self) -> Allocation {
-        let memory = self.slices.iter().map(|slice| (slice.card_uuid.clone(), slice.memory)).collect();
+        let size = |slice: &SliceRecord| {
+            if self.kind.container().is_some() { slice.request() } else { slice.memory }
+        };
+        let memory = self.slices.iter().map(|slice| (slice.card_uuid.clone(), size(slice))).collect();
         let slices = Slices { memory, core: self.core, suspendable: self.suspendable };
         if matches!(self.kind, Kind::Claim { .. }) {
             Allocation::Claim(slices)
         } else {
             Allocation::Slices(slices)
         }
+    }
+
+    /// The growth that `allocation` leaves out.
+    pub fn growth_apart(&self) -> Option<(Owner, Allocation)> {
+        let grown = self.slices.iter().map(|slice| (slice.card_uuid.clone(), slice.grown));
+        let has_any = self.kind.container().is_some() && self.has_grown();
+        has_any.then(|| (Owner::Growth(self.name.clone()), Allocation::Growth(grown.collect())))
+    }
+
+    pub fn has_grown(&self) -> bool {
+        self.slices.iter().any(|slice| slice.grown > Bytes(0))
+    }
+
+    /// As a namespace's quota counts its growth.
+    pub fn blocks_grown(&self) -> u64 {
+        self.slices.iter().map(|slice| slice.grown.0.div_ceil(gpuslice_allocation::growth::BLOCK.0)).sum()
     }
 
     /// Its slice on a card, with that slice's position in the shared files.

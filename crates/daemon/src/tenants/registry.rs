@@ -45,6 +45,12 @@ pub struct Tenants {
     list: Vec<Tenant>,
 }
 
+/// For the oldest process that can be written to.
+fn message(name: &TenantName, mut recipients: Vec<ProcessId>, news: &str) -> Message {
+    recipients.sort_by_key(|process| (process.started, process.pid));
+    Message { recipients, line: format!("tenant {name} {news}") }
+}
+
 impl Tenants {
     /// Takes over those that an earlier daemon left.
     pub fn load(
@@ -164,8 +170,10 @@ impl Tenants {
             return Err(Error::OutOfDescriptors(limit));
         }
         record.boot_id.clone_from(&self.boot_id);
-        for SliceRecord { card_uuid, number, card, .. } in &mut record.slices {
-            *card = cards.with_uuid(card_uuid).ok_or_else(|| Error::NoSuchCard(card_uuid.clone()))?.index;
+        for SliceRecord { card_uuid, number, card, limit, .. } in &mut record.slices {
+            let found = cards.with_uuid(card_uuid).ok_or_else(|| Error::NoSuchCard(card_uuid.clone()))?;
+            *card = found.index;
+            *limit = record.memory_limit.map(|limit| limit.on_card(found.bookable).min(found.bookable));
             let taken: Vec<u32> =
                 self.iter().filter_map(|other| Some(other.record().slice_on(card_uuid)?.1.number)).collect();
             let free = (0..MOST_CONTENDERS as u32).find(|number| !taken.contains(number));
@@ -379,12 +387,17 @@ impl Tenants {
             tracing::info!(tenant = %name, "{why}");
             EndingNote { began: tenants[name], processes: processes.clone() }.store(tenant.path());
             self.mover.hurry(tenant.path());
-            let mut recipients = processes.clone();
-            recipients.sort_by_key(|process| (process.started, process.pid));
-            messages.push(Message { recipients, line: format!("tenant {name} {why}") });
+            messages.push(message(name, processes.clone(), why));
         }
         tell(messages);
         found.iter().flat_map(|(_, processes)| processes).for_each(|process| process.signal(Signal::SIGTERM));
+    }
+
+    /// `news` goes on from the tenant's name.
+    pub fn tell(&mut self, name: &TenantName, news: &str) {
+        tracing::info!(tenant = %name, "{news}");
+        let found = self.round_up(|tenant| tenant.record().name == *name);
+        tell(found.into_iter().map(|(_, processes)| message(name, processes, news)).collect());
     }
 
     pub fn kill(&mut self, tenants: &[TenantName]) {

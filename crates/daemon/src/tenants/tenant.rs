@@ -1,15 +1,17 @@
 //! One tenant: its record, its folder and its processes.
 
+use super::advice::advice;
 use super::ending::EndingNote;
 use super::folder::Folder;
 use super::lasting::LastingRecords;
 use super::members::{Members, Tie};
 use super::record::{Kind, RECORD_FILE, Record};
 use crate::error::Error;
+use crate::state::clock;
 use crate::state::files::{store_for_this_boot, write_for_this_boot};
-use gpuslice_abi::{FAULT_FILE, WITHOUT_SHIM_FILE};
+use gpuslice_abi::{ADVICE_FILE, FAULT_FILE, NO_GROWTH_FILE, WITHOUT_SHIM_FILE};
 use std::path::Path;
-use std::sync::{Arc, atomic::Ordering::Relaxed};
+use std::sync::{Arc, atomic::Ordering::Relaxed, atomic::Ordering::SeqCst};
 
 pub struct Tenant {
     record: Record,
@@ -22,6 +24,8 @@ pub struct Tenant {
     pub is_killed: bool,
     /// As in its folder.
     fault: Option<String>,
+    /// When it last grew, by the steady clock.
+    pub grew_at: u64,
 }
 
 impl Tenant {
@@ -43,6 +47,7 @@ impl Tenant {
             is_released: false,
             is_killed: false,
             fault,
+            grew_at: clock::steady(),
         })
     }
 
@@ -72,7 +77,23 @@ impl Tenant {
         if self.record.without_shim {
             write_for_this_boot(&self.path().join(WITHOUT_SHIM_FILE), &[], 0o644)?;
         }
-        self.store(&self.record)
+        self.store(&self.record)?;
+        self.leave_line(ADVICE_FILE, &advice(&self.record));
+        Ok(())
+    }
+
+    /// For the shim to show. It can do without.
+    fn leave_line(&self, file: &str, line: &str) {
+        let _ = write_for_this_boot(&self.path().join(file), line.as_bytes(), 0o644);
+    }
+
+    /// For the slices at these positions.
+    pub fn refuse_growth(&self, slices: impl Iterator<Item = usize>, cause: &str) {
+        self.leave_line(NO_GROWTH_FILE, cause);
+        for slice in slices {
+            self.folder.limits.slices[slice].growth_refusals.fetch_add(1, SeqCst);
+        }
+        self.folder.signal();
     }
 
     fn store(&self, record: &Record) -> Result<(), Error> {
@@ -114,10 +135,9 @@ impl Tenant {
         if self.fault == fault {
             return;
         }
-        let path = self.path().join(FAULT_FILE);
         match &fault {
-            Some(line) => _ = write_for_this_boot(&path, line.as_bytes(), 0o644),
-            None => _ = std::fs::remove_file(path),
+            Some(line) => self.leave_line(FAULT_FILE, line),
+            None => _ = std::fs::remove_file(self.path().join(FAULT_FILE)),
         }
         self.fault = fault;
     }

@@ -72,6 +72,9 @@ fn card_row(card: &Card) -> (String, Look) {
     if let Some(fault) = &card.fault {
         return (format!("{index:>4} {model:17.17} OUT: {}", plain(fault)), Look::Trouble);
     }
+    if let Some(reason) = &card.drained {
+        return (format!("{index:>4} {model:17.17} DRAINED: {}", plain(reason)), Look::Plain);
+    }
     let slices =
         if card.holder.is_some() { "whole".into() } else { format!("{}/{}", card.slices, card.max_slices) };
     let time = format!("{}/{}", or_dash(card.core_used_percent), card.core_booked_percent);
@@ -91,7 +94,7 @@ fn trouble(status: &StatusResponse, tenant: &Tenant, slice: &Slice) -> Option<&'
         (!status.cards.iter().any(|card| card.index == slice.card && card.fault.is_none()), "card is out"),
         (tenant.suspension.as_ref().is_some_and(|of| of.state == "lost"), "lost"),
         (slice.over_quota, "over quota"),
-        (!tenant.bypassing_pids.is_empty(), "past the shim"),
+        (!tenant.bypassing_pids.is_empty(), "evades limits"),
         (slice.persistent_seconds.is_some(), "long kernel"),
         (slice.refusals > 0, "refused"),
     ];

@@ -90,10 +90,13 @@ impl Quotas {
             .collect())
     }
 
+    pub async fn allowances(&self, pod: &Pod) -> Result<Vec<Allowance>> {
+        Ok(self.beside::<ResourceQuota>(pod, "").await?.iter().filter_map(Allowance::of).collect())
+    }
+
     /// The webhook has checked this too, unless it was down.
-    pub async fn check_growth(&self, pod: &Pod, new: &Placed, cards: &[Card]) -> Result<()> {
-        let allowances: Vec<Allowance> =
-            self.beside::<ResourceQuota>(pod, "").await?.iter().filter_map(Allowance::of).collect();
+    pub async fn check_resize(&self, pod: &Pod, new: &Placed, cards: &[Card]) -> Result<()> {
+        let allowances = self.allowances(pod).await?;
         if allowances.is_empty() {
             return Ok(());
         }
@@ -103,6 +106,11 @@ impl Quotas {
             new.core.is_some() || !limits_cores,
             "the namespace has a quota on cores, so give it a share"
         );
+        self.check_growth(pod, &allowances, cards).await
+    }
+
+    /// For all that the pod's annotations have beyond its resources.
+    pub async fn check_growth(&self, pod: &Pod, allowances: &[Allowance], cards: &[Card]) -> Result<()> {
         let (pods, claims) = (self.beside::<Pod>(pod, LIVE_PODS).await?, self.claims(pod, cards).await?);
         let others = pods.iter().filter(|other| other.uid() != pod.uid());
         let grown = others.map(|other| (kind_of(other), Charge::growth_of(other)));
@@ -165,21 +173,17 @@ impl Quotas {
             Err(problem) => self.refuse(pod, problem).await,
             Ok(()) if uncounted == Charge::default() => Ok(()),
             // It may stay pending for long, while its image is pulled, and an older pod must not overlook it.
-            Ok(()) => {
-                self.patch(pod, json!({"metadata": {"uid": pod.uid(), "annotations": {COUNTED: "true"}}}))
-                    .await
-            }
+            Ok(()) => self
+                .patch(pod, json!({"metadata": {"uid": pod.uid(), "annotations": {COUNTED: "true"}}}))
+                .await
+                .map(drop),
         }
     }
 
-    async fn patch(&self, pod: &Pod, patch: Value) -> Result<()> {
+    pub async fn patch(&self, pod: &Pod, patch: Value) -> Result<Pod> {
         let pods = Api::<Pod>::namespaced(self.0.clone(), &pod.namespace().unwrap_or_default());
-        tokio::time::timeout(
-            PATIENCE,
-            pods.patch(&pod.name_any(), &Default::default(), &Patch::Merge(patch)),
-        )
-        .await??;
-        Ok(())
+        let (name, options, patch) = (pod.name_any(), Default::default(), Patch::Merge(patch));
+        Ok(tokio::time::timeout(PATIENCE, pods.patch(&name, &options, &patch)).await??)
     }
 
     /// A pod that waits keeps its cards, so in the end the kubelet is made to fail it.

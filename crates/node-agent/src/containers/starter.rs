@@ -11,7 +11,9 @@ use anyhow::{Context, Result, anyhow, ensure};
 use gpuslice_allocation::Priority;
 use gpuslice_daemon::ContainerRequest;
 use gpuslice_kubernetes::events::{self, Report};
-use gpuslice_kubernetes::{allows_high_priority, annotation, containers, count, names::*, runs_without_shim};
+use gpuslice_kubernetes::{
+    allows_high_priority, annotation, containers, count, memory_limit, names::*, runs_without_shim,
+};
 use k8s_openapi::api::core::v1::{Container, Namespace, Pod};
 use kube::ResourceExt;
 use std::{collections::BTreeSet, sync::Arc};
@@ -160,6 +162,7 @@ impl Starter {
             let request = ContainerRequest {
                 name: tenant_name(&container.namespace, &container.pod, &container.name)?,
                 priority: priority_of(pod, namespace.as_ref())?,
+                memory_limit: memory_limit(&pod.metadata, &container.name)?,
                 without_shim: namespace
                     .is_some_and(|namespace| runs_without_shim(&namespace, &container.pod)),
                 container,

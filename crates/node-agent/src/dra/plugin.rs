@@ -15,7 +15,7 @@ use anyhow::{Context, Result, bail, ensure};
 use gpuslice_admin::api::Container;
 use gpuslice_daemon::{ClaimRequest, NodeHandle};
 use gpuslice_kubernetes::events::{self, Report};
-use gpuslice_kubernetes::{names::DRA_DRIVER, runs_without_shim};
+use gpuslice_kubernetes::{names::DRA_DRIVER, pods_memory_limit, runs_without_shim};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::{Api, ResourceExt};
@@ -157,6 +157,7 @@ impl DraDriver {
                 slices: wishes_suspendable(&claim, request)
                     .and_then(|wish| claimed(&results, &cards, wish))
                     .map_err(anyhow::Error::msg)?,
+                memory_limit: pods_memory_limit(&pod.metadata)?,
                 without_shim,
             };
             let lacks_share = wanted.slices.core.is_none()

@@ -65,7 +65,7 @@ async fn resize(
         allows_resizing(&namespace.context("cannot read the namespace, which must allow resizing")?)
             .map_err(|bad| anyhow!(bad.problem))?;
         if grows(old, new) || (old.core.is_some() && new.core.is_none()) {
-            Quotas(cluster.client()).check_growth(pod, new, cards).await?;
+            Quotas(cluster.client()).check_resize(pod, new, cards).await?;
         }
     }
     Ok(node.resize_container(container_of(pod, &new.container), new.clone()).await?)

@@ -1,0 +1,47 @@
+//! How far a tenant may grow, as the books stand. Refusals go on from "as".
+
+use super::bookkeeper::Books;
+use super::limits::holdings;
+use crate::tenants::record::Record;
+use gpuslice_allocation::growth::Range;
+use gpuslice_allocation::{Allocation, Arrival, Bytes, Conflict, Owner};
+
+/// The entry of the table that holds its growth.
+pub fn entry_of(record: &Record) -> (Owner, Allocation) {
+    record.growth_apart().unwrap_or_else(|| (record.owner(), record.allocation()))
+}
+
+fn check(books: &Books, old: &Record, new: &Record, now: u64) -> Result<(), String> {
+    if old.kind.container().is_none() {
+        books.users().check_known(old.uid).map_err(|cause| cause.to_string())?;
+        let held = holdings(books.records());
+        books
+            .users()
+            .check_limits(old.uid, old.amount(), new.amount(), &held)
+            .map_err(|limit| limit.words)?;
+    }
+    let (owner, allocation) = entry_of(new);
+    books.table().clone().admit(owner, allocation, Arrival::New).map_err(|conflict| match conflict {
+        Conflict::NoRoom(card) => format!("card {} has no room for that; see `gpuslice status`", card.index),
+        conflict => conflict.to_string(),
+    })?;
+    match books.judge(now).overtaken_by_growth(old, new) {
+        Some(uid) => Err(format!("a job of user {} waits for that room", books.users().name(uid))),
+        None => Ok(()),
+    }
+}
+
+/// The record with room for each slice's need.
+pub fn plan(books: &Books, old: &Record, needs: &[Bytes], now: u64) -> Result<Record, String> {
+    let sized_by = |size: fn(Range, Bytes) -> Bytes| {
+        let mut new = old.clone();
+        for (slice, &need) in new.slices.iter_mut().zip(needs).filter(|(slice, need)| **need > slice.memory) {
+            if need > slice.range().limit {
+                return Err(format!("its limit is {}", slice.range().limit));
+            }
+            *slice = slice.sized(size(slice.range(), need));
+        }
+        check(books, old, &new, now).map(|()| new)
+    };
+    sized_by(Range::roomy).or_else(|_| sized_by(Range::tight))
+}

@@ -1,0 +1,154 @@
+//! Under `gpuslice auto`: which processes are one job, and which cards that job needs.
+//!
+//! Ranks wait for each other, so they must start together. The jobs of a sweep must not.
+
+use crate::gpu::cards::place_in;
+use crate::os::launches::{Launch, Started};
+use crate::os::processes::ProcessId;
+use gpuslice_allocation::Card;
+use std::collections::BTreeSet;
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Cards {
+    Any(usize),
+    /// By index.
+    These(BTreeSet<u32>),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Job {
+    /// The launcher of its ranks, or its only process.
+    pub leader: ProcessId,
+    pub cards: Cards,
+    /// Processes whose end it must not wait for.
+    pub peers: Vec<ProcessId>,
+}
+
+/// The cards of a `CUDA_VISIBLE_DEVICES`, in its order. As in the driver, a negative number ends it.
+pub fn named_in<'a>(list: &str, offers: &'a [Card]) -> Vec<&'a Card> {
+    let entries = list.split(',').take_while(|entry| !entry.trim().starts_with('-'));
+    let list = Vec::from_iter(entries).join(",");
+    let placed = offers.iter().filter_map(|card| Some((place_in(&list, card.load.index, &card.uuid)?, card)));
+    let mut placed = Vec::from_iter(placed);
+    placed.sort_by_key(|(place, _)| *place);
+    placed.into_iter().map(|(_, card)| card).collect()
+}
+
+/// Without a launcher's variables, they must run the same program in their launcher's process group. That leaves out a
+/// shell's commands, and notebooks' kernels.
+fn peers_of<'a>(own: &Started, launch: &'a Launch) -> Vec<&'a Started> {
+    let is_plain_twin =
+        |other: &Started| other.label == own.label && other.process_group == launch.process_group;
+    let is_peer = |other: &&Started| match own.rank {
+        Some(_) => other.rank.is_some(),
+        None => is_plain_twin(own) && is_plain_twin(other),
+    };
+    launch.children.iter().filter(is_peer).collect()
+}
+
+/// `visible` is the process's `CUDA_VISIBLE_DEVICES` at its `cuInit`, which it may have set by itself.
+pub fn job_of(own: &Started, visible: Option<&str>, launch: Option<&Launch>, offers: &[Card]) -> Job {
+    let indices = |list: &str| BTreeSet::from_iter(named_in(list, offers).iter().map(|card| card.load.index));
+    let peers =
+        launch.map(|launch| peers_of(own, launch)).filter(|peers| peers.len() > 1).unwrap_or_default();
+    let launcher = launch.filter(|_| !peers.is_empty()).map_or(own.id, |launch| launch.launcher);
+    let together = |cards| Job { leader: launcher, cards, peers: peers.iter().map(|peer| peer.id).collect() };
+    let alone = |cards| Job { leader: own.id, cards, peers: Vec::new() };
+    let Some(named) = visible.map(indices) else {
+        return own
+            .rank
+            .map_or(alone(Cards::Any(1)), |(_, count)| together(Cards::Any(count.min(offers.len()))));
+    };
+    let at_start = Vec::from_iter(peers.iter().filter_map(|peer| peer.visible.as_deref().map(indices)));
+    let mut of_all: BTreeSet<u32> = at_start.iter().flatten().chain(&named).copied().collect();
+    let has_chosen_itself = own.visible.as_deref() != visible;
+    if let Some((rank, count)) = own.rank {
+        if has_chosen_itself && named == BTreeSet::from([rank as u32]) {
+            of_all
+                .extend(offers.iter().map(|card| card.load.index).filter(|&index| (index as usize) < count));
+        }
+        return together(Cards::These(of_all));
+    }
+    let has_one_each = at_start.iter().all(|cards| cards.len() == 1) && of_all.len() == peers.len();
+    match named.len() {
+        1 if has_chosen_itself => Job { leader: own.id, ..together(Cards::These(named)) },
+        1 if has_one_each => together(Cards::These(of_all)),
+        1 => alone(Cards::These(named)),
+        _ if at_start.iter().all(|cards| *cards == named) => together(Cards::These(named)),
+        _ => alone(Cards::These(named)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use gpuslice_allocation::{Bytes, CardLoad};
+
+    const LAUNCHER: i32 = 100;
+
+    fn offers() -> Vec<Card> {
+        let card = |index| Card {
+            uuid: String::new(),
+            model: String::new(),
+            load: CardLoad::empty(index, Bytes(0)),
+        };
+        (0..8).map(card).collect()
+    }
+
+    fn launch(lists: &[Option<&str>], change: impl Fn(&mut Started)) -> Launch {
+        let child = |(pid, list): (i32, &Option<&str>)| {
+            let (id, visible) = (ProcessId { pid, started: 0 }, list.map(String::from));
+            let mut child =
+                Started { id, label: "train".into(), process_group: LAUNCHER, visible, rank: None };
+            change(&mut child);
+            child
+        };
+        let children = (0..).zip(lists).map(child).collect();
+        Launch { launcher: ProcessId { pid: LAUNCHER, started: 0 }, process_group: LAUNCHER, children }
+    }
+
+    /// Of the second child: its job's leader and cards, and how many peers it has.
+    fn job(launch: &Launch, visible: Option<&str>) -> (i32, Cards, usize) {
+        let job = job_of(&launch.children[1], visible, Some(launch), &offers());
+        (job.leader.pid, job.cards, job.peers.len())
+    }
+
+    fn these(indices: &[u32]) -> Cards {
+        Cards::These(indices.iter().copied().collect())
+    }
+
+    #[test]
+    fn ranks_are_one_job_however_they_name_their_cards() {
+        let (plain, ranked) =
+            (|_: &mut Started| {}, |child: &mut Started| child.rank = Some((child.id.pid as usize, 3)));
+        let all = (LAUNCHER, these(&[4, 5, 6]), 3);
+        assert_eq!(job(&launch(&[Some("4,5,6"); 3], plain), Some("4,5,6")), all);
+        assert_eq!(job(&launch(&[Some("4"), Some("5"), Some("6")], plain), Some("5")), all);
+        assert_eq!(job(&launch(&[None; 3], ranked), None), (LAUNCHER, Cards::Any(3), 3));
+        assert_eq!(job(&launch(&[None; 3], ranked), Some("1")), (LAUNCHER, these(&[0, 1, 2]), 3));
+        assert_eq!(job(&launch(&[None; 3], plain), Some("1")), (1, these(&[1]), 3));
+    }
+
+    #[test]
+    fn sweeps_and_a_shells_commands_are_jobs_of_their_own() {
+        assert_eq!(job(&launch(&[None; 3], |_| {}), None), (1, Cards::Any(1), 0));
+        let alone = (1, these(&[5]), 0);
+        assert_eq!(job(&launch(&[Some("4"), Some("5"), Some("4")], |_| {}), Some("5")), alone);
+        assert_eq!(
+            job(&launch(&[Some("4"), Some("5")], |child| child.process_group = child.id.pid), Some("5")),
+            alone
+        );
+        assert_eq!(
+            job(&launch(&[Some("4"), Some("5")], |child| child.label = child.id.pid.to_string()), Some("5")),
+            alone
+        );
+    }
+
+    #[test]
+    fn a_negative_number_ends_a_list() {
+        assert_eq!(
+            Vec::from_iter(named_in("3, 1,-1,2", &offers()).iter().map(|card| card.load.index)),
+            [3, 1]
+        );
+    }
+}

@@ -1,0 +1,122 @@
+//! Why a job cannot start now, in words, and what would help.
+
+use super::judge::Judge;
+use super::limits::allowed_cards;
+use super::queue::Waiter;
+use crate::tenants::record::Record;
+use gpuslice_admin::api;
+use gpuslice_allocation::{Candidate, CardLoad, Occupancy, Refusal, Verdict, most_that_fits, place};
+
+const MOST_HOLDERS_NAMED: usize = 3;
+const MOST_WAITERS_SHOWN: usize = 1000;
+
+impl Judge<'_> {
+    /// Whether only its own choice of cards keeps it waiting.
+    fn fits_elsewhere(&self, Waiter { candidate, named_cards, .. }: &Waiter, loads: &[CardLoad]) -> bool {
+        let unbound = Candidate { eligible: allowed_cards(candidate.uid, self.users), ..*candidate };
+        named_cards.is_some()
+            && place(&candidate.request, &Vec::from_iter(unbound.eligible(loads).copied()), self.placement())
+                .is_ok()
+    }
+
+    /// The largest few on these cards.
+    fn holders(&self, cards: &[CardLoad]) -> Option<String> {
+        let is_there = |record: &&Record| {
+            self.slices_of(record).any(|(card, _)| cards.iter().any(|load| load.index == card.index))
+        };
+        let mut holders: Vec<&Record> = self.records.values().filter(is_there).collect();
+        holders.sort_by_key(|record| std::cmp::Reverse((record.amount().memory, record.amount().core)));
+        let described = holders.iter().take(MOST_HOLDERS_NAMED).map(|record| {
+            let share = record.core.map_or(String::new(), |core| format!(" and {core}"));
+            format!(
+                "{} of user {} holds {}{share}",
+                record.name,
+                self.users.name(record.uid),
+                record.amount().memory
+            )
+        });
+        let more = holders
+            .len()
+            .checked_sub(MOST_HOLDERS_NAMED + 1)
+            .map(|count| format!("{} more hold the rest", count + 1));
+        let other_daemon = cards.iter().find_map(|card| match card.occupancy {
+            Occupancy::OtherDaemon { uid } => {
+                Some(format!("the other daemon is of user {}", self.users.name(uid)))
+            }
+            _ => None,
+        });
+        Some(Vec::from_iter(described.chain(more).chain(other_daemon)).join(", "))
+            .filter(|held| !held.is_empty())
+    }
+
+    /// None beside other waiting jobs, for which the rest may be kept.
+    fn smaller_request(&self, Waiter { candidate, .. }: &Waiter, loads: &[CardLoad]) -> Option<String> {
+        let eligible = Vec::from_iter(candidate.eligible(loads).copied());
+        let most =
+            most_that_fits(&candidate.request, &eligible).filter(|_| self.queue.iter().nth(1).is_none())?;
+        let share = most.core.map(|share| format!(" --core {}", share.percent())).unwrap_or_default();
+        Some(format!(
+            "the most that fits now is --memory {}Mi{share}",
+            most.memory.on_card(Default::default()).0 >> 20
+        ))
+    }
+
+    pub(super) fn explain(&self, waiter: &Waiter, verdict: &Verdict) -> String {
+        let loads = self.loads();
+        let Verdict::NoRoom(refusal @ Refusal::NoRoom { full, .. }) = verdict else {
+            return self.reason(waiter, verdict, &loads);
+        };
+        let advice = match &waiter.named_cards {
+            Some(named) if self.fits_elsewhere(waiter, &loads) => Some(format!(
+                "other cards have room, but the job names only {named:?}; unset CUDA_VISIBLE_DEVICES, or leave out --card"
+            )),
+            _ => self.smaller_request(waiter, &loads),
+        };
+        Vec::from_iter([Some(refusal.to_string()), self.holders(full), advice].into_iter().flatten())
+            .join("; ")
+    }
+
+    fn reason(&self, waiter: &Waiter, verdict: &Verdict, loads: &[CardLoad]) -> String {
+        match verdict {
+            Verdict::Start(_) => "it is about to start".into(),
+            Verdict::NoRoom(Refusal::NoRoom { full, .. }) if full.iter().all(|card| card.faulty) => {
+                "its cards are out of service".into()
+            }
+            Verdict::NoRoom(_) if self.fits_elsewhere(waiter, loads) => {
+                "it names cards that have no room, though others have".into()
+            }
+            Verdict::NoRoom(Refusal::NoRoom { full, .. }) if full.iter().all(|card| card.is_drained) => {
+                "its cards are drained".into()
+            }
+            Verdict::NoRoom(_) => "no card has room".into(),
+            Verdict::OverLimit(limit) => limit.clone(),
+            Verdict::BehindLimit { uid } => {
+                format!("an earlier job of user {} waits at a limit that covers both", self.users.name(*uid))
+            }
+            Verdict::Reserved { uid } => format!(
+                "the room is kept for a larger job of user {}, which has waited",
+                self.users.name(*uid)
+            ),
+        }
+    }
+
+    pub fn describe_queue(&self) -> Vec<api::Waiting> {
+        let (mut shown, loads) = (Vec::new(), self.loads());
+        self.in_turn(|waiter @ Waiter { record, candidate, .. }, verdict| {
+            let cards = Some(candidate.request.cards.get())
+                .filter(|count| *count > 1)
+                .map(|count| format!(" on {count} cards"));
+            shown.push(api::Waiting {
+                name: record.name.to_string(),
+                user: self.users.name(record.uid),
+                pid: record.first_process.pid,
+                command: record.command.clone(),
+                request: format!("{}{}", candidate.request, cards.unwrap_or_default()),
+                waited_seconds: self.now.saturating_sub(candidate.queued_at) / 1000,
+                reason: self.reason(waiter, &verdict, &loads),
+            });
+            (shown.len() == MOST_WAITERS_SHOWN).then_some(())
+        });
+        shown
+    }
+}

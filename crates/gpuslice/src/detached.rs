@@ -1,0 +1,168 @@
+//! `run --detach` and `wait`. A keeper process outlasts the terminal, and notes how its job has ended.
+//!
+//! Each job has a note in its user's state folder. The keeper holds a lock on it for as long as it runs.
+
+use anyhow::{Context, Result, bail};
+use gpuslice_allocation::TenantName;
+use nix::sys::wait::{WaitStatus, waitpid};
+use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
+use serde::{Deserialize, Serialize};
+use std::cell::Cell;
+use std::fs::{self, File, TryLockError};
+use std::io::{self, PipeWriter, Read, Write};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+
+#[derive(Serialize, Deserialize)]
+pub struct Note {
+    pub log: PathBuf,
+    /// As a shell gives it.
+    pub exit_code: Option<u8>,
+}
+
+pub struct Job {
+    pub name: String,
+    pub note: Note,
+    pub is_kept: bool,
+}
+
+/// Machines may share a home folder.
+fn folder() -> Result<PathBuf> {
+    let home = std::env::home_dir().context("there is no home folder in which to note the job; set HOME")?;
+    Ok(home
+        .join(".local/state/gpuslice")
+        .join(fs::read_to_string("/proc/sys/kernel/hostname")?.trim())
+        .join("jobs"))
+}
+
+fn path_of(name: &TenantName) -> Result<PathBuf> {
+    Ok(folder()?.join(format!("{name}.json")))
+}
+
+impl Note {
+    /// It keeps its length or grows, so nothing of the old text is left.
+    fn write(&self, file: &File) -> io::Result<()> {
+        file.write_all_at(&[serde_json::to_vec(self)?, b"    ".into()].concat(), 0)
+    }
+}
+
+/// The job's process, while it still writes to the terminal.
+pub struct Tether {
+    log: File,
+    to_caller: Cell<Option<PipeWriter>>,
+}
+
+impl Tether {
+    /// For once the job has its slice or its place in the queue. The command that started it then ends.
+    pub fn cut(&self) {
+        let Some(mut to_caller) = self.to_caller.take() else { return };
+        let _ = (dup2_stdout(&self.log), dup2_stderr(&self.log));
+        let _ = to_caller.write_all(b"!");
+    }
+}
+
+pub enum Role {
+    /// It goes on to book and run the command.
+    Job(Tether),
+    /// It has done its part.
+    Caller { log: PathBuf },
+    /// It is to end with this code.
+    Done(u8),
+}
+
+fn exit_code_of(child: Pid) -> Result<u8> {
+    Ok(match waitpid(child, None)? {
+        WaitStatus::Exited(_, code) => code as u8,
+        WaitStatus::Signaled(_, signal, _) => 128 + signal as u8,
+        other => bail!("the job has changed to {other:?}"),
+    })
+}
+
+/// None in the child.
+#[allow(unsafe_code)]
+fn fork_child() -> Result<Option<Pid>> {
+    // SAFETY: the process has one thread, so the child may do anything. No handler is installed.
+    let forked = unsafe {
+        // If that signal were ignored, the kernel would throw the child's status away.
+        nix::sys::signal::signal(nix::sys::signal::SIGCHLD, nix::sys::signal::SigHandler::SigDfl)?;
+        fork()?
+    };
+    Ok(if let ForkResult::Parent { child } = forked { Some(child) } else { None })
+}
+
+fn take_note(name: &TenantName) -> Result<File> {
+    let path = path_of(name)?;
+    let opened = fs::create_dir_all(folder()?)
+        .and_then(|()| File::options().write(true).create(true).truncate(false).open(&path));
+    let file = opened.with_context(|| format!("cannot write {path:?}"))?;
+    match file.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!("a job named {name} runs already; choose another name"),
+        locked => locked.with_context(|| format!("cannot lock {path:?}"))?,
+    }
+    Ok(file)
+}
+
+/// Returns in three processes: the caller, the keeper and the job.
+pub fn detach(name: &TenantName, log: Option<PathBuf>) -> Result<Role> {
+    let path = std::path::absolute(log.unwrap_or(format!("{name}.log").into()))?;
+    let (file, is_new_log) = (take_note(name)?, !path.exists());
+    let log = File::options().append(true).create(true).open(&path);
+    let log = log.with_context(|| format!("cannot write {path:?}; name another file with --log"));
+    let forget = || path_of(name).map(|note| _ = fs::remove_file(note));
+    let log = log.inspect_err(|_| _ = forget())?;
+    let mut note = Note { log: path, exit_code: None };
+    file.set_len(0).and_then(|()| note.write(&file))?;
+    let (mut from_job, to_caller) = io::pipe()?;
+    if let Some(keeper) = fork_child()? {
+        drop(to_caller);
+        if from_job.read(&mut [0])? > 0 {
+            return Ok(Role::Caller { log: note.log });
+        }
+        // It was refused, and has said why.
+        let code = exit_code_of(keeper)?;
+        if is_new_log {
+            fs::remove_file(&note.log)?;
+        }
+        return forget().map(|()| Role::Done(code));
+    }
+    setsid()?;
+    dup2_stdin(File::open("/dev/null")?)?;
+    let Some(job) = fork_child()? else {
+        return Ok(Role::Job(Tether { log, to_caller: Cell::new(Some(to_caller)) }));
+    };
+    drop(to_caller);
+    dup2_stdout(&log).and_then(|()| dup2_stderr(&log))?;
+    let code = exit_code_of(job)?;
+    note.exit_code = Some(code);
+    note.write(&file).context("cannot note the job's exit code")?;
+    Ok(Role::Done(code))
+}
+
+fn read(path: &Path) -> Option<Job> {
+    let file = File::open(path).ok()?;
+    let is_kept = file.try_lock_shared().is_err();
+    let name = path.file_stem()?.to_str()?.into();
+    Some(Job { name, note: serde_json::from_reader(file).ok()?, is_kept })
+}
+
+/// The latest first.
+pub fn latest(count: usize) -> Vec<Job> {
+    let entries = folder().ok().and_then(|folder| fs::read_dir(folder).ok()).into_iter().flatten().flatten();
+    let mut notes = Vec::from_iter(
+        entries.filter_map(|entry| Some((entry.metadata().ok()?.modified().ok()?, entry.path()))),
+    );
+    notes.sort();
+    notes.iter().rev().filter_map(|(_, path)| read(path)).take(count).collect()
+}
+
+/// Returns its exit code, once it has ended.
+pub fn wait(name: &TenantName) -> Result<u8> {
+    let path = path_of(name)?;
+    let file = File::open(&path)
+        .with_context(|| format!("you have detached no job named {name}; see `gpuslice me`"))?;
+    file.lock_shared()?;
+    let code = read(&path).and_then(|job| job.note.exit_code);
+    code.with_context(|| {
+        format!("job {name} has left no exit code: its keeper was killed, or the machine was restarted")
+    })
+}

@@ -1,0 +1,76 @@
+//! `drain` and `undrain`.
+
+use crate::tables::plain;
+use anyhow::Result;
+use gpuslice_admin::Client;
+use gpuslice_admin::api::{DrainRequest, StatusResponse, StopRequest, Tenant};
+use gpuslice_daemon::place_in;
+
+#[derive(clap::Args)]
+pub struct Cards {
+    /// By index or UUID, such as 3 or 0,1; or all
+    #[arg(value_name = "CARDS", value_delimiter = ',', required = true)]
+    cards: Vec<String>,
+}
+
+#[derive(clap::Args)]
+pub struct Drain {
+    #[command(flatten)]
+    cards: Cards,
+    /// What users are told
+    #[arg(long, value_name = "TEXT", default_value = "no reason was given")]
+    reason: String,
+    /// Also stop the jobs that are on them
+    #[arg(long)]
+    stop: bool,
+}
+
+impl Cards {
+    /// Empty for all.
+    fn names(&self) -> Vec<String> {
+        let is_all = self.cards.iter().any(|name| name.trim().eq_ignore_ascii_case("all"));
+        if is_all { Vec::new() } else { self.cards.clone() }
+    }
+
+    fn tenants_in<'a>(&self, status: &'a StatusResponse) -> Vec<&'a Tenant> {
+        let list = self.names().join(",");
+        let named = status
+            .cards
+            .iter()
+            .filter(|card| list.is_empty() || place_in(&list, card.index, &card.uuid).is_some());
+        let indices = Vec::from_iter(named.map(|card| card.index));
+        status
+            .tenants
+            .iter()
+            .filter(|tenant| tenant.slices.iter().any(|slice| indices.contains(&slice.card)))
+            .collect()
+    }
+
+    pub fn undrain(self, client: &Client) -> Result<()> {
+        Ok(client.drain(DrainRequest { cards: self.names(), reason: None })?)
+    }
+}
+
+impl Drain {
+    /// Returns a line on who is still there.
+    pub fn run(self, client: &Client) -> Result<String> {
+        client.drain(DrainRequest { cards: self.cards.names(), reason: Some(self.reason.clone()) })?;
+        if self.stop {
+            let status = client.status()?;
+            // Side by side, since each may take its whole grace. Whoever is not stopped is named below.
+            std::thread::scope(|scope| {
+                for tenant in self.cards.tenants_in(&status) {
+                    let request =
+                        StopRequest { name: tenant.name.clone(), user: None, reason: self.reason.clone() };
+                    scope.spawn(|| client.stop(request));
+                }
+            });
+        }
+        let status = client.status()?;
+        let describe = |tenant: &Tenant| plain(&format!("{} of user {}", tenant.name, tenant.user));
+        Ok(match &Vec::from_iter(self.cards.tenants_in(&status).into_iter().map(describe))[..] {
+            [] => "drained, and no tenant is left there".into(),
+            left => format!("drained; still there: {}", left.join(", ")),
+        })
+    }
+}

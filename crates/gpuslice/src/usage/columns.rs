@@ -1,0 +1,66 @@
+//! A report's lines as cells, for people or for CSV.
+
+use super::period::date;
+use anyhow::Result;
+use gpuslice_allocation::Bytes;
+use gpuslice_daemon::history::report::Line;
+
+/// Each column that the line has, with its heading in a table and its name in CSV.
+pub fn cells(line: &Line, for_people: bool) -> Vec<(&'static str, String)> {
+    let hours = |hours: f64| if for_people { format!("{hours:.2}") } else { format!("{hours:.6}") };
+    let memory = |bytes: i64| if for_people { Bytes(bytes as u64).to_string() } else { bytes.to_string() };
+    let all = [
+        (["tenant", "TENANT"], line.tenant.clone()),
+        (["user", "USER"], line.user.clone()),
+        (["group", "GROUP"], line.group.clone()),
+        (["card", "CARD"], line.card.map(|card| card.to_string())),
+        (["command", "COMMAND"], line.command.clone()),
+        (["started", "STARTED"], line.started.map(date)),
+        (["last_seen", ""], line.last_seen.map(date).filter(|_| !for_people)),
+        (["card_hours_booked", "CARD-H BOOKED"], Some(hours(line.card_hours_booked))),
+        (["card_hours_used", "USED"], Some(hours(line.card_hours_used))),
+        (["gib_hours_booked", "GIB-H BOOKED"], Some(hours(line.gib_hours_booked))),
+        (["gib_hours_used", "USED"], Some(hours(line.gib_hours_used))),
+        (["memory_quota_bytes", "QUOTA"], line.memory_quota_bytes.map(memory)),
+        (["memory_peak_bytes", "PEAK"], Some(memory(line.memory_peak_bytes))),
+        (
+            ["card_hours_occupied", "CARD-H OCCUPIED"],
+            Some(line.card_hours_occupied.map(hours).unwrap_or_default()),
+        ),
+        (["percent_of_capacity", "% OF CAPACITY"], line.percent_of_capacity.map(hours)),
+        (["hours_waited", "H WAITED"], Some(hours(line.hours_waited))),
+    ];
+    all.into_iter().filter_map(|(names, cell)| Some((names[usize::from(for_people)], cell?))).collect()
+}
+
+/// The headings, and the rows with the total last. There must be a line.
+pub fn table(lines: &[Line], total: &Line) -> (Vec<&'static str>, Vec<Vec<String>>) {
+    let values = |line| Vec::from_iter(cells(line, true).into_iter().map(|(_, cell)| cell));
+    let header = Vec::from_iter(cells(&lines[0], true).into_iter().map(|(name, _)| name));
+    let mut sums = cells(total, true).into_iter().peekable();
+    let sum_under =
+        |name: &&str| sums.next_if(|(own, _)| own == name).map(|(_, cell)| cell).unwrap_or_default();
+    let mut last = Vec::from_iter(header.iter().map(sum_under));
+    last[0] = "TOTAL".into();
+    (header, lines.iter().map(values).chain([last]).collect())
+}
+
+/// A spreadsheet would run a cell that starts like a formula.
+fn as_text(cell: String) -> String {
+    if cell.trim_start().starts_with(['=', '+', '-', '@']) || cell.starts_with(['\t', '\r']) {
+        format!("'{cell}")
+    } else {
+        cell
+    }
+}
+
+pub fn csv(lines: &[Line]) -> Result<String> {
+    let mut writer = csv::Writer::from_writer(Vec::new());
+    if let Some(first) = lines.first() {
+        writer.write_record(cells(first, false).into_iter().map(|(name, _)| name))?;
+    }
+    for line in lines {
+        writer.write_record(cells(line, false).into_iter().map(|(_, cell)| as_text(cell)))?;
+    }
+    Ok(String::from_utf8(writer.into_inner()?)?)
+}

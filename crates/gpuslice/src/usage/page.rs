@@ -1,0 +1,78 @@
+//! A report as one HTML page, which needs no other file and runs no script.
+
+use super::period::{DAY, Period, date};
+use super::{Report, columns};
+use anyhow::Result;
+use gpuslice_bench::bench::{PAGE_STYLE, css_colour, lines};
+use gpuslice_daemon::history::report::Line;
+use maud::{DOCTYPE, Markup, PreEscaped, html};
+
+const WORDS: [(&str, &str); 5] = [
+    ("Card-hour", "One whole card for one hour."),
+    (
+        "Occupied",
+        "The part of a card that a job kept from others: the largest of its memory, its compute, and a twentieth.",
+    ),
+    ("Booked", "The compute or the memory that was set aside for jobs."),
+    ("Used", "The time for which their kernels ran, or the memory that they held."),
+    ("Waited", "The time in the queue, of the jobs that started."),
+];
+
+type Measure = (&'static str, fn(&Line) -> f64);
+
+/// A day without use counts as zero.
+fn by_day(days: &[Line], period: Period, unit: &str, measures: &[Measure]) -> Result<Markup> {
+    let first = days.first().and_then(|line| line.started).unwrap_or(0).max(period.since) / DAY;
+    let first = if period.hours() <= 24.0 * 400.0 { period.since / DAY } else { first };
+    let points = |(_, measure): &Measure| {
+        let of = |day: i64| days.iter().find(|line| line.started == Some(day * DAY)).map_or(0.0, measure);
+        Vec::from_iter((first..=(period.until - 1) / DAY).map(|day| ((day - first + 1) as f64, of(day))))
+    };
+    let series = Vec::from_iter(measures.iter().map(points));
+    let top = series.iter().flatten().map(|(_, value)| *value).fold(0.1, f64::max) * 1.15;
+    let across = format!("day, where 1 is {:.10}", date(first * DAY));
+    let svg = lines([(&across, 0.0..series[0].len() as f64 + 1.0), (unit, 0.0..top)], &series)?;
+    Ok(html! {
+        div.legend { @for (number, (name, _)) in measures.iter().enumerate() {
+            span { b style=(css_colour(number)) { "━ " } (name) " " }
+        } }
+        figure { (PreEscaped(svg)) }
+    })
+}
+
+pub fn page(report: &Report, days: &[Line]) -> Result<String> {
+    let (period, total) = (report.period.so_far(), &report.total);
+    let title = format!("GPU use from {:.10} to {:.10}", date(period.since), date(period.until - 1));
+    let occupied: fn(&Line) -> f64 = |line| line.card_hours_occupied.unwrap_or(0.0);
+    let table = (!report.lines.is_empty()).then(|| columns::table(&report.lines, total));
+    let page = html! { (DOCTYPE) html lang="en" {
+        head {
+            meta charset="utf-8";
+            meta name="viewport" content="width=device-width, initial-scale=1";
+            title { (title) }
+            style { (PreEscaped(PAGE_STYLE)) }
+        }
+        body {
+            h1 { (title) }
+            @if let Some((header, rows)) = table {
+                p {
+                    (format!("Jobs occupied {:.1} card-hours", occupied(total)))
+                    @if let Some(percent) = total.percent_of_capacity { (format!(", or {percent:.1}% of the machine")) }
+                    (format!(". They computed for {:.1} card-hours, and waited for {:.1} hours.", total.card_hours_used, total.hours_waited))
+                }
+                div.wide { table {
+                    tr { @for name in header { th { (name) } } }
+                    @for row in rows { tr { @for cell in row { td { (cell) } } } }
+                } }
+                h2 { "Each day" }
+                (by_day(days, period, "card-hours", &[("occupied", occupied), ("used", |line| line.card_hours_used)])?)
+                (by_day(days, period, "hours", &[("waited in the queue", |line| line.hours_waited)])?)
+                h2 { "The words on this page" }
+                dl { @for (word, meaning) in WORDS { dt { (word) } dd { (meaning) } } }
+            } @else {
+                p { "Nothing was booked in that time." }
+            }
+        }
+    } };
+    Ok(page.into_string())
+}
