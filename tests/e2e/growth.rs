@@ -54,7 +54,12 @@ fn a_slice_grows_to_its_limit_shows_what_it_has_booked_and_shrinks_again() {
     eventually("it has shrunk", || booked_mib(&node) == 1024);
     assert_eq!(job.ask("2000"), (true, 2176));
     let said = job.last_words();
-    assert!(said.contains("for more, start the job with `gpuslice run --memory 9Gi -- COMMAND`"), "{said}");
+    assert!(
+        said.contains(
+            "it may grow to 8 GiB; for more, start the job with `gpuslice run --memory-limit 9Gi -- COMMAND`"
+        ),
+        "{said}"
+    );
     let history = node.gpuslice("usage --by tenant").succeeds();
     assert!(history.contains("8 GiB"), "{history}");
     assert!(node.run("--memory 4Gi --memory-limit 2Gi").arg("true").refuses().contains("below the 4 GiB"));
@@ -158,4 +163,40 @@ fn twenty_that_race_while_daemons_are_killed_never_overbook_the_card() {
     assert!(grown >= 5, "{grown}");
     eventually("all have shrunk", || booked_mib(&node) == 20 * 400);
     assert!(jobs.into_iter().all(|job| !job.last_words().contains("but the card only")));
+}
+
+#[test]
+fn wishes_that_are_refused_or_unanswered_cost_other_threads_nothing() {
+    let mut node = Node::with("t4,t4");
+    let _neighbour = node.idler("--card 1 --memory 13Gi");
+    let mut job = Grower::start(&node, "--card 0,1 --memory 1Gi --memory-limit 100%");
+    job.ask("nag 5000");
+    assert!((0..40).all(|_| job.ask("200").0));
+
+    let mut job = Grower::start(&node, "--card 1 --memory 400Mi --memory-limit 100%");
+    node.daemon = None;
+    job.ask("nag 5000");
+    assert!((0..100).all(|_| job.ask("2").0));
+}
+
+#[test]
+fn a_waiting_job_that_loses_nothing_stops_no_growth() {
+    let node = Node::with("t4");
+    let _neighbour = node.idler("--memory 9Gi --core 60");
+    let mut job = Grower::start(&node, "--memory 1Gi --memory-limit 100%");
+    let wait =
+        |options: &str| node.run(&format!("--wait {options}")).arg("true").stderr(Stdio::null()).background();
+    let _waiters = [wait("--memory 1Gi --core 50"), wait("--memory 8Gi")];
+    eventually("they wait", || node.status()["waiting"][1].is_object());
+    assert!(job.ask("2000").0);
+}
+
+#[test]
+fn the_summary_has_the_peak_of_a_slice_that_has_shrunk_again() {
+    let node = Node::with("t4");
+    let script = format!("echo 5000 | {}; sleep 4", node.compile_client("grower").display());
+    let said = text(
+        &node.run("--summary --memory 1Gi --memory-limit 10Gi").args(["sh", "-c", &script]).finish().stderr,
+    );
+    assert!(said.contains("peak memory 5112 MiB of 10 GiB") && said.contains("--memory 5632Mi"), "{said}");
 }

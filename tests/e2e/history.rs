@@ -117,7 +117,7 @@ fn a_job_that_blocks_a_card_occupies_it_and_a_wait_is_counted_once() {
     let before = lines(&node, "")[0]["hours_waited"].as_f64().unwrap();
     node.start("--simulate t4");
     assert!(before * 3600.0 > 1.9 && lines(&node, "")[0]["hours_waited"] == before, "{before}");
-    let blocker = lines(&node, "--by tenant").pop().unwrap();
+    let blocker = lines(&node, "--by tenant").into_iter().find(|line| line["tenant"] == "blocker").unwrap();
     let ratio =
         blocker["card_hours_occupied"].as_f64().unwrap() / blocker["card_hours_booked"].as_f64().unwrap();
     assert!((ratio - 100.0).abs() < 1e-6, "{blocker}");

@@ -34,7 +34,7 @@ fn a_drained_card_keeps_its_jobs_and_takes_no_new_one_until_that_is_undone() {
     assert!(!old.ended().success());
     let mut job = queued(&node, "new", "1Gi");
     assert_eq!(node.status()["waiting"][0]["reason"], "its cards are drained");
-    node.gpuslice("undrain 0").succeeds();
+    node.gpuslice("undrain 0-1").succeeds();
     assert_eq!(job.line(), "in");
 }
 
@@ -107,6 +107,10 @@ fn a_detached_job_outlasts_its_terminal_and_leaves_its_output_and_its_code() {
     for _later in 0..2 {
         assert_eq!(gpuslice("wait job").finish().status.code(), Some(7));
     }
+    gpuslice("run --detach --name job --memory 1Ti -- true").refuses();
+    assert_eq!(gpuslice("wait job").finish().status.code(), Some(7));
+    gpuslice("run --detach --name tidy -- sh -c").arg("kill 0").succeeds();
+    assert_eq!(gpuslice("wait tidy").finish().status.code(), Some(143));
     assert_eq!(std::fs::read_to_string(node.path("job.log")).unwrap(), "out\nerr\n");
 
     let name = gpuslice("run --detach --log other -- sleep 100").succeeds();

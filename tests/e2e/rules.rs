@@ -99,3 +99,27 @@ fn a_weight_puts_a_user_ahead_of_one_who_has_booked_as_much() {
         assert!(node.as_user(USER, words).refuses().contains("only the daemon's user or root"));
     }
 }
+
+#[test]
+fn a_new_longest_time_holds_jobs_that_wait_already() {
+    let settings = |rules: &str| format!("simulate = 't4'\n[user.{}]\n{rules}", nix::unistd::geteuid());
+    let node = Node::configured(&settings(""));
+    let _holder = node.idler("--memory 100% --name holder");
+    let mut job = node.run("--wait --time 1h").arg("true").stderr(Stdio::null()).background();
+    eventually("it waits", || node.status()["waiting"][0].is_object());
+    std::fs::write(node.path("config.toml"), settings("max_time = '5m'")).unwrap();
+    node.daemon.as_ref().unwrap().signal(nix::sys::signal::Signal::SIGHUP);
+    assert_eq!(job.ended().code(), Some(125));
+}
+
+#[test]
+#[ignore = "needs root, to act as other users"]
+fn the_time_of_a_lasting_slice_starts_after_its_wait() {
+    let node = with_users("simulate = 't4'\n[everyone]\nmax_time = '1h'");
+    let holder = node.idler("--memory 100%");
+    let mut create = node.as_user(USER, "create --wait mine").stderr(Stdio::null()).background();
+    eventually("it has waited", || node.status()["waiting"][0]["waited_seconds"].as_u64() >= Some(5));
+    drop(holder);
+    create.line();
+    assert!(node.tenants()[0]["expires_in_seconds"].as_u64() > Some(3596));
+}

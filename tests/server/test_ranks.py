@@ -7,12 +7,15 @@ from pathlib import Path
 import pytest
 from conftest import HERE, MANUAL, SETTINGS
 
-# What the launcher's script puts before rank $i, and the device that the rank then uses.
+# How the launcher's script starts rank $i, and the device that the rank then uses.
 STYLES = {
-    "each names all": ("CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7", "$i"),
-    "each names its own": ("CUDA_VISIBLE_DEVICES=$i", "0"),
-    "as torchrun": ("LOCAL_WORLD_SIZE=8 LOCAL_RANK=$i setsid", "$i"),
+    "each names all": ("CUDA_VISIBLE_DEVICES=0,1,2,3,4,5,6,7 {}", "$i"),
+    "each names its own": ("CUDA_VISIBLE_DEVICES=$i {}", "0"),
+    "its own, slowly, behind timeout": ("sleep 0.4; CUDA_VISIBLE_DEVICES=$i timeout 100 {}", "0"),
+    "as torchrun": ("LOCAL_WORLD_SIZE=8 LOCAL_RANK=$i setsid {}", "$i"),
+    "with a pipe": ("WORLD_SIZE=8 LOCAL_RANK=$i sh -c \"{} | cat\"", "$i"),
 }
+I386 = HERE / "../../target/server/i386/lib32"
 LOOK = """#!/usr/bin/python3
 import ctypes as c, sys
 cuda, nvml = c.CDLL("libcuda.so.1"), c.CDLL("libnvidia-ml.so.1")
@@ -54,8 +57,9 @@ def lab(eight_cards, server):
 
 
 def launch(lab, user, style, meeting=8):
-    prefix, device = STYLES[style]
-    lab.write("/run/launch", f"for i in $(seq 0 7); do {prefix} rank {device} /run/barrier {meeting} & done; wait")
+    start, device = STYLES[style]
+    rank = start.format(f"rank {device} /run/barrier {meeting}")
+    lab.write("/run/launch", f"for i in $(seq 0 7); do {rank} & done; wait")
     return lab.start_as(user, "sh /run/launch")
 
 
@@ -92,9 +96,19 @@ def test_a_rank_that_picks_its_card_late_does_not_wait_for_its_peers(lab):
     lab.eventually("one is refused", lambda: said.exists() and "its own job holds what it would wait for" in said.read_text())
 
 
+@pytest.mark.parametrize(("cards", "device", "slices"), [("$i", "0", [1, 1, 1]), ("0,1,2", "$i", [3])])
+def test_ranks_that_come_seconds_apart_book_no_card_twice(lab, cards, device, slices):
+    lab.write("/run/launch", f"for i in 0 1 2; do CUDA_VISIBLE_DEVICES={cards} rank {device} /run/barrier 4 & sleep 2; done; wait")
+    lab.start_as("student1", "sh /run/launch")
+    lab.eventually("all have a context", lambda: len(list(Path("/run/barrier").iterdir())) == 3)
+    assert [len(tenant["slices"]) for tenant in lab.status()["tenants"]] == slices
+
+
 def test_a_sweeps_jobs_get_a_slice_each_and_take_turns(lab):
     assert lab.sh("su student1 -c 'seq 8 | xargs -P 8 -n 1 train'").split() == ["10240"] * 8
-    lab.start_as("staff1", "sh -c 'seq 3 | xargs -P 3 -n 1 train hold'")
+    # Its launcher counts the cards first.
+    lab.write("/run/launch", "import ctypes, os; ctypes.CDLL('libcuda.so.1').cuInit(0); os.system('seq 3 | xargs -P 3 -n 1 train hold')")
+    lab.start_as("staff1", "python3 /run/launch")
     lab.eventually("three run", lambda: len(lab.status()["tenants"]) == 3)
     assert len({tenant["slices"][0]["card"] for tenant in lab.status()["tenants"]}) == 3
 
@@ -150,5 +164,5 @@ def test_nvidias_services_are_left_alone_and_a_users_namesake_is_not(lab):
 
 
 def test_a_program_of_32_bits_prints_no_error(lab):
-    listed = lab.attempt("/lib32/ld-linux.so.2 --list /lib32/libm.so.6")
+    listed = lab.attempt(f"{I386}/ld-linux.so.2 --library-path {I386} --list {I386}/libm.so.6")
     assert listed.stderr == "" and "i686/libgpuslice-auto.so" in listed.stdout

@@ -54,9 +54,10 @@ pub const USAGE_FILE: &str = "usage";
 pub const BELL_FILE: &str = "bell";
 /// The byte that is for the mover, which makes room on the card.
 pub const MOVER_RING: u8 = b'm';
-/// The byte by which a process asks for a larger quota. Its claim in the ledger says how much.
+/// The byte by which a process asks for a larger quota. `Usage::wish` says how much.
 pub const GROWTH_RING: u8 = b'g';
-/// One line from the daemon, on how to ask for more memory. The shim puts an amount in the place of `SIZE_MARK`.
+/// From the daemon: a line with the most MiB that the tenant could ask for, if that is known, and one on how to ask.
+/// The shim puts an amount in the place of `SIZE_MARK`.
 pub const ADVICE_FILE: &str = "advice";
 pub const SIZE_MARK: &str = "{size}";
 /// One line from the daemon, on why it last refused to let a slice grow.

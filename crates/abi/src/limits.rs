@@ -53,8 +53,8 @@ pub struct SliceLimits {
     pub may_burst: AtomicU32,
     /// In MiB: how far the quota may grow, or zero.
     limit: AtomicU32,
-    /// How often the daemon has refused to let it grow.
-    pub growth_refusals: AtomicU32,
+    /// The last wish that the daemon has refused: the MiB, and in the lowest byte a count.
+    refusal: AtomicU32,
 }
 
 const _: () = assert!(size_of::<Limits>() == 2176 && offset_of!(Limits, heartbeat) == 16);
@@ -101,6 +101,21 @@ impl SliceLimits {
     /// For how long no daemon has looked after it.
     pub fn unattended_for(&self, now: Nanos) -> Nanos {
         now.saturating_sub(self.granted_at.load(Relaxed))
+    }
+
+    pub fn refuse_growth(&self, wished: u64) {
+        let count = self.last_refusal().wrapping_add(1) & 0xff;
+        self.refusal.store(((wished >> 20).min(0xff_ffff) as u32) << 8 | count, SeqCst);
+    }
+
+    pub fn last_refusal(&self) -> u32 {
+        self.refusal.load(SeqCst)
+    }
+
+    /// Whether a wish for no more than this has been refused since that `earlier` refusal.
+    pub fn has_refused(&self, wished: u64, earlier: u32) -> bool {
+        let last = self.last_refusal();
+        last != earlier && u64::from(last >> 8) <= wished.div_ceil(1 << 20)
     }
 
     pub fn may_grow(&self) -> bool {

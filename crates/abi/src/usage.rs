@@ -16,6 +16,8 @@ pub struct Usage {
     peaks: [AtomicU16; MAX_SLICES],
     /// When work on one of the tenant's cards was last found waiting for another.
     pub coupled_at: AtomicU64,
+    /// The latest wish for a larger quota: the MiB, and in the lowest byte the slice.
+    wish: AtomicU64,
     pub slices: [SliceUsage; MAX_SLICES],
     pub slots: [Slot; MAX_PROCESSES],
 }
@@ -107,6 +109,17 @@ impl Usage {
         if let Some(peak) = self.peaks.get(slice).filter(|peak| peak.load(Relaxed) < steps) {
             peak.fetch_max(steps, Relaxed);
         }
+    }
+
+    /// It may be written over before the daemon has read it, so a process repeats it until it has an answer.
+    pub fn set_wish(&self, slice: usize, bytes: u64) {
+        self.wish.store(bytes.div_ceil(1 << 20) << 8 | slice as u64, SeqCst);
+    }
+
+    /// The slice, and the quota that it wants.
+    pub fn wish(&self) -> (usize, u64) {
+        let wish = self.wish.load(SeqCst);
+        ((wish & 0xff) as usize, (wish >> 8).saturating_mul(1 << 20))
     }
 
     pub fn peak(&self, slice: usize) -> u64 {

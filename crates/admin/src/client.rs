@@ -212,7 +212,9 @@ impl Client {
                 on_wait(&reason);
             }
             if !sleep_in_queue(home, wake.as_ref(), deadline) {
-                return Err(Error::NoRoomNow("no room came in the time that --wait allows".into()));
+                return Err(Error::NoRoomNow(
+                    "no room came in the time that was allowed for the wait".into(),
+                ));
             }
         }
     }

@@ -1,6 +1,7 @@
-//! What size a growing slice should have.
+//! What size a growing slice should have, and whether that delays a waiting job.
 
 use crate::quantity::Bytes;
+use std::collections::BTreeSet;
 
 /// A slice grows and shrinks in blocks, so that small allocations seldom wait for the daemon.
 pub const BLOCK: Bytes = Bytes::mib(128);
@@ -30,6 +31,19 @@ impl Range {
     }
 }
 
+/// Whether a job that waits for `wanted` would have to outwait more of the `others` on a card. `room` is what the
+/// card has beside the slice now, and `growth` is what the slice would take of that.
+pub fn delays(wanted: Bytes, room: Bytes, growth: Bytes, others: &[Bytes]) -> bool {
+    let Some(spare) = room.0.checked_sub(wanted.0) else { return false };
+    // What each choice of the others holds, if the job could start beside those.
+    let mut tolerated = BTreeSet::from([0]);
+    for other in others {
+        let with_it = tolerated.iter().map(|held| held + other.0).take_while(|held| *held <= spare);
+        tolerated.extend(Vec::from_iter(with_it));
+    }
+    tolerated.last().is_some_and(|most| most + growth.0 > spare)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -37,6 +51,17 @@ mod tests {
 
     proptest! {
         #![proptest_config(ProptestConfig { rng_seed: RngSeed::Fixed(1), ..Default::default() })]
+
+        #[test]
+        fn growth_delays_a_job_just_when_some_order_of_endings_would_start_it_later(
+            [wanted, room, growth] in [1..40u64, 0..80u64, 1..20u64],
+            others in prop::collection::vec(1..30u64, 0..6),
+        ) {
+            let held = |staying: u32| (0..).zip(&others).filter(|(at, _)| staying >> at & 1 == 1).map(|(_, size)| size).sum::<u64>();
+            let is_lost = |staying| held(staying) + wanted <= room && held(staying) + wanted + growth > room;
+            let others = Vec::from_iter(others.iter().copied().map(Bytes));
+            prop_assert_eq!(delays(Bytes(wanted), Bytes(room), Bytes(growth), &others), (0..1 << others.len()).any(is_lost));
+        }
 
         #[test]
         fn a_size_covers_the_need_as_far_as_the_range_goes_and_wastes_under_a_block(

@@ -48,6 +48,12 @@ pub enum Verdict {
     },
 }
 
+enum Obstacle {
+    NoRoom(Refusal),
+    /// Only its user's limit on cards is in the way. With that in words.
+    CardLimit(String),
+}
+
 /// Gives the verdict on one candidate after another, as the cards are now.
 pub struct Scheduler<'a, L> {
     cards: &'a [CardLoad],
@@ -104,18 +110,13 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
         Self { spare: cards, ..self }
     }
 
-    /// The inner error is the user's limit on cards, where only that is in the way.
-    fn place(
-        &self,
-        candidate: &Candidate,
-        cards: &[CardLoad],
-    ) -> Result<Result<Vec<Grant>, String>, Refusal> {
+    fn place(&self, candidate: &Candidate, cards: &[CardLoad]) -> Result<Vec<Grant>, Obstacle> {
         let spare = spare_cards(&candidate.request, cards, self.spare);
         let place_on = |cards: &[CardLoad]| place_sparing(&candidate.request, cards, self.strategy, &spare);
         let mut eligible = Vec::from_iter(candidate.eligible(cards).copied());
-        let grants = place_on(&eligible)?;
+        let grants = place_on(&eligible).map_err(Obstacle::NoRoom)?;
         let Some(CardLimit { most, mut held, words }) = self.limits.card_limit(candidate.uid) else {
-            return Ok(Ok(grants));
+            return Ok(grants);
         };
         for grant in grants {
             if held.len() < most {
@@ -123,7 +124,7 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
             }
         }
         eligible.retain(|card| held.contains(&card.index));
-        Ok(place_on(&eligible).map_err(|_| words))
+        place_on(&eligible).map_err(|_| Obstacle::CardLimit(words))
     }
 
     /// Call it in the order in which candidates are to be served.
@@ -140,9 +141,9 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
     fn decide(&mut self, candidate: &Candidate) -> Verdict {
         let usable = self.reservation.as_ref().map_or(self.cards, |(_, cards)| cards);
         let placed = match self.place(candidate, usable) {
-            Ok(Err(limit)) => return Verdict::OverLimit(limit),
-            Ok(Ok(grants)) => Ok(grants),
-            Err(refusal) => Err(refusal),
+            Ok(grants) => Ok(grants),
+            Err(Obstacle::NoRoom(refusal)) => Err(refusal),
+            Err(Obstacle::CardLimit(words)) => return Verdict::OverLimit(words),
         };
         let taken = |grants: &Vec<Grant>| {
             grants.iter().fold(Amount::default(), |sum, grant| {
@@ -163,9 +164,10 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
         }
         match (placed, &self.reservation) {
             (Ok(grants), _) => Verdict::Start(grants),
-            (Err(_), &Some((uid, _))) => {
-                self.place(candidate, self.cards).map_or_else(Verdict::NoRoom, |_| Verdict::Reserved { uid })
-            }
+            (Err(_), &Some((uid, _))) => match self.place(candidate, self.cards) {
+                Err(Obstacle::NoRoom(refusal)) => Verdict::NoRoom(refusal),
+                _ => Verdict::Reserved { uid },
+            },
             (Err(refusal), None) => {
                 self.reservation = self.reserve(candidate).map(|cards| (candidate.uid, cards));
                 Verdict::NoRoom(refusal)

@@ -23,7 +23,7 @@ pub use error::Error;
 pub use gpu::cards::{has_driver, least_context, place_in, visible_uuids};
 pub use gpu::probe::memory_of;
 pub use machine::{auto, checks};
-pub use node::growth::Wish;
+pub use node::growth::PodsWish;
 pub use node::orchestration::{CardInfo, ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
 pub use node::settings::{Role, Settings};
 pub use notices::Notice;

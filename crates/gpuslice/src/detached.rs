@@ -5,7 +5,7 @@
 use anyhow::{Context, Result, bail};
 use gpuslice_allocation::TenantName;
 use nix::sys::wait::{WaitStatus, waitpid};
-use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
+use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setpgid, setsid};
 use serde::{Deserialize, Serialize};
 use std::cell::Cell;
 use std::fs::{self, File, TryLockError};
@@ -106,9 +106,14 @@ fn take_note(name: &TenantName) -> Result<File> {
 pub fn detach(name: &TenantName, log: Option<PathBuf>) -> Result<Role> {
     let path = std::path::absolute(log.unwrap_or(format!("{name}.log").into()))?;
     let (file, is_new_log) = (take_note(name)?, !path.exists());
+    let earlier_note = fs::read(path_of(name)?)?;
     let log = File::options().append(true).create(true).open(&path);
     let log = log.with_context(|| format!("cannot write {path:?}; name another file with --log"));
-    let forget = || path_of(name).map(|note| _ = fs::remove_file(note));
+    // A job that is refused leaves no trace, and takes none from an earlier one of its name.
+    let forget = || {
+        let note = path_of(name)?;
+        Ok(if earlier_note.is_empty() { fs::remove_file(note) } else { fs::write(note, &earlier_note) }?)
+    };
     let log = log.inspect_err(|_| _ = forget())?;
     let mut note = Note { log: path, exit_code: None };
     file.set_len(0).and_then(|()| note.write(&file))?;
@@ -128,6 +133,8 @@ pub fn detach(name: &TenantName, log: Option<PathBuf>) -> Result<Role> {
     setsid()?;
     dup2_stdin(File::open("/dev/null")?)?;
     let Some(job) = fork_child()? else {
+        // A script that ends with `kill 0` must not take its keeper along.
+        setpgid(Pid::from_raw(0), Pid::from_raw(0))?;
         return Ok(Role::Job(Tether { log, to_caller: Cell::new(Some(to_caller)) }));
     };
     drop(to_caller);
@@ -159,6 +166,7 @@ pub fn latest(count: usize) -> Vec<Job> {
 pub fn wait(name: &TenantName) -> Result<u8> {
     let path = path_of(name)?;
     let file = File::open(&path)
+        .ok()
         .with_context(|| format!("you have detached no job named {name}; see `gpuslice me`"))?;
     file.lock_shared()?;
     let code = read(&path).and_then(|job| job.note.exit_code);

@@ -8,7 +8,7 @@ use gpuslice_daemon::place_in;
 
 #[derive(clap::Args)]
 pub struct Cards {
-    /// By index or UUID, such as 3 or 0,1; or all
+    /// By index or UUID, such as 3, 0,1 or 4-7; or all
     #[arg(value_name = "CARDS", value_delimiter = ',', required = true)]
     cards: Vec<String>,
 }
@@ -25,11 +25,20 @@ pub struct Drain {
     stop: bool,
 }
 
+fn spelt_out(name: &str) -> Vec<String> {
+    match name.split_once('-').map(|(first, last)| (first.trim().parse::<u8>(), last.trim().parse::<u8>())) {
+        Some((Ok(first), Ok(last))) if first <= last => {
+            (first..=last).map(|index| index.to_string()).collect()
+        }
+        _ => vec![name.into()],
+    }
+}
+
 impl Cards {
     /// Empty for all.
     fn names(&self) -> Vec<String> {
         let is_all = self.cards.iter().any(|name| name.trim().eq_ignore_ascii_case("all"));
-        if is_all { Vec::new() } else { self.cards.clone() }
+        if is_all { Vec::new() } else { self.cards.iter().flat_map(|name| spelt_out(name)).collect() }
     }
 
     fn tenants_in<'a>(&self, status: &'a StatusResponse) -> Vec<&'a Tenant> {

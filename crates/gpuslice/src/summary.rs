@@ -31,11 +31,13 @@ impl Use {
         let fullest = slices.iter().max_by_key(|slice| (slice.refusals > 0, slice.memory_peak_bytes))?;
         let busiest = slices.iter().max_by(|one, other| one.busy_seconds.total_cmp(&other.busy_seconds))?;
         let card = cards.iter().find(|card| card.index == fullest.card);
+        // A slice that grows may have shrunk again.
+        let quota = fullest.memory_quota_bytes.max(fullest.memory_limit_bytes());
         Some(Self {
-            peak: fullest.memory_peak_bytes.min(fullest.memory_quota_bytes),
-            quota: fullest.memory_quota_bytes,
+            peak: fullest.memory_peak_bytes.min(quota),
+            quota,
             was_refused: fullest.refusals > 0,
-            has_whole_card: card.is_some_and(|card| fullest.memory_quota_bytes >= card.memory_bookable_bytes),
+            has_whole_card: card.is_some_and(|card| quota >= card.memory_bookable_bytes),
             share: fullest.core_percent,
             run,
             busy: busiest.busy_seconds.min(run),

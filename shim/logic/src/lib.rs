@@ -7,6 +7,7 @@
 
 extern crate alloc;
 
+pub mod advice;
 pub mod blocks;
 pub mod cgroups;
 pub mod handles;

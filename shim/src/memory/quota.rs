@@ -8,7 +8,8 @@ use crate::suspension::room;
 use crate::sys;
 use crate::tenant::{self, Slice, folder::Sweep};
 use alloc::{format, string::String};
-use gpuslice_abi::{Claim, MICROS, MILLIS, Nanos, SIZE_MARK, Shortfall};
+use gpuslice_abi::{Claim, MICROS, MILLIS, Nanos, Shortfall};
+use gpuslice_shim_logic::advice;
 
 /// How long a refusal waits for what may still clear the way: another claim, the memory of a process
 /// that has ended, or the next audit.
@@ -75,7 +76,7 @@ pub(super) fn persist<T>(
         let only_by_audit = slice.folder.correction(slice.number) > 0
             && slice.folder.usage.held(slice.number).saturating_add(bytes) <= slice.quota();
         let may_clear = shortfall == Shortfall::Contended || only_by_audit || sweep == Sweep::MemoryLingers;
-        if !may_clear || bytes > slice.quota() || sys::now() > deadline {
+        if !may_clear || bytes > slice.limits.limit() || sys::now() > deadline {
             return None;
         }
         // Uneven pauses, so that two claimants do not keep withdrawing together.
@@ -123,10 +124,9 @@ pub(super) fn way_out(slice: &Slice, asked: u64) -> String {
         let cause = slice.folder.why_no_growth().filter(|_| has_daemon);
         Some(format!("it cannot grow, as {}", cause.as_deref().unwrap_or("the daemon does not answer")))
     } else {
-        slice.folder.advice()
+        slice.folder.advice().and_then(|advice| advice::for_need(&advice, mib(needed)))
     };
-    let size = format!("{}Gi", needed.div_ceil(1 << 30));
-    line.map(|line| format!("; {}", line.replace(SIZE_MARK, &size))).unwrap_or_default()
+    line.map(|line| format!("; {line}")).unwrap_or_default()
 }
 
 #[cold]

@@ -1,10 +1,12 @@
 // grower: obeys each line of stdin, and answers with the driver's code, the card's MiB as it is shown, and the
 // microseconds that the call took.
 //   N        takes N MiB
+//   nag N    starts two threads that ask for N MiB on the last card, for ever
 //   free     frees all that it has taken
 //   race N   takes and frees at random for N seconds. It fails if it is refused any of its first 256 MiB, and answers
 //            with how many larger blocks it got in the place of the time
 #include "client.h"
+#include <pthread.h>
 #include <time.h>
 
 static size_t blocks[4096];
@@ -38,6 +40,13 @@ static long race(long seconds) {
   return got;
 }
 
+static void *nag(void *mib) {
+  void *own;
+  int cards;
+  MUST(!CU(cuDeviceGetCount, &cards) && !CU(cuDevicePrimaryCtxRetain, &own, cards - 1l) && !CU(cuCtxSetCurrent, own));
+  for (;; usleep(100)) take((size_t)mib);
+}
+
 int main(void) {
   char line[99];
   start(0);
@@ -45,6 +54,8 @@ int main(void) {
     long began = micros(), code = atoi(line) ? keep(atoi(line)) : 0, figure = micros() - began;
     size_t left, total;
     if (!strncmp(line, "free", 4)) free_all();
+    for (int thread = 0; thread < 2 && !strncmp(line, "nag", 3); thread++)
+      MUST(!pthread_create(&(pthread_t){0}, NULL, nag, (void *)atol(line + 3)));
     if (!strncmp(line, "race", 4)) figure = race(atoi(line + 4));
     MUST(!CU(cuMemGetInfo_v2, &left, &total));
     printf("[%ld, %zu, %ld]\n", code, total / MIB, figure);

@@ -9,6 +9,9 @@ tonic::include_proto!("gpuslice.admin.v1");
 /// On an error that only means that there is no room now.
 pub const RETRY_METADATA: &str = "gpuslice-retry";
 
+/// How the `request_id` of a Slurm job starts.
+pub const SLURM_REQUEST: &str = "slurm ";
+
 /// How long `Stop` waits for a tenant to come back to its card, before its grace begins.
 pub const LONGEST_RETURN: std::time::Duration = std::time::Duration::from_secs(120);
 

@@ -22,9 +22,22 @@ pub fn css_colour(number: usize) -> String {
     format!("color:rgb({red},{green},{blue})")
 }
 
+fn number(value: &f64) -> String {
+    format!("{}", (value * 100.0).round() / 100.0)
+}
+
 fn plot(
     size: (u32, u32),
     axes: [(&str, Range<f64>); 2],
+    draw: impl FnOnce(&mut Chart) -> Result<()>,
+) -> Result<String> {
+    labelled_plot(size, axes, &number, draw)
+}
+
+fn labelled_plot(
+    size: (u32, u32),
+    axes: [(&str, Range<f64>); 2],
+    label_across: &dyn Fn(&f64) -> String,
     draw: impl FnOnce(&mut Chart) -> Result<()>,
 ) -> Result<String> {
     let ([(across, x), (up, y)], mut svg) = (axes, String::new());
@@ -33,16 +46,15 @@ fn plot(
         let mut chart = ChartBuilder::on(&area)
             .margin(10)
             .x_label_area_size(38)
-            .y_label_area_size(44)
+            .y_label_area_size(44.max(size.0 / 11))
             .build_cartesian_2d(x, y)?;
-        let label = |value: &f64| format!("{}", (value * 100.0).round() / 100.0);
         let mut mesh = chart.configure_mesh();
         mesh.x_desc(across)
             .y_desc(up)
             .x_labels(7)
             .y_labels(7)
-            .x_label_formatter(&label)
-            .y_label_formatter(&label);
+            .x_label_formatter(label_across)
+            .y_label_formatter(&number);
         mesh.label_style(("sans-serif", 15)).bold_line_style(GRID).max_light_lines(0).draw()?;
         draw(&mut chart)?;
         area.present()?;
@@ -114,8 +126,12 @@ pub fn latency(series: &[&Latency]) -> Result<String> {
 }
 
 /// Each series in its colour, with a dot at each point.
-pub fn lines(axes: [(&str, Range<f64>); 2], series: &[Vec<(f64, f64)>]) -> Result<String> {
-    plot((680, 240), axes, |chart| {
+pub fn lines(
+    axes: [(&str, Range<f64>); 2],
+    label_across: &dyn Fn(&f64) -> String,
+    series: &[Vec<(f64, f64)>],
+) -> Result<String> {
+    labelled_plot((680, 240), axes, label_across, |chart| {
         for (number, points) in series.iter().enumerate() {
             chart.draw_series(
                 LineSeries::new(points.clone(), colour(number).filled().stroke_width(2)).point_size(2),

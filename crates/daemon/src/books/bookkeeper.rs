@@ -153,9 +153,11 @@ impl Books {
     fn configure(&mut self, config: Config, now: u64) -> Vec<Effect> {
         self.users.config = config;
         let loads = self.judge(now).loads();
-        let is_impossible = |Waiter { candidate, .. }: &&Waiter| {
+        let is_impossible = |Waiter { candidate, record, .. }: &&Waiter| {
+            let longest = self.users.max_time(record.uid).filter(|_| record.kind == Kind::Command);
             let least = candidate.least(&loads);
             self.users.check_limits(candidate.uid, Amount::default(), least, &BTreeMap::new()).is_err()
+                || longest.is_some_and(|longest| record.time_limit_seconds.is_none_or(|own| own > longest))
                 || candidate.eligible & !allowed_cards(candidate.uid, &self.users) != 0
                 || self
                     .users
@@ -309,7 +311,8 @@ impl Books {
 
     fn tick(&mut self, now: u64) -> Vec<Effect> {
         let mut by_limit = BTreeMap::<u64, Vec<TenantName>>::new();
-        for record in self.records().filter(|record| !self.endings.contains_key(&record.name)) {
+        let jobs = self.records().filter(|record| record.kind == Kind::Command);
+        for record in jobs.filter(|record| !self.endings.contains_key(&record.name)) {
             let Some((limit, started_at)) = record.time_limit_seconds.zip(record.started_at) else {
                 continue;
             };

@@ -3,7 +3,6 @@
 use super::bookkeeper::Books;
 use super::limits::holdings;
 use crate::tenants::record::Record;
-use gpuslice_allocation::growth::Range;
 use gpuslice_allocation::{Allocation, Arrival, Bytes, Conflict, Owner};
 
 /// The entry of the table that holds its growth.
@@ -18,7 +17,7 @@ fn check(books: &Books, old: &Record, new: &Record, now: u64) -> Result<(), Stri
         books
             .users()
             .check_limits(old.uid, old.amount(), new.amount(), &held)
-            .map_err(|limit| limit.words)?;
+            .map_err(|limit| limit.words + "; see `gpuslice me`")?;
     }
     let (owner, allocation) = entry_of(new);
     books.table().clone().admit(owner, allocation, Arrival::New).map_err(|conflict| match conflict {
@@ -31,17 +30,16 @@ fn check(books: &Books, old: &Record, new: &Record, now: u64) -> Result<(), Stri
     }
 }
 
-/// The record with room for each slice's need.
-pub fn plan(books: &Books, old: &Record, needs: &[Bytes], now: u64) -> Result<Record, String> {
-    let sized_by = |size: fn(Range, Bytes) -> Bytes| {
+/// The record with so much on the slice at this position.
+pub fn plan(books: &Books, old: &Record, position: usize, need: Bytes, now: u64) -> Result<Record, String> {
+    let slice = &old.slices[position];
+    if need > slice.range().limit {
+        return Err(format!("its limit is {}", slice.range().limit));
+    }
+    let sized = |memory: Bytes| {
         let mut new = old.clone();
-        for (slice, &need) in new.slices.iter_mut().zip(needs).filter(|(slice, need)| **need > slice.memory) {
-            if need > slice.range().limit {
-                return Err(format!("its limit is {}", slice.range().limit));
-            }
-            *slice = slice.sized(size(slice.range(), need));
-        }
+        new.slices[position] = slice.sized(memory);
         check(books, old, &new, now).map(|()| new)
     };
-    sized_by(Range::roomy).or_else(|_| sized_by(Range::tight))
+    sized(slice.range().roomy(need)).or_else(|_| sized(slice.range().tight(need)))
 }

@@ -7,11 +7,12 @@ use super::users::Users;
 use crate::error::Error;
 use crate::gpu::cards::place_in;
 use crate::tenants::record::{Kind, Record};
+use gpuslice_allocation::growth::delays;
 use gpuslice_allocation::{
     AllocationTable, Amount, Bytes, CardLoad, FairShare, Grant, Occupant, Request, Scheduler, Slices,
     Strategy, TenantName, UserLimits, Verdict, place, weight,
 };
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 use std::{cmp::Reverse, rc::Rc};
 
 pub struct Judge<'a> {
@@ -120,22 +121,54 @@ impl Judge<'_> {
         }
     }
 
+    /// Whether a request that waits for this card would wait longer, if a slice there went from `before` to `after`.
+    fn is_delayed(
+        &self,
+        request: &Request,
+        card: &CardLoad,
+        grower: &Record,
+        [before, after]: [Amount; 2],
+    ) -> bool {
+        if !(CardLoad { booked: before, ..*card }).fits(request.memory, request.core, request.suspendable) {
+            // It must wait for this tenant's end anyway.
+            return false;
+        }
+        let others = self.records.values().filter(|record| record.name != grower.name);
+        let there =
+            others.flat_map(|record| self.slices_of(record)).filter(|(own, _)| own.index == card.index);
+        let there = Vec::from_iter(there.map(|(_, amount)| amount));
+        // Suspendable slices do not simply add up.
+        let any_suspends = card.honours(request.suspendable)
+            || there.iter().chain([&after]).any(|one| one.suspendable.0 > 0);
+        let room = card.bookable.saturating_sub(card.foreign).saturating_sub(before.memory);
+        let sizes = Vec::from_iter(there.iter().map(|amount| amount.memory));
+        any_suspends
+            || delays(
+                request.memory.on_card(card.bookable),
+                room,
+                after.memory.saturating_sub(before.memory),
+                &sizes,
+            )
+    }
+
     /// The user of a waiting job that needs what a tenant would take by growing from `old` to `new`.
     pub fn overtaken_by_growth(&self, old: &Record, new: &Record) -> Option<u32> {
-        let slices = self.slices_of(old).zip(self.slices_of(new));
-        let growing = slices.filter(|((_, before), (_, after))| after.memory > before.memory);
-        let beside_it = Vec::from_iter(growing.map(|((card, booked), _)| CardLoad { booked, ..*card }));
-        let loads = self.loads();
-        let limits = self.limits();
+        let mut slices = self.slices_of(old).zip(self.slices_of(new));
+        let ((card, before), (_, after)) =
+            slices.find(|((_, before), (_, after))| after.memory > before.memory)?;
+        let (loads, limits) = (self.loads(), self.limits());
+        // A sweep has thousands of equal jobs.
+        let mut seen = HashSet::new();
         self.in_turn(|Waiter { candidate, .. }, verdict| {
-            let Request { memory, core, suspendable, .. } = candidate.request;
             let is_overtaken = match *verdict {
+                _ if !seen.insert((candidate.uid, candidate.request, candidate.eligible)) => false,
                 Verdict::OverLimit(_) if candidate.uid != old.uid && old.kind.container().is_none() => limits
                     .check(candidate.uid, candidate.least(&loads))
                     .is_err_and(|excess| limits.covers(&excess.holder, old.uid)),
                 Verdict::OverLimit(_) | Verdict::BehindLimit { .. } => false,
-                // A job that must wait for this tenant's end anyway loses nothing.
-                _ => candidate.eligible(&beside_it).any(|card| card.fits(memory, core, suspendable)),
+                _ => candidate
+                    .eligible(&[*card])
+                    .any(|card| self.is_delayed(&candidate.request, card, old, [before, after])),
             };
             is_overtaken.then_some(candidate.uid)
         })

@@ -34,24 +34,11 @@ pub fn named_in<'a>(list: &str, offers: &'a [Card]) -> Vec<&'a Card> {
     placed.into_iter().map(|(_, card)| card).collect()
 }
 
-/// Without a launcher's variables, they must run the same program in their launcher's process group. That leaves out a
-/// shell's commands, and notebooks' kernels.
-fn peers_of<'a>(own: &Started, launch: &'a Launch) -> Vec<&'a Started> {
-    let is_plain_twin =
-        |other: &Started| other.label == own.label && other.process_group == launch.process_group;
-    let is_peer = |other: &&Started| match own.rank {
-        Some(_) => other.rank.is_some(),
-        None => is_plain_twin(own) && is_plain_twin(other),
-    };
-    launch.children.iter().filter(is_peer).collect()
-}
-
 /// `visible` is the process's `CUDA_VISIBLE_DEVICES` at its `cuInit`, which it may have set by itself.
 pub fn job_of(own: &Started, visible: Option<&str>, launch: Option<&Launch>, offers: &[Card]) -> Job {
     let indices = |list: &str| BTreeSet::from_iter(named_in(list, offers).iter().map(|card| card.load.index));
-    let peers =
-        launch.map(|launch| peers_of(own, launch)).filter(|peers| peers.len() > 1).unwrap_or_default();
-    let launcher = launch.filter(|_| !peers.is_empty()).map_or(own.id, |launch| launch.launcher);
+    let peers = launch.map_or(&[][..], |launch| &launch.peers);
+    let launcher = launch.map_or(own.id, |launch| launch.launcher);
     let together = |cards| Job { leader: launcher, cards, peers: peers.iter().map(|peer| peer.id).collect() };
     let alone = |cards| Job { leader: own.id, cards, peers: Vec::new() };
     let Some(named) = visible.map(indices) else {
@@ -71,9 +58,12 @@ pub fn job_of(own: &Started, visible: Option<&str>, launch: Option<&Launch>, off
     }
     let has_one_each = at_start.iter().all(|cards| cards.len() == 1) && of_all.len() == peers.len();
     match named.len() {
+        // The others' cards are not known yet.
         1 if has_chosen_itself => Job { leader: own.id, ..together(Cards::These(named)) },
         1 if has_one_each => together(Cards::These(of_all)),
+        // Some share a card, as the jobs of a sweep do.
         1 => alone(Cards::These(named)),
+        // Each names all of the job's cards.
         _ if at_start.iter().all(|cards| *cards == named) => together(Cards::These(named)),
         _ => alone(Cards::These(named)),
     }
@@ -103,13 +93,13 @@ mod tests {
             change(&mut child);
             child
         };
-        let children = (0..).zip(lists).map(child).collect();
-        Launch { launcher: ProcessId { pid: LAUNCHER, started: 0 }, process_group: LAUNCHER, children }
+        let peers = (0..).zip(lists).map(child).collect();
+        Launch { launcher: ProcessId { pid: LAUNCHER, started: 0 }, peers }
     }
 
     /// Of the second child: its job's leader and cards, and how many peers it has.
     fn job(launch: &Launch, visible: Option<&str>) -> (i32, Cards, usize) {
-        let job = job_of(&launch.children[1], visible, Some(launch), &offers());
+        let job = job_of(&launch.peers[1], visible, Some(launch), &offers());
         (job.leader.pid, job.cards, job.peers.len())
     }
 
@@ -130,18 +120,9 @@ mod tests {
     }
 
     #[test]
-    fn sweeps_and_a_shells_commands_are_jobs_of_their_own() {
+    fn the_jobs_of_a_sweep_stay_apart() {
         assert_eq!(job(&launch(&[None; 3], |_| {}), None), (1, Cards::Any(1), 0));
-        let alone = (1, these(&[5]), 0);
-        assert_eq!(job(&launch(&[Some("4"), Some("5"), Some("4")], |_| {}), Some("5")), alone);
-        assert_eq!(
-            job(&launch(&[Some("4"), Some("5")], |child| child.process_group = child.id.pid), Some("5")),
-            alone
-        );
-        assert_eq!(
-            job(&launch(&[Some("4"), Some("5")], |child| child.label = child.id.pid.to_string()), Some("5")),
-            alone
-        );
+        assert_eq!(job(&launch(&[Some("4"), Some("5"), Some("4")], |_| {}), Some("5")), (1, these(&[5]), 0));
     }
 
     #[test]

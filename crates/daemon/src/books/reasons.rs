@@ -66,14 +66,13 @@ impl Judge<'_> {
         let Verdict::NoRoom(refusal @ Refusal::NoRoom { full, .. }) = verdict else {
             return self.reason(waiter, verdict, &loads);
         };
-        let advice = match &waiter.named_cards {
-            Some(named) if self.fits_elsewhere(waiter, &loads) => Some(format!(
-                "other cards have room, but the job names only {named:?}; unset CUDA_VISIBLE_DEVICES, or leave out --card"
-            )),
-            _ => self.smaller_request(waiter, &loads),
-        };
-        Vec::from_iter([Some(refusal.to_string()), self.holders(full), advice].into_iter().flatten())
-            .join("; ")
+        if let Some(named) = waiter.named_cards.as_ref().filter(|_| self.fits_elsewhere(waiter, &loads)) {
+            return format!(
+                "other cards have room, but the job names only {named:?}; unset CUDA_VISIBLE_DEVICES, or leave out --card. There, {refusal}"
+            );
+        }
+        let parts = [Some(refusal.to_string()), self.holders(full), self.smaller_request(waiter, &loads)];
+        Vec::from_iter(parts.into_iter().flatten()).join("; ")
     }
 
     fn reason(&self, waiter: &Waiter, verdict: &Verdict, loads: &[CardLoad]) -> String {

@@ -26,6 +26,7 @@ pub fn rules_of(books: &Books, uid: u32) -> Vec<Rule> {
         rule("Cards at once", users.max_cards(uid), cards_held.len()),
         rule("Which cards", users.cards(uid).map(list), ""),
         rule("Memory without --memory", Some(users.default_memory(uid)), ""),
+        rule("Growth of a plain program, on each card", Some(users.auto_memory_limit(uid)), ""),
         rule("Time without --time", users.default_time(uid).map(in_words), ""),
         rule("Longest time of a job", users.max_time(uid).map(in_words), ""),
         rule("Idle time until a job is suspended", users.suspend_idle_after(uid).map(in_words), ""),

@@ -145,7 +145,8 @@ impl Recorder {
                 command: record.command.clone(),
                 started: clock::date_of(record.started_at.unwrap_or(meter.first_seen)),
                 last_seen: clock::date_of(now),
-                quota_bytes: booked.memory.0,
+                // A slice that has shrunk again had at least its peak.
+                quota_bytes: booked.memory.0.max(peak.min(booked.limit.unwrap_or_default().0)),
                 sums,
             };
             self.batch.add(format!("{}/{slice}", meter.id), entry);

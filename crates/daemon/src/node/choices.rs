@@ -10,6 +10,7 @@ const MEMORY: u64 = 60_000;
 
 struct Choice {
     process: ProcessId,
+    uid: u32,
     card: u32,
     amount: Amount,
     made_at: u64,
@@ -24,14 +25,29 @@ pub struct Choices {
 }
 
 impl Choices {
-    /// By index. None where no card has room. A worker gets its parent's, whose slice it is to share.
+    /// A user who is on as many cards as they may be, or is about to be, gets one of those.
+    fn within_max_cards(&self, candidate: &Candidate, books: &Books) -> Candidate {
+        let judge = books.judge(candidate.queued_at);
+        let own = books.records().filter(|record| record.uid == candidate.uid);
+        let held = own.flat_map(|record| judge.slices_of(record)).map(|(card, _)| card.index);
+        let chosen = self.cards.iter().filter(|choice| choice.uid == candidate.uid).map(|choice| choice.card);
+        let bits = held.chain(chosen).fold(0, |bits, index| bits | 1u64.checked_shl(index).unwrap_or(0));
+        let is_at_limit =
+            books.users().max_cards(candidate.uid).is_some_and(|most| bits.count_ones() >= most);
+        Candidate {
+            eligible: if is_at_limit { candidate.eligible & bits } else { candidate.eligible },
+            ..*candidate
+        }
+    }
+
+    /// By index. None where no card has room.
     pub fn choose(&mut self, process: ProcessId, candidate: &Candidate, books: &Books) -> Option<u32> {
         let now = candidate.queued_at;
         self.cards.retain(|choice| now < choice.made_at + MEMORY && choice.process.may_be_running());
-        let of = |process| self.cards.iter().find(|choice| choice.process == process);
-        if let Some(earlier) = process.lineage().find_map(of) {
+        if let Some(earlier) = self.cards.iter().find(|choice| choice.process == process) {
             return Some(earlier.card);
         }
+        let candidate = &self.within_max_cards(candidate, books);
         let judge = books.judge(now);
         let mut loads = judge.loads();
         for load in &mut loads {
@@ -53,7 +69,7 @@ impl Choices {
             .first()?,
         };
         let amount = Amount::slice(grant.memory, candidate.request.core).suspendable_if(grant.suspendable);
-        self.cards.push(Choice { process, card: grant.card, amount, made_at: now });
+        self.cards.push(Choice { process, uid: candidate.uid, card: grant.card, amount, made_at: now });
         Some(grant.card)
     }
 

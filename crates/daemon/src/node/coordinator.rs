@@ -7,7 +7,7 @@ use crate::books::events::{Answer, Effect, Event};
 use crate::books::{bookkeeper::Books, queue::Waiter, requests::Caller};
 use crate::config::directory::Directory;
 use crate::error::Error;
-use crate::os::processes::ProcessId;
+use crate::os::{processes::ProcessId, sync::wall_clock};
 use crate::queue::{exits::ExitWatch, files::QueueFiles};
 use crate::state::clock;
 use crate::suspension::mover::Command;
@@ -56,15 +56,17 @@ impl Node {
         answers
     }
 
-    fn open(&mut self, job: String, record: Record) -> Event {
+    fn open(&mut self, job: String, mut record: Record) -> Event {
         if record.first_process != ProcessId::NONE && record.first_process.has_ended() {
             // A sweep's other jobs may have gone with it.
             self.drop_ended_jobs(0, true);
             return Event::Abandoned(job);
         }
-        // A slice of `create` has a process only while it waits.
-        let first_process = if record.is_for_containers() { ProcessId::NONE } else { record.first_process };
-        let record = Record { first_process, ..record };
+        if record.is_for_containers() {
+            // A slice of `create` has a process only while it waits.
+            record.first_process = ProcessId::NONE;
+            record.start_countdown(wall_clock());
+        }
         let held = self.holds.take(&record.allocation());
         match held.and_then(|()| self.tenants.register(record, &self.hardware.cards)) {
             Ok(_) => Event::Opened(job),

@@ -8,7 +8,7 @@ use crate::error::Error;
 use crate::os::launches::{Launch, Started};
 use crate::os::stderr::{Message, tell};
 use crate::state::clock;
-use crate::tenants::{members::Tie, tenant::Tenant};
+use crate::tenants::{members::Tie, record::Record, tenant::Tenant};
 use gpuslice_admin::{Application, Tenure, api};
 use gpuslice_allocation::{Bytes, CardCount};
 
@@ -113,10 +113,15 @@ fn application_for(node: &Node, applicant: &Applicant, job: &Job, shown: Option<
             (indices.len(), Some(Vec::from_iter(indices.iter().map(u32::to_string)).join(",")))
         }
     };
-    // A process that waits keeps its place, whatever has become of its peers.
+    // A job that waits keeps its place, whichever of its ranks have come or gone since.
     let mut waiting = node.books.queue().of_user(applicant.caller.uid).map(|waiter| &waiter.record);
-    let earlier = waiting.find(|record| record.first_process == applicant.process.id);
-    let new = format!("{}{}", request_prefix(job), candidates.as_deref().or(shown).unwrap_or_default());
+    let cards = candidates.as_deref().or(shown).unwrap_or_default();
+    let is_of_peer = |record: &Record| {
+        job.peers.contains(&record.first_process)
+            && record.request_id.as_ref().is_some_and(|id| id.ends_with(&format!(" {cards}")))
+    };
+    let earlier = waiting.find(|record| record.first_process == applicant.process.id || is_of_peer(record));
+    let new = format!("{}{}", request_prefix(job), cards);
     Application {
         request_id: earlier.and_then(|record| record.request_id.clone()).or(Some(new)),
         chosen_card: shown.map(String::from),
@@ -141,9 +146,19 @@ fn with_command(node: &Node, applicant: &Applicant, cause: Error, cards: usize) 
         requests::candidate(&node.books, &applicant.application(node, *count), caller.uid, caller, 0).is_ok()
     };
     let advice = (1..=cards).rev().find(fits).map(|count| {
-        format!("; start the whole job with `gpuslice run --wait --cards {count} -- COMMAND`, and have it use no more cards")
+        format!(
+            "; start the whole job with `gpuslice run --wait --cards {count} -- COMMAND`, and have it use no more cards. \
+             If its processes are separate jobs, start each with `gpuslice run --wait`"
+        )
     });
     Error::NeverFits(words + &advice.unwrap_or_default())
+}
+
+/// For a rank that came after the others had booked. It adds only its own cards.
+fn as_latecomer(job: Job, applicant: &Applicant, node: &Node) -> Job {
+    let Some(list) = &applicant.visible else { return job };
+    let own = named_in(list, node.books.table().offers()).iter().map(|card| card.load.index).collect();
+    Job { leader: applicant.process.id, cards: Cards::These(own), ..job }
 }
 
 /// `shown` are the cards that `look` has given it.
@@ -164,14 +179,13 @@ pub fn take(
         tenant.record().slices.len() >= least
             && own.iter().all(|uuid| tenant.record().slice_on(uuid).is_some())
     };
-    let is_its_jobs = |tenant: &&Tenant| {
-        let record = tenant.record();
-        record.uid == applicant.caller.uid
-            && record.request_id.as_ref().is_some_and(|id| id.starts_with(&request_prefix(&job)))
+    let is_its_jobs = |record: &Record| {
+        let has_its_id = record.request_id.as_ref().is_some_and(|id| id.starts_with(&request_prefix(&job)));
+        record.uid == applicant.caller.uid && (has_its_id || job.peers.contains(&record.first_process))
     };
-    let shared = applicant
-        .ancestors_tenant(node, is_fit)
-        .or_else(|| node.tenants.iter().filter(is_fit).find(is_its_jobs));
+    let of_job = node.tenants.iter().filter(|tenant| is_its_jobs(tenant.record()));
+    let shared = applicant.ancestors_tenant(node, is_fit).or_else(|| of_job.clone().find(is_fit));
+    let has_begun = of_job.count() > 0;
     let own_or = |all: Vec<String>| if own.is_empty() { all } else { own.clone() };
     if let Some(path) = shared.map(|tenant| tenant.path().to_owned())
         && let Some(tenant) = node.tenants.at(&path)
@@ -180,6 +194,7 @@ pub fn take(
         let all = tenant.record().slices.iter().map(|slice| slice.card_uuid.clone()).collect();
         return Ok(Enrolment::Slice { folder: path.display().to_string(), uuids: own_or(all) });
     }
+    let job = if has_begun { as_latecomer(job, applicant, node) } else { job };
     let application = application_for(node, applicant, &job, shown);
     let wanted =
         (application.cards.get() as usize).max(job.peers.len().min(node.books.table().offers().len()));

@@ -14,7 +14,7 @@ use crate::state::{clock, home::check_no_system_daemon, shim::shim_path};
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::{members::Tie, tenant::Tenant};
 use gpuslice_admin::{Application, Tenure, api};
-use gpuslice_allocation::Card;
+use gpuslice_allocation::{Bytes, Card};
 use nix::unistd::geteuid;
 
 /// The process that a tenant of `run` begins with.
@@ -119,12 +119,26 @@ fn draft_job(
     let candidate = requests::candidate(&node.books, application, record.uid, caller, clock::steady())?;
     let id = uuid::Uuid::new_v4().simple().to_string();
     let mut record = Record { boot_id: node.tenants.boot_id().into(), ..record };
-    if tenure == Tenure::UntilDeleted {
-        // It outlasts a reboot, which the steady clock does not.
-        let span = record.time_limit_seconds.take();
-        record.expires_at = span.map(|seconds| seconds.saturating_add(wall_clock().div_ceil(1000)));
+    if tenure == Tenure::UntilDeleted && application.time_limit_seconds.is_some() {
+        record.start_countdown(wall_clock());
     }
+    let loads = node.books.judge(candidate.queued_at).loads();
+    let largest = candidate.eligible(&loads).map(|card| card.bookable).max();
+    let allowed = node.books.users().tightest(record.uid).memory;
+    let allowed = allowed.map(|most| Bytes(most.0 / u64::from(application.cards.get())));
+    record.most_memory = largest.into_iter().chain(allowed).min();
     Ok(Waiter::new(id, record, candidate, application.candidates.clone()))
+}
+
+/// Where all of a job's cards are drained, nothing else matters.
+fn with_drain(node: &Node, job: &Waiter, reason: String) -> String {
+    let loads = node.books.judge(clock::steady()).loads();
+    let own = Vec::from_iter(job.candidate.eligible(&loads));
+    match node.hardware.drain_among(|card| own.iter().any(|load| load.index == card.index)) {
+        Some(drain) if own.iter().all(|load| load.is_drained) => drain,
+        Some(drain) => format!("{reason}; {drain}"),
+        None => reason,
+    }
 }
 
 /// A daemon cannot win back the priority and the limits that it inherited, so it makes way for a better one.
@@ -175,21 +189,17 @@ pub fn admit(
     }
     let answer = node.apply(Event::Applied { job: Box::new(job.clone()), waits }).remove(&job.id);
     node.follow_books();
-    let drain = node
-        .hardware
-        .drain_among(|card| job.candidate.eligible.checked_shr(card.index).unwrap_or(0) & 1 == 1);
-    let with_drain = |reason: String| Vec::from_iter([reason].into_iter().chain(drain)).join("; ");
     match answer.ok_or(Error::Closing)? {
         Answer::Started(name) => {
             let tenant = node.tenants.named(&name).ok_or(Error::Closing)?;
             Ok(Some(admitted(node, tenant, Some(application))))
         }
-        Answer::Waits { reason } => queued(node, &job, with_drain(reason))
+        Answer::Waits { reason } => queued(node, &job, with_drain(node, &job, reason))
             .map(Some)
             .inspect_err(|_| _ = node.apply(Event::Left([job.id].into()))),
         Answer::Hindered(_) if patient && lingers => Ok(None),
         Answer::Refused(Error::NoRoomNow(_)) if patient && node.tenants.is_in_doubt() => Ok(None),
-        Answer::Refused(Error::NoRoomNow(reason)) => Err(Error::NoRoomNow(with_drain(reason))),
+        Answer::Refused(Error::NoRoomNow(reason)) => Err(Error::NoRoomNow(with_drain(node, &job, reason))),
         Answer::Refused(cause) | Answer::Hindered(cause) => Err(cause),
     }
 }

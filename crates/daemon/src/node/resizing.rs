@@ -17,9 +17,15 @@ pub fn carry_out(
 ) -> Result<(), Error> {
     let cards = node.books.table().cards();
     let tenant = node.tenants.at(path).ok_or(Error::Closing)?;
-    let (owner, allocation) = wanted(&resize::plan(tenant, &cards, &change_on)?);
-    node.books.admit(owner, allocation, Arrival::New)?;
-    let outcome = resize::apply(tenant, |tenant| resize::plan(tenant, &cards, &change_on));
+    let planned = resize::plan(tenant, &cards, &change_on)?;
+    let (owner, allocation) = wanted(&planned);
+    // A new request takes the place of a pod's growth. If it is refused, the record brings that back below.
+    if !planned.has_grown() {
+        node.books.release(&Owner::Growth(planned.name));
+    }
+    let admitted = node.books.admit(owner, allocation, Arrival::New).map_err(Error::from);
+    let outcome =
+        admitted.and_then(|()| resize::apply(tenant, |tenant| resize::plan(tenant, &cards, &change_on)));
     let (folder, terms) = (tenant.folder().clone(), tenant.record().terms());
     node.tenants.arbiter().set_terms(folder, terms);
     node.note_change(path);
@@ -47,6 +53,7 @@ pub fn resize(node: &mut Node, name: &str, change: Change, caller: Caller) -> Re
             fixed.slices.iter_mut().for_each(|slice| slice.limit = None);
         }
         tenant.rewrite(fixed)?;
+        tenant.advise();
         node.note_change(&path);
     }
     tracing::info!(tenant = name, uid = caller.uid, "resized");

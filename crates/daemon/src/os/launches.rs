@@ -8,20 +8,23 @@ use std::ffi::OsStr;
 use std::os::unix::fs::MetadataExt;
 
 /// Each launcher's variables for the number of ranks on this machine, and for the rank among those:
-/// torchrun and its like, Open MPI, MPICH and MVAPICH.
-const RANK_VARIABLES: [[&str; 2]; 4] = [
+/// torchrun and its like, Open MPI, MPICH, MVAPICH, and older launchers of PyTorch.
+const RANK_VARIABLES: [[&str; 2]; 5] = [
     ["LOCAL_WORLD_SIZE", "LOCAL_RANK"],
     ["OMPI_COMM_WORLD_LOCAL_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"],
     ["MPI_LOCALNRANKS", "MPI_LOCALRANKID"],
     ["MV2_COMM_WORLD_LOCAL_SIZE", "MV2_COMM_WORLD_LOCAL_RANK"],
+    ["WORLD_SIZE", "LOCAL_RANK"],
 ];
 /// NVIDIA's services that start CUDA.
 const SERVICES: [&str; 5] =
     ["nvidia-cuda-mps-control", "nvidia-cuda-mps-server", "nv-hostengine", "nvvs", "dcgm-exporter"];
-/// So many scripts may stand between a launcher and a rank.
-const MOST_WRAPPERS: usize = 2;
-/// More children than this are a sweep.
-const MOST_PEERS: usize = 64;
+/// So many programs may stand between a launcher and a rank.
+const MOST_WRAPPERS: usize = 3;
+/// More processes than this are a sweep.
+const MOST_RELATIVES: usize = 128;
+/// In milliseconds. A loop starts its commands within this time, and a person seldom does.
+const ONE_GO: u64 = 3000;
 
 /// A process as it was at its start.
 #[derive(Debug, Clone)]
@@ -34,13 +37,12 @@ pub struct Started {
     pub rank: Option<(usize, usize)>,
 }
 
-/// The processes that one parent has started side by side.
+/// Processes that one launcher has started side by side, and that may be the ranks of one job.
 #[derive(Debug, Clone)]
 pub struct Launch {
     pub launcher: ProcessId,
-    pub process_group: i32,
-    /// With the one that was asked about.
-    pub children: Vec<Started>,
+    /// With the one that was asked about, so at least two.
+    pub peers: Vec<Started>,
 }
 
 /// A user could give any program such a name, so its file must be root's.
@@ -67,29 +69,65 @@ impl Started {
         })
     }
 
+    /// In milliseconds since the boot.
+    fn time(&self) -> u64 {
+        self.id.started * 1000 / procfs::ticks_per_second()
+    }
+
     pub fn age_in_millis(&self) -> u64 {
-        since_boot().saturating_sub(self.id.started * 1000 / procfs::ticks_per_second())
+        since_boot().saturating_sub(self.time())
+    }
+
+    /// Without a launcher's variables, they must run the same program, from one script or in one go. That leaves out
+    /// commands that are typed one by one, and notebooks' kernels.
+    fn is_peer_of(&self, other: &Self, launchers_group: i32) -> bool {
+        if let Some((own, _)) = self.rank {
+            return other.rank.is_some_and(|(rank, _)| rank != own);
+        }
+        let is_one_script = [self, other].iter().all(|process| process.process_group == launchers_group);
+        self.label == other.label && (is_one_script || self.time().abs_diff(other.time()) <= ONE_GO)
     }
 }
 
-fn only_child(parent: ProcessId) -> Option<ProcessId> {
-    <[_; 1]>::try_from(parent.children()).ok().map(|[child]| child)
+/// Children at a depth of 1, and so on.
+fn descendants(ancestor: ProcessId, depth: usize) -> Option<Vec<ProcessId>> {
+    (0..depth).try_fold(vec![ancestor], |parents, _| {
+        Some(Vec::from_iter(parents.iter().flat_map(ProcessId::children)))
+            .filter(|all| all.len() <= MOST_RELATIVES)
+    })
 }
 
 impl Launch {
-    /// Of its nearest ancestor that has several children, and the same user.
-    pub fn of(process: ProcessId) -> Option<Self> {
-        let user = process.user()?;
-        let ancestors =
-            process.lineage().skip(1).take(MOST_WRAPPERS + 1).take_while(|above| above.user() == Some(user));
-        let (wrappers, launcher) = ancestors.enumerate().find(|(_, above)| only_child(*above).is_none())?;
-        let children = Some(launcher.children()).filter(|children| children.len() <= MOST_PEERS)?;
-        // A wrapper that has not started its program yet stands for it.
-        let unwrapped = |child| (0..wrappers).fold(child, |parent, _| only_child(parent).unwrap_or(parent));
-        Some(Self {
-            launcher,
-            process_group: Started::read(launcher)?.process_group,
-            children: children.into_iter().map(unwrapped).filter_map(Started::read).collect(),
+    /// Of the nearest ancestor under which it has peers, as far as those are its user's.
+    pub fn of(own: &Started) -> Option<Self> {
+        let user = own.id.user();
+        let ancestors = own.id.lineage().enumerate().skip(1).take(MOST_WRAPPERS + 1);
+        ancestors.take_while(|(_, above)| above.user() == user).find_map(|(depth, launcher)| {
+            let group = Process::new(launcher.pid).ok()?.stat().ok()?.pgrp;
+            let relatives = descendants(launcher, depth)?.into_iter().filter(|other| other.user() == user);
+            let is_peer = |other: &Started| other.id == own.id || own.is_peer_of(other, group);
+            let peers = Vec::from_iter(relatives.filter_map(Started::read).filter(is_peer));
+            (peers.len() > 1).then_some(Self { launcher, peers })
         })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn commands_that_are_typed_one_by_one_are_no_peers_and_a_scripts_or_a_loops_are() {
+        let started = |label: &str, process_group, seconds| Started {
+            id: ProcessId { pid: 0, started: seconds * procfs::ticks_per_second() },
+            label: label.into(),
+            process_group,
+            visible: None,
+            rank: None,
+        };
+        assert!(started("train", 1, 0).is_peer_of(&started("train", 1, 60), 1));
+        assert!(started("train", 2, 0).is_peer_of(&started("train", 3, 1), 1));
+        assert!(!started("train", 2, 0).is_peer_of(&started("train", 3, 60), 1));
+        assert!(!started("train", 1, 0).is_peer_of(&started("serve", 1, 0), 1));
     }
 }

@@ -16,20 +16,21 @@ use tonic::transport::server::Connected;
 
 const LONGEST_QUESTION: u64 = 2048;
 /// A launcher that has started no process for so many milliseconds is taken to have started all.
-const QUIET: u64 = 300;
+const QUIET: u64 = 1000;
 /// A sweep's launcher may never be quiet.
-const LONGEST_LAUNCH: Duration = Duration::from_secs(5);
+const LONGEST_LAUNCH: Duration = Duration::from_secs(10);
 const LAUNCH_POLL: Duration = Duration::from_millis(50);
 
 /// A quick rank gets here before its launcher has started the others.
 async fn whole_launch(node: &NodeHandle, own: &Started) -> Option<Launch> {
     let (process, began) = (own.id, Instant::now());
     loop {
-        let launch = ask(move || Launch::of(process)).await?;
-        let children = launch.iter().flat_map(|launch| &launch.children);
+        let asked = own.clone();
+        let launch = ask(move || Launch::of(&asked)).await?;
+        let peers = launch.iter().flat_map(|launch| &launch.peers);
         let is_whole = match own.rank {
-            Some((_, count)) => children.filter(|child| child.rank.is_some()).count() >= count,
-            None => children.chain([own]).all(|child| child.age_in_millis() >= QUIET),
+            Some((_, count)) => peers.count() >= count,
+            None => peers.chain([own]).all(|peer| peer.age_in_millis() >= QUIET),
         };
         let waited = began.elapsed().max(Duration::from_millis(own.age_in_millis()));
         if is_whole

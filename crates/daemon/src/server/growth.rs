@@ -2,17 +2,20 @@
 
 use super::handle::NodeHandle;
 use crate::node::coordinator::Node;
-use crate::node::growth::{self, Wish};
+use crate::node::growth::{self, PodsWish, Wish};
 use crate::tenants::rings::Rings;
-use std::{collections::BTreeMap, path::PathBuf};
+use gpuslice_admin::api::Container;
+use std::path::PathBuf;
 
 /// A refusal stands only after a new look at the cards and the tenants.
 async fn answer_thoroughly(node: &NodeHandle, tenant: PathBuf) {
     let answer = move |node: &mut Node| {
         node.reap();
         node.drop_ended_jobs(1, true);
-        if let Err(cause) = growth::try_to_grow(node, &tenant) {
-            growth::refuse(node, &tenant, &cause);
+        if let Some(wish) = Wish::of(node, &tenant)
+            && let Err(cause) = wish.grant(node)
+        {
+            wish.refuse(node, &cause);
         }
     };
     node.call_to_book(answer).await;
@@ -28,7 +31,9 @@ pub async fn serve(node: &NodeHandle) {
             let answer = move |node: &mut Node| {
                 if growth::is_a_pods(node, &tenant) {
                     of_pods.add(&tenant);
-                } else if node.is_proving_cards() || growth::try_to_grow(node, &tenant).is_err() {
+                } else if node.is_proving_cards()
+                    || Wish::of(node, &tenant).is_some_and(|wish| wish.grant(node).is_err())
+                {
                     doubtful.add(&tenant);
                 }
             };
@@ -44,26 +49,26 @@ pub async fn serve(node: &NodeHandle) {
 }
 
 impl NodeHandle {
-    /// The next pod's tenant that asks to grow, and whose card has the room.
-    pub async fn next_wish(&self) -> Wish {
+    pub async fn next_wish(&self) -> PodsWish {
         loop {
             let tenant = self.pods_rings().next().await;
-            if let Some(wish) = self.call_to_book(move |node| growth::wish_of(node, &tenant)).await {
+            if let Some(wish) = self.call_to_book(move |node| Wish::of(node, &tenant)?.for_agent(node)).await
+            {
                 return wish;
             }
         }
     }
 
-    /// In blocks, by the pod's UID.
-    pub async fn growth_of_pods(&self) -> BTreeMap<String, u64> {
+    /// Each container and claim that has grown, with its blocks.
+    pub async fn growth_of_pods(&self) -> Vec<(Container, u64)> {
         self.call(|node| growth::of_pods(node)).await
     }
 
     /// The cause of a refusal goes on from "as".
-    pub async fn answer_wish(&self, wish: Wish, verdict: Result<(), String>) {
+    pub async fn answer_wish(&self, PodsWish { wish, .. }: PodsWish, verdict: Result<(), String>) {
         let answer = move |node: &mut Node| {
-            if let Err(cause) = verdict.clone().and_then(|()| growth::grant(node, &wish)) {
-                growth::refuse(node, &wish.tenant, &cause);
+            if let Err(cause) = verdict.clone().and_then(|()| wish.grant(node)) {
+                wish.refuse(node, &cause);
             }
         };
         self.call_to_book(answer).await;

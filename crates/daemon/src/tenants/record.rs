@@ -111,6 +111,9 @@ pub struct Record {
     /// How far each slice may grow.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub memory_limit: Option<Memory>,
+    /// The largest slice that its user could have asked for.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub most_memory: Option<Bytes>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -171,6 +174,7 @@ impl Record {
             suspendable: false,
             pinned_because: None,
             memory_limit: None,
+            most_memory: None,
         }
     }
 
@@ -252,6 +256,13 @@ impl Record {
         let grown = self.slices.iter().map(|slice| (slice.card_uuid.clone(), slice.grown));
         let has_any = self.kind.container().is_some() && self.has_grown();
         has_any.then(|| (Owner::Growth(self.name.clone()), Allocation::Growth(grown.collect())))
+    }
+
+    /// Turns the time limit of a slice of `create` into a date, since it outlasts a reboot and the steady clock does not.
+    pub fn start_countdown(&mut self, wall_clock_millis: u64) {
+        if let Some(seconds) = self.time_limit_seconds.take() {
+            self.expires_at = Some(seconds.saturating_add(wall_clock_millis.div_ceil(1000)));
+        }
     }
 
     pub fn has_grown(&self) -> bool {

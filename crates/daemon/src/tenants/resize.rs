@@ -8,7 +8,7 @@ use gpuslice_allocation::{Bytes, Card, Change, Held, growth::Range, resize};
 use std::sync::atomic::{Ordering::SeqCst, fence};
 
 /// With what is claimed, since that may be granted at any moment.
-pub fn in_use(tenant: &Tenant, slice: usize) -> Bytes {
+fn in_use(tenant: &Tenant, slice: usize) -> Bytes {
     tenant.folder().live_usage(|usage| {
         let unseen = tenant.folder().limits.slices[slice].correction(usage.slices[slice].found.load(SeqCst));
         Bytes(tenant_total(usage.holdings(slice), true).saturating_add(unseen))

@@ -10,8 +10,9 @@ use crate::error::Error;
 use crate::state::clock;
 use crate::state::files::{store_for_this_boot, write_for_this_boot};
 use gpuslice_abi::{ADVICE_FILE, FAULT_FILE, NO_GROWTH_FILE, WITHOUT_SHIM_FILE};
+use gpuslice_allocation::Bytes;
 use std::path::Path;
-use std::sync::{Arc, atomic::Ordering::Relaxed, atomic::Ordering::SeqCst};
+use std::sync::{Arc, atomic::Ordering::Relaxed};
 
 pub struct Tenant {
     record: Record,
@@ -24,8 +25,8 @@ pub struct Tenant {
     pub is_killed: bool,
     /// As in its folder.
     fault: Option<String>,
-    /// When it last grew, by the steady clock.
-    pub grew_at: u64,
+    /// When it last needed all that it has grown by, on the steady clock.
+    pub needed_growth_at: u64,
 }
 
 impl Tenant {
@@ -47,7 +48,7 @@ impl Tenant {
             is_released: false,
             is_killed: false,
             fault,
-            grew_at: clock::steady(),
+            needed_growth_at: clock::steady(),
         })
     }
 
@@ -78,8 +79,12 @@ impl Tenant {
             write_for_this_boot(&self.path().join(WITHOUT_SHIM_FILE), &[], 0o644)?;
         }
         self.store(&self.record)?;
-        self.leave_line(ADVICE_FILE, &advice(&self.record));
+        self.advise();
         Ok(())
+    }
+
+    pub fn advise(&self) {
+        self.leave_line(ADVICE_FILE, &advice(&self.record));
     }
 
     /// For the shim to show. It can do without.
@@ -87,12 +92,9 @@ impl Tenant {
         let _ = write_for_this_boot(&self.path().join(file), line.as_bytes(), 0o644);
     }
 
-    /// For the slices at these positions.
-    pub fn refuse_growth(&self, slices: impl Iterator<Item = usize>, cause: &str) {
+    pub fn refuse_growth(&self, slice: usize, wished: Bytes, cause: &str) {
         self.leave_line(NO_GROWTH_FILE, cause);
-        for slice in slices {
-            self.folder.limits.slices[slice].growth_refusals.fetch_add(1, SeqCst);
-        }
+        self.folder.limits.slices[slice].refuse_growth(wished.0);
         self.folder.signal();
     }
 

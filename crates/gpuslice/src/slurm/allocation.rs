@@ -7,14 +7,14 @@ use std::process::Command;
 #[derive(Debug, PartialEq, Eq)]
 pub struct Units {
     pub count: u64,
-    pub cards: usize,
+    pub is_spread: bool,
 }
 
 /// `places` is such as `IDX:0,2-3`, or the units of each card, such as `4/20,0/20`.
-fn cards_in(places: &str) -> usize {
+fn names_several_cards(places: &str) -> bool {
     match places.strip_prefix("IDX:") {
-        Some(indices) => indices.split([',', '-']).count(),
-        None => places.split(',').filter(|place| !place.starts_with("0/")).count(),
+        Some(indices) => indices.contains([',', '-']),
+        None => places.split(',').filter(|place| !place.starts_with("0/")).count() > 1,
     }
 }
 
@@ -29,7 +29,7 @@ fn units_in(resources: &str) -> Result<Option<Units>> {
     let (name, places) = entry.split_once('(').unwrap_or((entry, ""));
     let count = places.strip_prefix("CNT:").or(name.rsplit(':').next()).and_then(|count| count.parse().ok());
     let count = count.with_context(|| format!("cannot read the job's count in {resources:?}"))?;
-    Ok(Some(Units { count, cards: cards_in(places) }))
+    Ok(Some(Units { count, is_spread: names_several_cards(places) }))
 }
 
 fn scontrol(words: &[&str]) -> Result<String> {
@@ -77,15 +77,15 @@ mod tests {
         for (resources, expected) in [
             ("", None),
             ("gpu:1(IDX:0)", None),
-            ("shard:4(IDX:1)", Some((4, 1))),
-            ("nic:2(IDX:0,1),shard:a100:30(IDX:0-1)", Some((30, 2))),
-            ("shard:4(0/20,4/20)", Some((4, 1))),
-            ("shard:24(20/20,4/20)", Some((24, 2))),
-            ("mps(CNT:8)", Some((8, 1))),
+            ("shard:4(IDX:1)", Some((4, false))),
+            ("nic:2(IDX:0,1),shard:a100:30(IDX:0-1)", Some((30, true))),
+            ("shard:4(0/20,4/20)", Some((4, false))),
+            ("shard:24(20/20,4/20)", Some((24, true))),
+            ("mps(CNT:8)", Some((8, false))),
         ] {
             assert_eq!(
                 units_in(resources).unwrap(),
-                expected.map(|(count, cards)| Units { count, cards }),
+                expected.map(|(count, is_spread)| Units { count, is_spread }),
                 "{resources}"
             );
         }

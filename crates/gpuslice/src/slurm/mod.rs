@@ -4,7 +4,7 @@ mod allocation;
 
 use anyhow::{Context, Result, ensure};
 use gpuslice_admin::environment::{enter_slice, folder_variable, leave_slice};
-use gpuslice_admin::{Application, Client, Home, Tenure};
+use gpuslice_admin::{Application, Client, Home, Tenure, api::SLURM_REQUEST};
 use gpuslice_allocation::Memory;
 use gpuslice_daemon::visible_uuids;
 use std::io::{self, Write};
@@ -42,9 +42,8 @@ fn part_of_card(job: u32, units_per_card: NonZeroU32) -> Result<Option<u32>> {
     let node = env::var("SLURMD_NODENAME").context("SLURMD_NODENAME is not set")?;
     let Some(units) = allocation::units_of(job, &node)? else { return Ok(None) };
     ensure!(
-        units.cards == 1,
-        "the job's shards lie on {} cards, and a slice needs them on one; ask for at most {units_per_card}, or for whole cards",
-        units.cards
+        !units.is_spread,
+        "the job's shards lie on several cards, and a slice needs them on one; ask for at most {units_per_card}, or for whole cards"
     );
     Ok(Some((units.count.saturating_mul(1_000_000) / u64::from(units_per_card.get())).min(1_000_000) as u32))
 }
@@ -56,7 +55,7 @@ fn book(job: u32, part: u32, task: &mut Command) -> Result<()> {
         memory: Some(Memory::millionths(part)?),
         core: Some((part / 10_000).max(1).try_into()?),
         candidates: Some(card()?),
-        request_id: Some(format!("slurm {job}")),
+        request_id: Some(format!("{SLURM_REQUEST}{job}")),
         for_parent: true,
         wait: true,
         ..Application::for_command(&[env::var("SLURM_JOB_NAME").unwrap_or_default()])

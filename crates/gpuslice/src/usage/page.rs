@@ -30,14 +30,32 @@ fn by_day(days: &[Line], period: Period, unit: &str, measures: &[Measure]) -> Re
     };
     let series = Vec::from_iter(measures.iter().map(points));
     let top = series.iter().flatten().map(|(_, value)| *value).fold(0.1, f64::max) * 1.15;
-    let across = format!("day, where 1 is {:.10}", date(first * DAY));
-    let svg = lines([(&across, 0.0..series[0].len() as f64 + 1.0), (unit, 0.0..top)], &series)?;
+    let last = series[0].len() as f64;
+    let label = |day: &f64| match day.fract() == 0.0 && (1.0..=last).contains(day) {
+        true => format!("{:.10}", date((first + *day as i64 - 1) * DAY)),
+        false => String::new(),
+    };
+    let svg = lines([("", 0.0..last + 1.0), (unit, 0.0..top)], &label, &series)?;
     Ok(html! {
         div.legend { @for (number, (name, _)) in measures.iter().enumerate() {
             span { b style=(css_colour(number)) { "━ " } (name) " " }
         } }
         figure { (PreEscaped(svg)) }
     })
+}
+
+/// The largest few.
+fn bars(lines: &[Line]) -> Markup {
+    const MOST_BARS: usize = 20;
+    let named =
+        |line: &Line| (columns::cells(line, true).swap_remove(0).1, line.card_hours_occupied.unwrap_or(0.0));
+    let mut bars = Vec::from_iter(lines.iter().map(named));
+    bars.sort_by(|one, other| other.1.total_cmp(&one.1));
+    let most = bars.first().map_or(0.0, |(_, hours)| *hours).max(f64::MIN_POSITIVE);
+    html! { dl { @for (name, hours) in bars.iter().take(MOST_BARS) {
+        dt { (name) }
+        dd { meter value=(hours / most) style="width:70%" {} (format!(" {hours:.1}")) }
+    } } }
 }
 
 pub fn page(report: &Report, days: &[Line]) -> Result<String> {
@@ -64,6 +82,8 @@ pub fn page(report: &Report, days: &[Line]) -> Result<String> {
                     tr { @for name in header { th { (name) } } }
                     @for row in rows { tr { @for cell in row { td { (cell) } } } }
                 } }
+                h2 { "Card-hours occupied" }
+                (bars(&report.lines))
                 h2 { "Each day" }
                 (by_day(days, period, "card-hours", &[("occupied", occupied), ("used", |line| line.card_hours_used)])?)
                 (by_day(days, period, "hours", &[("waited in the queue", |line| line.hours_waited)])?)

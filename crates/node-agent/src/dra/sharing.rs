@@ -34,9 +34,10 @@ pub fn is_only_for(claim: &ResourceClaim, pod_uid: &str) -> bool {
 }
 
 /// `first` is the claim's tenant, whose name is `CLAIM/REQUEST`.
-pub fn is_used_by_another_pod(first: &Container, pods: &Pods) -> bool {
+pub fn another_user<'a>(first: &Container, pods: &'a Pods) -> Option<&'a Pod> {
     let neighbours = pods
         .iter()
         .filter(|(uid, pod)| **uid != first.pod_uid && pod.namespace().as_ref() == Some(&first.namespace));
-    neighbours.flat_map(|(_, pod)| uses(pod)).any(|(_, claim, _)| first.name.split('/').next() == Some(claim))
+    let uses_it = |pod: &&Pod| uses(pod).any(|(_, claim, _)| first.name.split('/').next() == Some(claim));
+    neighbours.map(|(_, pod)| &**pod).find(uses_it)
 }

@@ -3,9 +3,11 @@
 //! One task does both, so that no annotation is lowered while a wish is being checked.
 
 use super::reconciler::Reconciler;
-use crate::cluster::{cache::ClusterCache, quotas::Quotas};
+use crate::cluster::{cache::ClusterCache, cache::Pods, quotas::Quotas};
+use crate::dra::sharing::another_user;
 use anyhow::{Context, Result};
-use gpuslice_daemon::{NodeHandle, Wish};
+use gpuslice_admin::api::Container;
+use gpuslice_daemon::{NodeHandle, PodsWish};
 use gpuslice_kubernetes::{blocks_grown, names::GROWN};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -16,23 +18,34 @@ async fn annotate(quotas: &Quotas, pod: &Pod, blocks: u64) -> Result<Pod> {
     quotas.patch(pod, json!({"metadata": {"uid": pod.uid(), "annotations": {GROWN: blocks}}})).await
 }
 
+/// A claim that has outlasted its first pod is charged to another that uses it.
+fn payer<'a>(container: &Container, pods: &'a Pods) -> Option<&'a Pod> {
+    pods.get(&container.pod_uid).map(|pod| &**pod).or_else(|| another_user(container, pods))
+}
+
+fn blocks_of(pod: &Pod, growth: &[(Container, u64)], pods: &Pods) -> u64 {
+    let is_own = |container| payer(container, pods).is_some_and(|payer| payer.uid() == pod.uid());
+    growth.iter().filter(|(container, _)| is_own(container)).map(|(_, blocks)| blocks).sum()
+}
+
 /// The wish is written down first, so that two on different nodes see each other.
-async fn check(wish: &Wish, quotas: &Quotas, reconciler: &Reconciler) -> Result<()> {
+async fn check(wish: &PodsWish, quotas: &Quotas, reconciler: &Reconciler, node: &NodeHandle) -> Result<()> {
     let view = reconciler.view();
-    let pod = view.pods.get(&wish.container.pod_uid).context("the pod that it was made for has ended")?;
+    let pod = payer(&wish.container, &view.pods).context("its pod has ended")?;
     let allowances = quotas.allowances(pod).await?;
     if allowances.is_empty() {
         return Ok(());
     }
-    let annotated = annotate(quotas, pod, wish.blocks_of_pod).await?;
+    let blocks = blocks_of(pod, &node.growth_of_pods().await, &view.pods) + wish.more_blocks;
+    let annotated = annotate(quotas, pod, blocks).await?;
     quotas.check_growth(&annotated, &allowances, &view.cards).await.context("the namespace does not allow it")
 }
 
 /// What fails is tried again after the next pass.
 async fn publish(quotas: &Quotas, reconciler: &Reconciler, node: &NodeHandle) {
     let (view, growth) = (reconciler.view(), node.growth_of_pods().await);
-    for (uid, pod) in view.pods.iter().filter(|_| view.settings.is_current) {
-        let blocks = growth.get(uid).copied().unwrap_or(0);
+    for pod in view.pods.values().filter(|_| view.settings.is_current) {
+        let blocks = blocks_of(pod, &growth, &view.pods);
         if blocks != blocks_grown(&pod.metadata) {
             let _ = annotate(quotas, pod, blocks).await;
         }
@@ -45,7 +58,7 @@ pub async fn serve(cluster: &ClusterCache, reconciler: &Reconciler, node: &NodeH
     loop {
         tokio::select! {
             wish = &mut next_wish => {
-                let verdict = check(&wish, &Quotas(cluster.client()), reconciler).await;
+                let verdict = check(&wish, &Quotas(cluster.client()), reconciler, node).await;
                 node.answer_wish(wish, verdict.map_err(|cause| format!("{cause:#}"))).await;
                 cluster.note_change();
                 next_wish = Box::pin(node.next_wish());

@@ -7,7 +7,7 @@ use super::view::NodeView;
 use crate::cluster::cache::{ClusterCache, Pods};
 use crate::cluster::platform::expects_other_plugin;
 use crate::containers::handover::Handover;
-use crate::dra::sharing::is_used_by_another_pod;
+use crate::dra::sharing::another_user;
 use crate::kubelet::checkpoint;
 use anyhow::{Context, Result};
 use gpuslice_daemon::{ContainerRequest, NodeHandle, PodUpdate, TenantFiles};
@@ -120,7 +120,7 @@ impl Reconciler {
             inventory = after;
         }
         for (device, _) in
-            inventory.claims_without_shim.iter().filter(|(_, first)| is_used_by_another_pod(first, &pods))
+            inventory.claims_without_shim.iter().filter(|(_, first)| another_user(first, &pods).is_some())
         {
             let _ =
                 self.node.require_shim(device.clone()).await.inspect_err(|cause| tracing::warn!("{cause}"));
