@@ -34,6 +34,8 @@ placement: least-stranded
 onViolation: protect
 # One JSON object a line.
 logJson: false
+# From Kubernetes 1.30: an agent may change only gpuslice's own fields, on its own node and that node's pods.
+confineAccounts: true
 
 image:
   repository: gpuslice
@@ -46,6 +48,8 @@ image:
 node:
   # On the host. It must allow execution; by default /var/lib/gpuslice, or on GKE /home/kubernetes/bin/gpuslice.
   stateFolder: ""
+  # On the host: the folder that holds libnvidia-ml.so, if it is not found by itself.
+  driverFolder: ""
   # The kubelet's --root-dir.
   kubeletFolder: /var/lib/kubelet
   nodeSelector: {kubernetes.io/os: linux}
@@ -86,6 +90,8 @@ webhook:
   # Which objects it sees. The others are checked only on the node.
   namespaceSelector: {}
   objectSelector: {}
+  # On the MutatingWebhookConfiguration.
+  annotations: {}
 
 # For the Prometheus Operator.
 serviceMonitor:

@@ -2,7 +2,8 @@ groups:
   - name: gpuslice
     rules:
       - alert: GpusliceDown
-        expr: up{job=~".*gpuslice.*"} == 0
+        # Where pods are scraped by their annotations, the job has another name.
+        expr: (up{job=~".*gpuslice.*"} or up{app_kubernetes_io_name=~"gpuslice-.*"}) == 0
         for: 2m
         labels: {severity: critical}
         annotations:

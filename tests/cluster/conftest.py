@@ -4,7 +4,7 @@ from support import SYSTEM, Cluster, eventually
 
 def pytest_collection_modifyitems(items):
     """The longest files start first."""
-    items.sort(key=lambda item: item.path.stem not in ("test_gitops", "test_operations", "test_pods"))
+    items.sort(key=lambda item: item.path.stem not in ("test_nodes", "test_gitops", "test_operations", "test_pods"))
 
 
 @pytest.fixture(scope="module")

@@ -17,6 +17,7 @@ from referencing.jsonschema import DRAFT7
 
 HERE = Path(__file__).resolve().parent
 DEPLOY = HERE.parents[1] / "deploy"
+MEMORY = "gpuslice.io/memory"
 BLOCKS, CORES, GPUS = "volcano.sh/gpu-mem.128Mi", "volcano.sh/gpu-core.percentage", "nvidia.com/gpu"
 XGPU_STATUS = "node-status.volcano.sh/nvidia"
 NODE, POOL, SYSTEM = "node-1", "gpu-pool", "gpuslice-system"
@@ -59,9 +60,9 @@ def pod(name, *containers, annotations=None, labels=None, **spec):
     return {"apiVersion": "v1", "kind": "Pod", "metadata": metadata, "spec": spec}
 
 
-def deployment(name, *containers, **spec):
+def deployment(name, *containers, replicas=1, **spec):
     template = {"metadata": {"labels": {"app": name}}, "spec": pod(name, *containers, **spec)["spec"]}
-    spec = {"selector": {"matchLabels": {"app": name}}, "template": template}
+    spec = {"replicas": replicas, "selector": {"matchLabels": {"app": name}}, "template": template}
     return {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": name}, "spec": spec}
 
 
@@ -117,8 +118,8 @@ class Cluster:
         self.binary = self.folder / "gpuslice"
         self.proxy = None
 
-    def script(self, *words, gates=None, **options):
-        environment = {**self.environment, **({"CLUSTER_GATES": gates} if gates else {})}
+    def script(self, *words, gates=None, node=1, **options):
+        environment = {**self.environment, "CLUSTER_NODE_NUMBER": str(node), **({"CLUSTER_GATES": gates} if gates else {})}
         done = subprocess.run([HERE / "cluster", *map(str, words)], capture_output=True, text=True, env=environment,
                               timeout=300, check=False, **options)
         if done.returncode:
@@ -149,21 +150,29 @@ class Cluster:
             copy.parent.mkdir(parents=True, exist_ok=True)
             shutil.copy(library, copy)
 
-    def image(self, name, *programs):
+    def image(self, name, *programs, node=1):
         with tempfile.TemporaryDirectory() as folder:
             self.fill_root(Path(folder, "root"), *programs)
-            self.script("image", name, Path(folder, "root"))
+            self.script("image", name, Path(folder, "root"), node=node)
 
     def up(self):
         self.script("down")
         self.script("up")
         subprocess.run(["strip", "-o", self.binary, os.environ["GPUSLICE"]], check=True)
-        self.image("gpuslice", self.binary)
-        self.image("scheduler", os.environ.get("CLUSTER_SCHEDULER") or self.inside("which", "kube-scheduler").strip())
+        self.import_images(1)
         self.socket.unlink(missing_ok=True)
         self.proxy = self.start_inside("kubectl", "proxy", f"--unix-socket={self.socket}", stdout=subprocess.DEVNULL)
         eventually("the proxy listens", self.proxy_listens)
         self.label_node({"cloud.google.com/gke-nodepool": POOL})
+
+    def import_images(self, node):
+        self.image("gpuslice", self.binary, node=node)
+        self.image("scheduler", os.environ.get("CLUSTER_SCHEDULER") or self.inside("which", "kube-scheduler").strip(), node=node)
+
+    def add_node(self, number):
+        self.script("up", node=number)
+        self.import_images(number)
+        self.label_node({"cloud.google.com/gke-nodepool": POOL}, f"node-{number}")
 
     def proxy_listens(self):
         """Its socket's file is there a moment earlier."""
@@ -264,14 +273,14 @@ class Cluster:
     def node(self, name=NODE):
         return self.api("GET", f"/api/v1/nodes/{name}")
 
-    def label_node(self, labels):
-        self.api("PATCH", f"/api/v1/nodes/{NODE}", {"metadata": {"labels": labels}})
+    def label_node(self, labels, name=NODE):
+        self.api("PATCH", f"/api/v1/nodes/{name}", {"metadata": {"labels": labels}})
 
-    def report(self):
-        return json.loads(self.node()["metadata"]["annotations"].get("gpuslice.io/node", "{}"))
+    def report(self, name=NODE):
+        return json.loads(self.node(name)["metadata"]["annotations"].get("gpuslice.io/node", "{}"))
 
-    def uuids(self):
-        return [card["uuid"] for card in self.report()["cards"]]
+    def uuids(self, name=NODE):
+        return [card["uuid"] for card in self.report(name)["cards"]]
 
     def offers(self, expected):
         def look():
@@ -289,6 +298,15 @@ class Cluster:
 
     def own_pods(self, part):
         return [name for name in self.pods(SYSTEM) if name.startswith(f"gpuslice-{part}-")]
+
+    def leader(self):
+        """The pod whose scheduler holds the lease."""
+        lease = self.api("GET", f"/apis/coordination.k8s.io/v1/namespaces/{SYSTEM}/leases/gpuslice-scheduler")
+        return (lease["spec"].get("holderIdentity") or "").split("_")[0]
+
+    def diagnosis(self):
+        """What `doctor --cluster` prints, whatever it finds."""
+        return self.inside("sh", "-c", '"$0" doctor --cluster || true', self.binary)
 
     def kill(self, name, namespace=SYSTEM):
         """Ends every container of a pod, with no chance to tidy up."""

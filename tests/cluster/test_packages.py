@@ -76,7 +76,10 @@ def test_the_deb_installs_and_runs_the_demo(bare_cluster, packages, tmp_path):
         bash -c '. /usr/share/bash-completion/completions/gpuslice; COMP_WORDS=(gpuslice doc); COMP_CWORD=1
             _gpuslice gpuslice doc gpuslice; echo "completed ${COMPREPLY[*]}"'
         dpkg --remove gpuslice
-        [ ! -e /usr/bin/gpuslice ]"""
+        [ ! -e /usr/bin/gpuslice ]
+        mkdir -p /var/lib/gpuslice; touch /var/lib/gpuslice/history.db
+        dpkg --purge gpuslice
+        [ ! -e /var/lib/gpuslice ]"""
     shown = bare_cluster.inside("unshare", "--mount", "bash", "-c", script, packages[".deb"], tmp_path)
     assert "simulated" in shown and "Memory on each card" in shown and "completed doctor" in shown
 

@@ -41,8 +41,15 @@ def test_an_exec_node_finds_its_slice_and_passes_it_on_to_its_jobs(cluster):
     assert not tenant["bypassing_pids"]
 
 
-def test_a_privileged_container_with_a_whole_card_uses_only_that(cluster):
-    cluster.create(pod("whole", container({GPUS: 1}, "sleep 9999 | gpuslice probe hold 1000", **PRIVILEGED), annotations=on(cluster.uuids()[1])))
+def test_a_privileged_container_with_a_whole_card_uses_only_that_and_passes_it_on(cluster):
+    uuid = cluster.uuids()[1]
+    cluster.create(pod("whole", container({GPUS: 1}, "sleep 9999 | gpuslice probe hold 1000", volumeMounts=[{"name": "work", "mountPath": "/work"}], **PRIVILEGED),
+                       annotations=on(uuid), volumes=[{"name": "work", "emptyDir": {}}]))
     cluster.log("whole", "true")
     used = lambda: [card["memory_used_bytes"] > 1000 << 20 for card in cluster.status()["cards"]]
     assert eventually("it is measured", lambda: any(now := used()) and now) == [False, True]
+    run = lambda script, **options: cluster.kubectl("exec -i whole -- sh -c", script, **options)
+    spec = json.loads(run("cd /work; mkdir rootfs; cp -a /bin /lib /lib64 rootfs; runc spec; cat config.json"))
+    spec["process"].update(terminal=False, args=["finder"], env=["PATH=/bin", "NVIDIA_VISIBLE_DEVICES=all"])
+    in_job = run("cat >/work/config.json; nvidia-container-runtime run --no-new-keyring --bundle /work job", input=json.dumps(spec))
+    assert run("finder").strip() == in_job.strip() == f"{uuid} 1 14866"

@@ -1,7 +1,9 @@
 //! The cluster's side of Kubernetes: the webhook and the scheduler extender, and the commands for operators.
 
 mod commands;
+mod companions;
 mod metrics;
+mod missed_pods;
 mod scheduler;
 mod server;
 mod state;
@@ -10,7 +12,9 @@ mod tests;
 mod webhook;
 
 pub use commands::inspection::{Checks, Statuses, check_cluster, cluster_status};
+pub use commands::installation::ask_nodes;
+pub use commands::overview::{Overview, Team, Totals, WaitingPod, cluster_overview};
 pub use commands::pool_commands::PoolCommand;
 pub use commands::uninstall::{Uninstall, prepare_uninstall};
-pub use scheduler::{cache, decisions, preemption};
+pub use scheduler::{cache, decisions, explanation, preemption};
 pub use server::{Options, run};

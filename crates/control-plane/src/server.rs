@@ -1,17 +1,21 @@
 //! `gpuslice control`: one replica of the webhook and the extender.
 
-use crate::scheduler::{decisions::Packing, displacement, extender, reminder};
+use crate::scheduler::{decisions::Packing, displacement, extender, probing, reminder};
 use crate::webhook::certificate::{self, Identity};
-use crate::{state::ControlPlane, state::own_pod, webhook::review};
+use crate::{companions, missed_pods, state::ControlPlane, state::own_pod, webhook::review};
 use anyhow::{Context, Result};
 use axum::{extract::DefaultBodyLimit, extract::State, routing::get};
-use axum_server::tls_rustls::RustlsConfig;
+use axum_server::{Handle, tls_rustls::RustlsConfig};
 use backon::{ConstantBuilder, Retryable};
 use std::{net::SocketAddr, sync::Arc, time::Duration};
 
 /// An update brings two objects, and the API server takes none above 3 MiB.
 const LARGEST_BODY: usize = 7 << 20;
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(10);
+/// A pod is told to end before the Service has dropped it, and a call that then failed would let a pod past.
+const SERVICE_LAG: Duration = Duration::from_secs(10);
+/// The API server gives up on a call after so long.
+const LONGEST_CALL: Duration = Duration::from_secs(5);
 
 #[derive(Debug, clap::Args)]
 pub struct Options {
@@ -42,11 +46,16 @@ async fn metrics(State(plane): State<Arc<ControlPlane>>) -> ([(&'static str, &'s
     ([("content-type", prometheus::TEXT_FORMAT)], plane.metrics.page(booked_pods, plane.candidate_count()))
 }
 
-async fn serve_webhook(plane: Arc<ControlPlane>, address: SocketAddr) -> Result<()> {
+async fn serve_webhook(
+    plane: Arc<ControlPlane>,
+    address: SocketAddr,
+    handle: Handle<SocketAddr>,
+) -> Result<()> {
     let mut current = identity(&plane).await;
     let tls = RustlsConfig::from_pem(current.certificate.clone(), current.key.clone()).await?;
     let routes = review::routes().layer(DefaultBodyLimit::max(LARGEST_BODY)).with_state(plane.clone());
-    let server = axum_server::bind_rustls(address, tls.clone()).serve(routes.into_make_service());
+    let server =
+        axum_server::bind_rustls(address, tls.clone()).handle(handle).serve(routes.into_make_service());
     let renew = async {
         loop {
             tokio::time::sleep(CERTIFICATE_CHECK).await;
@@ -76,14 +85,23 @@ pub async fn run(options: Options, ended: impl AsyncFnOnce()) -> Result<()> {
         Ok(axum::serve(listener, routes.layer(DefaultBodyLimit::max(LARGEST_BODY)).with_state(plane.clone()))
             .await?)
     };
-    let own_pod = own_pod();
+    let (own_pod, webhook) = (own_pod(), Handle::new());
+    let wind_down = async {
+        ended().await;
+        tokio::time::sleep(SERVICE_LAG).await;
+        webhook.graceful_shutdown(Some(LONGEST_CALL));
+        tokio::time::sleep(LONGEST_CALL).await;
+    };
     tokio::select! {
-        failed = serve_webhook(plane.clone(), options.webhook) => failed,
+        failed = serve_webhook(plane.clone(), options.webhook, webhook.clone()) => failed,
         failed = serve(options.extender, extender::routes()) => failed,
         failed = serve(options.metrics, axum::Router::new().route("/metrics", get(metrics))) => failed,
         () = plane.clone().follow() => Ok(()),
         () = displacement::serve(&plane, displacement::RETRY) => Ok(()),
         () = reminder::serve(&plane, own_pod.as_deref().unwrap_or_default(), reminder::INTERVAL), if own_pod.is_some() => Ok(()),
-        () = ended() => Ok(()),
+        () = probing::serve(&plane) => Ok(()),
+        () = missed_pods::serve(&plane, missed_pods::PERIOD) => Ok(()),
+        () = companions::serve(plane.client.clone()) => Ok(()),
+        () = wind_down => Ok(()),
     }
 }

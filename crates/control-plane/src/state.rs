@@ -2,22 +2,24 @@
 
 use crate::metrics::Metrics;
 use crate::scheduler::agents::Agent;
-use crate::scheduler::cache::{PodInfo, SchedulerCache};
-use crate::scheduler::decisions::{Candidate, Packing, full_name, millicpu_of};
-use crate::scheduler::suitability::allocatable;
+use crate::scheduler::cache::SchedulerCache;
+use crate::scheduler::decisions::{Candidate, Packing};
+use crate::scheduler::explanation::why_it_waits;
 use crate::scheduler::{waiting::Waiting, watch_lag::WatchLag};
+use crate::webhook::{missed::Suspects, missed::is_suspect, ownership::has_hamis_webhook};
 use anyhow::Result;
 use gpuslice_kubernetes::events::{self, Report};
 use gpuslice_kubernetes::watch::{self, Identity, LIVE_PODS, Update};
-use gpuslice_kubernetes::{Allowance, NodeReport, Pools, booked_placement, names::*};
+use gpuslice_kubernetes::{Allowance, Pools, names::*};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::coordination::v1::{Lease, LeaseSpec};
 use k8s_openapi::api::core::v1::{Node, Pod, ResourceQuota};
+use k8s_openapi::api::policy::v1::PodDisruptionBudget;
 use kube::runtime::reflector::{Store, store::Writer};
 use kube::{Api, Client, ResourceExt};
 use parking_lot::Mutex;
 use serde_json::json;
-use std::collections::{HashMap, HashSet};
+use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::{Notify, watch::Sender};
@@ -34,6 +36,7 @@ struct Listed {
     nodes: bool,
     quotas: bool,
     webhooks: bool,
+    budgets: bool,
     /// The term for which the pods were.
     pods: Option<u64>,
 }
@@ -51,12 +54,13 @@ pub struct ControlPlane {
     pub cache: Mutex<SchedulerCache>,
     pub pools: Mutex<Option<Pools>>,
     candidates: Mutex<Candidates>,
-    /// Of the pods that are bound, or are ours to schedule.
+    /// Of the pods that are bound, are ours to schedule, or may have been missed by the webhook.
     live_pods: Store<Identity>,
     live_pods_writer: tokio::sync::Mutex<Writer<Identity>>,
     /// Why each waiting pod was last said to wait, by UID.
     explained: Mutex<HashMap<String, String>>,
     pub(crate) waiting: Waiting,
+    pub(crate) suspects: Suspects,
     pub released: Notify,
     pub(crate) watch_lag: Mutex<WatchLag>,
     /// The filter has passed no node for a pod.
@@ -93,14 +97,6 @@ pub async fn is_leader(client: Client) -> bool {
     holder.zip(own_pod()).is_none_or(|(holder, own)| holder.split('_').next() == Some(&own))
 }
 
-fn keep_if(names: &mut HashSet<String>, name: String, is_kept: bool) {
-    if is_kept {
-        names.insert(name)
-    } else {
-        names.remove(&name)
-    };
-}
-
 impl ControlPlane {
     pub fn new(client: Client, packing: Packing) -> Self {
         let (cache, pools, candidates, released, refused, metrics, listed, term, last_call) =
@@ -109,6 +105,7 @@ impl ControlPlane {
         let (live_pods, live_pods_writer) = (writer.as_reader(), writer.into());
         Self {
             waiting: Waiting::default(),
+            suspects: Suspects::default(),
             client,
             packing,
             cache,
@@ -161,6 +158,7 @@ impl ControlPlane {
         listed.nodes
             && listed.quotas
             && listed.webhooks
+            && listed.budgets
             && listed.pods.is_some()
             && self.pools.lock().is_some()
     }
@@ -184,42 +182,36 @@ impl ControlPlane {
         let term = *self.term.borrow();
         self.listed
             .subscribe()
-            .wait_for(|listed| listed.nodes && listed.quotas && listed.pods >= Some(term))
+            .wait_for(|listed| listed.nodes && listed.quotas && listed.budgets && listed.pods >= Some(term))
             .await?;
         Ok(())
     }
 
     fn note_pod(&self, pod: &Pod) {
+        self.suspects.note(pod);
+        if is_unschedulable(pod) {
+            self.explain(pod);
+            return self.waiting.note(pod);
+        }
         let (uid, Some(spec)) = (pod.uid().unwrap_or_default(), &pod.spec) else { return };
         self.waiting.forget(&uid);
         let Some(node) = &spec.node_name else { return };
         self.take_candidate(&uid);
-        let (mut cache, millicpu) = (self.cache.lock(), millicpu_of(pod));
-        cache.anti_affinities.note(pod, node);
+        let mut cache = self.cache.lock();
         if let Some(agent) = Agent::of(pod, self.client.default_namespace()) {
             cache.set_agent(node, agent, Instant::now());
         }
-        let Some(placement) = booked_placement(pod) else {
-            cache.add_bystander(&uid, node, millicpu);
-            // Its claims may have grown.
-            return cache.note_growth(&uid, pod);
-        };
-        let (name, priority) = (full_name(pod).into(), spec.priority.unwrap_or(0));
-        let is_leaving = pod.metadata.deletion_timestamp.is_some();
-        cache.add_pod(
-            &uid,
-            node,
-            PodInfo { placement, name, priority, millicpu, is_leaving, binding_since: None },
-        );
-        cache.note_growth(&uid, pod);
+        cache.note_bound_pod(pod, node);
     }
 
     fn release(&self, uid: &str) {
         self.take_candidate(uid);
         self.waiting.forget(uid);
+        self.suspects.forget(uid);
         let (mut cache, now) = (self.cache.lock(), Instant::now());
         cache.forget_agent(uid, now);
         cache.anti_affinities.forget(uid);
+        cache.budgets.forget(uid);
         cache.note_departure(uid, now);
         if cache.release(uid) {
             self.released.notify_waiters();
@@ -228,12 +220,7 @@ impl ControlPlane {
 
     /// The scheduler's own event has no numbers where a node's totals have run out.
     fn explain(&self, pod: &Pod) {
-        let cache = self.cache.lock();
-        let Some(message) =
-            Candidate::of(pod, &cache, self.packing).ok().flatten().and_then(|pod| pod.explain(&cache))
-        else {
-            return;
-        };
+        let Some(message) = why_it_waits(pod, &self.cache.lock()) else { return };
         if self.explained.lock().insert(pod.uid().unwrap_or_default(), message.clone()).as_ref()
             == Some(&message)
         {
@@ -255,22 +242,18 @@ impl ControlPlane {
     async fn follow_pods(&self) {
         let (mut terms, mut writer) = (self.term.subscribe(), self.live_pods_writer.lock().await);
         let keep = |pod: &Pod| {
-            (is_ours_to_schedule(pod) || pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_some()))
-                .then(|| Identity::of(pod))
+            let is_bound = pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_some());
+            (is_bound || is_ours_to_schedule(pod) || is_suspect(pod)).then(|| Identity::of(pod))
         };
         loop {
             let term = *terms.borrow_and_update();
             let take = |update: Update<Pod>| match update {
-                Update::Applied(pod) if is_unschedulable(pod) => {
-                    self.explain(pod);
-                    self.waiting.note(pod);
-                }
                 Update::Applied(pod) => self.note_pod(pod),
                 Update::Deleted(pod) => self.release(&pod.uid),
                 Update::Listed => self.listed.send_modify(|listed| listed.pods = Some(term)),
             };
             tokio::select! {
-                () = watch::reflect(Api::all(self.client.clone()), LIVE_PODS, &mut writer, keep, take) => {}
+                () = watch::reflect(Api::all(self.client.clone()), LIVE_PODS, Duration::ZERO, &mut writer, keep, take) => {}
                 _ = terms.changed() => {}
             }
         }
@@ -278,21 +261,8 @@ impl ControlPlane {
 
     fn note_node(&self, update: Update<Node>) {
         match update {
-            Update::Applied(node) => {
-                let mut cache = self.cache.lock();
-                cache.set_node(&node.name_any(), NodeReport::of(&node.metadata), node.labels().clone());
-                cache.set_millicpu(&node.name_any(), allocatable(node, "cpu"));
-                keep_if(
-                    &mut cache.hami_nodes,
-                    node.name_any(),
-                    node.annotations().contains_key(HAMI_REGISTER),
-                );
-            }
-            Update::Deleted(node) => {
-                let mut cache = self.cache.lock();
-                cache.set_node(&node.name, None, Default::default());
-                cache.hami_nodes.remove(&*node.name);
-            }
+            Update::Applied(node) => self.cache.lock().note_node(node),
+            Update::Deleted(node) => self.cache.lock().forget_node(&node.name),
             Update::Listed => self.listed.send_modify(|listed| listed.nodes = true),
         }
     }
@@ -311,15 +281,24 @@ impl ControlPlane {
 
     fn note_webhook(&self, update: Update<MutatingWebhookConfiguration>) {
         match update {
+            Update::Applied(configuration) if has_hamis_webhook(configuration) => {
+                self.cache.lock().hami_webhooks.insert(configuration.name_any());
+            }
             Update::Applied(configuration) => {
-                let is_hamis =
-                    configuration.webhooks.iter().flatten().any(|webhook| webhook.name == "vgpu.hami.io");
-                keep_if(&mut self.cache.lock().hami_webhooks, configuration.name_any(), is_hamis);
+                _ = self.cache.lock().hami_webhooks.remove(&configuration.name_any())
             }
             Update::Deleted(configuration) => {
                 _ = self.cache.lock().hami_webhooks.remove(&*configuration.name)
             }
             Update::Listed => self.listed.send_modify(|listed| listed.webhooks = true),
+        }
+    }
+
+    fn note_budget(&self, update: Update<PodDisruptionBudget>) {
+        match update {
+            Update::Applied(budget) => self.cache.lock().budgets.note_budget(budget),
+            Update::Deleted(budget) => self.cache.lock().budgets.forget(&budget.uid),
+            Update::Listed => self.listed.send_modify(|listed| listed.budgets = true),
         }
     }
 
@@ -337,6 +316,7 @@ impl ControlPlane {
             watch::follow(Api::all(self.client.clone()), "", |update| self.note_node(update)),
             watch::follow(Api::all(self.client.clone()), "", |update| self.note_quota(update)),
             watch::follow(Api::all(self.client.clone()), "", |update| self.note_webhook(update)),
+            watch::follow(Api::all(self.client.clone()), "", |update| self.note_budget(update)),
             pools,
             keep_house
         );

@@ -64,11 +64,16 @@ impl Cluster {
         answer["NodeNames"] == json!(["node"])
     }
 
-    fn protect(&self, app: &str, allowed: u32) {
+    /// Returns once the watch has told of it.
+    async fn protect(&self, app: &str, allowed: u32) {
         let spec = json!({"selector": {"matchLabels": {"app": app}}});
         let status = json!({"disruptionsAllowed": allowed, "currentHealthy": 0, "desiredHealthy": 0, "expectedPods": 0});
-        let budget = json!({"metadata": {"namespace": "team", "name": app}, "spec": spec, "status": status});
+        let budget = json!({"metadata": {"namespace": "team", "name": app, "uid": app}, "spec": spec, "status": status});
         self.api.put("poddisruptionbudgets", budget);
+        eventually("it is known", async || {
+            !self.plane.cache.lock().budgets.on_nodes(&["node".into()]).is_empty()
+        })
+        .await;
     }
 
     /// The pods that were evicted in earnest, by UID.
@@ -115,7 +120,7 @@ async fn a_new_leader_knows_all_that_the_last_one_did_before_it_answers() {
 async fn eviction_passes_over_a_pod_that_a_budget_protects() {
     let important = pod("important", 7, 9);
     let cluster = Cluster::with([bound("a", 6, 0), bound("b", 6, 1), important.clone()]).await;
-    cluster.protect("a", 0);
+    cluster.protect("a", 0).await;
     assert!(!cluster.fits(&important).await);
     assert_eq!(cluster.evicted(), ["uid-b"]);
     cluster.api.delete("pods", "b");
@@ -135,7 +140,7 @@ async fn many_protected_replicas_do_not_hide_a_pod_that_may_go() {
             replica
         });
         let cluster = Cluster::with(replicas.chain([batch, important.clone()])).await;
-        cluster.protect("web", allowed);
+        cluster.protect("web", allowed).await;
         assert!(!cluster.fits(&important).await);
         assert_eq!(cluster.evicted(), ["uid-batch"]);
     }
@@ -155,12 +160,9 @@ async fn a_pod_displaces_others_only_once_no_anti_affinity_is_in_its_way() {
     let cluster = Cluster::with([repeller, innocent, whole]).await;
     // With no holder, every replica takes itself for the leader.
     cluster.api.put("leases", json!({"metadata": {"name": LEASE}}));
-    cluster.protect("repeller", 0);
+    cluster.protect("repeller", 0).await;
     let steps = async {
-        eventually("it has been tried twice", async || {
-            cluster.api.requests("/poddisruptionbudgets").len() > 2
-        })
-        .await;
+        eventually("it has been tried twice", async || cluster.api.requests("/leases").len() > 4).await;
         assert!(cluster.evicted().is_empty());
         cluster.api.delete("poddisruptionbudgets", "repeller");
         eventually("one is evicted", async || !cluster.evicted().is_empty()).await;
@@ -170,6 +172,8 @@ async fn a_pod_displaces_others_only_once_no_anti_affinity_is_in_its_way() {
         () = steps => {}
     }
     assert_eq!(cluster.evicted(), ["uid-repeller"]);
+    // Each is listed once and watched, however often a pod is tried.
+    assert_eq!(["/nodes", "/poddisruptionbudgets"].map(|path| cluster.api.requests(path).len()), [2, 2]);
 }
 
 #[tokio::test]
@@ -252,4 +256,28 @@ async fn an_outage_is_waited_out_and_is_never_the_pods_fault() {
             && undecided["status"]["message"].to_string().contains("try again"),
         "{undecided}"
     );
+}
+
+#[tokio::test]
+async fn a_pod_with_scheduling_gates_gets_no_node_and_preempts_nobody() {
+    let (cluster, mut gated) = (Cluster::with([bound("a", 6, 0)]).await, pod("gated", 1, 9));
+    gated["spec"]["schedulingGates"] = json!([{"name": "kueue.x-k8s.io/admission"}]);
+    assert!(!cluster.fits(&gated).await);
+    let victims = json!({"node": {"Pods": [{"UID": "uid-a"}], "NumPDBViolations": 0}});
+    let question = json!({"Pod": gated, "NodeNameToMetaVictims": victims});
+    let (_, answer) = call(&cluster.routes, Request::post("/preempt"), &question).await;
+    assert_eq!(answer["NodeNameToMetaVictims"], json!({}));
+}
+
+#[tokio::test]
+async fn a_node_without_its_agent_holds_up_only_pods_that_it_has_room_for() {
+    let containers = json!([{"name": "node", "ready": false, "image": "", "imageID": "", "restartCount": 1}]);
+    let agent = json!({
+        "metadata": {"namespace": "system", "name": "agent", "uid": "agent", "labels": {"app.kubernetes.io/name": "gpuslice-node"}},
+        "spec": {"nodeName": "node", "containers": []}, "status": {"containerStatuses": containers},
+    });
+    let cluster = Cluster::with([agent]).await;
+    assert!(!cluster.fits(&pod("too-large", 11, 0)).await);
+    let question = json!({"Pod": pod("small", 1, 0), "NodeNames": ["node"]});
+    assert_ne!(call(&cluster.routes, Request::post("/filter"), &question).await.1["Error"], "");
 }

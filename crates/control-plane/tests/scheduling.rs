@@ -2,6 +2,7 @@
 
 use gpuslice_control_plane::cache::{PodInfo, SchedulerCache};
 use gpuslice_control_plane::decisions::{Candidate, Packing, Score, score_bystander};
+use gpuslice_control_plane::explanation::fewest_moves;
 use gpuslice_control_plane::preemption::{Budget, hold_room, nodes_across_kinds, victims};
 use gpuslice_kubernetes::{CardReport, NodeReport, State, names::*};
 use serde_json::json;
@@ -183,6 +184,46 @@ fn a_pod_leaves_no_cpus_over_that_are_too_few_for_another() {
         }
     }
     assert_eq!(winner(score_bystander(&cache, 1000, &["a", "b"])), "b");
+}
+
+/// Each running pod is given by its name, card and blocks. There is one node, with three cards of ten blocks.
+fn moves_for_a_whole_card(running: &[(&str, u32, u32)]) -> Option<Vec<String>> {
+    let mut cache = SchedulerCache::default();
+    let cards =
+        [0, 1, 2].map(|card| json!({"uuid": card.to_string(), "bookableMib": 1280, "mostSlices": 20}));
+    let report = json!({"state": "slices", "cards": cards}).to_string();
+    cache.note_node(
+        &serde_json::from_value(json!({"metadata": {"name": "a", "annotations": {NODE_REPORT: report}}}))
+            .unwrap(),
+    );
+    let stored = |name: &str, limits, annotations| -> k8s_openapi::api::core::v1::Pod {
+        let spec = json!({"containers": [{"name": "c", "resources": {"limits": limits}}]});
+        serde_json::from_value(
+            json!({"metadata": {"name": name, "uid": name, "annotations": annotations}, "spec": spec}),
+        )
+        .unwrap()
+    };
+    let pods = Vec::from_iter(running.iter().map(|(name, card, blocks)| {
+        let placed = json!({"container": "c", "role": "main", "cards": [{"uuid": card.to_string(), "mib": blocks * 128}]});
+        stored(name, json!({BLOCKS: blocks.to_string()}), json!({CARDS: json!({"version": 1, "containers": [placed]}).to_string()}))
+    }));
+    pods.iter().for_each(|pod| cache.note_bound_pod(pod, "a"));
+    let by_uid = running.iter().map(|(name, ..)| *name).zip(&pods).collect();
+    let moves = fewest_moves(&stored("whole", json!({GPUS: "1"}), json!({})), &cache, &by_uid)?;
+    Some(moves.into_iter().map(|one| one.pod).collect())
+}
+
+#[test]
+fn the_fewest_pods_are_named_that_have_somewhere_to_go() {
+    assert_eq!(
+        moves_for_a_whole_card(&[("a", 0, 1), ("b", 0, 1), ("c", 1, 8), ("d", 2, 9)]).unwrap(),
+        ["/c"]
+    );
+    assert_eq!(
+        moves_for_a_whole_card(&[("a", 0, 2), ("b", 0, 1), ("c", 1, 8), ("d", 2, 9)]).unwrap(),
+        ["/a", "/b"]
+    );
+    assert_eq!(moves_for_a_whole_card(&[("a", 0, 6), ("c", 1, 8), ("d", 2, 9)]), None);
 }
 
 proptest::proptest! {

@@ -25,6 +25,7 @@ pub use gpu::probe::memory_of;
 pub use machine::{auto, checks};
 pub use node::growth::PodsWish;
 pub use node::orchestration::{CardInfo, ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
+pub use node::pods::PodName;
 pub use node::settings::{Role, Settings};
 pub use notices::Notice;
 pub use os::nvml::running_processes;

@@ -3,6 +3,7 @@
 use crate::asking::Asking;
 use crate::draining;
 use crate::faults::Fault;
+use crate::scope::Scope;
 use crate::usage::Usage;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser, Subcommand};
@@ -10,7 +11,7 @@ use gpuslice_allocation::{Memory, Share, TenantName};
 use gpuslice_sim::Simulated;
 use gpuslice_timeshare::Policy;
 use std::time::Duration;
-use std::{ffi::OsString, net::SocketAddr, path::Path, path::PathBuf};
+use std::{ffi::OsString, net::SocketAddr, path::PathBuf};
 
 /// Share NVIDIA GPUs between unmodified CUDA programs, with memory and compute quotas.
 #[derive(Parser)]
@@ -44,7 +45,10 @@ pub enum Action {
         scope: Scope,
     },
     /// Watch the cards and slices, asked against got
-    Top,
+    Top {
+        #[command(flatten)]
+        scope: Scope,
+    },
     /// Check all that slices need, and give the fix for each failure
     Doctor {
         /// Also write the evidence for a bug report
@@ -211,27 +215,6 @@ pub enum Switch {
     Off,
 }
 
-#[derive(Args)]
-pub struct Scope {
-    /// For all nodes of the cluster that kubectl would use, in place of this machine
-    #[arg(long)]
-    cluster: bool,
-    /// Where the chart is installed. By default it is looked for
-    #[arg(long, short)]
-    pub namespace: Option<String>,
-}
-
-/// Under this name, kubectl takes the binary for a plugin.
-pub fn is_kubectl_plugin() -> bool {
-    std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with("kubectl-gpuslice"))
-}
-
-impl Scope {
-    pub fn is_cluster(&self) -> bool {
-        self.cluster || self.namespace.is_some() || is_kubectl_plugin()
-    }
-}
-
 #[derive(Args, Default)]
 pub struct Log {
     /// Log one JSON object a line
@@ -376,7 +359,7 @@ mod tests {
 
     #[test]
     fn the_manuals_commands_parse() {
-        let root = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
+        let root = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("../..");
         let pages = fs::read_dir(root.join("docs"))
             .unwrap()
             .map(|entry| entry.unwrap().path())

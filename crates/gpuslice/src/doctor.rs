@@ -1,6 +1,6 @@
 //! `gpuslice doctor`.
 
-use crate::arguments::Scope;
+use crate::scope::Scope;
 use crate::tables::plain;
 use anyhow::{Context, Result};
 use gpuslice_admin::{Check, Home};

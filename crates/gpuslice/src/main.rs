@@ -8,7 +8,9 @@ mod draining;
 mod faults;
 mod me;
 mod moves;
+mod overview;
 mod running;
+mod scope;
 mod slurm;
 mod summary;
 mod supervision;
@@ -18,13 +20,14 @@ mod top;
 mod usage;
 
 use anyhow::{Context, Result};
-use arguments::{Action, Arguments, Log, Scope, Sim, Switch};
+use arguments::{Action, Arguments, Log, Sim, Switch};
 use clap::{CommandFactory, Parser, error::ErrorKind::DisplayHelpOnMissingArgumentOrSubcommand};
 use gpuslice_admin::{Client, Home, api::StopRequest};
 use gpuslice_allocation::Change;
 use gpuslice_bench::stage::Stage;
 use gpuslice_daemon::config::file::{Config, ConfigSource};
 use gpuslice_daemon::{self as daemon, Role};
+use scope::Scope;
 use serde_json::json;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
@@ -41,7 +44,7 @@ fn main() -> ExitCode {
         .nth(1)
         .is_some_and(|action| ["run", "sim", "wait"].iter().any(|word| action == *word));
     let mut words: Vec<_> = std::env::args_os().collect();
-    words.extend((words.len() == 1 && arguments::is_kubectl_plugin()).then(|| "status".into()));
+    words.extend((words.len() == 1 && scope::is_kubectl_plugin()).then(|| "status".into()));
     let outcome = match Arguments::try_parse_from(words) {
         Ok(arguments) => match perform(arguments.action) {
             Err(error) if matches!(error.downcast_ref(), Some(gpuslice_admin::Error::NoRoomNow(_))) => {
@@ -92,7 +95,12 @@ fn status(json: bool, processes: bool, scope: &Scope) -> Result<String> {
     Ok(if json {
         serde_json::to_string_pretty(&Vec::from_iter(statuses.iter().map(entry)))?
     } else {
-        tables::cluster(&statuses, processes)
+        // The overview takes rights in all namespaces, which the rest does not.
+        let overview = gpuslice_control_plane::cluster_overview(scope.namespace.as_deref());
+        let summary = overview
+            .as_ref()
+            .map_or_else(|cause| format!(" ! {}", tables::plain(&cause.to_string())), overview::summary);
+        format!("{summary}\n\n{}", tables::cluster(&statuses, processes))
     })
 }
 
@@ -125,7 +133,8 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Status { json, processes, scope } => {
             _ = writeln!(io::stdout(), "{}", status(json, processes, &scope)?)
         }
-        Action::Top => top::run(Client::connect(&Home::locate()?)?)?,
+        Action::Top { scope } if scope.is_cluster() => top::of_cluster(scope.namespace)?,
+        Action::Top { .. } => top::of_machine(Client::connect(&Home::locate()?)?)?,
         Action::Doctor { bundle, scope } => return doctor::run(&scope, bundle.as_deref()),
         Action::Demo => gpuslice_bench::demo(&Stage::new(None)?, &mut io::stdout())?,
         Action::Selftest(options) => gpuslice_selftest::selftest(options)?,
@@ -144,7 +153,7 @@ fn perform(action: Action) -> Result<ExitCode> {
             Client::connect(&Home::locate()?)?.stop(request)?
         }
         Action::Usage(usage) => {
-            let (text, notice) = usage.run(&Home::locate()?)?;
+            let (text, notice) = usage.run()?;
             let _ = io::stdout().write_all(text.as_bytes());
             notice.as_deref().map(say);
         }

@@ -62,8 +62,25 @@ pub fn names_any(spec: &PodSpec, resources: &[&str]) -> bool {
     containers(spec).any(|(.., container)| resources.iter().any(|resource| names(container, resource)))
 }
 
+fn amount_in(list: Option<&BTreeMap<String, Quantity>>, resource: &str) -> Option<u64> {
+    thousandths(&list?.get(resource)?.0)
+}
+
+/// In bytes: the container's own limit or its pod's, whichever is lower.
+pub fn ram_limit(spec: &PodSpec, container: &Container) -> Option<u64> {
+    let levels = container.resources.iter().chain(&spec.resources);
+    levels.filter_map(|resources| Some(amount_in(resources.limits.as_ref(), "memory")? / 1000)).min()
+}
+
 /// A pod's request at its peak, as Kubernetes counts it, in thousandths.
 pub fn peak_request(spec: &PodSpec, resource: &str) -> u64 {
+    let of_pod =
+        spec.resources.as_ref().and_then(|resources| amount_in(resources.requests.as_ref(), resource));
+    let overhead = amount_in(spec.overhead.as_ref(), resource).unwrap_or(0);
+    of_pod.unwrap_or_else(|| peak_of_containers(spec, resource)).saturating_add(overhead)
+}
+
+fn peak_of_containers(spec: &PodSpec, resource: &str) -> u64 {
     let (mut lasting, mut peak) = (0u64, 0);
     for (list, _, container) in containers(spec) {
         let lists = container.resources.iter().flat_map(|resources| [&resources.requests, &resources.limits]);

@@ -1,6 +1,6 @@
 //! What a pod asks for, whatever its dialect.
 
-use crate::amounts::{containers, count, named, names_any};
+use crate::amounts::{containers, count, named, names_any, ram_limit};
 use crate::annotations::annotation;
 use crate::dialects::{Asked, Conversions, Dialect, from_annotations, from_request, from_resources};
 use crate::filters::Filters;
@@ -12,6 +12,9 @@ use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::fmt;
 
+/// What the shim wants free in a cgroup, beside the copy of a suspended slice.
+const RAM_RESERVE: Bytes = Bytes::mib(128);
+
 /// One container's request.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Need {
@@ -22,6 +25,14 @@ pub struct Need {
     pub dialect: Dialect,
     /// The blocks that the container's resources name, which is what a `ResourceQuota` sees.
     pub charged_blocks: u64,
+    pub ram_limit: Option<Bytes>,
+}
+
+impl Need {
+    /// Whether a slice of this size could move to the container's RAM.
+    pub fn has_ram_for(&self, slice: Bytes) -> bool {
+        self.ram_limit.is_none_or(|limit| limit.saturating_sub(RAM_RESERVE) >= slice)
+    }
 }
 
 impl fmt::Display for Need {
@@ -131,6 +142,7 @@ fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadReque
             cards,
             dialect,
             charged_blocks: count(container, BLOCKS),
+            ram_limit: ram_limit(spec, container).map(Bytes),
         }));
     }
     Ok(needs)
@@ -163,8 +175,9 @@ impl Demand {
             || kai_annotations(metadata).next().is_some()
     }
 
-    pub fn wishes_suspendable(&self, need: &Need) -> bool {
-        self.suspendable && need.cards == 1 && !need.want.is_exclusive()
+    /// For a slice of this size.
+    pub fn wishes_suspendable(&self, need: &Need, slice: Bytes) -> bool {
+        self.suspendable && need.cards == 1 && !need.want.is_exclusive() && need.has_ram_for(slice)
     }
 
     pub fn need_of(&self, container: &str) -> Option<&Need> {

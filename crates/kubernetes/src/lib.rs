@@ -12,11 +12,13 @@ mod namespaces;
 mod packing;
 mod pools;
 mod quota;
+mod quota_names;
 mod report;
 mod request;
 mod resizing;
 mod spelling;
 pub mod watch;
+mod workloads;
 
 pub use amounts::{containers, count, names_any, peak_request, thousandths};
 pub use annotations::{ANNOTATION_VERSION, annotation, booked_placement, placement_of, placement_text};
@@ -27,10 +29,12 @@ pub use namespaces::{allows_high_priority, allows_resizing, defaults_to_suspenda
 pub use packing::{Fit, Preferences, Shortage, fit};
 pub use pools::{BadPool, Cloud, Pool, Pools};
 pub use quota::{Allowance, Charge, Kind};
+pub use quota_names::{companion_of, uncounted_limits};
 pub use report::{CardReport, NodeReport, State};
 pub use request::{BadRequest, Size, Want};
 pub use resizing::{Resize, resizes};
 pub use spelling::check_spelling;
+pub use workloads::workload_of;
 
 use k8s_openapi::api::core::v1::Pod;
 

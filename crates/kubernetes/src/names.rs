@@ -61,6 +61,9 @@ pub const ALLOW_RESIZE: &str = "gpuslice.io/allow-resize";
 pub const ALLOW_HIGH_PRIORITY: &str = "gpuslice.io/allow-high-priority";
 pub const WITHOUT_SHIM: &str = "gpuslice.io/without-shim";
 
+/// The label of a quota in blocks that gpuslice keeps beside a quota on `MEMORY`.
+pub const COMPANION: &str = "gpuslice.io/companion";
+
 /// A node's label.
 pub const RELEASE_CARDS: &str = "gpuslice.io/release-cards";
 

@@ -25,6 +25,8 @@ pub struct Fit {
     grants: Vec<(usize, usize, Bytes)>,
     /// From 0 to 1: how well the node suits the pod's way of packing.
     pub score: f64,
+    /// How much more is then booked than there is, on the fullest of the pod's cards.
+    pub overbooked: Bytes,
     /// The cards that pass the pod's filters, with the pod booked.
     pub loads: Vec<(usize, CardLoad)>,
 }
@@ -90,6 +92,15 @@ fn occupancy_of(need: &Need) -> Occupancy {
     if need.want.is_exclusive() { Occupancy::Whole } else { Occupancy::Pods }
 }
 
+fn is_suspendable_on(demand: &Demand, need: &Need, load: &CardLoad) -> bool {
+    load.overbook.is_some() && demand.wishes_suspendable(need, memory_on(need, load))
+}
+
+/// What would not fit on the card at once, with `more` booked.
+fn excess(load: &CardLoad, more: Bytes) -> Bytes {
+    Bytes(load.booked.memory.0 + load.foreign.0 + more.0).saturating_sub(load.bookable)
+}
+
 fn has_room(need: &Need, suspendable: bool, load: &CardLoad) -> bool {
     load.fits(Memory::Amount(memory_on(need, load)), need.want.core(), suspendable)
         && load.is_open_to(occupancy_of(need))
@@ -114,10 +125,10 @@ impl<'a> Packer<'a, '_> {
         let need = &self.demand.needs[number];
         let suggested =
             self.preferences.suggested.and_then(|placement| placement.of_container(&need.container));
-        let suspendable = self.demand.wishes_suspendable(need);
+        let is_suspendable = |load: &CardLoad| is_suspendable_on(self.demand, need, load);
         for _ in 0..need.cards {
             let is_open = |(card, load): &&mut (usize, CardLoad)| {
-                has_room(need, suspendable, load)
+                has_room(need, is_suspendable(load), load)
                     && self.is_charged_for(need, load)
                     && !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card))
             };
@@ -131,7 +142,8 @@ impl<'a> Packer<'a, '_> {
                 (
                     !is_suggested,
                     !is_shared,
-                    !load.honours(suspendable),
+                    excess(load, memory_on(need, load)),
+                    !is_suspendable(load),
                     load.core_free() == 0,
                     if self.spread { -free } else { free },
                 )
@@ -139,10 +151,8 @@ impl<'a> Packer<'a, '_> {
             let (card, load) = loads.iter_mut().filter(is_open).min_by_key(rank).ok_or(number)?;
             let memory = memory_on(need, load);
             self.grants.push((number, *card, memory));
-            load.add(
-                occupancy_of(need),
-                Amount::slice(memory, need.want.core()).suspendable_if(load.honours(suspendable)),
-            );
+            let amount = Amount::slice(memory, need.want.core()).suspendable_if(is_suspendable(load));
+            load.add(occupancy_of(need), amount);
         }
         Ok(())
     }
@@ -208,7 +218,9 @@ impl<'a> Packer<'a, '_> {
         let of_card = loads.iter().filter(is_chosen).map(used).fold(0.0, f64::max);
         let fullness = of_card.midpoint(loads.iter().map(used).sum::<f64>() / loads.len() as f64);
         let spread = self.demand.spread_nodes.unwrap_or(self.preferences.spread);
-        Ok(Fit { grants: self.grants, score: if spread { 1.0 - fullness } else { fullness }, loads })
+        let score = if spread { 1.0 - fullness } else { fullness };
+        let overbooked = loads.iter().filter(is_chosen).map(|(_, load)| excess(load, Bytes(0))).max();
+        Ok(Fit { grants: self.grants, score, overbooked: overbooked.unwrap_or_default(), loads })
     }
 }
 
@@ -243,9 +255,7 @@ impl Fit {
             Placed {
                 container: need.container.clone(),
                 role: need.role,
-                suspendable: own
-                    .iter()
-                    .all(|grant| cards[grant.1].load.honours(demand.wishes_suspendable(need))),
+                suspendable: own.iter().all(|grant| is_suspendable_on(demand, need, &cards[grant.1].load)),
                 cards: own.into_iter().map(grant).collect(),
                 core: need.want.core(),
                 whole: need.want == Want::Whole,

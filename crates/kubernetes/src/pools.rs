@@ -20,15 +20,17 @@ pub enum Cloud {
     Eks,
     Aks,
     Oke,
+    Karpenter,
 }
 
 impl Cloud {
-    const POOL_LABELS: [(Self, &str); 5] = [
+    const POOL_LABELS: [(Self, &str); 6] = [
         (Self::Gke, "cloud.google.com/gke-nodepool"),
         (Self::Cce, "cce.cloud.com/cce-nodepool"),
         (Self::Eks, "eks.amazonaws.com/nodegroup"),
         (Self::Aks, "kubernetes.azure.com/agentpool"),
         (Self::Oke, "oke.oraclecloud.com/pool.name"),
+        (Self::Karpenter, "karpenter.sh/nodepool"),
     ];
 
     /// The cluster autoscaler takes a node that has one of these for unready until it offers `nvidia.com/gpu`.

@@ -142,6 +142,19 @@ impl Allowance {
         Some(allowance).filter(|allowance| allowance.hard != [None; 2])
     }
 
+    pub fn most_memory(&self) -> Option<Bytes> {
+        Some(Bytes(self.hard[0]?.saturating_mul(BLOCK_MIB << 20)))
+    }
+
+    pub fn most_cores(&self) -> Option<u64> {
+        self.hard[1]
+    }
+
+    /// Whether it covers only some of its namespace's pods.
+    pub fn has_scopes(&self) -> bool {
+        !self.scopes.is_empty()
+    }
+
     /// None where it does not limit cores.
     pub fn cores_left(&self) -> Option<u64> {
         Some(self.hard[1]?.saturating_sub(self.used.0[1]))

@@ -41,6 +41,11 @@ pub struct CardReport {
     pub suspendable_mib: Option<[u32; 3]>,
 }
 
+/// Up by less than a quarter, so that each allocation of an outside program does not rewrite the node.
+fn coarse(bytes: Bytes) -> Bytes {
+    Bytes(bytes.0.next_multiple_of((bytes.0.next_power_of_two() / 8).max(1)))
+}
+
 impl From<Card> for CardReport {
     fn from(Card { uuid, model, load }: Card) -> Self {
         let Amount { suspendable, largest_suspendable, .. } = load.booked;
@@ -54,7 +59,8 @@ impl From<Card> for CardReport {
             suspendable_mib: Some(suspendable_mib).filter(|mib| *mib != [0; 3]),
             model,
             bookable_mib: (load.bookable.0 >> 20) as u32,
-            taken_mib: ((load.booked.resident().0 + load.foreign.0).min(load.bookable.0) >> 20) as u32,
+            taken_mib: ((load.booked.resident().0 + coarse(load.foreign).0).min(load.bookable.0) >> 20)
+                as u32,
             taken_core: load.booked.core,
             taken_slices: load.booked.slices,
             most_slices: if load.is_open_to(Occupancy::Pods) { load.max_slices } else { 0 },

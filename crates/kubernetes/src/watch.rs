@@ -8,7 +8,7 @@ use kube::runtime::watcher::Event;
 use kube::runtime::{WatchStreamExt, watcher};
 use kube::{Api, Client, Resource};
 use serde::de::DeserializeOwned;
-use std::{borrow::Cow, fmt::Debug, pin::pin};
+use std::{borrow::Cow, fmt::Debug, pin::pin, time::Duration};
 
 pub const LIVE_PODS: &str = "status.phase!=Succeeded,status.phase!=Failed";
 
@@ -55,10 +55,12 @@ pub enum Update<'a, K> {
     Listed,
 }
 
-/// Never returns. `keep` gives what the reflector's store is to hold of an object, if anything.
+/// Never returns. `keep` gives what the reflector's store is to hold of an object, if anything. Each list
+/// but the first comes at a random time within `spread`, or all nodes would ask a restarted API server at once.
 pub async fn reflect<K, S>(
     api: Api<K>,
     fields: &str,
+    spread: Duration,
     writer: &mut Writer<S>,
     keep: impl Fn(&K) -> Option<S>,
     mut take: impl FnMut(Update<K>),
@@ -68,9 +70,15 @@ pub async fn reflect<K, S>(
 {
     let (store, mut events) =
         (writer.as_reader(), pin!(watcher(api, watcher::Config::default().fields(fields)).default_backoff()));
+    let mut has_listed = false;
     while let Some(event) = events.next().await {
         match &event {
-            Ok(Event::Init) => writer.apply_watcher_event(&Event::Init),
+            Ok(Event::Init) => {
+                if has_listed {
+                    tokio::time::sleep(spread.mul_f64(fastrand::f64())).await;
+                }
+                writer.apply_watcher_event(&Event::Init);
+            }
             Ok(Event::InitApply(object) | Event::Apply(object)) => {
                 if let Some(old) =
                     store.get(&Identity::of(object).key()).filter(|old| old.uid() != Lookup::uid(object))
@@ -95,6 +103,7 @@ pub async fn reflect<K, S>(
                     .map(|old| Identity::of(&**old))
                     .filter(|old| store.get(&old.key()).is_none());
                 gone.for_each(|old| take(Update::Deleted(old)));
+                has_listed = true;
                 take(Update::Listed);
             }
             Ok(Event::Delete(object)) => {
@@ -113,7 +122,8 @@ pub async fn follow<K>(api: Api<K>, fields: &str, take: impl FnMut(Update<K>))
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
 {
-    reflect(api, fields, &mut Writer::default(), |object| Some(Identity::of(object)), take).await
+    reflect(api, fields, Duration::ZERO, &mut Writer::default(), |object| Some(Identity::of(object)), take)
+        .await
 }
 
 /// Gives each good setting. A bad one is logged and passed over.

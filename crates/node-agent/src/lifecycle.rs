@@ -80,7 +80,10 @@ async fn start_daemon(
             }
             _ => reason_to_leave_cards(cluster),
         };
-        let driver = options.simulate.is_empty().then(|| Driver::find(&options.host_root));
+        let driver = options
+            .simulate
+            .is_empty()
+            .then(|| Driver::find_from(&options.host_root, options.driver_folder.as_deref()));
         let nvml = driver.iter().flatten().next().map(|driver| driver.nvml_file.clone());
         let settings = Settings {
             config: Config {
@@ -91,6 +94,8 @@ async fn start_daemon(
             },
             nvml,
             host_root: Some(options.host_root.clone()),
+            host_driver: options.driver_folder.clone(),
+            node_name: Some(options.name.clone()),
             rules: Some(rules),
             role: Role::Kubernetes,
             history: folder.successor.clone(),

@@ -21,6 +21,9 @@ pub struct Options {
     /// Where the host's file system is mounted
     #[arg(long, value_name = "FOLDER", default_value = "/")]
     pub host_root: PathBuf,
+    /// The host's folder that holds libnvidia-ml.so, where it is none of the usual ones
+    #[arg(long, value_name = "FOLDER")]
+    pub driver_folder: Option<PathBuf>,
     /// The kubelet's folder
     #[arg(long, value_name = "FOLDER", default_value = "/var/lib/kubelet")]
     pub kubelet: PathBuf,

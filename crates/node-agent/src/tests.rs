@@ -73,6 +73,7 @@ impl Machine {
             kubelet: self.folder.path().into(),
             on_violation: Default::default(),
             runtime_folder: None,
+            driver_folder: None,
             metrics: ([127, 0, 0, 1], 0).into(),
         }
     }

@@ -1,14 +1,15 @@
-//! The agent's pages, for probes, Prometheus, `status --cluster` and `doctor --cluster`. They change nothing.
+//! The agent's pages, for probes, Prometheus, and the commands with `--cluster`. They change nothing.
 
 use crate::agent::Agent;
 use crate::checks::check_node;
 use crate::cluster::cache::ClusterCache;
 use crate::options::Options;
 use axum::http::{HeaderMap, StatusCode};
-use axum::{Json, Router, extract::State, routing::get};
+use axum::{Json, Router, extract::Path, extract::State, routing::get};
 use backon::{ExponentialBuilder, Retryable};
-use gpuslice_admin::api::{StatusResponse, metrics};
+use gpuslice_admin::api::{StatusResponse, Workload, metrics};
 use gpuslice_admin::{Check, Home};
+use gpuslice_daemon::history::report;
 use gpuslice_kubernetes::names::{ACCESS_KEY, ACCESS_KEY_HEADER};
 use k8s_openapi::api::core::v1::Pod;
 use kube::{Api, ResourceExt, api::Patch};
@@ -87,6 +88,21 @@ async fn status(
     Ok(Json(pages.agent().map_err(|reason| (StatusCode::CONFLICT, reason))?.node().status().await))
 }
 
+/// The history lies in the folder that the settings name, also while pods keep the agent in an older one.
+async fn usage(
+    State(pages): State<Arc<Pages>>,
+    Path((since, until)): Path<(i64, i64)>,
+    headers: HeaderMap,
+) -> Result<Json<Vec<Workload>>, Refusal> {
+    pages.authorize(&headers)?;
+    if let Ok(agent) = pages.agent() {
+        agent.node().flush_history().await;
+    }
+    let read = move || anyhow::Ok(report::workloads(&Home::locate()?, since, until)?);
+    let workloads = tokio::task::spawn_blocking(read).await.unwrap_or_else(|cause| Err(cause.into()));
+    workloads.map(Json).map_err(|cause| (StatusCode::CONFLICT, format!("{cause:#}")))
+}
+
 /// Outside the pools, a node without cards is no failure.
 async fn metrics(State(pages): State<Arc<Pages>>) -> ([(&'static str, &'static str); 1], String) {
     let (page, waits) = match pages.agent() {
@@ -127,6 +143,7 @@ pub fn routes(pages: Arc<Pages>) -> Router {
         .route("/readyz", get(readiness))
         .route("/metrics", get(metrics))
         .route("/status", get(status))
+        .route("/usage/{since}/{until}", get(usage))
         .route("/checks", get(checks))
         .with_state(pages)
 }

@@ -128,6 +128,13 @@ impl Board {
         Ok(board)
     }
 
+    /// Gives the cards UUIDs that another machine's do not have. It is FNV-1a, which no release of Rust changes.
+    pub fn name_machine(&self, name: &str) {
+        let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
+        let machine = name.bytes().fold(0xcbf2_9ce4_8422_2325, mix);
+        self.locked(|state| state.cards.iter_mut().for_each(|card| card.machine = machine));
+    }
+
     pub fn open(path: &Path) -> io::Result<Self> {
         let shared = os::map(&open(path)?, size_of::<Shared>())?.cast();
         Ok(Self { shared, path: std::path::absolute(path)? })

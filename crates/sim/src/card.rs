@@ -55,6 +55,8 @@ struct Export {
 pub struct Card {
     pub(crate) model: usize,
     pub(crate) index: usize,
+    /// Ends its UUID.
+    pub(crate) machine: u64,
     pub timeline: Timeline,
     pub memory: [ProcessMemory; SEATS],
     exports: [Export; EXPORTS],
@@ -74,7 +76,7 @@ impl Card {
     pub fn uuid(&self) -> [u8; 16] {
         let mut uuid = *b"\0\0\0\0simulated\0\0\0";
         uuid[..4].copy_from_slice(&[0x51, 0x3c, self.model as u8, self.index as u8]);
-        uuid
+        (u128::from_be_bytes(uuid) ^ u128::from(self.machine)).to_be_bytes()
     }
 
     pub fn uuid_text(&self) -> String {

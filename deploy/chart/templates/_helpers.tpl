@@ -36,7 +36,8 @@ cluster does not start. An old one does. Argo CD gives only X.Y, but also lists 
 {{- define "gpuslice.version" -}}
 {{- $version := semver .Capabilities.KubeVersion.Version }}
 {{- if or $version.Patch $version.Prerelease $version.Metadata (.Capabilities.APIVersions.Has "apps/v1/Deployment") -}}
-v{{ $version.Major }}.{{ $version.Minor }}.{{ $version.Patch }}
+{{- /* AKS numbers its long-term releases from 100, and Kubernetes has published no such scheduler. */ -}}
+v{{ $version.Major }}.{{ $version.Minor }}.{{ ternary 0 $version.Patch (ge (int $version.Patch) 100) }}
 {{- else -}}
 v1.25.16
 {{- end }}
@@ -59,7 +60,11 @@ imagePullPolicy: {{ .Values.image.pullPolicy }}
 {{- define "gpuslice.unprivileged" -}}
 securityContext:
   runAsNonRoot: true
+  {{- /* OpenShift chooses the user itself, and refuses any other. */}}
+  {{- if not (.Capabilities.APIVersions.Has "security.openshift.io/v1") }}
   runAsUser: 65532
+  {{- end }}
+  seccompProfile: {type: RuntimeDefault}
   readOnlyRootFilesystem: true
   allowPrivilegeEscalation: false
   capabilities: {drop: [ALL]}
@@ -101,7 +106,10 @@ clientConfig:
 {{- end -}}
 {{ include "gpuslice.webhook" .root }}
 failurePolicy: {{ $values.failurePolicy | default "Ignore" }}
-namespaceSelector: {{ include "gpuslice.matching" $namespaces }}
+{{- /* AKS fills in an empty one, and a later apply would then conflict with it. */}}
+{{- with $namespaces }}
+namespaceSelector: {{ include "gpuslice.matching" . }}
+{{- end }}
 objectSelector: {{ include "gpuslice.matching" ($values.objectSelector | default dict) }}
 {{- if semverCompare ">=1.28.0" (include "gpuslice.version" .root) }}
 matchConditions:

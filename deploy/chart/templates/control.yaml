@@ -53,6 +53,8 @@ spec:
           {{- end }}
           {{- include "gpuslice.unprivileged" . | nindent 10 }}
           resources: {{ toJson .Values.scheduler.resources }}
+          # The extender's. Without it, this scheduler must give up the lease to the other replica.
+          livenessProbe: {httpGet: {path: /healthz, port: 10250, scheme: HTTPS}, initialDelaySeconds: 5, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 3}
           volumeMounts: [{name: config, mountPath: /config}]
       volumes: [{name: config, configMap: {name: gpuslice-scheduler}}]
 ---
@@ -67,10 +69,20 @@ data:
     kind: KubeSchedulerConfiguration
     profiles:
       - schedulerName: gpuslice
-        {{- if eq .Values.placement "least-stranded" }}
-        # The extender weighs CPUs too, and these would spread what it packs.
-        plugins: {score: {disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}]}}
-        {{- end }}
+        plugins:
+          score:
+            # A hundred times the usual weights, so that a pod's own wishes come before the extender's packing.
+            enabled:
+              - {name: TaintToleration, weight: 300}
+              - {name: NodeAffinity, weight: 200}
+              - {name: InterPodAffinity, weight: 200}
+              - {name: PodTopologySpread, weight: 200}
+            {{- if eq .Values.placement "least-stranded" }}
+            # The extender weighs CPUs too, and these would spread what it packs.
+            disabled: [{name: NodeResourcesFit}, {name: NodeResourcesBalancedAllocation}]
+            {{- end }}
+        # Replicas are spread only where they ask for it.
+        pluginConfig: [{name: PodTopologySpread, args: {defaultingType: List, defaultConstraints: []}}]
     leaderElection: {leaderElect: true, resourceName: gpuslice-scheduler, resourceNamespace: {{ $namespace }}}
     clientConnection: {qps: 200, burst: 400}
     # A sample of the nodes may hold none whose cards fit.

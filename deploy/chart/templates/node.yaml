@@ -37,6 +37,9 @@ spec:
             - --log-json
             {{- end }}
             - --kubelet={{ $node.kubeletFolder }}
+            {{- with $node.driverFolder }}
+            - --driver-folder={{ . }}
+            {{- end }}
             - --handover={{ .Values.handover }}
             - --on-violation={{ .Values.onViolation }}
             {{- with .Values.simulate }}

@@ -41,13 +41,16 @@ kind: Role
 metadata: {name: gpuslice-node, namespace: {{ $namespace }}}
 rules:
   - {apiGroups: [""], resources: [configmaps], resourceNames: [gpuslice-pools], verbs: [list, watch]}
+  {{- if .Capabilities.APIVersions.Has "security.openshift.io/v1" }}
+  - {apiGroups: [security.openshift.io], resources: [securitycontextconstraints], resourceNames: [privileged], verbs: [use]}
+  {{- end }}
 ---
 # Pods, their status, nodes, bindings and events come with the scheduler's own role.
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRole
 metadata: {name: gpuslice-control}
 rules:
-  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch]}
+  - {apiGroups: [""], resources: [resourcequotas], verbs: [list, watch, create, patch, delete]}
   - {apiGroups: [""], resources: [pods/eviction], verbs: [create]}
   # To see whether HAMi's is there.
   - {apiGroups: [admissionregistration.k8s.io], resources: [mutatingwebhookconfigurations], verbs: [list, watch]}

@@ -2,6 +2,9 @@ apiVersion: admissionregistration.k8s.io/v1
 kind: MutatingWebhookConfiguration
 metadata:
   name: gpuslice
+  {{- with (.Values.webhook | default dict).annotations }}
+  annotations: {{ include "gpuslice.labels" . }}
+  {{- end }}
 webhooks:
   - name: pods.gpuslice.io
     rules: [{operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [pods]}]
@@ -19,5 +22,10 @@ webhooks:
   - name: pools.gpuslice.io
     rules: [{operations: [UPDATE], apiGroups: [""], apiVersions: [v1], resources: [configmaps]}]
     objectSelector: {matchLabels: {gpuslice.io/config: pools}}
+    failurePolicy: Ignore
+    {{- include "gpuslice.webhook" . | nindent 4 }}
+  # It only warns.
+  - name: quotas.gpuslice.io
+    rules: [{operations: [CREATE, UPDATE], apiGroups: [""], apiVersions: [v1], resources: [resourcequotas]}]
     failurePolicy: Ignore
     {{- include "gpuslice.webhook" . | nindent 4 }}

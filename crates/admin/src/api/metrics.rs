@@ -1,6 +1,6 @@
 //! The status as Prometheus reads it. Series come and go with what they describe.
 
-use crate::api::{Card, Container, Slice, StatusResponse, Tenant, User};
+use crate::api::{Card, Container, Slice, StatusResponse, Tenant, User, Workload};
 use gpuslice_timeshare::Policy;
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, TextEncoder};
 use std::collections::BTreeMap;
@@ -112,6 +112,18 @@ impl Page {
         self.counter("gpuslice_user_memory_used_byte_seconds_total", "Memory held, over time", labels, user.used_byte_seconds);
     }
 
+    fn workload(&mut self, workload: &Workload) {
+        let (namespace, name, container, model, whole) = workload.key();
+        let labels = &vec![("namespace", namespace), ("workload", name), ("container", container), ("model", model), ("whole", whole.to_string())];
+        self.counter("gpuslice_workload_card_occupied_seconds_total", "The part of a card that it kept from others, over time", labels, workload.occupied_card_seconds);
+        self.counter("gpuslice_workload_card_booked_seconds_total", "Card time booked", labels, workload.booked_card_seconds);
+        self.counter("gpuslice_workload_card_used_seconds_total", "Card time used", labels, workload.used_card_seconds);
+        self.counter("gpuslice_workload_memory_booked_byte_seconds_total", "Memory booked, over time", labels, workload.booked_byte_seconds);
+        self.counter("gpuslice_workload_memory_used_byte_seconds_total", "Memory held, over time", labels, workload.used_byte_seconds);
+        self.gauge("gpuslice_workload_memory_quota_bytes", "The largest quota of any one slice", labels, workload.memory_quota_bytes as f64);
+        self.gauge("gpuslice_workload_memory_peak_bytes", "The most that any one slice has held", labels, workload.memory_peak_bytes as f64);
+    }
+
     fn slice(&mut self, tenant: &Tenant, slice: &Slice, core_used: Option<f64>) {
         let own = [("tenant", tenant.name.clone()), ("gpu_index", slice.card.to_string()), ("xgpu_index", slice.number.to_string())];
         let labels = &[owner(tenant.container.as_ref()), own.into()].concat();
@@ -123,6 +135,7 @@ impl Page {
         self.gauge("xgpu_core_percentage_used", "Time used, in percent of a card", labels, core_used);
         self.gauge("gpuslice_slice_memory_quota_bytes", "The quota", labels, quota);
         self.gauge("gpuslice_slice_memory_used_bytes", "Memory held", labels, used);
+        self.gauge("gpuslice_slice_memory_peak_bytes", "The most that it has held, however briefly", labels, slice.memory_peak_bytes as f64);
         self.gauge("gpuslice_slice_memory_unseen_bytes", "The part that only the audit saw", labels, slice.memory_unseen_bytes as f64);
         self.gauge("gpuslice_slice_over_quota", "1 while it holds more than its quota", labels, flag(slice.over_quota));
         self.gauge("gpuslice_slice_bypassing_processes", "The tenant's processes that use a card without the shim", labels, tenant.bypassing_pids.len() as f64);
@@ -168,6 +181,7 @@ pub fn page(status: &StatusResponse) -> String {
     }
     status.tenants.iter().for_each(|tenant| page.tenant(tenant));
     status.users.iter().for_each(|user| page.user(user));
+    status.workloads.iter().for_each(|workload| page.workload(workload));
     page.text().expect("the names are distinct")
 }
 

@@ -21,6 +21,26 @@ impl Container {
     }
 }
 
+/// The namespace, the workload, its container, the model of card, and whether the cards were whole.
+pub type WorkloadKey = (String, String, String, String, bool);
+
+impl Workload {
+    pub fn key(&self) -> WorkloadKey {
+        (self.namespace.clone(), self.name.clone(), self.container.clone(), self.model.clone(), self.whole)
+    }
+
+    pub fn add(&mut self, more: &Self) {
+        self.occupied_card_seconds += more.occupied_card_seconds;
+        self.booked_card_seconds += more.booked_card_seconds;
+        self.used_card_seconds += more.used_card_seconds;
+        self.booked_byte_seconds += more.booked_byte_seconds;
+        self.used_byte_seconds += more.used_byte_seconds;
+        self.memory_quota_bytes = self.memory_quota_bytes.max(more.memory_quota_bytes);
+        self.memory_peak_bytes = self.memory_peak_bytes.max(more.memory_peak_bytes);
+        self.refused |= more.refused;
+    }
+}
+
 impl StatusResponse {
     pub fn waiting_count(&self) -> usize {
         self.users.iter().map(|user| user.waiting as usize).sum()

@@ -65,7 +65,7 @@ fn of_card(card: &Card, has_tenants: bool) -> impl Iterator<Item = Check> {
     let trouble = |text: String, fix| Check::failed("cards", format!("card {} {text}", card.index), fix);
     let wanted =
         card.memory_booked_bytes.min(card.memory_bookable_bytes).saturating_add(card.memory_foreign_bytes);
-    let is_short = has_tenants && card.holder.is_none() && card.memory_foreign_bytes > 0;
+    let is_short = has_tenants && card.memory_foreign_bytes > 0;
     let shortage =
         wanted.checked_sub(card.memory_bookable_bytes).filter(|&bytes| bytes > 0 && is_short).map(|bytes| {
             let text = format!(

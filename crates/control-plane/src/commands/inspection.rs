@@ -1,18 +1,21 @@
 //! `status` and `doctor` for a whole cluster.
 
 use crate::commands::installation::Installation;
+use crate::scheduler::decisions::full_name;
+use crate::webhook::missed::{is_suspect, was_missed};
 use anyhow::Result;
 use gpuslice_admin::Check;
 use gpuslice_admin::api::StatusResponse;
-use gpuslice_kubernetes::{NodeReport, Pools, State, names::*};
+use gpuslice_kubernetes::{NodeReport, Pools, State, names::*, uncounted_limits, watch::LIVE_PODS};
 use k8s_openapi::api::coordination::v1::Lease;
-use k8s_openapi::api::core::v1::{Event, Node, Pod};
+use k8s_openapi::api::core::v1::{Event, Node, Pod, ResourceQuota};
 use kube::api::{ListParams, LogParams, PostParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
 const LOG_LINES: i64 = 500;
+const MOST_PODS_NAMED: usize = 10;
 /// A leader renews its lease every two seconds. The rest allows for this machine's clock.
 const OLDEST_LEASE: i64 = 60;
 
@@ -24,7 +27,7 @@ pub type Checks = BTreeMap<String, Vec<Check>>;
 impl Installation {
     /// Those that are in a pool.
     async fn members(&self) -> Result<Vec<Node>> {
-        let pools = Pools::read(&self.pools.data.clone().unwrap_or_default()).ok();
+        let pools = self.read_pools().ok();
         let is_member = |node: &Node| {
             pools.as_ref().map_or(node.annotations().contains_key(NODE_REPORT), |pools| {
                 pools.of_node(node.labels()).is_some()
@@ -109,8 +112,64 @@ impl Installation {
         )
     }
 
+    /// The lease does not tell, since a scheduler can hold it beside a dead extender.
+    async fn check_replicas(&self) -> Result<Vec<Check>> {
+        let mut checks = Vec::new();
+        for pod in self.pods("control").await?.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none())
+        {
+            let containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
+            for container in containers.filter(|container| !container.ready) {
+                let (name, pod) = (&container.name, pod.name_any());
+                let fix = format!("see `kubectl -n {} logs {pod} -c {name}`", self.namespace);
+                checks.push(Check::failed("control", format!("container {name} of {pod} is not ready"), fix));
+            }
+        }
+        Ok(checks)
+    }
+
+    /// Why there is no agent at all, where the DaemonSet has said so.
+    async fn check_daemon_set(&self) -> Result<Vec<Check>> {
+        if !self.pods("node").await?.is_empty() {
+            return Ok(Vec::new());
+        }
+        let refused = ListParams::default().fields("involvedObject.name=gpuslice-node,reason=FailedCreate");
+        let events = Api::<Event>::namespaced(self.client.clone(), &self.namespace).list(&refused).await?;
+        let fix = format!(
+            "under Pod Security, run `kubectl label namespace {} pod-security.kubernetes.io/enforce=privileged`",
+            self.namespace
+        );
+        let message = events.into_iter().filter_map(|event| event.message).next_back();
+        Ok(Vec::from_iter(message.map(|message| Check::failed("agents", message, fix))))
+    }
+
+    async fn check_missed_pods(&self) -> Result<Vec<Check>> {
+        let mut pods: Vec<Pod> = self.list(LIVE_PODS).await?;
+        pods.retain(is_suspect);
+        if !pods.is_empty() {
+            let (neighbours, pools) = (self.neighbours().await?, self.read_pools()?);
+            pods.retain(|pod| was_missed(pod, neighbours, &pools));
+        }
+        let names = Vec::from_iter(pods.iter().take(MOST_PODS_NAMED).map(full_name)).join(", ");
+        let finding = format!("the webhook has missed {}, which will get no GPU: {names}", pods.len());
+        let check =
+            Check::failed("pods", finding, "delete them, and create them again if no controller does");
+        Ok(if pods.is_empty() { Vec::new() } else { vec![check] })
+    }
+
+    async fn check_quotas(&self) -> Result<Vec<Check>> {
+        let mut checks = Vec::new();
+        for quota in self.list::<ResourceQuota>("").await? {
+            let (namespace, name) = (quota.namespace().unwrap_or_default(), quota.name_any());
+            for problem in uncounted_limits(&quota) {
+                let fix = format!("run `kubectl -n {namespace} edit quota {name}`");
+                checks.push(Check::failed("quotas", format!("in {namespace}/{name}, {problem}"), fix));
+            }
+        }
+        Ok(checks)
+    }
+
     async fn checks(&self) -> Result<Checks> {
-        let first = match Pools::read(&self.pools.data.clone().unwrap_or_default()) {
+        let first = match self.read_pools() {
             Ok(pools) => self.check_webhook(&pools).await?,
             Err(cause) => Check::failed("pools", cause, format!("correct the ConfigMap {POOLS}")),
         };
@@ -118,7 +177,19 @@ impl Installation {
         let of_node = |(node, answer): (_, Result<_, String>)| {
             (node, answer.unwrap_or_else(|cause| vec![Check::failed("agent", cause, fix)]))
         };
-        let own = (String::new(), vec![first, self.check_scheduler().await?]);
+        let mut own = vec![first, self.check_scheduler().await?];
+        own.extend(self.check_replicas().await?);
+        // These take rights that the user may not have.
+        for (part, checks) in [
+            ("agents", self.check_daemon_set().await),
+            ("pods", self.check_missed_pods().await),
+            ("quotas", self.check_quotas().await),
+        ] {
+            own.extend(
+                checks.unwrap_or_else(|cause| vec![Check::passed(part, format!("not checked: {cause}"))]),
+            );
+        }
+        let own = (String::new(), own);
         Ok(self.ask_members("checks").await?.into_iter().map(of_node).chain([own]).collect())
     }
 

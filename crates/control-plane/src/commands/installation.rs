@@ -1,13 +1,16 @@
 //! The chart in a cluster, as an operator's commands find it.
 
 use crate::scheduler::agents::PORT as AGENT_PORT;
+use crate::webhook::lookups::Lookups;
+use crate::webhook::ownership::{Neighbours, has_hamis_webhook};
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::{StreamExt, stream};
 use gpuslice_kubernetes::names::{ACCESS_KEY, ACCESS_KEY_HEADER, POOLS};
+use gpuslice_kubernetes::{BadPool, Pools};
 use k8s_openapi::api::core::v1::{ConfigMap, Pod};
-use kube::{Api, Client, ResourceExt, api::ListParams};
+use kube::{Api, Client, Resource, ResourceExt, api::ListParams};
 use serde::de::DeserializeOwned;
-use std::{collections::BTreeMap, time::Duration};
+use std::{collections::BTreeMap, fmt::Debug, time::Duration};
 
 const PATIENCE: Duration = Duration::from_secs(10);
 const AT_ONCE: usize = 32;
@@ -35,6 +38,24 @@ impl Installation {
             [] => bail!("gpuslice is not installed there; `helm install` its chart first"),
             _ => bail!("several namespaces have a ConfigMap {POOLS}; choose one with --namespace"),
         }
+    }
+
+    pub fn read_pools(&self) -> Result<Pools, BadPool> {
+        Pools::read(&self.pools.data.clone().unwrap_or_default())
+    }
+
+    /// In all namespaces.
+    pub async fn list<K>(&self, fields: &str) -> Result<Vec<K>>
+    where
+        K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
+    {
+        let listed = Api::<K>::all(self.client.clone()).list(&ListParams::default().fields(fields)).await;
+        Ok(listed.map_err(|cause| anyhow!("cannot list the cluster's {}: {cause}", K::plural(&())))?.items)
+    }
+
+    pub async fn neighbours(&self) -> Result<Neighbours> {
+        let hami = self.list("").await?.iter().any(has_hamis_webhook);
+        Ok(Lookups::new(self.client.clone()).neighbours(hami).await?)
     }
 
     pub fn pod_api(&self) -> Api<Pod> {
@@ -84,4 +105,13 @@ impl Installation {
             .collect()
             .await)
     }
+}
+
+/// A page of every node's agent, by node.
+#[tokio::main(flavor = "current_thread")]
+pub async fn ask_nodes<T: DeserializeOwned>(
+    namespace: Option<&str>,
+    page: &str,
+) -> Result<BTreeMap<String, Result<T, String>>> {
+    Installation::find(namespace).await?.ask_agents(page).await
 }

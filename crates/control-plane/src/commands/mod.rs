@@ -2,6 +2,7 @@
 
 pub mod inspection;
 pub mod installation;
+pub mod overview;
 pub mod pool_commands;
 pub mod pool_template;
 pub mod uninstall;

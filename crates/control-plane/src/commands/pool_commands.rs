@@ -2,6 +2,7 @@
 
 use crate::commands::installation::Installation;
 use crate::commands::pool_template::Template;
+use crate::scheduler::suitability::is_ready;
 use anyhow::{Context, Result, bail, ensure};
 use comfy_table::{Table, presets::NOTHING};
 use gpuslice_kubernetes::{Cloud, NodeReport, Pool, Pools, State, names::POOLS};
@@ -50,7 +51,7 @@ enum Action {
     Disable { name: String },
     /// Have a pool's nodes offer nothing, as before they were enabled. Running slices finish
     Remove { name: String },
-    /// Print what the cluster autoscaler needs to know to grow a pool from no nodes
+    /// Print what the cluster autoscaler or Karpenter needs to know to grow a pool from no nodes
     Template(Template),
 }
 
@@ -94,7 +95,7 @@ fn describe(pools: &Pools, shown: &[&Pool], nodes: &[Node]) -> Result<String> {
         let (members, rules) = (members(pools, &pool.name, nodes), pool.rules()?);
         let ready = members
             .iter()
-            .filter_map(|(_, report)| report.as_ref())
+            .filter_map(|(node, report)| report.as_ref().filter(|_| is_ready(node)))
             .filter(|report| report.state == pool.state() && !report.paused);
         table.add_row([
             pool.name.clone(),
@@ -129,10 +130,11 @@ fn describe(pools: &Pools, shown: &[&Pool], nodes: &[Node]) -> Result<String> {
             );
         }
         for (node, report) in members {
-            let own = report
-                .map_or(vec!["no word yet; is the gpuslice-node pod running there?".into()], |report| {
-                    report.notes
-                });
+            let own = match report {
+                _ if !is_ready(node) => vec!["the node is not ready".into()],
+                Some(report) => report.notes,
+                None => vec!["no word yet; is the gpuslice-node pod running there?".into()],
+            };
             own.into_iter().for_each(|note| notes.entry(note).or_default().push(node.name_any()));
         }
     }
@@ -232,8 +234,8 @@ impl PoolCommand {
         let (key, entry) = pools.entry_for(pool.clone())?;
         let map = store(key, Some(entry)).await?;
         let (pools, began) = (Pools::read(&map.data.unwrap_or_default())?, Instant::now());
-        let has_followed = |(_, report): &(&Node, Option<NodeReport>)| {
-            report.as_ref().is_some_and(|report| report.settings == pool.fingerprint())
+        let has_followed = |(node, report): &(&Node, Option<NodeReport>)| {
+            !is_ready(node) || report.as_ref().is_some_and(|report| report.settings == pool.fingerprint())
         };
         while began.elapsed() < PATIENCE && !members(&pools, &pool.name, &nodes).iter().all(has_followed) {
             tokio::time::sleep(Duration::from_millis(500)).await;

@@ -11,6 +11,22 @@ enum Provider {
     Gke,
     Eks,
     Aks,
+    Oke,
+    Cce,
+    Karpenter,
+}
+
+impl From<Cloud> for Provider {
+    fn from(cloud: Cloud) -> Self {
+        match cloud {
+            Cloud::Gke => Self::Gke,
+            Cloud::Eks => Self::Eks,
+            Cloud::Aks => Self::Aks,
+            Cloud::Oke => Self::Oke,
+            Cloud::Cce => Self::Cce,
+            Cloud::Karpenter => Self::Karpenter,
+        }
+    }
 }
 
 #[derive(Debug, clap::Args)]
@@ -88,6 +104,29 @@ fn command(provider: Provider, pool: &str, resources: &[(&str, u64)]) -> String 
                 " \\\n  "
             )
         ),
+        // A tag's key may have no dot there, so its value names the resource.
+        Provider::Oke => format!(
+            "# ID is the OCID of the node pool {pool}. This replaces its tags, so add those that it has.\n\
+             oci ce node-pool update --node-pool-id ID --freeform-tags '{{\n  {}\n}}'",
+            each(
+                |name, amount| format!(
+                    r#""cluster-autoscaler/node-template/resources/{}": "{name}={amount}""#,
+                    name.replace(['.', '/'], "_")
+                ),
+                ",\n  "
+            )
+        ),
+        Provider::Cce => format!(
+            "# Huawei Cloud's published autoscaler cannot be told of other resources, and goes by a running node.\n\
+             # So give the pool {pool} a minimum of one node, which will offer:\n#   {}",
+            each(|name, amount| format!("{name}: {amount}"), "\n#   ")
+        ),
+        Provider::Karpenter => format!(
+            "# Apply this, and switch on Karpenter's feature gate NodeOverlay. It is for a NodePool whose nodes all have the same cards.\n\
+             apiVersion: karpenter.sh/v1alpha1\nkind: NodeOverlay\nmetadata:\n  name: gpuslice-{pool}\nspec:\n  \
+             requirements:\n    - {{key: karpenter.sh/nodepool, operator: In, values: [\"{pool}\"]}}\n  capacity:\n    {}",
+            each(|name, amount| format!("{name}: {amount}"), "\n    ")
+        ),
     }
 }
 
@@ -117,14 +156,9 @@ impl Template {
             format!("pool {} has no node to go by; give --cards and --card-memory", self.name)
         })?;
         let cloud = member.as_ref().and_then(|(node, _)| Cloud::of(node.labels()));
-        let provider =
-            self.cloud.or(match cloud.or_else(|| nodes.iter().find_map(|node| Cloud::of(node.labels()))) {
-                Some((Cloud::Gke, _)) => Some(Provider::Gke),
-                Some((Cloud::Eks, _)) => Some(Provider::Eks),
-                Some((Cloud::Aks, _)) => Some(Provider::Aks),
-                _ => None,
-            });
-        let provider = provider.context("the nodes are not of GKE, EKS or AKS; give --cloud")?;
+        let of_cluster = cloud.or_else(|| nodes.iter().find_map(|node| Cloud::of(node.labels())));
+        let provider = self.cloud.or(of_cluster.map(|(cloud, _)| cloud.into()));
+        let provider = provider.context("the nodes' labels name no cloud; give --cloud")?;
         let pool = pools.list.iter().find(|pool| pool.name == self.name).cloned().unwrap_or_default();
         let most_slices = pool.slices_per_card.unwrap_or(SLICES_PER_CARD);
         let resources = resources(&cards, most_slices, pool.overbook.unwrap_or_default(), pools.volcano);

@@ -1,15 +1,14 @@
 //! Which nodes have no agent now. For ten seconds the kubelet goes on offering a dead plugin's resources,
-//! and fails every pod that comes for them.
+//! and fails every pod that comes for them. A dead node stays `Ready` for most of a minute. No I/O.
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
-use std::io::ErrorKind;
 use std::net::{IpAddr, SocketAddr};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 pub const PORT: u16 = 2112;
-/// A network policy may drop the attempt, which says nothing of the agent.
-const PATIENCE: Duration = Duration::from_millis(100);
+/// By then Kubernetes has tainted a dead node. So one that is still offered has only had its port closed.
+const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
 /// What an agent's pod says.
 pub struct Agent {
@@ -34,8 +33,44 @@ impl Agent {
     }
 }
 
-/// The pod's status shows a crash a second or two later, in which a Deployment loses dozens of pods.
-pub async fn refuses_connections(address: SocketAddr) -> bool {
-    let attempt = tokio::time::timeout(PATIENCE, tokio::net::TcpStream::connect(address)).await;
-    matches!(attempt, Ok(Err(cause)) if cause.kind() == ErrorKind::ConnectionRefused)
+/// What connections to an agent have shown.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Reach {
+    #[default]
+    Untried,
+    /// A network policy may drop each attempt, so silence says nothing of this node.
+    Blocked,
+    Answers,
+    SilentSince(Instant),
+}
+
+impl Reach {
+    pub fn after_attempt(self, has_answered: bool, now: Instant) -> Self {
+        match self {
+            _ if has_answered => Self::Answers,
+            Self::Answers => Self::SilentSince(now),
+            Self::SilentSince(since) if now - since < LONGEST_SILENCE => self,
+            _ => Self::Blocked,
+        }
+    }
+
+    pub fn is_silent(self) -> bool {
+        matches!(self, Self::SilentSince(_))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_a_node_that_has_answered_is_taken_for_dead_and_not_for_ever() {
+        let (mut reach, start) = (Reach::Untried, Instant::now());
+        let attempts = [(0, false), (1, true), (2, false), (61, false), (63, false), (64, false)];
+        let silences = attempts.map(|(second, has_answered)| {
+            reach = reach.after_attempt(has_answered, start + Duration::from_secs(second));
+            reach.is_silent()
+        });
+        assert_eq!(silences, [false, false, true, true, false, false]);
+    }
 }

@@ -1,30 +1,86 @@
-//! The disruption budgets, each with the pods that it covers.
+//! The disruption budgets, and the pods that they may cover. No I/O.
 
-use crate::scheduler::preemption::Budget;
-use crate::state::ControlPlane;
 use k8s_openapi::api::{core::v1::Pod, policy::v1::PodDisruptionBudget};
-use kube::{Api, ResourceExt, api::ListParams, core::Selector};
-use std::collections::HashSet;
+use kube::ResourceExt;
+use kube::core::{Selector, SelectorExt};
+use std::collections::{HashMap, HashSet};
 
-/// Those of the namespaces whose pods have cards on these nodes.
-pub async fn list(plane: &ControlPlane, nodes: &[String]) -> kube::Result<Vec<Budget>> {
-    let namespaces: HashSet<String> = {
-        let cache = plane.cache.lock();
-        let pods = nodes.iter().filter_map(|name| cache.node(name)).flat_map(|node| node.pods.values());
-        pods.filter_map(|info| Some(info.name.split_once('/')?.0.to_string())).collect()
-    };
-    let client = &plane.client;
-    let all = Api::<PodDisruptionBudget>::all(client.clone()).list(&ListParams::default()).await?;
-    let read = |budget: PodDisruptionBudget| {
-        let namespace = budget.namespace().filter(|namespace| namespaces.contains(namespace))?;
-        let selector = Selector::try_from(budget.spec?.selector?).ok()?;
-        let allowed = budget.status.map_or(0, |status| status.disruptions_allowed.max(0) as usize);
-        Some(async move {
-            let pods = Api::<Pod>::namespaced(client.clone(), &namespace);
-            let covered = pods.list_metadata(&ListParams::default().labels_from(&selector)).await?;
-            let staying = covered.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none());
-            Ok(Budget { allowed, uids: staying.filter_map(|pod| pod.uid()).collect() })
+/// A disruption budget: how many of these pods may go.
+pub struct Budget {
+    pub allowed: usize,
+    pub uids: HashSet<String>,
+}
+
+struct Rule {
+    namespace: String,
+    selector: Selector,
+    allowed: usize,
+}
+
+struct RunningPod {
+    namespace: Box<str>,
+    node: Box<str>,
+    /// As JSON, which takes a fraction of a map's memory.
+    labels: Box<str>,
+}
+
+/// Both by UID.
+#[derive(Default)]
+pub struct Budgets {
+    rules: HashMap<String, Rule>,
+    pods: HashMap<Box<str>, RunningPod>,
+}
+
+impl Rule {
+    fn of(budget: &PodDisruptionBudget) -> Option<Self> {
+        Some(Self {
+            namespace: budget.namespace()?,
+            selector: budget.spec.as_ref()?.selector.clone()?.try_into().ok()?,
+            allowed: budget.status.as_ref().map_or(0, |status| status.disruptions_allowed.max(0) as usize),
         })
-    };
-    futures_util::future::try_join_all(all.into_iter().filter_map(read)).await
+    }
+
+    fn covers(&self, pod: &RunningPod) -> bool {
+        *pod.namespace == self.namespace
+            && serde_json::from_str(&pod.labels).is_ok_and(|labels| self.selector.matches(&labels))
+    }
+}
+
+impl Budgets {
+    pub fn note_budget(&mut self, budget: &PodDisruptionBudget) {
+        let uid = budget.uid().unwrap_or_default();
+        self.rules.remove(&uid);
+        self.rules.extend(Rule::of(budget).map(|rule| (uid, rule)));
+    }
+
+    /// One that is leaving has been counted by its budgets already.
+    pub fn note_pod(&mut self, pod: &Pod, node: &str) {
+        let uid = pod.uid().unwrap_or_default();
+        if pod.metadata.deletion_timestamp.is_some() {
+            return self.forget(&uid);
+        }
+        let namespace = pod.namespace().unwrap_or_default().into();
+        let labels = serde_json::json!(pod.labels()).to_string().into();
+        self.pods.insert(uid.into(), RunningPod { namespace, node: node.into(), labels });
+    }
+
+    /// Takes a pod's UID or a budget's.
+    pub fn forget(&mut self, uid: &str) {
+        self.rules.remove(uid);
+        self.pods.remove(uid);
+    }
+
+    /// Each with the pods that it covers on these nodes.
+    pub fn on_nodes(&self, nodes: &[String]) -> Vec<Budget> {
+        if self.rules.is_empty() {
+            return Vec::new();
+        }
+        let nodes = HashSet::<&str>::from_iter(nodes.iter().map(String::as_str));
+        let pods = Vec::from_iter(self.pods.iter().filter(|(_, pod)| nodes.contains(&*pod.node)));
+        let budget = |rule: &Rule| {
+            let covered = pods.iter().filter(|(_, pod)| rule.covers(pod));
+            Budget { allowed: rule.allowed, uids: covered.map(|(uid, _)| uid.to_string()).collect() }
+        };
+        self.rules.values().map(budget).filter(|budget| !budget.uids.is_empty()).collect()
+    }
 }

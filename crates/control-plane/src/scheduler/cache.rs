@@ -1,15 +1,17 @@
 //! Every node's cards, with the pods that are bound to them or about to be. No I/O.
 
-use crate::scheduler::agents::Agent;
+use crate::scheduler::agents::{Agent, Reach};
 use crate::scheduler::anti_affinity::AntiAffinities;
+use crate::scheduler::budgets::Budgets;
 use crate::scheduler::fragmentation::Workload;
 use crate::scheduler::node_map::NodeMap;
 use gpuslice_allocation::{Bytes, Card, Placement};
 use gpuslice_kubernetes::{Allowance, Charge, Demand, Kind, NodeReport, State};
-use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use smallvec::SmallVec;
 use std::collections::{BTreeMap, HashMap, HashSet};
+use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
 const CHANGEOVER: Duration = Duration::from_secs(2);
@@ -39,7 +41,8 @@ pub struct NodeInfo {
     /// What the node offers, and what its pods ask for, with or without cards.
     millicpu: i64,
     millicpu_used: i64,
-    pub agent_address: Option<std::net::SocketAddr>,
+    agent_address: Option<SocketAddr>,
+    agent_reach: Reach,
     pub agent_down_since: Option<Instant>,
     /// When a pod with whole cards last left, and one with slices.
     left_at: [Option<Instant>; 2],
@@ -48,6 +51,10 @@ pub struct NodeInfo {
 impl NodeInfo {
     pub fn state(&self) -> State {
         self.report.as_ref().map_or(State::Waiting, |report| report.state)
+    }
+
+    pub fn lacks_agent(&self) -> bool {
+        self.agent_down_since.is_some() || self.agent_reach.is_silent()
     }
 
     /// A card that is used one way is withdrawn from the other's count, and the kubelet fails a pod that comes
@@ -77,6 +84,9 @@ pub struct SchedulerCache {
     agents: HashMap<String, String>,
     pub workload: Workload,
     pub(crate) anti_affinities: AntiAffinities,
+    pub(crate) budgets: Budgets,
+    /// By name, with no more than the scheduler's own filters read.
+    pub(crate) node_objects: HashMap<String, Node>,
     /// By the quota's UID.
     pub quotas: HashMap<String, Allowance>,
     /// With the namespace, by the pod's UID.
@@ -127,9 +137,42 @@ impl SchedulerCache {
 
     pub fn set_agent(&mut self, node_name: &str, agent: Agent, now: Instant) {
         let node = self.nodes.get_or_default(node_name);
+        if node.agent_address != agent.address {
+            node.agent_reach = Reach::Untried;
+        }
         node.agent_address = agent.address;
         node.agent_down_since = (!agent.is_ready).then(|| node.agent_down_since.unwrap_or(now));
         self.agents.insert(agent.uid, node_name.into());
+    }
+
+    /// Only of a node in a pool.
+    pub fn agent_of(&self, node_name: &str) -> Option<(SocketAddr, Reach)> {
+        let node = self.nodes.get(node_name).filter(|node| node.report.is_some())?;
+        Some((node.agent_address?, node.agent_reach))
+    }
+
+    /// The nodes whose agents have not been tried yet, or have fallen silent.
+    pub fn agents_in_doubt(&self) -> Vec<String> {
+        let is_in_doubt = |name: &&str| {
+            self.agent_of(name).is_some_and(|(_, reach)| reach == Reach::Untried || reach.is_silent())
+        };
+        self.node_names().filter(is_in_doubt).map(String::from).collect()
+    }
+
+    /// An attempt at an address that the agent has left counts for nothing.
+    pub fn note_attempt(
+        &mut self,
+        node_name: &str,
+        address: SocketAddr,
+        has_answered: bool,
+        now: Instant,
+    ) -> Reach {
+        let Some(node) = self.nodes.get_mut(node_name).filter(|node| node.agent_address == Some(address))
+        else {
+            return Reach::Untried;
+        };
+        node.agent_reach = node.agent_reach.after_attempt(has_answered, now);
+        node.agent_reach
     }
 
     pub fn forget_agent(&mut self, uid: &str, now: Instant) {

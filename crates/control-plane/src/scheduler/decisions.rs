@@ -11,6 +11,8 @@ use std::{fmt, time::Instant};
 const HIGHEST_SCORE: u32 = 10;
 /// Nodes that are not the best stay this far behind, or the scheduler's own scores would often decide.
 const LEAD: u32 = 2;
+/// In MiB. It is more than any node strands, so a card is overbooked only where nothing else fits.
+const COST_OF_OVERBOOKING: f64 = 1e9;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Packing {
@@ -54,7 +56,7 @@ impl fmt::Display for Refusal<'_> {
         match self {
             Self::NotEnabled => f.write_str("not in an enabled pool; see `gpuslice pool list`"),
             Self::Paused => f.write_str("its gpuslice-node pod is being replaced"),
-            Self::AgentDown => f.write_str("its gpuslice-node pod is not ready"),
+            Self::AgentDown => f.write_str("its gpuslice-node pod is not ready, or does not answer"),
             Self::ServedByHami => f.write_str("HAMi serves it"),
             Self::BadRequest(problem) => f.write_str(problem),
             Self::Short(shortage) => shortage.fmt(f),
@@ -133,6 +135,10 @@ pub fn full_name(pod: &Pod) -> String {
 impl Candidate {
     pub fn of(pod: &Pod, cache: &SchedulerCache, packing: Packing) -> Result<Option<Self>, String> {
         let Some(spec) = &pod.spec else { return Ok(None) };
+        // A scheduler from before 1.26 knows no gates.
+        if spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty()) {
+            return Err("the pod has scheduling gates".into());
+        }
         let within_charge = cache.has_quota(pod.metadata.namespace.as_deref().unwrap_or_default());
         Ok(Demand::of(&pod.metadata, spec).map_err(|bad| bad.to_string())?.map(|demand| Self {
             uid: pod.metadata.uid.clone().unwrap_or_default(),
@@ -159,7 +165,7 @@ impl Candidate {
             (Some(node), _) if node.report.as_ref().is_some_and(|report| report.paused) => {
                 Err(Refusal::Paused)
             }
-            (Some(node), _) if node.agent_down_since.is_some() => Err(Refusal::AgentDown),
+            (Some(node), _) if node.lacks_agent() => Err(Refusal::AgentDown),
             (_, State::Whole) if self.demand.has_slices() => Err(Refusal::NotEnabled),
             // A bind of this pod that was never heard of must not stand in its way.
             (Some(node), _) if may_be_booked && node.pods.contains_key(&*self.uid) => {
@@ -198,6 +204,7 @@ impl Candidate {
             Some(match self.avoids_stranding {
                 // Others have been evicted there for its sake.
                 _ if is_booked && node.pods.contains_key(&*self.uid) => f64::INFINITY,
+                _ if fitted.overbooked.0 > 0 => -COST_OF_OVERBOOKING - (fitted.overbooked.0 >> 20) as f64,
                 true => -forecast.cost(&node.cards, &fitted.loads, node.free_millicpu(), self.millicpu),
                 false => fitted.score,
             })
@@ -236,16 +243,8 @@ impl Candidate {
         }
     }
 
-    /// Why no node takes the pod, unless one would.
-    pub fn explain(&self, cache: &SchedulerCache) -> Option<String> {
-        const MOST_SHOWN: usize = 3;
-        let mut filtered = self.filter(cache, &Vec::from_iter(cache.node_names()));
-        filtered.failed_nodes.sort_by_key(|(node, _)| *node);
-        filtered.failed_and_unresolvable_nodes.sort_by_key(|(node, _)| *node);
-        let refusals = filtered.failed_nodes.iter().chain(&filtered.failed_and_unresolvable_nodes);
-        let more = refusals.clone().count().saturating_sub(MOST_SHOWN);
-        let mut lines = Vec::from_iter(refusals.take(MOST_SHOWN).map(|(node, why)| format!("{node}: {why}")));
-        lines.extend((more > 0).then(|| format!("{more} more nodes do not fit either")));
-        (filtered.node_names.is_empty() && !lines.is_empty()).then(|| lines.join(". "))
+    /// Whether the node would take the pod, if it had its agent.
+    pub fn has_room_on(&self, node: &NodeInfo) -> bool {
+        fit(&self.demand, &node.cards_with(|uid| uid != self.uid), self.preferences).is_ok()
     }
 }

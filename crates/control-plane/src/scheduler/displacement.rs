@@ -5,7 +5,7 @@ use crate::scheduler::{decisions::Candidate, eviction, preemption, suitability, 
 use crate::state::{ControlPlane, is_leader};
 use anyhow::{Context, Result};
 use gpuslice_kubernetes::watch::LIVE_PODS;
-use k8s_openapi::api::core::v1::{Node, NodeSelector, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec};
+use k8s_openapi::api::core::v1::{NodeSelector, PersistentVolume, PersistentVolumeClaim, Pod, PodSpec};
 use kube::{Api, Client, ResourceExt, api::ListParams};
 use std::{collections::HashMap, time::Duration};
 use tokio::time::Instant;
@@ -35,16 +35,19 @@ async fn make_room(plane: &ControlPlane, pod: &Pod, candidate: &Candidate) -> Re
     }
     plane.take_over().await?;
     let of_volumes = selectors_of_volumes(client, &pod.namespace().unwrap_or_default(), spec).await?;
-    let nodes = Api::<Node>::all(client.clone()).list(&ListParams::default().match_any()).await?;
-    let nodes = HashMap::from_iter(nodes.into_iter().map(|node| (node.name_any(), node)));
-    names.retain(|name| nodes.get(name).is_some_and(|node| suitability::admits(node, spec, &of_volumes)));
-    names.truncate(MOST_NODES_TRIED);
+    let (nodes, exclusions) = {
+        let cache = plane.cache.lock();
+        let all = &cache.node_objects;
+        names.retain(|name| all.get(name).is_some_and(|node| suitability::admits(node, spec, &of_volumes)));
+        names.truncate(MOST_NODES_TRIED);
+        let nodes = HashMap::<_, _>::from_iter(names.iter().map(|name| (name.as_str(), all[name].clone())));
+        (nodes, cache.anti_affinities.exclusions(pod, all))
+    };
     let mut pods = HashMap::new();
     for name in &names {
         let on_node = ListParams::default().fields(&format!("spec.nodeName={name},{LIVE_PODS}"));
         pods.insert(name.as_str(), Api::<Pod>::all(client.clone()).list(&on_node).await?);
     }
-    let exclusions = plane.cache.lock().anti_affinities.exclusions(pod, &nodes);
     let suits = |name: &str, victims: &[String]| {
         let staying = pods[name].iter().filter(|other| !victims.contains(&other.uid().unwrap_or_default()));
         suitability::has_room(&nodes[name], spec, &Vec::from_iter(staying), &CARD_RESOURCES)

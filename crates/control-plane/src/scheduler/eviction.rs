@@ -1,14 +1,13 @@
 //! Evicts pods for a more important one that only the cards' fragmentation keeps out.
 
+use crate::scheduler::decisions::Candidate;
 use crate::scheduler::preemption::{Budget, Victim, hold_room, protected_from, violations};
-use crate::scheduler::{budgets, decisions::Candidate};
 use crate::state::ControlPlane;
 use gpuslice_kubernetes::events::{self, Report};
 use k8s_openapi::api::core::v1::Pod;
 use kube::Api;
 use kube::api::{DeleteParams, EvictParams, Preconditions};
 use std::{collections::HashSet, time::Instant};
-use tokio::sync::OnceCell;
 
 /// The scheduler waits meanwhile, and asks again later.
 const MOST_PLANS: usize = 8;
@@ -69,7 +68,7 @@ pub async fn make_room(
     nodes: &[String],
     suits: impl Fn(&str, &[String]) -> bool,
 ) {
-    let (mut spared, listed) = (HashSet::new(), OnceCell::new());
+    let mut spared = HashSet::new();
     if !pod.may_preempt || plane.cache.lock().awaits_victims(&pod.uid) {
         return;
     }
@@ -78,18 +77,9 @@ pub async fn make_room(
         else {
             return;
         };
-        let budgets = match listed.get_or_try_init(|| budgets::list(plane, nodes)).await {
-            Ok(budgets) => budgets,
-            Err(cause) => {
-                plane.cache.lock().release(&pod.uid);
-                return tracing::warn!(
-                    "nobody is evicted for {}, as the disruption budgets cannot be read: {cause}",
-                    pod.name
-                );
-            }
-        };
+        let budgets = plane.cache.lock().budgets.on_nodes(nodes);
         // Nobody goes unless all of them may.
-        let protected = protected(plane, &victims, budgets).await;
+        let protected = protected(plane, &victims, &budgets).await;
         if !protected.is_empty() {
             spared.extend(protected);
             plane.cache.lock().release(&pod.uid);

@@ -1,6 +1,6 @@
 //! The scheduler extender's protocol.
 
-use super::{agents, budgets, eviction, preemption};
+use super::{eviction, preemption, probing};
 use crate::scheduler::decisions::{
     Candidate, Filtered, Packing, Question, Refusal, millicpu_of, score_bystander,
 };
@@ -88,8 +88,10 @@ async fn filter(State(plane): State<Arc<ControlPlane>>, body: Bytes) -> Result<R
     if filtered.node_names.is_empty() {
         // After an error the scheduler asks again soon. After a refusal it waits for news, and none may come.
         let is_back_soon = |(name, _): &&(&str, Refusal)| {
-            let since = plane.cache.lock().node(name).and_then(|node| node.agent_down_since);
-            since.is_some_and(|since| since.elapsed() < SHORT_OUTAGE)
+            plane.cache.lock().node(name).is_some_and(|node| {
+                node.agent_down_since.is_some_and(|since| since.elapsed() < SHORT_OUTAGE)
+                    && candidate.has_room_on(node)
+            })
         };
         if let Some((name, reason)) = filtered.failed_and_unresolvable_nodes.iter().find(is_back_soon) {
             return answer(Filtered { error: format!("{name}: {reason}"), ..Filtered::default() });
@@ -140,11 +142,8 @@ async fn bind_pod(
             Candidate::of(&pod, &plane.cache.lock(), plane.packing).map_err(anyhow::Error::msg)?
         }
     };
-    let agent = candidate
-        .as_ref()
-        .and_then(|_| plane.cache.lock().node(&node).filter(|node| node.report.is_some())?.agent_address);
-    if let Some(address) = agent {
-        anyhow::ensure!(!agents::refuses_connections(address).await, "{node}: {}", Refusal::AgentDown);
+    if candidate.is_some() {
+        anyhow::ensure!(probing::may_be_alive(&plane, &node).await, "{node}: {}", Refusal::AgentDown);
     }
     let begun = candidate
         .as_ref()
@@ -189,10 +188,13 @@ async fn preempt(
 ) -> Json<Value> {
     let mut nodes = node_name_to_meta_victims.unwrap_or_default();
     let is_current = plane.take_over().await.is_ok();
-    let budgets = budgets::list(&plane, &Vec::from_iter(nodes.keys().cloned())).await;
-    let (is_current, budgets) = (is_current && budgets.is_ok(), budgets.unwrap_or_default());
     let cache = plane.cache.lock();
-    if let Ok(Some(candidate)) = Candidate::of(&pod, &cache, plane.packing) {
+    let budgets = cache.budgets.on_nodes(&Vec::from_iter(nodes.keys().cloned()));
+    let candidate = Candidate::of(&pod, &cache, plane.packing);
+    if candidate.is_err() {
+        nodes.clear();
+    }
+    if let Ok(Some(candidate)) = candidate {
         nodes.retain(|name, named| {
             let uids: Vec<String> =
                 named.pods.take().into_iter().flatten().map(|victim| victim.uid).collect();

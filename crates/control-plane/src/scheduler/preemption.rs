@@ -1,16 +1,11 @@
 //! Which pods must go for a more important one to fit. No I/O.
 
+pub use crate::scheduler::budgets::Budget;
 use crate::scheduler::cache::{NodeInfo, PodInfo, SchedulerCache};
 use crate::scheduler::decisions::{Candidate, Refusal};
 use gpuslice_allocation::{Card, Placement};
 use gpuslice_kubernetes::fit;
 use std::{cmp::Reverse, collections::HashSet, time::Instant};
-
-/// A disruption budget: how many of these pods may go.
-pub struct Budget {
-    pub allowed: usize,
-    pub uids: HashSet<String>,
-}
 
 /// The victims that go beyond a budget.
 pub fn violations<'a>(victims: &'a [String], budgets: &'a [Budget]) -> impl Iterator<Item = &'a String> {
@@ -35,7 +30,7 @@ pub fn protected_from(victims: &[String], budgets: &[Budget]) -> HashSet<String>
 
 /// The fewest of the least important pods, among those that `may_go`. The scheduler's own choices
 /// are spared last, since it has heeded disruption budgets.
-fn victims_among<'a>(
+pub(crate) fn victims_among<'a>(
     pod: &Candidate,
     node: &'a NodeInfo,
     named: &[String],

@@ -1,6 +1,6 @@
 //! The scheduler's own filters, for a pod that it gave up on before it asked us. No I/O.
 
-use gpuslice_kubernetes::{peak_request, thousandths};
+use gpuslice_kubernetes::{containers, peak_request, thousandths};
 use k8s_openapi::api::core::v1::{Node, NodeSelector, NodeSelectorRequirement, Pod, PodSpec, Taint};
 use kube::ResourceExt;
 
@@ -71,6 +71,11 @@ pub fn admits(node: &Node, spec: &PodSpec, of_volumes: &[NodeSelector]) -> bool 
         && node.spec.iter().flat_map(|own| own.taints.iter().flatten()).all(|taint| tolerates(spec, taint))
 }
 
+pub fn is_ready(node: &Node) -> bool {
+    let mut conditions = node.status.iter().flat_map(|status| status.conditions.iter().flatten());
+    conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
+}
+
 /// In thousandths.
 pub fn allocatable(node: &Node, resource: &str) -> u64 {
     let offered = node.status.as_ref().and_then(|status| status.allocatable.as_ref()?.get(resource));
@@ -79,8 +84,8 @@ pub fn allocatable(node: &Node, resource: &str) -> u64 {
 
 /// Whether the node has all but the `ignored` resources that the pod asks for, beside those `staying`.
 pub fn has_room(node: &Node, spec: &PodSpec, staying: &[&Pod], ignored: &[&str]) -> bool {
-    let lists =
-        spec.containers.iter().filter_map(|container| container.resources.as_ref()?.requests.as_ref());
+    let levels = containers(spec).map(|(.., container)| &container.resources).chain([&spec.resources]);
+    let lists = levels.filter_map(|resources| resources.as_ref()?.requests.as_ref()).chain(&spec.overhead);
     lists.flat_map(|requests| requests.keys()).filter(|name| !ignored.contains(&name.as_str())).all(|name| {
         let all = staying.iter().filter_map(|pod| pod.spec.as_ref()).chain([spec]);
         all.map(|spec| u128::from(peak_request(spec, name))).sum::<u128>() <= allocatable(node, name).into()
@@ -119,5 +124,9 @@ mod tests {
             ["500m", "0.6"].map(|cpu| has_room(&node, &spec(json!({}), cpu), &[&staying], &[])),
             [true, false]
         );
+        for fields in [json!({"overhead": {"cpu": "0.5"}}), json!({"resources": {"requests": {"cpu": "1"}}})]
+        {
+            assert!(!has_room(&node, &spec(fields, "100m"), &[&staying], &[]));
+        }
     }
 }

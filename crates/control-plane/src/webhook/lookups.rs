@@ -1,5 +1,6 @@
 //! What the webhook asks the API server, within the time that it has for its own answer.
 
+use crate::webhook::ownership::Neighbours;
 use backon::{ExponentialBuilder, Retryable};
 use k8s_openapi::api::core::v1::Namespace;
 use kube::{Api, Client};
@@ -57,9 +58,11 @@ impl Lookups {
         self.retry("the namespace", || namespaces.get(name)).await
     }
 
-    pub async fn api_groups(&self) -> Result<Vec<String>, Outage> {
+    /// `hami` says whether its webhook is there.
+    pub async fn neighbours(&self, hami: bool) -> Result<Neighbours, Outage> {
         let groups =
             self.retry("which schedulers are installed", || self.client.list_api_groups()).await?.groups;
-        Ok(groups.into_iter().map(|group| group.name).collect())
+        let has = |name: &str| groups.iter().any(|group| group.name == name);
+        Ok(Neighbours { hami, kai: has("scheduling.run.ai"), volcano: has("scheduling.volcano.sh") })
     }
 }

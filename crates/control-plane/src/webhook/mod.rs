@@ -3,6 +3,7 @@
 pub mod certificate;
 pub mod leftovers;
 pub mod lookups;
+pub mod missed;
 pub mod mutation;
 pub mod ownership;
 pub mod review;

@@ -313,6 +313,32 @@ pub fn keep_rewrites(old: &Value, new: &mut Value) {
     }
 }
 
+/// For an admitted pod: a warning for each container that would be suspendable, but for its RAM.
+pub fn kept_resident(pod: &Value) -> Vec<String> {
+    let demand = parts_of(pod).and_then(|(metadata, spec)| Demand::of(&metadata, &spec).ok()?);
+    let needs = demand.filter(|demand| demand.suspendable).map(|demand| demand.needs).unwrap_or_default();
+    let warn = |need: &Need| {
+        let slice = match need.want {
+            Want::Slice { size: Size::Mib(mib), .. } => Bytes::mib(mib),
+            Want::Slice { .. } => Bytes::mib(need.charged_blocks * BLOCK_MIB / u64::from(need.cards)),
+            Want::Whole => return None,
+        };
+        let limit = need.ram_limit.filter(|_| !need.has_ram_for(slice))?;
+        Some(format!(
+            "container {} stays resident, since its memory limit of {limit} has no room for its slice; to have it suspended, add {slice} to that limit",
+            need.container
+        ))
+    };
+    needs.iter().filter_map(warn).collect()
+}
+
+/// The API server will answer such an update with a conflict, which its sender retries, unlike our refusal.
+pub fn is_stale(old: &Value, new: &Value) -> bool {
+    let [stored, read] =
+        [old, new].map(|pod| pod["metadata"]["resourceVersion"].as_str().unwrap_or_default());
+    !["", "0", stored].contains(&read)
+}
+
 pub fn check_update(old: &Value, new: &Value) -> Result<(), BadRequest> {
     let has_changed =
         |name: &&str| old["metadata"]["annotations"][name] != new["metadata"]["annotations"][name];

@@ -1,6 +1,7 @@
 //! Whose a pod is, where another system is installed that understands its request. No I/O.
 
 use gpuslice_kubernetes::{Demand, Pools, State, containers, count, names::*, names_any};
+use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
 use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
@@ -13,6 +14,10 @@ pub struct Neighbours {
     pub hami: bool,
     pub kai: bool,
     pub volcano: bool,
+}
+
+pub fn has_hamis_webhook(configuration: &MutatingWebhookConfiguration) -> bool {
+    configuration.webhooks.iter().flatten().any(|webhook| webhook.name == "vgpu.hami.io")
 }
 
 pub fn hami_passes_over(metadata: &ObjectMeta) -> bool {

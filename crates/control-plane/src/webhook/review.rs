@@ -3,7 +3,9 @@
 use super::leftovers::{differs_only_by_markers, drop_lapsed_changes, drop_removed_fractions, reset_copy};
 use super::lookups::{Lookups, Outage};
 use crate::state::ControlPlane;
-use crate::webhook::mutation::{Cluster, Workload, check_update, keep_rewrites, parts_of};
+use crate::webhook::mutation::{
+    Cluster, Workload, check_update, is_stale, keep_rewrites, kept_resident, parts_of,
+};
 use crate::webhook::ownership::{KAI_SCHEDULERS, Neighbours, VOLCANO};
 use anyhow::Result;
 use axum::{
@@ -13,13 +15,14 @@ use axum::{
     routing::{get, post},
 };
 use gpuslice_allocation::{Factor, Priority};
+use gpuslice_kubernetes::State::{Claims, Slices};
 use gpuslice_kubernetes::{
     BadRequest, Charge, Demand, Kind, Pools, allows_high_priority, allows_resizing, check_spelling,
     defaults_to_suspendable,
     names::{RESIZE, SUSPENDABLE},
-    resizes,
+    resizes, uncounted_limits,
 };
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Pod, ResourceQuota};
 use kube::core::DynamicObject;
 use kube::core::admission::{AdmissionRequest, AdmissionResponse, AdmissionReview};
 use serde::Deserialize;
@@ -46,16 +49,11 @@ struct Review<'a> {
 impl Review<'_> {
     /// Schedulers are looked for only where the pod names one of them.
     async fn neighbours(&self, scheduler: &str) -> Result<Neighbours> {
-        let groups = match scheduler == VOLCANO || KAI_SCHEDULERS.contains(&scheduler) {
-            true => self.lookups.api_groups().await?,
-            false => Vec::new(),
-        };
-        let has = |name: &str| groups.iter().any(|group| group == name);
-        Ok(Neighbours {
-            hami: self.plane.cache.lock().has_hami(),
-            kai: has("scheduling.run.ai"),
-            volcano: has("scheduling.volcano.sh"),
-        })
+        let hami = self.plane.cache.lock().has_hami();
+        if scheduler == VOLCANO || KAI_SCHEDULERS.contains(&scheduler) {
+            return Ok(self.lookups.neighbours(hami).await?);
+        }
+        Ok(Neighbours { hami, ..Neighbours::default() })
     }
 
     /// The node makes the same check, so an outage lets the object pass.
@@ -129,6 +127,10 @@ impl Review<'_> {
             return Ok(());
         }
         let Some(mut workload) = Workload::read((metadata, spec)).map_err(in_object)? else { return Ok(()) };
+        // A node that serves claims may show a card to its autoscaler, and our scheduler keeps pods for whole cards off it.
+        if workload.demand.has_slices() && !pools.any_offers(Slices) {
+            return Ok(());
+        }
         if workload.demand.priority == Priority::High {
             self.check_namespace(allows_high_priority).await.map_err(in_object)?;
         }
@@ -151,6 +153,9 @@ impl Review<'_> {
         let cluster = Cluster { cache: &cache, namespace, neighbours, speaks_volcano: pools.volcano };
         self.warnings.extend(workload.assign_shares(&cluster)?);
         workload.admit_pod(pod, &cluster)?;
+        if overbooks {
+            self.warnings.extend(kept_resident(pod));
+        }
         // The API server does the same sum, but knows nothing of growth.
         let grown = cache.growth_in(namespace, None);
         if let Some((_, spec)) = parts_of(pod).filter(|_| !grown.is_empty()) {
@@ -179,14 +184,17 @@ impl Review<'_> {
         }
         match kind {
             "ConfigMap" => self.warnings = drop_lapsed_changes(old, &mut object)?,
-            "Pod" if !old.is_null() && user.starts_with(&own_accounts) => {}
+            "Pod" if !old.is_null() && (user.starts_with(&own_accounts) || is_stale(old, &object)) => {}
             "Pod" if !old.is_null() => {
                 check_update(old, &object)?;
                 keep_rewrites(old, &mut object);
                 self.check_resize(old, &object).await?;
             }
-            _ if !pools.any_offers(gpuslice_kubernetes::State::Slices)
-                || (!old.is_null() && old.pointer(path) == object.pointer(path)) => {}
+            _ if !pools.any_offers(Slices) && !pools.any_offers(Claims) => {}
+            "ResourceQuota" => {
+                self.warnings.extend(ResourceQuota::deserialize(&object).iter().flat_map(uncounted_limits))
+            }
+            _ if !old.is_null() && old.pointer(path) == object.pointer(path) => {}
             _ => {
                 if let Some(pod) = object.pointer_mut(path) {
                     self.admit_workload(&pools, path, pod).await?;

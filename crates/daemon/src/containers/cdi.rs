@@ -33,6 +33,7 @@ pub(crate) struct Spec<'a> {
 pub(crate) struct Specs {
     pub folder: PathBuf,
     pub host_root: PathBuf,
+    pub host_driver: Option<PathBuf>,
     /// Where the driver is not the machine's.
     pub drivers_folder: Option<PathBuf>,
 }
@@ -46,8 +47,11 @@ impl Specs {
         &self,
         Spec { device, owner, tenant, minors, shim, without_shim }: Spec,
     ) -> Result<(), Error> {
-        let driver =
-            self.drivers_folder.as_deref().map(Driver::simulated).or_else(|| Driver::find(&self.host_root));
+        let driver = self
+            .drivers_folder
+            .as_deref()
+            .map(Driver::simulated)
+            .or_else(|| Driver::find_from(&self.host_root, self.host_driver.as_deref()));
         let driver =
             driver.ok_or_else(|| Error::NoDriver("its files are in none of the usual folders".into()))?;
         let (mut edits, list) = (driver.edits(minors.into_iter()), tenant.join(LIST_FILE));

@@ -6,9 +6,17 @@ use std::env::consts::ARCH;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The GPU Operator's, GKE's, CCE's two, and the host's own.
-const ROOTS: [&str; 5] =
-    ["run/nvidia/driver", "home/kubernetes/bin/nvidia", "usr/local/nvidia", "opt/cloud/cce/nvidia", ""];
+/// The GPU Operator's, GKE's, CCE's two, Talos's, and the host's own.
+const ROOTS: [&str; 6] = [
+    "run/nvidia/driver",
+    "home/kubernetes/bin/nvidia",
+    "usr/local/nvidia",
+    "opt/cloud/cce/nvidia",
+    "usr/local/glibc",
+    "",
+];
+/// Within the driver's root. Talos has its programs outside it.
+const PROGRAM_FOLDERS: [&str; 3] = ["usr/bin", "bin", "/usr/local/bin"];
 const NVML_PREFIX: &str = "libnvidia-ml.so.";
 /// What computing, monitoring, video and graphics need, each with the number in its soname. A device plugin
 /// cannot see which of these an image asks for, so it gets all.
@@ -109,11 +117,29 @@ impl Driver {
 
     /// `host` is where the host's root is mounted here.
     pub fn find(host: &Path) -> Option<Self> {
+        Self::find_from(host, None)
+    }
+
+    /// `first` is a folder of the host's that may hold NVML, and goes before the usual ones.
+    pub fn find_from(host: &Path, first: Option<&Path>) -> Option<Self> {
         let multiarch = format!("usr/lib/{ARCH}-linux-gnu");
-        let folders = ["lib64", &multiarch, &format!("{multiarch}/nvidia/current"), "usr/lib64", "usr/lib"];
-        let places = ROOTS.iter().flat_map(|root| {
+        // The last is Bottlerocket's.
+        let folders = [
+            "lib64",
+            &multiarch,
+            &format!("{multiarch}/nvidia/current"),
+            "usr/lib64",
+            "usr/lib",
+            "usr/lib/nvidia/tesla",
+        ];
+        let usual = ROOTS.iter().flat_map(|root| {
             folders.iter().map(move |folder| (Path::new(root), Path::new(root).join(folder)))
         });
+        let first = first.map(|folder| folder.strip_prefix("/").unwrap_or(folder));
+        let places = first
+            .map(|folder| (folder.parent().unwrap_or(folder), folder.to_path_buf()))
+            .into_iter()
+            .chain(usual);
         let (root, folder, version) = places
             .into_iter()
             .find_map(|(root, folder)| version_in(host, &folder).map(|version| (root, folder, version)))?;
@@ -144,7 +170,7 @@ impl Driver {
             let file = sources.iter().find_map(|source| on_host(root.join(source).join(name)));
             mounts.extend(file.map(|file| Mount::new(format!("{target}/{name}"), &file, true)));
         };
-        PROGRAMS.iter().for_each(|name| mount_first(&["usr/bin", "bin"], "/usr/bin", name));
+        PROGRAMS.iter().for_each(|name| mount_first(&PROGRAM_FOLDERS, "/usr/bin", name));
         SETTINGS.iter().for_each(|(target, name)| mount_first(&["etc", "usr/share", ""], target, name));
         let devices =
             if on_host(root.join("dev/nvidiactl")).is_some() { root.join("dev") } else { "dev".into() };
@@ -234,6 +260,9 @@ mod tests {
             (&*debian, "usr/bin", "dev"),
             ("usr/lib64", "usr/bin", "dev"),
             ("home/kubernetes/bin/nvidia/lib64", "home/kubernetes/bin/nvidia/bin", "dev"),
+            ("usr/local/glibc/usr/lib", "usr/local/bin", "dev"),
+            ("usr/lib/nvidia/tesla", "usr/bin", "dev"),
+            ("opt/named/lib", "opt/named/bin", "dev"),
             ("usr/local/nvidia/lib64", "usr/local/nvidia/bin", "dev"),
             ("opt/cloud/cce/nvidia/lib64", "opt/cloud/cce/nvidia/bin", "dev"),
             (&format!("run/nvidia/driver/{debian}"), "run/nvidia/driver/usr/bin", "run/nvidia/driver/dev"),
@@ -256,7 +285,7 @@ mod tests {
             }
             std::os::unix::fs::symlink(libraries[0], host.path().join(folder).join("libnvidia-ml.so.1"))
                 .unwrap();
-            let driver = Driver::find(host.path()).unwrap();
+            let driver = Driver::find_from(host.path(), Some("/opt/named/lib".as_ref())).unwrap();
             let source = |path: &str| {
                 driver
                     .mounts

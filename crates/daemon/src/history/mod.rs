@@ -4,3 +4,4 @@ pub mod place;
 pub(crate) mod recorder;
 pub mod report;
 pub(crate) mod store;
+pub(crate) mod workloads;

@@ -2,15 +2,17 @@
 
 use super::report::recent_weights;
 use super::store::{Batch, Entry, FILE, Store, Sums};
+use super::workloads;
 use crate::audit::auditor::Auditor;
 use crate::config::directory::Directory;
 use crate::error::{Error, OnPath};
-use crate::gpu::cards::Cards;
+use crate::gpu::cards::{Card, Cards};
+use crate::gpu::probe::Reading;
 use crate::state::clock;
 use crate::state::shim::hash;
 use crate::tenants::tenant::Tenant;
 use gpuslice_abi::Nanos;
-use gpuslice_admin::Home;
+use gpuslice_admin::{Home, api::Workload};
 use gpuslice_allocation::{Amount, FairShare, weight};
 use std::collections::BTreeMap;
 use std::os::unix::ffi::OsStrExt;
@@ -42,6 +44,8 @@ pub struct Recorder {
     flush_due: u64,
     /// By user, since the daemon started.
     totals: BTreeMap<u32, Sums>,
+    workloads: workloads::Totals,
+    whole_cards_sampled_at: u64,
 }
 
 /// What users have booked before this daemon started.
@@ -68,6 +72,8 @@ impl Recorder {
             batch: Batch::default(),
             flush_due: began + FLUSH_PERIOD,
             totals: BTreeMap::new(),
+            workloads: workloads::Totals::default(),
+            whole_cards_sampled_at: began,
         })
     }
 
@@ -78,6 +84,10 @@ impl Recorder {
 
     pub fn totals(&self) -> &BTreeMap<u32, Sums> {
         &self.totals
+    }
+
+    pub fn workloads(&self) -> Vec<Workload> {
+        self.workloads.list()
     }
 
     /// Its age and for how long it has been idle, in seconds.
@@ -111,6 +121,7 @@ impl Recorder {
         });
         let seconds = now.saturating_sub(std::mem::replace(&mut meter.sampled_at, now)) as f64 / 1e3;
         let mut weighted_seconds = 0.0;
+        let mut of_workload = Vec::new();
         for (slice, booked) in record.slices.iter().enumerate() {
             let Some(card) = cards.with_uuid(&booked.card_uuid) else { continue };
             let busy = auditor.busy_time(tenant, slice, card.index);
@@ -137,6 +148,17 @@ impl Recorder {
             };
             self.totals.entry(record.uid).or_default().add(sums);
             weighted_seconds += sums.weighted_seconds;
+            of_workload.extend(record.kind.container().map(|container| Workload {
+                occupied_card_seconds: sums.weighted_seconds,
+                booked_card_seconds: sums.booked_card_seconds,
+                used_card_seconds: sums.used_card_seconds,
+                booked_byte_seconds: sums.booked_byte_seconds,
+                used_byte_seconds: sums.used_byte_seconds,
+                memory_quota_bytes: booked.memory.0,
+                memory_peak_bytes: sums.peak_bytes,
+                refused: folder.live_usage(|usage| usage.slices[slice].refusals.load(Relaxed) > 0),
+                ..workloads::blank(container, &record.command, &card.name)
+            }));
             let entry = Entry {
                 tenant: record.name.to_string(),
                 uid: record.uid,
@@ -151,7 +173,35 @@ impl Recorder {
             };
             self.batch.add(format!("{}/{slice}", meter.id), entry);
         }
+        of_workload.into_iter().for_each(|more| self.add_workload(more, now));
         weighted_seconds
+    }
+
+    /// Cards that pods hold without the shim have no tenant, so their use is NVML's.
+    pub fn sample_whole_cards<'a>(&mut self, held: impl Iterator<Item = (Workload, &'a Card, Reading)>) {
+        let now = clock::steady();
+        let seconds = now.saturating_sub(self.whole_cards_sampled_at) as f64 / 1e3;
+        self.whole_cards_sampled_at = now;
+        for (holder, card, reading) in held {
+            let used_bytes = reading.used_bytes.unwrap_or(0);
+            let more = Workload {
+                whole: true,
+                occupied_card_seconds: seconds,
+                booked_card_seconds: seconds,
+                used_card_seconds: seconds * f64::from(reading.busy_percent.unwrap_or(0)) / 100.0,
+                booked_byte_seconds: seconds * card.bookable.0 as f64,
+                used_byte_seconds: seconds * used_bytes as f64,
+                memory_quota_bytes: card.bookable.0,
+                memory_peak_bytes: used_bytes,
+                ..holder
+            };
+            self.add_workload(more, now);
+        }
+    }
+
+    fn add_workload(&mut self, more: Workload, now: u64) {
+        self.workloads.add(&more, now);
+        self.batch.workloads.add(clock::date_of(now), more);
     }
 
     pub fn is_sample_due(&self) -> bool {
@@ -173,6 +223,7 @@ impl Recorder {
 
     pub fn flush(&mut self) -> oneshot::Receiver<()> {
         self.flush_due = clock::steady() + FLUSH_PERIOD;
+        self.workloads.forget_old(clock::steady());
         self.store.write(std::mem::take(&mut self.batch))
     }
 }

@@ -3,7 +3,7 @@
 use super::store::{DAY, DETAIL_KEPT, FILE, HOUR, MINUTE, MINUTES_KEPT, VERSION, open, side_files};
 use crate::error::Error;
 use crate::os::sync::wall_clock;
-use gpuslice_admin::Home;
+use gpuslice_admin::{Home, api::Workload};
 use nix::unistd::{AccessFlags, access};
 use rusqlite::{Connection, OpenFlags, Row, params};
 use serde::Serialize;
@@ -169,6 +169,14 @@ pub fn report(home: &Home, query: &Query) -> Result<Vec<Line>, Error> {
             .prepare(&select(query, version))?
             .query_map(params![query.user, query.most_lines], line)?
             .collect()
+    })
+}
+
+/// Both times are in seconds since 1970.
+pub fn workloads(home: &Home, since: i64, until: i64) -> Result<Vec<Workload>, Error> {
+    read(home, |database| {
+        let version: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
+        if version < VERSION { Ok(Vec::new()) } else { super::workloads::read(database, since, until) }
     })
 }
 

@@ -5,6 +5,7 @@
 //!
 //! Changes go through SQLite's write-ahead log, with which no reader holds up the writer.
 
+use super::workloads;
 use crate::state::files::set_mode;
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, config::DbConfig, params};
@@ -96,15 +97,18 @@ pub struct Entry {
     pub sums: Sums,
 }
 
-/// By the slice's id.
 #[derive(Default)]
-pub struct Batch(BTreeMap<String, Entry>);
+pub struct Batch {
+    /// By the slice's id.
+    slices: BTreeMap<String, Entry>,
+    pub workloads: workloads::Unwritten,
+}
 
 impl Batch {
     pub fn add(&mut self, id: String, mut entry: Entry) {
-        self.0.remove(&id).inspect(|earlier| entry.sums.add(earlier.sums));
-        if self.0.len() < MOST_UNWRITTEN {
-            self.0.insert(id, entry);
+        self.slices.remove(&id).inspect(|earlier| entry.sums.add(earlier.sums));
+        if self.slices.len() < MOST_UNWRITTEN {
+            self.slices.insert(id, entry);
         }
     }
 }
@@ -136,6 +140,7 @@ fn open_to_write(path: &Path) -> rusqlite::Result<Connection> {
     if version < VERSION {
         let change = database.transaction()?;
         [SCHEMA, TO_VERSION_2][version as usize..].iter().try_for_each(|step| change.execute_batch(step))?;
+        change.execute_batch(workloads::SCHEMA)?;
         change.pragma_update(None, "user_version", VERSION)?;
         change.commit()?;
     }
@@ -163,15 +168,16 @@ pub fn merge(other: &Path, path: &Path) -> rusqlite::Result<()> {
 
 /// `cards` is how many the machine has.
 fn write(path: &Path, batch: &Batch, cards: u32) -> rusqlite::Result<()> {
-    if batch.0.is_empty() && !path.exists() {
+    if batch.slices.is_empty() && batch.workloads.is_empty() && !path.exists() {
         return Ok(());
     }
     let mut database = open_to_write(path)?;
     let change = database.transaction()?;
-    add(&change, batch)?;
+    add(&change, &batch.slices)?;
+    batch.workloads.write(&change)?;
     (0..cards)
         .try_for_each(|card| change.execute("INSERT OR IGNORE INTO cards VALUES (?)", [card]).map(drop))?;
-    if let Some(now) = batch.0.values().map(|entry| entry.last_seen).max() {
+    if let Some(now) = batch.slices.values().map(|entry| entry.last_seen).max() {
         prune(&change, now)?;
     }
     change.commit()?;
@@ -181,7 +187,7 @@ fn write(path: &Path, batch: &Batch, cards: u32) -> rusqlite::Result<()> {
     Ok(())
 }
 
-fn add(change: &Connection, Batch(entries): &Batch) -> rusqlite::Result<()> {
+fn add(change: &Connection, entries: &BTreeMap<String, Entry>) -> rusqlite::Result<()> {
     let mut of_slice = change.prepare(&format!(
         "INSERT INTO slices VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)
          ON CONFLICT DO UPDATE SET last_seen = excluded.last_seen, quota_bytes = excluded.quota_bytes, {ADD_SUMS}"
@@ -234,6 +240,7 @@ fn prune(change: &Connection, now: i64) -> rusqlite::Result<()> {
     for (width, oldest) in [(MINUTE, oldest_kept(MINUTES_KEPT)?), (HOUR, oldest_detail)] {
         change.execute("DELETE FROM spans WHERE width = ? AND start < ?", [width, oldest])?;
     }
+    change.execute("DELETE FROM workloads WHERE start < ?", [oldest_detail])?;
     change.execute("DELETE FROM slices WHERE last_seen < ?", [oldest_detail]).map(drop)
 }
 
@@ -257,7 +264,8 @@ impl Store {
         let run = move || {
             let mut unwritten = Batch::default();
             for (batch, done) in inbox {
-                batch.0.into_iter().for_each(|(id, entry)| unwritten.add(id, entry));
+                batch.slices.into_iter().for_each(|(id, entry)| unwritten.add(id, entry));
+                unwritten.workloads.extend(batch.workloads);
                 match write(&path, &unwritten, cards) {
                     Ok(()) => {
                         unwritten = Batch::default();

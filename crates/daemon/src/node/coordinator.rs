@@ -7,6 +7,7 @@ use crate::books::events::{Answer, Effect, Event};
 use crate::books::{bookkeeper::Books, queue::Waiter, requests::Caller};
 use crate::config::directory::Directory;
 use crate::error::Error;
+use crate::history::workloads;
 use crate::os::{processes::ProcessId, sync::wall_clock};
 use crate::queue::{exits::ExitWatch, files::QueueFiles};
 use crate::state::clock;
@@ -136,6 +137,20 @@ impl Node {
         for event in Vec::from_iter(self.tenants.iter().map(used)) {
             self.apply(event);
         }
+        let cards = &self.hardware.cards;
+        let held = cards.list().iter().filter_map(|card| {
+            let holder = self.holder_without_tenant(&card.uuid)?;
+            let workload = workloads::blank(&holder, &self.pods.workload_of(&holder)?, &card.name);
+            Some((workload, card, cards.probe(card).reading().0))
+        });
+        let held = Vec::from_iter(held);
+        self.watch.recorder.sample_whole_cards(held.into_iter());
+    }
+
+    /// The container that has a card whole. A privileged one has a tenant, which stands for it.
+    pub fn holder_without_tenant(&self, card_uuid: &str) -> Option<gpuslice_admin::api::Container> {
+        let holder = self.pods.holder(self.books.table(), card_uuid)?;
+        self.tenants.find(|record| record.kind.container() == Some(&holder)).is_none().then_some(holder)
     }
 
     /// For after a sample.

@@ -44,8 +44,8 @@ pub struct Inventory {
 pub struct PodUpdate {
     pub rules: Rules,
     pub overbook: Factor,
-    /// The namespace and name of each pod that has not ended, by UID.
-    pub pods: BTreeMap<String, (String, String)>,
+    /// Those that have not ended, by UID.
+    pub pods: BTreeMap<String, super::pods::PodName>,
     /// False where the list is from the node's own record. Nothing is then released for being absent from it.
     pub is_current: bool,
     /// The keys of the containers that have ended for good.
@@ -156,7 +156,9 @@ pub fn admit_pods(node: &mut Node, pods: Vec<(String, Allocation, Arrival)>) -> 
 
 /// For a tenant whose room the books have admitted. Returns its folder.
 fn open(node: &mut Node, record: Record) -> Result<PathBuf, Error> {
-    let record = Record { started_at: Some(clock::steady()), ..record };
+    let workload = record.kind.container().and_then(|container| node.pods.workload_of(container));
+    let record =
+        Record { started_at: Some(clock::steady()), command: workload.unwrap_or_default(), ..record };
     let path = node.tenants.register(record, &node.hardware.cards)?.path().to_owned();
     node.note_change(&path);
     Ok(path)

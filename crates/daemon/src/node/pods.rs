@@ -26,14 +26,22 @@ impl Stored {
     }
 }
 
+#[derive(Debug, Clone, Default)]
+pub struct PodName {
+    pub namespace: String,
+    pub name: String,
+    /// Such as `deployment/web`.
+    pub workload: String,
+}
+
 pub struct Pods {
     path: PathBuf,
     writer: Writer,
     boot_id: String,
     /// As the file has it.
     stored: Stored,
-    /// The namespace and name of each, by UID.
-    pub names: BTreeMap<String, (String, String)>,
+    /// By UID.
+    pub names: BTreeMap<String, PodName>,
 }
 
 impl Pods {
@@ -80,12 +88,16 @@ impl Pods {
         }
     }
 
+    pub fn workload_of(&self, container: &Container) -> Option<String> {
+        Some(self.names.get(&container.pod_uid)?.workload.clone())
+    }
+
     /// The container that has a card whole.
     pub fn holder(&self, table: &AllocationTable, card_uuid: &str) -> Option<Container> {
         table.placements().find_map(|(uid, placement)| {
             let mut whole = placement.containers.iter().filter(|placed| placed.whole);
             let placed = whole.rfind(|placed| placed.cards.iter().any(|grant| grant.uuid == card_uuid))?;
-            let (namespace, pod) = self.names.get(uid).cloned().unwrap_or_default();
+            let PodName { namespace, name: pod, .. } = self.names.get(uid).cloned().unwrap_or_default();
             Some(Container { namespace, pod, pod_uid: uid.clone(), name: placed.container.clone() })
         })
     }

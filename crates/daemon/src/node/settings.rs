@@ -11,6 +11,10 @@ pub struct Settings {
     pub nvml: Option<PathBuf>,
     /// Where the host's file system is mounted, if not at the root.
     pub host_root: Option<PathBuf>,
+    /// The host's folder with the driver's libraries, where that is none of the usual ones.
+    pub host_driver: Option<PathBuf>,
+    /// In the cluster. Simulated cards take their UUIDs from it.
+    pub node_name: Option<String>,
     /// A pool's, in place of the policy in `config`.
     pub rules: Option<Rules>,
     pub role: Role,

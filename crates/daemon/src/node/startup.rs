@@ -65,6 +65,7 @@ fn take_over_tenants(
     let specs = Specs {
         folder: settings.config.cdi_folder.clone().unwrap_or(CDI_FOLDER.into()),
         host_root: settings.host_root.clone().unwrap_or("/".into()),
+        host_driver: settings.host_driver.clone(),
         drivers_folder: driver.own_folder,
     };
     let mut tenants = Tenants::load(storage, boot_id, specs, (arbiter, mover), &hardware.cards)?;

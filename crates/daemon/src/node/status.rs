@@ -31,6 +31,9 @@ fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) ->
     let silent = Reading { unwatched: vec!["NVML is slow to answer".into()], ..Reading::default() };
     let reading = if age < OLDEST_READING { reading } else { silent };
     let other_daemon_uid = if let Occupancy::OtherDaemon { uid } = load.occupancy { Some(uid) } else { None };
+    // All that is on a card that a pod holds whole is that pod's.
+    let holder = node.holder_without_tenant(&card.uuid);
+    let foreign_bytes = if holder.is_some() { 0 } else { foreign.memory.0 };
     api::Card {
         index: card.index,
         uuid: card.uuid.clone(),
@@ -40,7 +43,7 @@ fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) ->
         memory_booked_bytes: load.booked.memory.0,
         memory_suspendable_bytes: load.booked.suspendable.0,
         overbook: load.overbook.map(f64::from),
-        memory_foreign_bytes: foreign.memory.0,
+        memory_foreign_bytes: foreign_bytes,
         core_booked_percent: load.booked.core,
         slices: load.booked.slices,
         max_slices: load.max_slices,
@@ -50,14 +53,14 @@ fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) ->
         drained: drains.reason(&card.uuid).cloned(),
         fault: fault.map(String::from),
         unwatched: reading.unwatched.into_iter().filter(|_| fault.is_none()).collect(),
-        outsiders: describe(foreign.processes.iter().filter(|_| foreign.memory.0 > 0), &node.directory),
+        outsiders: describe(foreign.processes.iter().filter(|_| foreign_bytes > 0), &node.directory),
         xids: health.xids(card),
         memory_used_bytes: reading.used_bytes,
         core_used_percent: reading.busy_percent,
         temperature_celsius: reading.celsius,
         power_watts: reading.milliwatts.map(|milliwatts| f64::from(milliwatts) / 1e3),
         policy: policies.of(&card.uuid).to_string(),
-        holder: node.pods.holder(node.books.table(), &card.uuid),
+        holder,
         cannot_suspend: proofs.failure(&card.uuid).cloned(),
         overbooking_withheld: proofs.wants_overbooking() && load.overbook.is_none(),
     }
@@ -195,6 +198,7 @@ pub fn status(node: &mut Node) -> api::StatusResponse {
         left_out: left_out.collect(),
         waiting: node.books.judge(clock::steady()).describe_queue(),
         users: describe_users(node),
+        workloads: node.watch.recorder.workloads(),
         settings_problem: node.watch.settings_problem.clone(),
         history_problem: node.watch.recorder.problem(),
         directory_problem: node.directory.problem(),

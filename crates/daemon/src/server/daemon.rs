@@ -204,7 +204,7 @@ impl Daemon {
         clock::take_over(&home, &boot_id)?;
         let simulator = match &settings.config.simulate[..] {
             [] => check_no_system_daemon(&home).map(|()| None)?,
-            cards => Some(Simulator::install(&home, cards, &boot_id)?),
+            cards => Some(Simulator::install(&home, cards, &boot_id, settings.node_name.as_deref())?),
         };
         let of_machine = || Ok(DriverSite::of_machine(settings.nvml.clone()));
         let exits = Arc::new(Notify::new());

@@ -41,7 +41,16 @@ fn link_to_open_file(path: &Path, file: &File) -> Result<(), Error> {
         .on("create", path)
 }
 
-/// Simulated cards have the same UUIDs on every board, so their board's folder tells them apart. It is empty
+/// Ends the name of a folder whose cards have their node's name in their UUIDs.
+const OWN_UUIDS: &str = "-own";
+
+/// Stored pods and tenants name their cards by UUID, so cards keep those that they were made with.
+fn has_cards_with_common_uuids(parent: &Path) -> bool {
+    let mut names = fs::read_dir(parent).into_iter().flatten().flatten().map(|entry| entry.file_name());
+    names.any(|name| name.to_str().is_some_and(|name| !name.starts_with('.') && !name.ends_with(OWN_UUIDS)))
+}
+
+/// Simulated cards have the same UUIDs on every board of a machine, so their board's folder tells them apart. It is empty
 /// for real cards. Only once NVML has started, since a daemon may have been given the simulator as its driver.
 pub fn scope_of_uuids() -> String {
     let maps = Process::myself().and_then(|own| own.maps()).into_iter().flatten();
@@ -54,7 +63,12 @@ pub fn scope_of_uuids() -> String {
 
 impl Simulator {
     /// A restarted daemon finds the same cards, with their programs.
-    pub fn install(home: &Home, cards: &[Simulated], boot_id: &str) -> Result<Self, Error> {
+    pub fn install(
+        home: &Home,
+        cards: &[Simulated],
+        boot_id: &str,
+        node_name: Option<&str>,
+    ) -> Result<Self, Error> {
         if cards.len() > MAX_CARDS {
             return Err(Error::TooManyCards);
         }
@@ -67,15 +81,17 @@ impl Simulator {
             cards.iter().map(|card| format!("{}+{},", card.model.key, card.behaviour)).collect();
         let parent = home.subfolder("sim")?;
         // The path outlasts a reboot, since pods' mounts name it. The board does not.
-        let folder =
-            parent.join(hash(&[SIMULATED_CUDA, SIMULATED_NVML, keys.as_bytes(), driver.version.as_bytes()]));
+        let name = hash(&[SIMULATED_CUDA, SIMULATED_NVML, keys.as_bytes(), driver.version.as_bytes()]);
+        let node_name = node_name.filter(|_| !has_cards_with_common_uuids(&parent));
+        let folder = parent.join(if node_name.is_some() { name + OWN_UUIDS } else { name });
         let board = folder.join(BOARD_FILE);
         if !folder.join(boot_id).exists() || !board.exists() {
             let _ = fs::remove_dir_all(&folder);
             let draft = tempfile::tempdir_in(&parent).on("create a folder in", &parent)?;
             fs::write(draft.path().join(boot_id), "").on("write in", &parent)?;
             write_libraries(draft.path(), driver)?;
-            Board::create(&draft.path().join(BOARD_FILE), cards, driver).on("create", &board)?;
+            let made = Board::create(&draft.path().join(BOARD_FILE), cards, driver).on("create", &board)?;
+            node_name.inspect(|name| made.name_machine(name));
             set_mode(&draft.path().join(BOARD_FILE), 0o666)?;
             fs::rename(draft.keep(), &folder).on("create", &folder)?;
         }

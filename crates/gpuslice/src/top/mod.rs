@@ -2,17 +2,21 @@
 
 mod screen;
 
+use crate::overview;
 use anyhow::Result;
 use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use crossterm::style::{Attribute, Print, SetAttribute};
 use crossterm::{cursor, execute, queue, terminal};
 use gpuslice_admin::Client;
+use gpuslice_control_plane::{Overview, cluster_overview};
 use screen::{Look, View};
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
 use std::{sync::mpsc, thread};
 
 const PERIOD: Duration = Duration::from_secs(1);
+/// Each look lists all pods.
+const CLUSTER_PERIOD: Duration = Duration::from_secs(5);
 const PIPED_WIDTH: usize = 120;
 
 /// Puts the terminal back as it was.
@@ -49,12 +53,39 @@ fn draw(frame: Vec<(String, Look)>, width: usize) -> io::Result<()> {
     out.flush()
 }
 
-/// Into a pipe, it prints one frame with every slice.
-pub fn run(client: Client) -> Result<()> {
-    let (mut status, mut view) = (client.status()?, View::default());
+pub fn of_machine(client: Client) -> Result<()> {
+    watch("The daemon", PERIOD, move || Ok(client.status()?), View::frame)
+}
+
+pub fn of_cluster(namespace: Option<String>) -> Result<()> {
+    watch("The cluster", CLUSTER_PERIOD, move || cluster_overview(namespace.as_deref()), cluster_frame)
+}
+
+fn cluster_frame(
+    view: &mut View,
+    overview: &Overview,
+    _width: usize,
+    height: Option<usize>,
+) -> Vec<(String, Look)> {
+    let text = format!("{}\n\n{}", overview::summary(overview), overview::nodes(overview));
+    let mut lines = Vec::from_iter(text.lines().map(|line| (line.to_string(), Look::Plain)));
+    view.page = height.unwrap_or(lines.len());
+    view.first = view.first.min(lines.len().saturating_sub(view.page));
+    lines.drain(..view.first);
+    lines.resize(view.page, (String::new(), Look::Plain));
+    lines
+}
+
+/// `frame_of` takes the width and the height. Into a pipe, it prints one frame with everything.
+fn watch<Status: Send + 'static>(
+    source: &str,
+    period: Duration,
+    ask: impl Fn() -> Result<Status> + Send + 'static,
+    frame_of: impl Fn(&mut View, &Status, usize, Option<usize>) -> Vec<(String, Look)>,
+) -> Result<()> {
+    let (mut status, mut view) = (ask()?, View::default());
     if !io::stdout().is_terminal() {
-        let _ = view
-            .frame(&status, PIPED_WIDTH, None)
+        let _ = frame_of(&mut view, &status, PIPED_WIDTH, None)
             .iter()
             .try_for_each(|(line, _)| writeln!(io::stdout(), "{}", line.trim_end()));
         return Ok(());
@@ -63,19 +94,19 @@ pub fn run(client: Client) -> Result<()> {
     // Keys must work while the daemon hangs.
     thread::spawn(move || {
         loop {
-            thread::sleep(PERIOD);
-            client.status().into_iter().for_each(|status| _ = sender.send(status));
+            thread::sleep(period);
+            ask().into_iter().for_each(|status| _ = sender.send(status));
         }
     });
     loop {
         if let Some(new) = statuses.try_iter().last() {
             (status, heard_at) = (new, Instant::now());
         }
-        let is_stale = heard_at.elapsed() > 3 * PERIOD;
+        let is_stale = heard_at.elapsed() > 3 * period;
         let (width, height) = terminal::size()?;
-        let mut frame = view.frame(&status, width.into(), Some(height.into()));
+        let mut frame = frame_of(&mut view, &status, width.into(), Some(height.into()));
         if let Some(title) = frame.first_mut().filter(|_| is_stale) {
-            *title = ("The daemon does not answer. These are its last figures.".into(), Look::Trouble);
+            *title = (format!("{source} does not answer. These are its last figures."), Look::Trouble);
         }
         draw(frame, width.into())?;
         if !event::poll(PERIOD / 2)? {

@@ -55,12 +55,17 @@ fn as_text(cell: String) -> String {
 }
 
 pub fn csv(lines: &[Line]) -> Result<String> {
+    write_csv(lines.iter().map(|line| cells(line, false)).collect())
+}
+
+/// Each cell comes with its column's name.
+pub fn write_csv(rows: Vec<Vec<(&str, String)>>) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
-    if let Some(first) = lines.first() {
-        writer.write_record(cells(first, false).into_iter().map(|(name, _)| name))?;
+    if let Some(first) = rows.first() {
+        writer.write_record(first.iter().map(|(name, _)| name))?;
     }
-    for line in lines {
-        writer.write_record(cells(line, false).into_iter().map(|(_, cell)| as_text(cell)))?;
+    for row in rows {
+        writer.write_record(row.into_iter().map(|(_, cell)| as_text(cell)))?;
     }
     Ok(String::from_utf8(writer.into_inner()?)?)
 }

@@ -1,11 +1,13 @@
 //! `gpuslice usage`.
 
+mod cluster;
 mod columns;
 mod page;
 mod period;
 
+use crate::scope::Scope;
 use crate::tables::grid;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use gpuslice_admin::{Client, Home};
 use gpuslice_daemon::config::directory::{Account, uid_of};
 use gpuslice_daemon::history::place;
@@ -14,21 +16,27 @@ use period::{DAY, Period, PeriodOptions};
 use std::collections::BTreeMap;
 use std::path::PathBuf;
 
+const NOTHING_BOOKED: &str = " Nothing was booked in that time.\n";
+
 #[derive(Clone, Copy, clap::ValueEnum)]
 enum By {
     User,
     Group,
     Tenant,
     Card,
+    Namespace,
+    Workload,
 }
 
 #[derive(clap::Args)]
 pub struct Usage {
     #[command(flatten)]
     period: PeriodOptions,
-    /// One line for each user, for each Unix group, for each card, or for each slice of a tenant
-    #[arg(long, value_name = "WHAT", default_value = "user", ignore_case = true)]
-    by: By,
+    /// One line for each user (the default), Unix group, card, or slice of a tenant. In a cluster, for each namespace (the default) or workload
+    #[arg(long, value_name = "WHAT", ignore_case = true)]
+    by: Option<By>,
+    #[command(flatten)]
+    scope: Scope,
     /// Only this user's
     #[arg(long)]
     user: Option<String>,
@@ -94,6 +102,7 @@ impl Reader {
             By::Group => by_group(&users),
             By::Card => self.lines(Grouping::Card, most_lines)?,
             By::Tenant => self.lines(Grouping::Tenant, most_lines)?,
+            By::Namespace | By::Workload => bail!("only a cluster has those; add --cluster"),
         };
         // A tenant's line covers its whole life, and so is no part of the period's capacity.
         if let Some(cards) = card_count(&self.home).filter(|_| !matches!(by, By::Tenant)) {
@@ -115,12 +124,42 @@ pub fn last_days(home: &Home, user: String, days: i64) -> Result<Line> {
 
 impl Usage {
     /// The text, and what the user should know.
-    pub fn run(self, home: &Home) -> Result<(String, Option<String>)> {
-        let reader = Reader::open(home, self.period.resolve()?, self.user);
-        let mut report = reader.report(self.by, self.limit.saturating_add(1))?;
-        let is_cut = report.lines.len() > self.limit as usize;
-        let cut =
-            is_cut.then(|| format!("there are more than {} lines; raise --limit for the rest", self.limit));
+    pub fn run(self) -> Result<(String, Option<String>)> {
+        if self.scope.is_cluster() { self.of_cluster() } else { self.of_machine(&Home::locate()?) }
+    }
+
+    fn notice_of_cut(&self, lines: usize) -> Option<String> {
+        let is_cut = lines > self.limit as usize;
+        is_cut.then(|| format!("there are more than {} lines; raise --limit for the rest", self.limit))
+    }
+
+    fn of_cluster(self) -> Result<(String, Option<String>)> {
+        ensure!(
+            self.user.is_none() && self.html.is_none(),
+            "--user and --html are for one machine, not for a cluster"
+        );
+        let by_workload = match self.by {
+            None | Some(By::Namespace) => false,
+            Some(By::Workload) => true,
+            Some(_) => bail!("for a cluster, give --by namespace or --by workload"),
+        };
+        let (mut lines, missing) =
+            cluster::read(self.scope.namespace.as_deref(), self.period.resolve()?, by_workload)?;
+        let notices = Vec::from_iter(missing.into_iter().chain(self.notice_of_cut(lines.len())));
+        lines.truncate(self.limit as usize);
+        let text = match () {
+            () if self.json => serde_json::to_string_pretty(&lines)? + "\n",
+            () if self.csv => cluster::csv(&lines)?,
+            () if lines.is_empty() => NOTHING_BOOKED.into(),
+            () => cluster::table(&lines) + "\n",
+        };
+        Ok((text, (!notices.is_empty()).then(|| notices.join("; "))))
+    }
+
+    fn of_machine(self, home: &Home) -> Result<(String, Option<String>)> {
+        let reader = Reader::open(home, self.period.resolve()?, self.user.clone());
+        let mut report = reader.report(self.by.unwrap_or(By::User), self.limit.saturating_add(1))?;
+        let cut = self.notice_of_cut(report.lines.len());
         let damaged = damaged_file(&reader.home)
             .map(|file| format!("earlier use is left out, since its file was damaged and is now {file:?}"));
         report.lines.truncate(self.limit as usize);
@@ -132,7 +171,7 @@ impl Usage {
             }
             None if self.json => serde_json::to_string_pretty(&report.lines)? + "\n",
             None if self.csv => columns::csv(&report.lines)?,
-            None if report.lines.is_empty() => " Nothing was booked in that time.\n".into(),
+            None if report.lines.is_empty() => NOTHING_BOOKED.into(),
             None => {
                 let (header, rows) = columns::table(&report.lines, &report.total);
                 grid(&header, rows.into_iter()) + "\n"

@@ -23,6 +23,8 @@ const NAMESPACE_PATIENCE: Duration = Duration::from_secs(2);
 const SNAPSHOT_DELAY: Duration = Duration::from_secs(2);
 /// How often a pod that was fetched ahead of the watch is asked for again.
 const RECHECK_PERIOD: Duration = Duration::from_secs(5);
+/// See `watch::reflect`. Meanwhile, the pods that the kubelet admits are fetched one by one.
+const LIST_SPREAD: Duration = Duration::from_secs(5);
 
 /// By UID.
 pub type Pods = BTreeMap<String, Arc<Pod>>;
@@ -49,6 +51,18 @@ struct Cached {
     snapshot: Snapshot,
 }
 
+impl Cached {
+    /// A node that is in no pool, and has nothing left from one, spares the API server its watch on pods.
+    fn needs_pods(&self) -> bool {
+        let pool = self
+            .node
+            .as_ref()
+            .zip(self.pools.as_ref())
+            .and_then(|(node, pools)| pools.of_node(node.labels()));
+        pool.is_some() || self.snapshot.pool.is_some() || self.snapshot.has_pods
+    }
+}
+
 pub struct ClusterCache {
     client: Client,
     node_name: String,
@@ -58,6 +72,7 @@ pub struct ClusterCache {
     pods_writer: Mutex<Option<Writer<Pod>>>,
     cached: Mutex<Cached>,
     changed: Notify,
+    settings_changed: Notify,
     leaving: Sender<bool>,
 }
 
@@ -95,6 +110,7 @@ impl ClusterCache {
             pods_writer: Some(writer).into(),
             cached: Cached { snapshot, namespaces, ..Cached::default() }.into(),
             changed: Notify::new(),
+            settings_changed: Notify::new(),
             leaving: Sender::default(),
         })
     }
@@ -135,23 +151,27 @@ impl ClusterCache {
                 Update::Listed => cached.are_pods_listed = true,
             })
         };
+        let follow_pods = async {
+            while !self.cached.lock().needs_pods() {
+                self.settings_changed.notified().await;
+            }
+            let keep = |pod: &Pod| Some(trimmed(pod));
+            watch::reflect(Api::all(self.client()), &own_pods, LIST_SPREAD, &mut writer, keep, note_pod)
+                .await;
+        };
         tokio::join!(
             self.recheck_fetched(),
-            watch::reflect(
-                Api::all(self.client()),
-                &own_pods,
-                &mut writer,
-                |pod| Some(trimmed(pod)),
-                note_pod
-            ),
+            follow_pods,
             watch::follow(Api::<Node>::all(self.client()), &own_node, |update| {
                 if let Update::Applied(node) = update {
                     self.change(|cached| cached.node = Some(node.clone().into()));
+                    self.settings_changed.notify_one();
                 }
             }),
             watch::follow_pools(self.client(), |pools| {
                 self.leaving.send_replace(pools.is_leaving);
                 self.change(|cached| cached.pools = Some(pools));
+                self.settings_changed.notify_one();
             }),
         );
     }
@@ -191,8 +211,8 @@ impl ClusterCache {
     /// None until the API server has answered, or has had its time and there is a snapshot.
     pub fn settings(&self) -> Option<NodeSettings> {
         let cached = self.cached.lock();
-        if let (Some(node), Some(pools), true) = (cached.node.clone(), &cached.pools, cached.are_pods_listed)
-        {
+        let knows_pods = cached.are_pods_listed || !cached.needs_pods();
+        if let (Some(node), Some(pools), true) = (cached.node.clone(), &cached.pools, knows_pods) {
             let pool = pools.of_node(node.labels());
             let wanted_driver = pool.and_then(|pool| pools.driver_of(pool)).map(String::from);
             return Some(NodeSettings {

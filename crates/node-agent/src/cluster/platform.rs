@@ -43,6 +43,7 @@ pub fn driver_remedy(labels: &BTreeMap<String, String>, count: usize) -> String 
         Some((Cloud::Aks, pool)) => format!("az aks nodepool upgrade --resource-group GROUP --cluster-name CLUSTER --name {pool} --node-image-only"),
         Some((Cloud::Oke, _)) => r#"oci ce node-pool update --node-pool-id ID --node-source-details '{"sourceType":"IMAGE","imageId":"IMAGE"}'"#.into(),
         Some((Cloud::Cce, pool)) => format!("set the driver of pool {pool} in CCE's GPU add-on, and restart the node"),
+        Some((Cloud::Karpenter, pool)) => format!("choose another image in the node class of the NodePool {pool}"),
         None => "install that driver on the node".into(),
     }
 }

@@ -15,7 +15,7 @@ pub const FILE: &str = "cluster.json";
 pub struct Snapshot {
     pub version: u32,
     pub pool: Option<Pool>,
-    /// Whether any pod had cards here.
+    /// Whether any pod or claim had cards here.
     pub has_pods: bool,
     /// None until the API server has answered.
     pub objects: Option<Objects>,

@@ -37,7 +37,7 @@ pub struct Answer {
     /// A file of the driver whose files it mounts.
     driver: Option<String>,
     /// It may run containers of its own.
-    nests: bool,
+    pub nests: bool,
 }
 
 impl Answer {
@@ -89,7 +89,7 @@ impl Handover {
         let token = uuid::Uuid::new_v4().simple().to_string();
         let own = |name: &str| self.parent.join(&token).join(name).display().to_string();
         let mut response = ContainerAllocateResponse::default();
-        let (nests, mut mounts) = (may_be_slice && may_be_privileged, Vec::new());
+        let (nests, mut mounts) = (may_be_privileged, Vec::new());
         let way = match self.way {
             _ if self.driver.is_simulated() || nests => Way::Mounts,
             Way::Cdi if named.is_none() => Way::Mounts,
@@ -101,7 +101,7 @@ impl Handover {
             _ => "void".into(),
         };
         response.envs.insert(VISIBLE_DEVICES.into(), visible);
-        // It has every device node, and no shim to hide the others.
+        // It has every device node, and a static program has no shim to hide the others.
         if let Some(uuids) = named.as_ref().filter(|_| may_be_privileged && !may_be_slice) {
             response.envs.insert("CUDA_VISIBLE_DEVICES".into(), uuids.join(","));
         }
@@ -137,7 +137,7 @@ impl Handover {
             response.envs.insert(Driver::VARIABLE.0.into(), Driver::VARIABLE.1.into());
             response.annotations.insert(NAMED_DRIVER.into(), self.driver.nvml.display().to_string());
         }
-        if may_be_slice {
+        if may_be_slice || nests {
             mounts.extend(slice_mounts(&self.parent.join(&token)));
         }
         if nests {

@@ -34,6 +34,10 @@ fn waiting_containers<'a>(
     })
 }
 
+fn is_privileged(container: &Container) -> bool {
+    container.security_context.as_ref().is_some_and(|context| context.privileged == Some(true))
+}
+
 /// Checked here too, since the webhook may have been down.
 fn priority_of(pod: &Pod, namespace: Option<&Namespace>) -> Result<Priority> {
     let asked = demand_of(pod).ok().flatten().map_or(Priority::Normal, |demand| demand.priority);
@@ -84,10 +88,8 @@ impl Starter {
         let is_admitted =
             |pod: &&Pod| admitted.contains(&(pod.namespace().unwrap_or_default(), pod.name_any()));
         let pods: Vec<&Pod> = view.pods.values().map(|pod| &**pod).filter(is_admitted).collect();
-        let is_privileged =
-            pods.iter().flat_map(|pod| waiting_containers(pod, resource, &view.entries)).any(|container| {
-                container.security_context.as_ref().is_some_and(|context| context.privileged == Some(true))
-            });
+        let may_be_privileged =
+            pods.iter().flat_map(|pod| waiting_containers(pod, resource, &view.entries)).any(is_privileged);
         let cards = match guess(&view, resource, ids, &pods) {
             Guess::OnlyCharged => return ContainerAllocateResponse::default(),
             Guess::Cards(uuids) => Some(uuids),
@@ -97,8 +99,7 @@ impl Starter {
             annotation(&pod.metadata, CUDA_COMPAT).is_some_and(|value| value.eq_ignore_ascii_case("true"))
                 && waiting_containers(pod, resource, &view.entries).next().is_some()
         });
-        let recipient =
-            Recipient { may_be_slice: resource != GPUS, may_be_privileged: is_privileged, keeps_compat };
+        let recipient = Recipient { may_be_slice: resource != GPUS, may_be_privileged, keeps_compat };
         self.handover.answer(cards, recipient, &view.inventory.cards)
     }
 
@@ -158,7 +159,13 @@ impl Starter {
         };
         quotas.check_arrival(&arrival).await?;
         let mut tenant = None;
-        if !placed.whole {
+        // A privileged container has every device node, so only the shim can keep it to its own cards.
+        let sees_all_cards = pod
+            .spec
+            .iter()
+            .flat_map(containers)
+            .any(|(.., own)| own.name == entry.container && is_privileged(own));
+        if !placed.whole || (answer.nests && sees_all_cards) {
             let request = ContainerRequest {
                 name: tenant_name(&container.namespace, &container.pod, &container.name)?,
                 priority: priority_of(pod, namespace.as_ref())?,
@@ -174,7 +181,7 @@ impl Starter {
                 let about =
                     events::pod(request.container.namespace.clone(), pod.name_any(), entry.pod.clone());
                 let message = format!(
-                    "container {} has a resident slice: to be suspendable it needs a single card, which its pool overbooks; see `gpuslice pool list`",
+                    "container {} has a resident slice: to be suspendable it needs a single card, which its pool overbooks, and a memory limit with room for the slice",
                     entry.container
                 );
                 let report = Report { about, is_warning: true, reason: "GPUKeptResident", message };

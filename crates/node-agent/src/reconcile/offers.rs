@@ -111,6 +111,9 @@ fn offer(resource: &str, view: &NodeView) -> Offer {
     let own_entries = view.entries.iter().filter(|entry| entry.resource == resource);
     let in_use: BTreeSet<String> = own_entries.flat_map(|entry| entry.ids.iter().cloned()).collect();
     let (cards, foreign) = (&view.cards, in_use.iter().filter(|id| !is_own(id)).count());
+    // An autoscaler takes the node for broken when it offers no `nvidia.com/gpu`.
+    let must_show_a_card =
+        Cloud::marks_as_gpu_node(view.settings.node.labels()) && cards.iter().any(|card| !card.load.faulty);
     match (resource, view.state) {
         (GPUS | VGPU_COUNT, _) if view.has_other_plugin => Offer::Yielded,
         (GPUS, State::Slices | State::Whole) => {
@@ -118,11 +121,9 @@ fn offer(resource: &str, view: &NodeView) -> Offer {
             let healthy = cards.iter().filter(|card| is_empty(card) || view.is_held_whole(card)).count();
             // Another plugin may have given several ids for one card.
             let capacity = cards.len() - view.cards_held_as(Occupancy::OtherPlugin).count() + foreign;
-            // An autoscaler takes the node for broken when it offers no `nvidia.com/gpu`.
-            let must_show_a_card = Cloud::marks_as_gpu_node(view.settings.node.labels())
-                && cards.iter().any(|card| !card.load.faulty);
             Offer::of(capacity, (healthy + foreign).max(must_show_a_card.into()), in_use)
         }
+        (GPUS, State::Claims) if must_show_a_card => Offer::of(1, 1, in_use),
         (_, State::Slices) if resource != VGPU_COUNT || view.settings.speaks_volcano => {
             let counted = |bytes: u64, core: u32, slices: u32| match resource {
                 BLOCKS => ((bytes >> 20) / BLOCK_MIB) as usize,

@@ -3,7 +3,8 @@
 use anyhow::Result;
 use gpuslice_admin::api::Container;
 use gpuslice_allocation::{Role, TenantName};
-use gpuslice_kubernetes::{Demand, Dialect, Need, containers, count, names::*};
+use gpuslice_daemon::PodName;
+use gpuslice_kubernetes::{Demand, Dialect, Need, containers, count, names::*, workload_of};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
@@ -24,6 +25,14 @@ pub fn demand_of(pod: &Pod) -> Result<Option<Demand>, String> {
     };
     demand.needs.retain(|need| is_asked_about(&need.container));
     Ok(Some(demand).filter(|demand| !demand.needs.is_empty()))
+}
+
+pub fn name_of(pod: &Pod) -> PodName {
+    PodName {
+        namespace: pod.namespace().unwrap_or_default(),
+        name: pod.name_any(),
+        workload: workload_of(pod),
+    }
 }
 
 pub fn container_of(pod: &Pod, name: &str) -> Container {

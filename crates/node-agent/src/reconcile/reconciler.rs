@@ -2,6 +2,7 @@
 
 use super::offers::Offers;
 use super::planner::{Plan, plan};
+use super::pods::name_of;
 use super::pods::{container_of, demand_of, is_done};
 use super::view::NodeView;
 use crate::cluster::cache::{ClusterCache, Pods};
@@ -12,7 +13,6 @@ use crate::kubelet::checkpoint;
 use anyhow::{Context, Result};
 use gpuslice_daemon::{ContainerRequest, NodeHandle, PodUpdate, TenantFiles};
 use gpuslice_kubernetes::{Pool, State};
-use kube::ResourceExt;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -105,10 +105,7 @@ impl Reconciler {
         let update = PodUpdate {
             rules: settings.pool.clone().unwrap_or_default().rules()?,
             overbook: settings.pool.as_ref().and_then(|pool| pool.overbook).unwrap_or_default(),
-            pods: pods
-                .iter()
-                .map(|(uid, pod)| (uid.clone(), (pod.namespace().unwrap_or_default(), pod.name_any())))
-                .collect(),
+            pods: pods.iter().map(|(uid, pod)| (uid.clone(), name_of(pod))).collect(),
             is_current: settings.is_current,
             finished: finished(&pods).into_iter().filter(|key| !started_at.contains_key(key)).collect(),
         };
@@ -129,7 +126,9 @@ impl Reconciler {
             self.handover.forget(|token| {
                 entries.iter().flat_map(|entry| &entry.answer).any(|answer| answer.token == token)
             });
-            let has_pods = inventory.table.placements().next().is_some();
+            let has_pods = inventory.table.iter().any(|(_, allocation)| {
+                !matches!(allocation, gpuslice_allocation::Allocation::OtherPlugin(_))
+            });
             if let Some((path, snapshot)) = self.cluster.update_snapshot(&settings, &pods, has_pods) {
                 self.node.store(path, snapshot).await;
             }
