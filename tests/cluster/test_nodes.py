@@ -111,7 +111,7 @@ def test_a_waiting_pod_is_explained_and_the_pods_to_move_are_named(cluster):
     cluster.create(pod("pinned", container({MEMORY: "8Gi"}), nodeSelector={HOST: "node-2"}))
     assert nodes_of(cluster, "", 2) == {"node-2": 2}
     cluster.create(pod("large", container({GPUS: 1}), nodeSelector={HOST: "node-2"}))
-    assert cluster.event("large", "asks for a whole card").startswith("node-2: ")
+    cluster.event("large", "node-2: container main asks for a whole card")
     shown = cluster.gpuslice("status --cluster")
     assert "default/large has waited" in shown and "It would fit if you moved default/small-0 (to node-1)\n" in shown, shown
     assert re.search(r"T4.* 6 +4 +2 +0% +16 GiB of .* \(18%\) +14866 MiB", shown), shown
@@ -123,7 +123,11 @@ def test_an_agent_changes_only_its_own_fields_on_its_own_node(cluster):
         attract(cluster, node)
     agent = next(name for name, stored in cluster.pods(SYSTEM).items() if name.startswith("gpuslice-node") and stored["spec"]["nodeName"] == "node-1")
     token = cluster.kubectl(f"create token -n {SYSTEM} gpuslice-node --bound-object-kind=Pod --bound-object-name={agent}").strip()
+    # kubectl reads what it patches.
+    cluster.kubectl("create clusterrole node-reader --verb=get --resource=nodes")
+    cluster.kubectl(f"create clusterrolebinding node-reader --clusterrole=node-reader --serviceaccount={SYSTEM}:gpuslice-node")
     as_agent = f"--kubeconfig=/dev/null --server=https://127.0.0.1:6443 --insecure-skip-tls-verify --token={token}"
+    eventually("it may read", lambda: cluster.succeeds(f"{as_agent} get node node-1"))
 
     def may(what, patch):
         try:
@@ -183,6 +187,11 @@ def test_the_other_replica_leads_when_an_extender_crashes(cluster):
     broken = eventually("one leads", lambda: (name := cluster.leader()) in cluster.own_pods("control") and name)
     began = time.monotonic()
     cluster.kubectl(f"-n {SYSTEM} set image pod/{broken} control=localhost/busybox:dev")
+    # It ends at once, as in a crash, and its successor cannot start.
+    stored = cluster.pods(SYSTEM)[broken]
+    control = next(status for status in stored["status"]["containerStatuses"] if status["name"] == "control")
+    node = int(stored["spec"]["nodeName"][-1])
+    cluster.inside("ctr", "-n", "k8s.io", "tasks", "kill", "-s", "KILL", control["containerID"].split("//")[1], node=node)
     eventually("the other leads", lambda: cluster.leader() not in ("", broken))
     print(f"\nFIGURE the other replica led after {time.monotonic() - began:.0f} s")
     eventually("doctor names it", lambda: f"container control of {broken} is not ready" in cluster.diagnosis())
@@ -214,3 +223,5 @@ def test_new_pods_avoid_a_node_that_has_just_died(cluster):
     cluster.create(deployment("web", container({MEMORY: "2Gi"}), replicas=6))
     assert "node-3" not in nodes_of(cluster, "web", 6)
     eventually("it is not counted", lambda: re.search(r"2 of 3 +4\n.*node-3: the node is not ready", cluster.gpuslice("pool list")))
+    with pytest.raises(Refused, match="1 of 3 nodes are left out; node-3"):
+        cluster.gpuslice("usage --cluster")

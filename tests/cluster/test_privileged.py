@@ -53,3 +53,5 @@ def test_a_privileged_container_with_a_whole_card_uses_only_that_and_passes_it_o
     spec["process"].update(terminal=False, args=["finder"], env=["PATH=/bin", "NVIDIA_VISIBLE_DEVICES=all"])
     in_job = run("cat >/work/config.json; nvidia-container-runtime run --no-new-keyring --bundle /work job", input=json.dumps(spec))
     assert run("finder").strip() == in_job.strip() == f"{uuid} 1 14866"
+    lines = json.loads(cluster.gpuslice("usage --cluster --by workload --json"))
+    assert [line["whole_cards"] for line in lines if line["workload"] == "pod/whole" and line["memory_peak_bytes"]] == [True]

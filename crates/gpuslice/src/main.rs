@@ -153,9 +153,10 @@ fn perform(action: Action) -> Result<ExitCode> {
             Client::connect(&Home::locate()?)?.stop(request)?
         }
         Action::Usage(usage) => {
-            let (text, notice) = usage.run()?;
-            let _ = io::stdout().write_all(text.as_bytes());
-            notice.as_deref().map(say);
+            let answer = usage.run()?;
+            let _ = io::stdout().write_all(answer.text.as_bytes());
+            answer.notice.as_deref().map(say);
+            return Ok(u8::from(answer.lacks_nodes).into());
         }
         Action::Auto { switch: Some(Switch::On) } => _ = daemon::auto::switch_on()?.map(say),
         Action::Auto { switch: Some(Switch::Off) } => daemon::auto::switch_off()?,

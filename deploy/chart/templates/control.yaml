@@ -54,7 +54,7 @@ spec:
           {{- include "gpuslice.unprivileged" . | nindent 10 }}
           resources: {{ toJson .Values.scheduler.resources }}
           # The extender's. Without it, this scheduler must give up the lease to the other replica.
-          livenessProbe: {httpGet: {path: /healthz, port: 10250, scheme: HTTPS}, initialDelaySeconds: 5, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 3}
+          livenessProbe: {httpGet: {path: /healthz, port: 10250, scheme: HTTPS}, initialDelaySeconds: 2, periodSeconds: 2, timeoutSeconds: 5, failureThreshold: 2}
           volumeMounts: [{name: config, mountPath: /config}]
       volumes: [{name: config, configMap: {name: gpuslice-scheduler}}]
 ---

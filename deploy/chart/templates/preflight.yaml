@@ -8,14 +8,17 @@ kind: Pod
 metadata:
   name: gpuslice-needs-a-namespace-with-pod-security-privileged
   namespace: {{ .Release.Namespace | quote }}
-  annotations:
-    helm.sh/hook: pre-install,pre-upgrade
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+  {{- /* The agent's, which may keep out a sidecar that would never end. */}}
+  labels: {{ include "gpuslice.labels" (omit (.Values.node.podLabels | default dict) "app.kubernetes.io/name") }}
+  {{- $hook := dict "helm.sh/hook" "pre-install,pre-upgrade" "helm.sh/hook-delete-policy" "before-hook-creation,hook-succeeded" }}
+  annotations: {{ include "gpuslice.labels" (merge $hook (.Values.node.podAnnotations | default dict)) }}
 spec:
   restartPolicy: Never
   automountServiceAccountToken: false
   hostPID: true
-  {{- include "gpuslice.placement" (dict "root" . "part" "control") | nindent 2 }}
+  imagePullSecrets: {{ toJson .Values.image.pullSecrets }}
+  nodeSelector: {{ include "gpuslice.labels" .Values.control.nodeSelector }}
+  tolerations: {{ include "gpuslice.matching" .Values.control.tolerations }}
   containers:
     - name: preflight
       {{- include "gpuslice.image" . | nindent 6 }}

@@ -7,8 +7,7 @@ use kube::ResourceExt;
 use parking_lot::Mutex;
 use std::collections::HashMap;
 
-pub const ADVICE: &str =
-    "gpuslice's webhook has not seen this pod, so it gets no GPU; delete it and create it again";
+pub const ADVICE: &str = "gpuslice's webhook has not seen this pod, so it gets no GPU; delete it and create it again, unless the chart's webhook selectors leave it out";
 
 fn needs_webhook(pod: &Pod, neighbours: Neighbours, pools: &Pools) -> bool {
     let Some(spec) = &pod.spec else { return false };

@@ -334,9 +334,9 @@ pub fn kept_resident(pod: &Value) -> Vec<String> {
 
 /// The API server will answer such an update with a conflict, which its sender retries, unlike our refusal.
 pub fn is_stale(old: &Value, new: &Value) -> bool {
-    let [stored, read] =
-        [old, new].map(|pod| pod["metadata"]["resourceVersion"].as_str().unwrap_or_default());
-    !["", "0", stored].contains(&read)
+    // As the API server reads it: as a number, of which 0 asks for no check.
+    let version = |pod: &Value| pod["metadata"]["resourceVersion"].as_str()?.parse::<u64>().ok();
+    version(old).zip(version(new)).is_some_and(|(stored, read)| read != 0 && read != stored)
 }
 
 pub fn check_update(old: &Value, new: &Value) -> Result<(), BadRequest> {
@@ -386,6 +386,13 @@ mod tests {
             Cluster { cache: &SchedulerCache::default(), namespace: "", neighbours, speaks_volcano: true };
         workload(&pod).admit_pod(&mut pod, &cluster).unwrap();
         pod
+    }
+
+    #[test]
+    fn an_update_is_stale_only_where_the_api_server_will_say_so() {
+        let at = |version: &str| json!({"metadata": {"resourceVersion": version}});
+        let verdicts = ["6", "7", "07", "0", "00", ""].map(|read| is_stale(&at("7"), &at(read)));
+        assert_eq!(verdicts, [true, false, false, false, false, false]);
     }
 
     const ALL: Neighbours = Neighbours { hami: true, kai: true, volcano: true };

@@ -149,6 +149,8 @@ impl Recorder {
             self.totals.entry(record.uid).or_default().add(sums);
             weighted_seconds += sums.weighted_seconds;
             of_workload.extend(record.kind.container().map(|container| Workload {
+                // A privileged container has a tenant even for whole cards.
+                whole: booked.memory >= card.bookable.whole_mib(),
                 occupied_card_seconds: sums.weighted_seconds,
                 booked_card_seconds: sums.booked_card_seconds,
                 used_card_seconds: sums.used_card_seconds,

@@ -135,7 +135,7 @@ fn select(Query { since, until, by, user, .. }: &Query, version: u32) -> String 
     let of_user = if user.is_some() { "user = ?1" } else { "?1 IS NULL" };
     // Only a daemon migrates the file.
     let (slices_weight, waited) =
-        if version < VERSION { ("NULL", "0") } else { ("weighted_seconds", "waited_seconds") };
+        if version < 2 { ("NULL", "0") } else { ("weighted_seconds", "waited_seconds") };
     let (key, shown) = match by {
         Grouping::User => ("user", "user, NULL, NULL, NULL, NULL"),
         Grouping::Card => ("card", "NULL, card, NULL, NULL, NULL"),

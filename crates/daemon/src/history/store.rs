@@ -48,7 +48,7 @@ const TO_VERSION_2: &str = "
     ALTER TABLE spans ADD waited_seconds REAL DEFAULT 0;
     CREATE TABLE cards (card INTEGER PRIMARY KEY);
     INSERT INTO cards SELECT DISTINCT card FROM spans WHERE width = 86400;";
-pub const VERSION: u32 = 2;
+pub const VERSION: u32 = 3;
 
 const ADD_SUMS: &str = "peak_bytes = max(peak_bytes, excluded.peak_bytes),
     booked_card_seconds = booked_card_seconds + excluded.booked_card_seconds,
@@ -139,8 +139,9 @@ fn open_to_write(path: &Path) -> rusqlite::Result<Connection> {
     database.pragma_update(None, "journal_mode", "wal")?;
     if version < VERSION {
         let change = database.transaction()?;
-        [SCHEMA, TO_VERSION_2][version as usize..].iter().try_for_each(|step| change.execute_batch(step))?;
-        change.execute_batch(workloads::SCHEMA)?;
+        [SCHEMA, TO_VERSION_2, workloads::SCHEMA][version as usize..]
+            .iter()
+            .try_for_each(|step| change.execute_batch(step))?;
         change.pragma_update(None, "user_version", VERSION)?;
         change.commit()?;
     }
@@ -329,6 +330,18 @@ mod tests {
             assert_eq!(card_count(&home), cards);
             write(&path, &Batch::default(), 2).unwrap();
         }
+    }
+
+    #[test]
+    fn the_second_versions_history_takes_workloads() {
+        let folder = tempfile::tempdir().unwrap();
+        let path = folder.path().join(FILE);
+        let second = format!("{SCHEMA} {TO_VERSION_2} PRAGMA user_version = 2;");
+        Connection::open(&path).unwrap().execute_batch(&second).unwrap();
+        let mut batch = Batch::default();
+        batch.workloads.add(0, Default::default());
+        write(&path, &batch, 1).unwrap();
+        assert_eq!(workloads::read(&Connection::open(&path).unwrap(), 0, 1).unwrap().len(), 1);
     }
 
     #[test]

@@ -54,6 +54,14 @@ pub struct Usage {
     html: Option<PathBuf>,
 }
 
+pub struct Answer {
+    pub text: String,
+    /// What the user should know.
+    pub notice: Option<String>,
+    /// A script must not bill by such figures unawares.
+    pub lacks_nodes: bool,
+}
+
 struct Report {
     period: Period,
     lines: Vec<Line>,
@@ -123,8 +131,7 @@ pub fn last_days(home: &Home, user: String, days: i64) -> Result<Line> {
 }
 
 impl Usage {
-    /// The text, and what the user should know.
-    pub fn run(self) -> Result<(String, Option<String>)> {
+    pub fn run(self) -> Result<Answer> {
         if self.scope.is_cluster() { self.of_cluster() } else { self.of_machine(&Home::locate()?) }
     }
 
@@ -133,7 +140,7 @@ impl Usage {
         is_cut.then(|| format!("there are more than {} lines; raise --limit for the rest", self.limit))
     }
 
-    fn of_cluster(self) -> Result<(String, Option<String>)> {
+    fn of_cluster(self) -> Result<Answer> {
         ensure!(
             self.user.is_none() && self.html.is_none(),
             "--user and --html are for one machine, not for a cluster"
@@ -145,18 +152,20 @@ impl Usage {
         };
         let (mut lines, missing) =
             cluster::read(self.scope.namespace.as_deref(), self.period.resolve()?, by_workload)?;
+        let lacks_nodes = missing.is_some();
         let notices = Vec::from_iter(missing.into_iter().chain(self.notice_of_cut(lines.len())));
         lines.truncate(self.limit as usize);
         let text = match () {
             () if self.json => serde_json::to_string_pretty(&lines)? + "\n",
             () if self.csv => cluster::csv(&lines)?,
+            () if lines.is_empty() && lacks_nodes => String::new(),
             () if lines.is_empty() => NOTHING_BOOKED.into(),
             () => cluster::table(&lines) + "\n",
         };
-        Ok((text, (!notices.is_empty()).then(|| notices.join("; "))))
+        Ok(Answer { text, notice: (!notices.is_empty()).then(|| notices.join("; ")), lacks_nodes })
     }
 
-    fn of_machine(self, home: &Home) -> Result<(String, Option<String>)> {
+    fn of_machine(self, home: &Home) -> Result<Answer> {
         let reader = Reader::open(home, self.period.resolve()?, self.user.clone());
         let mut report = reader.report(self.by.unwrap_or(By::User), self.limit.saturating_add(1))?;
         let cut = self.notice_of_cut(report.lines.len());
@@ -177,6 +186,6 @@ impl Usage {
                 grid(&header, rows.into_iter()) + "\n"
             }
         };
-        Ok((text, cut.or(damaged)))
+        Ok(Answer { text, notice: cut.or(damaged), lacks_nodes: false })
     }
 }
