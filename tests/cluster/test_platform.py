@@ -74,6 +74,19 @@ def test_a_pod_that_an_outage_lets_past_is_told_and_named(cluster):
     assert "will get no GPU: default/kai, default/sized, default/volcano\n" in cluster.diagnosis()
 
 
+def test_a_control_pod_goes_on_answering_after_it_is_told_to_end(cluster):
+    """A real cluster's Service is slower to drop it than this one's."""
+    name = next(name for name in cluster.own_pods("control") if name != cluster.leader())
+    address = cluster.pods(SYSTEM)[name]["status"]["podIP"]
+    cluster.delete(name, SYSTEM)
+    scheduler_ends = "while ctr -n k8s.io tasks ls | grep -q \"$0.*RUNNING\"; do sleep 0.1; done"
+    statuses = {status["name"]: status for status in cluster.pods(SYSTEM)[name]["status"]["containerStatuses"]}
+    cluster.inside("sh", "-c", scheduler_ends, statuses["scheduler"]["containerID"].split("//")[1])
+    asked = f"sleep 1; kubectl --kubeconfig=/dev/null --server=https://{address}:10250 --insecure-skip-tls-verify --token=none get --raw /healthz"
+    assert cluster.inside("sh", "-c", asked) == "ok"
+    eventually("it has gone", lambda: name not in cluster.own_pods("control"))
+
+
 def test_use_is_summed_by_workload_with_true_peaks_and_whole_cards(cluster):
     cluster.namespace("team")
     spike = "gpuslice probe hold 1000 </dev/null"
