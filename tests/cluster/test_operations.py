@@ -147,7 +147,7 @@ def test_twenty_pods_notice_no_upgrade_rollback_or_restart(cluster):
     # Another build, with another shim in it.
     other = cluster.folder / "run/other/gpuslice"
     other.parent.mkdir()
-    other.write_bytes(cluster.binary.read_bytes().replace(b"ask for a larger slice", b"ask for a bigger slice"))
+    other.write_bytes(cluster.binary.read_bytes().replace(b" MiB asked for, with ", b" MiB requested, with "))
     other.chmod(0o755)
     cluster.image("gpuslice:other", other)
     names = [f"job-{number}" for number in range(20)]
