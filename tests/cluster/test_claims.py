@@ -175,12 +175,14 @@ def test_a_claim_grows_within_the_quota_and_its_card_offers_less_meanwhile(for_c
     limit = {"gpuslice.io/memory-limit": "8Gi"}
     claimant(cluster, "grows", request("main", memory="1Gi"), namespace="growing-claims", annotations=limit)
     assert_mib(cluster.log("grows", namespace="growing-claims"), 4096)
+    (card, *_), = cluster.slices()["grows.main"]
 
     def capacity():
         listed = cluster.api("GET", "/apis/resource.k8s.io/v1/resourceslices")["items"]
-        return listed[0]["spec"]["devices"][0]["capacity"]["memory"]["value"]
+        device = next(device for device in listed[0]["spec"]["devices"] if device["attributes"]["index"]["int"] == card)
+        return device["capacity"]["memory"]["value"]
 
-    eventually("it has shrunk", lambda: capacity() == f"{CARD_MIB}Mi" and cluster.slices()["grows.main"] == [(0, 1024, None)])
+    eventually("it has shrunk", lambda: capacity() == f"{CARD_MIB}Mi" and cluster.slices()["grows.main"] == [(card, 1024, None)])
     cluster.kubectl("exec -n growing-claims grows -- sh -c", "(sleep 9999 | gpuslice probe hold 2900) >/dev/null 2>&1 &")
     eventually("the card offers less", lambda: capacity() == f"{CARD_MIB - 2048}Mi")
     cluster.clear("growing-claims")

@@ -15,7 +15,7 @@ RUN_ELSEWHERE = {
     "cargo install --locked --git": ("tests/install", "cargo install"),
     "pip install tinygrad==0.14.0 nvitop==1.7.2": ("tests/fetch", "tinygrad==0.14.0"),
     "printf 'from tinygrad": ("tests/e2e/third_party.rs", "fn the_readmes_example"),
-    "seq 50 | xargs -P 50 -I{} gpuslice run --wait": ("tests/e2e/queue.rs", "fn a_sweep"),
+    "seq 50 | xargs -I{} gpuslice run --detach": ("tests/e2e/operation.rs", "--detach"),
     "deploy/release": ("tests/cluster/test_packages.py", '"release"'),
     "podman run --rm --device gpuslice.io/slice=notebook": ("tests/cluster/test_packages.py", '"--device"'),
     "docker build -f deploy/Containerfile": ("deploy/Containerfile", "docker build -f deploy/Containerfile"),
