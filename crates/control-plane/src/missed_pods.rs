@@ -3,7 +3,6 @@
 use crate::state::ControlPlane;
 use crate::webhook::{lookups::Lookups, missed};
 use gpuslice_kubernetes::{State, events, events::Report};
-use kube::ResourceExt;
 use std::time::Duration;
 
 pub const PERIOD: Duration = Duration::from_secs(2);
@@ -21,11 +20,7 @@ pub async fn serve(plane: &ControlPlane, period: Duration) {
         let Ok(neighbours) = Lookups::new(plane.client.clone()).neighbours(hami).await else { continue };
         for pod in plane.suspects.take_new().iter().filter(|pod| missed::was_missed(pod, neighbours, &pools))
         {
-            let about = events::pod(
-                pod.namespace().unwrap_or_default(),
-                pod.name_any(),
-                pod.uid().unwrap_or_default(),
-            );
+            let about = events::about(pod);
             let report = Report {
                 about,
                 is_warning: true,

@@ -226,8 +226,7 @@ impl ControlPlane {
         {
             return;
         }
-        let about =
-            events::pod(pod.namespace().unwrap_or_default(), pod.name_any(), pod.uid().unwrap_or_default());
+        let about = events::about(pod);
         let (client, report) =
             (self.client.clone(), Report { about, is_warning: true, reason: "NoCardFits", message });
         // Every replica arrives at this, and one event is enough.

@@ -1,15 +1,19 @@
 //! Events on pods and nodes.
 
 use crate::names::SCHEDULER;
-use k8s_openapi::api::core::v1::ObjectReference;
-use kube::Client;
+use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::runtime::events::{Event, EventType, Recorder};
+use kube::{Client, ResourceExt};
 
 /// The API server refuses a longer one.
 const LONGEST_MESSAGE: usize = 1024;
 
 pub fn pod(namespace: String, name: String, uid: String) -> ObjectReference {
     ObjectReference { namespace: Some(namespace), uid: Some(uid), ..named("Pod", name) }
+}
+
+pub fn about(stored: &Pod) -> ObjectReference {
+    pod(stored.namespace().unwrap_or_default(), stored.name_any(), stored.uid().unwrap_or_default())
 }
 
 /// Its name stands for its UID, as in the kubelet's events.

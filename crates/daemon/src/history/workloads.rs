@@ -33,10 +33,11 @@ pub struct Totals(BTreeMap<WorkloadKey, (Workload, u64)>);
 
 impl Totals {
     pub fn add(&mut self, more: &Workload, now: u64) {
-        let (total, used_at) = self.0.entry(more.key()).or_insert_with(|| (Workload::default(), now));
-        let earlier = std::mem::replace(total, more.clone());
-        total.add(&earlier);
-        *used_at = now;
+        let add = |(total, used_at): &mut (Workload, u64)| {
+            total.add(more);
+            *used_at = now;
+        };
+        self.0.entry(more.key()).and_modify(add).or_insert_with(|| (more.clone(), now));
     }
 
     pub fn forget_old(&mut self, now: u64) {

@@ -73,8 +73,7 @@ async fn resize(
 
 fn tell(cluster: &ClusterCache, pod: &Pod, reason: &'static str, message: String, is_warning: bool) {
     tracing::info!(pod = pod.name_any(), reason, "{message}");
-    let about =
-        events::pod(pod.namespace().unwrap_or_default(), pod.name_any(), pod.uid().unwrap_or_default());
+    let about = events::about(pod);
     tokio::spawn(events::record(cluster.client(), Report { about, is_warning, reason, message }));
 }
 
