@@ -98,15 +98,33 @@ def on(uuid):
     return {"gpuslice.io/uuids": uuid}
 
 
-def share_in(log, least_seconds=6):
-    reports = [json.loads(line) for line in log.splitlines()[:-1] if '"work"' in line]
-    seconds = (reports[-1]["at"] - reports[0]["at"]) / 1e9 if reports else 0
-    if seconds <= least_seconds:
-        return False
-    # A slice begins with a burst, on what it has saved while its container started.
-    first = next(report for report in reports if report["at"] > reports[0]["at"] + 2e9)
+def work_reports(log):
+    return [json.loads(line) for line in log.splitlines()[:-1] if '"work"' in line]
+
+
+def share_between(first, last):
     # The simulated card does 15 rounds in a microsecond.
-    return (reports[-1]["work"] - first["work"]) / 15 * 1e3 / (reports[-1]["at"] - first["at"]) * 100
+    return (last["work"] - first["work"]) / 15 * 1e3 / (last["at"] - first["at"]) * 100
+
+
+def share_in(log):
+    reports = work_reports(log)
+    # A slice begins with a burst, on what it has saved while its container started.
+    began = next(report["at"] for report in reports if report["work"])
+    first = next(report for report in reports if report["at"] > began + 2e9)
+    return share_between(first, reports[-1])
+
+
+def recent_share(log, seconds):
+    """Zero until the log is that long."""
+    reports = work_reports(log)
+    earlier = [report for report in reports if report["at"] <= reports[-1]["at"] - seconds * 1e9]
+    return share_between(earlier[-1], reports[-1]) if earlier else 0
+
+
+def share_since(log, began):
+    """The share since a reading of time.monotonic_ns(), bursts included."""
+    return share_between({"work": 0, "at": began}, work_reports(log)[-1])
 
 
 class Cluster:

@@ -2,6 +2,7 @@
 import contextlib
 import json
 import re
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -22,7 +23,9 @@ from support import (
     on,
     placed,
     pod,
+    recent_share,
     share_in,
+    share_since,
 )
 
 
@@ -35,6 +38,7 @@ def burst(cluster, cards, rejects=0):
     for number in range(rejects):
         # The kubelet rejects these for their processors, and with the gate off it goes on listing them.
         pods.insert(3 * number, pod(f"reject-{number}", container({BLOCKS: 4 + number, "cpu": 99}), nodeName=NODE))
+    began = time.monotonic_ns()
     with ThreadPoolExecutor(20) as threads:
         list(threads.map(cluster.create, pods))
     for name, (blocks, cores, card) in asks.items():
@@ -42,7 +46,10 @@ def burst(cluster, cards, rejects=0):
         assert_quota(log, blocks)
         assert re.findall(r"has /dev/nvidia(\d)", log) == [str(cards[card])]
         # A tenant may be a few kernels of 20 ms ahead of its share, which must stay under one point.
-        assert 0 < eventually("it has run for a while", lambda name=name: share_in(cluster.log(name), 12)) < cores + 1
+        # On a busy host it can spend its savings late. Its total never passes the share.
+        most = cores + 1
+        eventually(f"{name} keeps to its share", lambda name=name, most=most: 0 < recent_share(cluster.log(name), 10) < most, 45)
+        assert share_since(cluster.log(name), began) < most
     got = {tenant["name"].split(".")[1]: tenant["slices"][0] for tenant in cluster.status()["tenants"]}
     assert {name: (one["memory_quota_bytes"] >> 27, one["core_percent"], one["card"]) for name, one in got.items()} == {
         name: (blocks, cores, cards[card]) for name, (blocks, cores, card) in asks.items()}

@@ -18,6 +18,7 @@ pub(super) struct TokenBucket {
     savings: i64,
     /// For how long it has been in debt since it last saved.
     burst: Nanos,
+    has_been_settled: bool,
 }
 
 fn scale(value: i64, times: Rate, over: Rate) -> i64 {
@@ -77,6 +78,9 @@ impl TokenBucket {
 
     /// Pays it for `elapsed`, and takes what it `spent`.
     pub fn settle(&mut self, elapsed: Nanos, spent: i64) {
+        // The time since the card was last looked at lies before a newcomer came, and is long on an idle card.
+        let elapsed = if self.has_been_settled { elapsed } else { 0 };
+        self.has_been_settled = true;
         let income = self.income(elapsed);
         self.credit = self.credit.saturating_add(income).saturating_sub(spent).max(-(DEEPEST_DEBT as i64));
         // Arrears fade rather than vanish: a short pause between two steps must not cost them.

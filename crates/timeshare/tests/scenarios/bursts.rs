@@ -54,6 +54,22 @@ fn a_burst_lasts_a_second_however_long_the_rest_and_whatever_is_left_for_it() {
 }
 
 #[test]
+fn a_newcomer_is_not_paid_for_the_time_before_it_came() {
+    on_every_card(|card| {
+        for is_card_empty in [true, false] {
+            let mut simulation = Simulation::new(card, &[tenant(5, idle())]);
+            simulation.run(SECOND);
+            if is_card_empty {
+                simulation.remove(0);
+            }
+            simulation.run(20 * SECOND + 450 * MILLIS);
+            simulation.add(tenant(25, mid()));
+            assert_within(&simulation.run(2 * SECOND)[1..], &[25.0], -2.0..=2.0);
+        }
+    });
+}
+
+#[test]
 fn bursts_do_not_raise_a_share_in_the_long_run() {
     on_every_card(|card| {
         for (work, rest) in [(100, 100), (800, 1500), (3000, 1000)] {
