@@ -1,9 +1,9 @@
-//! Builds the three shared libraries with a Cargo of their own: stable Cargo cannot depend on a
+//! Builds the three shared libraries and the simulated MPS with a Cargo of their own: stable Cargo cannot depend on a
 //! `cdylib`, and the shim must be an aborting build whatever the outer profile is.
 
 use std::{env, path::PathBuf, process::Command};
 
-const LIBRARIES: [&str; 3] = ["gpuslice-shim", "gpuslice-sim-cuda", "gpuslice-sim-nvml"];
+const PACKAGES: [&str; 4] = ["gpuslice-shim", "gpuslice-sim-cuda", "gpuslice-sim-nvml", "gpuslice-sim-mps"];
 const SOURCES: [&str; 6] =
     ["shim", "crates/abi", "crates/sim", "crates/timeshare/src", "Cargo.toml", "Cargo.lock"];
 
@@ -20,7 +20,7 @@ fn main() {
     let built = Command::new(variable("CARGO"))
         .args(["build", "--quiet", "--profile", "payload", "--target", &target, "--target-dir"])
         .arg(&folder)
-        .args(LIBRARIES.map(|library| format!("--package={library}")))
+        .args(PACKAGES.map(|package| format!("--package={package}")))
         .current_dir(&root)
         // Clippy, coverage and CPU flags are meant for the binary. The shim goes into any process.
         .env_remove("RUSTC_WORKSPACE_WRAPPER")

@@ -65,7 +65,7 @@ fn status_says_when_a_container_runs_on_estimates() {
 #[test]
 fn a_machine_has_one_driver_of_those_that_are_known() {
     let refusal = |cards| Node::empty().gpuslice(&format!("daemon --simulate {cards}")).refuses();
-    assert!(refusal("t4@999").contains("choose from 580, 595, 570, 550, 535, 470"));
+    assert!(refusal("t4@999").contains("choose from 580, 615, 595, 570, 550, 535, 470"));
     assert!(refusal("t4@535,t4@550").contains("one driver"));
 }
 

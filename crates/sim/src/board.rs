@@ -1,12 +1,13 @@
 //! The file that holds the cards, beside the stand-in libraries.
 
 use crate::lock::Lock;
-use crate::{Card, DRIVERS, Descriptors, Driver, Nanos, SEATS, Simulated, namespaces, os};
+use crate::{Card, MpsListing, DRIVERS, Descriptors, Driver, Nanos, SEATS, Simulated, namespaces, os};
 use std::fs::{File, OpenOptions};
 use std::path::{Path, PathBuf};
 use std::{io, mem, sync::OnceLock};
 
 pub const BOARD_FILE: &str = "board";
+/// Real cards and their MIG instances together. The real ones come first.
 pub const MAX_CARDS: usize = 16;
 
 const REAP_PERIOD: Nanos = 10_000_000;
@@ -59,6 +60,9 @@ pub struct Quirks {
     pub host_memory: u64,
     /// The NVML call that fails, by `call_number`, and its error.
     pub failure: (u64, u32),
+    pub mps_listing: MpsListing,
+    /// The driver takes a cgroup's memory limit, and does not enforce it.
+    pub ignores_memory_limits: bool,
 }
 
 fn call_number(name: &str) -> u64 {
@@ -83,6 +87,9 @@ struct State {
     pid_namespace: u64,
     descriptors: Descriptors,
     card_count: usize,
+    /// From this place on, the board has never had a card or an instance.
+    place_count: usize,
+    instances_made: u8,
     failed_calls: u64,
     reaped_at: Nanos,
     processes: [Process; SEATS],
@@ -119,12 +126,17 @@ impl Board {
             state.driver = DRIVERS.iter().position(|known| known == driver).unwrap_or(0);
             (state.pid_namespace, state.descriptors) = (namespaces::own(), Descriptors::apart());
             state.card_count = cards.len().min(MAX_CARDS);
+            state.place_count = state.card_count;
             for (index, (card, simulated)) in state.cards.iter_mut().zip(cards).enumerate() {
                 card.index = index;
                 card.model = simulated.model.number();
                 card.timeline.behaviour = simulated.behaviour;
+                card.compute_mode = simulated.compute_mode;
             }
         });
+        for (index, card) in cards.iter().enumerate().filter(|(_, card)| card.division.profiles().count() > 0) {
+            board.divide(index, Some(card.division)).map_err(io::Error::other)?;
+        }
         Ok(board)
     }
 
@@ -185,6 +197,34 @@ impl Board {
         self.locked(|state| state.card_count)
     }
 
+    /// Those of the real cards, and of the instances of cards that are in MIG mode.
+    pub fn places(&self) -> Vec<usize> {
+        self.locked(|state| {
+            let is_shown = |card: &Card| card.instance().is_some_and(|own| state.cards[own.parent].condition.is_in_mig_mode);
+            let instances = (state.card_count..state.place_count).filter(|&place| is_shown(&state.cards[place]));
+            (0..state.card_count).chain(instances).collect()
+        })
+    }
+
+    /// As `nvidia-smi mig` would. None switches MIG off.
+    pub fn divide(&self, index: usize, division: Option<crate::Division>) -> Result<(), String> {
+        self.refresh();
+        self.locked(|state| {
+            self.reap(state, os::now());
+            crate::dividing::divide(&mut state.cards, state.card_count, index, division, &mut state.instances_made)?;
+            let last = state.cards.iter().rposition(|card| card.instance().is_some());
+            state.place_count = state.place_count.max(last.map_or(0, |last| last + 1));
+            Ok(())
+        })
+    }
+
+    /// By the pid that the caller's namespace has for it.
+    pub fn client_with_pid(&self, pid: u32) -> Option<Client> {
+        let processes = self.locked(|state| state.processes);
+        let is_it = |own: &Process| own.pid != 0 && namespaces::translate(own.pid_namespace, own.pid) == Some(pid);
+        processes.iter().position(is_it)
+    }
+
     pub fn note_failed_call(&self) {
         self.locked(|state| state.failed_calls += 1);
     }
@@ -209,7 +249,7 @@ impl Board {
     /// What the simulated host has left. None if checkpoints take more than it has.
     pub fn host_free(&self) -> Option<u64> {
         self.locked(|state| {
-            let all = state.cards[..state.card_count].iter().flat_map(|card| &card.memory);
+            let all = state.cards[..state.place_count].iter().flat_map(|card| &card.memory);
             let total = if state.quirks.host_memory == 0 { HOST_MEMORY } else { state.quirks.host_memory };
             total.checked_sub(all.map(|process| process.on_host).sum())
         })
@@ -278,8 +318,8 @@ impl Board {
                 process.seen_alive_at = now;
                 continue;
             }
-            let cards = &mut state.cards[..state.card_count];
-            cards.iter_mut().for_each(|card| card.timeline.abandon(client));
+            let cards = &mut state.cards[..state.place_count];
+            cards.iter_mut().for_each(|card| card.abandon_work(client));
             let is_gone = process.pid_namespace == namespaces::own() && !os::exists(process.pid);
             if now.abs_diff(process.seen_alive_at) >= MEMORY_LINGERS || is_gone {
                 cards.iter_mut().for_each(|card| card.vacate(client));
@@ -287,7 +327,7 @@ impl Board {
             }
             os::unlock(&file, client);
         }
-        state.cards[..state.card_count]
+        state.cards[..state.place_count]
             .iter_mut()
             .for_each(|card| card.drop_unused_exports(state.descriptors));
     }

@@ -1,12 +1,16 @@
 //! One card's state. All-zero bytes are an idle, empty card.
 
-use crate::os::raise;
+use crate::memory_limits::{Cgroup, Lineage, MemoryLimits};
+use crate::mig::Instance;
+use crate::os::{self, raise};
+use crate::sharing::{ComputeMode, MpsTie};
 use crate::timeline::Timeline;
 use crate::{Condition, Descriptors, Model, Nanos, SEATS};
 
 pub(crate) const EXPORTS: usize = 64;
 /// Reported: NVML lists a process for about a second after its checkpoint.
 const LISTED_AFTER_CHECKPOINT: Nanos = 1_000_000_000;
+const MOST_MONITORS: usize = 64;
 const UTILIZATION_PERIOD: Nanos = 200_000_000;
 
 #[repr(C)]
@@ -18,6 +22,8 @@ pub struct ProcessMemory {
     pub on_host: u64,
     pub is_restoring: bool,
     listed_until: Nanos,
+    pub cgroups: Lineage,
+    pub mps: MpsTie,
 }
 
 impl ProcessMemory {
@@ -48,6 +54,8 @@ impl ProcessMemory {
 struct Export {
     bytes: u64,
     creator: usize,
+    /// The creator's, which pays for it to the end.
+    cgroups: Lineage,
     holders: [u8; SEATS],
 }
 
@@ -66,26 +74,85 @@ pub struct Card {
     sampled_busy: Nanos,
     utilization: u64,
     pub condition: Condition,
+    pub compute_mode: ComputeMode,
+    pub has_mps_fault: bool,
+    pub limits: MemoryLimits,
+    pub(crate) instance: Instance,
+    /// The pids of the processes whose NVML has the card open.
+    monitors: [u32; MOST_MONITORS],
 }
 
 impl Card {
     pub fn model(&self) -> &'static Model {
-        Model::numbered(self.model)
+        self.instance().map_or(Model::numbered(self.model), |instance| instance.model())
     }
 
-    pub fn uuid(&self) -> [u8; 16] {
+    /// None for a real card.
+    pub fn instance(&self) -> Option<Instance> {
+        self.instance.exists.then_some(self.instance)
+    }
+
+    /// The index of the real card that this is, or is a part of.
+    pub fn real_index(&self) -> usize {
+        self.instance().map_or(self.index, |instance| instance.parent)
+    }
+
+    fn uuid_from(&self, start: [u8; 4]) -> [u8; 16] {
         let mut uuid = *b"\0\0\0\0simulated\0\0\0";
-        uuid[..4].copy_from_slice(&[0x51, 0x3c, self.model as u8, self.index as u8]);
+        uuid[..4].copy_from_slice(&start);
         (u128::from_be_bytes(uuid) ^ u128::from(self.machine)).to_be_bytes()
     }
 
+    pub fn real_uuid(&self) -> [u8; 16] {
+        self.uuid_from([0x51, 0x3c, self.model as u8, self.real_index() as u8])
+    }
+
+    pub fn uuid(&self) -> [u8; 16] {
+        match self.instance() {
+            Some(own) => self.uuid_from([0x52, own.serial, own.profile as u8, own.parent as u8]),
+            None => self.real_uuid(),
+        }
+    }
+
     pub fn uuid_text(&self) -> String {
+        let kind = if self.instance.exists { "MIG" } else { "GPU" };
         let hex = format!("{:032x}", u128::from_be_bytes(self.uuid()));
-        format!("GPU-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
+        format!("{kind}-{}-{}-{}-{}-{}", &hex[..8], &hex[8..12], &hex[12..16], &hex[16..20], &hex[20..])
     }
 
     pub fn pci_bus(&self) -> u32 {
-        0x10 + self.index as u32
+        0x10 + self.real_index() as u32
+    }
+
+    pub fn add_monitor(&mut self, pid: u32) {
+        let is_free = |known: u32| known == 0 || known == pid || !os::exists(known);
+        if let Some(place) = self.monitors.iter_mut().find(|known| is_free(**known)) {
+            *place = pid;
+        }
+    }
+
+    pub fn remove_monitor(&mut self, pid: u32) {
+        self.monitors.iter_mut().filter(|known| **known == pid).for_each(|known| *known = 0);
+    }
+
+    pub fn monitors(&self) -> impl Iterator<Item = u32> {
+        self.monitors.into_iter().filter(|&pid| pid != 0 && os::exists(pid))
+    }
+
+    /// What counts against a cgroup's limit. From the kernel modules: an importer pays nothing.
+    pub fn used_by(&self, cgroup: Cgroup) -> u64 {
+        let counts = |lineage| self.limits.nearest(lineage).is_some_and(|limit| limit.cgroup == cgroup);
+        let processes = self.memory[..self.clients as usize].iter().map(|own| (own.cgroups, own.bytes));
+        let exports = self.exports.iter().map(|export| (export.cgroups, export.bytes));
+        processes.chain(exports).filter(|(lineage, _)| counts(*lineage)).map(|(_, bytes)| bytes).sum()
+    }
+
+    /// The free and the total bytes. Documented: under a limit, they are what is left of it and the limit.
+    pub fn room_for(&self, client: usize) -> (u64, u64) {
+        match self.limits.nearest(self.memory[client].cgroups) {
+            Some(limit) => (self.free().min(limit.hard.saturating_sub(self.used_by(limit.cgroup))), limit.hard),
+            None => (self.free(), self.model().usable()),
+        }
     }
 
     pub fn used(&self) -> u64 {
@@ -99,7 +166,7 @@ impl Card {
 
     #[must_use]
     pub fn take(&mut self, client: usize, bytes: u64) -> bool {
-        let fits = bytes <= self.free();
+        let fits = bytes <= self.room_for(client).0;
         if fits {
             self.memory[client].bytes += bytes;
             raise(&mut self.clients, client as u64 + 1);
@@ -137,6 +204,7 @@ impl Card {
         let id = self.exports.iter().position(|export| export.bytes == 0)?;
         (self.exports[id].holders[client], self.exports[id].creator, self.exports[id].bytes) =
             (1, client, bytes);
+        self.exports[id].cgroups = self.memory[client].cgroups;
         Some(id)
     }
 

@@ -1,6 +1,6 @@
 //! The drivers that can be simulated, and how they differ.
 
-use crate::{Behaviour, Model, interface};
+use crate::{Behaviour, ComputeMode, Division, Model, interface};
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
@@ -13,8 +13,9 @@ pub struct Driver {
 }
 
 /// The first is the measured one.
-pub static DRIVERS: [Driver; 6] = [
+pub static DRIVERS: [Driver; 7] = [
     Driver { branch: 580, version: "580.00.00", cuda: 13000 },
+    Driver { branch: 615, version: "615.71.09", cuda: 13040 },
     Driver { branch: 595, version: "595.45.04", cuda: 13020 },
     Driver { branch: 570, version: "570.86.15", cuda: 12080 },
     Driver { branch: 550, version: "550.54.15", cuda: 12040 },
@@ -45,7 +46,11 @@ impl Driver {
         self.branch <= 560
     }
 
-    /// From the same: NVML lists a process under the id of the thread that opened the driver.
+    pub fn has_memory_limits(&self) -> bool {
+        self.branch >= 615
+    }
+
+    /// From the open kernel modules: NVML lists a process under the id of the thread that opened the driver.
     pub fn lists_threads(&self) -> bool {
         self.branch <= 570
     }
@@ -61,20 +66,24 @@ impl Driver {
     }
 }
 
-/// A card to simulate, as in `h100`, `h100@535` or `h100+short-slices`.
+/// A card to simulate, as in `h100`, `h100@535`, `h100+short-slices`, `t4+exclusive` or `h100+3g.40gb+1g.10gb`.
 /// A machine has one driver, so naming it once is enough.
 #[derive(Debug, Clone, Copy)]
 pub struct Simulated {
     pub model: &'static Model,
     pub driver: Option<&'static Driver>,
     pub behaviour: Behaviour,
+    pub compute_mode: ComputeMode,
+    pub division: Division,
 }
 
 impl FromStr for Simulated {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (text, behaviour) = text.split_once('+').unwrap_or((text, ""));
+        let (text, words) = text.split_once('+').unwrap_or((text, ""));
+        let (profiles, words): (Vec<_>, Vec<_>) = words.split('+').partition(|word| Division::looks_like_profile(word));
+        let (modes, timings): (Vec<_>, Vec<_>) = words.into_iter().partition(|word| word.parse::<ComputeMode>().is_ok());
         let (model, branch) =
             text.split_once('@').map_or((text, None), |(model, branch)| (model, Some(branch)));
         let driver = |branch: &str| {
@@ -83,10 +92,13 @@ impl FromStr for Simulated {
                 format!("no such driver; choose from {}", branches.join(", "))
             })
         };
+        let model = model.parse().map_err(|cause| format!("{cause}"))?;
         Ok(Self {
-            model: model.parse().map_err(|cause| format!("{cause}"))?,
+            model,
+            compute_mode: modes.last().and_then(|mode| mode.parse().ok()).unwrap_or_default(),
+            division: Division::of(model, &profiles)?,
             driver: branch.map(driver).transpose()?,
-            behaviour: behaviour.parse()?,
+            behaviour: timings.join("+").parse()?,
         })
     }
 }

@@ -9,15 +9,20 @@ mod board;
 mod card;
 mod condition;
 mod descriptors;
+mod dividing;
 mod drivers;
 pub mod interface;
 mod lock;
+pub mod memory_limits;
+mod mig;
 mod models;
 mod namespaces;
 pub mod notices;
 #[allow(unsafe_code)]
 mod os;
+mod sharing;
 mod timeline;
+mod visible;
 
 pub use behaviour::{Behaviour, FAMILY};
 pub use board::{BOARD_FILE, Board, CheckpointFault, Client, MAX_CARDS, Quirks};
@@ -25,10 +30,13 @@ pub use card::{Card, ProcessMemory};
 pub use condition::Condition;
 pub use descriptors::Descriptors;
 pub use drivers::{DRIVERS, Driver, Simulated};
+pub use mig::{Division, Instance, MIG_MINORS_FILE, MOST_INSTANCES, mig_minors};
 pub use models::{MIB, Model, UnknownModel};
-pub use namespaces::{DEVICE_STAND_IN, may_open};
+pub use namespaces::DEVICE_STAND_IN;
 pub use os::now;
+pub use sharing::{ComputeMode, MPS_CONTROL, MPS_SERVER, MpsListing, NoContext, mps_socket};
 pub use timeline::Timeline;
+pub use visible::visible_cards;
 
 pub type Nanos = u64;
 

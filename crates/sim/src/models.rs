@@ -19,14 +19,15 @@ pub struct Model {
 
 /// Sizes and multiprocessors are documented. The H100's reserve and context are those measured on
 /// an H200, which has the same chip; the others' are assumed.
-static MODELS: [Model; 4] = [
+static MODELS: [Model; 5] = [
     model("t4", "Tesla T4 (simulated)", [15_360, 430, 105], (40, 1024), (7, 5)),
     model("v100", "Tesla V100-SXM2-32GB (simulated)", [32_768, 268, 311], (80, 2048), (7, 0)),
     model("a100", "NVIDIA A100-SXM4-40GB (simulated)", [40_960, 520, 421], (108, 2048), (8, 0)),
     model("h100", "NVIDIA H100 80GB HBM3 (simulated)", [81_559, 615, 523], (132, 2048), (9, 0)),
+    model("rtx4090", "NVIDIA GeForce RTX 4090 (simulated)", [24_564, 470, 386], (128, 1536), (8, 9)),
 ];
 
-const fn model(
+pub(crate) const fn model(
     key: &'static str,
     name: &'static str,
     [total, reserved, context]: [u64; 3],
@@ -40,6 +41,15 @@ const fn model(
 impl Model {
     pub fn usable(&self) -> u64 {
         self.total - self.reserved
+    }
+
+    pub fn has_mig(&self) -> bool {
+        ["a100", "h100"].contains(&self.key)
+    }
+
+    /// Assumed, as the worst case: NVML reports no Xids and no error counts for such a card.
+    pub fn is_geforce(&self) -> bool {
+        self.name.contains("GeForce")
     }
 
     pub fn resident_threads(&self) -> u64 {

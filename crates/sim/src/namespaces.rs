@@ -6,11 +6,19 @@ use std::{collections::BTreeMap, fs, sync::Mutex};
 /// What a container is given in place of the driver's device nodes.
 pub const DEVICE_STAND_IN: &str = "/dev/zero";
 
-/// Documented: a container has the cards whose device nodes it was given.
-pub fn may_open(minor: usize) -> bool {
+/// Documented: a container has only the device nodes that it was given.
+fn has_node(path: &str) -> bool {
     let device = |path: &str| fs::metadata(path).ok().map(|metadata| metadata.rdev());
     let stand_in = device(DEVICE_STAND_IN);
-    device("/dev/nvidiactl") != stand_in || device(&format!("/dev/nvidia{minor}")) == stand_in
+    device("/dev/nvidiactl") != stand_in || device(path) == stand_in
+}
+
+pub fn may_open(minor: usize) -> bool {
+    has_node(&format!("/dev/nvidia{minor}"))
+}
+
+pub fn may_open_capability(minor: usize) -> bool {
+    has_node(&format!("/dev/nvidia-caps/nvidia-cap{minor}"))
 }
 
 fn pid_namespace(process: impl std::fmt::Display) -> Option<u64> {

@@ -153,7 +153,8 @@ api! {
     fn cuMemGetInfo_v2(free: Ptr<u64>, total: Ptr<u64>) {
         costing(6_600, || {
             let device = driver()?.contexts.current()?.device;
-            let _ = (free.set(device.card(|card| card.free())), total.set(device.model.usable()));
+            let room = device.card(|card| card.room_for(device.client));
+            let _ = (free.set(room.0), total.set(room.1));
             Ok(())
         })
     }

@@ -3,6 +3,7 @@
 use crate::driver::{Device, Driver, Holding, PAGE, Table, device, driver, round_up};
 use crate::engine;
 use crate::ffi::{Error, Handle, Outcome, Ptr};
+use gpuslice_sim::NoContext;
 use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 
 /// Measured.
@@ -85,8 +86,12 @@ impl Contexts {
         if self.live.contains_key(&handle) {
             return Ok(());
         }
+        device.card(|card| card.memory[device.client].cgroups = device.cgroups);
         let (_base, stack, heap) = (device.hold(device.model.context)?, device.hold(0)?, device.hold(0)?);
-        device.card(|card| card.memory[device.client].contexts += 1);
+        device.card(|card| card.open_context(device.client, device.mps_server)).map_err(|cause| match cause {
+            NoContext::ComputeMode => Error::DeviceUnavailable,
+            NoContext::MpsFault => Error::MpsServerNotReady,
+        })?;
         let (stack_per_thread, heap_limit, arrays) = (DEFAULT_STACK, DEFAULT_HEAP, Table::default());
         self.live
             .insert(handle, Context { device, _base, stack_per_thread, stack, heap_limit, heap, arrays });

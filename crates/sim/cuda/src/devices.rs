@@ -22,7 +22,9 @@ fn attribute(device: &Device, number: u32) -> Outcome<u32> {
         38 => 4 << 20,
         81 | 97 => 65_536,
         106 => 16,
-        16 => device.model.multiprocessors,
+        16 => device.multiprocessors,
+        20 => device.card(|card| card.compute_mode as u32),
+        133 => device.mps_server.is_some().into(),
         33 => device.card(|card| card.pci_bus()),
         39 => device.model.threads_per_multiprocessor,
         75 => device.model.capability.0,
@@ -48,7 +50,11 @@ api! {
     fn cuDeviceGetName(name: Ptr<c_char>, room: i32, ordinal: i32) {
         name.set_text(room, device(ordinal)?.model.name)
     }
-    fn cuDeviceGetUuid | cuDeviceGetUuid_v2(uuid: Ptr<[u8; 16]>, ordinal: i32) {
+    // Documented: only the second version tells a MIG instance from its card.
+    fn cuDeviceGetUuid(uuid: Ptr<[u8; 16]>, ordinal: i32) {
+        uuid.set(device(ordinal)?.card(|card| card.real_uuid()))
+    }
+    fn cuDeviceGetUuid_v2(uuid: Ptr<[u8; 16]>, ordinal: i32) {
         uuid.set(device(ordinal)?.card(|card| card.uuid()))
     }
     fn cuDeviceGetPCIBusId(id: Ptr<c_char>, room: i32, ordinal: i32) {

@@ -1,8 +1,9 @@
 //! The state of the driver in one process.
 
 use crate::ffi::{Error, Handle, Location, Outcome};
-use crate::{blocks, capture, contexts, engine, graphs, modules, pools, regions, streams, vmm};
-use gpuslice_sim::{Board, Card, Client, Model};
+use crate::{blocks, capture, contexts, engine, graphs, modules, mps, pools, regions, streams, vmm};
+use gpuslice_sim::memory_limits::{self, Lineage};
+use gpuslice_sim::{Board, Card, Client, Model, visible_cards};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -16,6 +17,10 @@ pub struct Device {
     pub ordinal: usize,
     pub client: Client,
     pub model: &'static Model,
+    /// Those that this process may use.
+    pub multiprocessors: u32,
+    pub mps_server: Option<Client>,
+    pub cgroups: Lineage,
 }
 
 impl Device {
@@ -113,22 +118,11 @@ struct Process {
     driver: Mutex<Driver>,
 }
 
-static PROCESS: OnceLock<Option<Process>> = OnceLock::new();
+static PROCESS: OnceLock<Outcome<Process>> = OnceLock::new();
 static FORKED: AtomicBool = AtomicBool::new(false);
 
 extern "C" fn note_fork() {
     FORKED.store(true, Relaxed);
-}
-
-/// Documented: `CUDA_VISIBLE_DEVICES` takes indices and UUID prefixes, up to the first bad entry.
-fn visible_cards(board: &Board) -> Vec<usize> {
-    let all = (0..board.card_count()).filter(|&minor| gpuslice_sim::may_open(minor));
-    let Ok(list) = std::env::var("CUDA_VISIBLE_DEVICES") else { return all.collect() };
-    let named = |entry: &str, index: usize| {
-        entry.parse() == Ok(all.clone().take_while(|&earlier| earlier < index).count())
-            || entry.starts_with("GPU-") && board.card(index, |card| card.uuid_text()).starts_with(entry)
-    };
-    list.split(',').map_while(|entry| all.clone().find(|&index| named(entry.trim(), index))).collect()
 }
 
 /// Which driver this is. It can be asked before `cuInit`.
@@ -136,35 +130,47 @@ pub fn release() -> &'static gpuslice_sim::Driver {
     Board::beside_library().map_or(&gpuslice_sim::DRIVERS[0], Board::driver)
 }
 
-fn start(board: &'static Board) -> Option<Process> {
-    let cards = Some(visible_cards(board)).filter(|cards| !cards.is_empty())?;
-    let client = board.join()?;
+fn start(board: &'static Board) -> Outcome<Process> {
+    let mut cards = visible_cards(board);
+    let mps = mps::connect()?;
+    if let Some(mps) = &mps {
+        cards.retain(|card| mps.cards.contains(card));
+    }
+    if cards.is_empty() {
+        return Err(Error::NoDevice);
+    }
+    let client = board.join().ok_or(Error::NoDevice)?;
     // SAFETY: the handler only stores a flag, and this library is never unloaded.
     unsafe { libc::pthread_atfork(None, None, Some(note_fork)) };
-    let device = |(ordinal, index)| Device {
-        board,
-        index,
-        ordinal,
-        client,
-        model: board.card(index, |card| card.model()),
+    let has_limits = board.driver().has_memory_limits() && !board.quirks().ignores_memory_limits;
+    let cgroups = if has_limits { memory_limits::own_lineage() } else { Lineage::default() };
+    let device = |(ordinal, index)| {
+        let model = board.card(index, |card| card.model());
+        let all = model.multiprocessors;
+        let multiprocessors = mps.as_ref().map_or(all, |mps| mps.multiprocessors(all));
+        let mps_server = mps.as_ref().map(|mps| mps.server);
+        Device { board, index, ordinal, client, model, multiprocessors, mps_server, cgroups }
     };
-    Some(Process { devices: cards.into_iter().enumerate().map(device).collect(), driver: Mutex::default() })
+    Ok(Process { devices: cards.into_iter().enumerate().map(device).collect(), driver: Mutex::default() })
 }
 
 pub fn initialize() -> Outcome {
     let board = Board::beside_library().ok_or(Error::NoDevice)?;
-    PROCESS.get_or_init(|| start(board)).as_ref().ok_or(Error::NoDevice)?;
+    PROCESS.get_or_init(|| start(board)).as_ref().map_err(|error| *error)?;
     process().map(drop)
 }
 
 /// Documented: the child of a process that has initialised CUDA cannot use it.
 fn process() -> Outcome<&'static Process> {
-    PROCESS.get().and_then(Option::as_ref).filter(|_| !FORKED.load(Relaxed)).ok_or(Error::NotInitialized)
+    PROCESS.get().and_then(|started| started.as_ref().ok()).filter(|_| !FORKED.load(Relaxed)).ok_or(Error::NotInitialized)
 }
 
 /// A call that was under way when the process was locked gets no further.
 pub fn driver() -> Outcome<MutexGuard<'static, Driver>> {
     crate::checkpoint::wait_while_locked();
+    for device in process()?.devices.iter().filter(|device| device.mps_server.is_some()) {
+        device.card(|card| mps::check_client(card, device.client))?;
+    }
     driver_past_lock()
 }
 

@@ -19,6 +19,7 @@ mod green;
 mod kernels;
 mod linking;
 mod modules;
+mod mps;
 mod pointers;
 mod pools;
 mod regions;

@@ -1,7 +1,7 @@
 //! Event sets, for Xids only.
 
 use crate::types::*;
-use crate::{POLL, board, card, index};
+use crate::{POLL, board, index, real_card};
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};
@@ -29,10 +29,10 @@ pub fn free(set: usize) -> Outcome {
 
 /// Documented: only later events are recorded.
 pub fn register(set: usize, device: Device, kinds: u64) -> Outcome {
-    if kinds != XID {
+    if kinds != XID || real_card(device, |card| card.model().is_geforce())? {
         return Err(NOT_SUPPORTED);
     }
-    let next = card(device, |card| card.condition.xid_count)?;
+    let next = real_card(device, |card| card.condition.xid_count)?;
     sets().get_mut(&set).ok_or(INVALID_ARGUMENT)?.push((device, next));
     Ok(())
 }

@@ -2,19 +2,21 @@
 #![allow(unsafe_code, non_snake_case)]
 
 mod events;
+mod instances;
+mod memory_limits;
+mod processes;
 mod types;
 
-use gpuslice_sim::{Board, Card, MIB, Nanos, ProcessMemory, costing, now};
+use gpuslice_sim::{Board, Card, MOST_INSTANCES, Nanos, costing, now};
+use memory_limits::{LimitsAnswer, LimitsOrder};
+use processes::{List, processes};
 use std::ffi::{CStr, c_char};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::{Duration, SystemTime};
 use types::*;
 
-/// Measured: NVML's figure for a process leaves out this much of each context.
-const UNATTRIBUTED: u64 = 5 * MIB;
 /// Measured.
 const MEMORY_COST: Nanos = 10_000;
-const PROCESS_LIST_COST: Nanos = 60_000;
 const UTILIZATION_COST: Duration = Duration::from_micros(1500);
 const FIRST_HANDLE: usize = 0x1000;
 const POLL: Duration = Duration::from_millis(250);
@@ -33,14 +35,35 @@ fn board() -> Outcome<&'static Board> {
 }
 
 fn index(device: Device) -> Outcome<usize> {
-    let count = board()?.card_count();
-    device.checked_sub(FIRST_HANDLE).filter(|&index| index < count).ok_or(INVALID_ARGUMENT)
+    let board = board()?;
+    let exists = |index: &usize| *index < board.card_count() || board.places().contains(index);
+    device.checked_sub(FIRST_HANDLE).filter(exists).ok_or(INVALID_ARGUMENT)
+}
+
+/// Documented: NVML opens a card once it is asked for its handle.
+fn open(index: usize) -> Outcome<Device> {
+    let board = board()?;
+    let real = board.card(index, |card| card.real_index());
+    if !board.is_in_container() {
+        board.card(real, |card| card.add_monitor(std::process::id()));
+    }
+    Ok(FIRST_HANDLE + index)
+}
+
+fn shut_down() -> Outcome {
+    let board = board()?;
+    let users = USERS.fetch_update(Relaxed, Relaxed, |users| users.checked_sub(1)).map_err(|_| UNINITIALIZED)?;
+    if users == 1 {
+        (0..board.card_count()).for_each(|index| board.card(index, |card| card.remove_monitor(std::process::id())));
+    }
+    Ok(())
 }
 
 fn card<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> {
     let (board, index) = (board()?, index(device)?);
+    let real = board.card(index, |card| card.real_index());
     loop {
-        match board.card(index, |card| card.condition) {
+        match board.card(real, |card| card.condition) {
             condition if condition.is_lost => return Err(GPU_IS_LOST),
             condition if condition.hangs => std::thread::sleep(POLL),
             _ => break,
@@ -50,12 +73,23 @@ fn card<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> {
     Ok(board.card(index, read))
 }
 
+/// For a question that only a real card answers, and no MIG instance.
+fn real_card<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> {
+    card(device, |card| card.instance().is_none().then(|| read(card)))?.ok_or(INVALID_ARGUMENT)
+}
+
+/// Documented: there are no such figures in MIG mode.
+fn utilization<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> {
+    let is_in_mig_mode = |card: &Card| card.instance().is_some() || card.condition.is_in_mig_mode;
+    card(device, |card| (!is_in_mig_mode(card)).then(|| read(card)))?.ok_or(NOT_SUPPORTED)
+}
+
 fn find(matches: impl Fn(&Card) -> bool) -> Outcome<Device> {
     let board = board()?;
-    let index = (0..board.card_count()).find(|&index| board.card(index, |card| matches(card)));
+    let index = board.places().into_iter().find(|&index| board.card(index, |card| matches(card)));
     let index = index.ok_or(NOT_FOUND)?;
     // Documented.
-    if board.card(index, |card| card.condition.is_lost) { Err(GPU_IS_LOST) } else { Ok(FIRST_HANDLE + index) }
+    if board.card(index, |card| card.condition.is_lost) { Err(GPU_IS_LOST) } else { open(index) }
 }
 
 fn memory<T>(device: Device, read: impl FnOnce(&Card) -> T) -> Outcome<T> {
@@ -65,29 +99,6 @@ fn memory<T>(device: Device, read: impl FnOnce(&Card) -> T) -> Outcome<T> {
 
 fn bus_id(card: &Card) -> String {
     format!("00000000:{:02X}:00.0", card.pci_bus())
-}
-
-fn processes(device: Device) -> Outcome<Vec<ProcessInfo>> {
-    let figures = |card: &mut Card| {
-        let now = now();
-        let present = card.memory.iter().enumerate().filter(|(_, process)| process.listed(now) > 0);
-        let figure = |client, process: &ProcessMemory| {
-            process.listed(now).saturating_sub(process.contexts * UNATTRIBUTED) + card.exports_of(client)
-        };
-        present.map(|(client, process)| (client, figure(client, process))).collect::<Vec<_>>()
-    };
-    let (figures, board) = (costing(PROCESS_LIST_COST, || card(device, figures))?, board()?);
-    let quirks = board.quirks();
-    let is_blind =
-        quirks.no_process_memory || (board.driver().hides_memory_in_containers() && board.is_in_container());
-    let describe = |(client, used)| {
-        Some(ProcessInfo {
-            pid: board.pid(client)? + quirks.pid_offset,
-            used: if is_blind { 0 } else { used },
-            instances: [u32::MAX; 2],
-        })
-    };
-    Ok(figures.into_iter().filter_map(describe).collect())
 }
 
 /// Documented: since driver 570, NVML is part of a checkpoint. Assumed: none of its calls works meanwhile.
@@ -155,7 +166,7 @@ api! {
         initialize()
     }
     fn nvmlShutdown() {
-        USERS.fetch_update(Relaxed, Relaxed, |users| users.checked_sub(1)).map(drop).map_err(|_| UNINITIALIZED)
+        shut_down()
     }
     fn nvmlSystemGetDriverVersion(text: Out<c_char>, room: u32) {
         text.set_text(room, board()?.driver().version)
@@ -180,7 +191,10 @@ api! {
         count.set(cards)
     }
     fn nvmlDeviceGetHandleByIndex | nvmlDeviceGetHandleByIndex_v2(number: u32, device: Out<Device>) {
-        device.set(FIRST_HANDLE + index(FIRST_HANDLE + number as usize)?)
+        if number as usize >= board()?.card_count() {
+            return Err(INVALID_ARGUMENT);
+        }
+        device.set(open(number as usize)?)
     }
     fn nvmlDeviceGetHandleByUUID(uuid: Out<c_char>, device: Out<Device>) {
         let uuid = uuid.text()?;
@@ -191,10 +205,15 @@ api! {
         device.set(find(|card| id.len() >= 7 && bus_id(card).ends_with(&id))?)
     }
     fn nvmlDeviceGetIndex(device: Device, number: Out<u32>) {
-        number.set(index(device)? as u32)
+        let index = index(device)?;
+        number.set(board()?.card(index, |card| card.instance()).map_or(index, |own| own.position) as u32)
     }
     fn nvmlDeviceGetMinorNumber(device: Device, number: Out<u32>) {
-        number.set(index(device)? as u32)
+        let index = index(device)?;
+        if index >= board()?.card_count() {
+            return Err(INVALID_ARGUMENT);
+        }
+        number.set(index as u32)
     }
     fn nvmlDeviceGetName(device: Device, text: Out<c_char>, room: u32) {
         text.set_text(room, card(device, |card| card.model().name)?)
@@ -209,15 +228,42 @@ api! {
         info.set(card(device, |card| PciInfo::new(card.pci_bus(), &bus_id(card)))?)
     }
     fn nvmlDeviceGetCudaComputeCapability(device: Device, major: Out<u32>, minor: Out<u32>) {
-        let capability = card(device, |card| card.model().capability)?;
+        let capability = real_card(device, |card| card.model().capability)?;
         major.set(capability.0).and(minor.set(capability.1))
     }
     fn nvmlDeviceGetMigMode(device: Device, current: Out<u32>, pending: Out<u32>) {
-        let (generation, mode) = card(device, |card| (card.model().capability.0, card.condition.is_in_mig_mode.into()))?;
-        if generation < 8 {
+        let (has_mig, mode) = real_card(device, |card| (card.model().has_mig(), card.condition.is_in_mig_mode.into()))?;
+        if !has_mig {
             return Err(NOT_SUPPORTED);
         }
         current.set(mode).and(pending.set(mode))
+    }
+    fn nvmlDeviceGetMaxMigDeviceCount(device: Device, count: Out<u32>) {
+        count.set(if real_card(device, |card| card.condition.is_in_mig_mode)? { MOST_INSTANCES as u32 } else { 0 })
+    }
+    fn nvmlDeviceGetMigDeviceHandleByIndex(device: Device, position: u32, found: Out<Device>) {
+        found.set(instances::at(device, position)?)
+    }
+    fn nvmlDeviceIsMigDeviceHandle(device: Device, answer: Out<u32>) {
+        answer.set(card(device, |card| card.instance().is_some().into())?)
+    }
+    fn nvmlDeviceGetDeviceHandleFromMigDeviceHandle(device: Device, parent: Out<Device>) {
+        parent.set(open(instances::of(device)?.parent)?)
+    }
+    fn nvmlDeviceGetGpuInstanceId(device: Device, id: Out<u32>) {
+        id.set(instances::of(device)?.id() as u32)
+    }
+    fn nvmlDeviceGetComputeInstanceId(device: Device, id: Out<u32>) {
+        instances::of(device).and_then(|_| id.set(0))
+    }
+    fn nvmlDeviceGetComputeMode(device: Device, mode: Out<u32>) {
+        mode.set(card(device, |card| card.compute_mode as u32)?)
+    }
+    fn nvmlDeviceSetMemoryLimits_v1(device: Device, limits: Out<LimitsOrder>) {
+        memory_limits::set(device, limits.get()?)
+    }
+    fn nvmlDeviceGetMemoryLimits_v1(device: Device, limits: Out<LimitsAnswer>) {
+        limits.set(memory_limits::get(device, limits.get()?)?)
     }
     // Measured: the first version counts the driver's reserve as used.
     fn nvmlDeviceGetMemoryInfo(device: Device, info: Out<Memory>) {
@@ -232,16 +278,19 @@ api! {
     }
     fn nvmlDeviceGetComputeRunningProcesses(device: Device, count: Out<u32>, list: Out<ShortProcessInfo>) {
         let short = |process: ProcessInfo| ShortProcessInfo { pid: process.pid, used: process.used };
-        list.set_list(count, &Vec::from_iter(processes(device)?.into_iter().map(short)))
+        list.set_list(count, &Vec::from_iter(processes(device, List::Compute)?.into_iter().map(short)))
     }
     fn nvmlDeviceGetComputeRunningProcesses_v2(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
-        list.set_list(count, &processes(device)?)
+        list.set_list(count, &processes(device, List::Compute)?)
     }
     fn nvmlDeviceGetComputeRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
-        match processes(device)? {
-            all if board()?.driver().has_wide_process_entries() => list.cast().set_list(count, &Vec::from_iter(all.into_iter().map(|process| WideProcessInfo(process, 0)))),
-            all => list.set_list(count, &all),
-        }
+        processes::give_third(device, List::Compute, count, list)
+    }
+    fn nvmlDeviceGetMPSComputeRunningProcesses_v2(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
+        list.set_list(count, &processes(device, List::Mps)?)
+    }
+    fn nvmlDeviceGetMPSComputeRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
+        processes::give_third(device, List::Mps, count, list)
     }
     fn nvmlDeviceGetGraphicsRunningProcesses | nvmlDeviceGetGraphicsRunningProcesses_v2
         | nvmlDeviceGetGraphicsRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
@@ -249,12 +298,12 @@ api! {
         list.set_list(count, &[])
     }
     fn nvmlDeviceGetUtilizationRates(device: Device, rates: Out<[u32; 2]>) {
-        rates.set([card(device, |card| card.utilization(now()).1)?, 0])
+        rates.set([utilization(device, |card| card.utilization(now()).1)?, 0])
     }
     // Measured: "not found" between samples, and of two busy processes one gets 99% and the other no entry.
     fn nvmlDeviceGetProcessUtilization(device: Device, list: Out<Sample>, count: Out<u32>, since_micros: u64) {
         std::thread::sleep(UTILIZATION_COST);
-        let (sampled_at, percent, busy) = card(device, |card| {
+        let (sampled_at, percent, busy) = utilization(device, |card| {
             let (sampled_at, percent) = card.utilization(now());
             (unix_micros(sampled_at), percent.min(99), (0..card.memory.len()).find(|&client| card.timeline.backlog(client) > 0))
         })?;
@@ -263,13 +312,16 @@ api! {
     }
     // Assumed: both rise with the load.
     fn nvmlDeviceGetTemperature(device: Device, _sensor: u32, degrees: Out<u32>) {
-        degrees.set(35 + card(device, |card| card.utilization(now()).1)? * 2 / 5)
+        degrees.set(35 + real_card(device, |card| card.utilization(now()).1)? * 2 / 5)
     }
     fn nvmlDeviceGetPowerUsage(device: Device, milliwatts: Out<u32>) {
-        milliwatts.set(card(device, |card| card.model().multiprocessors * (400 + 13 * card.utilization(now()).1))?)
+        milliwatts.set(real_card(device, |card| card.model().multiprocessors * (400 + 13 * card.utilization(now()).1))?)
     }
     fn nvmlDeviceGetFieldValues(device: Device, count: u32, fields: Out<FieldValue>) {
-        let needs_reset = card(device, |card| card.condition.needs_reset)?;
+        let (needs_reset, is_geforce) = real_card(device, |card| (card.condition.needs_reset, card.model().is_geforce()))?;
+        if is_geforce {
+            return Err(NOT_SUPPORTED);
+        }
         (0..count as usize).map(|position| fields.at(position)).try_for_each(|field| {
             field.set(field.get()?.with((field.get()?.id == RECOVERY_ACTION).then_some(needs_reset.into())))
         })

@@ -9,11 +9,13 @@ pub type Device = usize;
 pub const UNINITIALIZED: Code = 1;
 pub const INVALID_ARGUMENT: Code = 2;
 pub const NOT_SUPPORTED: Code = 3;
+pub const NO_PERMISSION: Code = 4;
 pub const NOT_FOUND: Code = 6;
 pub const INSUFFICIENT_SIZE: Code = 7;
 pub const DRIVER_NOT_LOADED: Code = 9;
 pub const TIMEOUT: Code = 10;
 pub const GPU_IS_LOST: Code = 15;
+pub const OPERATING_SYSTEM: Code = 17;
 pub const UNKNOWN: Code = 999;
 
 /// A pointer argument. Only the C caller makes one, and promises that it is null or valid.

@@ -1,0 +1,67 @@
+//! The lists of a card's processes.
+
+use crate::types::*;
+use crate::{board, card};
+use gpuslice_sim::{Card, Client, MIB, MpsListing, Nanos, costing, now};
+
+/// Measured: NVML's figure for a process leaves out this much of each context.
+const UNATTRIBUTED: u64 = 5 * MIB;
+/// Measured.
+const COST: Nanos = 60_000;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum List {
+    Compute,
+    Mps,
+}
+
+struct Entry {
+    client: Client,
+    used: u64,
+    mps_server: Option<Client>,
+}
+
+fn entries(card: &Card) -> Vec<Entry> {
+    let now = now();
+    let present = card.memory.iter().enumerate().filter(|(_, process)| process.listed(now) > 0);
+    let entries = present.map(|(client, process)| Entry {
+        client,
+        used: process.listed(now).saturating_sub(process.contexts * UNATTRIBUTED) + card.exports_of(client),
+        mps_server: process.mps.server(),
+    });
+    entries.collect()
+}
+
+pub fn processes(device: Device, list: List) -> Outcome<Vec<ProcessInfo>> {
+    let (entries, board) = (costing(COST, || card(device, |card| entries(card)))?, board()?);
+    let quirks = board.quirks();
+    let is_blind =
+        quirks.no_process_memory || (board.driver().hides_memory_in_containers() && board.is_in_container());
+    let is_listed = |entry: &&Entry| match list {
+        List::Mps => entry.mps_server.is_some(),
+        List::Compute => entry.mps_server.is_none() || quirks.mps_listing == MpsListing::BothLists,
+    };
+    let of_clients = |server: Client| match quirks.mps_listing {
+        MpsListing::CreditedToServer => {
+            entries.iter().filter(|entry| entry.mps_server == Some(server)).map(|entry| entry.used).sum()
+        }
+        _ => 0,
+    };
+    let describe = |entry: &Entry| {
+        Some(ProcessInfo {
+            pid: board.pid(entry.client)? + quirks.pid_offset,
+            used: if is_blind { 0 } else { entry.used + of_clients(entry.client) },
+            instances: [u32::MAX; 2],
+        })
+    };
+    Ok(entries.iter().filter(is_listed).filter_map(describe).collect())
+}
+
+/// The third version's entries are wider on one driver.
+pub fn give_third(device: Device, which: List, count: Out<u32>, list: Out<ProcessInfo>) -> Outcome {
+    let all = processes(device, which)?;
+    if board()?.driver().has_wide_process_entries() {
+        return list.cast().set_list(count, &Vec::from_iter(all.into_iter().map(|process| WideProcessInfo(process, 0))));
+    }
+    list.set_list(count, &all)
+}
