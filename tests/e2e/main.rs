@@ -35,6 +35,7 @@ mod surroundings;
 mod suspension;
 mod tenants;
 mod third_party;
+mod topology;
 mod troubles;
 mod users;
 mod watching;

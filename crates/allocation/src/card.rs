@@ -1,5 +1,6 @@
 //! What one card offers, and how much of that is taken.
 
+use crate::links::Links;
 use crate::overbooking::Factor;
 use crate::quantity::{Bytes, Memory, Share};
 use std::fmt;
@@ -105,6 +106,7 @@ pub struct CardLoad {
     pub overbook: Option<Factor>,
     /// What suspendable slices hold, and could not move out now.
     pub immovable: Bytes,
+    pub links: Links,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -128,6 +130,7 @@ impl CardLoad {
             is_drained: false,
             overbook,
             immovable,
+            links: Links::default(),
         }
     }
 
@@ -185,6 +188,12 @@ impl CardLoad {
     pub fn slots_free(&self) -> u32 {
         let is_closed = self.faulty || self.is_drained || self.occupancy.is_exclusive();
         if is_closed { 0 } else { self.max_slices.saturating_sub(self.booked.slices) }
+    }
+
+    /// Whether a tenant could have it to itself.
+    pub fn is_empty(&self) -> bool {
+        // A node reports foreign memory to the scheduler as booked.
+        self.booked.slices == 0 && self.free() == self.bookable && self.slots_free() > 0
     }
 
     pub fn add(&mut self, occupancy: Occupancy, amount: Amount) {

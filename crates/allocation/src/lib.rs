@@ -2,8 +2,10 @@
 
 mod card;
 mod fairness;
+mod grouping;
 pub mod growth;
 mod limits;
+mod links;
 mod overbooking;
 mod placement;
 mod pod;
@@ -16,7 +18,9 @@ mod table;
 
 pub use card::{Amount, Card, CardLoad, Occupancy, SLICES_PER_CARD};
 pub use fairness::{FairShare, weight};
+pub use grouping::{Closeness, EmptyCards, best_linked, has_links};
 pub use limits::{CardLimit, Excess, Holder, Limits, UserLimits};
+pub use links::{Link, Links};
 pub use overbooking::Factor;
 pub use placement::{Grant, Refusal, Strategy, most_that_fits, place};
 pub use pod::{CardGrant, Placed, Placement, Role};

@@ -1,6 +1,7 @@
 //! Which cards a request goes to.
 
 use crate::card::{Amount, CardLoad, Condition, Occupancy};
+use crate::grouping::{Closeness, EmptyCards, best_linked, has_links};
 use crate::quantity::{Bytes, InvalidValue, Memory};
 use crate::request::Request;
 use std::{cmp::Reverse, str::FromStr};
@@ -101,30 +102,36 @@ pub fn most_that_fits(request: &Request, cards: &[CardLoad]) -> Option<Request> 
     Some(Request { memory: Memory::Amount(memory), core, ..*request })
 }
 
-/// The last `count` of the empty cards, which a small request leaves for large ones while it fits elsewhere.
+/// `count` of the empty cards, which a small request leaves for large ones while it fits elsewhere.
+/// They are the best-linked, and else the last.
 pub fn spare_cards(request: &Request, cards: &[CardLoad], count: usize) -> Vec<u32> {
     let is_small_on = |card: &&CardLoad| {
         request.memory.on_card(card.bookable).0 <= card.bookable.0 / 2
             && request.core.is_none_or(|share| share.percent() <= 50)
     };
-    let is_empty =
-        |card: &&CardLoad| card.booked.slices == 0 && card.foreign == Bytes(0) && card.slots_free() > 0;
-    cards.iter().rev().filter(is_empty).filter(is_small_on).take(count).map(|card| card.index).collect()
+    let empty = EmptyCards::among(cards);
+    let mut spare = Vec::from_iter(cards.iter().rev().filter(|card| card.is_empty()).filter(is_small_on));
+    spare.sort_by_key(|card| Reverse(empty.broken_by(card)));
+    spare.iter().take(count).map(|card| card.index).collect()
 }
 
-/// As `place`, but on a `spare` card only where no other has both room and time left.
+/// As `place`, but on a `spare` card only where no other has both room and time left, or for better links.
 pub fn place_sparing(
     request: &Request,
     cards: &[CardLoad],
     strategy: Strategy,
     spare: &[u32],
 ) -> Result<Vec<Grant>, Refusal> {
-    let others = cards.iter().filter(|card| !spare.contains(&card.index) && card.core_free() > 0);
-    match spare {
-        [] => place(request, cards, strategy),
-        _ => place(request, &Vec::from_iter(others.copied()), strategy)
-            .or_else(|_| place(request, cards, strategy)),
+    let anywhere = place(request, cards, strategy)?;
+    if spare.is_empty() {
+        return Ok(anywhere);
     }
+    let closeness = |grants: &[Grant]| {
+        Closeness::of(cards.iter().filter(|card| grants.iter().any(|grant| grant.card == card.index)))
+    };
+    let others = cards.iter().filter(|card| !spare.contains(&card.index) && card.core_free() > 0);
+    let sparing = place_among(request, &Vec::from_iter(others.copied()), strategy, EmptyCards::among(cards));
+    Ok(sparing.ok().filter(|sparing| closeness(sparing) >= closeness(&anywhere)).unwrap_or(anywhere))
 }
 
 /// The part of the card, in millionths, that its worst-off slice without a share would get after the request.
@@ -136,6 +143,24 @@ fn least_time_left(request: &Request, card: &CardLoad) -> u32 {
 }
 
 pub fn place(request: &Request, cards: &[CardLoad], strategy: Strategy) -> Result<Vec<Grant>, Refusal> {
+    place_among(request, cards, strategy, EmptyCards::among(cards))
+}
+
+/// Of cards in the strategy's order. No link makes up for a card that has no time left.
+fn best_linked_for(request: &Request, fitting: &[CardLoad]) -> Vec<CardLoad> {
+    let drawback = |card: &CardLoad| (!card.honours(request.suspendable), card.core_free() == 0);
+    let mut ranked = Vec::from_iter(fitting.iter().map(|card| (drawback(card), card)));
+    ranked.sort_by_key(|(drawback, _)| *drawback);
+    best_linked(&ranked, request.cards.get() as usize).into_iter().flatten().copied().collect()
+}
+
+/// `empty` may have more cards than there are to choose from.
+fn place_among(
+    request: &Request,
+    cards: &[CardLoad],
+    strategy: Strategy,
+    empty: EmptyCards,
+) -> Result<Vec<Grant>, Refusal> {
     let asked = request.cards.get();
     if cards.len() < asked as usize {
         return Err(Refusal::TooFewCards { asked, present: cards.len() });
@@ -147,12 +172,17 @@ pub fn place(request: &Request, cards: &[CardLoad], strategy: Strategy) -> Resul
     }
     match strategy {
         Strategy::Spread => fitting.sort_by_key(|card| {
-            (Reverse(least_time_left(request, card)), card.booked.core, card.free(), card.index)
+            let time_left = Reverse(least_time_left(request, card));
+            (time_left, card.booked.core, empty.broken_by(card), card.free(), card.index)
         }),
         // A slice without a share lives on unbooked time, so a card that has none comes last.
-        Strategy::Binpack => fitting.sort_by_key(|card| (card.core_free() == 0, card.free(), card.index)),
+        Strategy::Binpack => fitting
+            .sort_by_key(|card| (card.core_free() == 0, empty.broken_by(card), card.free(), card.index)),
     }
     fitting.sort_by_key(|card| !card.honours(request.suspendable));
+    if has_links(&fitting) {
+        fitting = best_linked_for(request, &fitting);
+    }
     fitting.truncate(asked as usize);
     fitting.sort_by_key(|card| card.index);
     Ok(fitting

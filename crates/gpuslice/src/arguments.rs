@@ -8,7 +8,7 @@ use crate::usage::Usage;
 use clap::error::{ContextKind, ErrorKind};
 use clap::{Args, Parser, Subcommand};
 use gpuslice_allocation::{Memory, Share, TenantName};
-use gpuslice_sim::Simulated;
+use gpuslice_daemon::config::simulation::Simulation;
 use gpuslice_timeshare::Policy;
 use std::time::Duration;
 use std::{ffi::OsString, net::SocketAddr, path::PathBuf};
@@ -137,9 +137,9 @@ pub enum Action {
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
         /// Simulate these cards in place of the machine's own: t4, v100, a100, h100. With h100@535, on an older driver.
-        /// With h100+short-slices, with another timing
+        /// With h100+short-slices, with another timing. Or a .toml file that describes cards and their links
         #[arg(long, value_name = "CARDS", value_delimiter = ',')]
-        simulate: Vec<Simulated>,
+        simulate: Vec<Simulation>,
         /// How each card's time is divided; see `gpuslice policy`. By default, hybrid
         #[arg(long, value_name = "NAME")]
         policy: Option<Policy>,

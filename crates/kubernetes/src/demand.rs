@@ -64,7 +64,7 @@ fn spread_by(metadata: &ObjectMeta, name: &str) -> Result<Option<bool>, BadReque
     ways.try_fold(None, |chosen, way| match &*way.trim().to_lowercase() {
         "spread" => Ok(Some(true)),
         "binpack" => Ok(Some(false)),
-        // HAMi's other ways: an unused card, and two about links between cards, of which we know nothing.
+        // HAMi's other ways: an unused card, and two about links between cards, which always count here.
         "mutex" if name != PLACEMENT => Ok(Some(true)),
         "topology-aware" | "numa" if name != PLACEMENT => Ok(chosen),
         _ => Err(BadRequest::in_annotation(name, "give binpack or spread")),

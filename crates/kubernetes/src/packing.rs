@@ -5,9 +5,10 @@ use crate::demand::{Demand, Need};
 use crate::names::MODELS;
 use crate::request::Want;
 use gpuslice_allocation::{
-    Amount, Bytes, Card, CardGrant, CardLoad, Memory, Occupancy, Placed, Placement, Role,
+    Amount, Bytes, Card, CardGrant, CardLoad, Closeness, EmptyCards, Memory, Occupancy, Placed, Placement,
+    Role, best_linked, has_links,
 };
-use std::fmt;
+use std::{cmp::Reverse, fmt};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Preferences<'a> {
@@ -27,6 +28,8 @@ pub struct Fit {
     pub score: f64,
     /// How much more is then booked than there is, on the fullest of the pod's cards.
     pub overbooked: Bytes,
+    /// By how many kinds of link its cards fall short of the best that the node has for so many.
+    pub link_shortfall: u8,
     /// The cards that pass the pod's filters, with the pod booked.
     pub loads: Vec<(usize, CardLoad)>,
 }
@@ -106,12 +109,23 @@ fn has_room(need: &Need, suspendable: bool, load: &CardLoad) -> bool {
         && load.is_open_to(occupancy_of(need))
 }
 
+fn link_shortfall(chosen: &[&CardLoad], loads: &[(usize, CardLoad)]) -> u8 {
+    if chosen.len() < 2 {
+        return 0;
+    }
+    let all = Vec::from_iter(loads.iter().map(|(_, load)| ((), load)));
+    let best = Closeness::of(best_linked(&all, chosen.len()).unwrap_or_default());
+    let own = Closeness::of(chosen.iter().copied());
+    (best.weakest as u8).saturating_sub(own.weakest as u8)
+}
+
 struct Packer<'a, 'b> {
     demand: &'a Demand,
     cards: &'b [Card],
     preferences: Preferences<'b>,
     spread: bool,
     grants: Vec<(usize, usize, Bytes)>,
+    link_shortfall: u8,
 }
 
 impl<'a> Packer<'a, '_> {
@@ -120,39 +134,67 @@ impl<'a> Packer<'a, '_> {
             || need.want.size().blocks_on(load.bookable) * u64::from(need.cards) <= need.charged_blocks
     }
 
+    fn is_open(&self, number: usize, (card, load): &(usize, CardLoad)) -> bool {
+        let need = &self.demand.needs[number];
+        has_room(need, is_suspendable_on(self.demand, need, load), load)
+            && self.is_charged_for(need, load)
+            && !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card))
+    }
+
+    /// What speaks against a card, before its links or its fullness do.
+    fn drawback(&self, need: &Need, (card, load): &(usize, CardLoad)) -> impl Ord + Copy + use<> {
+        let suggested =
+            self.preferences.suggested.and_then(|placement| placement.of_container(&need.container));
+        let is_suggested = suggested
+            .is_some_and(|placed| placed.cards.iter().any(|grant| grant.uuid == self.cards[*card].uuid));
+        // An init container costs nothing on a card that its pod has anyway.
+        let is_shared = need.role == Role::Init && self.grants.iter().any(|grant| grant.1 == *card);
+        (
+            !is_suggested,
+            !is_shared,
+            excess(load, memory_on(need, load)),
+            !is_suspendable_on(self.demand, need, load),
+            load.core_free() == 0,
+        )
+    }
+
+    /// The indices of the best-linked cards that have room. None where too few have.
+    fn choose_by_links(&mut self, number: usize, loads: &[(usize, CardLoad)]) -> Option<Vec<u32>> {
+        let need = &self.demand.needs[number];
+        let empty = EmptyCards::among(loads.iter().map(|(_, load)| load));
+        let open = loads.iter().filter(|entry| self.is_open(number, entry));
+        let mut ranked = Vec::from_iter(open.map(|entry| (self.drawback(need, entry), &entry.1)));
+        ranked.sort_by_key(|&(drawback, load)| {
+            let emptiness = self.spread.then(|| Reverse(load.free()));
+            (drawback, emptiness, empty.broken_by(load), load.free())
+        });
+        let chosen = best_linked(&ranked, need.cards as usize)?;
+        self.link_shortfall = self.link_shortfall.max(link_shortfall(&chosen, loads));
+        Some(chosen.iter().map(|load| load.index).collect())
+    }
+
     /// `loads` are those of the cards that pass the filters, each with its position.
     fn place(&mut self, number: usize, loads: &mut [(usize, CardLoad)]) -> Result<(), usize> {
         let need = &self.demand.needs[number];
-        let suggested =
-            self.preferences.suggested.and_then(|placement| placement.of_container(&need.container));
-        let is_suspendable = |load: &CardLoad| is_suspendable_on(self.demand, need, load);
+        let is_linked = has_links(loads.iter().map(|(_, load)| load));
+        let chosen = if is_linked { self.choose_by_links(number, loads) } else { None };
         for _ in 0..need.cards {
-            let is_open = |(card, load): &&mut (usize, CardLoad)| {
-                has_room(need, is_suspendable(load), load)
-                    && self.is_charged_for(need, load)
-                    && !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card))
+            let is_open = |entry: &&mut (usize, CardLoad)| {
+                self.is_open(number, entry)
+                    && chosen.as_ref().is_none_or(|chosen| chosen.contains(&entry.1.index))
             };
-            let rank = |(card, load): &&mut (usize, CardLoad)| {
-                let is_suggested = suggested.is_some_and(|placed| {
-                    placed.cards.iter().any(|grant| grant.uuid == self.cards[*card].uuid)
-                });
-                // An init container costs nothing on a card that its pod has anyway.
-                let is_shared = need.role == Role::Init && self.grants.iter().any(|grant| grant.1 == *card);
-                let free = load.free().0 as i64;
-                (
-                    !is_suggested,
-                    !is_shared,
-                    excess(load, memory_on(need, load)),
-                    !is_suspendable(load),
-                    load.core_free() == 0,
-                    if self.spread { -free } else { free },
-                )
+            let rank = |entry: &&mut (usize, CardLoad)| {
+                let free = entry.1.free().0 as i64;
+                (self.drawback(need, entry), if self.spread { -free } else { free })
             };
             let (card, load) = loads.iter_mut().filter(is_open).min_by_key(rank).ok_or(number)?;
             let memory = memory_on(need, load);
             self.grants.push((number, *card, memory));
-            let amount = Amount::slice(memory, need.want.core()).suspendable_if(is_suspendable(load));
-            load.add(occupancy_of(need), amount);
+            let is_suspendable = is_suspendable_on(self.demand, need, load);
+            load.add(
+                occupancy_of(need),
+                Amount::slice(memory, need.want.core()).suspendable_if(is_suspendable),
+            );
         }
         Ok(())
     }
@@ -186,7 +228,7 @@ impl<'a> Packer<'a, '_> {
                 .max_by_key(|load| load.bookable)
                 .unwrap_or(CardLoad::empty(0, Bytes(0)))
         };
-        numbers.sort_by_key(|&number| std::cmp::Reverse(memory_on(&self.demand.needs[number], &largest())));
+        numbers.sort_by_key(|&number| Reverse(memory_on(&self.demand.needs[number], &largest())));
         for number in numbers {
             let mut own;
             let loads = if role == Role::Init {
@@ -220,7 +262,13 @@ impl<'a> Packer<'a, '_> {
         let spread = self.demand.spread_nodes.unwrap_or(self.preferences.spread);
         let score = if spread { 1.0 - fullness } else { fullness };
         let overbooked = loads.iter().filter(is_chosen).map(|(_, load)| excess(load, Bytes(0))).max();
-        Ok(Fit { grants: self.grants, score, overbooked: overbooked.unwrap_or_default(), loads })
+        Ok(Fit {
+            grants: self.grants,
+            score,
+            overbooked: overbooked.unwrap_or_default(),
+            link_shortfall: self.link_shortfall,
+            loads,
+        })
     }
 }
 
@@ -232,6 +280,7 @@ pub fn fit<'a>(demand: &'a Demand, cards: &[Card], preferences: Preferences) -> 
             preferences: Preferences { suggested, ..preferences },
             spread,
             grants: Vec::new(),
+            link_shortfall: 0,
         }
         .pack()
     };

@@ -1,6 +1,7 @@
 //! What a node tells the cluster about its cards. It is stored in the node's annotation.
 
 use crate::annotations::ANNOTATION_VERSION;
+use crate::link_table::LinkTable;
 use crate::names::*;
 use gpuslice_allocation::{Amount, Bytes, Card, CardLoad, Factor, Occupancy, SLICES_PER_CARD};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -87,6 +88,8 @@ pub struct NodeReport {
     pub driver: String,
     pub notes: Vec<String>,
     pub cards: Vec<CardReport>,
+    #[serde(skip_serializing_if = "LinkTable::is_empty")]
+    pub links: LinkTable,
     /// The node's labels that are ours to change and remove.
     pub own_labels: Vec<String>,
     /// The same for the annotations that keep autoscalers off.
@@ -139,6 +142,7 @@ impl NodeReport {
                     faulty: card.faulty,
                     overbook: card.overbook,
                     immovable,
+                    links: self.links.links_at(index),
                     ..CardLoad::empty(index, Bytes::mib(card.bookable_mib.into()))
                 },
             }

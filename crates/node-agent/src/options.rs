@@ -1,7 +1,7 @@
 //! The agent's command line.
 
 use crate::containers::handover::Way;
-use gpuslice_sim::Simulated;
+use gpuslice_daemon::config::simulation::Simulation;
 use std::{net::SocketAddr, path::PathBuf};
 
 #[derive(Debug, Clone, clap::Args)]
@@ -14,7 +14,7 @@ pub struct Options {
     pub pod: Option<String>,
     /// Simulate these cards in place of the machine's own
     #[arg(long, value_name = "CARDS", value_delimiter = ',')]
-    pub simulate: Vec<Simulated>,
+    pub simulate: Vec<Simulation>,
     /// How containers get the driver
     #[arg(long, value_name = "WAY", default_value = "mounts")]
     pub handover: Way,

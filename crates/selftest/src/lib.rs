@@ -6,6 +6,7 @@ mod checks;
 mod facts;
 mod figures;
 mod frameworks;
+mod links;
 mod parts;
 mod privacy;
 #[allow(unsafe_code)]
@@ -103,6 +104,7 @@ fn run_part(part: Part, stage: &Stage, extras: &Extras, page: &Path, report: &mu
     ensure!(deadline::time_left() >= part.least_time(), OutOfTime);
     stage.settle()?;
     match part {
+        Part::Links => links::record(stage, report),
         Part::Checks => checks::record(stage, report),
         Part::Facts => facts::record(stage, report),
         Part::Demo => report.verbatim("Demo", |out| gpuslice_bench::demo(stage, out)),

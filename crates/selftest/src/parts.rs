@@ -5,6 +5,7 @@ use std::time::Duration;
 /// In the order in which they run: what no simulator can show comes first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Part {
+    Links,
     Frameworks,
     Suspension,
     Facts,
@@ -30,6 +31,8 @@ impl Part {
     /// Of eight minutes, the seconds that the parts before it must leave it.
     fn reserve(self) -> u32 {
         match self {
+            // It only prints what the daemon has read.
+            Self::Links => 0,
             Self::Frameworks => 170,
             Self::Suspension => 90,
             Self::Facts => 40,
@@ -60,7 +63,11 @@ mod tests {
             let mut left = Duration::from_secs(seconds);
             for first in 0..Part::value_variants().len() {
                 let taken = allowance(&Part::value_variants()[first..], left);
-                assert!(taken >= Duration::from_secs(seconds.min(480)) / 17, "{seconds} s: {taken:?}");
+                let needs_time = Part::value_variants()[first].reserve() > 0;
+                assert!(
+                    !needs_time || taken >= Duration::from_secs(seconds.min(480)) / 17,
+                    "{seconds} s: {taken:?}"
+                );
                 left -= taken;
             }
             assert!(left.is_zero());

@@ -121,6 +121,7 @@ impl Board {
             state.card_count = cards.len().min(MAX_CARDS);
             for (index, (card, simulated)) in state.cards.iter_mut().zip(cards).enumerate() {
                 card.index = index;
+                card.wiring = simulated.wiring;
                 card.model = simulated.model.number();
                 card.timeline.behaviour = simulated.behaviour;
             }

@@ -2,7 +2,7 @@
 
 use crate::os::raise;
 use crate::timeline::Timeline;
-use crate::{Condition, Descriptors, Model, Nanos, SEATS};
+use crate::{Condition, Descriptors, Model, Nanos, SEATS, Wiring};
 
 pub(crate) const EXPORTS: usize = 64;
 /// Reported: NVML lists a process for about a second after its checkpoint.
@@ -57,6 +57,7 @@ pub struct Card {
     pub(crate) index: usize,
     /// Ends its UUID.
     pub(crate) machine: u64,
+    pub wiring: Wiring,
     pub timeline: Timeline,
     pub memory: [ProcessMemory; SEATS],
     exports: [Export; EXPORTS],

@@ -1,6 +1,6 @@
 //! The drivers that can be simulated, and how they differ.
 
-use crate::{Behaviour, Model, interface};
+use crate::{Behaviour, Model, Wiring, interface};
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
@@ -68,6 +68,7 @@ pub struct Simulated {
     pub model: &'static Model,
     pub driver: Option<&'static Driver>,
     pub behaviour: Behaviour,
+    pub wiring: Wiring,
 }
 
 impl FromStr for Simulated {
@@ -87,6 +88,7 @@ impl FromStr for Simulated {
             model: model.parse().map_err(|cause| format!("{cause}"))?,
             driver: branch.map(driver).transpose()?,
             behaviour: behaviour.parse()?,
+            wiring: Wiring::default(),
         })
     }
 }

@@ -18,6 +18,7 @@ pub mod notices;
 #[allow(unsafe_code)]
 mod os;
 mod timeline;
+mod wiring;
 
 pub use behaviour::{Behaviour, FAMILY};
 pub use board::{BOARD_FILE, Board, CheckpointFault, Client, MAX_CARDS, Quirks};
@@ -29,6 +30,7 @@ pub use models::{MIB, Model, UnknownModel};
 pub use namespaces::{DEVICE_STAND_IN, may_open};
 pub use os::now;
 pub use timeline::Timeline;
+pub use wiring::Wiring;
 
 pub type Nanos = u64;
 

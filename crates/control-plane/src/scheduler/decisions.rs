@@ -13,6 +13,8 @@ const HIGHEST_SCORE: u32 = 10;
 const LEAD: u32 = 2;
 /// In MiB. It is more than any node strands, so a card is overbooked only where nothing else fits.
 const COST_OF_OVERBOOKING: f64 = 1e9;
+/// For each kind of link that a pod loses. It too is more than any node strands, but less than overbooking.
+const COST_OF_SLOWER_LINK: f64 = 1e8;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
 pub enum Packing {
@@ -201,13 +203,14 @@ impl Candidate {
         scaled(cache, names, |node| {
             let node = node?;
             let fitted = self.fit_knowing(Some(node), is_booked).ok()??;
-            Some(match self.avoids_stranding {
+            let merit = match self.avoids_stranding {
                 // Others have been evicted there for its sake.
                 _ if is_booked && node.pods.contains_key(&*self.uid) => f64::INFINITY,
                 _ if fitted.overbooked.0 > 0 => -COST_OF_OVERBOOKING - (fitted.overbooked.0 >> 20) as f64,
                 true => -forecast.cost(&node.cards, &fitted.loads, node.free_millicpu(), self.millicpu),
                 false => fitted.score,
-            })
+            };
+            Some(merit - COST_OF_SLOWER_LINK * f64::from(fitted.link_shortfall))
         })
     }
 

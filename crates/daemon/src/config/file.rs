@@ -1,12 +1,12 @@
 //! `config.toml`: the daemon's options, and the rules for users.
 
+use super::simulation::Simulation;
 use crate::audit::violations::OnViolation;
 use crate::error::{Error, OnPath};
 use crate::state::files::write_atomically;
 use crate::state::writer::Writer;
 use gpuslice_admin::Home;
 use gpuslice_allocation::{Bytes, Factor, Memory, Share, Strategy};
-use gpuslice_sim::Simulated;
 use gpuslice_timeshare::Policy;
 use serde::{Deserialize, Deserializer, de::Error as _};
 use std::collections::{BTreeMap, BTreeSet};
@@ -90,7 +90,7 @@ fn card_indices<'de, D: Deserializer<'de>>(value: D) -> Result<Option<BTreeSet<u
     Ok(Some(indices))
 }
 
-fn cards<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<Simulated>, D::Error> {
+fn cards<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<Simulation>, D::Error> {
     let list = text(value)?;
     list.split(',')
         .map(str::trim)
@@ -179,7 +179,7 @@ pub struct Config {
     #[serde(alias = "log-json", deserialize_with = "switch")]
     pub log_json: Option<bool>,
     #[serde(deserialize_with = "cards")]
-    pub simulate: Vec<Simulated>,
+    pub simulate: Vec<Simulation>,
     pub everyone: UserRules,
     /// Both by name or number.
     #[serde(alias = "groups")]

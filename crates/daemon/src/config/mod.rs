@@ -2,3 +2,4 @@
 
 pub mod directory;
 pub mod file;
+pub mod simulation;

@@ -2,6 +2,8 @@
 
 use super::driver::NVML_FILE;
 use super::probe::{Pending, Probe, in_words, is_in_mig_mode, memory_of, optional};
+use super::topology::Named;
+use super::topology_reader::TopologyReader;
 use crate::error::Error;
 use gpuslice_admin::api::remarks::{IN_MIG_MODE, NO_OWN_MEMORY};
 use gpuslice_allocation::Bytes;
@@ -43,6 +45,7 @@ pub struct Cards {
     list: Vec<Card>,
     /// The reason, by index.
     left_out: BTreeMap<u32, String>,
+    pub topology: TopologyReader,
 }
 
 /// On a thread of its own, since a wedged driver never returns. Gives the number of cards and the version too.
@@ -125,8 +128,10 @@ impl Cards {
         })?;
         let (nvml, indices) = (Arc::new(nvml), 0..count);
         let probes = indices.clone().map(|index| Probe::start(&nvml, index)).collect::<Result<_, _>>();
+        let no_thread = |cause| Error::NoDriver(format!("no thread for it: {cause}"));
         let mut cards = Self {
-            probes: probes.map_err(|cause| Error::NoDriver(format!("no thread for it: {cause}")))?,
+            probes: probes.map_err(no_thread)?,
+            topology: TopologyReader::start(nvml).map_err(no_thread)?,
             driver_version,
             list: Vec::new(),
             left_out: indices.map(|index| (index, String::new())).collect(),
@@ -136,7 +141,11 @@ impl Cards {
         let is_explained =
             !cards.left_out.is_empty() && cards.left_out.values().all(|reason| reason == NO_OWN_MEMORY);
         let advice = (!is_explained).then(|| "; check `nvidia-smi`".to_string());
-        if cards.list.is_empty() { Err(Error::NoCards(reasons.chain(advice).collect())) } else { Ok(cards) }
+        if cards.list.is_empty() {
+            return Err(Error::NoCards(reasons.chain(advice).collect()));
+        }
+        cards.topology.await_first(WAKING_PATIENCE);
+        Ok(cards)
     }
 
     /// Side by side, so that cards that hang are waited for once.
@@ -172,6 +181,9 @@ impl Cards {
             }
         }
         self.list.sort_by_key(|card| card.index);
+        if !new.is_empty() {
+            self.topology.read_again(self.list.iter().map(|card| card.uuid.clone()).collect());
+        }
         new
     }
 
@@ -187,6 +199,10 @@ impl Cards {
     /// By index.
     pub fn list(&self) -> &[Card] {
         &self.list
+    }
+
+    pub fn names(&self) -> Vec<Named<'_>> {
+        self.list.iter().map(|card| (card.index, card.uuid.as_str())).collect()
     }
 
     pub fn left_out(&self) -> &BTreeMap<u32, String> {

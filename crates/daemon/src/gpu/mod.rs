@@ -8,3 +8,5 @@ pub mod monitor;
 pub mod notes;
 pub mod probe;
 pub mod sighting;
+pub mod topology;
+pub mod topology_reader;

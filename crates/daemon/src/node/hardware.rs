@@ -20,7 +20,8 @@ pub struct Hardware {
 impl Hardware {
     /// With nothing booked. `foreign` has an entry for each card.
     pub fn offers(&self, foreign: &[Foreign], mover: &Mover) -> Vec<Card> {
-        let offers = self.cards.list().iter().zip(foreign).map(|(card, foreign)| {
+        let links = self.cards.topology.latest().links_for_placement(&self.cards.names());
+        let offers = self.cards.list().iter().zip(foreign).zip(links).map(|((card, foreign), links)| {
             let load = CardLoad {
                 max_slices: self.policies.most_slices(),
                 faulty: self.health.fault(card).is_some(),
@@ -28,6 +29,7 @@ impl Hardware {
                 foreign: foreign.memory,
                 overbook: self.proofs.overbook(card),
                 immovable: mover.immovable(card.index),
+                links,
                 ..CardLoad::empty(card.index, card.bookable)
             };
             Card { uuid: card.uuid.clone(), model: card.name.clone(), load }

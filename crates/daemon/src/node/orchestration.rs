@@ -5,6 +5,7 @@
 use super::{coordinator::Node, resizing};
 use crate::containers::cdi::qualified;
 use crate::error::Error;
+use crate::gpu::topology::Topology;
 use crate::state::{clock, shim::install_shim};
 use crate::tenants::record::{Kind, Record};
 use crate::tenants::tenant::Tenant;
@@ -16,6 +17,7 @@ use gpuslice_allocation::{
 use gpuslice_timeshare::Rules;
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
+use std::sync::Arc;
 
 #[derive(Debug, Clone)]
 pub struct CardInfo {
@@ -33,6 +35,7 @@ pub struct Inventory {
     pub driver_version: String,
     pub simulator: Option<PathBuf>,
     pub cards: Vec<CardInfo>,
+    pub topology: Arc<Topology>,
     pub table: AllocationTable,
     /// Why each card that is to be overbooked is not.
     pub not_overbooked: Vec<String>,
@@ -128,6 +131,7 @@ pub fn inventory(node: &mut Node) -> Inventory {
         driver_version: cards.driver_version().into(),
         simulator: node.hardware.driver.own_folder.clone(),
         cards: infos.collect(),
+        topology: cards.topology.latest(),
         table: node.books.table().clone(),
         not_overbooked: not_overbooked.collect(),
         claims_without_shim: exempt.collect(),

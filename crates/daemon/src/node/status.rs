@@ -34,8 +34,12 @@ fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) ->
     // All that is on a card that a pod holds whole is that pod's.
     let holder = node.holder_without_tenant(&card.uuid);
     let foreign_bytes = if holder.is_some() { 0 } else { foreign.memory.0 };
+    let topology = cards.topology.latest();
+    let links = topology.links_of(&card.uuid, &cards.names());
     api::Card {
         index: card.index,
+        numa_node: topology.numa_node(&card.uuid),
+        links: links.into_iter().map(|(index, link)| (index, link.to_string())).collect(),
         uuid: card.uuid.clone(),
         name: card.name.clone(),
         memory_total_bytes: card.total.0,

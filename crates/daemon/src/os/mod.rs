@@ -7,6 +7,7 @@ pub mod launches;
 pub mod mapping;
 pub mod marks;
 pub mod nvml;
+pub mod pci;
 pub mod processes;
 pub mod scanner;
 pub mod startup;

@@ -7,6 +7,7 @@ use super::{auto, growth};
 use crate::audit::auditor::PERIOD;
 use crate::config::directory::{self, Directory, unknown_name};
 use crate::config::file::{Config, ConfigSource, Loaded};
+use crate::config::simulation::simulated_cards;
 use crate::error::{Error, OnPath};
 use crate::gpu::driver::DriverSite;
 use crate::history;
@@ -202,7 +203,7 @@ impl Daemon {
         }
         let boot_id = boot_id().on("read the boot's id for", home.path())?;
         clock::take_over(&home, &boot_id)?;
-        let simulator = match &settings.config.simulate[..] {
+        let simulator = match &simulated_cards(&settings.config.simulate)?[..] {
             [] => check_no_system_daemon(&home).map(|()| None)?,
             cards => Some(Simulator::install(&home, cards, &boot_id, settings.node_name.as_deref())?),
         };

@@ -77,8 +77,10 @@ impl Simulator {
         if drivers.any(|other| other != driver) {
             return Err(Error::TwoDrivers);
         }
-        let keys: String =
-            cards.iter().map(|card| format!("{}+{},", card.model.key, card.behaviour)).collect();
+        let keys: String = cards
+            .iter()
+            .map(|card| format!("{}+{} {:?},", card.model.key, card.behaviour, card.wiring))
+            .collect();
         let parent = home.subfolder("sim")?;
         // The path outlasts a reboot, since pods' mounts name it. The board does not.
         let name = hash(&[SIMULATED_CUDA, SIMULATED_NVML, keys.as_bytes(), driver.version.as_bytes()]);

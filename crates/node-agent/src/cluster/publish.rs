@@ -8,7 +8,8 @@ use gpuslice_allocation::{Allocation, Occupancy};
 use gpuslice_daemon::{Inventory, Notice, containers::driver::Driver};
 use gpuslice_kubernetes::events::{self, Report};
 use gpuslice_kubernetes::{
-    ANNOTATION_VERSION, CardReport, NodeReport, State, names::*, placement_of, placement_text, thousandths,
+    ANNOTATION_VERSION, CardReport, LinkTable, NodeReport, State, names::*, placement_of, placement_text,
+    thousandths,
 };
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::api::{Patch, PatchParams};
@@ -216,6 +217,7 @@ impl Publisher {
             claims: view.claimed_slices(),
             driver: view.inventory.driver_version.clone(),
             notes: notes(view, driver).into_iter().chain(dra_failure).collect(),
+            links: if view.state == State::Waiting { LinkTable::default() } else { LinkTable::of(&cards) },
             cards: cards.into_iter().filter(|_| view.state != State::Waiting).map(CardReport::from).collect(),
             ..NodeReport::default()
         });

@@ -1,5 +1,6 @@
 //! The cards as DRA devices, and the slices that a claim's allocation stands for. No I/O.
 
+use super::position::with_position;
 use crate::reconcile::view::NodeView;
 use gpuslice_allocation::{Allocation, AllocationTable, Bytes, Card, Factor, Occupancy, Share, Slices};
 use gpuslice_kubernetes::{State, names::DRA_DRIVER};
@@ -29,11 +30,12 @@ pub fn devices(view: &NodeView) -> Option<Vec<Value>> {
     let device = |card @ Card { load, .. }: &Card, suspendable: bool| {
         let mib = if suspendable { load.suspendable_free() } else { load.free() }.0 >> 20;
         let (most, cores, slots) = (load.free_for(suspendable).0 >> 20, load.core_free(), load.slots_free());
+        let attributes = json!({"uuid": {"string": card.uuid}, "model": {"string": format!("{:.64}", card.model)}, "index": {"int": load.index}, "suspendable": {"bool": suspendable}});
         // The API server wants room for one step above the least.
         (load.is_open_to(Occupancy::Claims) && most > 1 && slots > 0).then(|| json!({
             "name": device_name(card) + if suspendable { SUSPENDABLE } else { "" },
             "allowMultipleAllocations": true,
-            "attributes": {"uuid": {"string": card.uuid}, "model": {"string": format!("{:.64}", card.model)}, "index": {"int": load.index}, "suspendable": {"bool": suspendable}},
+            "attributes": with_position(attributes, &view.inventory, &card.uuid),
             "capacity": {
                 "memory": {"value": format!("{mib}Mi"), "requestPolicy": {"default": format!("{most}Mi"), "validRange": {"min": "1Mi", "max": format!("{most}Mi"), "step": "1Mi"}}},
                 "compute": {"value": cores.to_string(), "requestPolicy": {"default": "0", "validRange": {"min": "0", "step": (cores > 0).then_some("1")}}},

@@ -2,5 +2,6 @@
 
 pub mod devices;
 pub mod plugin;
+mod position;
 pub mod resource_slice;
 pub mod sharing;

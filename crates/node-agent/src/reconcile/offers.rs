@@ -1,7 +1,7 @@
 //! How many ids of each resource the kubelet is offered. They only count, and choose no card.
 
 use super::{pods::demand_of, view::NodeView};
-use crate::api::Device;
+use crate::api::{Device, NumaNode, TopologyInfo};
 use gpuslice_allocation::{Card, Occupancy};
 use gpuslice_kubernetes::{Cloud, State, Want, containers, count, names::*};
 use k8s_openapi::api::core::v1::Pod;
@@ -34,6 +34,7 @@ pub struct Ids {
     healthy: usize,
     /// These stay healthy, or a kubelet that restarts would end their pods.
     in_use: BTreeSet<String>,
+    numa_node: Option<u32>,
 }
 
 impl Offer {
@@ -50,19 +51,29 @@ impl Offer {
         if capacity == 0 && in_use.is_empty() {
             Self::Nothing
         } else {
-            Self::Ids(Ids { capacity, healthy: healthy.min(capacity), in_use })
+            Self::Ids(Ids { capacity, healthy: healthy.min(capacity), in_use, numa_node: None })
+        }
+    }
+
+    fn on_numa_node(self, numa_node: Option<u32>) -> Self {
+        match self {
+            Self::Ids(ids) => Self::Ids(Ids { numa_node, ..ids }),
+            other => other,
         }
     }
 
     /// None where nothing is to be sent.
     pub fn devices(&self) -> Option<Vec<Device>> {
-        let Self::Ids(Ids { capacity, healthy, in_use }) = self else {
+        let Self::Ids(Ids { capacity, healthy, in_use, numa_node }) = self else {
             return (*self == Self::Nothing).then(Vec::new);
         };
         let unused = (0..).map(|number| format!("{ID_PREFIX}{number}")).filter(|id| !in_use.contains(id));
         let ids = in_use.iter().cloned().chain(unused).take(in_use.len().max(*capacity));
         let health = |position| if position < in_use.len().max(*healthy) { "Healthy" } else { "Unhealthy" };
-        Some(ids.enumerate().map(|(position, id)| Device { id, health: health(position).into() }).collect())
+        let topology = numa_node.map(|node| TopologyInfo { nodes: vec![NumaNode { id: node.into() }] });
+        let device =
+            |(position, id)| Device { id, health: health(position).into(), topology: topology.clone() };
+        Some(ids.enumerate().map(device).collect())
     }
 }
 
@@ -154,6 +165,17 @@ fn offer(resource: &str, view: &NodeView) -> Offer {
     }
 }
 
+/// An id may come to stand for any card, so a NUMA node is true of it only where all cards are on the same.
+fn numa_node_of(resource: &str, view: &NodeView) -> Option<u32> {
+    // A container that has these has a slot too, and their lists are long enough already.
+    if [BLOCKS, CORES].contains(&resource) {
+        return None;
+    }
+    let mut nodes = view.cards.iter().map(|card| view.inventory.topology.numa_node(&card.uuid));
+    let first = nodes.next()??;
+    nodes.all(|node| node == Some(first)).then_some(first)
+}
+
 /// The current offer of each resource, and which of them the kubelet knows of.
 #[derive(Default)]
 pub struct Offers {
@@ -172,7 +194,7 @@ impl Offers {
 
     pub fn update(&self, view: &NodeView) {
         for (resource, sender) in self.all() {
-            let new = offer(resource, view);
+            let new = offer(resource, view).on_numa_node(numa_node_of(resource, view));
             if !matches!(new, Offer::Ids(_)) {
                 self.registered.lock().remove(resource);
             }
@@ -212,6 +234,8 @@ impl Offers {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use gpuslice_allocation::{Bytes, CardLoad};
+    use gpuslice_daemon::{Position, Topology};
 
     fn listed(capacity: usize, healthy: usize, in_use: &[&str]) -> String {
         let devices =
@@ -220,6 +244,27 @@ mod tests {
             .iter()
             .map(|device| format!("{}{} ", device.id, if device.health == "Healthy" { "+" } else { "-" }))
             .collect()
+    }
+
+    /// What the kubelet is told of the first whole card, for cards on these NUMA nodes.
+    fn numa_hint(nodes: [Option<u32>; 2]) -> Option<i64> {
+        let uuids = ["GPU-0", "GPU-1"].map(String::from);
+        let positions = nodes.map(|numa_node| Position { numa_node, ..Position::default() });
+        let card = |uuid| Card { uuid, model: String::new(), load: CardLoad::empty(0, Bytes::mib(1024)) };
+        let mut view =
+            NodeView { state: State::Whole, cards: uuids.clone().map(card).into(), ..NodeView::default() };
+        view.inventory.topology = Topology(uuids.into_iter().zip(positions).collect()).into();
+        let offers = Offers::default();
+        offers.update(&view);
+        let (_, offer) = offers.subscribe().find(|(resource, _)| *resource == GPUS).unwrap();
+        let devices = offer.borrow().devices().unwrap();
+        Some(devices[0].topology.as_ref()?.nodes[0].id)
+    }
+
+    #[test]
+    fn ids_name_a_numa_node_only_where_every_card_is_on_it() {
+        let machines = [[Some(1), Some(1)], [Some(0), Some(1)], [Some(1), None], [None, None]];
+        assert_eq!(machines.map(numa_hint), [Some(1), None, None, None]);
     }
 
     #[test]

@@ -2,6 +2,7 @@
 #![allow(unsafe_code, non_snake_case)]
 
 mod events;
+mod topology;
 mod types;
 
 use gpuslice_sim::{Board, Card, MIB, Nanos, ProcessMemory, costing, now};
@@ -207,6 +208,15 @@ api! {
     }
     fn nvmlDeviceGetPciInfo_v3(device: Device, info: Out<PciInfo>) {
         info.set(card(device, |card| PciInfo::new(card.pci_bus(), &bus_id(card)))?)
+    }
+    fn nvmlDeviceGetTopologyCommonAncestor(device: Device, peer: Device, level: Out<u32>) {
+        level.set(topology::common_ancestor(device, peer)?)
+    }
+    fn nvmlDeviceGetP2PStatus(device: Device, peer: Device, capability: u32, status: Out<u32>) {
+        status.set(topology::p2p_status(device, peer, capability)?)
+    }
+    fn nvmlDeviceGetMemoryAffinity(device: Device, words: u32, nodes: Out<std::ffi::c_ulong>, scope: u32) {
+        topology::memory_affinity(device, words, nodes, scope)
     }
     fn nvmlDeviceGetCudaComputeCapability(device: Device, major: Out<u32>, minor: Out<u32>) {
         let capability = card(device, |card| card.model().capability)?;
