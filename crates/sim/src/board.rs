@@ -129,6 +129,7 @@ impl Board {
             state.place_count = state.card_count;
             for (index, (card, simulated)) in state.cards.iter_mut().zip(cards).enumerate() {
                 card.index = index;
+                card.wiring = simulated.wiring;
                 card.model = simulated.model.number();
                 card.timeline.behaviour = simulated.behaviour;
                 card.compute_mode = simulated.compute_mode;

@@ -1,6 +1,6 @@
 //! The drivers that can be simulated, and how they differ.
 
-use crate::{Behaviour, ComputeMode, Division, Model, interface};
+use crate::{Behaviour, ComputeMode, Division, Model, Wiring, interface};
 use std::collections::BTreeSet;
 use std::str::FromStr;
 
@@ -75,6 +75,7 @@ pub struct Simulated {
     pub behaviour: Behaviour,
     pub compute_mode: ComputeMode,
     pub division: Division,
+    pub wiring: Wiring,
 }
 
 impl FromStr for Simulated {
@@ -99,6 +100,7 @@ impl FromStr for Simulated {
             division: Division::of(model, &profiles)?,
             driver: branch.map(driver).transpose()?,
             behaviour: timings.join("+").parse()?,
+            wiring: Wiring::default(),
         })
     }
 }

@@ -23,6 +23,7 @@ mod os;
 mod sharing;
 mod timeline;
 mod visible;
+mod wiring;
 
 pub use behaviour::{Behaviour, FAMILY};
 pub use board::{BOARD_FILE, Board, CheckpointFault, Client, MAX_CARDS, Quirks};
@@ -37,6 +38,7 @@ pub use os::now;
 pub use sharing::{ComputeMode, MPS_CONTROL, MPS_SERVER, MpsListing, NoContext, mps_socket};
 pub use timeline::Timeline;
 pub use visible::visible_cards;
+pub use wiring::Wiring;
 
 pub type Nanos = u64;
 
