@@ -43,7 +43,7 @@ groups:
         annotations:
           summary: "{{ or $labels.node $labels.instance }} is in a pool, and has no usable card"
           description: |
-            `gpuslice pool list` gives the reason: no driver, cards in MIG mode, or cards that do not answer.
+            `gpuslice pool list` gives the reason: no driver, cards in MIG mode with no instance, or cards that do not answer.
             The node joins by itself once `nvidia-smi` there shows a sound card.
       - alert: GpusliceCardHot
         expr: gpuslice_card_temperature_celsius > 85

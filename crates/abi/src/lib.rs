@@ -6,6 +6,7 @@
 
 extern crate alloc;
 
+mod card_id;
 mod descriptors;
 mod drivers;
 mod leases;
@@ -14,6 +15,7 @@ mod limits;
 mod residency;
 mod usage;
 
+pub use card_id::{CardId, INSTANCE_PREFIX, abbreviates};
 pub use drivers::has_wide_process_entries;
 pub use leases::{LeaseAddress, home_lease, lease_address};
 pub use ledger::{Claim, Holdings, Shortfall, orphaned, tenant_total};
@@ -66,6 +68,11 @@ pub const NO_GROWTH_FILE: &str = "no-growth";
 pub const OUTSIDERS_FILE: &str = "outsiders";
 /// One line from the daemon, while a card of the tenant is out of service.
 pub const FAULT_FILE: &str = "fault";
+/// In the folder of a tenant whose card has the `parallel` policy: the folder by which its processes find MPS.
+pub const MPS_FILE: &str = "mps";
+/// The variable that names such a folder to the driver, and NVIDIA's default for it.
+pub const MPS_VARIABLE: &core::ffi::CStr = c"CUDA_MPS_PIPE_DIRECTORY";
+pub const USUAL_MPS_FOLDER: &str = "/tmp/nvidia-mps";
 /// In the folder of a tenant that an operator runs without the shim.
 pub const WITHOUT_SHIM_FILE: &str = "without-shim";
 

@@ -1,6 +1,6 @@
 //! `limits`: the daemon writes it, and the tenant maps it read-only.
 
-use crate::{MAX_SLICES, MILLIS, Nanos, Orders};
+use crate::{CardId, MAX_SLICES, MILLIS, Nanos, Orders};
 use core::mem::offset_of;
 use core::sync::atomic::{
     AtomicU8, AtomicU32, AtomicU64,
@@ -19,6 +19,8 @@ pub struct Limits {
     /// When any daemon was last alive.
     heartbeat: AtomicU64,
     pub orders: Orders,
+    /// One bit per slice whose card is a MIG instance.
+    pub instances: AtomicU32,
     pub slices: [SliceLimits; MAX_SLICES],
 }
 
@@ -81,6 +83,16 @@ impl Limits {
         } else {
             self.paced.fetch_and(!(1 << slice), SeqCst);
         }
+    }
+
+    /// The card of each slice that is granted.
+    pub fn cards(&self) -> impl Iterator<Item = CardId> {
+        let instances = self.instances.load(Relaxed);
+        let card = move |(number, slice): (usize, &SliceLimits)| CardId {
+            uuid: slice.uuid(),
+            is_instance: instances >> number & 1 == 1,
+        };
+        self.granted().enumerate().map(card)
     }
 
     pub fn granted(&self) -> impl Iterator<Item = &SliceLimits> {

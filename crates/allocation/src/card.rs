@@ -31,6 +31,20 @@ impl Occupancy {
     }
 }
 
+/// How many tenants the driver lets onto a card, and how they share it.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Access {
+    #[default]
+    Shared,
+    /// The compute mode lets in one process, and no MPS server stands for several.
+    Exclusive,
+    /// The compute mode lets in none.
+    Prohibited,
+    /// The daemon runs MPS for the card.
+    Parallel,
+}
+
 /// A part of one card.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Amount {
@@ -107,6 +121,9 @@ pub struct CardLoad {
     /// What suspendable slices hold, and could not move out now.
     pub immovable: Bytes,
     pub links: Links,
+    pub access: Access,
+    /// It is a MIG instance.
+    pub is_instance: bool,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -131,6 +148,8 @@ impl CardLoad {
             overbook,
             immovable,
             links: Links::default(),
+            access: Access::Shared,
+            is_instance: false,
         }
     }
 
@@ -187,7 +206,27 @@ impl CardLoad {
 
     pub fn slots_free(&self) -> u32 {
         let is_closed = self.faulty || self.is_drained || self.occupancy.is_exclusive();
-        if is_closed { 0 } else { self.max_slices.saturating_sub(self.booked.slices) }
+        if is_closed { 0 } else { self.most_slices().saturating_sub(self.booked.slices) }
+    }
+
+    /// `max_slices`, as far as the compute mode allows.
+    pub fn most_slices(&self) -> u32 {
+        match self.access {
+            Access::Prohibited => 0,
+            Access::Exclusive if self.foreign > Bytes(0) => 0,
+            Access::Exclusive => self.max_slices.min(1),
+            Access::Shared | Access::Parallel => self.max_slices,
+        }
+    }
+
+    /// For one who is on the card already: what seems foreign may be its own, and no fault or mode moves it.
+    pub fn for_running(self) -> Self {
+        Self { faulty: false, foreign: Bytes(0), access: Access::Shared, ..self }
+    }
+
+    /// A process on a MIG instance, or under a card's own MPS, can use no other card beside it.
+    pub fn stands_alone(&self) -> bool {
+        self.is_instance || self.access == Access::Parallel
     }
 
     /// Whether a tenant could have it to itself.
@@ -233,6 +272,10 @@ impl fmt::Display for Condition<'_> {
             _ if card.is_drained => return write!(f, "been drained"),
             Occupancy::Whole | Occupancy::OtherPlugin => return write!(f, "a pod that holds it whole"),
             Occupancy::OtherDaemon { .. } => return write!(f, "tenants of another daemon"),
+            _ if card.access == Access::Prohibited => return write!(f, "the prohibited compute mode"),
+            _ if card.access == Access::Exclusive && card.slots_free() == 0 => {
+                return write!(f, "the exclusive compute mode, and is in use");
+            }
             _ if card.slots_free() == 0 => return write!(f, "all {} slices taken", card.max_slices),
             _ => {}
         }

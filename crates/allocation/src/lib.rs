@@ -16,7 +16,7 @@ mod resizing;
 pub mod swapping;
 mod table;
 
-pub use card::{Amount, Card, CardLoad, Occupancy, SLICES_PER_CARD};
+pub use card::{Access, Amount, Card, CardLoad, Occupancy, SLICES_PER_CARD};
 pub use fairness::{FairShare, weight};
 pub use grouping::{Closeness, EmptyCards, best_linked, has_links};
 pub use limits::{CardLimit, Excess, Holder, Limits, UserLimits};

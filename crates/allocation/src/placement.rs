@@ -1,6 +1,6 @@
 //! Which cards a request goes to.
 
-use crate::card::{Amount, CardLoad, Condition, Occupancy};
+use crate::card::{Access, Amount, CardLoad, Condition, Occupancy};
 use crate::grouping::{Closeness, EmptyCards, best_linked, has_links};
 use crate::quantity::{Bytes, InvalidValue, Memory};
 use crate::request::Request;
@@ -74,6 +74,8 @@ fn list(cards: &[CardLoad]) -> String {
 fn way_out(cards: &[CardLoad]) -> &'static str {
     if cards.iter().all(|card| card.faulty) {
         "see `gpuslice doctor`"
+    } else if cards.iter().all(|card| card.access == Access::Prohibited) {
+        "root can change that with `nvidia-smi --compute-mode`"
     } else if cards.iter().all(|card| card.faulty || card.is_drained) {
         "wait until that is over"
     } else if cards.iter().any(|card| matches!(card.occupancy, Occupancy::OtherDaemon { .. })) {
@@ -148,7 +150,8 @@ pub fn place(request: &Request, cards: &[CardLoad], strategy: Strategy) -> Resul
 
 /// Of cards in the strategy's order. No link makes up for a card that has no time left.
 fn best_linked_for(request: &Request, fitting: &[CardLoad]) -> Vec<CardLoad> {
-    let drawback = |card: &CardLoad| (!card.honours(request.suspendable), card.core_free() == 0);
+    let drawback =
+        |card: &CardLoad| (!card.honours(request.suspendable), card.core_free() == 0, card.is_instance);
     let mut ranked = Vec::from_iter(fitting.iter().map(|card| (drawback(card), card)));
     ranked.sort_by_key(|(drawback, _)| *drawback);
     best_linked(&ranked, request.cards.get() as usize).into_iter().flatten().copied().collect()
@@ -179,7 +182,8 @@ fn place_among(
         Strategy::Binpack => fitting
             .sort_by_key(|card| (card.core_free() == 0, empty.broken_by(card), card.free(), card.index)),
     }
-    fitting.sort_by_key(|card| !card.honours(request.suspendable));
+    // An instance has only a part of a card's speed, and may be wanted for its isolation.
+    fitting.sort_by_key(|card| (!card.honours(request.suspendable), card.is_instance));
     if has_links(&fitting) {
         fitting = best_linked_for(request, &fitting);
     }

@@ -49,6 +49,8 @@ pub enum Memory {
 }
 
 impl Memory {
+    pub const ALL: Self = Self::Millionths(1_000_000);
+
     pub fn amount(bytes: u64) -> Result<Self, InvalidValue> {
         match Bytes(bytes) {
             bytes if bytes < Bytes::mib(1) => Err(InvalidValue("ask for at least 1Mi")),

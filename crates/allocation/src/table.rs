@@ -46,7 +46,7 @@ pub enum Allocation {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Arrival {
     New,
-    /// It is on its cards already. So what seems foreign there may be its own, and a fault does not move it.
+    /// It is on its cards already.
     Running,
 }
 
@@ -157,7 +157,7 @@ impl AllocationTable {
                 let load = card.ok_or_else(|| Conflict::NoSuchCard(uuid.into()))?.load;
                 let load = match arrival {
                     Arrival::New => load,
-                    Arrival::Running => CardLoad { faulty: false, foreign: Bytes(0), ..load },
+                    Arrival::Running => load.for_running(),
                 };
                 check(load, allocation.on(uuid).unwrap_or_default(), held.and_then(|held| held.on(uuid)))?;
             }

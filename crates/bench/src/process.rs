@@ -94,9 +94,13 @@ impl Process {
         Ok(serde_json::from_str(self.finish(limit)?.lines().last().unwrap_or_default())?)
     }
 
+    pub fn tell(&self, line: &str) -> Result<()> {
+        Ok(writeln!(self.child.stdin.as_ref().context("stdin is closed")?, "{line}")?)
+    }
+
     /// Gives it a line, and returns the JSON on its next one.
     pub fn ask<T: DeserializeOwned>(&mut self, line: &str, limit: Duration) -> Result<T> {
-        writeln!(self.child.stdin.as_ref().context("stdin is closed")?, "{line}")?;
+        self.tell(line)?;
         self.next_line(limit).with_context(|| format!("after {line:?}"))
     }
 

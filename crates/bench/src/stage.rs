@@ -4,7 +4,7 @@ use crate::deadline;
 use crate::process::{POLL, Process};
 use anyhow::{Result, bail, ensure};
 use gpuslice_admin::{Client, Home, api, environment};
-
+use gpuslice_timeshare::Policy;
 use std::os::unix::process::CommandExt;
 use std::process::{Child, Command, Stdio};
 use std::time::{Duration, Instant};
@@ -25,6 +25,16 @@ pub struct Stage {
     pub status: api::StatusResponse,
     /// Of those that the user allows, the one with the most free memory.
     pub card: api::Card,
+}
+
+/// The card has the parallel policy for as long as this lives.
+pub struct Parallel<'a>(&'a Stage);
+
+impl Drop for Parallel<'_> {
+    /// A card keeps that policy while it has tenants.
+    fn drop(&mut self) {
+        let _ = self.0.settle().and_then(|()| self.0.choose(Policy::default()));
+    }
 }
 
 fn free_memory(card: &api::Card) -> u64 {
@@ -82,6 +92,15 @@ impl Stage {
             bail!("no card can be used{among}{troubles}")
         };
         Ok(Self { daemon, home, _janitor, simulate: simulate.map(String::from), program, status, card })
+    }
+
+    fn choose(&self, policy: Policy) -> Result<()> {
+        Ok(self.client()?.set_policy(policy, vec![self.card.uuid.clone()])?)
+    }
+
+    /// The error says why the daemon cannot run MPS.
+    pub fn parallel(&self) -> Result<Parallel<'_>> {
+        self.choose(Policy::Parallel).map(|()| Parallel(self))
     }
 
     /// An empty folder that does not outlast this process.

@@ -38,6 +38,10 @@ pub enum Error {
     UnknownPolicy(String),
     #[error("there is no card {0:?}; give an index or UUID from `gpuslice status`")]
     NoSuchCard(String),
+    #[error("card {0} {1}")]
+    UnfitCard(u32, String),
+    #[error("the policy stays as it was, since {0}")]
+    NoMps(String),
     #[error("only the daemon's user or root may {0}")]
     NotOperator(&'static str),
     #[error("cannot listen on {0}: {1}; choose another address with --metrics")]

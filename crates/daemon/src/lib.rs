@@ -1,6 +1,7 @@
 //! The node daemon, which divides this machine's cards between tenants.
 
 mod audit;
+mod backstop;
 mod books;
 pub mod config;
 pub mod containers;
@@ -8,6 +9,7 @@ mod error;
 mod gpu;
 pub mod history;
 mod machine;
+mod mps;
 mod node;
 mod notices;
 #[allow(unsafe_code)]
@@ -19,9 +21,10 @@ mod suspension;
 mod tenants;
 
 pub use audit::violations::OnViolation;
+pub use backstop::trial::try_memory_limit;
 pub use error::Error;
 pub use gpu::cards::{has_driver, least_context, place_in, visible_uuids};
-pub use gpu::probe::memory_of;
+pub use gpu::reading::memory_of;
 pub use gpu::topology::{Position, Topology};
 pub use machine::{auto, checks};
 pub use node::growth::PodsWish;
@@ -29,7 +32,8 @@ pub use node::orchestration::{CardInfo, ClaimRequest, ContainerRequest, Inventor
 pub use node::pods::PodName;
 pub use node::settings::{Role, Settings};
 pub use notices::Notice;
-pub use os::nvml::running_processes;
+pub use os::cgroups::beside_daemon as cgroup_beside_this_process;
+pub use os::nvml::{mps_clients, running_processes};
 pub use os::pci::BusPlace;
 pub use os::startup::{detach, keep_ignoring_sigpipe};
 pub use os::sync::now;

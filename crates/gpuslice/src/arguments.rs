@@ -124,7 +124,7 @@ pub enum Action {
     },
     /// List the policies, or change how cards divide their time
     Policy {
-        /// A name, or a number from 0 to 6
+        /// A name, or a number from 0 to 7
         #[arg(allow_negative_numbers = true)]
         policy: Option<Policy>,
         /// Only for these cards, by index or UUID
@@ -136,12 +136,13 @@ pub enum Action {
         /// The settings file, which options override. The daemon of /var/lib/gpuslice reads /etc/gpuslice/config.toml
         #[arg(long, value_name = "FILE")]
         config: Option<PathBuf>,
-        /// Simulate these cards in place of the machine's own: t4, v100, a100, h100. With h100@535, on an older driver.
-        /// With h100+short-slices, with another timing. Or a .toml file that describes cards and their links
+        /// Simulate these cards in place of the machine's own: t4, v100, a100, h100, rtx4090. With h100@535, on an older driver.
+        /// With h100+short-slices, with another timing. With t4+exclusive or h100+3g.40gb+1g.10gb, in that mode.
+        /// Or a .toml file that describes cards and their links
         #[arg(long, value_name = "CARDS", value_delimiter = ',')]
         simulate: Vec<Simulation>,
         /// How each card's time is divided; see `gpuslice policy`. By default, hybrid
-        #[arg(long, value_name = "NAME")]
+        #[arg(long, value_name = "NAME", value_parser = |text: &str| text.parse().and_then(Policy::as_default))]
         policy: Option<Policy>,
         /// Which card a slice goes to: by default spread, where it and its neighbours get most time; or binpack, the fullest
         #[arg(long, value_name = "WAY")]
@@ -203,6 +204,8 @@ pub enum Action {
     KeepFiles,
     #[command(hide = true)]
     TryCheckpoint { driver: PathBuf, shim: PathBuf, folder: PathBuf },
+    #[command(hide = true)]
+    TryMemoryLimit { nvml: PathBuf, card: String, cgroup: PathBuf },
     #[command(subcommand, hide = true)]
     Worker(gpuslice_bench::workers::Worker),
     #[command(subcommand, hide = true)]
@@ -292,6 +295,21 @@ pub enum Sim {
         card: usize,
         /// An Xid such as 79; hang; mig; or none, as after a reset
         fault: Fault,
+    },
+    /// Change the compute mode of one of them, as `nvidia-smi --compute-mode` would
+    Mode {
+        /// The card's index
+        card: usize,
+        /// default, exclusive or prohibited
+        mode: gpuslice_sim::ComputeMode,
+    },
+    /// Divide one of them into MIG instances, as `nvidia-smi mig` would
+    Mig {
+        /// The card's index
+        card: usize,
+        /// Such as 3g.40gb,1g.10gb; or off
+        #[arg(value_delimiter = ',', required = true)]
+        profiles: Vec<String>,
     },
 }
 

@@ -30,7 +30,10 @@ pub struct Asking {
     /// Let it be moved to the host while it is idle and others need the memory
     #[arg(long, num_args = 0..=1, require_equals = true, default_missing_value = "true", value_name = "true|false", value_parser = clap::builder::BoolishValueParser::new())]
     suspendable: Option<bool>,
-    /// For a program that the shim breaks: booked and audited, but not limited. Only for the daemon's user and root
+    /// Isolate it in hardware: it gets the smallest free MIG instance that has --memory, all to itself
+    #[arg(long, conflicts_with_all = ["cards", "memory_limit", "suspendable"])]
+    isolated: bool,
+    /// For a program that the shim breaks: booked and audited, but limited only where the driver can do that. Only for the daemon's user and root
     #[arg(long)]
     without_shim: bool,
 }
@@ -118,11 +121,12 @@ impl Asking {
                 candidates,
                 without_shim,
                 suspendable: self.suspendable,
+                isolated: self.isolated,
                 ..Application::for_command(command)
             },
             notices: of_priority.into_iter().chain(of_cards).collect(),
             policy: or_variable(None, "GPU_POLICY", "give 0 to 6", |number| {
-                Policy::ALL.get(number as usize).copied()
+                Policy::ALL.get(number as usize)?.as_default().ok()
             })?,
         })
     }

@@ -3,7 +3,7 @@
 use crate::tables::plain;
 use anyhow::Result;
 use gpuslice_admin::Client;
-use gpuslice_admin::api::{DrainRequest, StatusResponse, StopRequest, Tenant};
+use gpuslice_admin::api::{Card, DrainRequest, StatusResponse, StopRequest, Tenant};
 use gpuslice_daemon::place_in;
 
 #[derive(clap::Args)]
@@ -23,6 +23,9 @@ pub struct Drain {
     /// Also stop the jobs that are on them
     #[arg(long)]
     stop: bool,
+    /// Also let go of the cards once they are empty, so that they can be reset or switched to or from MIG
+    #[arg(long)]
+    release: bool,
 }
 
 fn spelt_out(name: &str) -> Vec<String> {
@@ -43,10 +46,11 @@ impl Cards {
 
     fn tenants_in<'a>(&self, status: &'a StatusResponse) -> Vec<&'a Tenant> {
         let list = self.names().join(",");
-        let named = status
-            .cards
-            .iter()
-            .filter(|card| list.is_empty() || place_in(&list, card.index, &card.uuid).is_some());
+        let is_named = |card: &&Card| {
+            let mut indices = [card.index].into_iter().chain(card.parent);
+            list.is_empty() || indices.any(|index| place_in(&list, index, &card.uuid).is_some())
+        };
+        let named = status.cards.iter().filter(is_named);
         let indices = Vec::from_iter(named.map(|card| card.index));
         status
             .tenants
@@ -56,14 +60,19 @@ impl Cards {
     }
 
     pub fn undrain(self, client: &Client) -> Result<()> {
-        Ok(client.drain(DrainRequest { cards: self.names(), reason: None })?)
+        Ok(client.drain(DrainRequest { cards: self.names(), reason: None, release: false })?)
     }
 }
 
 impl Drain {
     /// Returns a line on who is still there.
     pub fn run(self, client: &Client) -> Result<String> {
-        client.drain(DrainRequest { cards: self.cards.names(), reason: Some(self.reason.clone()) })?;
+        let request = DrainRequest {
+            cards: self.cards.names(),
+            reason: Some(self.reason.clone()),
+            release: self.release,
+        };
+        client.drain(request.clone())?;
         if self.stop {
             let status = client.status()?;
             // Side by side, since each may take its whole grace. Whoever is not stopped is named below.
@@ -74,6 +83,8 @@ impl Drain {
                     scope.spawn(|| client.stop(request));
                 }
             });
+            // It returns once the cards that are now empty have been let go.
+            client.drain(request)?;
         }
         let status = client.status()?;
         let describe = |tenant: &Tenant| plain(&format!("{} of user {}", tenant.name, tenant.user));

@@ -1,7 +1,7 @@
-//! `gpuslice sim fault`.
+//! `gpuslice sim fault`, `sim mode` and `sim mig`.
 
 use anyhow::{Result, ensure};
-use gpuslice_sim::{BOARD_FILE, Board};
+use gpuslice_sim::{BOARD_FILE, Board, ComputeMode, Division};
 use std::{path::Path, str::FromStr};
 
 #[derive(Clone, Copy)]
@@ -27,15 +27,40 @@ impl FromStr for Fault {
     }
 }
 
-pub fn inflict(simulator: &Path, card: usize, fault: Fault) -> Result<()> {
+fn board_with(simulator: &Path, card: usize) -> Result<Board> {
     let board = Board::open(&simulator.join(BOARD_FILE))?;
-    ensure!(card < board.card_count(), "there is no card {card}; give an index from `gpuslice status`");
+    ensure!(
+        card < board.card_count(),
+        "there is no card {card}; give the index of a whole card, from 0 to {}",
+        board.card_count() - 1
+    );
+    Ok(board)
+}
+
+pub fn set_mode(simulator: &Path, card: usize, mode: ComputeMode) -> Result<()> {
+    board_with(simulator, card)?.card(card, |card| card.compute_mode = mode);
+    Ok(())
+}
+
+pub fn divide(simulator: &Path, card: usize, profiles: &[String]) -> Result<()> {
+    let board = board_with(simulator, card)?;
+    let division = match &Vec::from_iter(profiles.iter().map(|name| name.trim()))[..] {
+        [word] if word.eq_ignore_ascii_case("off") => None,
+        names => {
+            Some(Division::of(board.card(card, |card| card.model()), names).map_err(anyhow::Error::msg)?)
+        }
+    };
+    board.divide(card, division).map_err(anyhow::Error::msg)
+}
+
+pub fn inflict(simulator: &Path, card: usize, fault: Fault) -> Result<()> {
+    let board = board_with(simulator, card)?;
     board.card(card, |card| {
         match fault {
             Fault::Xid(xid) => card.condition.raise(xid),
             Fault::Hang => card.condition.hangs = true,
             Fault::Mig => {
-                ensure!(card.model().capability.0 >= 8, "that card has no MIG; simulate an a100 or h100");
+                ensure!(card.model().has_mig(), "that card has no MIG; simulate an a100 or h100");
                 card.condition.is_in_mig_mode = true;
             }
             Fault::None => card.condition.reset(),

@@ -129,6 +129,12 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Sim(Sim::Fault { card, fault }) => {
             faults::inflict(running::simulator(&Home::locate()?)?.as_ref(), card, fault)?
         }
+        Action::Sim(Sim::Mode { card, mode }) => {
+            faults::set_mode(running::simulator(&Home::locate()?)?.as_ref(), card, mode)?
+        }
+        Action::Sim(Sim::Mig { card, profiles }) => {
+            faults::divide(running::simulator(&Home::locate()?)?.as_ref(), card, &profiles)?
+        }
         // A reader such as `head` may leave early.
         Action::Status { json, processes, scope } => {
             _ = writeln!(io::stdout(), "{}", status(json, processes, &scope)?)
@@ -142,6 +148,9 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::TryCheckpoint { driver, shim, folder } => {
             daemon::try_checkpoint(&daemon::TrialFiles { driver, shim, folder })
                 .map_err(anyhow::Error::msg)?
+        }
+        Action::TryMemoryLimit { nvml, card, cgroup } => {
+            daemon::try_memory_limit(nvml, &card, &cgroup).map_err(anyhow::Error::msg)?
         }
         Action::Suspend { name } => moves::suspend(&Client::connect(&Home::locate()?)?, &name, say)?,
         Action::Resume { name } => moves::resume(&Client::connect(&Home::locate()?)?, &name, say)?,

@@ -28,7 +28,7 @@ fn table<const COLUMNS: usize>(
     grid(&header, rows.map(Vec::from))
 }
 
-fn card_row(card: &Card) -> [String; 6] {
+fn card_row(card: &Card) -> [String; 7] {
     let foreign = match card.memory_foreign_bytes {
         0 => String::new(),
         bytes => format!(", and {} held outside gpuslice", Bytes(bytes)),
@@ -40,7 +40,7 @@ fn card_row(card: &Card) -> [String; 6] {
     };
     [
         card.index.to_string(),
-        card.name.clone(),
+        card.parent.map_or(card.name.clone(), |parent| format!("{}, of card {parent}", card.name)),
         card.policy.clone(),
         if card.exclusive { "exclusive".into() } else { format!("{} of {}", card.slices, card.max_slices) },
         format!("{}%", card.core_booked_percent),
@@ -49,6 +49,7 @@ fn card_row(card: &Card) -> [String; 6] {
             Bytes(card.memory_booked_bytes),
             Bytes(card.memory_bookable_bytes)
         ),
+        if card.has_driver_limits { "shim and driver" } else { "shim" }.into(),
     ]
 }
 
@@ -182,6 +183,7 @@ fn summary(policy: Policy) -> &'static str {
         Policy::Weighted => "the whole card, in proportion to the shares",
         Policy::Hybrid => "shares with bursts; slices without one get the unused time",
         Policy::Elastic => "as weighted, and idle slices lend their time",
+        Policy::Parallel => "slices run at the same time under MPS; one's fault reaches all",
     }
 }
 
@@ -192,7 +194,7 @@ pub fn policies() -> String {
 
 pub fn status(status: &StatusResponse, with_processes: bool) -> String {
     let cards = table(
-        ["CARD", "NAME", "POLICY", "SLICES", "COMPUTE BOOKED", "MEMORY BOOKED"],
+        ["CARD", "NAME", "POLICY", "SLICES", "COMPUTE BOOKED", "MEMORY BOOKED", "ENFORCED BY"],
         status.cards.iter().map(card_row),
     );
     if status.tenants.is_empty() {

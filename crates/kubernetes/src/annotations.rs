@@ -1,6 +1,7 @@
 //! Reads and writes annotations.
 
 use crate::amounts::{containers, count};
+use crate::instances::named_profiles;
 use crate::names::{BLOCK_MIB, BLOCKS, CARDS, CONVERTED, GPUS, VGPU_COUNT};
 use gpuslice_allocation::{Placed, Placement};
 use k8s_openapi::api::core::v1::Pod;
@@ -32,8 +33,10 @@ pub fn booked_placement(pod: &Pod) -> Option<Placement> {
                     placed.cards.len() as u64,
                     placed.cards.iter().map(|grant| u64::from(grant.mib)).sum::<u64>(),
                 );
+                let instances =
+                    named_profiles(container).into_iter().map(|resource| count(container, resource));
                 match blocks {
-                    _ if placed.whole => cards <= gpus,
+                    _ if placed.whole => cards <= instances.fold(gpus, u64::max),
                     0 => cards <= vgpus,
                     _ => {
                         has_started

@@ -5,10 +5,11 @@ use crate::annotations::annotation;
 use crate::dialects::{Asked, Conversions, Dialect, from_annotations, from_request, from_resources};
 use crate::filters::Filters;
 use crate::growth::kai_annotations;
+use crate::instances::{Hardware, asks_isolation, named_profiles};
 use crate::names::*;
 use crate::request::{BadRequest, Size, Want};
-use gpuslice_allocation::{Bytes, CardCount, Priority, Role};
-use k8s_openapi::api::core::v1::PodSpec;
+use gpuslice_allocation::{Bytes, CardCount, Priority, Role, Share};
+use k8s_openapi::api::core::v1::{Container, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::fmt;
 
@@ -22,6 +23,7 @@ pub struct Need {
     pub role: Role,
     pub want: Want,
     pub cards: u32,
+    pub hardware: Hardware,
     pub dialect: Dialect,
     /// The blocks that the container's resources name, which is what a `ResourceQuota` sees.
     pub charged_blocks: u64,
@@ -37,12 +39,18 @@ impl Need {
 
 impl fmt::Display for Need {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        if let Hardware::Profile(resource) = &self.hardware {
+            return write!(f, "{} of {resource}", self.cards);
+        }
         match self.want.size() {
             _ if self.want == Want::Whole && self.cards == 1 => return write!(f, "a whole card"),
             _ if self.want == Want::Whole => return write!(f, "{} whole cards", self.cards),
             Size::Mib(mib) => write!(f, "{}", Bytes::mib(mib)),
             Size::Thousandths(part) => write!(f, "{} of a card's memory", part as f64 / 1000.0),
         }?;
+        if self.hardware == Hardware::Instance {
+            return write!(f, " on a MIG instance of its own");
+        }
         self.want.core().map_or(Ok(()), |core| write!(f, " and {core} of the time"))?;
         if self.cards > 1 { write!(f, " on each of {} cards", self.cards) } else { Ok(()) }
     }
@@ -71,13 +79,38 @@ fn spread_by(metadata: &ObjectMeta, name: &str) -> Result<Option<bool>, BadReque
     })
 }
 
-fn check_modes(metadata: &ObjectMeta) -> Result<(), BadRequest> {
-    let is_other =
-        |name: &&str| annotation(metadata, name).is_some_and(|mode| !mode.eq_ignore_ascii_case("hami-core"));
-    let other = ["nvidia.com/vgpu-mode", "volcano.sh/vgpu-mode"].into_iter().find(is_other);
-    other.map_or(Ok(()), |name| {
-        Err(BadRequest::in_annotation(name, "gpuslice has no MIG or MPS; remove this"))
-    })
+/// `asked` is what the container asks for in other ways. A problem comes with its resource.
+fn from_profiles(
+    container: &Container,
+    asked: Option<Asked>,
+) -> Result<Option<(Asked, Hardware)>, (&str, String)> {
+    let profiles = Vec::from_iter(named_profiles(container));
+    match (&profiles[..], asked) {
+        ([], _) => Ok(None),
+        ([resource], None) => {
+            let cards = u32::try_from(count(container, resource)).unwrap_or(u32::MAX);
+            let asked = Asked { want: Want::Whole, cards, dialect: Dialect::Nvidia };
+            Ok(Some((asked, Hardware::Profile(resource.to_string()))))
+        }
+        ([resource, ..], _) => {
+            Err((resource, "it cannot go with another GPU resource; keep one way of asking".into()))
+        }
+    }
+}
+
+/// An isolated slice takes all of its instance's time, which keeps others off it.
+fn on_hardware(asked: Asked, is_isolated: bool) -> Result<(Asked, Hardware), BadRequest> {
+    match asked.want {
+        Want::Slice { .. } if is_isolated && asked.cards > 1 => Err(BadRequest::in_annotation(
+            ISOLATED,
+            "a container can use only one MIG instance; ask for one card",
+        )),
+        Want::Slice { size, .. } if is_isolated => {
+            let want = Want::Slice { size, core: Share::try_from(100).ok() };
+            Ok((Asked { want, ..asked }, Hardware::Instance))
+        }
+        want => Ok((asked, Hardware::for_plain(want, asked.cards))),
+    }
 }
 
 fn priority_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Priority, BadRequest> {
@@ -112,14 +145,15 @@ fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadReque
         .unwrap_or_default();
     // Anyone may change an annotation later, so it has no say once it has been converted.
     let annotated = if conversions.is_empty() { from_annotations(metadata, spec)? } else { None };
+    let is_isolated = asks_isolation(metadata)?;
     let mut needs = Vec::new();
     for (list, index, container) in containers(spec) {
-        let asked = from_resources(container, split, conversions.get(&container.name)).map_err(
-            |(resource, problem)| BadRequest {
-                field: format!("spec.{list}[{index}].resources.limits[{resource}]"),
-                problem,
-            },
-        )?;
+        let in_resources = |(resource, problem): (&str, String)| BadRequest {
+            field: format!("spec.{list}[{index}].resources.limits[{resource}]"),
+            problem,
+        };
+        let asked =
+            from_resources(container, split, conversions.get(&container.name)).map_err(in_resources)?;
         let asked = match (asked, annotated.filter(|(name, _)| *name == container.name)) {
             (Some(_), Some(_)) => {
                 let name =
@@ -135,11 +169,16 @@ fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadReque
             Some("Always") => Role::Sidecar,
             _ => Role::Init,
         };
-        needs.extend(asked.map(|Asked { want, cards, dialect }| Need {
+        let asked = match from_profiles(container, asked).map_err(in_resources)? {
+            None => asked.map(|asked| on_hardware(asked, is_isolated)).transpose()?,
+            of_profile => of_profile,
+        };
+        needs.extend(asked.map(|(Asked { want, cards, dialect }, hardware)| Need {
             container: container.name.clone(),
             role,
             want,
             cards,
+            hardware,
             dialect,
             charged_blocks: count(container, BLOCKS),
             ram_limit: ram_limit(spec, container).map(Bytes),
@@ -153,10 +192,11 @@ impl Demand {
     pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Option<Self>, BadRequest> {
         let resources =
             [&[GPUS, BLOCKS, CORES, MEMORY, HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES][..], &VGPU_RESOURCES];
-        if !resources.iter().any(|resources| names_any(spec, resources)) && !Self::is_annotated(metadata) {
+        let names_gpu = resources.iter().any(|resources| names_any(spec, resources))
+            || containers(spec).any(|(.., container)| !named_profiles(container).is_empty());
+        if !names_gpu && !Self::is_annotated(metadata) {
             return Ok(None);
         }
-        check_modes(metadata)?;
         let spread = spread_by(metadata, PLACEMENT)?;
         let demand = Self {
             needs: needs_of(metadata, spec)?,
@@ -182,6 +222,10 @@ impl Demand {
 
     pub fn need_of(&self, container: &str) -> Option<&Need> {
         self.needs.iter().find(|need| need.container == container)
+    }
+
+    pub fn names_profiles(&self) -> bool {
+        self.needs.iter().any(|need| matches!(need.hardware, Hardware::Profile(_)))
     }
 
     pub fn has_slices(&self) -> bool {

@@ -3,6 +3,7 @@
 use crate::amounts::{containers, named, thousandths};
 use crate::annotations::annotation;
 use crate::growth::kai_request;
+use crate::instances::named_profiles;
 use crate::names::*;
 use crate::request::{BadRequest, Size, Want};
 use gpuslice_allocation::{CardCount, Memory, Share};
@@ -194,6 +195,8 @@ pub fn from_resources(
             .collect();
     match spoken[..] {
         [first, second, ..] => Err((first, format!("it cannot go with {second}; keep one way of asking"))),
+        // The blocks of a container with whole MIG instances only serve a quota.
+        [] if !named_profiles(container).is_empty() => Ok(None),
         [] => match converted {
             Some(converted) => converted
                 .asked()

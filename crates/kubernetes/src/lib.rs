@@ -7,6 +7,7 @@ mod dialects;
 pub mod events;
 mod filters;
 mod growth;
+mod instances;
 mod link_table;
 pub mod names;
 mod namespaces;
@@ -26,6 +27,9 @@ pub use annotations::{ANNOTATION_VERSION, annotation, booked_placement, placemen
 pub use demand::{Demand, Need};
 pub use dialects::{Conversion, Conversions, Dialect};
 pub use growth::{blocks_grown, check_limits, memory_limit, pods_memory_limit};
+pub use instances::{
+    Hardware, is_card_resource, is_whole_resource, named_profiles, profile_of, whole_resource,
+};
 pub use link_table::LinkTable;
 pub use namespaces::{allows_high_priority, allows_resizing, defaults_to_suspendable, runs_without_shim};
 pub use packing::{Fit, Preferences, Shortage, fit};

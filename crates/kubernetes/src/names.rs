@@ -8,6 +8,8 @@ pub const XGPU_STATUS: &str = "node-status.volcano.sh/nvidia";
 pub const BLOCK_MIB: u64 = 128;
 
 pub const GPUS: &str = "nvidia.com/gpu";
+/// A MIG profile follows, such as 1g.10gb.
+pub const MIG_PREFIX: &str = "nvidia.com/mig-";
 /// A size with its unit, such as 4Gi. The webhook turns it into blocks.
 pub const MEMORY: &str = "gpuslice.io/memory";
 /// Lets the scheduler itself see that a node's slots have run out, which is when it preempts.
@@ -49,6 +51,7 @@ pub const RESIZE: &str = "gpuslice.io/resize";
 pub const PRIORITY: &str = "gpuslice.io/priority";
 /// As a namespace's label, it is the default for its pods.
 pub const SUSPENDABLE: &str = "gpuslice.io/suspendable";
+pub const ISOLATED: &str = "gpuslice.io/isolated";
 pub const CUDA_COMPAT: &str = "gpuslice.io/cuda-compat";
 pub const PLACEMENT: &str = "gpuslice.io/placement";
 pub const MODELS: &str = "gpuslice.io/models";
@@ -66,6 +69,8 @@ pub const COMPANION: &str = "gpuslice.io/companion";
 
 /// A node's label.
 pub const RELEASE_CARDS: &str = "gpuslice.io/release-cards";
+/// The label in which NVIDIA's MIG manager says what it is doing.
+pub const MIG_MANAGER_STATE: &str = "nvidia.com/mig.config.state";
 
 /// On a template whose fractions have left `nvidia.com/gpu: 0` behind. Those of the first release have not.
 pub const MARKED: &str = "gpuslice.io/marked";

@@ -2,6 +2,7 @@
 
 use crate::annotations::ANNOTATION_VERSION;
 use crate::demand::{Demand, Need};
+use crate::instances::Hardware;
 use crate::names::MODELS;
 use crate::request::Want;
 use gpuslice_allocation::{
@@ -137,6 +138,7 @@ impl<'a> Packer<'a, '_> {
     fn is_open(&self, number: usize, (card, load): &(usize, CardLoad)) -> bool {
         let need = &self.demand.needs[number];
         has_room(need, is_suspendable_on(self.demand, need, load), load)
+            && need.hardware.includes(&self.cards[*card])
             && self.is_charged_for(need, load)
             && !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card))
     }
@@ -149,9 +151,15 @@ impl<'a> Packer<'a, '_> {
             .is_some_and(|placed| placed.cards.iter().any(|grant| grant.uuid == self.cards[*card].uuid));
         // An init container costs nothing on a card that its pod has anyway.
         let is_shared = need.role == Role::Init && self.grants.iter().any(|grant| grant.1 == *card);
+        // A plain slice takes an instance last, and an isolated one takes the smallest.
+        let instance_size = match need.hardware {
+            Hardware::Instance => load.bookable,
+            _ => Bytes(load.is_instance.into()),
+        };
         (
             !is_suggested,
             !is_shared,
+            instance_size,
             excess(load, memory_on(need, load)),
             !is_suspendable_on(self.demand, need, load),
             load.core_free() == 0,
@@ -201,15 +209,17 @@ impl<'a> Packer<'a, '_> {
 
     fn shortage(&self, number: usize, loads: &[(usize, CardLoad)]) -> Shortage<'a> {
         let need = &self.demand.needs[number];
-        let large = || loads.iter().filter(|(_, load)| memory_on(need, load) <= load.bookable);
+        let of_kind = || loads.iter().filter(|(card, _)| need.hardware.includes(&self.cards[*card]));
+        let large = || of_kind().filter(|(_, load)| memory_on(need, load) <= load.bookable);
         let suited = || large().filter(|(_, load)| self.is_charged_for(need, load));
         let unused = suited()
             .filter(|(card, _)| !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card)));
         let roomiest = unused.map(|(_, load)| *load).max_by_key(|load| {
             (load.slots_free() > 0 && load.is_open_to(Occupancy::Pods), load.free(), load.core_free())
         });
-        match (loads.iter().map(|(_, load)| load.bookable).max(), roomiest) {
-            (None, _) => Shortage::Filtered,
+        match (of_kind().map(|(_, load)| load.bookable).max(), roomiest) {
+            (None, _) if loads.is_empty() => Shortage::Filtered,
+            (None, _) => Shortage::TooFewCards(need, 0),
             (Some(largest), _) if large().next().is_none() => Shortage::TooSmall(need, largest),
             _ if suited().next().is_none() => Shortage::Uncharged(need),
             (_, Some(load)) if suited().count() >= need.cards as usize => Shortage::Full(need, load),

@@ -121,7 +121,7 @@ impl Pool {
         let policy = self
             .policy
             .as_deref()
-            .map(str::parse::<Policy>)
+            .map(|text| text.parse().and_then(Policy::as_default))
             .transpose()
             .map_err(|cause| self.fault(format!("policy: {cause}")))?;
         match self.slices_per_card.unwrap_or(SLICES_PER_CARD) {

@@ -3,7 +3,7 @@
 use crate::annotations::ANNOTATION_VERSION;
 use crate::link_table::LinkTable;
 use crate::names::*;
-use gpuslice_allocation::{Amount, Bytes, Card, CardLoad, Factor, Occupancy, SLICES_PER_CARD};
+use gpuslice_allocation::{Access, Amount, Bytes, Card, CardLoad, Factor, Occupancy, SLICES_PER_CARD};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value, json};
@@ -33,6 +33,9 @@ pub struct CardReport {
     /// Zero while it takes no pod of ours.
     pub most_slices: u32,
     pub faulty: bool,
+    /// Only where it is not shared as usual.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub access: Option<Access>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub serves_claims: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -64,7 +67,8 @@ impl From<Card> for CardReport {
                 as u32,
             taken_core: load.booked.core,
             taken_slices: load.booked.slices,
-            most_slices: if load.is_open_to(Occupancy::Pods) { load.max_slices } else { 0 },
+            most_slices: if load.is_open_to(Occupancy::Pods) { load.most_slices() } else { 0 },
+            access: Some(load.access).filter(|access| *access != Access::Shared),
             faulty: load.faulty,
             serves_claims: load.occupancy == Occupancy::Claims,
         }
@@ -136,10 +140,12 @@ impl NodeReport {
                     },
                     occupancy: match card.most_slices {
                         _ if card.serves_claims => Occupancy::Claims,
-                        0 => Occupancy::OtherPlugin,
+                        0 if card.access.is_none() => Occupancy::OtherPlugin,
                         _ => Occupancy::Open,
                     },
                     faulty: card.faulty,
+                    access: card.access.unwrap_or_default(),
+                    is_instance: card.uuid.starts_with("MIG-"),
                     overbook: card.overbook,
                     immovable,
                     links: self.links.links_at(index),

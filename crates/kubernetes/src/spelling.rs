@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 const OWN_PREFIX: &str = "gpuslice.io/";
-const TYPED_ANNOTATIONS: [&str; 10] = [
+const TYPED_ANNOTATIONS: [&str; 11] = [
     MEMORY_LIMIT,
     MODELS,
     EXCLUDED_MODELS,
@@ -18,6 +18,7 @@ const TYPED_ANNOTATIONS: [&str; 10] = [
     RESIZE,
     SUSPENDABLE,
     CUDA_COMPAT,
+    ISOLATED,
 ];
 const TYPED_RESOURCES: [&str; 3] = [MEMORY, BLOCKS, CORES];
 /// Volcano's older plugin has these.

@@ -138,7 +138,7 @@ fn a_bad_request_names_its_field_and_the_fix() {
         (&none, json!({HAMI_MEMORY: "1", BLOCKS: "1"}), HAMI_MEMORY, "keep one"),
         (&none, json!({GPUS: "1", VGPU_MEMORY: "1"}), GPUS, "keep one"),
         (&none, json!({VGPU_COUNT: "17"}), VGPU_COUNT, "from 1 to 16"),
-        (&annotated(json!({"nvidia.com/vgpu-mode": "mig"})), json!({GPUS: "1"}), "vgpu-mode", "no MIG"),
+        (&annotated(json!({"nvidia.com/vgpu-mode": "mps"})), json!({GPUS: "1"}), "vgpu-mode", "no MPS"),
         (&annotated(json!({KAI_FRACTION: "half"})), json!({}), KAI_FRACTION, "such as"),
         (&annotated(json!({KAI_FRACTION: "0.5"})), json!({GPUS: "1"}), KAI_FRACTION, "keep one"),
         (&annotated(json!({KAI_MEMORY: "1", KAI_CONTAINER: "x"})), json!({}), KAI_CONTAINER, "name one"),

@@ -8,9 +8,11 @@ use crate::kubelet::{client::Kubelet, plugin};
 use crate::options::Options;
 use crate::reconcile::{growth, reconciler::Reconciler, resizing::Resizer};
 use anyhow::Result;
+use futures_util::stream::{FuturesUnordered, StreamExt};
 use gpuslice_admin::Home;
 use gpuslice_daemon::NodeHandle;
 use gpuslice_daemon::containers::driver::Driver;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::watch;
@@ -126,17 +128,42 @@ impl Agent {
         }
     }
 
+    /// One plugin for each resource. More come when a card gets MIG instances of a new profile.
+    async fn serve_plugins(&self, starts: watch::Receiver<()>) -> Result<()> {
+        let offers = self.reconciler.offers();
+        let serve = async |resource: String, offer| {
+            let on_registered = || {
+                offers.note_registration(&resource);
+                self.cluster.note_change();
+            };
+            plugin::serve(
+                self.starter.clone(),
+                &resource,
+                offer,
+                starts.clone(),
+                &self.kubelet,
+                on_registered,
+            )
+            .await
+        };
+        let mut served = BTreeSet::new();
+        let mut plugins = FuturesUnordered::new();
+        loop {
+            tokio::select! {
+                (resource, offer) = offers.next_resource(&served) => {
+                    served.insert(resource.clone());
+                    plugins.push(serve(resource, offer));
+                }
+                Some(ended) = plugins.next() => ended?,
+            }
+        }
+    }
+
     pub async fn run(&self) -> Result<()> {
         let (started, starts) = watch::channel(());
-        let plugins = self.reconciler.offers().subscribe().map(|(resource, offers)| {
-            plugin::serve(self.starter.clone(), resource, offers, starts.clone(), &self.kubelet, move || {
-                self.reconciler.offers().note_registration(resource);
-                self.cluster.note_change();
-            })
-        });
         tokio::try_join!(
             self.kubelet.watch_starts(started)?,
-            futures_util::future::try_join_all(plugins),
+            self.serve_plugins(starts),
             self.dra.serve(&self.kubelet.registry),
             self.keep_up(),
             growth::serve(&self.cluster, &self.reconciler, &self.node),

@@ -118,8 +118,7 @@ async fn metrics(State(pages): State<Arc<Pages>>) -> ([(&'static str, &'static s
 
 async fn checks(State(pages): State<Arc<Pages>>, headers: HeaderMap) -> Result<Json<Vec<Check>>, Refusal> {
     pages.authorize(&headers)?;
-    let fix =
-        "make `nvidia-smi` on the node show a card that is not in MIG mode; the node then joins by itself";
+    let fix = "make `nvidia-smi` on the node show a card or a MIG instance; the node then joins by itself";
     Ok(Json(match pages.agent() {
         Ok(agent) => check_node(&agent, &pages.options, &pages.home).await,
         Err(reason) => vec![Check::failed("driver", reason, fix)],

@@ -7,6 +7,7 @@ mod facts;
 mod figures;
 mod frameworks;
 mod links;
+mod modes;
 mod parts;
 mod privacy;
 #[allow(unsafe_code)]
@@ -20,6 +21,8 @@ use anyhow::{Result, ensure};
 pub use checks::names as check_names;
 use gpuslice_bench::bench::Extras;
 use gpuslice_bench::deadline;
+use gpuslice_bench::gpu::sys::CUdevice_attribute::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT;
+use gpuslice_bench::gpu::{Gpu, attribute};
 use gpuslice_bench::stage::Stage;
 use gpuslice_bench::workers::report as tell;
 use parts::Part;
@@ -64,6 +67,8 @@ pub enum Probe {
     Controls,
     Puppet,
     Import,
+    /// Prints how many the card seems to have
+    Multiprocessors,
     /// Holds this much memory until stdin closes
     Hold {
         mib: usize,
@@ -79,6 +84,10 @@ impl Probe {
             Self::Controls => tell(&facts::controls::measure_here()?),
             Self::Hold { mib } => puppet::hold(mib),
             Self::Puppet => puppet::run(),
+            Self::Multiprocessors => {
+                let _gpu = Gpu::open()?;
+                tell(&attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?)
+            }
             Self::Import => checks::sharing::import(),
         }
     }
@@ -107,6 +116,7 @@ fn run_part(part: Part, stage: &Stage, extras: &Extras, page: &Path, report: &mu
         Part::Links => links::record(stage, report),
         Part::Checks => checks::record(stage, report),
         Part::Facts => facts::record(stage, report),
+        Part::Modes => modes::record(stage, report),
         Part::Demo => report.verbatim("Demo", |out| gpuslice_bench::demo(stage, out)),
         Part::Shares => figures::record(stage, extras, page, report),
         Part::Suspension => suspension::record(stage, &extras.python, report),

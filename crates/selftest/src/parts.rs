@@ -10,6 +10,7 @@ pub enum Part {
     Suspension,
     Facts,
     Checks,
+    Modes,
     Demo,
     Shares,
 }
@@ -33,10 +34,11 @@ impl Part {
         match self {
             // It only prints what the daemon has read.
             Self::Links => 0,
-            Self::Frameworks => 170,
-            Self::Suspension => 90,
+            Self::Frameworks => 155,
+            Self::Suspension => 80,
             Self::Facts => 40,
-            Self::Checks => 80,
+            Self::Checks => 75,
+            Self::Modes => 30,
             Self::Demo => 30,
             Self::Shares => 70,
         }

@@ -1,7 +1,7 @@
 //! The file that holds the cards, beside the stand-in libraries.
 
 use crate::lock::Lock;
-use crate::{Card, MpsListing, DRIVERS, Descriptors, Driver, Nanos, SEATS, Simulated, namespaces, os};
+use crate::{Card, DRIVERS, Descriptors, Driver, MpsListing, Nanos, SEATS, Simulated, namespaces, os};
 use std::fs::{File, OpenOptions};
 use std::path::{Path, PathBuf};
 use std::{io, mem, sync::OnceLock};
@@ -135,7 +135,8 @@ impl Board {
                 card.compute_mode = simulated.compute_mode;
             }
         });
-        for (index, card) in cards.iter().enumerate().filter(|(_, card)| card.division.profiles().count() > 0) {
+        for (index, card) in cards.iter().enumerate().filter(|(_, card)| card.division.profiles().count() > 0)
+        {
             board.divide(index, Some(card.division)).map_err(io::Error::other)?;
         }
         Ok(board)
@@ -201,8 +202,11 @@ impl Board {
     /// Those of the real cards, and of the instances of cards that are in MIG mode.
     pub fn places(&self) -> Vec<usize> {
         self.locked(|state| {
-            let is_shown = |card: &Card| card.instance().is_some_and(|own| state.cards[own.parent].condition.is_in_mig_mode);
-            let instances = (state.card_count..state.place_count).filter(|&place| is_shown(&state.cards[place]));
+            let is_shown = |card: &Card| {
+                card.instance().is_some_and(|own| state.cards[own.parent].condition.is_in_mig_mode)
+            };
+            let instances =
+                (state.card_count..state.place_count).filter(|&place| is_shown(&state.cards[place]));
             (0..state.card_count).chain(instances).collect()
         })
     }
@@ -212,7 +216,13 @@ impl Board {
         self.refresh();
         self.locked(|state| {
             self.reap(state, os::now());
-            crate::dividing::divide(&mut state.cards, state.card_count, index, division, &mut state.instances_made)?;
+            crate::dividing::divide(
+                &mut state.cards,
+                state.card_count,
+                index,
+                division,
+                &mut state.instances_made,
+            )?;
             let last = state.cards.iter().rposition(|card| card.instance().is_some());
             state.place_count = state.place_count.max(last.map_or(0, |last| last + 1));
             Ok(())
@@ -222,7 +232,8 @@ impl Board {
     /// By the pid that the caller's namespace has for it.
     pub fn client_with_pid(&self, pid: u32) -> Option<Client> {
         let processes = self.locked(|state| state.processes);
-        let is_it = |own: &Process| own.pid != 0 && namespaces::translate(own.pid_namespace, own.pid) == Some(pid);
+        let is_it =
+            |own: &Process| own.pid != 0 && namespaces::translate(own.pid_namespace, own.pid) == Some(pid);
         processes.iter().position(is_it)
     }
 

@@ -151,7 +151,9 @@ impl Card {
     /// The free and the total bytes. Documented: under a limit, they are what is left of it and the limit.
     pub fn room_for(&self, client: usize) -> (u64, u64) {
         match self.limits.nearest(self.memory[client].cgroups) {
-            Some(limit) => (self.free().min(limit.hard.saturating_sub(self.used_by(limit.cgroup))), limit.hard),
+            Some(limit) => {
+                (self.free().min(limit.hard.saturating_sub(self.used_by(limit.cgroup))), limit.hard)
+            }
             None => (self.free(), self.model().usable()),
         }
     }

@@ -15,7 +15,9 @@ fn check_mode_may_change(card: &Card) -> Result<(), String> {
         return Err("a program uses the card".into());
     }
     match card.monitors().next() {
-        Some(pid) => Err(format!("process {pid} has the card open in NVML; for the daemon, see `gpuslice drain --release`")),
+        Some(pid) => Err(format!(
+            "process {pid} has the card open in NVML; for the daemon, see `gpuslice drain --release`"
+        )),
         None => Ok(()),
     }
 }

@@ -83,8 +83,10 @@ impl FromStr for Simulated {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let (text, words) = text.split_once('+').unwrap_or((text, ""));
-        let (profiles, words): (Vec<_>, Vec<_>) = words.split('+').partition(|word| Division::looks_like_profile(word));
-        let (modes, timings): (Vec<_>, Vec<_>) = words.into_iter().partition(|word| word.parse::<ComputeMode>().is_ok());
+        let (profiles, words): (Vec<_>, Vec<_>) =
+            words.split('+').partition(|word| Division::looks_like_profile(word));
+        let (modes, timings): (Vec<_>, Vec<_>) =
+            words.into_iter().partition(|word| word.parse::<ComputeMode>().is_ok());
         let (model, branch) =
             text.split_once('@').map_or((text, None), |(model, branch)| (model, Some(branch)));
         let driver = |branch: &str| {

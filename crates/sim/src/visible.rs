@@ -16,9 +16,10 @@ pub fn visible_cards(board: &Board) -> Vec<usize> {
     let reachable = Vec::from_iter(board.places().into_iter().filter(|&place| is_reachable(board, place)));
     let named = |entry: &str| match entry.parse::<usize>() {
         Ok(number) => reachable.get(number).copied(),
-        Err(_) if entry.starts_with("GPU-") || entry.starts_with("MIG-") => {
-            reachable.iter().copied().find(|&place| board.card(place, |card| card.uuid_text()).starts_with(entry))
-        }
+        Err(_) if entry.starts_with("GPU-") || entry.starts_with("MIG-") => reachable
+            .iter()
+            .copied()
+            .find(|&place| board.card(place, |card| card.uuid_text()).starts_with(entry)),
         Err(_) => None,
     };
     let mut visible = match std::env::var("CUDA_VISIBLE_DEVICES") {

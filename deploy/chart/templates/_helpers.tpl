@@ -120,6 +120,6 @@ matchConditions:
       name.startsWith('nvidia.com/container.'))) ||
       ({{ .pod }}.spec.containers + (has({{ .pod }}.spec.initContainers) ? {{ .pod }}.spec.initContainers : [])).exists(c,
       has(c.resources) && [has(c.resources.limits) ? c.resources.limits : {}, has(c.resources.requests) ? c.resources.requests : {}].exists(list,
-      list.exists(name, ['nvidia.com/gpu', 'volcano.sh/gpu-', 'volcano.sh/vgpu-', 'gpuslice.io/'].exists(prefix, name.startsWith(prefix)))))
+      list.exists(name, ['nvidia.com/gpu', 'nvidia.com/mig-', 'volcano.sh/gpu-', 'volcano.sh/vgpu-', 'gpuslice.io/'].exists(prefix, name.startsWith(prefix)))))
 {{- end }}
 {{- end }}

@@ -11,6 +11,15 @@ metadata:
 spec:
   selectors:
     - cel: {expression: 'device.driver == "gpuslice.io" && !device.attributes["gpuslice.io"].?suspendable.orValue(false)'}
+    - cel: {expression: '!has(device.attributes["gpuslice.io"].profile)'}
+---
+apiVersion: resource.k8s.io/v1
+kind: DeviceClass
+metadata:
+  name: mig.gpuslice.io
+spec:
+  selectors:
+    - cel: {expression: 'device.driver == "gpuslice.io" && has(device.attributes["gpuslice.io"].profile)'}
 ---
 apiVersion: resource.k8s.io/v1
 kind: DeviceClass

@@ -2,16 +2,10 @@
 
 use alloc::{format, string::String, vec::Vec};
 
-pub fn uuid_text(uuid: [u8; 16]) -> String {
-    let n = u128::from_be_bytes(uuid);
-    let (a, b, c, d) = (n >> 96, n >> 80 & 0xffff, n >> 64 & 0xffff, n >> 48 & 0xffff);
-    format!("GPU-{a:08x}-{b:04x}-{c:04x}-{d:04x}-{:012x}", n & 0xffff_ffff_ffff)
-}
-
 fn card_named<'a>(entry: &str, cards: &'a [String]) -> Option<&'a str> {
     let card = match entry.parse::<usize>() {
         Ok(number) => cards.get(number),
-        Err(_) => cards.iter().find(|uuid| entry.starts_with("GPU-") && uuid.starts_with(entry)),
+        Err(_) => cards.iter().find(|uuid| gpuslice_abi::abbreviates(entry, uuid)),
     };
     card.map(String::as_str)
 }
@@ -45,12 +39,6 @@ pub fn complaint(asked: &str, cards: &[String]) -> Option<String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn uuids_are_written_as_nvml_writes_them() {
-        let uuid = core::array::from_fn(|index| index as u8);
-        assert_eq!(uuid_text(uuid), "GPU-00010203-0405-0607-0809-0a0b0c0d0e0f");
-    }
 
     #[test]
     fn a_strange_card_is_named_and_a_wish_for_none_is_not() {

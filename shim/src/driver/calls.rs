@@ -27,6 +27,7 @@ imports! {
     fn cuDeviceGetGraphMemAttribute(device: CUdevice, attribute: CUgraphMem_attribute, value: *mut c_void);
     fn cuDeviceGetMemPool(pool: *mut CUmemoryPool, device: CUdevice);
     fn cuDeviceGetUuid(uuid: *mut CUuuid, device: CUdevice);
+    fn cuDeviceGetUuid_v2(uuid: *mut CUuuid, device: CUdevice);
     fn cuDeviceGraphMemTrim(device: CUdevice);
     fn cuDevicePrimaryCtxGetState(device: CUdevice, flags: *mut c_uint, active: *mut c_int);
     fn cuDevicePrimaryCtxRelease_v2(device: CUdevice);
@@ -69,8 +70,9 @@ pub fn device_count() -> Outcome<c_int> {
     ask!(count => cuDeviceGetCount(count))
 }
 
+/// Only the second version, from CUDA 11.4, tells a MIG instance from its card.
 pub fn device_uuid(device: CUdevice) -> Outcome<CUuuid> {
-    ask!(uuid => cuDeviceGetUuid(uuid, device))
+    ask!(uuid => cuDeviceGetUuid_v2(uuid, device)).or_else(|_| ask!(uuid => cuDeviceGetUuid(uuid, device)))
 }
 
 #[inline]

@@ -4,11 +4,10 @@
 use super::cuda::Outcome;
 use super::libraries::{NVML, imports};
 use crate::sys::{self, Mutex, elf::loaded::Loaded};
-use alloc::{ffi::CString, vec::Vec};
+use alloc::{ffi::CString, string::ToString, vec::Vec};
 use core::ffi::{CStr, c_char, c_int, c_uint, c_ulonglong};
 use core::sync::atomic::{AtomicBool, AtomicU32, Ordering::*};
-use gpuslice_abi::Slot;
-use gpuslice_shim_logic::visible::uuid_text;
+use gpuslice_abi::{CardId, Slot};
 
 pub const INVALID_ARGUMENT: c_int = 2;
 pub const NOT_SUPPORTED: c_int = 3;
@@ -87,12 +86,13 @@ imports! {
     fn nvmlDeviceGetComputeRunningProcesses_v2(device: nvmlDevice_t, count: *mut c_uint, list: *mut nvmlProcessInfo_t);
     fn nvmlDeviceGetHandleByUUID(uuid: *const c_char, device: *mut nvmlDevice_t);
     fn nvmlDeviceGetComputeRunningProcesses_v3(device: nvmlDevice_t, count: *mut c_uint, list: *mut nvmlProcessInfo_t);
+    fn nvmlDeviceGetMPSComputeRunningProcesses_v3(device: nvmlDevice_t, count: *mut c_uint, list: *mut nvmlProcessInfo_t);
     fn nvmlDeviceGetProcessUtilization(device: nvmlDevice_t, list: *mut nvmlProcessUtilizationSample_t,
         count: *mut c_uint, since: c_ulonglong);
 }
 
-pub fn device(uuid: [u8; 16]) -> Outcome<nvmlDevice_t> {
-    let (uuid, mut device) = (CString::new(uuid_text(uuid)).unwrap_or_default(), 0);
+pub fn device(card: CardId) -> Outcome<nvmlDevice_t> {
+    let (uuid, mut device) = (CString::new(card.to_string()).unwrap_or_default(), 0);
     // SAFETY: `uuid` is a C string, and `device` is writable.
     unsafe { nvmlDeviceGetHandleByUUID(uuid.as_ptr(), &mut device) }.map(|()| device)
 }
@@ -155,49 +155,64 @@ pub fn initialize() -> Option<()> {
     Some(())
 }
 
-fn card(uuid: [u8; 16]) -> Option<nvmlDevice_t> {
+fn open(card: CardId) -> Option<nvmlDevice_t> {
     initialize()?;
     // SAFETY: it takes nothing. The program may have shut NVML down once too often.
-    device(uuid).or_else(|_| unsafe { nvmlInit_v2() }.and_then(|()| device(uuid))).ok()
+    device(card).or_else(|_| unsafe { nvmlInit_v2() }.and_then(|()| device(card))).ok()
 }
 
-pub fn free_memory(uuid: [u8; 16]) -> Option<u64> {
+pub fn free_memory(card: CardId) -> Option<u64> {
     let mut memory = nvmlMemory_t { total: 0, free: 0, used: 0 };
     // SAFETY: `memory` is writable, and NVML has just named the device.
-    unsafe { nvmlDeviceGetMemoryInfo(card(uuid)?, &mut memory) }.ok().map(|()| memory.free)
+    unsafe { nvmlDeviceGetMemoryInfo(open(card)?, &mut memory) }.ok().map(|()| memory.free)
 }
 
+/// # Safety
+/// `fill` must be one of NVML's queries for a list of processes, in the layout of their third version.
+unsafe fn listed(
+    fill: impl Fn(*mut c_uint, *mut nvmlProcessInfo_t) -> Outcome,
+) -> Option<Vec<nvmlProcessInfo_t>> {
+    // SAFETY: NVML fills in the list with entries of that size.
+    unsafe {
+        if !has_wide_entries() {
+            return list(fill).ok();
+        }
+        let entries = list(|count, entries: *mut WideProcessInfo| fill(count, entries.cast())).ok()?;
+        Some(entries.iter().map(|wide| wide.info).collect())
+    }
+}
+
+/// Some drivers list the clients of MPS only apart. That list is read once this is set.
+pub static MAY_BE_MPS_CLIENT: AtomicBool = AtomicBool::new(false);
+
 /// Those that NVML has a figure for.
-fn processes(uuid: [u8; 16]) -> Option<Vec<nvmlProcessInfo_v1_t>> {
-    let device = card(uuid)?;
-    // SAFETY: NVML fills in the list with entries of that size, for a device that it has just named.
+fn processes(card: CardId) -> Option<Vec<nvmlProcessInfo_v1_t>> {
+    let device = open(card)?;
+    // SAFETY: they are such queries, for a device that NVML has just named. No driver with wide entries lacks the third.
     let entries = unsafe {
-        let third = |count, entries| nvmlDeviceGetComputeRunningProcesses_v3(device, count, entries);
-        if has_wide_entries() {
-            list(|count, entries: *mut WideProcessInfo| third(count, entries.cast()))
-                .ok()?
-                .iter()
-                .map(|wide| wide.info)
-                .collect()
-        } else {
-            list(|count, entries| match third(count, entries) {
+        let mut entries =
+            listed(|count, entries| match nvmlDeviceGetComputeRunningProcesses_v3(device, count, entries) {
                 Err(FUNCTION_NOT_FOUND) => nvmlDeviceGetComputeRunningProcesses_v2(device, count, entries),
                 outcome => outcome,
-            })
-            .ok()?
+            })?;
+        if MAY_BE_MPS_CLIENT.load(Relaxed) {
+            let clients =
+                listed(|count, entries| nvmlDeviceGetMPSComputeRunningProcesses_v3(device, count, entries));
+            entries.extend(clients.unwrap_or_default());
         }
+        entries
     };
     let has_figure = |process: &nvmlProcessInfo_v1_t| process.used != 0 && process.used != NOT_AVAILABLE;
     Some(entries.iter().map(|entry| entry.process).filter(has_figure).collect())
 }
 
-pub fn lists(slot: &Slot, uuid: [u8; 16]) -> bool {
-    processes(uuid).is_some_and(|all| all.iter().any(|process| slot.is_known_as(process.pid)))
+pub fn lists(slot: &Slot, card: CardId) -> bool {
+    processes(card).is_some_and(|all| all.iter().any(|process| slot.is_known_as(process.pid)))
 }
 
 /// None where NVML is missing, knows the process by another namespace's pid, or has no figure for it.
-pub fn own_memory(slot: &Slot, uuid: [u8; 16]) -> Option<u64> {
-    let all = processes(uuid)?;
+pub fn own_memory(slot: &Slot, card: CardId) -> Option<u64> {
+    let all = processes(card)?;
     // Of threads that raced into `cuInit`, another may have been the one to open the driver.
     let by_thread = || {
         all.iter().find(|own| sys::is_own_thread(own.pid)).inspect(|own| slot.opener.store(own.pid, Relaxed))

@@ -3,7 +3,7 @@
 use super::stubs;
 use crate::driver::cuda::{OPERATING_SYSTEM, Outcome};
 use crate::tenant::standing::{self, Standing};
-use crate::tenant::{self, auto, cards, folder, folder::Folder};
+use crate::tenant::{self, auto, cards, folder, folder::Folder, mps};
 use crate::{driver, suspension};
 use alloc::{string::String, vec::Vec};
 
@@ -19,7 +19,10 @@ pub fn initialize(call: impl Fn() -> Outcome) -> Outcome {
     if !standing::is(Standing::InTenant) {
         return call();
     }
-    join(|folder| cards::with_own_visible(&folder.card_names(), call))
+    join(|folder| {
+        mps::prepare(folder);
+        cards::with_own_visible(&folder.card_names(), call)
+    })
 }
 
 /// For a process that has only looked at its cards so far. A forked child has no driver, and books nothing.

@@ -13,7 +13,7 @@ use crate::tenant::{
 use alloc::vec::Vec;
 use core::ffi::{c_char, c_uint};
 use core::sync::atomic::Ordering::Relaxed;
-use gpuslice_abi::{SliceLimits, Slot};
+use gpuslice_abi::{CardId, SliceLimits, Slot};
 
 fn folder() -> Outcome<&'static Folder> {
     folder::get().ok_or(NO_PERMISSION)
@@ -33,8 +33,8 @@ fn remembered() -> Outcome<&'static tenant::Remembered> {
 }
 
 /// A suspendable process has one card, and knows its handle.
-fn handle_of(limits: &SliceLimits) -> Outcome<nvmlDevice_t> {
-    unless_away(|| nvml::device(limits.uuid())).unwrap_or_else(|| Ok(remembered()?.card))
+fn handle_of(card: CardId) -> Outcome<nvmlDevice_t> {
+    unless_away(|| nvml::device(card)).unwrap_or_else(|| Ok(remembered()?.card))
 }
 
 /// NVML checks this itself, but is not asked while the process is away.
@@ -69,8 +69,8 @@ pub fn start_or_end(call: impl FnOnce() -> Outcome) -> Outcome {
 fn slice_on(device: nvmlDevice_t) -> Outcome<(&'static Folder, usize, &'static SliceLimits)> {
     let folder = folder()?;
     let mut error = INVALID_ARGUMENT;
-    for (number, limits) in folder.limits.granted().enumerate() {
-        match handle_of(limits) {
+    for (number, (limits, card)) in folder.limits.granted().zip(folder.limits.cards()).enumerate() {
+        match handle_of(card) {
             Ok(own) if own == device => return Ok((folder, number, limits)),
             Ok(_) => {}
             // One lost card must not take the others with it.
@@ -105,8 +105,8 @@ pub fn by_index(index: c_uint, found: Ptr<nvmlDevice_t>, call: impl FnOnce() -> 
     if auto::has_named_its_cards() {
         return of_machine(call);
     }
-    let limits = folder()?.limits.granted().nth(index as usize).filter(|_| !found.is_null());
-    handle_of(limits.ok_or(INVALID_ARGUMENT)?).map(|device| found.set(device))
+    let card = folder()?.limits.cards().nth(index as usize).filter(|_| !found.is_null());
+    handle_of(card.ok_or(INVALID_ARGUMENT)?).map(|device| found.set(device))
 }
 
 /// For lookups by UUID, bus or serial number. Only NVML can answer those, so they wake the process.

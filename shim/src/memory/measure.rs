@@ -99,7 +99,7 @@ fn take_sample(slice: &Slice, taken: u64, claimed: u64) -> Option<(u64, bool)> {
     let own = &slice.own.memory;
     let state = || (own.granted(), own.on_card(), own.claimed(), RELEASING.load(SeqCst));
     let before @ (granted, on_card, ..) = state();
-    let figure = nvml::own_memory(slice.slot, slice.limits.uuid())?;
+    let figure = nvml::own_memory(slice.slot, slice.card)?;
     reserves::refresh();
     let is_exact = state() == before && before == (granted, on_card, claimed, 0);
     let explained = on_card

@@ -147,8 +147,7 @@ pub(super) fn refuse(slice: &Slice, asked: u64) -> CUresult {
 pub fn explain_refusal() {
     let Some(tenant) = tenant::joined().filter(|_| !tenant::has_refused()) else { return };
     let squeezed = |slice: &Slice| {
-        let (free, left) =
-            (nvml::free_memory(slice.limits.uuid())?, slice.quota().saturating_sub(slice.used()));
+        let (free, left) = (nvml::free_memory(slice.card)?, slice.quota().saturating_sub(slice.used()));
         (free < left).then_some([free >> 20, left >> 20])
     };
     let Some([free, left]) = tenant::slices().iter().find_map(squeezed).filter(|_| tenant::first_refusal())

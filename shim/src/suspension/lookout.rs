@@ -4,7 +4,7 @@ use crate::driver::{NVML, nvml};
 use crate::sys::{self, elf::loaded::Loaded};
 use alloc::{ffi::CString, format};
 use core::ffi::CStr;
-use gpuslice_abi::{MILLIS, Nanos};
+use gpuslice_abi::{CardId, MILLIS, Nanos};
 
 /// A card's UUID as a number, and the bytes that must be free on it.
 const QUESTION: &CStr = c"GPUSLICE_NEEDS";
@@ -24,7 +24,9 @@ fn answer() -> Option<bool> {
     let card: u128 = card.parse().ok()?;
     NVML.load();
     nvml::bind_to_itself();
-    Some(nvml::free_memory(card.to_be_bytes())? >= bytes.parse().ok()?)
+    // Nothing is suspended on a MIG instance.
+    let card = CardId { uuid: card.to_be_bytes(), is_instance: false };
+    Some(nvml::free_memory(card)? >= bytes.parse().ok()?)
 }
 
 extern "C" fn main() {

@@ -137,7 +137,7 @@ impl Folder {
     }
 
     pub fn card_names(&self) -> alloc::vec::Vec<String> {
-        self.limits.granted().map(|slice| gpuslice_shim_logic::visible::uuid_text(slice.uuid())).collect()
+        self.limits.cards().map(|card| alloc::format!("{card}")).collect()
     }
 
     #[inline]
@@ -209,7 +209,7 @@ impl Folder {
         let pid = slot.pid.load(SeqCst);
         pid != 0
             && self.usage.taken_slots().filter(|slot| slot.pid.load(SeqCst) == pid).count() == 1
-            && self.limits.granted().any(|slice| nvml::lists(slot, slice.uuid()))
+            && self.limits.cards().any(|card| nvml::lists(slot, card))
     }
 
     fn line_in(&self, file: &str) -> Option<String> {
@@ -222,6 +222,10 @@ impl Folder {
 
     pub fn fault(&self) -> Option<String> {
         self.line_in(FAULT_FILE)
+    }
+
+    pub fn mps_folder(&self) -> Option<String> {
+        self.line_in(gpuslice_abi::MPS_FILE)
     }
 
     pub fn advice(&self) -> Option<String> {

@@ -8,7 +8,7 @@ use crate::sys::{self, Mutex, PerProcess};
 use alloc::{boxed::Box, ffi::CString, vec::Vec};
 use core::ptr;
 use core::sync::atomic::{AtomicBool, AtomicPtr, Ordering::*};
-use gpuslice_abi::{MAX_SLICES, Presence, SliceLimits, SliceUsage, Slot, Whereabouts};
+use gpuslice_abi::{CardId, MAX_SLICES, Presence, SliceLimits, SliceUsage, Slot, Whereabouts};
 
 pub struct Tenant {
     pub folder: &'static Folder,
@@ -31,7 +31,7 @@ pub struct Remembered {
 
 impl Remembered {
     fn ask(folder: &Folder) -> Option<Self> {
-        let card = nvml::device(folder.limits.granted().next()?.uuid()).ok()?;
+        let card = nvml::device(folder.limits.cards().next()?).ok()?;
         Some(Self { card, driver_version: nvml::driver_version()? })
     }
 }
@@ -40,6 +40,7 @@ pub struct Slice {
     /// Its place in the shared files.
     pub number: usize,
     pub device: CUdevice,
+    pub card: CardId,
     pub limits: &'static SliceLimits,
     pub usage: &'static SliceUsage,
     pub own: &'static Presence,
@@ -119,10 +120,11 @@ pub fn join(folder: &'static Folder) -> Outcome<Option<&'static Tenant>> {
 impl Slice {
     fn on(device: CUdevice, folder: &'static Folder, slot: &'static Slot) -> Option<Self> {
         let uuid = driver::device_uuid(device).ok()?;
-        let (number, limits) = folder.limits.granted().enumerate().find(|(_, slice)| slice.uuid() == uuid)?;
+        let (number, card) = folder.limits.cards().enumerate().find(|(_, card)| card.uuid == uuid)?;
+        let limits = folder.limits.slices.get(number)?;
         let usage = folder.usage.slices.get(number)?;
         let own = slot.slices.get(number)?;
-        Some(Self { number, device, limits, usage, own, slot, folder })
+        Some(Self { number, device, card, limits, usage, own, slot, folder })
     }
 
     pub fn quota(&self) -> u64 {

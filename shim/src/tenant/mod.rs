@@ -8,6 +8,7 @@ pub mod exports;
 pub mod folder;
 pub mod host_id;
 mod member;
+pub mod mps;
 mod path;
 pub mod standing;
 

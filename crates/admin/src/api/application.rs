@@ -28,6 +28,7 @@ pub struct Application {
     pub for_parent: bool,
     pub owner: Option<String>,
     pub suspendable: Option<bool>,
+    pub isolated: bool,
 }
 
 impl Application {
@@ -56,6 +57,7 @@ impl Application {
             for_parent: false,
             owner: None,
             suspendable: None,
+            isolated: false,
         }
     }
 }
@@ -110,6 +112,7 @@ impl From<Application> for api::AdmitRequest {
             for_parent: application.for_parent,
             owner: application.owner,
             suspendable: application.suspendable,
+            isolated: application.isolated,
         }
     }
 }
@@ -151,6 +154,7 @@ impl TryFrom<api::AdmitRequest> for Application {
             for_parent: wire.for_parent,
             owner: wire.owner,
             suspendable: wire.suspendable,
+            isolated: wire.isolated,
         })
     }
 }

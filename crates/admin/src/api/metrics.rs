@@ -172,7 +172,7 @@ pub fn page(status: &StatusResponse) -> String {
     for card in &status.cards {
         page.card(card, card.core_booked_percent > 0);
     }
-    for card in status.left_out.iter().filter(|card| !card.is_in_mig_mode()) {
+    for card in status.left_out.iter().filter(|card| !card.is_by_choice()) {
         let labels = vec![("gpu_index", card.index.to_string())];
         page.gauge("xgpu_device_health", "0 in service, 1 out of service", &labels, 1.0);
     }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 use std::fmt;
 
 pub const IN_MIG_MODE: &str = "it is in MIG mode";
+pub const RELEASED: &str = "it has been released, so that it can be reset or divided anew";
 pub const NO_OWN_MEMORY: &str =
     "NVML gives no size for its memory, as on a GB10, and gpuslice does not support that";
 const RESET: &str = "see `dmesg | grep Xid`; if it stays out, end its programs and reset it, or reboot";
@@ -47,18 +48,47 @@ pub fn name_outsiders(outsiders: &[Outsider]) -> String {
 }
 
 impl LeftOut {
-    pub fn is_in_mig_mode(&self) -> bool {
-        self.reason == IN_MIG_MODE
+    pub fn is_by_choice(&self) -> bool {
+        [IN_MIG_MODE, RELEASED].contains(&&*self.reason)
     }
 
     fn remark(&self) -> Check {
         let finding = format!("card {} is left alone: {}", self.index, self.reason);
         match self.reason.as_str() {
-            IN_MIG_MODE => Check::passed("cards", finding),
+            IN_MIG_MODE => Check::passed("cards", format!("{finding}, and has no instances")),
+            RELEASED => Check::passed("cards", finding),
             NO_OWN_MEMORY => Check::failed("cards", finding, "use it without gpuslice"),
             _ => Check::failed("cards", finding, RESET),
         }
     }
+}
+
+fn of_sharing(card: &Card) -> Option<&'static str> {
+    Some(match (&*card.compute_mode, card.mps_runs_all) {
+        ("prohibited", _) => "takes no tenant, as its compute mode is prohibited",
+        ("exclusive", None) if card.policy != "parallel" => {
+            "takes one tenant, as its compute mode is exclusive and no MPS runs on it"
+        }
+        (_, Some(true)) => {
+            "runs MPS, so its tenants take no turns, and a share is a part of its multiprocessors"
+        }
+        (_, Some(false)) => "runs MPS, but its tenants take turns, as not all are clients of one server",
+        (_, None) => return None,
+    })
+}
+
+/// What is worth knowing of a card, and is no trouble.
+fn notes_on(card: &Card) -> impl Iterator<Item = Check> {
+    let unsupported = card.unsupported.join(" and no ");
+    let notes = [
+        of_sharing(card).map(String::from),
+        (!unsupported.is_empty())
+            .then(|| format!("reports no {unsupported}, so some faults would go unseen")),
+        card.no_driver_limits
+            .as_ref()
+            .map(|reason| format!("has no memory limits of the driver's: {reason}")),
+    ];
+    notes.into_iter().flatten().map(|note| Check::passed("cards", format!("card {} {note}", card.index)))
 }
 
 fn of_card(card: &Card, has_tenants: bool) -> impl Iterator<Item = Check> {
@@ -104,7 +134,11 @@ fn of_card(card: &Card, has_tenants: bool) -> impl Iterator<Item = Check> {
     let drained = card.drained.as_ref().map(|reason| {
         Check::passed("cards", format!("card {} is drained, and takes no new jobs: {reason}", card.index))
     });
-    [fault, drained, shortage, holder, other_daemon, cannot_suspend].into_iter().flatten().chain(unwatched)
+    [fault, drained, shortage, holder, other_daemon, cannot_suspend]
+        .into_iter()
+        .flatten()
+        .chain(unwatched)
+        .chain(notes_on(card))
 }
 
 fn of_slice(slice: &Slice) -> impl Iterator<Item = (String, Option<&'static str>)> {

@@ -53,6 +53,10 @@ impl Runner<'_> {
         span: Duration,
     ) -> Result<(Vec<Vec<Progress>>, Range<u64>)> {
         self.stage.settle()?;
+        // The other systems need the card without our MPS.
+        let _mps = (policy == Policy::Parallel && matches!(system, System::Gpuslice))
+            .then(|| self.stage.parallel())
+            .transpose()?;
         let (folder, computes) = (self.stage.folder()?, !self.stage.status.simulated);
         let command = |(number, &Tenant { load, core, high_priority, .. }): (usize, &Tenant)| {
             let mib = load.mib().min(self.stage.free_mib() / tenants.len().max(2));
@@ -187,7 +191,7 @@ impl Runner<'_> {
     }
 
     fn trial(&mut self, scenario: Scenario, trial: &Trial) -> Result<Outcome> {
-        self.stage.client()?.set_policy(trial.policy, Vec::new())?;
+        self.stage.client()?.set_policy(trial.policy.as_default().unwrap_or_default(), Vec::new())?;
         let first = if let Setup::Together(tenants, _) = &trial.setup { Some(tenants[0].load) } else { None };
         let server = first.filter(|load| matches!(load, Load::Server { .. }));
         let latency_alone = server.and_then(|server| self.alone(server).ok()?.latency);
@@ -229,6 +233,10 @@ fn obstacle(scenario: Scenario, stage: &Stage, plan: &Plan) -> Option<String> {
     };
     match scenario {
         Scenario::Suspension => stage.overbooked().ok()?.err(),
+        Scenario::Parallel if stage.status.simulated => {
+            Some("a simulated card shows nothing of what MPS gains".into())
+        }
+        Scenario::Parallel => stage.parallel().err().map(|refusal| refusal.to_string()),
         Scenario::Models if stage.status.simulated => Some("PyTorch needs a real card".into()),
         Scenario::Models => {
             has_torch().err().map(|error| format!("--python lacks PyTorch or torchvision ({error:#})"))

@@ -23,6 +23,8 @@ pub enum Scenario {
     Busy,
     /// xGPU's examples of its policies
     Policies,
+    /// Work done under the parallel policy, against the driver's own time-slicing
+    Parallel,
     /// Twenty busy tenants
     Twenty,
     /// A steady tenant beside workloads that defeat limiters
@@ -168,6 +170,15 @@ fn sharing() -> Vec<Trial> {
     ]
 }
 
+fn parallel() -> Vec<Trial> {
+    let trials = [
+        alike(4, modest(Eager, 25), &[OfDriver(100.0)]),
+        alike(4, modest(Token, 25), &[OfDriver(100.0)]),
+        alike(2, modest(Mid, 50), &[OfDriver(100.0)]),
+    ];
+    trials.map(|trial| Trial { policy: Policy::Parallel, ..trial }).into()
+}
+
 fn bursts() -> Vec<Trial> {
     let server = |request_millis| Tenant { due: None, ..at(Load::Server { request_millis }, 25) };
     let unbooked = Tenant { core: None, due: Some(100.0), ..shape(Mid, 0) };
@@ -234,6 +245,7 @@ impl Scenario {
         let pair = |small, large| trial(&[at(small, 25), at(large, 75)], &[Within(2.0)]);
         match self {
             Self::Sharing => sharing(),
+            Self::Parallel => parallel(),
             Self::Bursts => bursts(),
             Self::Busy => on_busy_host(),
             Self::Accuracy => {

@@ -337,6 +337,7 @@ impl SchedulerCache {
         let cards = self.nodes.iter().map(|(_, node)| node).filter(is_selected).flat_map(|node| &node.cards);
         let sizes = cards
             .filter(|card| demand.filters.accept(&card.model, &card.uuid))
+            .filter(|card| demand.needs.iter().any(|need| need.hardware.includes(card)))
             .map(|card| card.load.bookable);
         sizes.clone().min().zip(sizes.max())
     }

@@ -15,7 +15,7 @@ use serde_json::{Value, json};
 /// Stands in for the card where none is known: in templates, and before a pool has nodes.
 const SMALL_CARD: Bytes = Bytes::mib(14 << 10);
 /// They decide what a pod is granted, and so must not change once it has been admitted.
-const FIXED_ANNOTATIONS: [&str; 5] = [CARDS, CONVERTED, GROWN, PRIORITY, SUSPENDABLE];
+const FIXED_ANNOTATIONS: [&str; 6] = [CARDS, CONVERTED, GROWN, ISOLATED, PRIORITY, SUSPENDABLE];
 /// Volcano would otherwise choose a card that the node refuses.
 const FILTERS_FOR_VOLCANO: [(&str, &str); 5] = [
     (MODELS, "nvidia.com/use-gputype"),
@@ -167,6 +167,12 @@ impl Workload {
             remove_annotation(template, MARKED);
         }
         Ok(())
+    }
+
+    /// MIG instances that no enabled node has are left to NVIDIA's plugin.
+    pub fn is_for_other_nodes(&self, cache: &SchedulerCache) -> bool {
+        let selector = self.spec.node_selector.clone().unwrap_or_default();
+        self.demand.names_profiles() && cache.card_sizes(&self.demand, &selector).is_none()
     }
 
     /// With whether all cards that suit are like it.

@@ -150,6 +150,9 @@ impl Review<'_> {
             pod["metadata"]["annotations"][SUSPENDABLE] = "true".into();
         }
         let cache = plane.cache.lock();
+        if workload.is_for_other_nodes(&cache) {
+            return Ok(());
+        }
         let cluster = Cluster { cache: &cache, namespace, neighbours, speaks_volcano: pools.volcano };
         self.warnings.extend(workload.assign_shares(&cluster)?);
         workload.admit_pod(pod, &cluster)?;

@@ -9,6 +9,7 @@ use super::violations::{Holder, OnViolation, TenantUse, victims};
 use crate::config::directory::Directory;
 use crate::gpu::cards::{Card, CardProcess, Cards, HEADROOM};
 use crate::gpu::sighting::Samples;
+use crate::mps::clients::Signals;
 use crate::notices::Notices;
 use crate::os::stderr::{Message, tell};
 use crate::os::sync::now;
@@ -39,6 +40,7 @@ struct CardAudit {
 pub struct Auditor {
     on_violation: OnViolation,
     notices: Notices,
+    signals: Signals,
     known: GpuProcesses,
     /// By folder.
     tenants: BTreeMap<PathBuf, TenantAudit>,
@@ -54,6 +56,7 @@ impl Auditor {
         Self {
             on_violation,
             notices,
+            signals: taken_over.signals().clone(),
             known: GpuProcesses::default(),
             tenants,
             cards: BTreeMap::new(),
@@ -276,6 +279,6 @@ impl Auditor {
                 format!("had the host's process {pid} ended: {reason}"),
             );
         }
-        process.id.signal(Signal::SIGKILL);
+        self.signals.send(process.id, Signal::SIGKILL);
     }
 }

@@ -4,6 +4,7 @@ use super::identify::GpuProcesses;
 use super::survey::Survey;
 use crate::config::directory::Directory;
 use crate::gpu::cards::{Card, CardProcess, Cards};
+use crate::gpu::sharing::MPS_SERVER_ROOM;
 use crate::os::processes::ProcessId;
 use crate::tenants::registry::Tenants;
 use gpuslice_admin::api::Outsider;
@@ -57,7 +58,18 @@ pub fn measure(survey: &Survey, cards: &Cards, tenants: &Tenants, known: &GpuPro
         // Two estimates, since NVML's pids may be another namespace's and a ledger lags a new context.
         let mut processes = survey.processes_on(card.index).to_vec();
         processes.retain(|process| !own.contains(&process.pid) && !is_charged(process.pid));
-        let unexplained = survey.used_on(card.index).saturating_sub(on_ledgers);
+        let servers = survey.mps.get(&card.index).map_or(&[][..], |mps| &mps.servers);
+        // The server's figure may include its clients' memory, so only what no ledger explains is foreign.
+        let of_server = servers.first().map_or(Bytes(0), |server| server.memory.min(MPS_SERVER_ROOM));
+        processes.extend(
+            servers
+                .iter()
+                .map(|server| CardProcess { memory: server.memory.saturating_sub(of_server), ..*server }),
+        );
+        processes.retain(|process| {
+            process.memory > Bytes(0) || servers.iter().all(|server| server.pid != process.pid)
+        });
+        let unexplained = survey.used_on(card.index).saturating_sub(on_ledgers).saturating_sub(of_server);
         Foreign {
             memory: unexplained.min(processes.iter().map(|process| process.memory).sum()).whole_mib(),
             processes,

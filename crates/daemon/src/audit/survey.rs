@@ -4,6 +4,7 @@ use super::identify::ProcessLists;
 use super::memory::Ledger;
 use crate::gpu::cards::{CardProcess, Cards, Description};
 use crate::gpu::probe::Pending;
+use crate::gpu::sharing::{Mode, Mps};
 use crate::gpu::sighting::{Samples, Sighting};
 use crate::os::processes::process_of;
 use crate::tenants::{registry::Tenants, tenant::Tenant};
@@ -23,13 +24,13 @@ type Ledgers = BTreeMap<PathBuf, Ledger>;
 pub struct Questions {
     ledgers: Ledgers,
     cards: Vec<(u32, Pending<Sighting>)>,
-    left_out: Vec<(u32, Pending<Description>)>,
+    descriptions: Vec<(u32, Pending<Description>)>,
 }
 
 pub struct Answers {
     ledgers: Ledgers,
     cards: Vec<(u32, Sighting)>,
-    pub left_out: Vec<(u32, Result<Description, NvmlError>)>,
+    pub descriptions: Vec<(u32, Result<Description, NvmlError>)>,
 }
 
 #[derive(Default)]
@@ -37,11 +38,21 @@ pub struct Survey {
     ledgers: Ledgers,
     pub processes: ProcessLists,
     used: BTreeMap<u32, Bytes>,
+    /// Both only for the cards that have answered.
+    pub modes: BTreeMap<u32, Mode>,
+    pub mps: BTreeMap<u32, Mps>,
 }
 
 impl Questions {
-    /// `samples_since` says for each card whether its samples are wanted.
-    pub fn put(cards: &Cards, tenants: &Tenants, samples_since: impl Fn(u32) -> Option<u64>) -> Self {
+    /// `samples_since` says for each card whether its samples are wanted. Only `thoroughly` does it ask which cards there are.
+    pub fn put(
+        cards: &Cards,
+        tenants: &Tenants,
+        thoroughly: bool,
+        samples_since: impl Fn(u32) -> Option<u64>,
+    ) -> Self {
+        // First, since a line takes one question at a time.
+        let descriptions = if thoroughly { cards.ask_changeable() } else { Vec::new() };
         let ledgers = tenants.iter().map(|tenant| (tenant.path().into(), Ledger::read(tenant))).collect();
         let mut sent = Vec::new();
         for card in cards.list() {
@@ -51,22 +62,17 @@ impl Questions {
                 cards.probe(card).line.send(move |device| Ok(Sighting::of(device, since))),
             ));
         }
-        Self { ledgers, cards: sent, left_out: Vec::new() }
-    }
-
-    /// Also asks whether the cards that were left out answer now.
-    pub fn with_left_out(self, cards: &Cards) -> Self {
-        Self { left_out: cards.ask_left_out(), ..self }
+        Self { ledgers, cards: sent, descriptions }
     }
 
     pub async fn answers(self) -> Answers {
         let deadline = Instant::now() + PATIENCE;
-        let mut answers = Answers { ledgers: self.ledgers, cards: Vec::new(), left_out: Vec::new() };
+        let mut answers = Answers { ledgers: self.ledgers, cards: Vec::new(), descriptions: Vec::new() };
         for (index, pending) in self.cards {
             answers.cards.push((index, pending.answer_by(deadline).await.unwrap_or_default()));
         }
-        for (index, pending) in self.left_out {
-            answers.left_out.push((index, pending.answer_by(deadline).await));
+        for (index, pending) in self.descriptions {
+            answers.descriptions.push((index, pending.answer_by(deadline).await));
         }
         answers
     }
@@ -84,9 +90,14 @@ impl Answers {
             memory: Bytes(bytes),
         };
         let mut survey = Survey { ledgers: self.ledgers, ..Survey::default() };
-        for (index, Sighting { used, listed, .. }) in self.cards {
+        for (index, Sighting { used, listed, mps_servers, mps_clients, compute_mode, .. }) in self.cards {
             survey.used.insert(index, used);
-            survey.processes.extend(listed.map(|all| (index, all.into_iter().map(describe).collect())));
+            survey.modes.extend(compute_mode.map(|mode| (index, mode.into())));
+            let Some(listed) = listed else { continue };
+            survey.processes.insert(index, listed.into_iter().map(describe).collect());
+            let servers = mps_servers.into_iter().map(describe).collect();
+            let clients = mps_clients.into_iter().map(|id| describe((id, 0)).pid).collect();
+            survey.mps.insert(index, Mps { servers, clients });
         }
         survey
     }

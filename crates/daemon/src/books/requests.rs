@@ -10,7 +10,8 @@ use crate::os::processes::ProcessId;
 use crate::tenants::record::{Kind, Record};
 use gpuslice_admin::{Application, Tenure};
 use gpuslice_allocation::{
-    Amount, Candidate, Card, CardLoad, Priority, Request, Scheduler, TenantName, Verdict, place,
+    Access, Amount, Candidate, Card, CardLoad, Memory, Priority, Request, Scheduler, TenantName, Verdict,
+    place,
 };
 use std::collections::BTreeMap;
 
@@ -94,6 +95,9 @@ pub fn draft(
 fn open_cards<'a>(books: &'a Books, application: &Application, uid: u32) -> Result<Vec<&'a Card>, Error> {
     let (users, count) = (books.users(), application.cards.get());
     let mut cards: Vec<&Card> = books.table().offers().iter().collect();
+    if cards.is_empty() {
+        return Err(Error::NoRoomNow("no card is in service; see `gpuslice status`".into()));
+    }
     if let Some(list) = application.candidates.as_ref().or(application.chosen_card.as_ref()) {
         cards.retain(|card| place_in(list, card.load.index, &card.uuid).is_some());
         cards.first().ok_or_else(|| Error::NoCandidates(list.clone()))?;
@@ -112,20 +116,52 @@ fn open_cards<'a>(books: &'a Books, application: &Application, uid: u32) -> Resu
     Ok(cards)
 }
 
+/// Leaves the kinds of card that can serve such a request.
+fn keep_suited(cards: &mut Vec<&Card>, application: &Application, tenure: Tenure) -> Result<(), Error> {
+    let count = application.cards.get() as usize;
+    let mut keep = |suits: fn(&CardLoad) -> bool, lack: &str| {
+        let had_enough = cards.len() >= count;
+        cards.retain(|card| suits(&card.load));
+        if had_enough && cards.len() < count { Err(Error::NeverFits(lack.into())) } else { Ok(()) }
+    };
+    if application.isolated {
+        keep(
+            |card| card.is_instance,
+            "isolation takes a MIG instance, and there is none to choose; root makes them with `nvidia-smi mig`",
+        )?;
+    }
+    if count > 1 {
+        keep(
+            |card| !card.stands_alone(),
+            "a job on several cards cannot use MIG instances or cards with the parallel policy; ask for fewer",
+        )?;
+    }
+    if tenure == Tenure::UntilDeleted || application.without_shim {
+        keep(
+            |card| card.access != Access::Parallel,
+            "a card with the parallel policy serves only `run`, with the shim; choose another",
+        )?;
+    }
+    Ok(())
+}
+
 /// Fails for a request that would not fit even on an empty machine.
 pub fn candidate(
     books: &Books,
     application: &Application,
+    tenure: Tenure,
     uid: u32,
     caller: Caller,
     now: u64,
 ) -> Result<Candidate, Error> {
     let mut cards = open_cards(books, application, uid)?;
+    keep_suited(&mut cards, application, tenure)?;
     let largest = cards.iter().map(|card| card.load.bookable).max().unwrap_or_default();
-    let request @ Request { memory, .. } = with_defaults(application, uid, books.users(), largest);
+    let mut request @ Request { memory, .. } = with_defaults(application, uid, books.users(), largest);
     if memory.on_card(largest) > largest {
+        let kind = if application.isolated { "MIG instance" } else { "card" };
         return Err(Error::NeverFits(format!(
-            "{memory} is more than a card offers, which is {largest}; for all of one, use --memory 100%"
+            "{memory} is more than a {kind} offers, which is {largest}; for all of one, use --memory 100%"
         )));
     }
     if let Some(limit) = application.memory_limit.filter(|_| application.memory.is_some())
@@ -135,6 +171,12 @@ pub fn candidate(
             "the memory limit of {limit} is below the {memory} asked for; raise it"
         )));
     }
+    if application.isolated {
+        // All of an instance's memory keeps others off it. Of empty cards, either strategy takes the smallest.
+        cards.retain(|card| memory.on_card(card.load.bookable) <= card.load.bookable);
+        request.memory = Memory::ALL;
+    }
+    let memory = request.memory;
     let least = cards.iter().map(|card| least_context(&card.model)).min().unwrap_or_default();
     cards.retain(|card| memory.on_card(card.load.bookable) > least_context(&card.model));
     if cards.is_empty() {

@@ -90,6 +90,10 @@ fn card_indices<'de, D: Deserializer<'de>>(value: D) -> Result<Option<BTreeSet<u
     Ok(Some(indices))
 }
 
+fn default_policy<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Policy>, D::Error> {
+    parsed(value)?.map(Policy::as_default).transpose().map_err(serde::de::Error::custom)
+}
+
 fn cards<'de, D: Deserializer<'de>>(value: D) -> Result<Vec<Simulation>, D::Error> {
     let list = text(value)?;
     list.split(',')
@@ -160,7 +164,7 @@ pub struct UserRules {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct Config {
-    #[serde(deserialize_with = "parsed")]
+    #[serde(deserialize_with = "default_policy")]
     pub policy: Option<Policy>,
     #[serde(deserialize_with = "parsed")]
     pub placement: Option<Strategy>,

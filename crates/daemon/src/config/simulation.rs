@@ -12,7 +12,7 @@ const LONGEST_FILE: u64 = 1 << 20;
 /// One entry of the list.
 #[derive(Debug, Clone)]
 pub enum Simulation {
-    Card(Simulated),
+    Card(Box<Simulated>),
     Machine(PathBuf),
 }
 
@@ -21,7 +21,7 @@ impl FromStr for Simulation {
 
     fn from_str(text: &str) -> Result<Self, String> {
         if !text.trim().ends_with(".toml") {
-            return text.parse().map(Self::Card);
+            return text.parse().map(Box::new).map(Self::Card);
         }
         // A daemon that detaches leaves its folder.
         std::path::absolute(text.trim()).map(Self::Machine).map_err(|cause| cause.to_string())
@@ -133,7 +133,7 @@ pub fn simulated_cards(entries: &[Simulation]) -> Result<Vec<Simulated>, Error> 
         return read(path);
     }
     let card = |entry: &Simulation| match entry {
-        Simulation::Card(card) => Ok(*card),
+        Simulation::Card(card) => Ok(**card),
         Simulation::Machine(path) => {
             Err(mistake_in(path, "it describes the whole machine, so name it alone"))
         }

@@ -25,7 +25,7 @@ pub(crate) struct Spec<'a> {
     pub device: &'a str,
     pub owner: u32,
     pub tenant: &'a Path,
-    pub minors: Vec<u32>,
+    pub device_nodes: Vec<String>,
     pub shim: PathBuf,
     pub without_shim: bool,
 }
@@ -45,7 +45,7 @@ impl Specs {
 
     pub fn write(
         &self,
-        Spec { device, owner, tenant, minors, shim, without_shim }: Spec,
+        Spec { device, owner, tenant, device_nodes, shim, without_shim }: Spec,
     ) -> Result<(), Error> {
         let driver = self
             .drivers_folder
@@ -54,7 +54,7 @@ impl Specs {
             .or_else(|| Driver::find_from(&self.host_root, self.host_driver.as_deref()));
         let driver =
             driver.ok_or_else(|| Error::NoDriver("its files are in none of the usual folders".into()))?;
-        let (mut edits, list) = (driver.edits(minors.into_iter()), tenant.join(LIST_FILE));
+        let (mut edits, list) = (driver.edits(device_nodes.into_iter().collect()), tenant.join(LIST_FILE));
         write_for_this_boot(&list, if without_shim { "" } else { PRELOAD_LIST }.as_bytes(), 0o644)?;
         let empty = tenant.join("empty");
         fs::create_dir_all(&empty).on("create", &empty)?;

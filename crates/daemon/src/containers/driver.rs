@@ -2,6 +2,7 @@
 
 use super::edits::{DeviceNode, Edits, Mount, VISIBLE_DEVICES};
 use super::rooted::resolve;
+use std::collections::BTreeSet;
 use std::env::consts::ARCH;
 use std::fs;
 use std::path::{Path, PathBuf};
@@ -200,10 +201,9 @@ impl Driver {
         Mount::new("/usr/local/cuda/compat", empty, true)
     }
 
-    /// What gives a container this driver, and the cards with these minor numbers.
-    pub fn edits(&self, minors: impl Iterator<Item = u32>) -> Edits {
-        let names =
-            minors.map(|minor| format!("nvidia{minor}")).chain(self.shared_devices().map(String::from));
+    /// What gives a container this driver, and the cards that have these nodes in `/dev`.
+    pub fn edits(&self, device_nodes: BTreeSet<String>) -> Edits {
+        let names = device_nodes.into_iter().chain(self.shared_devices().map(String::from));
         let node = |name: String| DeviceNode {
             path: format!("/dev/{name}"),
             host_path: self.device(&name).display().to_string(),

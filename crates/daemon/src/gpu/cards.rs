@@ -1,35 +1,24 @@
-//! The machine's cards, through NVML.
+//! The machine's cards, through NVML. Each MIG instance counts as a card.
 
-use super::driver::NVML_FILE;
-use super::probe::{Pending, Probe, in_words, is_in_mig_mode, memory_of, optional};
+pub use super::description::{Card, Description, HEADROOM, place_in};
+use super::description::{Machine, describe};
+use super::driver::{DriverSite, NVML_FILE};
+use super::health::Sign;
+use super::library::{Address, Library, START_PATIENCE, start_nvml};
+use super::probe::{Pending, Probe};
+use super::reading::in_words;
 use super::topology::Named;
 use super::topology_reader::TopologyReader;
 use crate::error::Error;
-use gpuslice_admin::api::remarks::{IN_MIG_MODE, NO_OWN_MEMORY};
+use gpuslice_admin::api::remarks::{IN_MIG_MODE, NO_OWN_MEMORY, RELEASED};
 use gpuslice_allocation::Bytes;
-use nvml_wrapper::{Device, Nvml, error::NvmlError};
-use parking_lot::Mutex;
-use std::collections::BTreeMap;
-use std::sync::{Arc, mpsc};
+use nvml_wrapper::error::NvmlError;
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 use std::{path::PathBuf, time::Duration};
 
-/// Left unbooked for what is charged only after the driver has taken it.
-pub const HEADROOM: Bytes = Bytes::mib(64);
 /// A card without persistence mode takes seconds to wake.
 const WAKING_PATIENCE: Duration = Duration::from_secs(10);
-/// NVML wakes all cards as it starts.
-const START_PATIENCE: Duration = Duration::from_secs(30);
-
-pub struct Card {
-    pub index: u32,
-    pub uuid: String,
-    pub name: String,
-    pub minor: u32,
-    pub total: Bytes,
-    pub bookable: Bytes,
-    /// For a shim that cannot measure its context. It errs on the high side.
-    pub context_estimate: Bytes,
-}
 
 #[derive(Clone, Copy)]
 pub struct CardProcess {
@@ -39,31 +28,22 @@ pub struct CardProcess {
 }
 
 pub struct Cards {
-    /// By index.
-    probes: Vec<Probe>,
+    library: Arc<Library>,
+    machine: Machine,
+    /// By index: those of all real cards, and of the instances in `list`.
+    probes: BTreeMap<u32, Probe>,
     driver_version: String,
     list: Vec<Card>,
-    /// The reason, by index.
+    /// The reason, by the real card's index.
     left_out: BTreeMap<u32, String>,
     pub topology: TopologyReader,
 }
 
-/// On a thread of its own, since a wedged driver never returns. Gives the number of cards and the version too.
-fn start_nvml(library: PathBuf) -> Result<(Nvml, u32, String), NvmlError> {
-    /// An attempt that hangs keeps it, so later ones start no further thread.
-    static STARTING: Mutex<()> = Mutex::new(());
-    drop(STARTING.try_lock_for(START_PATIENCE).ok_or(NvmlError::Timeout)?);
-    let (reply, answer) = mpsc::channel();
-    let start = move || {
-        let _alone = STARTING.lock();
-        let nvml = Nvml::builder().lib_path(library.as_os_str()).init()?;
-        let (count, version) = (nvml.device_count()?, nvml.sys_driver_version()?);
-        Ok((nvml, count, version))
-    };
-    std::thread::Builder::new()
-        .spawn(move || _ = reply.send(start()))
-        .map_err(|_| NvmlError::InsufficientMemory)?;
-    answer.recv_timeout(START_PATIENCE).unwrap_or(Err(NvmlError::Timeout))
+/// How the list of cards has changed.
+#[derive(Default)]
+pub struct Changes {
+    pub come: Vec<Card>,
+    pub gone: Vec<Card>,
 }
 
 /// Whether or not it can be used.
@@ -75,7 +55,8 @@ pub fn has_driver() -> bool {
 /// No CUDA context is smaller on a card of this name. The large figure is from an H200, which has the
 /// same multiprocessors as that H100.
 pub fn least_context(name: &str) -> Bytes {
-    Bytes::mib(if name.contains("H200") || name.contains("H100 80GB HBM3") { 500 } else { 64 })
+    let is_large = (name.contains("H200") || name.contains("H100 80GB HBM3")) && !name.contains(" MIG ");
+    Bytes::mib(if is_large { 500 } else { 64 })
 }
 
 /// The UUIDs of the cards that this process can see, which a device cgroup numbers from 0.
@@ -85,106 +66,155 @@ pub fn visible_uuids(driver_folder: Option<&str>) -> Option<Vec<String>> {
     (0..count).map(|index| nvml.device_by_index(index).ok()?.uuid().ok()).collect()
 }
 
-/// Where a card is named in a list that is written as `CUDA_VISIBLE_DEVICES` is.
-pub fn place_in(list: &str, index: u32, uuid: &str) -> Option<usize> {
-    let names =
-        |entry: &str| entry.parse() == Ok(index) || entry.starts_with("GPU-") && uuid.starts_with(entry);
-    list.split(',').map(str::trim).position(names)
-}
-
-/// The card, or why it cannot be sliced.
-pub type Description = Result<Card, &'static str>;
-
-fn describe(index: u32, device: &Device) -> Result<Description, NvmlError> {
-    if is_in_mig_mode(device)? {
-        return Ok(Err(IN_MIG_MODE));
-    }
-    let Some(memory) = optional(memory_of(device))? else { return Ok(Err(NO_OWN_MEMORY)) };
-    let context_mib = match device.cuda_compute_capability()?.major {
-        ..=7 => 384,
-        8 => 512,
-        _ => 640,
-    };
-    Ok(Ok(Card {
-        index,
-        uuid: device.uuid()?,
-        name: device.name()?,
-        minor: optional(device.minor_number())?.unwrap_or(index),
-        total: Bytes(memory.total),
-        bookable: Bytes(memory.total)
-            .saturating_sub(Bytes(memory.reserved))
-            .saturating_sub(HEADROOM)
-            .whole_mib(),
-        context_estimate: Bytes::mib(context_mib),
-    }))
-}
-
 impl Cards {
-    pub fn discover(nvml: PathBuf) -> Result<Self, Error> {
-        let (nvml, count, driver_version) = start_nvml(nvml).map_err(|cause| match cause {
+    /// It does not open the real cards that are `released`.
+    pub fn discover(driver: &DriverSite, released: BTreeSet<u32>) -> Result<Self, Error> {
+        let (nvml, count, driver_version) = start_nvml(driver.nvml.clone()).map_err(|cause| match cause {
             NvmlError::Timeout => Error::DriverHangs(START_PATIENCE.as_secs()),
             NvmlError::LibloadingError(_) => Error::NoDriver(format!("{NVML_FILE} cannot be loaded")),
             cause => Error::NoDriver(cause.to_string()),
         })?;
-        let (nvml, indices) = (Arc::new(nvml), 0..count);
-        let probes = indices.clone().map(|index| Probe::start(&nvml, index)).collect::<Result<_, _>>();
+        let library = Arc::new(Library::new(driver.nvml.clone(), nvml, released));
+        let start_probe = |card| Ok((card, Probe::start(&library, Address { card, instance: None })?));
+        let probes = (0..count).map(start_probe).collect::<std::io::Result<_>>();
         let no_thread = |cause| Error::NoDriver(format!("no thread for it: {cause}"));
         let mut cards = Self {
             probes: probes.map_err(no_thread)?,
-            topology: TopologyReader::start(nvml).map_err(no_thread)?,
+            machine: Machine { real_cards: count, mig_minors: driver.mig_minors() },
             driver_version,
             list: Vec::new(),
-            left_out: indices.map(|index| (index, String::new())).collect(),
+            left_out: (0..count).map(|index| (index, RELEASED.into())).collect(),
+            topology: TopologyReader::start(library.clone()).map_err(no_thread)?,
+            library,
         };
         cards.take_in(cards.wake());
-        let reasons = cards.left_out.iter().map(|(index, reason)| format!("; card {index}: {reason}"));
-        let is_explained =
-            !cards.left_out.is_empty() && cards.left_out.values().all(|reason| reason == NO_OWN_MEMORY);
-        let advice = (!is_explained).then(|| "; check `nvidia-smi`".to_string());
-        if cards.list.is_empty() {
-            return Err(Error::NoCards(reasons.chain(advice).collect()));
+        if !cards.list.is_empty() {
+            cards.topology.await_first(WAKING_PATIENCE);
+        } else if cards.library.released().is_empty() {
+            return Err(cards.why_none());
         }
-        cards.topology.await_first(WAKING_PATIENCE);
         Ok(cards)
+    }
+
+    fn why_none(&self) -> Error {
+        let reasons = self.left_out.iter().map(|(index, reason)| format!("; card {index}: {reason}"));
+        let is_explained =
+            !self.left_out.is_empty() && self.left_out.values().all(|reason| reason == NO_OWN_MEMORY);
+        let advice = (!is_explained).then(|| "; check `nvidia-smi`".to_string());
+        Error::NoCards(reasons.chain(advice).collect())
     }
 
     /// Side by side, so that cards that hang are waited for once.
     fn wake(&self) -> Vec<(u32, Result<Description, NvmlError>)> {
+        let ask = |(&index, probe): (&u32, &Probe)| {
+            let machine = self.machine.clone();
+            (index, probe.line.ask(WAKING_PATIENCE, move |device| describe(index, device, &machine)))
+        };
         std::thread::scope(|scope| {
-            let ask = |(index, probe): (u32, &Probe)| {
-                (index, probe.line.ask(WAKING_PATIENCE, move |device| describe(index, device)))
-            };
-            let threads = Vec::from_iter((0..).zip(&self.probes).map(|card| scope.spawn(move || ask(card))));
+            let threads = Vec::from_iter(self.probes.iter().map(|card| scope.spawn(move || ask(card))));
             threads.into_iter().flat_map(|thread| thread.join()).collect()
         })
     }
 
-    pub fn ask_left_out(&self) -> Vec<(u32, Pending<Description>)> {
-        let ask = |&index: &u32| {
-            (index, self.probes[index as usize].line.send(move |device| describe(index, device)))
+    /// Asks about the real cards that are left out or in MIG mode, whose offers can change.
+    pub fn ask_changeable(&self) -> Vec<(u32, Pending<Description>)> {
+        let is_plain = |index: u32| {
+            let is_listed = self.list.iter().any(|card| card.index == index);
+            is_listed && self.probes[&index].reading().0.sign != Sign::Unfit(IN_MIG_MODE.into())
         };
-        self.left_out.keys().map(ask).collect()
+        let ask = |index: u32| {
+            let machine = self.machine.clone();
+            (index, self.probes[&index].line.send(move |device| describe(index, device, &machine)))
+        };
+        (0..self.machine.real_cards).filter(|&index| !is_plain(index)).map(ask).collect()
     }
 
-    /// Returns the indices of the cards that were left out, and no longer are.
-    pub fn take_in(&mut self, answers: Vec<(u32, Result<Description, NvmlError>)>) -> Vec<u32> {
-        let mut new = Vec::new();
-        for (index, answer) in answers {
+    /// A card that has offered something, and now does not answer, stays as it is.
+    pub fn take_in(&mut self, answers: Vec<(u32, Result<Description, NvmlError>)>) -> Changes {
+        let released = self.library.released();
+        let mut changes = Changes::default();
+        for (real, answer) in answers.into_iter().filter(|(real, _)| !released.contains(real)) {
             match answer {
-                Ok(Ok(card)) => {
-                    self.left_out.remove(&index);
-                    self.list.push(card);
-                    new.push(index);
+                Ok(description) => self.replace(real, description, &mut changes),
+                Err(cause) => _ = self.left_out.entry(real).and_modify(|reason| *reason = in_words(&cause)),
+            }
+        }
+        if !changes.come.is_empty() {
+            let whole = self.list.iter().filter(|card| card.parent().is_none());
+            self.topology.read_again(whole.map(|card| (card.index, card.uuid.clone())).collect());
+        }
+        changes
+    }
+
+    fn replace(&mut self, real: u32, description: Description, changes: &mut Changes) {
+        match description {
+            Ok(_) => self.left_out.remove(&real),
+            Err(reason) => self.left_out.insert(real, reason.into()),
+        };
+        let offered = description.unwrap_or_default();
+        let has_gone =
+            |old: &mut Card| old.address.card == real && offered.iter().all(|new| new.address != old.address);
+        for old in self.list.extract_if(.., has_gone) {
+            if old.parent().is_some() {
+                self.probes.remove(&old.index);
+            }
+            changes.gone.push(old);
+        }
+        for new in offered {
+            if self.with_uuid(&new.uuid).is_some() {
+                continue;
+            }
+            match self.prepare_probe(&new) {
+                Ok(()) => {
+                    changes.come.push(new.clone());
+                    self.list.push(new);
                 }
-                Ok(Err(reason)) => _ = self.left_out.insert(index, reason.into()),
-                Err(cause) => _ = self.left_out.insert(index, in_words(&cause)),
+                Err(cause) => tracing::warn!("no thread for card {} yet: {cause}", new.index),
             }
         }
         self.list.sort_by_key(|card| card.index);
-        if !new.is_empty() {
-            self.topology.read_again(self.list.iter().map(|card| card.uuid.clone()).collect());
+    }
+
+    fn prepare_probe(&mut self, new: &Card) -> std::io::Result<()> {
+        if new.parent().is_some() {
+            self.probes.insert(new.index, Probe::start(&self.library, new.address.clone())?);
+        } else if matches!(self.probes[&new.index].reading().0.sign, Sign::Unfit(_)) {
+            self.probes[&new.index].forget_reading();
         }
-        new
+        Ok(())
+    }
+
+    /// Lets go of these real cards. The others come back with the next thorough survey.
+    pub fn release(&mut self, real_cards: BTreeSet<u32>) -> Changes {
+        let mut changes = Changes::default();
+        for &real in real_cards.range(..self.machine.real_cards) {
+            self.replace(real, Err(RELEASED), &mut changes);
+        }
+        self.library.release(real_cards);
+        changes
+    }
+
+    pub fn library(&self) -> &Arc<Library> {
+        &self.library
+    }
+
+    pub fn real_count(&self) -> u32 {
+        self.machine.real_cards
+    }
+
+    /// Whether every real card is listed, and whole.
+    pub fn are_all_plain(&self) -> bool {
+        self.left_out.is_empty() && self.list.iter().all(|card| card.parent().is_none())
+    }
+
+    /// A list of cards, with up to `most` of its instances in the place of each real card that is in MIG mode.
+    pub fn with_instances(&self, list: &str, most: usize) -> String {
+        let spell_out = |entry: &str| {
+            let instances = self.list.iter().filter(|card| card.is_part_of(entry)).take(most);
+            let uuids = Vec::from_iter(instances.map(|card| card.uuid.as_str()));
+            if uuids.is_empty() { entry.into() } else { uuids.join(",") }
+        };
+        Vec::from_iter(list.split(',').map(spell_out)).join(",")
     }
 
     pub fn log(&self) {
@@ -227,12 +257,6 @@ impl Cards {
     }
 
     pub fn probe(&self, card: &Card) -> &Probe {
-        &self.probes[card.index as usize]
-    }
-}
-
-impl Card {
-    pub fn is_named_in(&self, list: &str) -> bool {
-        place_in(list, self.index, &self.uuid).is_some()
+        &self.probes[&card.index]
     }
 }

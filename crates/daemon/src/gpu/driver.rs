@@ -29,6 +29,16 @@ impl DriverSite {
         }
     }
 
+    /// The driver's list of the device nodes for MIG instances.
+    pub fn mig_minors(&self) -> PathBuf {
+        self.own_folder.as_deref().unwrap_or("/proc/driver/nvidia-caps".as_ref()).join("mig-minors")
+    }
+
+    /// One of the driver's programs. The machine's are found by `PATH`.
+    pub fn program(&self, name: &str) -> PathBuf {
+        self.own_folder.clone().unwrap_or_default().join(name)
+    }
+
     pub fn cuda(&self) -> PathBuf {
         self.nvml.with_file_name(CUDA_FILE)
     }

@@ -1,13 +1,11 @@
 //! One card's line to NVML. A call can hang for good, so each card has threads of its own for them.
 
 use super::health::Sign;
-use crate::os::nvml::{memory_by_first_query, running_processes};
-use gpuslice_admin::api::remarks::IN_MIG_MODE;
+use super::library::{Address, Library, Session};
+use super::reading::{Reading, read};
 use nvml_wrapper::bitmasks::event::EventTypes;
-use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
-use nvml_wrapper::enums::{device::SampleValue, event::XidError};
-use nvml_wrapper::structs::device::FieldId;
-use nvml_wrapper::{Device, EventSet, Nvml, error::NvmlError};
+use nvml_wrapper::enums::event::XidError;
+use nvml_wrapper::{Device, EventSet, error::NvmlError};
 use parking_lot::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::sync::{Arc, Weak, mpsc};
@@ -18,150 +16,50 @@ use tokio::sync::oneshot;
 const READING_PERIOD: Duration = Duration::from_secs(1);
 const UNKNOWN_XID: u64 = 999;
 
-/// Fields of `nvml.h`. A card or driver that lacks one counts as well.
-const UNCORRECTED_ERRORS: u32 = 4;
-const RETIREMENT_PENDING: u32 = 31;
-const REMAPPING_PENDING: u32 = 144;
-const REMAPPING_FAILED: u32 = 145;
-const RECOVERY_ACTION: u32 = 230;
-
-/// Each figure is read by itself, so that one failure costs no other.
-#[derive(Debug, Clone, Default)]
-pub struct Reading {
-    pub sign: Sign,
-    pub used_bytes: Option<u64>,
-    pub busy_percent: Option<u32>,
-    pub celsius: Option<u32>,
-    pub milliwatts: Option<u32>,
-    /// What could not be read, and why.
-    pub unwatched: Vec<String>,
-}
-
 struct Latest {
     reading: Reading,
     read_at: Instant,
     xids: Vec<u64>,
 }
 
-type Question = Box<dyn FnOnce(&Nvml) + Send>;
+type Question = Box<dyn FnOnce(&Library, &Address) + Send>;
 
 /// A thread that puts questions about one card to NVML.
 pub struct Line {
-    index: u32,
     questions: mpsc::Sender<Question>,
     is_busy: Arc<AtomicBool>,
 }
 
 pub struct Probe {
-    nvml: Arc<Nvml>,
+    library: Arc<Library>,
+    address: Address,
     pub line: Line,
     latest: Arc<Mutex<Latest>>,
 }
 
-pub struct Memory {
-    pub total: u64,
-    pub reserved: u64,
-    pub used: u64,
-}
-
-/// Drivers before 510 have only the first query, and leave their reserve out of its total.
-pub fn memory_of(device: &Device) -> Result<Memory, NvmlError> {
-    match device.memory_info() {
-        Err(NvmlError::FailedToLoadSymbol(_)) => {
-            memory_by_first_query(device).map(|(total, used)| Memory { total, reserved: 0, used })
-        }
-        memory => {
-            memory.map(|memory| Memory { total: memory.total, reserved: memory.reserved, used: memory.used })
-        }
+impl Latest {
+    fn set(&mut self, reading: Reading) {
+        self.reading = reading;
+        self.read_at = Instant::now();
     }
 }
 
-pub fn is_in_mig_mode(device: &Device) -> Result<bool, NvmlError> {
-    optional(device.mig_mode()).map(|mode| mode.is_some_and(|mode| mode.current != 0))
+/// An instance gets the Xids of its whole card.
+fn subscribe<'a>(session: Session<'a>, address: &Address) -> Result<EventSet<'a>, NvmlError> {
+    let set = session.nvml().create_event_set()?;
+    let card = session.real_card(address.card)?;
+    card.register_events(EventTypes::CRITICAL_XID_ERROR, set).map_err(|failed| failed.error)
 }
 
-/// For what a card or its driver may simply not have.
-pub fn optional<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
-    match answer {
-        Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {
-            Ok(None)
-        }
-        answer => answer.map(Some),
-    }
-}
-
-impl Reading {
-    fn note<T>(&mut self, what: &str, answer: Result<T, NvmlError>) -> Option<T> {
-        answer
-            .inspect_err(|cause| {
-                self.unwatched.push(format!("its {what} cannot be read; {}", in_words(cause)))
-            })
-            .ok()
-    }
-}
-
-fn sign_of(device: &Device, reading: &mut Reading) -> Sign {
-    let fields =
-        [UNCORRECTED_ERRORS, RETIREMENT_PENDING, REMAPPING_PENDING, REMAPPING_FAILED, RECOVERY_ACTION];
-    let samples =
-        reading.note("error counts", device.field_values_for(&fields.map(FieldId))).unwrap_or_default();
-    let is_set =
-        |sample: &Result<SampleValue, _>| matches!(sample, Ok(SampleValue::U32(1..) | SampleValue::U64(1..)));
-    let set: Vec<u32> = samples
-        .iter()
-        .flatten()
-        .filter(|sample| is_set(&sample.value))
-        .map(|sample| sample.field.0)
-        .collect();
-    match () {
-        () if reading.note("MIG mode", is_in_mig_mode(device)) == Some(true) => {
-            Sign::Unfit(IN_MIG_MODE.into())
-        }
-        () if set.contains(&REMAPPING_FAILED) => Sign::Unfit("it has failed to remap its memory".into()),
-        () if set.contains(&RECOVERY_ACTION) => Sign::Unfit("the driver asks for a reset".into()),
-        () if set.is_empty() => Sign::Well,
-        () => Sign::Damaged,
-    }
-}
-
-fn read(nvml: &Nvml, index: u32) -> Result<Reading, NvmlError> {
-    let device = nvml.device_by_index(index)?;
-    // A card that cannot tell even this is not well.
-    let mut reading = Reading { used_bytes: Some(memory_of(&device)?.used), ..Reading::default() };
-    reading.sign = sign_of(&device, &mut reading);
-    reading.busy_percent = reading.note("utilisation", device.utilization_rates()).map(|rates| rates.gpu);
-    reading.celsius =
-        reading.note("temperature", optional(device.temperature(TemperatureSensor::Gpu))).flatten();
-    reading.milliwatts = reading.note("power", optional(device.power_usage())).flatten();
-    reading.note("processes", running_processes(&device));
-    Ok(reading)
-}
-
-pub fn in_words(cause: &NvmlError) -> String {
-    match cause {
-        NvmlError::GpuLost => "it has fallen off the bus".into(),
-        cause => format!("NVML says: {cause}"),
-    }
-}
-
-fn subscribe(nvml: &Nvml, index: u32) -> Result<EventSet<'_>, NvmlError> {
-    let device = nvml.device_by_index(index)?;
-    device
-        .register_events(EventTypes::CRITICAL_XID_ERROR, nvml.create_event_set()?)
-        .map_err(|failed| failed.error)
-}
-
-fn watch(nvml: &Nvml, index: u32, latest: &Weak<Mutex<Latest>>) {
+/// Reads the card once a period, until the probe has gone or NVML is to be started anew.
+fn watch(library: &Library, session: Session, address: &Address, latest: &Weak<Mutex<Latest>>) {
     let (mut events, mut waited) = (None, Ok(()));
     while let Some(latest) = latest.upgrade() {
-        let unfit = |cause| Reading { sign: Sign::Unfit(in_words(&cause)), ..Reading::default() };
-        let subscription = events.take().map_or_else(|| subscribe(nvml, index), Ok);
-        let (mut reading, read_at) = (read(nvml, index).unwrap_or_else(unfit), Instant::now());
+        let subscription = events.take().map_or_else(|| subscribe(session, address), Ok);
+        let mut reading = read(session, address).unwrap_or_else(|cause| Reading::unfit(&cause));
         events = reading.note("Xids", subscription);
         reading.note("Xids", std::mem::replace(&mut waited, Ok(())));
-        let mut shared = latest.lock();
-        (shared.reading, shared.read_at) = (reading, read_at);
-        drop(shared);
+        latest.lock().set(reading);
         match events.as_ref().map(|events| events.wait(READING_PERIOD.as_millis() as u32)) {
             Some(Ok(event)) => latest.lock().xids.extend(event.event_data.map(|xid| match xid {
                 XidError::Value(number) => number,
@@ -174,33 +72,70 @@ fn watch(nvml: &Nvml, index: u32, latest: &Weak<Mutex<Latest>>) {
                 thread::sleep(READING_PERIOD);
             }
         }
+        if library.needs_restart() {
+            return;
+        }
+    }
+}
+
+fn watch_over_restarts(library: &Library, address: &Address, latest: &Weak<Mutex<Latest>>) {
+    while latest.strong_count() > 0 {
+        let watched = library.ask(|session| {
+            watch(library, session, address, latest);
+            Ok(())
+        });
+        // Without NVML its readings grow old, which takes the card out of service.
+        if watched.is_err() {
+            thread::sleep(READING_PERIOD);
+        }
     }
 }
 
 impl Line {
-    fn start(nvml: Arc<Nvml>, index: u32) -> io::Result<Self> {
+    fn start(library: Arc<Library>, address: Address) -> io::Result<Self> {
         let (questions, inbox) = mpsc::channel::<Question>();
         thread::Builder::new()
-            .name(format!("nvml-{index}"))
-            .spawn(move || inbox.iter().for_each(|question| question(&nvml)))?;
-        Ok(Self { index, questions, is_busy: Arc::default() })
+            .name(format!("nvml-{}", address.card))
+            .spawn(move || inbox.iter().for_each(|question| question(&library, &address)))?;
+        Ok(Self { questions, is_busy: Arc::default() })
     }
 
-    /// `reply` is called on the line's thread. It is dropped at once while an earlier question still hangs.
+    /// `reply` is called on the line's thread.
+    fn enqueue<T>(
+        &self,
+        question: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
+        reply: impl FnOnce(Result<T, NvmlError>) + Send + 'static,
+    ) {
+        // The thread lasts as long as the line does.
+        let _ = self.questions.send(Box::new(move |library, address| {
+            reply(library.ask(|session| question(&session.device(address)?)));
+        }));
+    }
+
+    /// As `enqueue`, but `reply` is dropped at once while an earlier question still hangs.
     fn put<T>(
         &self,
         question: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
         reply: impl FnOnce(Result<T, NvmlError>) + Send + 'static,
     ) {
-        let (index, is_busy) = (self.index, self.is_busy.clone());
+        let is_busy = self.is_busy.clone();
         if is_busy.swap(true, SeqCst) {
             return;
         }
-        let _ = self.questions.send(Box::new(move |nvml| {
-            let outcome = nvml.device_by_index(index).and_then(|device| question(&device));
+        self.enqueue(question, move |outcome| {
             is_busy.store(false, SeqCst);
             reply(outcome);
-        }));
+        });
+    }
+
+    /// As `send`, for a change that must not be lost. It waits behind the earlier ones.
+    pub fn order<T: Send + 'static>(
+        &self,
+        change: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
+    ) -> Pending<T> {
+        let (reply, answer) = oneshot::channel();
+        self.enqueue(change, move |outcome| _ = reply.send(outcome));
+        Pending(answer)
     }
 
     pub fn ask<T: Send + 'static>(
@@ -235,7 +170,7 @@ impl<T> Pending<T> {
 }
 
 impl Probe {
-    pub fn start(nvml: &Arc<Nvml>, index: u32) -> io::Result<Self> {
+    pub fn start(library: &Arc<Library>, address: Address) -> io::Result<Self> {
         // Until the first reading, a card that was out of service before a restart stays out.
         let latest = Latest {
             reading: Reading { sign: Sign::Damaged, ..Reading::default() },
@@ -243,16 +178,22 @@ impl Probe {
             xids: Vec::new(),
         };
         let latest = Arc::new(Mutex::new(latest));
-        let (for_watch, watched) = (nvml.clone(), Arc::downgrade(&latest));
+        let (for_watch, watched, own) = (library.clone(), Arc::downgrade(&latest), address.clone());
         thread::Builder::new()
-            .name(format!("health-{index}"))
-            .spawn(move || watch(&for_watch, index, &watched))?;
-        Ok(Self { nvml: nvml.clone(), line: Line::start(nvml.clone(), index)?, latest })
+            .name(format!("health-{}", address.card))
+            .spawn(move || watch_over_restarts(&for_watch, &own, &watched))?;
+        let line = Line::start(library.clone(), address.clone())?;
+        Ok(Self { library: library.clone(), address, line, latest })
     }
 
     /// For another thread, whose questions would otherwise collide with these.
     pub fn second_line(&self) -> io::Result<Line> {
-        Line::start(self.nvml.clone(), self.line.index)
+        Line::start(self.library.clone(), self.address.clone())
+    }
+
+    /// For a card that comes back from MIG mode or a release. What was read of it meanwhile says nothing of its health.
+    pub fn forget_reading(&self) {
+        self.latest.lock().set(Reading { sign: Sign::Damaged, ..Reading::default() });
     }
 
     /// With its age.

@@ -1,9 +1,10 @@
 //! What NVML shows on one card at one moment. It is read on the card's own thread.
 
-use super::probe::memory_of;
-use crate::os::{nvml::running_processes, processes::process_of};
+use super::reading::memory_of;
+use crate::os::nvml::{mps_clients, running_processes};
+use crate::os::processes::{is_mps_server, process_of};
 use gpuslice_allocation::Bytes;
-use nvml_wrapper::Device;
+use nvml_wrapper::{Device, enum_wrappers::device::ComputeMode};
 
 #[derive(Default)]
 pub struct Sighting {
@@ -11,6 +12,11 @@ pub struct Sighting {
     pub used: Bytes,
     /// Each with its bytes. Older drivers list a process under the thread that opened the driver.
     pub listed: Option<Vec<(i32, u64)>>,
+    /// Those that `listed` leaves out.
+    pub mps_servers: Vec<(i32, u64)>,
+    /// Those of `listed` that are clients of MPS.
+    pub mps_clients: Vec<i32>,
+    pub compute_mode: Option<ComputeMode>,
     pub samples: Option<Samples>,
 }
 
@@ -36,8 +42,20 @@ fn samples(device: &Device, since: u64) -> Samples {
 impl Sighting {
     /// Samples are dear, so they are read only if a time is given.
     pub fn of(device: &Device, samples_since: Option<u64>) -> Self {
+        let mut listed = running_processes(device).ok();
+        let clients = mps_clients(device).unwrap_or_default();
+        let mut mps_servers = Vec::new();
+        if let Some(listed) = &mut listed {
+            // Drivers differ in whether a client is in both lists.
+            listed.retain(|(pid, _)| clients.iter().all(|(client, _)| client != pid));
+            mps_servers.extend(listed.extract_if(.., |(pid, _)| is_mps_server(*pid)));
+            listed.extend(&clients);
+        }
         Self {
-            listed: running_processes(device).ok(),
+            listed,
+            mps_servers,
+            mps_clients: clients.iter().map(|(pid, _)| *pid).collect(),
+            compute_mode: device.compute_mode().ok(),
             used: Bytes(memory_of(device).map_or(0, |memory| memory.used)),
             samples: samples_since.map(|since| samples(device, since)),
         }

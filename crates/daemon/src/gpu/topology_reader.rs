@@ -1,11 +1,12 @@
 //! Asks NVML for the topology. A question about two cards hangs with either, so it has a thread of its own.
 
-use super::probe::optional;
+use super::library::{Library, Session};
+use super::reading::optional;
 use super::topology::{Position, Topology};
 use crate::os::pci::{DEVICES_FOLDER, bus_place};
 use gpuslice_allocation::Link;
 use nvml_wrapper::enum_wrappers::device::{P2pCapabilitiesIndex, P2pStatus, TopologyLevel};
-use nvml_wrapper::{Device, Nvml, error::NvmlError};
+use nvml_wrapper::{Device, error::NvmlError};
 use parking_lot::{Condvar, Mutex};
 use std::ffi::c_ulong;
 use std::sync::{Arc, mpsc};
@@ -36,17 +37,19 @@ fn link(device: &Device, peer: Device) -> Result<Link, NvmlError> {
     })
 }
 
-fn read(nvml: &Nvml, uuids: &[String]) -> Topology {
+/// A MIG instance has no path to another card, so only whole cards are given, each with its index and UUID.
+fn read(session: Session, cards: &[(u32, String)]) -> Topology {
     let mut topology = Topology::default();
-    // A MIG instance has no path to another card, whatever its parent has.
-    for uuid in uuids.iter().filter(|uuid| !uuid.starts_with("MIG-")) {
-        let Ok(device) = nvml.device_by_uuid(uuid.as_str()) else { continue };
+    for (position, (index, uuid)) in cards.iter().enumerate() {
+        let Ok(device) = session.real_card(*index) else { continue };
         let on_bus = device.pci_info().ok().and_then(|pci| bus_place(DEVICES_FOLDER.as_ref(), &pci.bus_id));
         let mut own = Position { numa_node: numa_node(&device), on_bus, ..Position::default() };
-        for (other, position) in &mut topology.0 {
-            if let Ok(link) = nvml.device_by_uuid(other.as_str()).and_then(|peer| link(&device, peer)) {
+        for (peer, other) in &cards[..position] {
+            if let Some(known) = topology.0.get_mut(other)
+                && let Ok(link) = session.real_card(*peer).and_then(|peer| link(&device, peer))
+            {
                 own.links.insert(other.clone(), link);
-                position.links.insert(uuid.clone(), link);
+                known.links.insert(uuid.clone(), link);
             }
         }
         topology.0.insert(uuid.clone(), own);
@@ -62,18 +65,18 @@ struct Latest {
 }
 
 pub struct TopologyReader {
-    requests: mpsc::Sender<Vec<String>>,
+    requests: mpsc::Sender<Vec<(u32, String)>>,
     latest: Arc<Latest>,
 }
 
 impl TopologyReader {
-    pub fn start(nvml: Arc<Nvml>) -> io::Result<Self> {
-        let (requests, inbox) = mpsc::channel::<Vec<String>>();
+    pub fn start(library: Arc<Library>) -> io::Result<Self> {
+        let (requests, inbox) = mpsc::channel::<Vec<(u32, String)>>();
         let latest = Arc::<Latest>::default();
         let shared = latest.clone();
         thread::Builder::new().name("topology".into()).spawn(move || {
-            for uuids in inbox {
-                let topology = read(&nvml, &uuids);
+            for cards in inbox {
+                let topology = library.ask(|session| Ok(read(session, &cards))).unwrap_or_default();
                 *shared.topology.lock() = Some(Arc::new(topology));
                 shared.has_come.notify_all();
             }
@@ -82,8 +85,8 @@ impl TopologyReader {
     }
 
     /// For a list of cards that has changed. It returns at once, and the last reading stands until this one is done.
-    pub fn read_again(&self, uuids: Vec<String>) {
-        let _ = self.requests.send(uuids);
+    pub fn read_again(&self, cards: Vec<(u32, String)>) {
+        let _ = self.requests.send(cards);
     }
 
     pub fn await_first(&self, patience: Duration) {

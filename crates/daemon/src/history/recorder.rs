@@ -7,7 +7,7 @@ use crate::audit::auditor::Auditor;
 use crate::config::directory::Directory;
 use crate::error::{Error, OnPath};
 use crate::gpu::cards::{Card, Cards};
-use crate::gpu::probe::Reading;
+use crate::gpu::reading::Reading;
 use crate::state::clock;
 use crate::state::shim::hash;
 use crate::tenants::tenant::Tenant;
@@ -65,8 +65,7 @@ impl Recorder {
         let path = home.path().join(FILE);
         let began = clock::steady();
         Ok(Self {
-            store: Store::start(path.clone(), (cards.list().len() + cards.left_out().len()) as u32)
-                .on("start a thread for", &path)?,
+            store: Store::start(path.clone(), cards.real_count()).on("start a thread for", &path)?,
             began,
             meters: BTreeMap::new(),
             batch: Batch::default(),

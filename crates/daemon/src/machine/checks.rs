@@ -1,7 +1,7 @@
 //! What `gpuslice doctor` looks at on any machine.
 
 use crate::gpu::cards::{Cards, least_context};
-use crate::gpu::driver::NVML_FILE;
+use crate::gpu::driver::DriverSite;
 use crate::state::shim;
 use gpuslice_admin::api::StatusResponse;
 use gpuslice_admin::{Check, Client, Home};
@@ -117,7 +117,9 @@ pub fn check_machine(home: &Home) -> (Vec<Check>, Option<StatusResponse>) {
     });
     let mut checks = status.as_ref().map(check_cards).unwrap_or_default();
     if !status.as_ref().is_ok_and(|status| status.simulated) {
-        match Cards::discover(NVML_FILE.into()) {
+        // A card that the daemon has released must stay closed.
+        let left_out = status.iter().flat_map(|status| &status.left_out).map(|card| card.index);
+        match Cards::discover(&DriverSite::of_machine(None), left_out.collect()) {
             Ok(cards) => {
                 checks.extend(status.is_err().then(|| Check::passed("driver", cards.driver_version())));
                 checks.push(check_device_nodes(

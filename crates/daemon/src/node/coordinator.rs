@@ -7,6 +7,7 @@ use crate::books::events::{Answer, Effect, Event};
 use crate::books::{bookkeeper::Books, queue::Waiter, requests::Caller};
 use crate::config::directory::Directory;
 use crate::error::Error;
+use crate::gpu::probe::Pending;
 use crate::history::workloads;
 use crate::os::{processes::ProcessId, sync::wall_clock};
 use crate::queue::{exits::ExitWatch, files::QueueFiles};
@@ -14,6 +15,7 @@ use crate::state::clock;
 use crate::suspension::mover::Command;
 use crate::tenants::{record::Record, registry::Tenants, tenant::Tenant};
 use gpuslice_allocation::{Factor, Occupancy};
+use gpuslice_timeshare::Policy;
 use std::collections::{BTreeMap, HashSet, VecDeque};
 use std::path::Path;
 
@@ -68,6 +70,9 @@ impl Node {
             record.first_process = ProcessId::NONE;
             record.start_countdown(wall_clock());
         }
+        let is_parallel = |uuid: &&String| self.hardware.policies.of(uuid) == Policy::Parallel;
+        let parallel_card = record.slices.iter().map(|slice| &slice.card_uuid).find(is_parallel);
+        record.mps_folder = parallel_card.map(|uuid| self.hardware.mps.folder(uuid).display().to_string());
         let held = self.holds.take(&record.allocation());
         match held.and_then(|()| self.tenants.register(record, &self.hardware.cards)) {
             Ok(_) => Event::Opened(job),
@@ -104,6 +109,19 @@ impl Node {
             self.apply(Event::Recorded(Box::new(record)));
             self.tenants.tell_mover(&self.hardware.cards);
         }
+    }
+
+    /// Has the driver's limits follow a tenant's quotas. Returns the calls that are under way for that.
+    pub fn limit_in_driver(&self, path: &Path) -> Vec<Pending<()>> {
+        let tenant = self.tenants.iter().find(|tenant| tenant.path() == path);
+        tenant.map(|tenant| self.limit_tenant_in_driver(tenant)).unwrap_or_default()
+    }
+
+    pub fn limit_tenant_in_driver(&self, tenant: &Tenant) -> Vec<Pending<()>> {
+        let Hardware { cards, health, limit_proofs, .. } = &self.hardware;
+        let is_well = |uuid: &str| cards.with_uuid(uuid).is_some_and(|card| health.fault(card).is_none());
+        let may_limit = |uuid: &str| limit_proofs.holds_on(uuid) && is_well(uuid);
+        self.tenants.driver_limits().follow(tenant, cards, may_limit)
     }
 
     /// Frees the slices of tenants whose last process has ended.
@@ -203,15 +221,27 @@ impl Node {
     }
 
     pub fn prove_cards(&mut self) {
-        self.hardware.proofs.begin(&self.hardware.cards, self.books.table());
+        if !self.hardware.is_on_trial() {
+            let Hardware { proofs, cards, sharing, .. } = &mut self.hardware;
+            proofs.begin(cards, self.books.table(), |card| {
+                sharing.get(&card.uuid).copied().unwrap_or_default()
+            });
+        }
+    }
+
+    pub fn prove_driver_limits(&mut self) {
+        if !self.hardware.is_on_trial() {
+            self.hardware.limit_proofs.begin(&self.hardware.cards, self.books.table());
+        }
     }
 
     /// No memory may be booked while this is true. It lasts a second or two.
     pub fn is_proving_cards(&mut self) -> bool {
-        if self.hardware.proofs.collect() {
+        self.hardware.limit_proofs.trials.collect();
+        if self.hardware.proofs.trials.collect() {
             self.refresh_cards();
         }
-        self.hardware.proofs.is_under_way()
+        self.hardware.is_on_trial()
     }
 
     pub fn set_overbooking(&mut self, factor: Factor) {

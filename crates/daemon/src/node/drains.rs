@@ -5,35 +5,56 @@ use crate::gpu::cards::Card;
 use crate::state::{files::read_stored, storage::Storage, writer::Writer};
 use gpuslice_abi::FORMAT_VERSION;
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, path::PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
 
 pub struct Drains {
     pub path: PathBuf,
     writer: Writer,
     /// By UUID.
     reasons: BTreeMap<String, String>,
+    /// The real cards that are also to be let go, by index. Their UUIDs change with MIG.
+    released: BTreeMap<u32, String>,
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Default, Serialize, Deserialize)]
 struct Stored {
     version: u32,
     cards: BTreeMap<String, String>,
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
+    released: BTreeMap<u32, String>,
 }
 
 impl Drains {
     pub fn load(storage: &Storage) -> Result<Self, Error> {
         let path = storage.state.path().join("drained.json");
-        let reasons = read_stored::<Stored>(&path)?.map(|stored| stored.cards).unwrap_or_default();
-        Ok(Self { path, writer: storage.writer.clone(), reasons })
+        let Stored { cards, released, .. } = read_stored(&path)?.unwrap_or_default();
+        Ok(Self { path, writer: storage.writer.clone(), reasons: cards, released })
     }
 
     pub fn save(&self) {
-        let stored = Stored { version: FORMAT_VERSION, cards: self.reasons.clone() };
+        let stored =
+            Stored { version: FORMAT_VERSION, cards: self.reasons.clone(), released: self.released.clone() };
         self.writer.store_for_good(self.path.clone(), stored, 0o644);
     }
 
-    pub fn reason(&self, card_uuid: &str) -> Option<&String> {
-        self.reasons.get(card_uuid)
+    /// A card's drain also covers the instances that it is divided into later.
+    pub fn reason(&self, card: &Card) -> Option<&String> {
+        let by_uuid = self.reasons.get(&card.uuid).or(self.reasons.get(&card.real_uuid));
+        by_uuid.or(self.released.get(&card.address.card))
+    }
+
+    pub fn released(&self) -> BTreeSet<u32> {
+        self.released.keys().copied().collect()
+    }
+
+    /// Without a reason, the real card is taken back.
+    pub fn set_released(&mut self, real_card: u32, reason: Option<&str>) {
+        match reason {
+            Some(reason) => self.released.insert(real_card, reason.into()),
+            None => self.released.remove(&real_card),
+        };
+        self.save();
     }
 
     /// Without a reason, the cards are opened again.
@@ -47,6 +68,8 @@ impl Drains {
                 None => {
                     tracing::info!("card {} takes jobs again", card.index);
                     self.reasons.remove(&card.uuid);
+                    self.reasons.remove(&card.real_uuid);
+                    self.released.remove(&card.address.card);
                 }
             }
         }

@@ -10,7 +10,7 @@ use crate::os::stderr::{Message, tell};
 use crate::state::clock;
 use crate::tenants::{members::Tie, record::Record, tenant::Tenant};
 use gpuslice_admin::{Application, Tenure, api};
-use gpuslice_allocation::{Bytes, CardCount};
+use gpuslice_allocation::{Access, Bytes, CardCount};
 
 pub struct Applicant {
     pub caller: Caller,
@@ -87,13 +87,23 @@ pub fn look(node: &mut Node, applicant: &Applicant) -> Result<Enrolment, Error> 
     }
     let offers = node.books.table().offers();
     if uuids.is_empty() {
-        let candidate =
-            requests::candidate(&node.books, &application, uid, applicant.caller, clock::steady());
+        let candidate = requests::candidate(
+            &node.books,
+            &application,
+            Tenure::Process,
+            uid,
+            applicant.caller,
+            clock::steady(),
+        );
         let chosen = candidate
             .ok()
             .and_then(|candidate| node.choices.choose(applicant.process.id, &candidate, &node.books));
         uuids
             .extend(offers.iter().find(|card| Some(card.load.index) == chosen).map(|card| card.uuid.clone()));
+    }
+    // MPS must be told the slice's share before CUDA starts.
+    if offers.iter().any(|card| uuids.contains(&card.uuid) && card.load.access == Access::Parallel) {
+        return Ok(Enrolment::Cards { uuids: Vec::new(), slice: Bytes(0) });
     }
     let sizes = offers.iter().filter(|card| uuids.contains(&card.uuid)).map(|card| card.load.bookable);
     let smallest = sizes.min().unwrap_or_default();
@@ -143,7 +153,15 @@ fn with_command(node: &Node, applicant: &Applicant, cause: Error, cards: usize) 
     };
     let Applicant { caller, .. } = *applicant;
     let fits = |count: &usize| {
-        requests::candidate(&node.books, &applicant.application(node, *count), caller.uid, caller, 0).is_ok()
+        requests::candidate(
+            &node.books,
+            &applicant.application(node, *count),
+            Tenure::Process,
+            caller.uid,
+            caller,
+            0,
+        )
+        .is_ok()
     };
     let advice = (1..=cards).rev().find(fits).map(|count| {
         format!(

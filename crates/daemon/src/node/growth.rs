@@ -2,6 +2,7 @@
 
 use super::coordinator::Node;
 use crate::books::growth::{entry_of, plan};
+use crate::gpu::probe::Pending;
 use crate::state::clock;
 use crate::tenants::{record::Record, resize, tenant::Tenant};
 use gpuslice_abi::Usage;
@@ -38,6 +39,12 @@ impl Wish {
         }
         tenant.folder().signal();
         None
+    }
+
+    /// For before `grant`, which must wait for these calls.
+    pub fn raise_driver_limit(&self, node: &mut Node) -> Vec<Pending<()>> {
+        node.tenants.driver_limits_mut().expect_growth(&self.tenant, self.slice, self.quota);
+        node.limit_in_driver(&self.tenant)
     }
 
     /// By the latest survey. The error goes on from "as".

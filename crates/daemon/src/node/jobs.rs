@@ -114,9 +114,13 @@ fn draft_job(
     caller: Caller,
     tenure: Tenure,
 ) -> Result<Waiter, Error> {
+    let candidates =
+        application.candidates.as_ref().map(|list| node.hardware.cards.with_instances(list, usize::MAX));
+    let application = &Application { candidates, ..application.clone() };
     let record =
         requests::draft(&node.books, application, caller, tenure, || first_process(application, caller))?;
-    let candidate = requests::candidate(&node.books, application, record.uid, caller, clock::steady())?;
+    let candidate =
+        requests::candidate(&node.books, application, tenure, record.uid, caller, clock::steady())?;
     let id = uuid::Uuid::new_v4().simple().to_string();
     let mut record = Record { boot_id: node.tenants.boot_id().into(), ..record };
     if tenure == Tenure::UntilDeleted && application.time_limit_seconds.is_some() {
@@ -179,7 +183,7 @@ pub fn admit(
     if wishes_suspendable(application, owner, node.books.users()) {
         node.prove_cards();
     }
-    if node.hardware.proofs.is_under_way() {
+    if node.hardware.is_on_trial() {
         return Ok(None);
     }
     let job = draft_job(node, application, caller, tenure)?;
@@ -207,6 +211,11 @@ pub fn admit(
 pub fn leave_queue(node: &mut Node, uid: u32, process: ProcessId) {
     let jobs = node.books.queue().of_user(uid).filter(|job| job.record.first_process == process);
     node.apply(Event::Left(jobs.map(|job| job.id.clone()).collect()));
+}
+
+/// A waiting job has chosen among the cards as they were when it came, so it must ask anew once those have changed.
+pub fn have_queue_ask_again(node: &mut Node) {
+    node.apply(Event::Left(node.books.queue().iter().map(|job| job.id.clone()).collect()));
 }
 
 /// For `run --in`.

@@ -2,6 +2,7 @@
 //!
 //! `coordinator.rs` carries out what the books decide. Each kind of request has a file of its own.
 
+pub mod card_changes;
 pub mod choices;
 pub mod coordinator;
 pub mod drains;

@@ -1,9 +1,11 @@
-//! What only an operator does: draining cards, and moving a job to the head of the queue.
+//! What only an operator does: draining cards, choosing their policies, and moving a job to the head of the queue.
 
-use super::{coordinator::Node, jobs, settings::Role};
+use super::{card_changes, coordinator::Node, hardware::Hardware, jobs, settings::Role};
 use crate::books::{events::Event, requests::Caller};
 use crate::error::Error;
+use crate::gpu::cards::Card;
 use gpuslice_admin::api::DrainRequest;
+use gpuslice_timeshare::Policy;
 use std::path::PathBuf;
 
 /// Returns the file that keeps it.
@@ -16,10 +18,84 @@ pub fn drain(node: &mut Node, request: &DrainRequest, caller: Caller) -> Result<
     }
     let reason =
         request.reason.as_ref().map(|reason| format!("{reason:.200}").replace(char::is_control, "?"));
-    let cards = node.hardware.cards.named(&request.cards)?;
-    node.hardware.drains.set(&cards, reason.as_deref());
+    let Hardware { cards, drains, policies, .. } = &mut node.hardware;
+    // A card that is left out has no UUID, but can be released and taken back by its index.
+    let is_named = |index: &u32| request.cards.iter().any(|name| name.trim().parse() == Ok(*index));
+    let concerns_left_out = request.release || reason.is_none();
+    let left_out = cards
+        .left_out()
+        .keys()
+        .copied()
+        .filter(|index| concerns_left_out && (request.cards.is_empty() || is_named(index)));
+    let left_out = Vec::from_iter(left_out);
+    let is_listed = |name: &&String| !name.trim().parse().is_ok_and(|index| left_out.contains(&index));
+    let names = Vec::from_iter(request.cards.iter().filter(is_listed).cloned());
+    let listed =
+        if names.is_empty() && !request.cards.is_empty() { Vec::new() } else { cards.named(&names)? };
+    if request.release {
+        if let Some(card) = listed.iter().find(|card| policies.of(&card.uuid) == Policy::Parallel) {
+            return Err(Error::UnfitCard(
+                card.index,
+                "runs MPS, which keeps it open; first give it another policy".into(),
+            ));
+        }
+        listed.iter().for_each(|card| drains.set_released(card.address.card, reason.as_deref()));
+    } else {
+        drains.set(&listed, reason.as_deref());
+    }
+    left_out.into_iter().for_each(|index| drains.set_released(index, reason.as_deref()));
+    node.reap();
+    card_changes::follow_releases(node);
     node.refresh_cards();
     Ok(node.hardware.drains.path.clone())
+}
+
+/// MPS is started or ended for a card only while it is empty.
+fn check_may_change_mps(node: &Node, card: &Card) -> Result<(), Error> {
+    let obstacle = if node.life.role == Role::Kubernetes {
+        "is a Kubernetes node's, whose pods cannot reach MPS"
+    } else if card.parent().is_some() {
+        "is a MIG instance, for which the daemon runs no MPS"
+    } else if node.books.table().cards_in_use().contains(&*card.uuid) {
+        "has tenants, and changes to or from the parallel policy only when it is empty; see `gpuslice drain`"
+    } else {
+        return Ok(());
+    };
+    Err(Error::UnfitCard(card.index, obstacle.into()))
+}
+
+/// Changes all the cards, or none. Returns the earlier policy of each, by UUID.
+pub fn choose_policy(
+    node: &mut Node,
+    policy: Policy,
+    names: &[String],
+    uid: u32,
+) -> Result<Vec<(String, Policy)>, Error> {
+    node.reap();
+    let cards = node.hardware.cards.named(names)?;
+    let earlier =
+        Vec::from_iter(cards.iter().map(|card| (card.uuid.clone(), node.hardware.policies.of(&card.uuid))));
+    for (card, (_, old)) in cards.iter().zip(&earlier) {
+        if (*old == Policy::Parallel) != (policy == Policy::Parallel) {
+            check_may_change_mps(node, card)?;
+        }
+    }
+    node.hardware.policies.choose(policy, &cards, uid);
+    node.hardware.announce_policies(node.tenants.arbiter());
+    node.refresh_cards();
+    if earlier.iter().any(|(_, old)| (*old == Policy::Parallel) != (policy == Policy::Parallel)) {
+        jobs::have_queue_ask_again(node);
+    }
+    Ok(earlier)
+}
+
+/// Undoes `choose_policy`, whatever has come onto the cards since.
+pub fn restore_policies(node: &mut Node, earlier: &[(String, Policy)], uid: u32) {
+    let Hardware { cards, policies, .. } = &mut node.hardware;
+    for (uuid, policy) in earlier {
+        policies.choose(*policy, cards.with_uuid(uuid).as_slice(), uid);
+    }
+    node.hardware.announce_policies(node.tenants.arbiter());
 }
 
 pub fn promote(node: &mut Node, name: &str, caller: Caller) -> Result<(), Error> {

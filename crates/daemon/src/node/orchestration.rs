@@ -2,7 +2,7 @@
 //!
 //! Each call may be repeated.
 
-use super::{coordinator::Node, resizing};
+use super::{card_changes, coordinator::Node, resizing};
 use crate::containers::cdi::qualified;
 use crate::error::Error;
 use crate::gpu::topology::Topology;
@@ -26,6 +26,8 @@ pub struct CardInfo {
     pub name: String,
     /// The number in its device node's name.
     pub minor: u32,
+    /// What a container needs of `/dev` for this card alone.
+    pub device_nodes: Vec<String>,
     pub total: Bytes,
 }
 
@@ -53,6 +55,8 @@ pub struct PodUpdate {
     pub is_current: bool,
     /// The keys of the containers that have ended for good.
     pub finished: BTreeSet<String>,
+    /// NVIDIA's MIG manager is at work, so the cards that it may divide are to be let go.
+    pub is_being_divided: bool,
 }
 
 pub struct ContainerRequest {
@@ -86,7 +90,10 @@ fn slices_of(placed: &Placed) -> Slices {
 }
 
 /// The tenants of containers that will not run again end with their processes.
-pub fn update_pods(node: &mut Node, PodUpdate { rules, overbook, pods, is_current, finished }: PodUpdate) {
+pub fn update_pods(
+    node: &mut Node,
+    PodUpdate { rules, overbook, pods, is_current, finished, is_being_divided }: PodUpdate,
+) {
     node.hardware.set_default_rules(rules, node.tenants.arbiter());
     node.set_overbooking(overbook);
     let is_gone = |uid: &String| is_current && !pods.contains_key(uid);
@@ -105,6 +112,8 @@ pub fn update_pods(node: &mut Node, PodUpdate { rules, overbook, pods, is_curren
     if node.tenants.iter().any(Tenant::is_released) {
         node.reap();
     }
+    node.hardware.is_being_divided = is_being_divided;
+    card_changes::follow_releases(node);
     node.follow_books();
 }
 
@@ -116,6 +125,7 @@ pub fn inventory(node: &mut Node) -> Inventory {
         uuid: card.uuid.clone(),
         name: card.name.clone(),
         minor: card.minor,
+        device_nodes: card.device_nodes.clone(),
         total: card.total,
     });
     let exempt = node.books.records().filter_map(|record| match record {

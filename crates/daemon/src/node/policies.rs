@@ -3,11 +3,11 @@
 use crate::error::{Error, OnPath};
 use crate::gpu::cards::Card;
 use crate::state::{files::read_stored, storage::Storage, writer::Writer};
-use crate::tenants::arbiter::Arbiter;
 use gpuslice_abi::FORMAT_VERSION;
 use gpuslice_timeshare::{Policy, Rules};
 use serde::{Deserialize, Serialize};
-use std::{collections::BTreeMap, fs, path::PathBuf};
+use std::collections::{BTreeMap, BTreeSet};
+use std::{fs, path::PathBuf};
 
 pub struct Policies {
     pub path: PathBuf,
@@ -27,20 +27,22 @@ struct Stored {
 impl Policies {
     /// Earlier choices hold unless the default has changed, which is then the later choice.
     pub fn load(storage: &Storage, default: Rules) -> Result<Self, Error> {
-        let (path, mut chosen) = (storage.state.path().join("policies.json"), BTreeMap::new());
-        match read_stored::<Stored>(&path)? {
-            Some(stored) if stored.default.parse() == Ok(default.policy) => {
-                chosen.extend(
-                    stored
-                        .cards
-                        .into_iter()
-                        .filter_map(|(uuid, name)| Some((uuid, name.parse::<Policy>().ok()?))),
-                );
-            }
-            Some(_) => fs::remove_file(&path).on("remove", &path)?,
-            None => {}
+        let path = storage.state.path().join("policies.json");
+        let mut own = Self { path, writer: storage.writer.clone(), default, chosen: BTreeMap::new() };
+        let Some(stored) = read_stored::<Stored>(&own.path)? else { return Ok(own) };
+        own.chosen
+            .extend(stored.cards.into_iter().filter_map(|(uuid, name)| Some((uuid, name.parse().ok()?))));
+        if stored.default.parse() != Ok(default.policy) {
+            fs::remove_file(&own.path).on("remove", &own.path)?;
+            own.forget_choices();
         }
-        Ok(Self { path, writer: storage.writer.clone(), default, chosen })
+        Ok(own)
+    }
+
+    /// But for `parallel`, whose MPS may have clients.
+    fn forget_choices(&mut self) {
+        self.chosen.retain(|_, policy| *policy == Policy::Parallel);
+        self.save();
     }
 
     pub fn save(&self) {
@@ -60,16 +62,26 @@ impl Policies {
         self.default.most_slices
     }
 
-    pub fn announce(&self, cards: &[Card], arbiter: &Arbiter) {
-        cards.iter().for_each(|card| {
-            arbiter.set_rules(card.index, Rules { policy: self.of(&card.uuid), ..self.default })
-        });
+    pub fn rules_of(&self, card_uuid: &str) -> Rules {
+        Rules { policy: self.of(card_uuid), ..self.default }
+    }
+
+    /// The UUIDs of the cards for which the daemon is to run MPS.
+    pub fn parallel_cards(&self) -> BTreeSet<String> {
+        self.chosen
+            .iter()
+            .filter(|(_, policy)| **policy == Policy::Parallel)
+            .map(|(uuid, _)| uuid.clone())
+            .collect()
     }
 
     /// A pool's settings. As at a start, another default ends the earlier choices. Returns whether anything has changed.
     pub fn set_default(&mut self, rules: Rules) -> bool {
-        self.chosen.retain(|_, _| rules.policy == self.default.policy);
-        std::mem::replace(&mut self.default, rules) != rules
+        let old = std::mem::replace(&mut self.default, rules);
+        if rules.policy != old.policy {
+            self.forget_choices();
+        }
+        old != rules
     }
 
     pub fn choose(&mut self, policy: Policy, cards: &[&Card], uid: u32) {

@@ -62,5 +62,13 @@ pub fn resize(node: &mut Node, name: &str, change: Change, caller: Caller) -> Re
     let ignored = policies.find(|(_, policy)| !policy.heeds_shares());
     let ignored =
         ignored.map(|(card, policy)| format!("card {card} has the {policy} policy, which ignores shares"));
-    Ok(change.core.and(ignored.or_else(|| starvation(node, &record))))
+    let mut cards = record.slices.iter().filter_map(|slice| node.hardware.cards.with_uuid(&slice.card_uuid));
+    let under_mps = cards.find(|card| node.hardware.sharing_of(card).mps_runs_all.is_some());
+    let under_mps = under_mps.map(|card| {
+        format!(
+            "card {} runs MPS, so the new share holds only for processes that start from now on",
+            card.index
+        )
+    });
+    Ok(change.core.and(under_mps.or(ignored).or_else(|| starvation(node, &record))))
 }

@@ -1,7 +1,7 @@
 //! What the node does without being asked by a user.
 
 use super::coordinator::Node;
-use super::{growth, jobs, moves, stopping};
+use super::{card_changes, growth, jobs, moves, stopping};
 use crate::audit::survey::{Answers, Questions};
 use crate::books::events::Event;
 use crate::config::file::Config;
@@ -35,6 +35,13 @@ pub fn keep_house(node: &mut Node, thoroughly: bool) {
     stopping::carry_on(node);
     moves::pin(node);
     growth::take_back(node);
+    // The driver refuses a limit below the present use, so it may have to be asked again.
+    node.tenants.iter().for_each(|tenant| _ = node.limit_tenant_in_driver(tenant));
+    card_changes::follow_releases(node);
+    let parallel_cards = node.hardware.policies.parallel_cards();
+    if thoroughly && !parallel_cards.is_empty() {
+        drop(node.hardware.mps.follow(parallel_cards));
+    }
     node.watch.announcer.announce(&node.tenants, &node.watch.notices);
     if node.watch.recorder.is_sample_due() {
         node.sample();
@@ -53,29 +60,25 @@ pub fn audit(node: &mut Node, thoroughly: bool) {
     if thoroughly && node.hardware.proofs.wants_overbooking() {
         node.prove_cards();
     }
+    if thoroughly {
+        node.prove_driver_limits();
+    }
     jobs::serve_queue(node);
 }
 
-/// Only `thoroughly` does it ask about cards that were left out.
+/// Only `thoroughly` does it ask which cards there are.
 pub fn begin_survey(node: &Node, thoroughly: bool) -> Questions {
-    let cards = &node.hardware.cards;
-    let questions = Questions::put(cards, &node.tenants, |card| node.watch.auditor.wants_samples_since(card));
-    if thoroughly { questions.with_left_out(cards) } else { questions }
+    let samples_since = |card| node.watch.auditor.wants_samples_since(card);
+    Questions::put(&node.hardware.cards, &node.tenants, thoroughly, samples_since)
 }
 
 pub fn finish_survey(node: &mut Node, mut answers: Answers) {
     answers.take_samples().for_each(|(card, samples)| node.watch.auditor.set_samples(card, samples));
-    let new_cards = node.hardware.cards.take_in(mem::take(&mut answers.left_out));
+    let descriptions = mem::take(&mut answers.descriptions);
     node.watch.survey = answers.into_survey(&node.tenants);
-    if new_cards.is_empty() {
-        return;
-    }
-    node.hardware.announce_policies(node.tenants.arbiter());
-    for card in node.hardware.cards.list().iter().filter(|card| new_cards.contains(&card.index)) {
-        node.watch.notices.of_node("GPURecovered", format!("card {} is in service again", card.index), false);
-        node.tenants.reschedule(&card.uuid, &node.hardware.cards);
-    }
-    node.refresh_cards();
+    card_changes::follow_sharing(node);
+    let changes = node.hardware.cards.take_in(descriptions);
+    card_changes::follow_list(node, changes);
 }
 
 /// The settings that can change while the daemon runs. With a `problem` alone, they stay as they are.

@@ -4,6 +4,7 @@ use super::coordinator::Node;
 use super::settings::{Life, Role, Settings};
 use super::{drains::Drains, hardware::Hardware, holds::Holds, pods::Pods, policies::Policies, watch::Watch};
 use crate::audit::{auditor::Auditor, survey::Survey};
+use crate::backstop::proofs::LimitProofs;
 use crate::books::{bookkeeper::Books, events::Event};
 use crate::config::directory::Directory;
 use crate::containers::cdi::{CDI_FOLDER, Specs};
@@ -12,6 +13,7 @@ use crate::gpu::{
     cards::Cards, driver::DriverSite, leases::CardLeases, monitor::HealthMonitor, notes::CardNotes,
 };
 use crate::history::recorder::{Recorder, earlier_shares};
+use crate::mps::{CONTROL_PROGRAM, clients::Signals, keeper::Keeper};
 use crate::notices::Notices;
 use crate::queue::exits::ExitWatch;
 use crate::state::{shim::install_shim, simulator::scope_of_uuids, storage::Storage};
@@ -32,16 +34,24 @@ pub struct Surroundings {
     /// Rings when a tenant's process ends while jobs wait.
     pub exits: Arc<Notify>,
     pub growth: Rings,
+    /// Only the machine's own daemon gives jobs cgroups.
+    pub makes_cgroups: bool,
 }
 
 fn find_hardware(settings: &Settings, around: &Surroundings) -> Result<Hardware, Error> {
     let Surroundings { boot_id, storage, driver, .. } = around;
-    let cards = Cards::discover(driver.nvml.clone())?;
+    let drains = Drains::load(storage)?;
+    let cards = Cards::discover(driver, drains.released())?;
+    let mps = Keeper::start(driver.program(CONTROL_PROGRAM), storage.runtime.clone());
     Ok(Hardware {
         driver: driver.clone(),
         health: HealthMonitor::load(storage, boot_id)?,
         policies: Policies::load(storage, settings.rules())?,
-        drains: Drains::load(storage)?,
+        drains,
+        limit_proofs: LimitProofs::load(storage, boot_id, &cards, around.makes_cgroups)?,
+        mps: mps.on("start a thread for", storage.state.path())?,
+        sharing: Default::default(),
+        is_being_divided: false,
         proofs: Proofs::load(storage, boot_id, &cards, driver.cuda())?,
         cards,
     })
@@ -55,6 +65,7 @@ fn take_over_tenants(
     let Surroundings { boot_id, storage, driver, .. } = around.clone();
     // On a full disk, the tenants that run still need their daemon.
     let _ = install_shim(&storage.state).inspect_err(|cause| tracing::warn!("{cause}"));
+    let signals = Signals::new(driver.program(CONTROL_PROGRAM));
     let (to_mover, inbox) = mpsc::channel();
     let ring = to_mover.clone();
     let arbiter = Arbiter::start(move || _ = ring.send(Command::Look), around.growth.clone());
@@ -68,10 +79,10 @@ fn take_over_tenants(
         host_driver: settings.host_driver.clone(),
         drivers_folder: driver.own_folder,
     };
-    let mut tenants = Tenants::load(storage, boot_id, specs, (arbiter, mover), &hardware.cards)?;
+    let mut tenants = Tenants::load(storage, boot_id, specs, (arbiter, mover), signals, &hardware.cards)?;
     tenants.reap(|_| false);
-    // A card that does not answer may be the one, and must not keep the others from their daemon.
-    if hardware.cards.left_out().is_empty() {
+    // A card that does not answer or has been divided may be the one, and must not keep the others from their daemon.
+    if hardware.cards.are_all_plain() {
         check_cards_are_there(&tenants, &hardware.cards)?;
     }
     Ok(tenants)

@@ -4,9 +4,10 @@ use super::{coordinator::Node, hardware::Hardware};
 use crate::audit::{memory::TenantAudit, outsiders::Foreign, outsiders::describe};
 use crate::containers::cdi::qualified;
 use crate::gpu::cards::Card;
-use crate::gpu::probe::Reading;
+use crate::gpu::reading::Reading;
 use crate::os::sync::wall_clock;
 use crate::state::clock;
+use crate::suspension::proofs::may_suspend;
 use crate::tenants::{record::SliceRecord, tenant::Tenant};
 use gpuslice_abi::{Slot, Usage};
 use gpuslice_admin::api;
@@ -26,7 +27,7 @@ fn seconds(nanos: u64) -> f64 {
 }
 
 fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) -> api::Card {
-    let Hardware { cards, health, policies, proofs, drains, .. } = &node.hardware;
+    let Hardware { cards, health, policies, proofs, limit_proofs, drains, .. } = &node.hardware;
     let ((reading, age), fault) = (cards.probe(card).reading(), health.fault(card));
     let silent = Reading { unwatched: vec!["NVML is slow to answer".into()], ..Reading::default() };
     let reading = if age < OLDEST_READING { reading } else { silent };
@@ -36,6 +37,7 @@ fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) ->
     let foreign_bytes = if holder.is_some() { 0 } else { foreign.memory.0 };
     let topology = cards.topology.latest();
     let links = topology.links_of(&card.uuid, &cards.names());
+    let sharing = node.hardware.sharing_of(card);
     api::Card {
         index: card.index,
         numa_node: topology.numa_node(&card.uuid),
@@ -50,11 +52,11 @@ fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) ->
         memory_foreign_bytes: foreign_bytes,
         core_booked_percent: load.booked.core,
         slices: load.booked.slices,
-        max_slices: load.max_slices,
+        max_slices: load.most_slices(),
         exclusive: matches!(load.occupancy, Occupancy::Whole | Occupancy::OtherPlugin),
         other_daemon_uid,
         other_daemon_user: other_daemon_uid.map(|uid| node.directory.name(uid)),
-        drained: drains.reason(&card.uuid).cloned(),
+        drained: drains.reason(card).cloned(),
         fault: fault.map(String::from),
         unwatched: reading.unwatched.into_iter().filter(|_| fault.is_none()).collect(),
         outsiders: describe(foreign.processes.iter().filter(|_| foreign_bytes > 0), &node.directory),
@@ -66,7 +68,15 @@ fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) ->
         policy: policies.of(&card.uuid).to_string(),
         holder,
         cannot_suspend: proofs.failure(&card.uuid).cloned(),
-        overbooking_withheld: proofs.wants_overbooking() && load.overbook.is_none(),
+        overbooking_withheld: proofs.wants_overbooking()
+            && load.overbook.is_none()
+            && may_suspend(card, sharing, load.access),
+        compute_mode: sharing.mode.to_string(),
+        mps_runs_all: sharing.mps_runs_all,
+        parent: card.parent(),
+        has_driver_limits: limit_proofs.holds_on(&card.uuid),
+        no_driver_limits: limit_proofs.trials.failure(&card.uuid).cloned(),
+        unsupported: reading.unsupported.into_iter().map(String::from).collect(),
     }
 }
 
@@ -85,6 +95,7 @@ fn describe_processes(tenant: &Tenant, slice: usize, usage: &Usage) -> Vec<api::
 }
 
 fn describe_slice(
+    node: &Node,
     tenant: &Tenant,
     slice: usize,
     card: u32,
@@ -96,6 +107,7 @@ fn describe_slice(
     let (findings, observed) = (audit.findings(card), audit.observed.get(&card).copied().unwrap_or_default());
     let unseen = limits.correction(usage.slices[slice].found.load(Relaxed));
     let timed = |nanos: &AtomicU64| if record.without_shim { 0 } else { nanos.load(Relaxed) };
+    let driver_limit = node.tenants.driver_limits().in_force(tenant.path(), &record.slices[slice].card_uuid);
     api::Slice {
         card,
         number: record.slices[slice].number,
@@ -108,6 +120,7 @@ fn describe_slice(
         memory_quota_bytes: record.slices[slice].memory.0,
         memory_grown_bytes: record.slices[slice].grown.0,
         memory_limit_bytes: record.slices[slice].limit.map(|limit| limit.0),
+        memory_driver_limit_bytes: driver_limit.map(|limit| limit.0),
         memory_used_bytes: usage.held(slice).saturating_add(unseen),
         memory_unseen_bytes: unseen,
         memory_peak_bytes: usage.peak(slice),
@@ -132,7 +145,7 @@ fn describe_tenant(node: &Node, tenant: &Tenant) -> api::Tenant {
         |slice: &SliceRecord| cards.with_uuid(&slice.card_uuid).map_or(slice.card, |card| card.index);
     let slices = tenant.folder().live_usage(|usage| {
         let indices = record.slices.iter().map(index_of).enumerate();
-        indices.map(|(slice, card)| describe_slice(tenant, slice, card, usage, audit)).collect()
+        indices.map(|(slice, card)| describe_slice(node, tenant, slice, card, usage, audit)).collect()
     });
     api::Tenant {
         name: record.name.to_string(),

@@ -57,6 +57,11 @@ pub fn leave() {
     }
 }
 
+/// A place for a cgroup of the daemon's own. None where it may make none.
+pub fn beside_daemon(name: &str) -> Option<PathBuf> {
+    Some(parent_for(std::process::id() as i32)?.join(format!("{PREFIX}{name}")))
+}
+
 /// The kernel takes some milliseconds for it. `id` stands for the tenant, and is no secret.
 pub fn enter(pid: i32, tenant: &Path, id: &str) -> io::Result<()> {
     let Some(parent) = parent_for(pid) else { return Ok(()) };
@@ -89,10 +94,16 @@ pub fn pids(tenant: &Path) -> Vec<i32> {
     pids
 }
 
-/// Those that are empty.
-pub fn remove(tenant: &Path) {
-    for link in links_of(tenant) {
-        let _ = fs::read_link(link).and_then(fs::remove_dir);
+pub fn of_tenant(tenant: &Path) -> Vec<PathBuf> {
+    links_of(tenant).filter_map(|link| fs::read_link(link).ok()).collect()
+}
+
+/// When it is dropped, it removes those of its cgroups that are empty.
+pub struct Removal(pub Vec<PathBuf>);
+
+impl Drop for Removal {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|cgroup| _ = fs::remove_dir(cgroup));
     }
 }
 

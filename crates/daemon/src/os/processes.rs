@@ -9,6 +9,7 @@ use rustix::process::{PidfdFlags, pidfd_open, pidfd_send_signal};
 use serde::{Deserialize, Serialize};
 use std::io;
 use std::os::fd::OwnedFd;
+use std::os::unix::fs::MetadataExt;
 
 /// A pid together with its start time, since pids are reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -53,6 +54,22 @@ pub fn process_of(thread: i32) -> Option<i32> {
 /// It may block.
 pub fn arguments(pid: i32) -> Vec<String> {
     Process::new(pid).and_then(|process| process.cmdline()).unwrap_or_default()
+}
+
+/// A user could give any program that name, so its file must be root's or the daemon's user's.
+pub fn is_mps_server(pid: i32) -> bool {
+    let link = format!("/proc/{pid}/exe");
+    let has_name = |file: std::path::PathBuf| {
+        file.to_string_lossy().trim_end_matches(" (deleted)").ends_with("/nvidia-cuda-mps-server")
+    };
+    let is_trusted = |file: std::fs::Metadata| [0, nix::unistd::geteuid().as_raw()].contains(&file.uid());
+    std::fs::read_link(&link).is_ok_and(has_name) && std::fs::metadata(&link).is_ok_and(is_trusted)
+}
+
+/// Whether the signal would end it at once.
+pub fn dies_of(pid: i32, signal: Signal) -> bool {
+    let Ok(status) = Process::new(pid).and_then(|process| process.status()) else { return true };
+    (status.sigcgt | status.sigign | status.sigblk) >> (signal as i32 - 1) & 1 == 0
 }
 
 /// As by Ctrl-Z.

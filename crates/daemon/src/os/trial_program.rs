@@ -1,4 +1,4 @@
-//! The CUDA program of the daemon's trial move: it writes data to a card, and reads them back later.
+//! The CUDA program of the daemon's trials.
 
 use libloading::Library;
 use nix::libc;
@@ -36,15 +36,24 @@ pub fn initialize(driver: &Library) -> Result<(), String> {
     call!(driver.cuInit(0 => u32))
 }
 
-/// On the first card. The data must be the same after `meanwhile`.
+/// On the first card.
+pub fn open_context(driver: &Library) -> Result<(), String> {
+    let mut context = 0;
+    call!(driver.cuDevicePrimaryCtxRetain(&mut context => *mut usize, 0 => i32))?;
+    call!(driver.cuCtxSetCurrent(context => usize))
+}
+
+pub fn allocate(driver: &Library, bytes: usize) -> Result<u64, String> {
+    let mut address = 0;
+    call!(driver.cuMemAlloc_v2(&mut address => *mut u64, bytes => usize)).map(|()| address)
+}
+
+/// Writes data to the first card, which must be the same after `meanwhile`.
 pub fn keep_data(driver: &Library, meanwhile: impl FnOnce() -> Result<(), String>) -> Result<(), String> {
     let written = Vec::from_iter((0..WORDS as u32).map(|word| word.wrapping_mul(0x9e37_79b9)));
     let bytes = size_of_val(&written[..]);
-    let mut context = 0;
-    call!(driver.cuDevicePrimaryCtxRetain(&mut context => *mut usize, 0 => i32))?;
-    call!(driver.cuCtxSetCurrent(context => usize))?;
-    let mut address = 0;
-    call!(driver.cuMemAlloc_v2(&mut address => *mut u64, bytes => usize))?;
+    open_context(driver)?;
+    let address = allocate(driver, bytes)?;
     call!(driver.cuMemcpyHtoD_v2(address => u64, written.as_ptr() => *const u32, bytes => usize))?;
     meanwhile()?;
     let mut read = vec![0u32; WORDS];

@@ -1,7 +1,7 @@
 //! The admin API of `proto/admin.proto`.
 
 use super::connections::Peer;
-use super::handle::NodeHandle;
+use super::handle::{NodeHandle, await_limits};
 use crate::books::{requests::Caller, rules::rules_of};
 use crate::config::directory::ask;
 use crate::error::Error;
@@ -12,7 +12,8 @@ use crate::os::cgroups;
 use crate::state::shim::hash;
 use gpuslice_admin::{Application, Tenure, api};
 use gpuslice_allocation::ResizeRefusal;
-use std::time::Duration;
+use gpuslice_timeshare::Policy;
+use std::{path::PathBuf, time::Duration};
 use tokio::time::{Instant, sleep, timeout_at};
 use tonic::{Code, Response, Status};
 
@@ -25,8 +26,6 @@ const MOVE_PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct AdminService {
     pub node: NodeHandle,
-    /// Only the machine's own daemon gives jobs cgroups.
-    pub makes_cgroups: bool,
 }
 
 impl AdminService {
@@ -82,9 +81,26 @@ impl AdminService {
 
     /// Without one, the job's processes are known by their marks and ancestors.
     async fn give_cgroup(&self, caller: Caller, folder: String) {
-        if self.makes_cgroups && caller.pid > 0 {
-            ask(move || cgroups::enter(caller.pid, folder.as_ref(), &hash(&[folder.as_bytes()]))).await;
+        if !self.node.makes_cgroups() || caller.pid <= 0 {
+            return;
         }
+        let tenant = PathBuf::from(&folder);
+        ask(move || cgroups::enter(caller.pid, folder.as_ref(), &hash(&[folder.as_bytes()]))).await;
+        let limit = move |node: &mut Node| {
+            node.tenants.note_cgroups(&tenant);
+            node.limit_in_driver(&tenant)
+        };
+        await_limits(self.node.call(limit).await).await;
+    }
+
+    /// Returns once NVML has closed the cards that are released, and has found those that are not.
+    async fn await_releases(&self) {
+        let library = self.node.call(|node| node.hardware.cards.library().clone()).await;
+        let deadline = Instant::now() + MOVE_PATIENCE;
+        while library.needs_restart() && Instant::now() < deadline {
+            sleep(RETRY).await;
+        }
+        self.node.survey(true).await;
     }
 }
 
@@ -121,6 +137,8 @@ impl From<Error> for Status {
             Error::UnseenCaller
             | Error::RootsMachine
             | Error::DrainedByKubectl
+            | Error::UnfitCard(..)
+            | Error::NoMps(_)
             | Error::UnknownUser(_)
             | Error::Survived(_)
             | Error::InPod(_)
@@ -228,9 +246,11 @@ impl api::admin_server::Admin for AdminService {
         let resize = move |node: &mut Node| {
             let notice = resizing::resize(node, &name, change, caller)?;
             let tenant = node.authorize(&name, caller)?;
-            Ok::<_, Error>((notice, tenant.is_kept().then(|| tenant.path().to_owned())))
+            let lasting = tenant.is_kept().then(|| tenant.path().to_owned());
+            Ok::<_, Error>((notice, lasting, node.limit_tenant_in_driver(tenant)))
         };
-        let (notice, lasting) = self.node.call_to_book(resize).await?;
+        let (notice, lasting, limits) = self.node.call_to_book(resize).await?;
+        await_limits(limits).await;
         if let Some(tenant) = lasting {
             self.node.until_record_has_changed(&tenant).await.map_err(Error::NotStored)?;
         }
@@ -260,12 +280,19 @@ impl api::admin_server::Admin for AdminService {
         if !caller.is_operator {
             return Err(Error::NotOperator("change a card's policy").into());
         }
-        let choose = move |Node { hardware, tenants, .. }: &mut Node| {
-            hardware.policies.choose(policy, &hardware.cards.named(&request.get_ref().cards)?, caller.uid);
-            hardware.announce_policies(tenants.arbiter());
-            Ok::<_, Error>(hardware.policies.path.clone())
+        let choose = move |node: &mut Node| {
+            operation::choose_policy(node, policy, &request.get_ref().cards, caller.uid)
         };
-        let file = self.node.call(choose).await?;
+        let earlier = self.node.call(choose).await?;
+        if let Err(cause) = self.node.follow_mps().await
+            && policy == Policy::Parallel
+        {
+            self.node.call(move |node| operation::restore_policies(node, &earlier, caller.uid)).await;
+            // This ends what has started, and any failure is the same again.
+            let _ = self.node.follow_mps().await;
+            return Err(cause.into());
+        }
+        let file = self.node.call(|node| node.hardware.policies.path.clone()).await;
         self.node.writer().until_changed(&file).await.map_err(Error::NotStored)?;
         Ok(Response::new(api::SetPolicyResponse {}))
     }
@@ -277,6 +304,7 @@ impl api::admin_server::Admin for AdminService {
         let (caller, _call) = caller(&request)?;
         let file = self.node.call(move |node| operation::drain(node, request.get_ref(), caller)).await?;
         self.node.writer().until_changed(&file).await.map_err(Error::NotStored)?;
+        self.await_releases().await;
         Ok(Response::new(api::DrainResponse {}))
     }
 

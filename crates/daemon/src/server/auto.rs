@@ -44,7 +44,7 @@ async fn whole_launch(node: &NodeHandle, own: &Started) -> Option<Launch> {
 }
 
 /// Both are as `gpuslice_abi::AUTO_SOCKET` describes them.
-async fn answer(node: &NodeHandle, applicant: Applicant, verb: &str) -> Result<String, Error> {
+async fn answer(node: &NodeHandle, mut applicant: Applicant, verb: &str) -> Result<String, Error> {
     node.directory().await_news(applicant.caller.uid).await;
     let (verb, shown) =
         verb.split_once(' ').map_or((verb, None), |(verb, shown)| (verb, Some(shown.to_string())));
@@ -52,6 +52,9 @@ async fn answer(node: &NodeHandle, applicant: Applicant, verb: &str) -> Result<S
     let may_have_peers = !is_looking && (applicant.visible.is_some() || applicant.process.rank.is_some());
     let launch = if may_have_peers { whole_launch(node, &applicant.process).await } else { None };
     let enrol = move |node: &mut Node| {
+        // As for CUDA, a card in MIG mode stands for its first instance.
+        applicant.visible =
+            applicant.visible.as_ref().map(|list| node.hardware.cards.with_instances(list, 1));
         let enrolment = match is_looking {
             true => enrolment::look(node, &applicant),
             false => enrolment::take(node, &applicant, shown.as_deref(), launch.as_ref()),

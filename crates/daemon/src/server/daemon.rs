@@ -217,6 +217,7 @@ impl Daemon {
             directory: Directory::load(&home)?,
             exits: exits.clone(),
             growth: Default::default(),
+            makes_cgroups: is_roots(&home) && settings.role != Role::Kubernetes,
         };
         let history = settings.history.clone().unwrap_or_else(|| history::place::for_writing(&home));
         let node =
@@ -246,9 +247,8 @@ impl Daemon {
                 }
             }
         };
-        let makes_cgroups = is_roots(&housekeeper.home) && housekeeper.role != Role::Kubernetes;
-        let admin = AdminServer::new(AdminService { node: node.clone(), makes_cgroups })
-            .max_decoding_message_size(LARGEST_REQUEST);
+        let admin =
+            AdminServer::new(AdminService { node: node.clone() }).max_decoding_message_size(LARGEST_REQUEST);
         let server = tonic::transport::Server::builder().max_concurrent_streams(MOST_CALLS_PER_CONNECTION);
         let home = housekeeper.home.clone();
         tokio::select! {

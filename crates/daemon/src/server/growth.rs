@@ -1,24 +1,41 @@
 //! Answers the tenants that ring for a larger quota.
 
-use super::handle::NodeHandle;
+use super::handle::{NodeHandle, await_limits};
 use crate::node::coordinator::Node;
 use crate::node::growth::{self, PodsWish, Wish};
 use crate::tenants::rings::Rings;
 use gpuslice_admin::api::Container;
 use std::path::PathBuf;
 
+/// The tenant's wish, once the driver's limit allows it.
+async fn prepare(node: &NodeHandle, tenant: PathBuf) -> Option<Wish> {
+    let raise = move |node: &mut Node| {
+        let wish = Wish::of(node, &tenant)?;
+        let calls = wish.raise_driver_limit(node);
+        Some((wish, calls))
+    };
+    let (wish, calls) = node.call(raise).await?;
+    await_limits(calls).await;
+    Some(wish)
+}
+
 /// A refusal stands only after a new look at the cards and the tenants.
 async fn answer_thoroughly(node: &NodeHandle, tenant: PathBuf) {
+    let Some(wish) = prepare(node, tenant).await else { return };
     let answer = move |node: &mut Node| {
         node.reap();
         node.drop_ended_jobs(1, true);
-        if let Some(wish) = Wish::of(node, &tenant)
-            && let Err(cause) = wish.grant(node)
-        {
+        if let Err(cause) = wish.grant(node) {
             wish.refuse(node, &cause);
         }
     };
     node.call_to_book(answer).await;
+}
+
+/// Returns false where it cannot grow at once.
+async fn answer_at_once(node: &NodeHandle, tenant: PathBuf) -> bool {
+    let Some(wish) = prepare(node, tenant).await else { return true };
+    node.call(move |node| !node.is_proving_cards() && wish.grant(node).is_ok()).await
 }
 
 /// Those that cannot grow at once are passed on, so that they hold up nobody.
@@ -26,18 +43,13 @@ pub async fn serve(node: &NodeHandle) {
     let doubtful = Rings::default();
     let at_once = async {
         loop {
-            let (tenant, of_pods, doubtful) =
-                (node.rings().next().await, node.pods_rings().clone(), doubtful.clone());
-            let answer = move |node: &mut Node| {
-                if growth::is_a_pods(node, &tenant) {
-                    of_pods.add(&tenant);
-                } else if node.is_proving_cards()
-                    || Wish::of(node, &tenant).is_some_and(|wish| wish.grant(node).is_err())
-                {
-                    doubtful.add(&tenant);
-                }
-            };
-            node.call(answer).await;
+            let tenant = node.rings().next().await;
+            let path = tenant.clone();
+            if node.call(move |node| growth::is_a_pods(node, &path)).await {
+                node.pods_rings().add(&tenant);
+            } else if !answer_at_once(node, tenant.clone()).await {
+                doubtful.add(&tenant);
+            }
         }
     };
     let thoroughly = async {

@@ -2,6 +2,7 @@
 
 use crate::config::directory::Directory;
 use crate::error::{Error, OnPath};
+use crate::gpu::probe::Pending;
 use crate::node::orchestration::{self, ClaimRequest, ContainerRequest, Inventory, PodUpdate, TenantFiles};
 use crate::node::startup::{self, Surroundings};
 use crate::node::{coordinator::Node, rounds, settings::Settings, status, stopping};
@@ -21,6 +22,18 @@ use tokio::time::{sleep, timeout};
 const TRIAL_POLL: Duration = Duration::from_millis(10);
 /// After this, `status` goes by the last survey.
 const STATUS_PATIENCE: Duration = Duration::from_millis(500);
+
+/// For the driver's memory limits. After this, the caller goes on without them.
+const LIMIT_PATIENCE: Duration = Duration::from_secs(1);
+
+pub(crate) async fn await_limits(calls: Vec<Pending<()>>) {
+    let deadline = Instant::now() + LIMIT_PATIENCE;
+    for call in calls {
+        if let Err(cause) = call.answer_by(deadline).await {
+            tracing::warn!("a tenant goes on without a new limit of the driver's: {cause}");
+        }
+    }
+}
 
 type Job = Box<dyn FnOnce(&mut Node) + Send>;
 
@@ -57,9 +70,27 @@ impl NodeHandle {
         let thread = std::thread::Builder::new().name("node".into()).spawn(run);
         thread.on("start a thread for", own.around.storage.state.path())?;
         started.await.expect("the node does not panic")?;
+        // The keeper logs a failure, and tries again.
+        let _ = own.follow_mps().await;
+        let prove = |node: &mut Node| {
+            node.refresh_cards();
+            node.prove_driver_limits();
+        };
+        own.call_to_book(prove).await;
         own.call_to_book(move |node| node.set_overbooking(overbook)).await;
         own.until_proven().await;
         Ok(own)
+    }
+
+    /// Starts and ends MPS as the cards' policies say.
+    pub(crate) async fn follow_mps(&self) -> Result<(), Error> {
+        let outcome =
+            self.call(|node| node.hardware.mps.follow(node.hardware.policies.parallel_cards())).await;
+        outcome.await.map_err(|_| Error::Closing)?.map_err(Error::NoMps)
+    }
+
+    pub(crate) fn makes_cgroups(&self) -> bool {
+        self.around.makes_cgroups
     }
 
     pub(crate) fn directory(&self) -> &Directory {

@@ -6,8 +6,11 @@ use crate::error::{Error, OnPath};
 use crate::gpu::driver::{CUDA_FILE, DriverSite, NVML_FILE};
 use gpuslice_admin::Home;
 use gpuslice_admin::files::leads_to;
-use gpuslice_payload::{SIMULATED_CUDA, SIMULATED_NVML};
-use gpuslice_sim::{BOARD_FILE, Board, DRIVERS, Driver, MAX_CARDS, Simulated};
+use gpuslice_payload::{SIMULATED_CUDA, SIMULATED_MPS, SIMULATED_NVML};
+use gpuslice_sim::{
+    BOARD_FILE, Board, DRIVERS, Driver, MAX_CARDS, MIG_MINORS_FILE, MPS_CONTROL, MPS_SERVER, Simulated,
+    mig_minors,
+};
 use procfs::process::{MMapPath, Process};
 use std::fs::{self, File};
 use std::os::unix::fs::symlink;
@@ -20,7 +23,7 @@ pub struct Simulator {
     board: File,
 }
 
-fn write_libraries(folder: &Path, driver: &Driver) -> Result<(), Error> {
+fn write_driver(folder: &Path, driver: &Driver) -> Result<(), Error> {
     for (name, bytes) in [(CUDA_FILE, SIMULATED_CUDA), (NVML_FILE, SIMULATED_NVML)] {
         // Linkers and some clients ask for the name without its version.
         let plain = folder.join(name.trim_end_matches(".1"));
@@ -30,6 +33,15 @@ fn write_libraries(folder: &Path, driver: &Driver) -> Result<(), Error> {
             symlink(name, plain).on("create a link in", folder)?;
             set_mode(folder, 0o755)?;
         }
+    }
+    for program in [MPS_CONTROL, MPS_SERVER].map(|name| folder.join(name)) {
+        if !program.exists() {
+            write_atomically(&program, SIMULATED_MPS, 0o555)?;
+        }
+    }
+    let minors = folder.join(MIG_MINORS_FILE);
+    if !minors.exists() {
+        write_atomically(&minors, mig_minors(MAX_CARDS).as_bytes(), 0o444)?;
     }
     Ok(())
 }
@@ -77,13 +89,16 @@ impl Simulator {
         if drivers.any(|other| other != driver) {
             return Err(Error::TwoDrivers);
         }
-        let keys: String = cards
-            .iter()
-            .map(|card| format!("{}+{} {:?},", card.model.key, card.behaviour, card.wiring))
-            .collect();
+        let keys = format!("{cards:?}");
         let parent = home.subfolder("sim")?;
         // The path outlasts a reboot, since pods' mounts name it. The board does not.
-        let name = hash(&[SIMULATED_CUDA, SIMULATED_NVML, keys.as_bytes(), driver.version.as_bytes()]);
+        let name = hash(&[
+            SIMULATED_CUDA,
+            SIMULATED_NVML,
+            SIMULATED_MPS,
+            keys.as_bytes(),
+            driver.version.as_bytes(),
+        ]);
         let node_name = node_name.filter(|_| !has_cards_with_common_uuids(&parent));
         let folder = parent.join(if node_name.is_some() { name + OWN_UUIDS } else { name });
         let board = folder.join(BOARD_FILE);
@@ -91,7 +106,7 @@ impl Simulator {
             let _ = fs::remove_dir_all(&folder);
             let draft = tempfile::tempdir_in(&parent).on("create a folder in", &parent)?;
             fs::write(draft.path().join(boot_id), "").on("write in", &parent)?;
-            write_libraries(draft.path(), driver)?;
+            write_driver(draft.path(), driver)?;
             let made = Board::create(&draft.path().join(BOARD_FILE), cards, driver).on("create", &board)?;
             node_name.inspect(|name| made.name_machine(name));
             set_mode(&draft.path().join(BOARD_FILE), 0o666)?;
@@ -116,6 +131,6 @@ impl Simulator {
             fs::create_dir_all(&self.folder).on("create", &self.folder)?;
             link_to_open_file(&board, &self.board)?;
         }
-        write_libraries(&self.folder, self.driver)
+        write_driver(&self.folder, self.driver)
     }
 }

@@ -5,7 +5,8 @@
 use super::tracker::{Report, Tracker};
 use crate::gpu::cards::Cards;
 use crate::gpu::driver::FreeHostMemory;
-use crate::gpu::probe::{Line, memory_of};
+use crate::gpu::probe::Line;
+use crate::gpu::reading::memory_of;
 use crate::os::sync::now;
 use crate::tenants::{arbiter::Arbiter, folder::Folder};
 use gpuslice_abi::{MILLIS, Nanos, Residency};

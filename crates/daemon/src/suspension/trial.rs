@@ -1,8 +1,9 @@
 //! The trial move. A child of the daemon is a tenant of its own under the real shim, and gives itself the orders.
 
 use crate::error::{Error, OnPath};
-use crate::gpu::cards::{Card, HEADROOM};
+use crate::gpu::cards::Card;
 use crate::gpu::driver::NVML_FILE;
+use crate::gpu::trials::{Trial, room_for};
 use crate::os::{sync::now, trial_program};
 use crate::state::shim::install_shim;
 use crate::state::storage::Storage;
@@ -10,14 +11,13 @@ use crate::tenants::folder::Folder;
 use crate::tenants::record::{Kind, Record};
 use gpuslice_abi::{LEFT_VARIABLE, Obstacle, Place, Whereabouts};
 use gpuslice_admin::environment::{folder_variable, leave_slice};
-use gpuslice_allocation::{Bytes, Slices};
+use gpuslice_allocation::Slices;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
-use std::process::{Child, Command, Stdio};
+use std::process::{Command, Stdio};
 use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 use std::{env, thread};
-use tempfile::TempDir;
 
 const ORDER: u32 = 1;
 
@@ -27,38 +27,25 @@ pub struct Files {
     pub folder: PathBuf,
 }
 
-pub struct Trial {
-    pub child: Child,
-    _folder: TempDir,
-}
+pub fn start(storage: &Storage, driver: &Path, card: &Card) -> Result<Trial, Error> {
+    let parent = storage.runtime.subfolder("trials")?;
+    let path = tempfile::tempdir_in(&parent).on("create a folder in", &parent)?;
+    let slices = Slices { memory: vec![(card.uuid.clone(), room_for(card))], core: None, suspendable: true };
+    let blank = Record::new("trial".parse().expect("a valid name"), Kind::Command);
+    let folder = Folder::open(path.path())?;
+    folder.publish(&blank.with(slices))?;
+    folder.limits.set_paced(0, false);
+    folder.limits.slices[0].set_ceiling(Some(room_for(card).0));
+    folder.limits.slices[0].context_estimate.store(card.context_estimate.0, SeqCst);
 
-/// What a trial takes of a card at most.
-pub fn room_for(card: &Card) -> Bytes {
-    Bytes(card.context_estimate.0 + HEADROOM.0)
-}
-
-impl Trial {
-    pub fn start(storage: &Storage, driver: &Path, card: &Card) -> Result<Self, Error> {
-        let parent = storage.runtime.subfolder("trials")?;
-        let path = tempfile::tempdir_in(&parent).on("create a folder in", &parent)?;
-        let slices =
-            Slices { memory: vec![(card.uuid.clone(), room_for(card))], core: None, suspendable: true };
-        let blank = Record::new("trial".parse().expect("a valid name"), Kind::Command);
-        let folder = Folder::open(path.path())?;
-        folder.publish(&blank.with(slices))?;
-        folder.limits.set_paced(0, false);
-        folder.limits.slices[0].set_ceiling(Some(room_for(card).0));
-        folder.limits.slices[0].context_estimate.store(card.context_estimate.0, SeqCst);
-
-        // The daemon's file may have been replaced.
-        let program = Path::new("/proc/self/exe");
-        let mut command = Command::new(program);
-        leave_slice(&mut command);
-        command.arg("try-checkpoint").arg(driver).arg(install_shim(&storage.state)?).arg(path.path());
-        command.env("CUDA_VISIBLE_DEVICES", &card.uuid);
-        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
-        Ok(Self { child: command.spawn().on("start", program)?, _folder: path })
-    }
+    // The daemon's file may have been replaced.
+    let program = Path::new("/proc/self/exe");
+    let mut command = Command::new(program);
+    leave_slice(&mut command);
+    command.arg("try-checkpoint").arg(driver).arg(install_shim(&storage.state)?).arg(path.path());
+    command.env("CUDA_VISIBLE_DEVICES", &card.uuid);
+    command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+    Ok(Trial { child: command.spawn().on("start", program)?, _belongings: Box::new(path) })
 }
 
 /// The child's side.

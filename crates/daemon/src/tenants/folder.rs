@@ -7,8 +7,8 @@ use crate::os::mapping::{MappedLimits, read_usage, read_whereabouts};
 use crate::os::sync::{now, wake_all};
 use crate::state::files::set_mode;
 use gpuslice_abi::{
-    BELL_FILE, FORMAT_VERSION, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, Place, Residency, Slot,
-    SuspendableUsage, USAGE_FILE, Usage, Whereabouts,
+    BELL_FILE, FORMAT_VERSION, INSTANCE_PREFIX, LIMITS_FILE, Limits, MAX_PROCESSES, MAX_SLICES, Place,
+    Residency, Slot, SuspendableUsage, USAGE_FILE, Usage, Whereabouts,
 };
 use gpuslice_admin::files::{is_locked, leads_to, lock_within};
 use gpuslice_timeshare::Gauge;
@@ -151,8 +151,15 @@ impl Folder {
             self.limits.paced.store((1 << record.slices.len()) - 1, Relaxed);
             (0..record.slices.len()).for_each(|slice| self.limits.beat(slice, now()));
         }
+        let instances = record
+            .slices
+            .iter()
+            .enumerate()
+            .filter(|(_, slice)| slice.card_uuid.starts_with(INSTANCE_PREFIX));
+        self.limits.instances.store(instances.map(|(position, _)| 1 << position).sum(), Relaxed);
         for (limits, slice) in self.limits.slices.iter().zip(&record.slices) {
-            let uuid = uuid::Uuid::parse_str(slice.card_uuid.trim_start_matches("GPU-")).unwrap_or_default();
+            let (_kind, digits) = slice.card_uuid.split_once('-').unwrap_or_default();
+            let uuid = uuid::Uuid::parse_str(digits).unwrap_or_default();
             limits.uuid.iter().zip(uuid.into_bytes()).for_each(|(byte, value)| byte.store(value, Relaxed));
             limits.quota.store(slice.memory.0, Relaxed);
             limits.set_limit(slice.limit.map(|limit| limit.0));

@@ -114,6 +114,9 @@ pub struct Record {
     /// The largest slice that its user could have asked for.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub most_memory: Option<Bytes>,
+    /// Where its processes find the MPS that the daemon runs for its card.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub mps_folder: Option<String>,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -175,6 +178,7 @@ impl Record {
             pinned_because: None,
             memory_limit: None,
             most_memory: None,
+            mps_folder: None,
         }
     }
 
@@ -198,9 +202,8 @@ impl Record {
 
     /// With the slices that the tenant's processes are held to.
     pub fn salvaged(name: TenantName, kind: Kind, limits: &Limits) -> Self {
-        let memory = limits.granted().map(|slice| {
-            (format!("GPU-{}", uuid::Uuid::from_bytes(slice.uuid())), Bytes(slice.quota.load(Relaxed)))
-        });
+        let slices = limits.cards().zip(limits.granted());
+        let memory = slices.map(|(card, slice)| (card.to_string(), Bytes(slice.quota.load(Relaxed))));
         let (core, residency) = (limits.share.load(Relaxed).try_into().ok(), limits.orders.residency.get());
         let slices =
             Slices { memory: memory.collect(), core, suspendable: residency == Residency::Suspendable };

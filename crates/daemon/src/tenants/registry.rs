@@ -10,12 +10,14 @@ use super::places;
 use super::record::{Kind, RECORD_FILE, Record, SliceRecord};
 use super::takeover;
 use super::tenant::Tenant;
+use crate::backstop::limits::DriverLimits;
 use crate::containers::cdi::{Spec, Specs};
 use crate::error::Error;
 use crate::gpu::cards::Cards;
+use crate::mps::clients::Signals;
 use crate::os::startup::descriptor_limit;
 use crate::os::stderr::{Message, tell};
-use crate::os::{cgroups, marks::Marks, processes::ProcessId};
+use crate::os::{marks::Marks, processes::ProcessId};
 use crate::state::shim::{Shims, install_shim};
 use crate::state::storage::Storage;
 use crate::suspension::mover::Mover;
@@ -39,6 +41,8 @@ pub struct Tenants {
     mover: Mover,
     membership: Membership,
     shims: Shims,
+    signals: Signals,
+    driver_limits: DriverLimits,
     /// At the last `reap`, a process that may be a tenant's could not be read.
     is_in_doubt: bool,
     /// The oldest first.
@@ -58,6 +62,7 @@ impl Tenants {
         boot_id: String,
         specs: Specs,
         (arbiter, mover): (Arbiter, Mover),
+        signals: Signals,
         cards: &Cards,
     ) -> Result<Self, Error> {
         let mut own = Self {
@@ -65,12 +70,15 @@ impl Tenants {
             shims: Shims::find(storage.state.clone()),
             membership: Membership::default(),
             is_in_doubt: false,
+            driver_limits: DriverLimits::new(cards),
+            signals,
             storage,
             boot_id,
             specs,
             arbiter,
             mover,
         };
+        own.list.iter().for_each(|tenant| own.driver_limits.note_cgroups(tenant));
         for tenant in own.iter() {
             own.schedule(tenant, cards);
             // A new shim or driver has other paths, and a reboot has emptied the specs' folder.
@@ -126,6 +134,24 @@ impl Tenants {
 
     pub fn mover(&self) -> &Mover {
         &self.mover
+    }
+
+    pub fn signals(&self) -> &Signals {
+        &self.signals
+    }
+
+    pub fn driver_limits(&self) -> &DriverLimits {
+        &self.driver_limits
+    }
+
+    pub fn driver_limits_mut(&mut self) -> &mut DriverLimits {
+        &mut self.driver_limits
+    }
+
+    pub fn note_cgroups(&mut self, path: &Path) {
+        if let Some(tenant) = self.list.iter().find(|tenant| tenant.path() == path) {
+            self.driver_limits.note_cgroups(tenant);
+        }
     }
 
     pub fn tell_mover(&mut self, cards: &Cards) {
@@ -220,7 +246,7 @@ impl Tenants {
         );
     }
 
-    /// For a card that has only now answered.
+    /// For a card that has come or gone.
     pub fn reschedule(&mut self, card_uuid: &str, cards: &Cards) {
         for tenant in self.iter().filter(|tenant| tenant.record().slice_on(card_uuid).is_some()) {
             self.arbiter.leave(tenant.folder().clone());
@@ -233,13 +259,13 @@ impl Tenants {
     pub fn write_spec(&self, tenant: &Tenant, cards: &Cards) -> Result<(), Error> {
         let Record { kind, slices, without_shim, .. } = tenant.record();
         let Some(device) = kind.device() else { return Ok(()) };
-        let minors =
-            slices.iter().filter_map(|slice| Some(cards.with_uuid(&slice.card_uuid)?.minor)).collect();
+        let own_cards = slices.iter().filter_map(|slice| cards.with_uuid(&slice.card_uuid));
+        let device_nodes = own_cards.flat_map(|card| card.device_nodes.clone()).collect();
         self.specs.write(Spec {
             device,
             owner: tenant.record().uid,
             tenant: tenant.path(),
-            minors,
+            device_nodes,
             shim: install_shim(&self.storage.state)?,
             without_shim: *without_shim,
         })
@@ -329,11 +355,11 @@ impl Tenants {
         Some(tenant)
     }
 
-    fn clear_away(&self, tenant: &Tenant) {
+    fn clear_away(&mut self, tenant: &Tenant) {
         tracing::info!(tenant = %tenant.record().name, "ended");
         tenant.record().kind.device().inspect(|device| self.specs.remove(device));
         tenant.forget_lasting_record();
-        cgroups::remove(tenant.path());
+        self.driver_limits.remove_cgroups(tenant);
         // `limits` goes first, so that a crash leaves no folder that the next daemon would salvage.
         let _ = fs::remove_file(tenant.path().join(LIMITS_FILE));
         places::remove(tenant.path());
@@ -390,7 +416,10 @@ impl Tenants {
             messages.push(message(name, processes.clone(), why));
         }
         tell(messages);
-        found.iter().flat_map(|(_, processes)| processes).for_each(|process| process.signal(Signal::SIGTERM));
+        found
+            .iter()
+            .flat_map(|(_, processes)| processes)
+            .for_each(|process| self.signals.send(*process, Signal::SIGTERM));
     }
 
     /// `news` goes on from the tenant's name.
@@ -403,7 +432,7 @@ impl Tenants {
     pub fn kill(&mut self, tenants: &[TenantName]) {
         for (position, processes) in self.round_up(|tenant| tenants.contains(&tenant.record().name)) {
             self.list[position].is_killed = true;
-            processes.iter().for_each(|process| process.signal(Signal::SIGKILL));
+            processes.iter().for_each(|process| self.signals.send(*process, Signal::SIGKILL));
         }
     }
 }

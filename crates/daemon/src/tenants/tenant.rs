@@ -9,7 +9,7 @@ use super::record::{Kind, RECORD_FILE, Record};
 use crate::error::Error;
 use crate::state::clock;
 use crate::state::files::{store_for_this_boot, write_for_this_boot};
-use gpuslice_abi::{ADVICE_FILE, FAULT_FILE, NO_GROWTH_FILE, WITHOUT_SHIM_FILE};
+use gpuslice_abi::{ADVICE_FILE, FAULT_FILE, MPS_FILE, NO_GROWTH_FILE, WITHOUT_SHIM_FILE};
 use gpuslice_allocation::Bytes;
 use std::path::Path;
 use std::sync::{Arc, atomic::Ordering::Relaxed};
@@ -77,6 +77,9 @@ impl Tenant {
         // The shim of `gpuslice auto` is in every process, and looks for this.
         if self.record.without_shim {
             write_for_this_boot(&self.path().join(WITHOUT_SHIM_FILE), &[], 0o644)?;
+        }
+        if let Some(folder) = &self.record.mps_folder {
+            write_for_this_boot(&self.path().join(MPS_FILE), folder.as_bytes(), 0o644)?;
         }
         self.store(&self.record)?;
         self.advise();

@@ -1,5 +1,6 @@
 //! What a node's labels say of its cloud and its other device plugin, and the advice that follows. No I/O.
 
+use gpuslice_kubernetes::names::MIG_MANAGER_STATE;
 use gpuslice_kubernetes::{Cloud, names::HAMI_REGISTER};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
@@ -46,4 +47,11 @@ pub fn driver_remedy(labels: &BTreeMap<String, String>, count: usize) -> String 
         Some((Cloud::Karpenter, pool)) => format!("choose another image in the node class of the NodePool {pool}"),
         None => "install that driver on the node".into(),
     }
+}
+
+/// Whether NVIDIA's MIG manager is at work on the node's cards.
+pub fn is_being_divided(node: &Node) -> bool {
+    node.labels()
+        .get(MIG_MANAGER_STATE)
+        .is_some_and(|state| ["pending", "rebooting"].contains(&state.as_str()))
 }

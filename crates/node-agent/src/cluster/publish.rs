@@ -4,7 +4,7 @@ use super::cache::{API_PATIENCE, ClusterCache, NodeSettings};
 use super::platform::{driver_remedy, label_against_other_plugin};
 use super::volcano;
 use crate::reconcile::view::NodeView;
-use gpuslice_allocation::{Allocation, Occupancy};
+use gpuslice_allocation::{Access, Allocation, Card, Occupancy};
 use gpuslice_daemon::{Inventory, Notice, containers::driver::Driver};
 use gpuslice_kubernetes::events::{self, Report};
 use gpuslice_kubernetes::{
@@ -32,6 +32,8 @@ pub enum Write {
 
 /// Under GPU feature discovery's names.
 fn discovery_labels(Inventory { driver_version, cards, .. }: &Inventory) -> Labels {
+    // That names a card in MIG mode only in labels for each profile.
+    let cards = Vec::from_iter(cards.iter().filter(|card| !card.uuid.starts_with("MIG-")));
     let Some(card) = cards.first() else { return Labels::new() };
     let words =
         card.name.split(|c: char| !c.is_ascii_alphanumeric() && c != '.').filter(|word| !word.is_empty());
@@ -84,7 +86,8 @@ fn notes(view: &NodeView, driver: &Driver) -> Vec<String> {
             false => (!view.has_other_plugin).then(|| format!("another plugin's pod still holds {uuid}")),
         },
     );
-    let faulty = view.cards.iter().filter(|card| card.load.faulty).map(|card| card.load.to_string());
+    let is_out = |card: &&Card| card.load.faulty || card.load.access == Access::Prohibited;
+    let faulty = view.cards.iter().filter(is_out).map(|card| card.load.to_string());
     notes
         .into_iter()
         .flatten()

@@ -1,7 +1,7 @@
 //! Which container an Allocate call is for. No I/O.
 
 use crate::reconcile::{pods::demand_of, view::NodeView};
-use gpuslice_kubernetes::{Want, containers, count, names::GPUS};
+use gpuslice_kubernetes::{Want, containers, count, is_whole_resource};
 use k8s_openapi::api::core::v1::Pod;
 use std::collections::BTreeSet;
 
@@ -25,7 +25,7 @@ pub fn guess(view: &NodeView, resource: &str, ids: usize, admitted: &[&Pod]) -> 
             .and_then(|demand| demand.needs.into_iter().find(|need| need.container == container.name));
         let placed = view.placed(uid, &container.name);
         (asked == ids as u64).then(|| match (need, placed) {
-            (Some(need), _) if need.want == Want::Whole && resource != GPUS => Guess::OnlyCharged,
+            (Some(need), _) if need.want == Want::Whole && !is_whole_resource(resource) => Guess::OnlyCharged,
             (_, Some(placed)) => Guess::Cards(placed.cards.iter().map(|grant| grant.uuid.clone()).collect()),
             _ => Guess::Unknown,
         })

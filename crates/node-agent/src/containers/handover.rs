@@ -8,6 +8,7 @@ use gpuslice_abi::USAGE_FILE;
 use gpuslice_daemon::containers::driver::Driver;
 use gpuslice_daemon::containers::edits::{self, PRELOAD_LIST, VISIBLE_DEVICES};
 use gpuslice_daemon::{CardInfo, TenantFiles};
+use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Path, PathBuf};
@@ -71,8 +72,14 @@ pub struct Handover {
     pub parent: PathBuf,
 }
 
-fn device_name(card: &CardInfo) -> String {
-    format!("nvidia{}", card.minor)
+/// The instances of one card share its node.
+fn device_nodes<'a>(cards: impl IntoIterator<Item = &'a CardInfo>) -> BTreeSet<String> {
+    cards.into_iter().flat_map(|card| card.device_nodes.clone()).collect()
+}
+
+/// The name of a device node's link in an answer's folder.
+fn link_name(device_node: &str) -> &str {
+    device_node.rsplit('/').next().unwrap_or(device_node)
 }
 
 fn slice_mounts(folder: &Path) -> [edits::Mount; 4] {
@@ -121,9 +128,10 @@ impl Handover {
             // CRI-O refuses a privileged container a device that has another path on the host.
             let is_direct = may_be_privileged && named.is_some();
             let source = |name: &str| {
-                if is_direct { self.driver.device(name).display().to_string() } else { own(name) }
+                if is_direct { self.driver.device(name).display().to_string() } else { own(link_name(name)) }
             };
-            let nodes = reachable.map(device_name).map(|name| (name.clone(), source(&name))).chain(shared);
+            let nodes =
+                device_nodes(reachable).into_iter().map(|name| (name.clone(), source(&name))).chain(shared);
             let spec = |(name, host_path)| DeviceSpec {
                 container_path: format!("/dev/{name}"),
                 host_path,
@@ -189,16 +197,13 @@ impl Handover {
         link(&preload, "preload")?;
         link(shim.unwrap_or(&preload), "shim")?;
         link(tenant.map_or(&blank, |tenant| &tenant.folder), "tenant")?;
-        for card in cards {
-            let name = device_name(card);
-            link(
-                &if granted.contains(&card.uuid) { self.driver.device(&name) } else { "/dev/null".into() },
-                &name,
-            )?;
+        let own = device_nodes(cards.iter().filter(|card| granted.contains(&card.uuid)));
+        for name in device_nodes(cards) {
+            let target = if own.contains(&name) { self.driver.device(&name) } else { "/dev/null".into() };
+            link(&target, link_name(&name))?;
         }
         if answer.nests {
-            let own = cards.iter().filter(|card| granted.contains(&card.uuid));
-            let mut edits = self.driver.edits(own.map(|card| card.minor));
+            let mut edits = self.driver.edits(own);
             edits.mounts.extend(slice_mounts(&folder));
             nested::install(&folder.join("nested"), &edits)?;
         }
@@ -227,6 +232,7 @@ mod tests {
             uuid: format!("GPU-{minor}"),
             name: String::new(),
             minor,
+            device_nodes: vec![format!("nvidia{minor}")],
             total: Default::default(),
             index: minor,
         };
@@ -235,8 +241,8 @@ mod tests {
             (Way::Mounts, own(), "void", "/dev/nvidia2", true, None),
             (Way::Toolkit, own(), "GPU-2", "/dev/nvidia2", false, None),
             (Way::Cdi, own(), "void", "", false, Some("nvidia.com/gpu=GPU-2")),
-            (Way::Toolkit, None, "none", "/dev/nvidia4/dev/nvidia2", false, None),
-            (Way::Cdi, None, "void", "/dev/nvidia4/dev/nvidia2", true, None),
+            (Way::Toolkit, None, "none", "/dev/nvidia2/dev/nvidia4", false, None),
+            (Way::Cdi, None, "void", "/dev/nvidia2/dev/nvidia4", true, None),
         ] {
             let handover = Handover {
                 way,

@@ -84,7 +84,7 @@ fn edit(spec: &mut Value, edits: Edits) -> Result<()> {
         );
     }
     let Some(visible) = visible.filter(|list| *list != "none") else { return Ok(()) };
-    let is_card = |path: &String| path.ends_with(|c: char| c.is_ascii_digit());
+    let is_card = |path: &String| path.trim_start_matches("/dev/nvidia").parse::<u32>().is_ok();
     let has_several = edits.device_nodes.iter().filter(|node| is_card(&node.path)).count() > 1;
     let chosen = (has_several && visible != "all").then(|| format!("CUDA_VISIBLE_DEVICES={visible}"));
     for entry in edits

@@ -12,7 +12,8 @@ use gpuslice_allocation::Priority;
 use gpuslice_daemon::ContainerRequest;
 use gpuslice_kubernetes::events::{self, Report};
 use gpuslice_kubernetes::{
-    allows_high_priority, annotation, containers, count, memory_limit, names::*, runs_without_shim,
+    allows_high_priority, annotation, containers, count, is_whole_resource, memory_limit, names::*,
+    runs_without_shim,
 };
 use k8s_openapi::api::core::v1::{Container, Namespace, Pod};
 use kube::ResourceExt;
@@ -99,7 +100,8 @@ impl Starter {
             annotation(&pod.metadata, CUDA_COMPAT).is_some_and(|value| value.eq_ignore_ascii_case("true"))
                 && waiting_containers(pod, resource, &view.entries).next().is_some()
         });
-        let recipient = Recipient { may_be_slice: resource != GPUS, may_be_privileged, keeps_compat };
+        let recipient =
+            Recipient { may_be_slice: !is_whole_resource(resource), may_be_privileged, keeps_compat };
         self.handover.answer(cards, recipient, &view.inventory.cards)
     }
 

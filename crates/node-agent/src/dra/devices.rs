@@ -3,7 +3,7 @@
 use super::position::with_position;
 use crate::reconcile::view::NodeView;
 use gpuslice_allocation::{Allocation, AllocationTable, Bytes, Card, Factor, Occupancy, Share, Slices};
-use gpuslice_kubernetes::{State, names::DRA_DRIVER};
+use gpuslice_kubernetes::{State, names::DRA_DRIVER, profile_of};
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -30,7 +30,10 @@ pub fn devices(view: &NodeView) -> Option<Vec<Value>> {
     let device = |card @ Card { load, .. }: &Card, suspendable: bool| {
         let mib = if suspendable { load.suspendable_free() } else { load.free() }.0 >> 20;
         let (most, cores, slots) = (load.free_for(suspendable).0 >> 20, load.core_free(), load.slots_free());
-        let attributes = json!({"uuid": {"string": card.uuid}, "model": {"string": format!("{:.64}", card.model)}, "index": {"int": load.index}, "suspendable": {"bool": suspendable}});
+        let mut attributes = json!({"uuid": {"string": card.uuid}, "model": {"string": format!("{:.64}", card.model)}, "index": {"int": load.index}, "suspendable": {"bool": suspendable}});
+        if let Some(profile) = profile_of(&card.model).filter(|_| load.is_instance) {
+            attributes["profile"] = json!({"string": profile});
+        }
         // The API server wants room for one step above the least.
         (load.is_open_to(Occupancy::Claims) && most > 1 && slots > 0).then(|| json!({
             "name": device_name(card) + if suspendable { SUSPENDABLE } else { "" },
@@ -128,6 +131,9 @@ pub fn claimed(
         return Err(
             "its cards have unequal shares; add the constraint distinctAttribute: gpuslice.io/uuid".into()
         );
+    }
+    if taken.len() > 1 && cards.iter().any(|card| card.load.is_instance && taken.contains_key(&*card.uuid)) {
+        return Err("a container can use only one MIG instance; ask for a count of 1".into());
     }
     let is_honoured = |card: &Card| taken.contains_key(&*card.uuid) && card.load.honours(wish);
     let suspendable = taken.len() == 1 && cards.iter().any(is_honoured);

@@ -5,7 +5,7 @@ use crate::api::{
 };
 use anyhow::{Context, Result};
 use futures_util::StreamExt;
-use gpuslice_kubernetes::names::{GPUS, VGPU_COUNT};
+use gpuslice_kubernetes::is_card_resource;
 use inotify::{Inotify, WatchMask};
 use std::os::unix::net::UnixStream;
 use std::{path::Path, path::PathBuf, time::Duration};
@@ -79,7 +79,7 @@ impl Kubelet {
             self.lister().await?.get_allocatable_resources(api::Nothing {}).await?.into_inner().devices;
         Ok(devices
             .into_iter()
-            .filter(|devices| [GPUS, VGPU_COUNT].contains(&&*devices.resource_name))
+            .filter(|devices| is_card_resource(&devices.resource_name))
             .flat_map(|devices| devices.device_ids)
             .collect())
     }
@@ -87,8 +87,9 @@ impl Kubelet {
     /// Whether NVIDIA's or Google's plugin listens, which it does before it registers.
     pub fn has_known_plugin(&self) -> bool {
         let is_theirs = |entry: std::fs::DirEntry| {
-            let name = entry.file_name().to_string_lossy().to_lowercase();
-            name.replace('-', "").starts_with("nvidiagpu") && UnixStream::connect(entry.path()).is_ok()
+            let name = entry.file_name().to_string_lossy().to_lowercase().replace('-', "");
+            ["nvidiagpu", "nvidiamig"].iter().any(|start| name.starts_with(start))
+                && UnixStream::connect(entry.path()).is_ok()
         };
         std::fs::read_dir(&self.plugins).into_iter().flatten().flatten().any(is_theirs)
     }

@@ -10,7 +10,7 @@ use crate::reconcile::offers::Offer;
 use anyhow::Result;
 use backon::{ExponentialBuilder, Retryable};
 use futures_util::stream::{BoxStream, StreamExt};
-use gpuslice_kubernetes::names::{BLOCKS, GPUS, VGPU_COUNT};
+use gpuslice_kubernetes::{is_card_resource, names::BLOCKS};
 use std::{sync::Arc, time::Duration};
 use tokio::sync::watch;
 use tokio_stream::wrappers::WatchStream;
@@ -20,7 +20,7 @@ const FIRST_RETRY: Duration = Duration::from_millis(2);
 const LONGEST_RETRY: Duration = Duration::from_secs(2);
 
 struct Plugin {
-    resource: &'static str,
+    resource: String,
     starter: Arc<Starter>,
     /// Its end ends the kubelet's stream.
     offer: watch::Receiver<Offer>,
@@ -28,7 +28,7 @@ struct Plugin {
 
 /// The other resources only count.
 fn options(resource: &str) -> api::DevicePluginOptions {
-    api::DevicePluginOptions { pre_start_required: [BLOCKS, GPUS, VGPU_COUNT].contains(&resource) }
+    api::DevicePluginOptions { pre_start_required: resource == BLOCKS || is_card_resource(resource) }
 }
 
 #[tonic::async_trait]
@@ -39,7 +39,7 @@ impl DevicePlugin for Plugin {
         &self,
         _: Request<api::Empty>,
     ) -> Result<Response<api::DevicePluginOptions>, Status> {
-        Ok(Response::new(options(self.resource)))
+        Ok(Response::new(options(&self.resource)))
     }
 
     async fn list_and_watch(
@@ -57,8 +57,8 @@ impl DevicePlugin for Plugin {
     ) -> Result<Response<api::AllocateResponse>, Status> {
         let mut container_responses = Vec::new();
         for container in request.into_inner().container_requests {
-            container_responses.push(match options(self.resource).pre_start_required {
-                true => self.starter.allocate(self.resource, container.devices_ids.len()).await,
+            container_responses.push(match options(&self.resource).pre_start_required {
+                true => self.starter.allocate(&self.resource, container.devices_ids.len()).await,
                 false => Default::default(),
             });
         }
@@ -70,7 +70,7 @@ impl DevicePlugin for Plugin {
         request: Request<api::PreStartContainerRequest>,
     ) -> Result<Response<api::Empty>, Status> {
         let started =
-            self.starter.start(self.resource, request.into_inner().devices_ids.into_iter().collect()).await;
+            self.starter.start(&self.resource, request.into_inner().devices_ids.into_iter().collect()).await;
         started
             .map(|()| Response::new(api::Empty {}))
             .map_err(|cause| Status::failed_precondition(format!("gpuslice: {cause:#}")))
@@ -118,7 +118,7 @@ async fn relay(offers: &mut watch::Receiver<Offer>, to: &watch::Sender<Offer>) {
 /// Serves for as long as there is something to offer, and anew each time that the kubelet starts.
 pub async fn serve(
     starter: Arc<Starter>,
-    resource: &'static str,
+    resource: &str,
     mut offers: watch::Receiver<Offer>,
     mut starts: watch::Receiver<()>,
     kubelet: &Kubelet,
@@ -130,7 +130,8 @@ pub async fn serve(
             watch::channel(offers.wait_for(|offer| matches!(offer, Offer::Ids(_))).await?.clone());
         starts.mark_unchanged();
         let (_socket, callers) = sockets::listen(kubelet.plugins.join(&endpoint))?;
-        let plugin = DevicePluginServer::new(Plugin { resource, starter: starter.clone(), offer });
+        let plugin =
+            DevicePluginServer::new(Plugin { resource: resource.into(), starter: starter.clone(), offer });
         let server = tonic::transport::Server::builder().serve_with_incoming(plugin, callers);
         tokio::select! {
             (served, ()) = futures_util::future::join(server, register(kubelet, resource, endpoint.clone(), &on_registered)) => served?,

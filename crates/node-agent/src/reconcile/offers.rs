@@ -3,14 +3,17 @@
 use super::{pods::demand_of, view::NodeView};
 use crate::api::{Device, NumaNode, TopologyInfo};
 use gpuslice_allocation::{Card, Occupancy};
-use gpuslice_kubernetes::{Cloud, State, Want, containers, count, names::*};
+use gpuslice_kubernetes::{
+    Cloud, State, Want, containers, count, is_card_resource, is_whole_resource, names::*, whole_resource,
+};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use parking_lot::Mutex;
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use tokio::sync::watch;
 
-pub const RESOURCES: [&str; 5] = [BLOCKS, CORES, SLICES, GPUS, VGPU_COUNT];
+/// Beside these, each MIG profile that the node has had is one.
+const RESOURCES: [&str; 5] = [BLOCKS, CORES, SLICES, GPUS, VGPU_COUNT];
 const ID_PREFIX: &str = "gs-";
 /// Keeps the list of ids within what the kubelet takes.
 const MOST_IDLE_SLOTS: usize = 50_000;
@@ -126,13 +129,16 @@ fn offer(resource: &str, view: &NodeView) -> Offer {
     let must_show_a_card =
         Cloud::marks_as_gpu_node(view.settings.node.labels()) && cards.iter().any(|card| !card.load.faulty);
     match (resource, view.state) {
-        (GPUS | VGPU_COUNT, _) if view.has_other_plugin => Offer::Yielded,
-        (GPUS, State::Slices | State::Whole) => {
+        _ if is_card_resource(resource) && view.has_other_plugin => Offer::Yielded,
+        (_, State::Slices | State::Whole) if is_whole_resource(resource) => {
+            let own = || cards.iter().filter(|card| whole_resource(card) == resource);
             let is_empty = |card: &Card| card.load.booked.slices == 0 && card.load.slots_free() > 0;
-            let healthy = cards.iter().filter(|card| is_empty(card) || view.is_held_whole(card)).count();
+            let healthy = own().filter(|card| is_empty(card) || view.is_held_whole(card)).count();
             // Another plugin may have given several ids for one card.
-            let capacity = cards.len() - view.cards_held_as(Occupancy::OtherPlugin).count() + foreign;
-            Offer::of(capacity, (healthy + foreign).max(must_show_a_card.into()), in_use)
+            let capacity =
+                own().filter(|card| card.load.occupancy != Occupancy::OtherPlugin).count() + foreign;
+            let least = usize::from(must_show_a_card && resource == GPUS);
+            Offer::of(capacity, (healthy + foreign).max(least), in_use)
         }
         (GPUS, State::Claims) if must_show_a_card => Offer::of(1, 1, in_use),
         (_, State::Slices) if resource != VGPU_COUNT || view.settings.speaks_volcano => {
@@ -150,8 +156,10 @@ fn offer(resource: &str, view: &NodeView) -> Offer {
             };
             // A faulty card's pods keep their ids, which must not come out of the other cards'.
             let in_service = |card @ Card { load, .. }: &Card| {
-                if load.faulty {
+                if load.faulty || load.most_slices() == 0 {
                     counted(load.booked.memory.0, load.booked.core, load.booked.slices)
+                } else if [SLICES, VGPU_COUNT].contains(&resource) {
+                    load.most_slices().max(load.booked.slices) as usize
                 } else {
                     offered(card)
                 }
@@ -176,24 +184,42 @@ fn numa_node_of(resource: &str, view: &NodeView) -> Option<u32> {
     nodes.all(|node| node == Some(first)).then_some(first)
 }
 
+type Senders = BTreeMap<String, watch::Sender<Offer>>;
+
 /// The current offer of each resource, and which of them the kubelet knows of.
 #[derive(Default)]
 pub struct Offers {
-    senders: [watch::Sender<Offer>; RESOURCES.len()],
-    registered: Mutex<BTreeSet<&'static str>>,
+    /// Resources are added and never removed.
+    senders: watch::Sender<Senders>,
+    registered: Mutex<BTreeSet<String>>,
 }
 
 impl Offers {
-    fn all(&self) -> impl Iterator<Item = (&'static str, &watch::Sender<Offer>)> {
-        RESOURCES.into_iter().zip(&self.senders)
-    }
-
-    pub fn subscribe(&self) -> impl Iterator<Item = (&'static str, watch::Receiver<Offer>)> {
-        self.all().map(|(resource, sender)| (resource, sender.subscribe()))
+    /// Waits for a resource that is not among those `served`.
+    pub async fn next_resource(&self, served: &BTreeSet<String>) -> (String, watch::Receiver<Offer>) {
+        let mut changes = self.senders.subscribe();
+        loop {
+            if let Some((resource, sender)) =
+                changes.borrow_and_update().iter().find(|(name, _)| !served.contains(*name))
+            {
+                return (resource.clone(), sender.subscribe());
+            }
+            let _ = changes.changed().await;
+        }
     }
 
     pub fn update(&self, view: &NodeView) {
-        for (resource, sender) in self.all() {
+        // Ids that pods hold stay on offer, even where their instances have gone.
+        let held = view.entries.iter().filter(|entry| entry.ids.iter().any(|id| is_own(id)));
+        let held = held.map(|entry| entry.resource.clone()).filter(|resource| is_whole_resource(resource));
+        let all =
+            RESOURCES.map(String::from).into_iter().chain(view.cards.iter().map(whole_resource)).chain(held);
+        self.senders.send_if_modified(|senders| {
+            let before = senders.len();
+            all.for_each(|resource| _ = senders.entry(resource).or_default());
+            senders.len() > before
+        });
+        for (resource, sender) in self.senders.borrow().iter() {
             let new = offer(resource, view).on_numa_node(numa_node_of(resource, view));
             if !matches!(new, Offer::Ids(_)) {
                 self.registered.lock().remove(resource);
@@ -204,25 +230,26 @@ impl Offers {
 
     /// The kubelet writes its checkpoint at each list that it gets.
     pub fn send_again(&self, resource: &str) {
-        for (_, sender) in self.all().filter(|(name, _)| *name == resource) {
+        if let Some(sender) = self.senders.borrow().get(resource) {
             sender.send_if_modified(|offer| matches!(offer, Offer::Ids(_)));
         }
     }
 
-    pub fn note_registration(&self, resource: &'static str) {
-        self.registered.lock().insert(resource);
+    pub fn note_registration(&self, resource: &str) {
+        self.registered.lock().insert(resource.into());
     }
 
     /// Whether the kubelet has been told of all that is on offer.
     pub fn are_registered(&self) -> bool {
-        self.all().all(|(resource, offer)| {
+        self.senders.borrow().iter().all(|(resource, offer)| {
             self.registered.lock().contains(resource) || !matches!(*offer.borrow(), Offer::Ids(_))
         })
     }
 
     /// Whether we offer this id for a card. We offer another plugin's for as long as its pods have them.
     pub fn has_card_id(&self, id: &str) -> bool {
-        let of_cards = self.all().filter(|(resource, _)| [GPUS, VGPU_COUNT].contains(resource));
+        let senders = self.senders.borrow();
+        let of_cards = senders.iter().filter(|(resource, _)| is_card_resource(resource));
         is_own(id)
             || of_cards
                 .filter_map(|(_, offer)| offer.borrow().devices())
@@ -256,8 +283,7 @@ mod tests {
         view.inventory.topology = Topology(uuids.into_iter().zip(positions).collect()).into();
         let offers = Offers::default();
         offers.update(&view);
-        let (_, offer) = offers.subscribe().find(|(resource, _)| *resource == GPUS).unwrap();
-        let devices = offer.borrow().devices().unwrap();
+        let devices = offers.senders.borrow()[GPUS].borrow().devices().unwrap();
         Some(devices[0].topology.as_ref()?.nodes[0].id)
     }
 

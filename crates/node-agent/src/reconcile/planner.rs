@@ -4,9 +4,9 @@ use super::offers::is_own;
 use super::pods::demand_of;
 use crate::cluster::{cache::Pods, volcano};
 use crate::kubelet::checkpoint::Entry;
-use gpuslice_allocation::{Allocation, AllocationTable, Arrival, Bytes, Owner, Placement};
+use gpuslice_allocation::{Allocation, AllocationTable, Arrival, Owner, Placement};
 use gpuslice_daemon::{CardInfo, Inventory};
-use gpuslice_kubernetes::{Preferences, State, fit, names::*, placement_of};
+use gpuslice_kubernetes::{Preferences, State, fit, is_card_resource, placement_of};
 use k8s_openapi::api::core::v1::Pod;
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -29,15 +29,18 @@ fn cards_meant<'a>(id: &str, cards: &'a [CardInfo]) -> Vec<&'a CardInfo> {
     let is_meant = |card: &&CardInfo| {
         stem == card.uuid || stem == format!("nvidia{}", card.minor) || stem.parse() == Ok(card.index)
     };
-    cards.iter().find(is_meant).map_or_else(|| cards.iter().collect(), |card| vec![card])
+    // A device's name means every MIG instance of that card.
+    let meant = Vec::from_iter(cards.iter().filter(is_meant));
+    if meant.is_empty() { cards.iter().collect() } else { meant }
 }
 
 /// The UUIDs of the cards that other plugins have given out, by pod.
 fn of_other_plugins(entries: &[Entry], cards: &[CardInfo]) -> BTreeMap<String, BTreeSet<String>> {
     let mut by_pod = BTreeMap::<_, BTreeSet<_>>::new();
-    for entry in entries.iter().filter(|entry| {
-        [GPUS, VGPU_COUNT].contains(&&*entry.resource) && !entry.ids.iter().all(|id| is_own(id))
-    }) {
+    for entry in entries
+        .iter()
+        .filter(|entry| is_card_resource(&entry.resource) && !entry.ids.iter().all(|id| is_own(id)))
+    {
         let meant = entry.ids.iter().flat_map(|id| cards_meant(id, cards));
         by_pod.entry(entry.pod.clone()).or_default().extend(meant.map(|card| card.uuid.clone()));
     }
@@ -57,7 +60,7 @@ fn place(
     }
     let (suggested, mut cards) = (suggestion_of(pod), table.cards_without(owner));
     for card in cards.iter_mut().filter(|_| arrival == Arrival::Running) {
-        (card.load.faulty, card.load.foreign) = (false, Bytes(0));
+        card.load = card.load.for_running();
     }
     let fitted =
         fit(&demand, &cards, Preferences { suggested: suggested.as_ref(), ..Preferences::default() });
@@ -109,7 +112,8 @@ pub fn plan(inventory: &Inventory, state: State, pods: &Pods, entries: &[Entry])
 #[cfg(test)]
 mod tests {
     use super::*;
-    use gpuslice_allocation::{Card, CardLoad};
+    use gpuslice_allocation::{Bytes, Card, CardLoad};
+    use gpuslice_kubernetes::names::*;
     use serde_json::{Value, json};
 
     /// Two cards, with `foreign` MiB held on the second.
@@ -119,6 +123,7 @@ mod tests {
             uuid: format!("GPU-{index}"),
             name: "T4".into(),
             minor: 1 - index,
+            device_nodes: Vec::new(),
             total: Bytes::mib(1400),
         };
         let card = |&CardInfo { index, ref uuid, .. }: &CardInfo| {

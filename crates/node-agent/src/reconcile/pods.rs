@@ -4,7 +4,7 @@ use anyhow::Result;
 use gpuslice_admin::api::Container;
 use gpuslice_allocation::{Role, TenantName};
 use gpuslice_daemon::PodName;
-use gpuslice_kubernetes::{Demand, Dialect, Need, containers, count, names::*, workload_of};
+use gpuslice_kubernetes::{Demand, Dialect, Need, containers, count, named_profiles, names::*, workload_of};
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
@@ -20,7 +20,10 @@ pub fn demand_of(pod: &Pod) -> Result<Option<Demand>, String> {
     let is_asked_about = |name: &String| {
         containers(spec).any(|(.., container)| {
             container.name == *name
-                && [BLOCKS, GPUS, VGPU_COUNT].iter().any(|resource| count(container, resource) > 0)
+                && [BLOCKS, GPUS, VGPU_COUNT]
+                    .into_iter()
+                    .chain(named_profiles(container))
+                    .any(|resource| count(container, resource) > 0)
         })
     };
     demand.needs.retain(|need| is_asked_about(&need.container));

@@ -6,7 +6,7 @@ use super::pods::name_of;
 use super::pods::{container_of, demand_of, is_done};
 use super::view::NodeView;
 use crate::cluster::cache::{ClusterCache, Pods};
-use crate::cluster::platform::expects_other_plugin;
+use crate::cluster::platform::{expects_other_plugin, is_being_divided};
 use crate::containers::handover::Handover;
 use crate::dra::sharing::another_user;
 use crate::kubelet::checkpoint;
@@ -107,6 +107,7 @@ impl Reconciler {
             overbook: settings.pool.as_ref().and_then(|pool| pool.overbook).unwrap_or_default(),
             pods: pods.iter().map(|(uid, pod)| (uid.clone(), name_of(pod))).collect(),
             is_current: settings.is_current,
+            is_being_divided: is_being_divided(&settings.node),
             finished: finished(&pods).into_iter().filter(|key| !started_at.contains_key(key)).collect(),
         };
         let mut inventory = self.node.update_pods(update).await;

@@ -88,10 +88,12 @@ impl Contexts {
         }
         device.card(|card| card.memory[device.client].cgroups = device.cgroups);
         let (_base, stack, heap) = (device.hold(device.model.context)?, device.hold(0)?, device.hold(0)?);
-        device.card(|card| card.open_context(device.client, device.mps_server)).map_err(|cause| match cause {
-            NoContext::ComputeMode => Error::DeviceUnavailable,
-            NoContext::MpsFault => Error::MpsServerNotReady,
-        })?;
+        device.card(|card| card.open_context(device.client, device.mps_server)).map_err(
+            |cause| match cause {
+                NoContext::ComputeMode => Error::DeviceUnavailable,
+                NoContext::MpsFault => Error::MpsServerNotReady,
+            },
+        )?;
         let (stack_per_thread, heap_limit, arrays) = (DEFAULT_STACK, DEFAULT_HEAP, Table::default());
         self.live
             .insert(handle, Context { device, _base, stack_per_thread, stack, heap_limit, heap, arrays });

@@ -162,7 +162,11 @@ pub fn initialize() -> Outcome {
 
 /// Documented: the child of a process that has initialised CUDA cannot use it.
 fn process() -> Outcome<&'static Process> {
-    PROCESS.get().and_then(|started| started.as_ref().ok()).filter(|_| !FORKED.load(Relaxed)).ok_or(Error::NotInitialized)
+    PROCESS
+        .get()
+        .and_then(|started| started.as_ref().ok())
+        .filter(|_| !FORKED.load(Relaxed))
+        .ok_or(Error::NotInitialized)
 }
 
 /// A call that was under way when the process was locked gets no further.

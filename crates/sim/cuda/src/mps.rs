@@ -18,11 +18,13 @@ pub fn connect() -> Outcome<Option<Connection>> {
     // SAFETY: it takes nothing and cannot fail.
     let uid = unsafe { libc::geteuid() };
     let mut answer = String::new();
-    let asked = writeln!(control, "connect {uid}").and_then(|()| BufReader::new(control).read_line(&mut answer));
+    let asked =
+        writeln!(control, "connect {uid}").and_then(|()| BufReader::new(control).read_line(&mut answer));
     asked.map_err(|_| Error::MpsConnectionFailed)?;
     let mut numbers = answer.split_whitespace().map_while(|word| word.parse().ok());
     let server = numbers.next().ok_or(Error::MpsConnectionFailed)?;
-    let percent = std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok().and_then(|text| text.parse::<f64>().ok());
+    let percent =
+        std::env::var("CUDA_MPS_ACTIVE_THREAD_PERCENTAGE").ok().and_then(|text| text.parse::<f64>().ok());
     Ok(Some(Connection { server, cards: numbers.collect(), thread_percent: percent.unwrap_or(100.0) as u32 }))
 }
 

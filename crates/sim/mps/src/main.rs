@@ -22,7 +22,8 @@ fn serve() -> io::Result<()> {
     let own = board.join().ok_or(io::ErrorKind::OutOfMemory)?;
     let mut line = own.to_string();
     for place in visible_cards(&board) {
-        let is_open = board.card(place, |card| card.open_context(own, None).is_ok() && card.take(own, SERVER_MEMORY));
+        let is_open =
+            board.card(place, |card| card.open_context(own, None).is_ok() && card.take(own, SERVER_MEMORY));
         if !is_open {
             return Err(io::ErrorKind::ResourceBusy.into());
         }

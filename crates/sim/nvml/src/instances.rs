@@ -14,7 +14,10 @@ pub fn at(parent: Device, position: u32) -> Outcome<Device> {
     }
     let (board, parent) = (board()?, index(parent)?);
     let is_meant = |own: Instance| own.parent == parent && own.position == position as usize;
-    let found = board.places().into_iter().find(|&place| board.card(place, |card| card.instance()).is_some_and(is_meant));
+    let found = board
+        .places()
+        .into_iter()
+        .find(|&place| board.card(place, |card| card.instance()).is_some_and(is_meant));
     open(found.ok_or(NOT_FOUND)?)
 }
 

@@ -53,9 +53,11 @@ fn open(index: usize) -> Outcome<Device> {
 
 fn shut_down() -> Outcome {
     let board = board()?;
-    let users = USERS.fetch_update(Relaxed, Relaxed, |users| users.checked_sub(1)).map_err(|_| UNINITIALIZED)?;
+    let users =
+        USERS.fetch_update(Relaxed, Relaxed, |users| users.checked_sub(1)).map_err(|_| UNINITIALIZED)?;
     if users == 1 {
-        (0..board.card_count()).for_each(|index| board.card(index, |card| card.remove_monitor(std::process::id())));
+        (0..board.card_count())
+            .for_each(|index| board.card(index, |card| card.remove_monitor(std::process::id())));
     }
     Ok(())
 }

@@ -61,7 +61,9 @@ pub fn processes(device: Device, list: List) -> Outcome<Vec<ProcessInfo>> {
 pub fn give_third(device: Device, which: List, count: Out<u32>, list: Out<ProcessInfo>) -> Outcome {
     let all = processes(device, which)?;
     if board()?.driver().has_wide_process_entries() {
-        return list.cast().set_list(count, &Vec::from_iter(all.into_iter().map(|process| WideProcessInfo(process, 0))));
+        return list
+            .cast()
+            .set_list(count, &Vec::from_iter(all.into_iter().map(|process| WideProcessInfo(process, 0))));
     }
     list.set_list(count, &all)
 }

@@ -13,7 +13,7 @@ pub struct Terms {
     pub is_suspended: bool,
 }
 
-/// The numbers are xGPU's.
+/// The numbers up to 6 are xGPU's.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Policy {
     Native = 0,
@@ -24,6 +24,8 @@ pub enum Policy {
     #[default]
     Hybrid = 5,
     Elastic = 6,
+    /// The daemon runs MPS for the card. While any tenant is no client of that, they take turns as under `Hybrid`.
+    Parallel = 7,
 }
 
 /// How one card is divided.
@@ -76,7 +78,7 @@ impl Rules {
         let entitle = |(&(terms, is_attached), booking): (&(Terms, bool), Rate)| {
             let rate = match self.policy {
                 Policy::Native => WHOLE_CARD,
-                Policy::Fixed | Policy::Hybrid => booking,
+                Policy::Fixed | Policy::Hybrid | Policy::Parallel => booking,
                 Policy::Average => WHOLE_CARD / Rate::from(self.most_slices).max(slices.len() as Rate),
                 Policy::Preemptive => {
                     WHOLE_CARD / (attached + Rate::from(!is_attached || terms.is_suspended))
@@ -86,8 +88,8 @@ impl Rules {
             let spare = match self.policy {
                 Policy::Native | Policy::Fixed | Policy::Average => Spare::Nothing,
                 Policy::Elastic => Spare::Borrowed,
-                Policy::Hybrid if terms.percent.is_none() => Spare::Borrowed,
-                Policy::Hybrid | Policy::Preemptive | Policy::Weighted => Spare::Saved,
+                Policy::Hybrid | Policy::Parallel if terms.percent.is_none() => Spare::Borrowed,
+                Policy::Hybrid | Policy::Parallel | Policy::Preemptive | Policy::Weighted => Spare::Saved,
             };
             Entitlement { rate: rate.max(1), spare }
         };
@@ -96,7 +98,7 @@ impl Rules {
 }
 
 impl Policy {
-    pub const ALL: [Self; 7] = [
+    pub const ALL: [Self; 8] = [
         Self::Native,
         Self::Fixed,
         Self::Average,
@@ -104,7 +106,20 @@ impl Policy {
         Self::Weighted,
         Self::Hybrid,
         Self::Elastic,
+        Self::Parallel,
     ];
+
+    /// For a setting that covers all of a machine's or a pool's cards.
+    pub fn as_default(self) -> Result<Self, String> {
+        match self {
+            Self::Parallel => {
+                Err("parallel is never a default, as one tenant's fault reaches all on its card; \
+                outside Kubernetes, give it to a card with `gpuslice policy parallel --card CARD`"
+                    .into())
+            }
+            policy => Ok(policy),
+        }
+    }
 
     pub fn heeds_shares(self) -> bool {
         !matches!(self, Self::Native | Self::Average | Self::Preemptive)

@@ -4,8 +4,8 @@
 mod daemon;
 pub mod nvml_notes;
 
-use super::path;
 use super::standing::{self, Standing};
+use super::{mps, path};
 use crate::driver::cuda::{OPERATING_SYSTEM, Outcome};
 use crate::sys;
 use alloc::{ffi::CString, format};
@@ -113,7 +113,8 @@ pub fn enrol() -> Outcome {
         return Ok(());
     };
     CARDS_ON_MACHINE.store(on_machine, Relaxed);
-    if uuids.is_empty() {
+    // MPS must be told the slice's share before `cuInit`.
+    if uuids.is_empty() || mps::is_in_reach() {
         return book();
     }
     SLICE_BYTES.store(slice_mib << 20, Relaxed);

@@ -1,0 +1,172 @@
+//! Has a process of the daemon's own try something on a card before the daemon relies on it, and keeps the verdicts.
+
+use super::cards::{Card, Cards, HEADROOM};
+use crate::error::Error;
+use crate::state::{files::read_stored, storage::Storage, writer::Writer};
+use gpuslice_abi::FORMAT_VERSION;
+use gpuslice_allocation::Bytes;
+use serde::{Deserialize, Serialize};
+use std::any::Any;
+use std::collections::{BTreeMap, BTreeSet};
+use std::process::Child;
+use std::time::{Duration, Instant};
+use std::{io, path::PathBuf, thread};
+
+/// The driver's calls can hang.
+const LONGEST_TRIAL: Duration = Duration::from_secs(15);
+
+/// A card that is full after a restart has no room for another trial.
+#[derive(Clone, Default, Serialize, Deserialize)]
+struct Stored {
+    version: u32,
+    /// The boot and the driver.
+    valid_for: String,
+    /// By UUID.
+    proven: BTreeSet<String>,
+}
+
+/// The child says on its stderr why it has failed.
+pub struct Trial {
+    pub child: Child,
+    /// It is dropped once the child has ended.
+    pub _belongings: Box<dyn Any>,
+}
+
+struct Attempt {
+    card: u32,
+    card_uuid: String,
+    trial: Trial,
+    began: Instant,
+}
+
+struct Failure {
+    reason: String,
+    /// No trial could be made, but one may be later.
+    is_put_off: bool,
+}
+
+pub struct Trials {
+    /// Such as "a trial move".
+    name: &'static str,
+    path: PathBuf,
+    writer: Writer,
+    stored: Stored,
+    /// By UUID.
+    failures: BTreeMap<String, Failure>,
+    under_way: Vec<Attempt>,
+}
+
+/// What a trial takes of a card at most.
+pub fn room_for(card: &Card) -> Bytes {
+    Bytes(card.context_estimate.0 + HEADROOM.0)
+}
+
+impl Attempt {
+    fn is_over(&mut self) -> bool {
+        self.began.elapsed() > LONGEST_TRIAL || !matches!(self.trial.child.try_wait(), Ok(None))
+    }
+}
+
+fn verdict(mut trial: Child) -> io::Result<Result<(), String>> {
+    if trial.try_wait()?.is_none() {
+        trial.kill()?;
+        // One that hangs in the driver may never end.
+        thread::Builder::new().spawn(move || trial.wait())?;
+        return Ok(Err(format!("it did not end within {} s", LONGEST_TRIAL.as_secs())));
+    }
+    let output = trial.wait_with_output()?;
+    let said =
+        String::from_utf8_lossy(&output.stderr).lines().last().map(|line| line.replace("gpuslice: ", ""));
+    Ok(if output.status.success() { Ok(()) } else { Err(said.unwrap_or(output.status.to_string())) })
+}
+
+impl Trials {
+    pub fn load(
+        name: &'static str,
+        file: &str,
+        storage: &Storage,
+        boot_id: &str,
+        cards: &Cards,
+    ) -> Result<Self, Error> {
+        let path = storage.state.path().join(file);
+        let valid_for = format!("{boot_id} {}", cards.driver_version());
+        let stored = read_stored::<Stored>(&path)?.filter(|stored| stored.valid_for == valid_for);
+        let stored = stored.unwrap_or(Stored { version: FORMAT_VERSION, valid_for, ..Stored::default() });
+        Ok(Self {
+            name,
+            path,
+            writer: storage.writer.clone(),
+            stored,
+            failures: BTreeMap::new(),
+            under_way: Vec::new(),
+        })
+    }
+
+    pub fn has_passed(&self, card_uuid: &str) -> bool {
+        self.stored.proven.contains(card_uuid)
+    }
+
+    pub fn failure(&self, card_uuid: &str) -> Option<&String> {
+        Some(&self.failures.get(card_uuid)?.reason)
+    }
+
+    pub fn forget_failures(&mut self) {
+        self.failures.clear();
+    }
+
+    /// Nothing may be admitted meanwhile, so that the trials take nobody's memory.
+    pub fn is_under_way(&self) -> bool {
+        !self.under_way.is_empty()
+    }
+
+    pub fn lacks_verdict(&self, card: &Card) -> bool {
+        !self.has_passed(&card.uuid) && self.failures.get(&card.uuid).is_none_or(|failure| failure.is_put_off)
+    }
+
+    pub fn rule_out(&mut self, card: &Card, reason: String) {
+        self.failures.insert(card.uuid.clone(), Failure { reason, is_put_off: false });
+    }
+
+    pub fn put_off(&mut self, card: &Card, reason: &str) {
+        self.failures.insert(card.uuid.clone(), Failure { reason: reason.into(), is_put_off: true });
+    }
+
+    /// For a card whose verdict counts again, after it was put off.
+    pub fn resume(&mut self, card: &Card) {
+        self.failures.retain(|uuid, failure| *uuid != card.uuid || !failure.is_put_off);
+    }
+
+    pub fn add(&mut self, card: &Card, started: Result<Trial, Error>) {
+        match started {
+            Ok(trial) => self.under_way.push(Attempt {
+                card: card.index,
+                card_uuid: card.uuid.clone(),
+                trial,
+                began: Instant::now(),
+            }),
+            Err(cause) => self.rule_out(card, format!("{} failed: {cause}", self.name)),
+        }
+    }
+
+    /// Judges the trials that are over. Returns whether there were any.
+    pub fn collect(&mut self) -> bool {
+        let over = Vec::from_iter(self.under_way.extract_if(.., Attempt::is_over));
+        let has_news = !over.is_empty();
+        for Attempt { card, card_uuid, trial, .. } in over {
+            match verdict(trial.child).unwrap_or_else(|cause| Err(cause.to_string())) {
+                Ok(()) => {
+                    tracing::info!("card {card} has passed {}", self.name);
+                    self.failures.remove(&card_uuid);
+                    self.stored.proven.insert(card_uuid);
+                    self.writer.store_for_this_boot(self.path.clone(), self.stored.clone());
+                }
+                Err(cause) => {
+                    let reason = format!("{} failed: {cause}", self.name);
+                    tracing::warn!("on card {card}, {reason}");
+                    self.failures.insert(card_uuid, Failure { reason, is_put_off: false });
+                }
+            }
+        }
+        has_news
+    }
+}

@@ -1,0 +1,89 @@
+//! MIG instances in a cluster: their resources, and which requests they serve.
+
+use crate::amounts::count;
+use crate::annotations::annotation;
+use crate::names::{GPUS, ISOLATED, MIG_PREFIX, VGPU_COUNT};
+use crate::request::{BadRequest, Size, Want};
+use gpuslice_allocation::Card;
+use k8s_openapi::api::core::v1::Container;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
+use std::collections::BTreeSet;
+
+/// HAMi's and Volcano's ways to ask for a MIG instance.
+const MODE_ANNOTATIONS: [&str; 2] = ["nvidia.com/vgpu-mode", "volcano.sh/vgpu-mode"];
+
+/// What a container can be put on.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Hardware {
+    RealCard,
+    CardOrInstance,
+    /// The smallest instance that has the memory.
+    Instance,
+    /// The instances that are offered under this resource.
+    Profile(String),
+}
+
+impl Hardware {
+    /// A part of "a card" means a real one, and a process can use no other card beside an instance.
+    pub fn for_plain(want: Want, cards: u32) -> Self {
+        match want {
+            Want::Slice { size: Size::Mib(_), .. } if cards == 1 => Self::CardOrInstance,
+            _ => Self::RealCard,
+        }
+    }
+
+    pub fn includes(&self, card: &Card) -> bool {
+        match self {
+            Self::RealCard => !card.load.is_instance,
+            Self::CardOrInstance => true,
+            Self::Instance => card.load.is_instance,
+            Self::Profile(resource) => whole_resource(card) == *resource,
+        }
+    }
+}
+
+/// From a model such as "NVIDIA H100 80GB HBM3 MIG 1g.10gb".
+pub fn profile_of(model: &str) -> Option<&str> {
+    model.split_once("MIG ").map(|(_, profile)| profile.trim())
+}
+
+/// The resource under which the card is offered whole, as NVIDIA's plugin names it.
+pub fn whole_resource(card: &Card) -> String {
+    match profile_of(&card.model).filter(|_| card.load.is_instance) {
+        Some(profile) => format!("{MIG_PREFIX}{}", profile.replace('+', ".")),
+        None => GPUS.into(),
+    }
+}
+
+pub fn is_whole_resource(resource: &str) -> bool {
+    resource == GPUS || resource.starts_with(MIG_PREFIX)
+}
+
+/// Whether the kubelet's ids of this resource stand for cards, whichever plugin offers it.
+pub fn is_card_resource(resource: &str) -> bool {
+    is_whole_resource(resource) || resource == VGPU_COUNT
+}
+
+/// The resources of MIG instances that the container asks for.
+pub fn named_profiles(container: &Container) -> BTreeSet<&str> {
+    let lists = container.resources.iter().flat_map(|resources| [&resources.limits, &resources.requests]);
+    let names = lists.flatten().flat_map(|list| list.keys()).map(String::as_str);
+    names.filter(|name| name.starts_with(MIG_PREFIX) && count(container, name) > 0).collect()
+}
+
+/// Whether each of the pod's slices is to have an instance to itself.
+pub fn asks_isolation(metadata: &ObjectMeta) -> Result<bool, BadRequest> {
+    let own = annotation(metadata, ISOLATED).unwrap_or("false").to_lowercase();
+    let mut is_isolated =
+        own.parse().map_err(|_| BadRequest::in_annotation(ISOLATED, "give \"true\" or \"false\""))?;
+    for name in MODE_ANNOTATIONS {
+        match annotation(metadata, name).map(str::to_lowercase).as_deref() {
+            None | Some("hami-core") => {}
+            Some("mig") => is_isolated = true,
+            Some(_) => {
+                return Err(BadRequest::in_annotation(name, "give mig, or remove this; pods get no MPS"));
+            }
+        }
+    }
+    Ok(is_isolated)
+}
