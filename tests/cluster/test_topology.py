@@ -1,22 +1,14 @@
 """A node with the example machine of two pairs, which NVLink joins as 0 with 2 and 1 with 3."""
 import json
 
-from support import DEPLOY, GPUS, POOL, SYSTEM, container, eventually, placed, pod
+from support import DEPLOY, GPUS, POOL, container, eventually, placed, pod
 
 
-def simulate_two_pairs(cluster):
-    """The agent finds the host's files under /host."""
-    (agent,) = cluster.api("GET", f"/apis/apps/v1/namespaces/{SYSTEM}/daemonsets/gpuslice-node")["spec"]["template"]["spec"]["containers"]
-    others = [argument for argument in agent["args"] if not argument.startswith("--simulate")]
-    arguments = [*others, f"--simulate=/host{DEPLOY}/simulated/two-pairs.toml"]
-    patch = {"spec": {"template": {"spec": {"containers": [{"name": "node", "args": arguments}]}}}}
-    cluster.kubectl(f"patch -n {SYSTEM} daemonset gpuslice-node -p", json.dumps(patch))
-    cluster.kubectl(f"rollout status -n {SYSTEM} daemonset gpuslice-node --timeout=90s")
-
-
-def test_pods_and_claims_get_linked_cards(installed):
-    cluster = installed
-    simulate_two_pairs(cluster)
+def test_pods_and_claims_get_linked_cards(bare_cluster):
+    cluster = bare_cluster
+    # The agent finds the host's files under /host. The chart's schema knows only lists of cards.
+    machine = f"/host{DEPLOY}/simulated/two-pairs.toml"
+    cluster.helm("install", "--create-namespace", "--wait", "--timeout=90s", "--skip-schema-validation", simulate=machine)
     cluster.gpuslice(f"pool enable {POOL}")
     cluster.offers({GPUS: 4})
     eventually("the webhook answers", cluster.webhook_answers)
