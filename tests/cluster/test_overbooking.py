@@ -35,15 +35,20 @@ def test_pods_are_overbooked_only_where_they_or_their_namespace_ask(overbooked):
     cluster.clear("notebooks")
 
 
-def test_claims_of_the_suspendable_class_are_overbooked(overbooked):
+def test_claims_of_the_suspendable_class_are_overbooked_unless_they_cannot_move(overbooked):
     cluster = overbooked
     cluster.gpuslice(f"pool enable {POOL} --dra")
     first_card = [{"cel": {"expression": 'device.attributes["gpuslice.io"].index == 0'}}]
     exactly = {"deviceClassName": "suspendable.gpuslice.io", "selectors": first_card, "capacity": {"requests": {"memory": "9Gi"}}}
     spec = {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}}
     cluster.apply({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": {"name": "notebook"}, "spec": spec})
-    for name in ["a", "b"]:
-        main = {**container({}, NOTEBOOK), "resources": {"claims": [{"name": "gpu"}]}}
+
+    def start(name, **limits):
+        main = {**container({}, NOTEBOOK), "resources": {"limits": limits, "claims": [{"name": "gpu"}]}}
         cluster.create(pod(name, main, resourceClaims=[{"name": "gpu", "resourceClaimTemplateName": "notebook"}]))
+    for name in ["a", "b"]:
+        start(name)
         cluster.log(name, until="true")
     assert states(cluster) == ["on the card", "suspended"]
+    start("small", memory="4Gi")
+    assert "add 9 GiB to that limit" in cluster.event("small", "waits for room as a resident slice")

@@ -28,10 +28,14 @@ pub struct Need {
     pub ram_limit: Option<Bytes>,
 }
 
+/// Whether a slice of this size could move to the RAM of a container with this limit.
+pub fn ram_holds(limit: Bytes, slice: Bytes) -> bool {
+    limit.saturating_sub(RAM_RESERVE) >= slice
+}
+
 impl Need {
-    /// Whether a slice of this size could move to the container's RAM.
     pub fn has_ram_for(&self, slice: Bytes) -> bool {
-        self.ram_limit.is_none_or(|limit| limit.saturating_sub(RAM_RESERVE) >= slice)
+        self.ram_limit.is_none_or(|limit| ram_holds(limit, slice))
     }
 }
 

@@ -8,12 +8,12 @@ use crate::options::Options;
 use crate::web::{self, Pages};
 use axum::http::Request;
 use gpuslice_admin::Home;
-use gpuslice_admin::api::StatusResponse;
+use gpuslice_admin::api::{Card, StatusResponse};
 use gpuslice_daemon::config::file::Config;
 use gpuslice_daemon::{Daemon, Role, Settings};
 use gpuslice_kubernetes::names::*;
 use gpuslice_mock_api::{Fault, MockApi, call, eventually};
-use k8s_openapi::ByteString;
+use k8s_openapi::{ByteString, api::core::v1::Pod};
 use prost::Message;
 use serde_json::{Value, json};
 use std::{fs, sync::Arc, time::Duration};
@@ -50,9 +50,10 @@ impl Machine {
             "nodes",
             json!({"metadata": {"name": "node", "labels": {"cloud.google.com/gke-nodepool": "pool"}}}),
         );
-        api.put("configmaps", json!({"metadata": {"name": POOLS}, "data": {"pools.json": json!({"pools": [pool]}).to_string()}}));
         api.put("namespaces", json!({"metadata": {"name": "team", "labels": {ALLOW_HIGH_PRIORITY: "true"}, "annotations": {WITHOUT_SHIM: "named*"}}}));
-        Self { folder, api, checkpoint: Vec::new() }
+        let machine = Self { folder, api, checkpoint: Vec::new() };
+        machine.set_pools(json!([pool]));
+        machine
     }
 
     fn for_slices() -> Self {
@@ -78,6 +79,37 @@ impl Machine {
         }
     }
 
+    /// Only the cache, with no daemon and no agent. Returns once it has heard all that it needs.
+    async fn follow(&self) -> (Arc<ClusterCache>, JoinSet<()>) {
+        let cluster =
+            Arc::new(ClusterCache::new(self.api.client(), "node".into(), self.home().path()).unwrap());
+        let (mut tasks, followed) = (JoinSet::new(), cluster.clone());
+        tasks.spawn(async move { followed.follow().await });
+        eventually("all is listed", async || cluster.settings().is_some_and(|settings| settings.is_current))
+            .await;
+        (cluster, tasks)
+    }
+
+    fn set_pools(&self, pools: Value) {
+        let data = json!({"pools.json": json!({"pools": pools}).to_string()});
+        self.api.put("configmaps", json!({"metadata": {"name": POOLS}, "data": data}));
+    }
+
+    /// The trial move takes the real binary, so the cards are noted as having passed it.
+    async fn overbooked_for_claims() -> Self {
+        let machine = Self::for_slices();
+        let probe = machine.start().await;
+        let status = probe.status().await;
+        probe.end().await;
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap();
+        let valid_for = format!("{} {}", boot.trim(), status.driver_version);
+        let proven = Vec::from_iter(status.cards.iter().map(|card| &card.uuid));
+        let proofs = json!({"version": 1, "valid_for": valid_for, "proven": proven});
+        fs::write(machine.home().path().join("proofs.json"), proofs.to_string()).unwrap();
+        machine.set_pools(json!([{"name": "pool", "virtualization": true, "dra": true, "overbook": 3}]));
+        machine
+    }
+
     async fn start(&self) -> Running {
         let cluster =
             Arc::new(ClusterCache::new(self.api.client(), "node".into(), self.home().path()).unwrap());
@@ -86,7 +118,10 @@ impl Machine {
             Some(self.folder.path().join("cdi")),
         );
         let config = Config { simulate: self.options().simulate, cdi_folder, ..Config::default() };
-        let settings = Settings { config, role: Role::Kubernetes, rules: Some(rules), ..Settings::default() };
+        // Daemons in one process may take each other's board for their own. With like UUIDs they would then share leases.
+        let node_name = Some(self.folder.path().display().to_string());
+        let settings =
+            Settings { config, node_name, role: Role::Kubernetes, rules: Some(rules), ..Settings::default() };
         let daemon = Daemon::start(self.home(), &settings).await.unwrap();
         let first_status = daemon.node().status().await;
         let agent =
@@ -148,17 +183,37 @@ async fn a_pod_is_placed_started_annotated_and_released() {
 #[tokio::test]
 async fn a_pod_that_the_watch_never_tells_of_stays_until_the_api_server_has_lost_it() {
     let machine = Machine::for_slices();
-    let cluster =
-        Arc::new(ClusterCache::new(machine.api.client(), "node".into(), machine.folder.path()).unwrap());
-    let (mut tasks, followed) = (JoinSet::new(), cluster.clone());
-    tasks.spawn(async move { followed.follow().await });
-    eventually("all is listed", async || cluster.settings().is_some()).await;
+    let (cluster, _tasks) = machine.follow().await;
     machine.api.unwatched(|api| api.put("pods", pod("job", GPUS, 1)));
     cluster.catch_up(&[("team".into(), "job".into())]).await;
     eventually("it has been asked for twice more", async || machine.api.requests("pods/job").len() > 2).await;
     assert_eq!(cluster.pods().len(), 1);
     machine.api.unwatched(|api| api.delete("pods", "job"));
     eventually("it is dropped", async || cluster.pods().is_empty()).await;
+}
+
+#[tokio::test]
+async fn pods_are_watched_only_once_the_node_is_in_a_pool() {
+    let machine = Machine::new(json!({"name": "other", "virtualization": true}));
+    machine.api.put("pods", pod("job", GPUS, 1));
+    let (cluster, _tasks) = machine.follow().await;
+    assert_eq!(machine.api.requests("/pods").len(), 0);
+    machine.set_pools(json!([{"name": "pool", "virtualization": true}]));
+    eventually("its pod is listed", async || cluster.pods().len() == 1).await;
+}
+
+#[tokio::test]
+async fn a_node_that_has_left_its_pool_watches_the_pods_that_it_still_has() {
+    let mut machine = Machine::for_slices();
+    let running = machine.start().await;
+    machine.admit(&running, pod("job", BLOCKS, 8), BLOCKS).await;
+    machine.set_pools(json!([]));
+    eventually("it has left", async || running.agent.reconciler().view().settings.pool.is_none()).await;
+    running.end().await;
+    machine.api.delete("pods", "job");
+    let (cluster, _tasks) = machine.follow().await;
+    assert_eq!(cluster.last_known(), (None, true));
+    assert_eq!(cluster.pods().len(), 0);
 }
 
 #[tokio::test]
@@ -267,6 +322,51 @@ async fn a_claim_runs_without_the_shim_only_while_it_is_one_named_pods() {
     assert_eq!(exempt().await, [false, true]);
     join_claim(&machine.api, "intruder", "own");
     eventually("the shim is back", async || exempt().await == [false, false]).await;
+}
+
+/// A pod, and its suspendable claim of 9 GiB.
+fn notebook(api: &MockApi, card: &str, name: &str) -> Claim {
+    let claim = claimant(api, card, name, name, &["main"], true);
+    let mut stored = api.get("resourceclaims", name).unwrap();
+    let devices = &mut stored["status"]["allocation"]["devices"];
+    devices["results"][0]["device"] = format!("{}-suspendable", card.to_lowercase()).into();
+    devices["results"][0]["consumedCapacity"]["memory"] = "9Gi".into();
+    devices["config"] = json!([{"source": "FromClass", "opaque": {"driver": DRA_DRIVER, "parameters": {"suspendable": true}}}]);
+    api.put("resourceclaims", stored);
+    claim
+}
+
+#[tokio::test]
+async fn a_claim_that_cannot_move_is_resident_or_waits_and_its_pod_is_told() {
+    let machine = Machine::overbooked_for_claims().await;
+    let running = machine.start().await;
+    let (cards, dra) = (&running.first_status.cards, running.agent.callees().1);
+    let prepare = async |card: usize, name: &str, ram: &str| {
+        let claim = notebook(&machine.api, &cards[card].uuid, name);
+        let mut pod = machine.api.get("pods", name).unwrap();
+        pod["spec"]["containers"][0]["resources"]["limits"]["memory"] = ram.into();
+        machine.api.put("pods", pod);
+        let is_limited = |pod: &Arc<Pod>| json!(**pod).to_string().contains(ram);
+        eventually("the limit is known", async || running.cluster.pods().get(name).is_some_and(is_limited))
+            .await;
+        dra.prepare(&claim).await.map_err(|cause| format!("{cause:#}"))
+    };
+    prepare(0, "roomy-a", "10Gi").await.unwrap();
+    prepare(0, "roomy-b", "10Gi").await.unwrap();
+    prepare(1, "small-a", "4Gi").await.unwrap();
+    let booked = |card: &Card| (card.memory_booked_bytes >> 30, card.memory_suspendable_bytes >> 30);
+    assert_eq!(Vec::from_iter(running.status().await.cards.iter().map(booked)), [(18, 18), (9, 0)]);
+    let is_warning = |event: &Value| event["reason"] == "GPUKeptResident";
+    let warning = || machine.api.requests("/events").into_iter().find(is_warning);
+    eventually("it is told", async || warning().is_some()).await;
+    assert_eq!(warning().unwrap()["regarding"]["name"], "small-a");
+    for card in [0, 1] {
+        let refusal = prepare(card, &format!("late-{card}"), "9Gi").await.unwrap_err();
+        assert!(
+            refusal.contains("waits for room") && refusal.contains("add 9 GiB to that limit"),
+            "{refusal}"
+        );
+    }
 }
 
 #[tokio::test]

@@ -2,17 +2,18 @@
 
 use super::devices::{cards_for_claims, claimed, devices, own_requests, wishes_suspendable};
 use super::resource_slice::{keep_published, withdraw};
-use super::sharing::{is_only_for, uses};
+use super::sharing::{is_only_for, lack_of_ram, takes, uses};
 use crate::api::dra::dra_plugin_server::{DraPlugin, DraPluginServer};
 use crate::api::dra::registration_server::{Registration, RegistrationServer};
 use crate::api::dra::*;
 use crate::cluster::cache::{API_PATIENCE, ClusterCache};
-use crate::cluster::quotas::{Arrival, Quotas};
+use crate::cluster::quotas::{Arrival, Quotas, is_pending};
 use crate::containers::runtime::{cdi_remedy, runtime_of};
 use crate::kubelet::sockets;
 use crate::reconcile::{pods::tenant_name, reconciler::Reconciler};
 use anyhow::{Context, Result, bail, ensure};
 use gpuslice_admin::api::Container;
+use gpuslice_allocation::Slices;
 use gpuslice_daemon::{ClaimRequest, NodeHandle};
 use gpuslice_kubernetes::events::{self, Report};
 use gpuslice_kubernetes::{names::DRA_DRIVER, pods_memory_limit, runs_without_shim};
@@ -80,8 +81,7 @@ impl DraDriver {
         for (container, claim, chosen) in uses(pod).collect::<Vec<_>>() {
             let stored = self.claim(&pod.namespace().unwrap_or_default(), claim).await?;
             let requests = own_requests(&stored, self.cluster.node_name()).into_keys();
-            let used = requests
-                .filter(|request| chosen.is_none_or(|chosen| chosen.split('/').next() == Some(request)));
+            let used = requests.filter(|request| takes(chosen, request));
             taken.entry(container).or_default().extend(used.map(|request| format!("{claim}/{request}")));
         }
         match taken.into_iter().find(|(_, requests)| requests.len() > 1) {
@@ -111,6 +111,37 @@ impl DraDriver {
         Err(refusal)
     }
 
+    fn warn(&self, pod: &Pod, reason: &'static str, message: String) {
+        let report = Report { about: events::about(pod), is_warning: true, reason, message };
+        tokio::spawn(events::record(self.cluster.client(), report));
+    }
+
+    /// For a request that wishes to be suspendable. The scheduler has not looked at any of this.
+    fn why_resident(&self, claim: &ResourceClaim, request: &str, wanted: &ClaimRequest) -> Option<String> {
+        let slice = match &wanted.slices {
+            _ if wanted.without_shim => return Some("it runs without the shim".into()),
+            Slices { suspendable: true, memory, .. } => memory.first()?.1,
+            _ => return Some("to be suspendable it needs a single card, which its pool overbooks".into()),
+        };
+        let pods = self.cluster.pods();
+        let mut neighbours = pods.values().filter(|pod| pod.namespace() == claim.namespace());
+        neighbours.find_map(|pod| lack_of_ram(pod, &claim.name_any(), request, slice))
+    }
+
+    /// Booked as suspendable, a slice that cannot move would be refused its first context.
+    async fn book_as_resident(&self, pod: &Pod, mut wanted: ClaimRequest, why: &str) -> Result<String> {
+        let name = wanted.container.name.clone();
+        wanted.slices.suspendable = false;
+        let prepared = self.node.prepare_claim(wanted).await;
+        let device =
+            prepared.with_context(|| format!("claim {name} waits for room as a resident slice ({why})"))?;
+        // A kubelet that has restarted prepares the claims of running pods again.
+        if is_pending(pod) {
+            self.warn(pod, "GPUKeptResident", format!("claim {name} has a resident slice: {why}"));
+        }
+        Ok(device)
+    }
+
     async fn runs_without_shim(&self, claim: &ResourceClaim, pod: &Pod) -> Result<bool> {
         let (namespace, uid) = (pod.namespace().unwrap_or_default(), pod.uid().unwrap_or_default());
         let is_named = runs_without_shim(
@@ -122,11 +153,7 @@ impl DraDriver {
                 "keeps the shim, since other pods can use the claim {}; make the claim from a template",
                 claim.name_any()
             );
-            let about = events::pod(namespace, pod.name_any(), uid.clone());
-            tokio::spawn(events::record(
-                self.cluster.client(),
-                Report { about, is_warning: true, reason: "GPUShimKept", message },
-            ));
+            self.warn(pod, "GPUShimKept", message);
         }
         Ok(is_named && is_only_for(claim, &uid))
     }
@@ -145,6 +172,7 @@ impl DraDriver {
             (cards_for_claims(&self.reconciler.reconcile().await?.inventory.table, false), Vec::new());
         for (request, results) in own_requests(&claim, self.cluster.node_name()) {
             let (namespace, pod_uid) = (namespace.clone(), pod.uid().unwrap_or_default());
+            let wish = wishes_suspendable(&claim, request).map_err(anyhow::Error::msg)?;
             let wanted = ClaimRequest {
                 device: format!("{uid}-{request}"),
                 name: tenant_name(&namespace, &pod.name_any(), request)?,
@@ -154,9 +182,7 @@ impl DraDriver {
                     pod_uid,
                     name: format!("{name}/{request}"),
                 },
-                slices: wishes_suspendable(&claim, request)
-                    .and_then(|wish| claimed(&results, &cards, wish))
-                    .map_err(anyhow::Error::msg)?,
+                slices: claimed(&results, &cards, wish).map_err(anyhow::Error::msg)?,
                 memory_limit: pods_memory_limit(&pod.metadata)?,
                 without_shim,
             };
@@ -164,7 +190,10 @@ impl DraDriver {
                 && results.iter().any(|result| result.consumed_capacity.is_some());
             let arrival = Arrival { pod: &pod, placement: None, lacks_share, cards: &cards };
             Quotas(self.cluster.client()).check_arrival(&arrival).await?;
-            let device = self.node.prepare_claim(wanted).await?;
+            let device = match self.why_resident(&claim, request, &wanted).filter(|_| wish) {
+                Some(why) => self.book_as_resident(&pod, wanted, &why).await?,
+                None => self.node.prepare_claim(wanted).await?,
+            };
             devices.extend(results.into_iter().map(|result| ClaimedDevice {
                 request_names: vec![request.into()],
                 pool_name: result.pool.clone(),

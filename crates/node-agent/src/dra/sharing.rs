@@ -2,7 +2,8 @@
 
 use crate::cluster::cache::Pods;
 use gpuslice_admin::api::Container;
-use gpuslice_kubernetes::containers;
+use gpuslice_allocation::Bytes;
+use gpuslice_kubernetes::{containers, ram_holds, ram_limit};
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::api::resource::v1::ResourceClaim;
 use kube::ResourceExt;
@@ -22,6 +23,28 @@ pub fn uses(pod: &Pod) -> impl Iterator<Item = (&str, &str, Option<&str>)> {
         claims.filter_map(move |used| {
             Some((&*container.name, claim_named(pod, &used.name)?, used.request.as_deref()))
         })
+    })
+}
+
+/// Whether a container that has `chosen` from a claim takes this request. Choosing none takes all.
+pub fn takes(chosen: Option<&str>, request: &str) -> bool {
+    chosen.is_none_or(|chosen| chosen.split('/').next() == Some(request))
+}
+
+/// Why the request's slice could never move to the host, if one of the pod's containers has no RAM for it.
+pub fn lack_of_ram(pod: &Pod, claim: &str, request: &str, slice: Bytes) -> Option<String> {
+    let spec = pod.spec.as_ref()?;
+    let is_user = |name: &str| {
+        uses(pod)
+            .any(|(container, used, chosen)| container == name && used == claim && takes(chosen, request))
+    };
+    containers(spec).filter(|(.., container)| is_user(&container.name)).find_map(|(.., container)| {
+        let limit = ram_limit(spec, container).map(Bytes).filter(|limit| !ram_holds(*limit, slice))?;
+        Some(format!(
+            "container {} of pod {} has a memory limit of {limit}, with no room for the slice; to have it suspended, add {slice} to that limit",
+            container.name,
+            pod.name_any()
+        ))
     })
 }
 
