@@ -13,7 +13,7 @@ type Labels = BTreeMap<String, String>;
 const CHART_KEY: &str = "pools.json";
 const CHANGE_PREFIX: &str = "pool.";
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Cloud {
     Gke,
     Cce,

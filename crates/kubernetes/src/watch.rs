@@ -55,6 +55,10 @@ pub enum Update<'a, K> {
     Listed,
 }
 
+fn random_part(span: Duration) -> Duration {
+    span.mul_f64(fastrand::f64())
+}
+
 /// Never returns. `keep` gives what the reflector's store is to hold of an object, if anything. Each list
 /// but the first comes at a random time within `spread`, or all nodes would ask a restarted API server at once.
 pub async fn reflect<K, S>(
@@ -75,7 +79,7 @@ pub async fn reflect<K, S>(
         match &event {
             Ok(Event::Init) => {
                 if has_listed {
-                    tokio::time::sleep(spread.mul_f64(fastrand::f64())).await;
+                    tokio::time::sleep(random_part(spread)).await;
                 }
                 writer.apply_watcher_event(&Event::Init);
             }
@@ -137,4 +141,43 @@ pub async fn follow_pools(client: Client, mut take: impl FnMut(Pools)) {
         }
     };
     follow(Api::default_namespaced(client), &format!("metadata.name={}", names::POOLS), read).await
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use gpuslice_mock_api::{MockApi, eventually};
+    use std::{cell::Cell, collections::BTreeSet};
+
+    #[test]
+    fn delays_cover_the_whole_spread() {
+        let seconds = (0..1000).map(|_| random_part(Duration::from_secs(5)).as_secs());
+        assert_eq!(BTreeSet::from_iter(seconds), [0, 1, 2, 3, 4].into());
+    }
+
+    #[tokio::test]
+    async fn only_the_first_list_comes_at_once() {
+        let (api, prompt_lists, spread_lists) = (MockApi::default(), Cell::new(0), Cell::new(0));
+        let count_lists = async |spread: Duration, lists: &Cell<u32>| {
+            let count = |update: Update<ConfigMap>| {
+                lists.set(lists.get() + u32::from(matches!(update, Update::Listed)))
+            };
+            reflect(Api::all(api.client()), "", spread, &mut Writer::<Identity>::default(), |_| None, count)
+                .await
+        };
+        let test = async {
+            eventually("both have listed", async || prompt_lists.get() == 1 && spread_lists.get() == 1).await;
+            // By the prompt one's third list, the other has had more than enough time for its second.
+            for lists in [2, 3] {
+                api.expire_watches("configmaps");
+                eventually("one has listed again", async || prompt_lists.get() == lists).await;
+            }
+        };
+        let ages = Duration::from_secs(1 << 32);
+        tokio::select! {
+            () = count_lists(Duration::ZERO, &prompt_lists) => unreachable!(),
+            () = count_lists(ages, &spread_lists) => unreachable!(),
+            () = test => assert_eq!(spread_lists.get(), 1),
+        }
+    }
 }

@@ -67,6 +67,12 @@ impl MockApi {
         stored.events.push((plural.into(), json!({"type": "DELETED", "object": object})));
     }
 
+    /// Tells those that watch that they have fallen too far behind, and must list again.
+    pub fn expire_watches(&self, plural: &str) {
+        let gone = json!({"kind": "Status", "status": "Failure", "code": 410, "reason": "Expired", "message": "from the mock"});
+        self.0.lock().events.push((plural.into(), json!({"type": "ERROR", "object": gone})));
+    }
+
     /// Makes a change of which no watch hears, as if they all lagged.
     pub fn unwatched(&self, change: impl FnOnce(&Self)) {
         let before = self.0.lock().events.len();

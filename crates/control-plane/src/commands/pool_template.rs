@@ -6,29 +6,6 @@ use gpuslice_kubernetes::{Cloud, NodeReport, Pools, names::*};
 use k8s_openapi::api::core::v1::Node;
 use kube::ResourceExt;
 
-#[derive(Debug, Clone, Copy, clap::ValueEnum)]
-enum Provider {
-    Gke,
-    Eks,
-    Aks,
-    Oke,
-    Cce,
-    Karpenter,
-}
-
-impl From<Cloud> for Provider {
-    fn from(cloud: Cloud) -> Self {
-        match cloud {
-            Cloud::Gke => Self::Gke,
-            Cloud::Eks => Self::Eks,
-            Cloud::Aks => Self::Aks,
-            Cloud::Oke => Self::Oke,
-            Cloud::Cce => Self::Cce,
-            Cloud::Karpenter => Self::Karpenter,
-        }
-    }
-}
-
 #[derive(Debug, clap::Args)]
 pub struct Template {
     /// A pool of gpuslice, or of the cloud
@@ -36,7 +13,7 @@ pub struct Template {
     name: String,
     /// By default, that of the pool's nodes
     #[arg(long, ignore_case = true)]
-    cloud: Option<Provider>,
+    cloud: Option<Cloud>,
     /// Cards in a node. By default, as many as the pool's nodes have
     #[arg(long, value_name = "COUNT", requires = "card_memory")]
     cards: Option<CardCount>,
@@ -74,17 +51,17 @@ fn resources(
     own.into_iter().chain(volcanos.into_iter().filter(|_| speaks_volcano)).collect()
 }
 
-fn command(provider: Provider, pool: &str, resources: &[(&str, u64)]) -> String {
+fn command(cloud: Cloud, pool: &str, resources: &[(&str, u64)]) -> String {
     let each = |write: fn(&str, u64) -> String, between: &str| {
         Vec::from_iter(resources.iter().map(|&(name, amount)| write(name, amount))).join(between)
     };
-    match provider {
-        Provider::Gke => format!(
+    match cloud {
+        Cloud::Gke => format!(
             "# This replaces the pool's labels, so add those that it has.\n\
              gcloud container node-pools update {pool} --cluster CLUSTER \\\n  --node-labels={}",
             each(|name, amount| format!("clusterautoscaler-nodetemplate-resources.{name}={amount}"), ",")
         ),
-        Provider::Eks => format!(
+        Cloud::Eks => format!(
             "# GROUP is the Auto Scaling group of the node group {pool}.\naws autoscaling create-or-update-tags --tags \\\n  {}",
             each(
                 |name, amount| format!(
@@ -93,7 +70,7 @@ fn command(provider: Provider, pool: &str, resources: &[(&str, u64)]) -> String 
                 " \\\n  "
             )
         ),
-        Provider::Aks => format!(
+        Cloud::Aks => format!(
             "# This replaces the pool's tags, so add those that it has.\n\
              az aks nodepool update --resource-group GROUP --cluster-name CLUSTER --name {pool} --tags \\\n  {}",
             each(
@@ -105,7 +82,7 @@ fn command(provider: Provider, pool: &str, resources: &[(&str, u64)]) -> String 
             )
         ),
         // A tag's key may have no dot there, so its value names the resource.
-        Provider::Oke => format!(
+        Cloud::Oke => format!(
             "# ID is the OCID of the node pool {pool}. This replaces its tags, so add those that it has.\n\
              oci ce node-pool update --node-pool-id ID --freeform-tags '{{\n  {}\n}}'",
             each(
@@ -116,12 +93,12 @@ fn command(provider: Provider, pool: &str, resources: &[(&str, u64)]) -> String 
                 ",\n  "
             )
         ),
-        Provider::Cce => format!(
+        Cloud::Cce => format!(
             "# Huawei Cloud's published autoscaler cannot be told of other resources, and goes by a running node.\n\
              # So give the pool {pool} a minimum of one node, which will offer:\n#   {}",
             each(|name, amount| format!("{name}: {amount}"), "\n#   ")
         ),
-        Provider::Karpenter => format!(
+        Cloud::Karpenter => format!(
             "# Apply this, and switch on Karpenter's feature gate NodeOverlay. It is for a NodePool whose nodes all have the same cards.\n\
              apiVersion: karpenter.sh/v1alpha1\nkind: NodeOverlay\nmetadata:\n  name: gpuslice-{pool}\nspec:\n  \
              requirements:\n    - {{key: karpenter.sh/nodepool, operator: In, values: [\"{pool}\"]}}\n  capacity:\n    {}",
@@ -155,13 +132,13 @@ impl Template {
         let cards = cards.with_context(|| {
             format!("pool {} has no node to go by; give --cards and --card-memory", self.name)
         })?;
-        let cloud = member.as_ref().and_then(|(node, _)| Cloud::of(node.labels()));
-        let of_cluster = cloud.or_else(|| nodes.iter().find_map(|node| Cloud::of(node.labels())));
-        let provider = self.cloud.or(of_cluster.map(|(cloud, _)| cloud.into()));
-        let provider = provider.context("the nodes' labels name no cloud; give --cloud")?;
+        let of_member = member.as_ref().and_then(|(node, _)| Cloud::of(node.labels()));
+        let of_cluster = of_member.or_else(|| nodes.iter().find_map(|node| Cloud::of(node.labels())));
+        let cloud = self.cloud.or(of_cluster.map(|(cloud, _)| cloud));
+        let cloud = cloud.context("the nodes' labels name no cloud; give --cloud")?;
         let pool = pools.list.iter().find(|pool| pool.name == self.name).cloned().unwrap_or_default();
         let most_slices = pool.slices_per_card.unwrap_or(SLICES_PER_CARD);
         let resources = resources(&cards, most_slices, pool.overbook.unwrap_or_default(), pools.volcano);
-        Ok(command(provider, cloud.map_or(&self.name, |(_, pool)| pool), &resources))
+        Ok(command(cloud, of_member.map_or(&self.name, |(_, pool)| pool), &resources))
     }
 }
