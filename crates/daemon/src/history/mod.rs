@@ -3,5 +3,6 @@
 pub mod place;
 pub(crate) mod recorder;
 pub mod report;
+mod spans;
 pub(crate) mod store;
 pub(crate) mod workloads;

@@ -1,6 +1,7 @@
 //! Reads `history.db`. Any user may, and no daemon need run.
 
-use super::store::{DAY, DETAIL_KEPT, FILE, HOUR, MINUTE, MINUTES_KEPT, VERSION, open, side_files};
+use super::spans::{DAY, HOUR, MINUTE};
+use super::store::{DETAIL_KEPT, FILE, MINUTES_KEPT, VERSION, open, side_files};
 use crate::error::Error;
 use crate::os::sync::wall_clock;
 use gpuslice_admin::{Home, api::Workload};

@@ -5,6 +5,7 @@
 //!
 //! Changes go through SQLite's write-ahead log, with which no reader holds up the writer.
 
+use super::spans::{DAY, HOUR, MINUTE};
 use super::workloads;
 use crate::state::files::set_mode;
 use parking_lot::Mutex;
@@ -17,9 +18,6 @@ use std::time::Duration;
 use tokio::sync::oneshot;
 
 pub const FILE: &str = "history.db";
-pub const MINUTE: i64 = 60;
-pub const HOUR: i64 = 60 * MINUTE;
-pub const DAY: i64 = 24 * HOUR;
 pub const MINUTES_KEPT: i64 = 2 * DAY;
 /// For hours and for slices. Days are kept for ever.
 pub const DETAIL_KEPT: i64 = 400 * DAY;

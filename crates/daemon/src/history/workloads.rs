@@ -1,10 +1,10 @@
 //! What Kubernetes workloads have had: in memory for the metrics, and by the hour in `history.db`.
 
+use super::spans::HOUR;
 use gpuslice_admin::api::{Container, Workload, WorkloadKey};
 use rusqlite::{Connection, params};
 use std::collections::BTreeMap;
 
-const HOUR: i64 = 3600;
 /// In milliseconds. Prometheus has so long to read the last figures of a workload that has left.
 const AFTERLIFE: u64 = 15 * 60 * 1000;
 

@@ -1,10 +1,10 @@
 //! `gpuslice usage --cluster`: the nodes' histories, summed by namespace or by workload.
 
-use super::{columns::write_csv, period::Period};
+use super::columns::{Cells, Form, write_csv};
+use super::period::Period;
 use crate::tables::grid;
 use anyhow::Result;
 use gpuslice_admin::api::Workload;
-use gpuslice_allocation::Bytes;
 use serde::Serialize;
 use std::collections::BTreeMap;
 
@@ -59,13 +59,12 @@ impl Line {
         }
     }
 
-    /// Each column that the line has, with its heading in a table and its name in CSV.
-    fn cells(&self, for_people: bool) -> Vec<(&'static str, String)> {
-        let hours = |hours: f64| Some(if for_people { format!("{hours:.2}") } else { format!("{hours:.6}") });
-        let memory = |bytes: u64| if for_people { Bytes(bytes).to_string() } else { bytes.to_string() };
+    fn cells(&self, form: Form) -> Cells {
+        let hours = |hours: f64| Some(form.hours(hours));
+        let memory = |bytes: u64| form.memory(bytes);
         let advice = self.memory_refused.map(|was_refused| match self.memory_advised_bytes {
             Some(bytes) => memory(bytes),
-            None if !for_people => String::new(),
+            None if form == Form::Csv => String::new(),
             None if was_refused => "more: it was refused".into(),
             None => "nothing: it took none".into(),
         });
@@ -85,10 +84,10 @@ impl Line {
             (["memory_advised_bytes", "ASK FOR"], advice),
             (
                 ["memory_refused", ""],
-                self.memory_refused.filter(|_| !for_people).map(|flag| flag.to_string()),
+                self.memory_refused.filter(|_| form == Form::Csv).map(|flag| flag.to_string()),
             ),
         ];
-        all.into_iter().filter_map(|(names, cell)| Some((names[usize::from(for_people)], cell?))).collect()
+        form.cells(all)
     }
 }
 
@@ -126,12 +125,15 @@ pub fn read(
 
 /// There must be a line.
 pub fn table(lines: &[Line]) -> String {
-    let header = Vec::from_iter(lines[0].cells(true).into_iter().map(|(name, _)| name));
-    grid(&header, lines.iter().map(|line| line.cells(true).into_iter().map(|(_, cell)| cell).collect()))
+    let header = Vec::from_iter(lines[0].cells(Form::Table).into_iter().map(|(name, _)| name));
+    grid(
+        &header,
+        lines.iter().map(|line| line.cells(Form::Table).into_iter().map(|(_, cell)| cell).collect()),
+    )
 }
 
 pub fn csv(lines: &[Line]) -> Result<String> {
-    write_csv(lines.iter().map(|line| line.cells(false)).collect())
+    write_csv(lines.iter().map(|line| line.cells(Form::Csv)).collect())
 }
 
 #[cfg(test)]

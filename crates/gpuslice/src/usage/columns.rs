@@ -5,10 +5,42 @@ use anyhow::Result;
 use gpuslice_allocation::Bytes;
 use gpuslice_daemon::history::report::Line;
 
-/// Each column that the line has, with its heading in a table and its name in CSV.
-pub fn cells(line: &Line, for_people: bool) -> Vec<(&'static str, String)> {
-    let hours = |hours: f64| if for_people { format!("{hours:.2}") } else { format!("{hours:.6}") };
-    let memory = |bytes: i64| if for_people { Bytes(bytes as u64).to_string() } else { bytes.to_string() };
+/// Each with its column's name.
+pub type Cells = Vec<(&'static str, String)>;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Form {
+    Table,
+    Csv,
+}
+
+impl Form {
+    pub fn hours(self, hours: f64) -> String {
+        match self {
+            Self::Table => format!("{hours:.2}"),
+            Self::Csv => format!("{hours:.6}"),
+        }
+    }
+
+    pub fn memory(self, bytes: u64) -> String {
+        match self {
+            Self::Table => Bytes(bytes).to_string(),
+            Self::Csv => bytes.to_string(),
+        }
+    }
+
+    /// Those of the columns that have a cell. Each comes with its name in CSV and its heading in a table.
+    pub fn cells(self, columns: impl IntoIterator<Item = ([&'static str; 2], Option<String>)>) -> Cells {
+        let named = |([name, heading], cell): ([&'static str; 2], Option<String>)| {
+            Some((if self == Self::Csv { name } else { heading }, cell?))
+        };
+        columns.into_iter().filter_map(named).collect()
+    }
+}
+
+pub fn cells(line: &Line, form: Form) -> Cells {
+    let hours = |hours: f64| form.hours(hours);
+    let memory = |bytes: i64| form.memory(bytes as u64);
     let all = [
         (["tenant", "TENANT"], line.tenant.clone()),
         (["user", "USER"], line.user.clone()),
@@ -16,7 +48,7 @@ pub fn cells(line: &Line, for_people: bool) -> Vec<(&'static str, String)> {
         (["card", "CARD"], line.card.map(|card| card.to_string())),
         (["command", "COMMAND"], line.command.clone()),
         (["started", "STARTED"], line.started.map(date)),
-        (["last_seen", ""], line.last_seen.map(date).filter(|_| !for_people)),
+        (["last_seen", ""], line.last_seen.map(date).filter(|_| form == Form::Csv)),
         (["card_hours_booked", "CARD-H BOOKED"], Some(hours(line.card_hours_booked))),
         (["card_hours_used", "USED"], Some(hours(line.card_hours_used))),
         (["gib_hours_booked", "GIB-H BOOKED"], Some(hours(line.gib_hours_booked))),
@@ -30,14 +62,14 @@ pub fn cells(line: &Line, for_people: bool) -> Vec<(&'static str, String)> {
         (["percent_of_capacity", "% OF CAPACITY"], line.percent_of_capacity.map(hours)),
         (["hours_waited", "H WAITED"], Some(hours(line.hours_waited))),
     ];
-    all.into_iter().filter_map(|(names, cell)| Some((names[usize::from(for_people)], cell?))).collect()
+    form.cells(all)
 }
 
 /// The headings, and the rows with the total last. There must be a line.
 pub fn table(lines: &[Line], total: &Line) -> (Vec<&'static str>, Vec<Vec<String>>) {
-    let values = |line| Vec::from_iter(cells(line, true).into_iter().map(|(_, cell)| cell));
-    let header = Vec::from_iter(cells(&lines[0], true).into_iter().map(|(name, _)| name));
-    let mut sums = cells(total, true).into_iter().peekable();
+    let values = |line| Vec::from_iter(cells(line, Form::Table).into_iter().map(|(_, cell)| cell));
+    let header = Vec::from_iter(cells(&lines[0], Form::Table).into_iter().map(|(name, _)| name));
+    let mut sums = cells(total, Form::Table).into_iter().peekable();
     let sum_under =
         |name: &&str| sums.next_if(|(own, _)| own == name).map(|(_, cell)| cell).unwrap_or_default();
     let mut last = Vec::from_iter(header.iter().map(sum_under));
@@ -55,11 +87,10 @@ fn as_text(cell: String) -> String {
 }
 
 pub fn csv(lines: &[Line]) -> Result<String> {
-    write_csv(lines.iter().map(|line| cells(line, false)).collect())
+    write_csv(lines.iter().map(|line| cells(line, Form::Csv)).collect())
 }
 
-/// Each cell comes with its column's name.
-pub fn write_csv(rows: Vec<Vec<(&str, String)>>) -> Result<String> {
+pub fn write_csv(rows: Vec<Cells>) -> Result<String> {
     let mut writer = csv::Writer::from_writer(Vec::new());
     if let Some(first) = rows.first() {
         writer.write_record(first.iter().map(|(name, _)| name))?;

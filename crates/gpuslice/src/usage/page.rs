@@ -47,8 +47,9 @@ fn by_day(days: &[Line], period: Period, unit: &str, measures: &[Measure]) -> Re
 /// The largest few.
 fn bars(lines: &[Line]) -> Markup {
     const MOST_BARS: usize = 20;
-    let named =
-        |line: &Line| (columns::cells(line, true).swap_remove(0).1, line.card_hours_occupied.unwrap_or(0.0));
+    let named = |line: &Line| {
+        (columns::cells(line, columns::Form::Table).swap_remove(0).1, line.card_hours_occupied.unwrap_or(0.0))
+    };
     let mut bars = Vec::from_iter(lines.iter().map(named));
     bars.sort_by(|one, other| other.1.total_cmp(&one.1));
     let most = bars.first().map_or(0.0, |(_, hours)| *hours).max(f64::MIN_POSITIVE);
