@@ -1,5 +1,6 @@
 """DRA, on a node with two simulated T4s. The scheduler of 1.34 gives out card 1 only while card 0 has room too."""
 import json
+import re
 import time
 
 import pytest
@@ -63,6 +64,7 @@ def test_the_stock_scheduler_places_claims_and_the_node_holds_them_to_their_capa
         assert log.count("has /dev/nvidia") == cards
     assert cluster.slices() == {"pair.a": [(0, 4096, 25)], "pair.b": [(0, 2000, None)], "wide.main": [(0, 1024, 10), (1, 1024, 10)]}
     assert {stored["spec"]["schedulerName"] for stored in cluster.pods().values()} == {"default-scheduler"}
+    assert re.search(r"default +2 +8 GiB, no quota +45, no quota", cluster.gpuslice("status --cluster"))
     assert len(specs(cluster)) == 3
     for path in specs(cluster):
         assert_valid_cdi(cluster.inside("cat", path))

@@ -114,7 +114,9 @@ def test_a_waiting_pod_is_explained_and_the_pods_to_move_are_named(cluster):
     cluster.event("large", "node-2: container main asks for a whole card")
     shown = cluster.gpuslice("status --cluster")
     assert "default/large has waited" in shown and "It would fit if you moved default/small-0 (to node-1)\n" in shown, shown
-    assert re.search(r"T4.* 6 +4 +2 +0% +16 GiB of .* \(18%\) +14866 MiB", shown), shown
+    assert re.search(r"T4.* 6 +4 +2 +0% +16/87 \(18%\) +14866 MiB", shown), shown
+    waiting, = json.loads(cluster.gpuslice("status --cluster --overview --json"))["waiting"]
+    assert waiting["moves"] == [{"pod": "default/small-0", "to_node": "node-1"}]
     assert re.search(r"node-2 +2 +0 +2 .* 6674 MiB", cluster.gpuslice("top --cluster"))
 
 

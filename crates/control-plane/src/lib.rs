@@ -11,7 +11,7 @@ mod state;
 mod tests;
 mod webhook;
 
-pub use commands::inspection::{Checks, Statuses, check_cluster, cluster_status};
+pub use commands::inspection::{Checks, ClusterStatus, Statuses, check_cluster, cluster_status};
 pub use commands::installation::ask_nodes;
 pub use commands::overview::{Overview, Team, Totals, WaitingPod, cluster_overview};
 pub use commands::pool_commands::PoolCommand;

@@ -41,6 +41,9 @@ pub enum Action {
         /// Also list each tenant's GPU processes, with their memory
         #[arg(long)]
         processes: bool,
+        /// For a cluster: only its totals, teams and waiting pods
+        #[arg(long, conflicts_with = "processes")]
+        overview: bool,
         #[command(flatten)]
         scope: Scope,
     },

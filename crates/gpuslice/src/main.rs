@@ -28,7 +28,6 @@ use gpuslice_bench::stage::Stage;
 use gpuslice_daemon::config::file::{Config, ConfigSource};
 use gpuslice_daemon::{self as daemon, Role};
 use scope::Scope;
-use serde_json::json;
 use std::io::{self, IsTerminal, Write};
 use std::process::ExitCode;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
@@ -90,17 +89,24 @@ fn status(json: bool, processes: bool, scope: &Scope) -> Result<String> {
             tables::status(&status, processes)
         });
     }
-    let statuses = gpuslice_control_plane::cluster_status(scope.namespace.as_deref())?;
-    let entry = |(node, status): (_, &Result<_, _>)| json!({"node": node, "status": status.as_ref().ok(), "error": status.as_ref().err()});
+    let cluster = gpuslice_control_plane::cluster_status(scope.namespace.as_deref())?;
+    if json {
+        return Ok(serde_json::to_string_pretty(&overview::node_entries(&cluster))?);
+    }
+    let summary = match &cluster.overview {
+        Ok(overview) => overview::summary(overview, overview::ANY_WIDTH),
+        Err(cause) => format!(" ! {}", tables::plain(&cause.to_string())),
+    };
+    Ok(format!("{summary}\n\n{}", tables::cluster(&cluster.nodes, processes)))
+}
+
+fn only_overview(json: bool, scope: &Scope) -> Result<String> {
+    anyhow::ensure!(scope.is_cluster(), "only a cluster has an overview; add --cluster");
+    let overview = gpuslice_control_plane::cluster_overview(scope.namespace.as_deref())?;
     Ok(if json {
-        serde_json::to_string_pretty(&Vec::from_iter(statuses.iter().map(entry)))?
+        serde_json::to_string_pretty(&overview)?
     } else {
-        // The overview takes rights in all namespaces, which the rest does not.
-        let overview = gpuslice_control_plane::cluster_overview(scope.namespace.as_deref());
-        let summary = overview
-            .as_ref()
-            .map_or_else(|cause| format!(" ! {}", tables::plain(&cause.to_string())), overview::summary);
-        format!("{summary}\n\n{}", tables::cluster(&statuses, processes))
+        overview::with_nodes(&overview, overview::ANY_WIDTH)
     })
 }
 
@@ -130,7 +136,10 @@ fn perform(action: Action) -> Result<ExitCode> {
             faults::inflict(running::simulator(&Home::locate()?)?.as_ref(), card, fault)?
         }
         // A reader such as `head` may leave early.
-        Action::Status { json, processes, scope } => {
+        Action::Status { json, overview: true, scope, .. } => {
+            _ = writeln!(io::stdout(), "{}", only_overview(json, &scope)?)
+        }
+        Action::Status { json, processes, scope, .. } => {
             _ = writeln!(io::stdout(), "{}", status(json, processes, &scope)?)
         }
         Action::Top { scope } if scope.is_cluster() => top::of_cluster(scope.namespace)?,

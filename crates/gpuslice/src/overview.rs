@@ -2,10 +2,58 @@
 
 use crate::tables::{grid, plain};
 use crate::times::short;
-use gpuslice_control_plane::{Overview, Team, Totals, WaitingPod};
+use gpuslice_allocation::Bytes;
+use gpuslice_control_plane::{ClusterStatus, Overview, Team, Totals, WaitingPod};
+use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
-fn totals(heading: &str, all: &BTreeMap<String, Totals>) -> String {
+/// For text that is not for a screen.
+pub const ANY_WIDTH: usize = usize::MAX;
+const SHORTEST_NAME: usize = 9;
+
+/// Pods of one workload differ at the end, and so do nodes of one pool. So the middle goes.
+pub fn shortened(name: &str, width: usize) -> String {
+    let letters: Vec<char> = plain(name).chars().collect();
+    if letters.len() <= width {
+        return letters.iter().collect();
+    }
+    letters[..width / 3]
+        .iter()
+        .chain(&['~'])
+        .chain(&letters[letters.len() - (width - width / 3 - 1)..])
+        .collect()
+}
+
+/// The names in the first column give way to the figures.
+fn grid_within(width: usize, header: &[&str], mut rows: Vec<Vec<String>>) -> String {
+    let widest_line = grid(header, rows.iter().cloned()).lines().map(|line| line.chars().count()).max();
+    let excess = widest_line.unwrap_or(0).saturating_sub(width);
+    let widest_name = rows.iter().map(|row| row[0].chars().count()).max().unwrap_or(0);
+    for row in &mut rows {
+        row[0] = shortened(&row[0], widest_name.saturating_sub(excess).max(SHORTEST_NAME));
+    }
+    grid(header, rows.into_iter())
+}
+
+/// Broken between words. Later lines are indented further.
+fn wrapped(indent: &str, text: &str, width: usize) -> String {
+    let text = plain(text);
+    let mut words = text.split(' ');
+    let mut lines = Vec::new();
+    let mut line = format!("{indent}{}", words.next().unwrap_or_default());
+    for word in words {
+        if line.chars().count() + 1 + word.chars().count() > width {
+            lines.push(line);
+            line = format!("{indent} ");
+        }
+        line = format!("{line} {word}");
+    }
+    lines.push(line);
+    lines.join("\n")
+}
+
+fn totals(heading: &str, all: &BTreeMap<String, Totals>, width: usize) -> String {
+    let gib = |bytes: Bytes| bytes.0 as f64 / f64::from(1 << 30);
     let row = |(name, totals): (&String, &Totals)| {
         let percent = 100 * totals.booked.0 / totals.bookable.0.max(1);
         vec![
@@ -14,13 +62,12 @@ fn totals(heading: &str, all: &BTreeMap<String, Totals>) -> String {
             totals.empty_cards.to_string(),
             totals.slices.to_string(),
             format!("{}%", totals.cores_booked / totals.cards.max(1)),
-            format!("{} of {} ({percent}%)", totals.booked, totals.bookable),
+            format!("{:.0}/{:.0} ({percent}%)", gib(totals.booked), gib(totals.bookable)),
             totals.largest_slice.to_string(),
         ]
     };
-    let header =
-        [heading, "CARDS", "EMPTY", "SLICES", "COMPUTE BOOKED", "MEMORY BOOKED", "LARGEST THAT FITS"];
-    grid(&header, all.iter().map(row))
+    let header = [heading, "CARDS", "EMPTY", "SLICES", "COMPUTE", "GIB BOOKED", "LARGEST FIT"];
+    grid_within(width, &header, all.iter().map(row).collect())
 }
 
 fn against_quota(booked: impl ToString, quota: Option<impl ToString>) -> String {
@@ -35,30 +82,35 @@ fn team_row((namespace, team): (&String, &Team)) -> Vec<String> {
 }
 
 /// Reasons are long, so each has a line of its own.
-fn waiting_lines(pod: &WaitingPod) -> Vec<String> {
-    let mut lines =
-        vec![format!(" {} has waited {} for {}", pod.name, short(pod.waited_seconds), pod.request)];
-    lines.extend(pod.reason.split_terminator(". ").map(|part| format!("   {part}")));
+fn waiting_lines(pod: &WaitingPod, width: usize) -> Vec<String> {
+    let first = format!("{} has waited {} for {}", pod.name, short(pod.waited_seconds), pod.request);
+    let mut lines = vec![wrapped(" ", &first, width)];
+    lines.extend(pod.reason.split_terminator(". ").map(|part| wrapped("   ", part, width)));
     if !pod.moves.is_empty() {
         let moves = Vec::from_iter(pod.moves.iter().map(|one| format!("{} (to {})", one.pod, one.to_node)));
-        lines.push(format!("   It would fit if you moved {}", moves.join(", ")));
+        lines.push(wrapped("   ", &format!("It would fit if you moved {}", moves.join(", ")), width));
     }
-    lines.iter().map(|line| plain(line)).collect()
+    lines
 }
 
 /// The totals, the teams and the waiting pods.
-pub fn summary(overview: &Overview) -> String {
-    let mut parts = vec![totals("MODEL", &overview.models)];
+pub fn summary(overview: &Overview, width: usize) -> String {
+    let mut parts = vec![totals("MODEL", &overview.models, width)];
     if !overview.nodes_down.is_empty() {
-        parts.push(format!(" ! Not ready, and left out: {}", plain(&overview.nodes_down.join(", "))));
-    }
-    if !overview.teams.is_empty() {
-        parts.push(grid(
-            &["NAMESPACE", "PODS", "MEMORY BOOKED", "CORES BOOKED"],
-            overview.teams.iter().map(team_row),
+        parts.push(wrapped(
+            " ",
+            &format!("! Not ready, and left out: {}", overview.nodes_down.join(", ")),
+            width,
         ));
     }
-    let mut waiting = Vec::from_iter(overview.waiting.iter().flat_map(waiting_lines));
+    if let Some(cause) = &overview.claims_error {
+        parts.push(wrapped(" ", &format!("! Claims are left out below: {cause}"), width));
+    }
+    if !overview.teams.is_empty() {
+        let header = ["NAMESPACE", "PODS", "MEMORY BOOKED", "CORES BOOKED"];
+        parts.push(grid_within(width, &header, overview.teams.iter().map(team_row).collect()));
+    }
+    let mut waiting = Vec::from_iter(overview.waiting.iter().flat_map(|pod| waiting_lines(pod, width)));
     match overview.waiting_count - overview.waiting.len() {
         _ if waiting.is_empty() => waiting.push(" No pod waits for a card.".into()),
         0 => {}
@@ -68,6 +120,16 @@ pub fn summary(overview: &Overview) -> String {
     parts.join("\n\n")
 }
 
-pub fn nodes(overview: &Overview) -> String {
-    totals("NODE", &overview.nodes)
+/// The summary, and a line for each node.
+pub fn with_nodes(overview: &Overview, width: usize) -> String {
+    format!("{}\n\n{}", summary(overview, width), totals("NODE", &overview.nodes, width))
+}
+
+/// The list that `status --cluster --json` prints.
+pub fn node_entries(cluster: &ClusterStatus) -> Value {
+    let entries = cluster.nodes.iter().map(|(node, status)| {
+        let totals = cluster.overview.as_ref().ok().and_then(|overview| overview.nodes.get(node));
+        json!({"node": node, "status": status.as_ref().ok(), "error": status.as_ref().err(), "totals": totals})
+    });
+    entries.collect()
 }

@@ -1,8 +1,8 @@
 //! `status` and `doctor` for a whole cluster.
 
 use crate::commands::installation::Installation;
+use crate::commands::overview::Overview;
 use crate::scheduler::decisions::full_name;
-use crate::webhook::missed::{is_suspect, was_missed};
 use anyhow::Result;
 use gpuslice_admin::Check;
 use gpuslice_admin::api::StatusResponse;
@@ -24,32 +24,39 @@ pub type Statuses = BTreeMap<String, Result<StatusResponse, String>>;
 /// By node, with the cluster's own under the empty name.
 pub type Checks = BTreeMap<String, Vec<Check>>;
 
+pub struct ClusterStatus {
+    /// It takes rights in all namespaces, which the rest does not.
+    pub overview: Result<Overview>,
+    pub nodes: Statuses,
+}
+
 impl Installation {
-    /// Those that are in a pool.
-    async fn members(&self) -> Result<Vec<Node>> {
-        let pools = self.read_pools().ok();
-        let is_member = |node: &Node| {
-            pools.as_ref().map_or(node.annotations().contains_key(NODE_REPORT), |pools| {
-                pools.of_node(node.labels()).is_some()
-            })
-        };
-        Ok(Api::all(self.client.clone())
-            .list(&Default::default())
-            .await?
-            .into_iter()
-            .filter(is_member)
-            .collect())
+    /// Those of the nodes that are in a pool.
+    fn members_among(&self, mut nodes: Vec<Node>) -> Vec<Node> {
+        match self.read_pools() {
+            Ok(pools) => nodes.retain(|node| pools.of_node(node.labels()).is_some()),
+            Err(_) => nodes.retain(|node| node.annotations().contains_key(NODE_REPORT)),
+        }
+        nodes
     }
 
     async fn ask_members<T: serde::de::DeserializeOwned>(
         &self,
+        members: &[Node],
         page: &str,
     ) -> Result<BTreeMap<String, Result<T, String>>> {
         let mut answers = self.ask_agents(page).await?;
         let answer = |node: &Node| {
             (node.name_any(), answers.remove(&node.name_any()).unwrap_or(Err("no agent runs there".into())))
         };
-        Ok(self.members().await?.iter().map(answer).collect())
+        Ok(members.iter().map(answer).collect())
+    }
+
+    async fn status(&self) -> Result<ClusterStatus> {
+        let nodes = self.list("").await?;
+        let overview = self.overview(&nodes).await;
+        let nodes = self.ask_members(&self.members_among(nodes), "status").await?;
+        Ok(ClusterStatus { overview, nodes })
     }
 
     async fn check_webhook(&self, pools: &Pools) -> Result<Check> {
@@ -143,13 +150,9 @@ impl Installation {
     }
 
     async fn check_missed_pods(&self) -> Result<Vec<Check>> {
-        let mut pods: Vec<Pod> = self.list(LIVE_PODS).await?;
-        pods.retain(is_suspect);
-        if !pods.is_empty() {
-            let (neighbours, pools) = (self.neighbours().await?, self.read_pools()?);
-            pods.retain(|pod| was_missed(pod, neighbours, &pools));
-        }
-        let names = Vec::from_iter(pods.iter().take(MOST_PODS_NAMED).map(full_name)).join(", ");
+        let all = self.list(LIVE_PODS).await?;
+        let pods = self.missed_among(&all).await?;
+        let names = Vec::from_iter(pods.iter().copied().take(MOST_PODS_NAMED).map(full_name)).join(", ");
         let finding = format!("the webhook has missed {}, which will get no GPU: {names}", pods.len());
         let check =
             Check::failed("pods", finding, "delete them, and create them again if no controller does");
@@ -168,7 +171,7 @@ impl Installation {
         Ok(checks)
     }
 
-    async fn checks(&self) -> Result<Checks> {
+    async fn checks(&self, members: &[Node]) -> Result<Checks> {
         let first = match self.read_pools() {
             Ok(pools) => self.check_webhook(&pools).await?,
             Err(cause) => Check::failed("pools", cause, format!("correct the ConfigMap {POOLS}")),
@@ -190,12 +193,12 @@ impl Installation {
             );
         }
         let own = (String::new(), own);
-        Ok(self.ask_members("checks").await?.into_iter().map(of_node).chain([own]).collect())
+        Ok(self.ask_members(members, "checks").await?.into_iter().map(of_node).chain([own]).collect())
     }
 
     /// No pod's spec or environment, and no Secret.
-    async fn evidence(&self) -> Result<Value> {
-        let (members, mut logs) = (self.members().await?, BTreeMap::new());
+    async fn evidence(&self, members: &[Node]) -> Result<Value> {
+        let mut logs = BTreeMap::new();
         let is_on_member = |pod: &Pod| {
             members
                 .iter()
@@ -252,7 +255,7 @@ impl Installation {
             "kubernetes": self.client.apiserver_version().await?.git_version,
             "pools": self.pools.data,
             "nodes": members.iter().map(node).collect::<Vec<_>>(),
-            "status": self.ask_members::<StatusResponse>("status").await?,
+            "status": self.ask_members::<StatusResponse>(members, "status").await?,
             "events": events.iter().filter(|event| event.reason.as_deref() != Some("Scheduled")).map(event).collect::<Vec<_>>(),
             "logs": logs,
         }))
@@ -260,16 +263,16 @@ impl Installation {
 }
 
 #[tokio::main(flavor = "current_thread")]
-pub async fn cluster_status(namespace: Option<&str>) -> Result<Statuses> {
-    Installation::find(namespace).await?.ask_members("status").await
+pub async fn cluster_status(namespace: Option<&str>) -> Result<ClusterStatus> {
+    Installation::find(namespace).await?.status().await
 }
 
 /// The evidence is null unless it is asked for.
 #[tokio::main(flavor = "current_thread")]
 pub async fn check_cluster(namespace: Option<&str>, with_evidence: bool) -> Result<(Checks, Value)> {
     let installation = Installation::find(namespace).await?;
-    Ok((
-        installation.checks().await?,
-        if with_evidence { installation.evidence().await? } else { Value::Null },
-    ))
+    let members = installation.members_among(installation.list("").await?);
+    let checks = installation.checks(&members).await?;
+    let evidence = if with_evidence { installation.evidence(&members).await? } else { Value::Null };
+    Ok((checks, evidence))
 }

@@ -2,7 +2,8 @@
 
 use crate::scheduler::agents::PORT as AGENT_PORT;
 use crate::webhook::lookups::Lookups;
-use crate::webhook::ownership::{Neighbours, has_hamis_webhook};
+use crate::webhook::missed::{is_suspect, was_missed};
+use crate::webhook::ownership::has_hamis_webhook;
 use anyhow::{Context, Result, anyhow, bail};
 use futures_util::{StreamExt, stream};
 use gpuslice_kubernetes::names::{ACCESS_KEY, ACCESS_KEY_HEADER, POOLS};
@@ -53,9 +54,15 @@ impl Installation {
         Ok(listed.map_err(|cause| anyhow!("cannot list the cluster's {}: {cause}", K::plural(&())))?.items)
     }
 
-    pub async fn neighbours(&self) -> Result<Neighbours> {
+    /// Those of the pods that the webhook has missed.
+    pub async fn missed_among<'a>(&self, pods: &'a [Pod]) -> Result<Vec<&'a Pod>> {
+        if !pods.iter().any(is_suspect) {
+            return Ok(Vec::new());
+        }
         let hami = self.list("").await?.iter().any(has_hamis_webhook);
-        Ok(Lookups::new(self.client.clone()).neighbours(hami).await?)
+        let neighbours = Lookups::new(self.client.clone()).neighbours(hami).await?;
+        let pools = self.read_pools()?;
+        Ok(pods.iter().filter(|pod| was_missed(pod, neighbours, &pools)).collect())
     }
 
     pub fn pod_api(&self) -> Api<Pod> {

@@ -1,14 +1,14 @@
 //! `gpuslice top`: the terminal and its keys.
 
+mod cluster;
 mod screen;
 
-use crate::overview;
 use anyhow::Result;
 use crossterm::event::{self, Event, KeyCode, KeyModifiers};
 use crossterm::style::{Attribute, Print, SetAttribute};
 use crossterm::{cursor, execute, queue, terminal};
 use gpuslice_admin::Client;
-use gpuslice_control_plane::{Overview, cluster_overview};
+use gpuslice_control_plane::cluster_overview;
 use screen::{Look, View};
 use std::io::{self, IsTerminal, Write};
 use std::time::{Duration, Instant};
@@ -58,22 +58,7 @@ pub fn of_machine(client: Client) -> Result<()> {
 }
 
 pub fn of_cluster(namespace: Option<String>) -> Result<()> {
-    watch("The cluster", CLUSTER_PERIOD, move || cluster_overview(namespace.as_deref()), cluster_frame)
-}
-
-fn cluster_frame(
-    view: &mut View,
-    overview: &Overview,
-    _width: usize,
-    height: Option<usize>,
-) -> Vec<(String, Look)> {
-    let text = format!("{}\n\n{}", overview::summary(overview), overview::nodes(overview));
-    let mut lines = Vec::from_iter(text.lines().map(|line| (line.to_string(), Look::Plain)));
-    view.page = height.unwrap_or(lines.len());
-    view.first = view.first.min(lines.len().saturating_sub(view.page));
-    lines.drain(..view.first);
-    lines.resize(view.page, (String::new(), Look::Plain));
-    lines
+    watch("The cluster", CLUSTER_PERIOD, move || cluster_overview(namespace.as_deref()), cluster::frame)
 }
 
 /// `frame_of` takes the width and the height. Into a pipe, it prints one frame with everything.

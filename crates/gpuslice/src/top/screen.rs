@@ -1,6 +1,6 @@
 //! One frame of `top`. No I/O.
 
-use crate::{tables::plain, times::short};
+use crate::{overview::shortened, tables::plain, times::short};
 use gpuslice_admin::api::{Card, Slice, StatusResponse, Tenant};
 use std::cmp::Reverse;
 
@@ -47,19 +47,6 @@ fn gib(bytes: u64) -> String {
 
 fn or_dash(figure: Option<impl ToString>) -> String {
     figure.map_or("-".into(), |figure| figure.to_string())
-}
-
-/// Pods of one workload differ at the end, so the middle goes.
-fn shortened(name: &str, width: usize) -> String {
-    let letters: Vec<char> = plain(name).chars().collect();
-    if letters.len() <= width {
-        return letters.iter().collect();
-    }
-    letters[..width / 3]
-        .iter()
-        .chain(&['~'])
-        .chain(&letters[letters.len() - (width - width / 3 - 1)..])
-        .collect()
 }
 
 fn card_line([index, model, policy, slices, time, memory, heat]: [&str; 7]) -> String {
