@@ -38,8 +38,9 @@ def test_pods_are_overbooked_only_where_they_or_their_namespace_ask(overbooked):
 def test_claims_of_the_suspendable_class_are_overbooked_unless_they_cannot_move(overbooked):
     cluster = overbooked
     cluster.gpuslice(f"pool enable {POOL} --dra")
-    first_card = [{"cel": {"expression": 'device.attributes["gpuslice.io"].index == 0'}}]
-    exactly = {"deviceClassName": "suspendable.gpuslice.io", "selectors": first_card, "capacity": {"requests": {"memory": "9Gi"}}}
+    # The scheduler of 1.34 holds every claim against the first card's resident room, so that card must stay empty.
+    second_card = [{"cel": {"expression": 'device.attributes["gpuslice.io"].index == 1'}}]
+    exactly = {"deviceClassName": "suspendable.gpuslice.io", "selectors": second_card, "capacity": {"requests": {"memory": "9Gi"}}}
     spec = {"spec": {"devices": {"requests": [{"name": "gpu", "exactly": exactly}]}}}
     cluster.apply({"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaimTemplate", "metadata": {"name": "notebook"}, "spec": spec})
 
