@@ -299,10 +299,14 @@ class Cluster:
     def own_pods(self, part):
         return [name for name in self.pods(SYSTEM) if name.startswith(f"gpuslice-{part}-")]
 
+    def lease_holder(self):
+        """`POD_ID`. A scheduler that restarts in the same pod has another ID."""
+        lease = self.api("GET", f"/apis/coordination.k8s.io/v1/namespaces/{SYSTEM}/leases/gpuslice-scheduler")
+        return lease["spec"].get("holderIdentity") or ""
+
     def leader(self):
         """The pod whose scheduler holds the lease."""
-        lease = self.api("GET", f"/apis/coordination.k8s.io/v1/namespaces/{SYSTEM}/leases/gpuslice-scheduler")
-        return (lease["spec"].get("holderIdentity") or "").split("_")[0]
+        return self.lease_holder().split("_")[0]
 
     def diagnosis(self):
         """What `doctor --cluster` prints, whatever it finds."""

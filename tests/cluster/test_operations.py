@@ -9,6 +9,7 @@ import time
 from urllib.parse import urlencode
 
 import pytest
+import yaml
 from support import (
     BLOCKS,
     CARD_BLOCKS,
@@ -51,18 +52,40 @@ def prometheus(cluster):
         yield query
 
 
+def alert(name):
+    """Its expression."""
+    group, = yaml.safe_load((DEPLOY / "monitoring/alerts.yaml").read_text())["groups"]
+    return next(rule["expr"] for rule in group["rules"] if rule["alert"] == name)
+
+
+def test_a_silent_pod_is_noticed_by_its_job_or_by_its_label(tmp_path):
+    ours = ['up{job="gpuslice-node"}', 'up{job="kubernetes-pods", app_kubernetes_io_name="gpuslice-control"}']
+    values = dict.fromkeys(ours, "0")
+    values['up{job="kubernetes-pods", app_kubernetes_io_name="other"}'] = "0"
+    values['up{job="kubernetes-pods", app_kubernetes_io_name="gpuslice-node"}'] = "1"
+    case = {
+        "interval": "1m",
+        "input_series": [{"series": series, "values": value} for series, value in values.items()],
+        "promql_expr_test": [{"expr": alert("GpusliceDown"), "exp_samples": [{"labels": series, "value": 0} for series in ours]}],
+    }
+    (tmp_path / "test.yaml").write_text(yaml.safe_dump({"tests": [case]}))
+    subprocess.run([TOOLS / "bin/promtool", "test", "rules", tmp_path / "test.yaml"], check=True)
+
+
 def test_prometheus_reads_the_pages_the_rules_and_the_dashboard(cluster, request):
     cluster.gpuslice(f"pool enable {POOL} --overbook 2")
     request.addfinalizer(lambda: cluster.gpuslice(f"pool enable {POOL} --overbook 1"))
     eventually("it is overbooked", lambda: int(cluster.node()["status"]["allocatable"][BLOCKS]) > 4 * CARD_BLOCKS)
     suspendable = {"gpuslice.io/suspendable": "true"}
     cluster.create(pod("busy", container({BLOCKS: 40, CORES: 25}, f"{GREEDY}; {LOAD}"), annotations=suspendable))
-    cluster.create(pod("whole", container({GPUS: 1})))
+    cluster.create(pod("whole", container({GPUS: 1}, "sleep 9999 | gpuslice probe hold 2000 &")))
     with prometheus(cluster) as query:
         value = lambda expression: next((float(one["value"][1]) for one in query(expression) or []), None)
         eventually("it is measured", lambda: value('gpu_pod_core_percentage_used{namespace="default",pod="busy",container="main"}'))
         assert value('gpu_pod_memory_total{pod="busy"}') == 5 << 30 and value('xgpu_memory_total{pod="busy"}') == 5120
         eventually("the whole card shows", lambda: value('gpu_pod_core_percentage_total{pod="whole"}') == 100)
+        eventually("its memory shows", lambda: (value('gpu_pod_memory_used{pod="whole"}') or 0) >= 2000 << 20)
+        assert query(alert("GpusliceMemoryOutsideSlices")) == []
         eventually("all three are read", lambda: value("sum(up)") == 3)
         assert value('sum(gpuslice_extender_binds_total{result="granted"})') == 2
         panels = json.loads((DEPLOY / "monitoring/dashboard.json").read_text())["panels"]

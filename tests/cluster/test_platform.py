@@ -1,7 +1,11 @@
 """What a platform team relies on, on one node: Pod Security, quotas, outages of the webhook, and who used what."""
 import csv
 import json
+import os
+import pty
 import re
+import select
+import termios
 
 import pytest
 import yaml
@@ -23,6 +27,12 @@ from support import (
 )
 
 ENFORCE = "pod-security.kubernetes.io/enforce"
+
+
+def recipes():
+    """The manifests of the manual's page on frameworks, by kind."""
+    blocks = re.findall(r"^```text\n(.*?)^```", (DEPLOY.parent / "docs/frameworks.md").read_text(), re.MULTILINE | re.DOTALL)
+    return {manifest["kind"]: manifest for manifest in map(yaml.safe_load, blocks)}
 
 
 def test_under_pod_security_the_install_says_why_it_cannot_work(bare_cluster):
@@ -47,12 +57,57 @@ def test_a_quota_on_memory_holds_and_follows_its_changes(cluster):
             cluster.create(pod("over", container(limits)), "sized")
     cluster.running("fits", "sized")
     assert re.search(r"sized +1 +3 GiB of 4 GiB", cluster.gpuslice("status --cluster"))
+    team = json.loads(cluster.gpuslice("status --cluster --overview --json"))["teams"]["sized"]
+    assert (team["memory_booked_bytes"], team["memory_quota_bytes"]) == (3 << 30, 4 << 30)
+    entry, = json.loads(cluster.gpuslice("status --cluster --json"))
+    assert (entry["node"], len(entry["status"]["cards"]), entry["totals"]["memory_booked_bytes"]) == ("node-1", 2, 3 << 30)
     set_size = lambda size: cluster.api("PATCH", "/api/v1/namespaces/sized/resourcequotas/q", {"spec": {"hard": {f"requests.{MEMORY}": size}}})
     set_size("125Gi")
     eventually("it has grown", lambda: allows("1k"))
     set_size(None)
     eventually("it has gone", lambda: "q-in-blocks" not in quotas())
     cluster.clear("sized")
+
+
+def test_the_control_pods_change_only_the_quotas_that_they_have_made(cluster):
+    def may(line, manifest=None):
+        try:
+            cluster.kubectl(f"--as=system:serviceaccount:{SYSTEM}:gpuslice-control -n guarded {line} --dry-run=server", input=json.dumps(manifest))
+        except Refused as refusal:
+            assert "only the quotas that it has made" in str(refusal)
+            return False
+        return True
+    cluster.namespace("guarded", quota={MEMORY: "4Gi"})
+    eventually("it has a companion", lambda: cluster.succeeds("-n guarded get quota q-in-blocks"))
+    quota = lambda name, labels: {"apiVersion": "v1", "kind": "ResourceQuota", "metadata": {"name": name, "labels": labels}}
+    own = {"gpuslice.io/companion": "true"}
+    eventually("the policy is in force", lambda: not may("delete quota q --wait=false"))
+    assert not may("create -f -", quota("new", {}))
+    assert not may("apply --server-side -f -", quota("q", own))
+    assert may("create -f -", quota("new", own)) and may("delete quota q-in-blocks --wait=false")
+
+
+def test_top_fits_a_terminal_and_gives_it_back(cluster):
+    screen, terminal = pty.openpty()
+    termios.tcsetwinsize(terminal, (24, 80))
+    settings, shown = termios.tcgetattr(terminal), bytearray()
+
+    def shows(text):
+        if select.select([screen], [], [], 1)[0]:
+            shown.extend(os.read(screen, 1 << 16))
+        return text in shown
+    # In a session of its own, it cannot take the terminal that runs the tests.
+    top = cluster.start_inside(cluster.binary, "top", "--cluster", stdin=terminal, stdout=terminal, start_new_session=True)
+    try:
+        eventually("it has drawn a frame", lambda: shows(b"q quit"))
+        assert re.search(rb"node-1 +2 +2 +0 .* 14866 MiB", shown)
+        os.write(screen, b"q")
+        eventually("it has left the screen", lambda: shows(b"\x1b[?1049l"))
+        assert top.wait(60) == 0 and termios.tcgetattr(terminal) == settings
+    finally:
+        top.kill()
+        os.close(screen)
+        os.close(terminal)
 
 
 def test_a_quota_that_counts_nothing_is_named(cluster):
@@ -117,8 +172,7 @@ def test_use_is_summed_by_workload_with_true_peaks_and_whole_cards(cluster):
 
 def test_kueues_recipe_counts_a_job_and_a_pod_alike(cluster):
     """By Kueue's rules: excluded prefixes go, transformations multiply, and the queue must cover all that is left."""
-    blocks = re.findall(r"^```text\n(.*?)^```", (DEPLOY.parent / "docs/frameworks.md").read_text(), re.MULTILINE | re.DOTALL)
-    settings, queue = yaml.safe_load(blocks[0])["resources"], yaml.safe_load(blocks[1])
+    settings, queue = recipes()["Configuration"]["resources"], recipes()["ClusterQueue"]
     covered = {name for group in queue["spec"]["resourceGroups"] for name in group["coveredResources"]}
     mib = lambda size: int(size[:-2]) << {"Mi": 0, "Gi": 10}[size[-2:]]
 
@@ -138,6 +192,26 @@ def test_kueues_recipe_counts_a_job_and_a_pod_alike(cluster):
     cluster.create(pod("gated", container({MEMORY: "1Gi", GPUS: 0}, GREEDY), schedulingGates=[{"name": "kueue.x-k8s.io/admission"}]))
     cluster.api("PATCH", "/api/v1/namespaces/default/pods/gated", {"spec": {"schedulingGates": None, "nodeSelector": {"kubernetes.io/os": "linux"}}})
     assert '"held_mib":896' in cluster.log("gated")
+
+
+def test_recipes_are_in_their_projects_formats_and_their_pods_get_slices(cluster):
+    cluster.kubectl("create -f", HERE / "framework-crds.yaml")
+    cluster.kubectl("wait --for=condition=Established -f", HERE / "framework-crds.yaml")
+    stored = {}
+    for kind, manifest in recipes().items():
+        # Kueue's settings are a file, which has no name.
+        named = json.dumps({"metadata": {"name": "settings"}, **manifest})
+        stored[kind] = json.loads(cluster.kubectl("create --dry-run=server --validate=strict -o json -f -", input=named))
+    assert stored.keys() == {"Configuration", "ClusterQueue", "InferenceService", "RayCluster"}
+
+    served = stored["InferenceService"]["spec"]["predictor"]["model"]["resources"]["limits"]
+    # KServe looks for the name, and not at its amount.
+    assert GPUS in served
+    workers, = stored["RayCluster"]["spec"]["workerGroupSpecs"]
+    assert workers["rayStartParams"]["num-gpus"] == "1"
+    for manifest in [pod("served", container(served)), pod("worker", *workers["template"]["spec"]["containers"])]:
+        spec = cluster.create(manifest, dry_run=True)["spec"]
+        assert (spec["schedulerName"], spec["containers"][0]["resources"]["limits"][BLOCKS]) == ("gpuslice", "64")
 
 
 def test_templates_for_karpenter_and_oke_are_in_their_formats(cluster):

@@ -5,7 +5,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-from support import BLOCKS, CORES, SYSTEM, container, eventually, placed, pod
+from support import BLOCKS, CORES, container, eventually, placed, pod
 
 SIZES = [14866, 40376]
 
@@ -34,23 +34,19 @@ def test_no_card_is_overbooked_though_the_leader_is_killed(installed, node_count
     spec["schedulerName"] = "gpuslice"
     pods = [pod(f"p{number}", container(limits), **spec) for number, limits in enumerate(asks)]
 
-    def leader():
-        lease = installed.api("GET", f"/apis/coordination.k8s.io/v1/namespaces/{SYSTEM}/leases/gpuslice-scheduler")
-        return lease["spec"].get("holderIdentity")
-
     def unbound():
         return installed.api("GET", "/api/v1/namespaces/default/pods?fieldSelector=spec.nodeName=&limit=1")["items"]
 
     with ThreadPoolExecutor(8) as threads:
         list(threads.map(lambda node: installed.api("POST", "/api/v1/nodes", node), nodes))
-        first_leader = eventually("there is a leader", leader)
+        first_leader = eventually("there is a leader", installed.lease_holder)
         list(threads.map(installed.create, pods[:pod_count // 2]))
         rest = threads.map(installed.create, pods[pod_count // 2:])
         eventually("binds are in flight", unbound)
         installed.kill(first_leader.split("_")[0])
         list(rest)
     eventually("every pod is bound", lambda: not unbound(), seconds=900)
-    assert leader() != first_leader
+    assert installed.lease_holder() != first_leader
 
     memory, cores, slices = Counter(), Counter(), Counter()
     for name, stored in installed.pods().items():
