@@ -1,6 +1,8 @@
 """A node with a plain card, one in MIG mode and one in exclusive mode."""
+import json
+
 import pytest
-from support import GPUS, GREEDY, MEMORY, POOL, SYSTEM, assert_mib, container, eventually, placed, pod
+from support import BLOCKS, GPUS, GREEDY, MEMORY, POOL, SYSTEM, Refused, container, eventually, placed, pod
 
 SMALL, MIDDLE, LARGE = (f"nvidia.com/mig-{profile}" for profile in ["1g.10gb", "2g.20gb", "3g.40gb"])
 
@@ -49,6 +51,20 @@ def test_each_card_serves_the_pods_that_it_can(mixed):
     mixed.clear()
 
 
+def test_instances_are_charged_to_a_quota_and_isolation_is_fixed(mixed):
+    mixed.namespace("team", {"gpuslice.io/allow-resize": "true"}, quota={BLOCKS: 1000})
+    mixed.create(pod("two", container({SMALL: 1}, name="small"), container({LARGE: 1}, name="large")), "team")
+    grants = placed(mixed.running("two", "team"))
+    blocks = sum(-(-one["cards"][0]["mib"] // 128) for one in grants.values())
+    eventually("it is charged", lambda: blocks - 2 <= int(mixed.quota_used("team")[f"requests.{BLOCKS}"]) <= blocks)
+    mixed.create(pod("isolated", container({MEMORY: "2Gi"}), annotations={"nvidia.com/vgpu-mode": "mig"}), "team")
+    mixed.running("isolated", "team")
+    for change, reason in [("gpuslice.io/resize=core=10", "isolated slices"), ("nvidia.com/vgpu-mode-", "cannot change")]:
+        with pytest.raises(Refused, match=reason):
+            mixed.kubectl(f"annotate -n team pod isolated {change}")
+    mixed.clear("team")
+
+
 def test_the_mig_manager_gets_the_card_and_its_result_is_offered(mixed):
     mixed.label_node({"nvidia.com/mig.config.state": "pending"})
     mixed.offers({GPUS: 2, SMALL: 0, MIDDLE: 0, LARGE: 0})
@@ -73,7 +89,7 @@ def test_each_card_serves_the_claims_that_it_can(mixed):
     for name, device_class in [("instance", "mig.gpuslice.io"), ("plain", "gpuslice.io")]:
         claim(name, device_class, "2Gi")
         mixed.running(name)
-        assert_mib(mixed.log(name), 2048)
+        assert 1536 < json.loads(mixed.log(name))["held_mib"] < 2048
     cards = {card["index"]: card["uuid"] for card in mixed.status()["cards"]}
     before = mixed.slices()
     assert sorted(cards[slices[0][0]][:3] for slices in before.values()) == ["GPU", "MIG"]

@@ -6,9 +6,9 @@ from support import DEPLOY, GPUS, POOL, container, eventually, placed, pod
 
 def test_pods_and_claims_get_linked_cards(bare_cluster):
     cluster = bare_cluster
-    # The agent finds the host's files under /host. The chart's schema knows only lists of cards.
+    # The agent finds the host's files under /host.
     machine = f"/host{DEPLOY}/simulated/two-pairs.toml"
-    cluster.helm("install", "--create-namespace", "--wait", "--timeout=90s", "--skip-schema-validation", simulate=machine)
+    cluster.helm("install", "--create-namespace", "--wait", "--timeout=90s", simulate=machine)
     cluster.gpuslice(f"pool enable {POOL}")
     cluster.offers({GPUS: 4})
     eventually("the webhook answers", cluster.webhook_answers)

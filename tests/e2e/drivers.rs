@@ -22,7 +22,7 @@ fn the_driver_checks_pass_on_every_other_driver() {
         runs.into_iter().map(|run| run.join().unwrap()).collect()
     });
     // Green contexts' streams go first, then arguments' sizes, then libraries and waits for a value.
-    assert_eq!(skipped, [0, 0, 1, 2, 4]);
+    assert_eq!(skipped, [0, 0, 0, 1, 2, 4]);
 }
 
 #[test]

@@ -79,15 +79,52 @@ fn a_released_card_can_be_divided_and_its_instances_are_taken_in_without_a_resta
     let node = Node::with("h100,t4");
     let mut job = node.own("--memory 40Gi", "probe hold 100").background();
     assert_eq!(job.line(), "true");
-    let mut neighbour = node.own("--memory 2Gi", "probe puppet").background();
-    assert!(neighbour.ask("take plain").0);
+    let mut neighbour = node.idler("--card 1 --memory 2Gi");
     node.gpuslice("sim mig 0 3g.40gb").refuses();
-    node.gpuslice("drain --cards 0 --release --stop --reason division").succeeds();
+    node.gpuslice("drain 0 --release --stop --reason division").succeeds();
+    job.ended();
     node.gpuslice("sim mig 0 3g.40gb,1g.10gb").succeeds();
-    node.gpuslice("undrain --cards 0").succeeds();
+    node.gpuslice("undrain 0").succeeds();
     eventually("its instances are offered", || profiles(&node) == 2);
-    assert!(neighbour.ask("take plain").0);
+    assert!(neighbour.is_running() && node.tenants().len() == 1);
     node.gpuslice("sim mig 0 1g.10gb,1g.10gb,1g.10gb").succeeds();
     eventually("the new ones are offered", || profiles(&node) == 3);
     node.holder("--isolated --memory 2Gi", 1024);
+}
+
+#[test]
+fn waiting_jobs_keep_their_places_while_a_card_is_divided_anew() {
+    let node = Node::with("t4,h100+3g.40gb");
+    let mut full = [node.idler("--card 0 --memory 100%"), node.idler("--name old --isolated --memory 1Gi")];
+    let queue =
+        || Vec::from_iter(node.status()["waiting"].as_array().unwrap().iter().map(|job| job["name"].clone()));
+    let mut waiting = Vec::new();
+    for options in ["a --card 0 --memory 1Gi", "b --card 0 --memory 1Gi", "large --isolated --memory 30Gi"] {
+        waiting.push(node.own(&format!("--wait --name {options}"), "probe hold 100").background());
+        eventually("it waits", || queue().len() == waiting.len());
+    }
+    node.gpuslice("promote b").succeeds();
+    node.gpuslice("drain 1 --release --stop").succeeds();
+    full[1].ended();
+    node.gpuslice("sim mig 1 1g.10gb,4g.40gb").succeeds();
+    assert_eq!(queue(), ["b", "a", "large"]);
+    node.gpuslice("undrain 1").succeeds();
+    assert_eq!(waiting[2].line(), "true");
+    assert_eq!(placed(&node)["large"], "4g.40gb");
+    assert_eq!(queue(), ["b", "a"]);
+}
+
+#[test]
+fn an_isolated_job_keeps_its_instance_and_a_slice_that_has_lost_its_own_says_so() {
+    let node = Node::configured("simulate = \"h100+3g.40gb\"");
+    let isolated = node.idler("--name own --isolated --memory 1Gi");
+    assert!(node.gpuslice("resize own --memory 1Gi").refuses().contains("is isolated"));
+    assert!(
+        node.run("--isolated --memory 1Gi").arg("true").refuses().contains("no MIG instance that is large")
+    );
+    drop(isolated);
+    eventually("it is made", || node.gpuslice("create lasting --memory 2Gi").finish().status.success());
+    node.gpuslice("sim mig 0 1g.10gb").succeeds();
+    eventually("it is shown", || node.gpuslice("status").succeeds().contains("has been divided anew"));
+    assert!(node.run("--in lasting").arg("true").refuses().contains("divided anew"));
 }

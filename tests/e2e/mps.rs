@@ -2,6 +2,7 @@
 
 use crate::support::*;
 use gpuslice_sim::{MPS_CONTROL, MpsListing, Quirks};
+use std::os::unix::process::ExitStatusExt;
 use std::process::Command;
 
 const PIPES: &str = "CUDA_MPS_PIPE_DIRECTORY";
@@ -29,11 +30,17 @@ fn clients_are_audited_and_their_server_is_not_however_nvml_lists_them() {
         assert_eq!(first.line(), "true");
         await_clients(&node, true);
         assert_eq!(client(&node, "--memory 2Gi", "probe hold 4096").line(), "false");
-        let mut static_program = node.run("--name static --memory 2Gi");
-        static_program.args(["env", "-u", "LD_PRELOAD", GPUSLICE, "probe", "hold", "4096"]);
-        let mut over = static_program.env(PIPES, node.path("pipes")).background();
+        eventually("that one has gone", || node.tenants().len() == 1);
+        let _neighbour = client(&node, "--memory 60Gi", "probe hold 1");
+        eventually("it has booked", || node.tenants().len() == 2);
+        assert!(node.run("--memory 1Gi").arg("true").refuses().contains(PIPES));
+        let mut past_shim = node.run("--memory 2Gi");
+        past_shim.arg(node.compile_client("starter")).args(["kernel", "/usr/bin/env"]);
+        past_shim.arg(format!("{PIPES}={}", node.path("pipes").display()));
+        let mut over =
+            past_shim.args([GPUSLICE, "probe", "hold", "16000"]).env(PIPES, node.path("pipes")).background();
         assert_eq!(over.line(), "true");
-        assert!(!over.ended().success(), "{mps_listing:?}");
+        assert_eq!(over.ended().signal(), Some(9), "{mps_listing:?}");
         assert!(first.is_running());
         let foreign = || node.status()["cards"][0]["memory_foreign_bytes"].as_u64().unwrap();
         eventually("no client's memory counts as foreign", || foreign() < 1024 * MIB);

@@ -75,10 +75,10 @@ fn a_cards_policy_outlasts_the_daemon_until_the_default_changes() {
 fn a_bad_policy_or_card_changes_nothing() {
     let node = Node::with("t4,t4");
     assert!(node.gpuslice("policy fair").refuses().contains("weighted (4)"));
-    assert!(node.gpuslice("policy 7").refuses().contains("no such policy"));
+    assert!(node.gpuslice("policy 8").refuses().contains("no such policy"));
     assert!(node.gpuslice("policy elastic --card 0,2").refuses().contains("no card \"2\""));
     assert_eq!(policies(&node), ["hybrid"; 2]);
-    assert_eq!(node.gpuslice("policy").succeeds().lines().count(), 8);
+    assert_eq!(node.gpuslice("policy").succeeds().lines().count(), 9);
 }
 
 #[test]

@@ -94,11 +94,11 @@ fn a_full_disk_stops_only_new_tenants() {
     nix::sched::unshare(nix::sched::CloneFlags::CLONE_NEWNS).unwrap();
     Command::new("mount").args(["--make-rprivate", "/"]).succeeds();
     let mut node = Node::empty();
-    Command::new("mount").args(["-t", "tmpfs", "-o", "size=8m", "small"]).arg(node.home.path()).succeeds();
+    Command::new("mount").args(["-t", "tmpfs", "-o", "size=16m", "small"]).arg(node.home.path()).succeeds();
     node.start("--simulate t4");
     let tenant = node.open_tenant("--memory 1Gi --core 20");
     node.daemon.as_ref().unwrap().signal(Signal::SIGKILL);
-    fs::write(node.path("ballast"), vec![1; 8 << 20]).unwrap_err();
+    fs::write(node.path("ballast"), vec![1; 16 << 20]).unwrap_err();
     node.start("--simulate t4");
     assert!(node.run("--memory 1Gi").arg("true").refuses().contains("No space left"));
     assert!(text(&node.gpuslice("doctor").finish().stdout).contains("is full"));

@@ -70,13 +70,17 @@ fn no_call_of_nvml_fails_in_silence() {
     let names = source.split("\n    fn ").skip(1).map(|rest| rest.split_once('(').unwrap().0);
     let calls = names.filter_map(|names| names.rsplit(" | ").next());
     let is_noticed = |call: &str| {
-        let mut node = Node::with("a100");
+        let is_for_instances = call.contains("MigDevice") || call.contains("InstanceId");
+        let cards = if is_for_instances { "a100,a100+3g.20gb" } else { "a100" };
+        let mut node = Node::with(cards);
         node.daemon = None;
         let folder = fs::read_dir(node.path("sim")).unwrap().next().unwrap().unwrap().path();
         let board = gpuslice_sim::Board::open(&folder.join(gpuslice_sim::BOARD_FILE)).unwrap();
         board.set_quirks(Quirks::default().failing(call, UNKNOWN));
-        let mut daemon =
-            node.gpuslice("daemon --simulate a100").stderr(std::process::Stdio::null()).background();
+        let mut daemon = node
+            .gpuslice(&format!("daemon --simulate {cards}"))
+            .stderr(std::process::Stdio::null())
+            .background();
         // A failed wait shows in the reading after it.
         std::thread::sleep(std::time::Duration::from_secs(3));
         if let Some(status) = daemon.child.try_wait().unwrap() {
@@ -88,7 +92,8 @@ fn no_call_of_nvml_fails_in_silence() {
     };
     // The daemon makes none of these calls for an idle card, or has no need of their answer.
     let unused = "InitWithFlags Shutdown NVMLVersion CudaDriverVersion ByUUID ByPciBusId GetIndex PciInfo Processes_v2 \
-        Graphics ProcessUtilization ManagementLimit Threshold Clock EventSetFree";
+        Graphics ProcessUtilization ManagementLimit Threshold Clock EventSetFree P2PStatus CommonAncestor MemoryAffinity \
+        IsMig FromMig MemoryLimits";
     let is_used = |call: &&str| {
         !["nvmlDeviceGetMemoryInfo", "nvmlDeviceGetCount", "nvmlDeviceGetComputeRunningProcesses"]
             .contains(call)

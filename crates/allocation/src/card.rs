@@ -39,6 +39,8 @@ pub enum Access {
     Shared,
     /// The compute mode lets in one process, and no MPS server stands for several.
     Exclusive,
+    /// The compute mode lets in one process, which is somebody's MPS server. Pods cannot reach that.
+    ThroughMps,
     /// The compute mode lets in none.
     Prohibited,
     /// The daemon runs MPS for the card.
@@ -215,7 +217,7 @@ impl CardLoad {
             Access::Prohibited => 0,
             Access::Exclusive if self.foreign > Bytes(0) => 0,
             Access::Exclusive => self.max_slices.min(1),
-            Access::Shared | Access::Parallel => self.max_slices,
+            Access::Shared | Access::ThroughMps | Access::Parallel => self.max_slices,
         }
     }
 
@@ -243,6 +245,11 @@ impl CardLoad {
     pub fn is_open_to(&self, newcomer: Occupancy) -> bool {
         match (self.occupancy, newcomer) {
             (present, _) if present.is_exclusive() => false,
+            (_, Occupancy::Pods | Occupancy::Claims | Occupancy::Whole)
+                if self.access == Access::ThroughMps =>
+            {
+                false
+            }
             (Occupancy::Pods, Occupancy::Claims) | (Occupancy::Claims, Occupancy::Pods) => false,
             _ => !newcomer.is_exclusive() || self.booked.slices == 0,
         }

@@ -57,7 +57,10 @@ pub fn compute_used(status: &StatusResponse, tenant: &Tenant, slice: &Slice) -> 
     let used = status.core_used_by(slice).map_or("unmeasured".into(), |used| format!("{used:.0}%"));
     let granted = slice.core_granted_percent.round();
     let is_suspended = tenant.suspension.as_ref().is_some_and(|of| of.state == "suspended");
+    let is_under_mps =
+        status.cards.iter().any(|card| card.index == slice.card && card.mps_runs_all == Some(true));
     match slice.core_percent {
+        Some(percent) if is_under_mps => format!("{percent}% of the multiprocessors"),
         Some(percent) if is_suspended => format!("{used} of its {percent}% (suspended)"),
         Some(percent) if granted == f64::from(percent) || granted == 0.0 => {
             format!("{used} of its {percent}%")

@@ -228,10 +228,6 @@ impl Demand {
         self.needs.iter().find(|need| need.container == container)
     }
 
-    pub fn names_profiles(&self) -> bool {
-        self.needs.iter().any(|need| matches!(need.hardware, Hardware::Profile(_)))
-    }
-
     pub fn has_slices(&self) -> bool {
         self.needs.iter().any(|need| need.want != Want::Whole)
     }

@@ -2,15 +2,12 @@
 
 use crate::amounts::count;
 use crate::annotations::annotation;
-use crate::names::{GPUS, ISOLATED, MIG_PREFIX, VGPU_COUNT};
+use crate::names::{GPUS, ISOLATED, MIG_PREFIX, VGPU_COUNT, VGPU_MODES};
 use crate::request::{BadRequest, Size, Want};
 use gpuslice_allocation::Card;
 use k8s_openapi::api::core::v1::Container;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::collections::BTreeSet;
-
-/// HAMi's and Volcano's ways to ask for a MIG instance.
-const MODE_ANNOTATIONS: [&str; 2] = ["nvidia.com/vgpu-mode", "volcano.sh/vgpu-mode"];
 
 /// What a container can be put on.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -76,7 +73,7 @@ pub fn asks_isolation(metadata: &ObjectMeta) -> Result<bool, BadRequest> {
     let own = annotation(metadata, ISOLATED).unwrap_or("false").to_lowercase();
     let mut is_isolated =
         own.parse().map_err(|_| BadRequest::in_annotation(ISOLATED, "give \"true\" or \"false\""))?;
-    for name in MODE_ANNOTATIONS {
+    for name in VGPU_MODES {
         match annotation(metadata, name).map(str::to_lowercase).as_deref() {
             None | Some("hami-core") => {}
             Some("mig") => is_isolated = true,

@@ -35,6 +35,9 @@ pub const VGPU_RESOURCES: [&str; 4] = [VGPU_COUNT, VGPU_MEMORY, VGPU_PERCENT, VG
 pub const VGPU_REGISTER: &str = "volcano.sh/node-vgpu-register";
 pub const VGPU_HANDSHAKE: &str = "volcano.sh/node-vgpu-handshake";
 
+/// The annotations by which HAMi's and Volcano's pods ask for a MIG instance.
+pub const VGPU_MODES: [&str; 2] = ["nvidia.com/vgpu-mode", "volcano.sh/vgpu-mode"];
+
 /// The annotations of KAI and Run:ai.
 pub const KAI_FRACTION: &str = "gpu-fraction";
 pub const KAI_MEMORY: &str = "gpu-memory";

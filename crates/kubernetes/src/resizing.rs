@@ -2,6 +2,7 @@
 
 use crate::annotations::annotation;
 use crate::demand::{Demand, Need};
+use crate::instances::Hardware;
 use crate::names::RESIZE;
 use crate::request::{BadRequest, Want};
 use gpuslice_allocation::{Memory, Role, Share};
@@ -17,7 +18,7 @@ pub struct Resize {
 
 impl Need {
     pub fn may_be_resized(&self) -> bool {
-        self.want != Want::Whole && self.role != Role::Init
+        self.want != Want::Whole && self.hardware != Hardware::Instance && self.role != Role::Init
     }
 }
 
@@ -36,7 +37,9 @@ pub fn resizes(metadata: &ObjectMeta, demand: &Demand) -> Result<BTreeMap<String
     let settings = annotation(metadata, RESIZE).unwrap_or_default().split([',', ';', '\n']);
     for setting in settings.filter(|setting| !setting.trim().is_empty()) {
         if names.is_empty() {
-            return Err(refuse("whole cards and init containers cannot be resized; remove this"));
+            return Err(refuse(
+                "whole cards, isolated slices and init containers cannot be resized; remove this",
+            ));
         }
         let (key, value) = setting.split_once('=').ok_or_else(unreadable)?;
         let (key, value) = (key.trim().to_lowercase(), value.trim());

@@ -4,8 +4,10 @@ use crate::report::{Report, SKIPPED};
 use anyhow::{Context, Result, ensure};
 use gpuslice_admin::api::{Card, StatusResponse, StopRequest};
 use gpuslice_bench::{deadline, process::Process, stage::Stage};
-use std::process::Command;
+use gpuslice_daemon::{NVML_FILE, cgroup_beside_this_process};
+use nix::unistd::geteuid;
 use std::time::{Duration, Instant};
+use std::{fs, path::Path, process::Command};
 
 const METHOD: &str = "It changes no mode and makes no MIG instance, so it tries what the machine has.";
 const QUOTA_MIB: usize = 2048;
@@ -40,10 +42,10 @@ fn probe_on(stage: &Stage, card: &Card, options: &[&str], words: &[&str]) -> Com
 }
 
 /// Such a slice must get a quarter of its quota, and not twice that quota.
-fn check_quota(stage: &Stage, card: &Card, options: &[&str]) -> Result<()> {
+fn check_quota(stage: &Stage, card: &Card) -> Result<()> {
     let gets = |mib: usize| {
         await_status(stage, "the last tenant's end", |status| status.tenants.is_empty())?;
-        Process::start(&mut probe_on(stage, card, options, &["hold", &mib.to_string()]))?.first_line::<bool>()
+        Process::start(&mut probe_on(stage, card, &[], &["hold", &mib.to_string()]))?.first_line::<bool>()
     };
     ensure!(gets(QUOTA_MIB / 4)?, "it was refused memory within its quota");
     ensure!(!gets(QUOTA_MIB * 2)?, "it got twice its quota");
@@ -73,14 +75,18 @@ fn driver_limit(stage: &Stage) -> Result<String> {
     if branch < Some(615) {
         return Ok(format!("{SKIPPED}, as it came with driver 615"));
     }
-    let has_verdict = |card: &Card| card.has_driver_limits || card.no_driver_limits.is_some();
-    let status =
-        await_status(stage, "the daemon's trial", |status| own_card(stage, status).is_some_and(has_verdict))?;
-    if let Some(reason) = own_card(stage, &status).and_then(|card| card.no_driver_limits.as_ref()) {
-        return Ok(format!("{SKIPPED}, as {reason}"));
-    }
-    check_quota(stage, &stage.card, &["--without-shim"])?;
-    Ok("a program without the shim is held to its quota".into())
+    let cgroup = cgroup_beside_this_process(&format!("selftest-{}", std::process::id()));
+    let Some(cgroup) = cgroup.filter(|cgroup| geteuid().is_root() && fs::create_dir(cgroup).is_ok()) else {
+        return Ok(format!("{SKIPPED}, as it needs root and a cgroup of version 2"));
+    };
+    let nvml = Path::new(stage.status.simulator.as_deref().unwrap_or_default()).join(NVML_FILE);
+    // Only the machine's own daemon gives jobs cgroups, so this is the trial that it would make.
+    let mut trial = stage.own_bare(&["try-memory-limit"]);
+    trial.arg(nvml).arg(&stage.card.uuid).arg(&cgroup);
+    let outcome = Process::start(&mut trial).and_then(|mut trial| trial.finish(PATIENCE));
+    fs::remove_dir(&cgroup)?;
+    outcome
+        .map(|_| "a program without the shim is held to its limit, and gets more once that is raised".into())
 }
 
 /// One client is stopped in the midst of its work, and the other must go on.
@@ -109,7 +115,7 @@ fn under_parallel(stage: &Stage) -> Result<String> {
     };
     let (all, quarter) = (count(&[])?, count(&["--core=25"])?);
     ensure!(quarter * 3 <= all, "a share of 25 has {quarter} of {all} multiprocessors");
-    check_quota(stage, &stage.card, &[])?;
+    check_quota(stage, &stage.card)?;
     check_ending(stage)?;
     Ok(format!(
         "a share of 25 has {quarter} of {all} multiprocessors; quotas hold; a stopped client harms no other"
@@ -128,7 +134,7 @@ fn mig(stage: &Stage) -> Result<String> {
     let Some(instance) = stage.status.cards.iter().find(|card| card.parent.is_some()) else {
         return Ok(format!("{SKIPPED}, as no card has an instance"));
     };
-    check_quota(stage, instance, &[])?;
+    check_quota(stage, instance)?;
     Ok(format!("a slice of {} is held to its quota", instance.name))
 }
 

@@ -29,6 +29,8 @@ pub struct Application {
     pub owner: Option<String>,
     pub suspendable: Option<bool>,
     pub isolated: bool,
+    /// Its programs would find an MPS control daemon. The daemon looks for itself.
+    pub reaches_mps: bool,
 }
 
 impl Application {
@@ -58,6 +60,7 @@ impl Application {
             owner: None,
             suspendable: None,
             isolated: false,
+            reaches_mps: false,
         }
     }
 }
@@ -155,6 +158,7 @@ impl TryFrom<api::AdmitRequest> for Application {
             owner: wire.owner,
             suspendable: wire.suspendable,
             isolated: wire.isolated,
+            reaches_mps: false,
         })
     }
 }

@@ -6,7 +6,7 @@ use crate::scheduler::budgets::Budgets;
 use crate::scheduler::fragmentation::Workload;
 use crate::scheduler::node_map::NodeMap;
 use gpuslice_allocation::{Bytes, Card, Placement};
-use gpuslice_kubernetes::{Allowance, Charge, Demand, Kind, NodeReport, State};
+use gpuslice_kubernetes::{Allowance, Charge, Demand, Kind, Need, NodeReport, State};
 use k8s_openapi::api::core::v1::{Node, Pod};
 use kube::ResourceExt;
 use smallvec::SmallVec;
@@ -329,7 +329,12 @@ impl SchedulerCache {
     }
 
     /// What the smallest and the largest card offer, of those that a pod with this selector could have a slice of.
-    pub fn card_sizes(&self, demand: &Demand, selector: &BTreeMap<String, String>) -> Option<(Bytes, Bytes)> {
+    pub fn card_sizes(
+        &self,
+        demand: &Demand,
+        need: &Need,
+        selector: &BTreeMap<String, String>,
+    ) -> Option<(Bytes, Bytes)> {
         let is_selected = |node: &&NodeInfo| {
             node.state() == State::Slices
                 && selector.iter().all(|(name, value)| node.labels.get(name) == Some(value))
@@ -337,7 +342,7 @@ impl SchedulerCache {
         let cards = self.nodes.iter().map(|(_, node)| node).filter(is_selected).flat_map(|node| &node.cards);
         let sizes = cards
             .filter(|card| demand.filters.accept(&card.model, &card.uuid))
-            .filter(|card| demand.needs.iter().any(|need| need.hardware.includes(card)))
+            .filter(|card| need.hardware.includes(card))
             .map(|card| card.load.bookable);
         sizes.clone().min().zip(sizes.max())
     }

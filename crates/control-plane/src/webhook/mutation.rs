@@ -4,13 +4,14 @@ use crate::scheduler::cache::SchedulerCache;
 use crate::webhook::ownership::{Neighbours, VOLCANO};
 use gpuslice_allocation::{Bytes, Priority, Share};
 use gpuslice_kubernetes::{
-    BadRequest, Conversion, Conversions, Demand, Dialect, Kind, Need, Size, Want, annotation, check_limits,
-    containers, count, names::*,
+    BadRequest, Conversion, Conversions, Demand, Dialect, Hardware, Kind, Need, Size, Want, annotation,
+    check_limits, containers, count, names::*,
 };
 use k8s_openapi::api::core::v1::{PodSpec, PodTemplateSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use serde::Deserialize;
 use serde_json::{Value, json};
+use std::collections::BTreeMap;
 
 /// Stands in for the card where none is known: in templates, and before a pool has nodes.
 const SMALL_CARD: Bytes = Bytes::mib(14 << 10);
@@ -172,15 +173,16 @@ impl Workload {
     /// MIG instances that no enabled node has are left to NVIDIA's plugin.
     pub fn is_for_other_nodes(&self, cache: &SchedulerCache) -> bool {
         let selector = self.spec.node_selector.clone().unwrap_or_default();
-        self.demand.names_profiles() && cache.card_sizes(&self.demand, &selector).is_none()
+        let mut of_profiles =
+            self.demand.needs.iter().filter(|need| matches!(need.hardware, Hardware::Profile(_)));
+        of_profiles.any(|need| cache.card_sizes(&self.demand, need, &selector).is_none())
     }
 
     /// With whether all cards that suit are like it.
-    fn card_to_charge(&self, cluster: &Cluster) -> Result<(Bytes, bool), BadRequest> {
+    fn card_to_charge(&self, need: &Need, cluster: &Cluster) -> Result<(Bytes, bool), BadRequest> {
         let selector = self.spec.node_selector.clone().unwrap_or_default();
-        let is_relative =
-            self.demand.needs.iter().any(|need| matches!(need.want.size(), Size::Thousandths(_)));
-        match cluster.cache.card_sizes(&self.demand, &selector) {
+        let is_relative = matches!(need.want.size(), Size::Thousandths(_));
+        match cluster.cache.card_sizes(&self.demand, need, &selector) {
             None if is_relative && cluster.cache.has_quota(cluster.namespace) => Err(BadRequest {
                 field: "spec".into(),
                 problem: format!(
@@ -191,18 +193,26 @@ impl Workload {
         }
     }
 
+    /// By container.
+    fn cards_to_charge(&self, cluster: &Cluster) -> Result<BTreeMap<String, (Bytes, bool)>, BadRequest> {
+        let of_need = |need: &Need| Ok((need.container.clone(), self.card_to_charge(need, cluster)?));
+        self.demand.needs.iter().map(of_need).collect()
+    }
+
     /// Under a quota on cores, a slice without a share would use time that is charged to nobody. It gets the
     /// part of the card's time that it has of its memory, as far as the quota goes. Returns the warnings.
     pub fn assign_shares(&mut self, cluster: &Cluster) -> Result<Vec<String>, BadRequest> {
         let Some(left) = cluster.cache.cores_left(cluster.namespace, &Kind::of(Some(&self.spec))) else {
             return Ok(Vec::new());
         };
-        let (bookable, needs) = (self.card_to_charge(cluster)?.0, &mut self.demand.needs);
-        let named: u64 = needs.iter().map(|need| conversion_of(need, bookable).cores).sum();
+        let cards = self.cards_to_charge(cluster)?;
+        let needs = &mut self.demand.needs;
+        let named: u64 = needs.iter().map(|need| conversion_of(need, cards[&need.container].0).cores).sum();
         let is_bare = |need: &Need| matches!(need.want, Want::Slice { core: None, .. });
         let bare: u64 = needs.iter().filter(|need| is_bare(need)).map(|need| u64::from(need.cards)).sum();
         let assign = |need: &mut Need| {
             let size = need.want.size();
+            let (bookable, _) = cards[&need.container];
             let fair = size.mib_on(bookable) * 100 / (bookable.0 >> 20).max(1);
             // 100 would take the card.
             let percent = fair.min(left.saturating_sub(named) / bare).clamp(1, 99);
@@ -216,13 +226,14 @@ impl Workload {
     }
 
     pub fn admit_pod(&self, pod: &mut Value, cluster: &Cluster) -> Result<(), BadRequest> {
-        let ((bookable, is_only_size), has_quota) =
-            (self.card_to_charge(cluster)?, cluster.cache.has_quota(cluster.namespace));
+        let cards = self.cards_to_charge(cluster)?;
+        let has_quota = cluster.cache.has_quota(cluster.namespace);
         let scheduler = self.spec.scheduler_name.as_deref();
         let is_ours =
             cluster.neighbours.leave_scheduling_to_us(scheduler, Demand::is_annotated(&self.metadata));
         let is_for_volcano = !is_ours && scheduler == Some(VOLCANO) && cluster.speaks_volcano;
         self.convert(pod, BOTH_LISTS, |need, container| {
+            let (bookable, is_only_size) = cards[&need.container];
             let conversion = conversion_of(need, bookable);
             let mut set = |resource, amount| set_resource(container, BOTH_LISTS, resource, amount);
             HAMI_RESOURCES.into_iter().for_each(|resource| set(resource, 0));
@@ -348,7 +359,7 @@ pub fn is_stale(old: &Value, new: &Value) -> bool {
 pub fn check_update(old: &Value, new: &Value) -> Result<(), BadRequest> {
     let has_changed =
         |name: &&str| old["metadata"]["annotations"][name] != new["metadata"]["annotations"][name];
-    let changed = FIXED_ANNOTATIONS.into_iter().find(has_changed);
+    let changed = FIXED_ANNOTATIONS.into_iter().chain(VGPU_MODES).find(has_changed);
     changed.map_or(Ok(()), |name| {
         Err(BadRequest::in_annotation(name, "it cannot change once the pod exists; create a new pod"))
     })

@@ -122,6 +122,7 @@ impl Books {
             Event::StillWaiting(job) => self.queue.push(*job),
             Event::Left(jobs) => return self.dismiss(jobs),
             Event::Promoted(job) => self.queue.promote(&job, now),
+            Event::Eligible(cards) => self.queue.set_eligible(&cards),
             Event::RoomChecked => return self.serve(now),
             Event::Opened(job) => return self.finish_opening(job, now),
             Event::NotOpened(job, cause) => {

@@ -25,6 +25,8 @@ pub enum Event {
     Left(BTreeSet<String>),
     /// An operator has moved the job to the head of the queue.
     Promoted(String),
+    /// The cards that waiting jobs may have from now on, by each job's id.
+    Eligible(BTreeMap<String, u64>),
     /// The cards have just been looked at, so waiting jobs may start.
     RoomChecked,
     /// These three answer `Effect::Open`.

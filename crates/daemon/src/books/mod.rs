@@ -16,4 +16,5 @@ pub mod requests;
 pub mod rules;
 #[cfg(test)]
 mod seeded;
+pub mod suitability;
 pub mod users;

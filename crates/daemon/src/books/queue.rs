@@ -1,5 +1,6 @@
 //! The jobs that wait for room.
 
+use super::suitability::CardNeeds;
 use crate::tenants::record::Record;
 use gpuslice_abi::FORMAT_VERSION;
 use gpuslice_allocation::Candidate;
@@ -21,11 +22,14 @@ pub struct Waiter {
     /// When an operator moved it to the head of the queue.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub promoted_at: Option<u64>,
+    /// Without them, it keeps the cards that it was eligible for when it came.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub needs: Option<CardNeeds>,
 }
 
 impl Waiter {
     pub fn new(id: String, record: Record, candidate: Candidate, named_cards: Option<String>) -> Self {
-        Self { version: FORMAT_VERSION, id, record, candidate, named_cards, promoted_at: None }
+        Self { version: FORMAT_VERSION, id, record, candidate, named_cards, promoted_at: None, needs: None }
     }
 }
 
@@ -73,6 +77,14 @@ impl Queue {
     pub fn promote(&mut self, id: &str, now: u64) {
         if let Some(waiter) = self.by_user.values_mut().flatten().find(|waiter| waiter.id == id) {
             waiter.promoted_at = Some(now);
+        }
+    }
+
+    /// By each job's id.
+    pub fn set_eligible(&mut self, eligible: &BTreeMap<String, u64>) {
+        for waiter in self.by_user.values_mut().flatten() {
+            waiter.candidate.eligible =
+                eligible.get(&waiter.id).copied().unwrap_or(waiter.candidate.eligible);
         }
     }
 

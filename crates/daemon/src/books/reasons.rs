@@ -7,6 +7,7 @@ use crate::tenants::record::Record;
 use gpuslice_admin::api;
 use gpuslice_allocation::{Candidate, CardLoad, Occupancy, Refusal, Verdict, most_that_fits, place};
 
+const NO_FREE_INSTANCE: &str = "no MIG instance that is large enough is free";
 const MOST_HOLDERS_NAMED: usize = 3;
 const MOST_WAITERS_SHOWN: usize = 1000;
 
@@ -66,6 +67,10 @@ impl Judge<'_> {
         let Verdict::NoRoom(refusal @ Refusal::NoRoom { full, .. }) = verdict else {
             return self.reason(waiter, verdict, &loads);
         };
+        if waiter.record.is_isolated {
+            let parts = [Some(NO_FREE_INSTANCE.into()), self.holders(full)];
+            return Vec::from_iter(parts.into_iter().flatten()).join("; ");
+        }
         if let Some(named) = waiter.named_cards.as_ref().filter(|_| self.fits_elsewhere(waiter, &loads)) {
             return format!(
                 "other cards have room, but the job names only {named:?}; unset CUDA_VISIBLE_DEVICES, or leave out --card. There, {refusal}"
@@ -78,6 +83,10 @@ impl Judge<'_> {
     fn reason(&self, waiter: &Waiter, verdict: &Verdict, loads: &[CardLoad]) -> String {
         match verdict {
             Verdict::Start(_) => "it is about to start".into(),
+            Verdict::NoRoom(Refusal::TooFewCards { .. }) => {
+                "the cards that suit it are not in service".into()
+            }
+            Verdict::NoRoom(_) if waiter.record.is_isolated => NO_FREE_INSTANCE.into(),
             Verdict::NoRoom(Refusal::NoRoom { full, .. }) if full.iter().all(|card| card.faulty) => {
                 "its cards are out of service".into()
             }
@@ -105,12 +114,16 @@ impl Judge<'_> {
             let cards = Some(candidate.request.cards.get())
                 .filter(|count| *count > 1)
                 .map(|count| format!(" on {count} cards"));
+            let request = match waiter.needs.as_ref().and_then(|needs| needs.isolated) {
+                Some(memory) => format!("a MIG instance with {memory}"),
+                None => format!("{}{}", candidate.request, cards.unwrap_or_default()),
+            };
             shown.push(api::Waiting {
                 name: record.name.to_string(),
                 user: self.users.name(record.uid),
                 pid: record.first_process.pid,
                 command: record.command.clone(),
-                request: format!("{}{}", candidate.request, cards.unwrap_or_default()),
+                request,
                 waited_seconds: self.now.saturating_sub(candidate.queued_at) / 1000,
                 reason: self.reason(waiter, &verdict, &loads),
             });

@@ -3,6 +3,7 @@
 use super::bookkeeper::Books;
 use super::limits::{HeldByUsers, allowed_cards, holdings, time_limit, with_defaults};
 use super::queue::{MOST_PER_USER, Waiter};
+use super::suitability::{CardNeeds, bits_of};
 use super::users::Users;
 use crate::error::Error;
 use crate::gpu::cards::{least_context, place_in};
@@ -10,8 +11,7 @@ use crate::os::processes::ProcessId;
 use crate::tenants::record::{Kind, Record};
 use gpuslice_admin::{Application, Tenure};
 use gpuslice_allocation::{
-    Access, Amount, Candidate, Card, CardLoad, Memory, Priority, Request, Scheduler, TenantName, Verdict,
-    place,
+    Amount, Candidate, Card, CardLoad, Memory, Priority, Request, Scheduler, TenantName, Verdict, place,
 };
 use std::collections::BTreeMap;
 
@@ -83,6 +83,7 @@ pub fn draft(
         first_process,
         priority: application.priority,
         without_shim: application.without_shim,
+        is_isolated: application.isolated,
         request_id: application.request_id.clone(),
         command: application.command.clone(),
         time_limit_seconds,
@@ -117,32 +118,11 @@ fn open_cards<'a>(books: &'a Books, application: &Application, uid: u32) -> Resu
 }
 
 /// Leaves the kinds of card that can serve such a request.
-fn keep_suited(cards: &mut Vec<&Card>, application: &Application, tenure: Tenure) -> Result<(), Error> {
-    let count = application.cards.get() as usize;
-    let mut keep = |suits: fn(&CardLoad) -> bool, lack: &str| {
-        let had_enough = cards.len() >= count;
-        cards.retain(|card| suits(&card.load));
-        if had_enough && cards.len() < count { Err(Error::NeverFits(lack.into())) } else { Ok(()) }
-    };
-    if application.isolated {
-        keep(
-            |card| card.is_instance,
-            "isolation takes a MIG instance, and there is none to choose; root makes them with `nvidia-smi mig`",
-        )?;
-    }
-    if count > 1 {
-        keep(
-            |card| !card.stands_alone(),
-            "a job on several cards cannot use MIG instances or cards with the parallel policy; ask for fewer",
-        )?;
-    }
-    if tenure == Tenure::UntilDeleted || application.without_shim {
-        keep(
-            |card| card.access != Access::Parallel,
-            "a card with the parallel policy serves only `run`, with the shim; choose another",
-        )?;
-    }
-    Ok(())
+fn keep_suited(cards: &mut Vec<&Card>, needs: &CardNeeds, count: usize) -> Result<(), Error> {
+    let objection =
+        cards.iter().find_map(|card| needs.objection(&card.load)).filter(|_| cards.len() >= count);
+    cards.retain(|card| needs.objection(&card.load).is_none());
+    objection.filter(|_| cards.len() < count).map_or(Ok(()), |words| Err(Error::NeverFits(words.into())))
 }
 
 /// Fails for a request that would not fit even on an empty machine.
@@ -153,9 +133,13 @@ pub fn candidate(
     uid: u32,
     caller: Caller,
     now: u64,
-) -> Result<Candidate, Error> {
+) -> Result<(Candidate, CardNeeds), Error> {
     let mut cards = open_cards(books, application, uid)?;
-    keep_suited(&mut cards, application, tenure)?;
+    keep_suited(
+        &mut cards,
+        &CardNeeds::of(application, tenure, Memory::ALL),
+        application.cards.get() as usize,
+    )?;
     let largest = cards.iter().map(|card| card.load.bookable).max().unwrap_or_default();
     let mut request @ Request { memory, .. } = with_defaults(application, uid, books.users(), largest);
     if memory.on_card(largest) > largest {
@@ -171,14 +155,14 @@ pub fn candidate(
             "the memory limit of {limit} is below the {memory} asked for; raise it"
         )));
     }
+    let needs = CardNeeds::of(application, tenure, memory);
     if application.isolated {
         // All of an instance's memory keeps others off it. Of empty cards, either strategy takes the smallest.
-        cards.retain(|card| memory.on_card(card.load.bookable) <= card.load.bookable);
         request.memory = Memory::ALL;
     }
     let memory = request.memory;
     let least = cards.iter().map(|card| least_context(&card.model)).min().unwrap_or_default();
-    cards.retain(|card| memory.on_card(card.load.bookable) > least_context(&card.model));
+    cards.retain(|card| needs.suits_size(memory, card));
     if cards.is_empty() {
         return Err(Error::NeverFits(format!(
             "{memory} of memory is too little: a CUDA context alone takes over {least} here; ask for 1Gi or more"
@@ -186,11 +170,10 @@ pub fn candidate(
     }
     let empty = Vec::from_iter(cards.iter().map(|card| CardLoad::empty(card.load.index, card.load.bookable)));
     place(&request, &empty, books.judge(now).placement())?;
-    let eligible = empty.iter().fold(0, |bits, card| bits | 1u64.checked_shl(card.index).unwrap_or(0));
-    let candidate = Candidate { uid, request, eligible, queued_at: now };
+    let candidate = Candidate { uid, request, eligible: bits_of(&empty), queued_at: now };
     let alone = books.users().check_limits(uid, Amount::default(), candidate.least(&empty), &BTreeMap::new());
     let advice = if caller.uid == uid { "ask for less" } else { "raise that limit, or ask for less" };
-    alone.map(|()| candidate).map_err(|limit| Error::NeverFits(format!("{}; {advice}", limit.words)))
+    alone.map(|()| (candidate, needs)).map_err(|limit| Error::NeverFits(format!("{}; {advice}", limit.words)))
 }
 
 /// `above` are the tenants that the job was started from, which do not end before it does.

@@ -228,7 +228,7 @@ impl Machine {
         let caller = Caller { uid: self.rng.u32(1..=3), pid: self.rng.i32(0..3), is_operator: false };
         let record =
             requests::draft(&self.books, &application, caller, Tenure::Process, || Ok(ProcessId::NONE))?;
-        let candidate =
+        let (candidate, _) =
             requests::candidate(&self.books, &application, Tenure::Process, caller.uid, caller, self.now)?;
         Ok(Waiter::new(id, record, candidate, None))
     }

@@ -2,7 +2,7 @@
 
 use super::health::Sign;
 use super::library::{Address, Session};
-use crate::os::nvml::{memory_by_first_query, running_processes};
+use crate::os::nvml::{memory_by_first_query, mps_clients, running_processes};
 use gpuslice_admin::api::remarks::IN_MIG_MODE;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use nvml_wrapper::enums::device::SampleValue;
@@ -115,6 +115,8 @@ pub fn read(session: Session, address: &Address) -> Result<Reading, NvmlError> {
     reading.celsius =
         reading.note("temperature", optional(card.temperature(TemperatureSensor::Gpu))).flatten();
     reading.note("processes", running_processes(&own));
+    reading.note("clients of MPS", optional(mps_clients(&own)));
+    reading.note("compute mode", optional(card.compute_mode()));
     Ok(reading)
 }
 

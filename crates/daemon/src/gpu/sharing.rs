@@ -63,7 +63,8 @@ impl Sharing {
             Mode::Prohibited => Access::Prohibited,
             _ if has_own_mps => Access::Parallel,
             Mode::Exclusive if self.mps_runs_all.is_none() => Access::Exclusive,
-            Mode::Exclusive | Mode::Default => Access::Shared,
+            Mode::Exclusive => Access::ThroughMps,
+            Mode::Default => Access::Shared,
         }
     }
 }

@@ -32,9 +32,7 @@ pub fn follow_list(node: &mut Node, Changes { come, gone }: Changes) {
         node.tenants.reschedule(&card.uuid, &node.hardware.cards);
     }
     node.refresh_cards();
-    if gone.iter().chain(&come).any(|card| card.parent().is_some()) {
-        jobs::have_queue_ask_again(node);
-    }
+    jobs::choose_cards_anew(node);
 }
 
 /// Lets go of each real card that is to be released, once nothing is booked on it.
@@ -74,10 +72,12 @@ pub fn follow_sharing(node: &mut Node) {
             let message = format!("card {} has the {} compute mode", card.index, new.mode);
             node.watch.notices.of_node("GPUComputeMode", message, false);
         }
-        has_changed |= new.mps_runs_all != old.mps_runs_all;
+        has_changed |= new != old;
         node.hardware.sharing.insert(card.uuid.clone(), new);
     }
     if has_changed {
         node.hardware.announce_policies(node.tenants.arbiter());
+        node.refresh_cards();
+        jobs::choose_cards_anew(node);
     }
 }

@@ -1,5 +1,6 @@
 //! What a program gets that uses CUDA outside any slice, while `gpuslice auto` is on.
 
+use super::jobs::reaches_mps;
 use super::{coordinator::Node, jobs};
 use crate::books::limits::with_defaults;
 use crate::books::ranks::{Cards, Job, job_of, named_in};
@@ -58,6 +59,7 @@ impl Applicant {
             cards: (cards as u32).clamp(1, CardCount::MAX).try_into().unwrap_or(CardCount::ONE),
             memory_limit: Some(node.books.users().auto_memory_limit(self.caller.uid)),
             wait: true,
+            reaches_mps: reaches_mps(node, self.caller),
             ..Application::for_command(&self.arguments)
         }
     }
@@ -97,7 +99,7 @@ pub fn look(node: &mut Node, applicant: &Applicant) -> Result<Enrolment, Error> 
         );
         let chosen = candidate
             .ok()
-            .and_then(|candidate| node.choices.choose(applicant.process.id, &candidate, &node.books));
+            .and_then(|(candidate, _)| node.choices.choose(applicant.process.id, &candidate, &node.books));
         uuids
             .extend(offers.iter().find(|card| Some(card.load.index) == chosen).map(|card| card.uuid.clone()));
     }

@@ -9,6 +9,7 @@ use crate::books::requests::{self, Caller};
 use crate::books::{limits::wishes_suspendable, queue::Waiter};
 use crate::containers::cdi::qualified;
 use crate::error::Error;
+use crate::gpu::sharing::Mode;
 use crate::os::{marks::Marks, processes::ProcessId, startup::is_better_placed, sync::wall_clock};
 use crate::state::{clock, home::check_no_system_daemon, shim::shim_path};
 use crate::tenants::record::{Kind, Record};
@@ -108,6 +109,15 @@ fn tenants_above<'a>(node: &'a Node, process: ProcessId, peers: &[ProcessId]) ->
     node.tenants.iter().filter(is_above).map(Tenant::record).collect()
 }
 
+/// Whether the caller's programs would find an MPS control daemon. It matters only where a card is in exclusive mode.
+pub fn reaches_mps(node: &Node, caller: Caller) -> bool {
+    if node.hardware.sharing.values().all(|sharing| sharing.mode != Mode::Exclusive) {
+        return false;
+    }
+    let marks = ProcessId::find(caller.pid).ok().flatten().and_then(|process| Marks::of(process).ok()?);
+    marks.is_some_and(|marks| marks.reaches_mps)
+}
+
 fn draft_job(
     node: &Node,
     application: &Application,
@@ -116,10 +126,12 @@ fn draft_job(
 ) -> Result<Waiter, Error> {
     let candidates =
         application.candidates.as_ref().map(|list| node.hardware.cards.with_instances(list, usize::MAX));
-    let application = &Application { candidates, ..application.clone() };
+    let names = application.candidates.clone().or(application.chosen_card.clone());
+    let application =
+        &Application { candidates, reaches_mps: reaches_mps(node, caller), ..application.clone() };
     let record =
         requests::draft(&node.books, application, caller, tenure, || first_process(application, caller))?;
-    let candidate =
+    let (candidate, mut needs) =
         requests::candidate(&node.books, application, tenure, record.uid, caller, clock::steady())?;
     let id = uuid::Uuid::new_v4().simple().to_string();
     let mut record = Record { boot_id: node.tenants.boot_id().into(), ..record };
@@ -131,7 +143,11 @@ fn draft_job(
     let allowed = node.books.users().tightest(record.uid).memory;
     let allowed = allowed.map(|most| Bytes(most.0 / u64::from(application.cards.get())));
     record.most_memory = largest.into_iter().chain(allowed).min();
-    Ok(Waiter::new(id, record, candidate, application.candidates.clone()))
+    // As they were typed, so that a card's name also covers the instances that it gets later.
+    needs.names = names;
+    let mut job = Waiter::new(id, record, candidate, application.candidates.clone());
+    job.needs = Some(needs);
+    Ok(job)
 }
 
 /// Where all of a job's cards are drained, nothing else matters.
@@ -213,9 +229,18 @@ pub fn leave_queue(node: &mut Node, uid: u32, process: ProcessId) {
     node.apply(Event::Left(jobs.map(|job| job.id.clone()).collect()));
 }
 
-/// A waiting job has chosen among the cards as they were when it came, so it must ask anew once those have changed.
-pub fn have_queue_ask_again(node: &mut Node) {
-    node.apply(Event::Left(node.books.queue().iter().map(|job| job.id.clone()).collect()));
+/// For after cards have come, gone or changed their mode. Waiting jobs keep their places.
+pub fn choose_cards_anew(node: &mut Node) {
+    let eligible = |job: &Waiter| {
+        let mut needs = job.needs.clone()?;
+        needs.names = needs.names.map(|list| node.hardware.cards.with_instances(&list, usize::MAX));
+        Some((
+            job.id.clone(),
+            needs.eligible(&job.candidate, node.books.table().offers(), node.books.users()),
+        ))
+    };
+    let all = node.books.queue().iter().filter_map(eligible).collect();
+    node.apply(Event::Eligible(all));
 }
 
 /// For `run --in`.
@@ -227,6 +252,14 @@ pub fn enter(node: &mut Node, name: &str, caller: Caller) -> Result<api::AdmitRe
     let tenant = node.authorize(name, caller)?;
     let record = tenant.record();
     record.kind.device().ok_or_else(|| Error::NotEnterable(record.name.clone()))?;
+    if let Some(slice) =
+        record.slices.iter().find(|slice| node.hardware.cards.with_uuid(&slice.card_uuid).is_none())
+    {
+        return Err(Error::UnfitCard(
+            slice.card,
+            "has gone, or has been divided anew; see `gpuslice status`".into(),
+        ));
+    }
     if let Some(drain) = node.hardware.drain_among(|card| record.slice_on(&card.uuid).is_some()) {
         return Err(Error::NoRoomNow(drain));
     }

@@ -3,7 +3,7 @@
 use super::{card_changes, coordinator::Node, hardware::Hardware, jobs, settings::Role};
 use crate::books::{events::Event, requests::Caller};
 use crate::error::Error;
-use crate::gpu::cards::Card;
+use crate::gpu::cards::{Card, place_in};
 use gpuslice_admin::api::DrainRequest;
 use gpuslice_timeshare::Policy;
 use std::path::PathBuf;
@@ -33,6 +33,17 @@ pub fn drain(node: &mut Node, request: &DrainRequest, caller: Caller) -> Result<
     let listed =
         if names.is_empty() && !request.cards.is_empty() { Vec::new() } else { cards.named(&names)? };
     if request.release {
+        let is_named_itself = |card: &&&Card| {
+            card.parent().is_some()
+                && names.iter().any(|name| place_in(name, card.index, &card.uuid).is_some())
+        };
+        if let Some(card) = listed.iter().find(is_named_itself) {
+            let advice = format!(
+                "is a MIG instance, and only a real card can be released; name card {}",
+                card.address.card
+            );
+            return Err(Error::UnfitCard(card.index, advice));
+        }
         if let Some(card) = listed.iter().find(|card| policies.of(&card.uuid) == Policy::Parallel) {
             return Err(Error::UnfitCard(
                 card.index,
@@ -83,9 +94,7 @@ pub fn choose_policy(
     node.hardware.policies.choose(policy, &cards, uid);
     node.hardware.announce_policies(node.tenants.arbiter());
     node.refresh_cards();
-    if earlier.iter().any(|(_, old)| (*old == Policy::Parallel) != (policy == Policy::Parallel)) {
-        jobs::have_queue_ask_again(node);
-    }
+    jobs::choose_cards_anew(node);
     Ok(earlier)
 }
 
@@ -96,6 +105,8 @@ pub fn restore_policies(node: &mut Node, earlier: &[(String, Policy)], uid: u32)
         policies.choose(*policy, cards.with_uuid(uuid).as_slice(), uid);
     }
     node.hardware.announce_policies(node.tenants.arbiter());
+    node.refresh_cards();
+    jobs::choose_cards_anew(node);
 }
 
 pub fn promote(node: &mut Node, name: &str, caller: Caller) -> Result<(), Error> {

@@ -40,6 +40,11 @@ pub fn resize(node: &mut Node, name: &str, change: Change, caller: Caller) -> Re
     node.refresh_cards();
     let tenant = node.authorize(name, caller)?;
     let path = tenant.path().to_owned();
+    if tenant.record().is_isolated && change.memory.is_some() {
+        return Err(Error::NeverFits(format!(
+            "{name} is isolated, so it has all of its MIG instance's memory"
+        )));
+    }
     if !caller.is_operator {
         let new = resize::plan(tenant, &node.books.table().cards(), |_| change)?;
         check_owners_resize(&node.books, tenant.record(), &new)?;

@@ -1,6 +1,7 @@
 //! Puts the node together, with all that an earlier daemon had given out.
 
 use super::coordinator::Node;
+use super::jobs;
 use super::settings::{Life, Role, Settings};
 use super::{drains::Drains, hardware::Hardware, holds::Holds, pods::Pods, policies::Policies, watch::Watch};
 use crate::audit::{auditor::Auditor, survey::Survey};
@@ -114,6 +115,7 @@ fn restore_books(node: &mut Node) -> Result<(), Error> {
     }
     node.follow_books();
     node.refresh_cards();
+    jobs::choose_cards_anew(node);
     Ok(())
 }
 

@@ -94,6 +94,8 @@ fn describe_processes(tenant: &Tenant, slice: usize, usage: &Usage) -> Vec<api::
     usage.taken_slots().filter_map(describe).collect()
 }
 
+const CARD_GONE: &str = "that card has gone, or has been divided anew";
+
 fn describe_slice(
     node: &Node,
     tenant: &Tenant,
@@ -108,6 +110,7 @@ fn describe_slice(
     let unseen = limits.correction(usage.slices[slice].found.load(Relaxed));
     let timed = |nanos: &AtomicU64| if record.without_shim { 0 } else { nanos.load(Relaxed) };
     let driver_limit = node.tenants.driver_limits().in_force(tenant.path(), &record.slices[slice].card_uuid);
+    let has_lost_card = node.hardware.cards.with_uuid(&record.slices[slice].card_uuid).is_none();
     api::Slice {
         card,
         number: record.slices[slice].number,
@@ -126,7 +129,7 @@ fn describe_slice(
         memory_peak_bytes: usage.peak(slice),
         processes: describe_processes(tenant, slice, usage),
         over_quota: findings.is_over_quota(),
-        unchecked: findings.unchecked().map(String::from),
+        unchecked: findings.unchecked().or(has_lost_card.then_some(CARD_GONE)).map(String::from),
         core_percent: record.core.map(Share::percent),
         core_granted_percent: (gauge.rate.load(Relaxed) as f64 / 1e3).round() / 10.0,
         persistent_seconds: folder.persistent_for(slice).map(|time| time.as_secs()),

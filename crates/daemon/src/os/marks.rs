@@ -2,12 +2,14 @@
 
 use super::errand::Errand;
 use super::processes::{ProcessId, found};
-use gpuslice_abi::{CONTAINER_FOLDER, LIMITS_FILE, USAGE_FILE};
+use gpuslice_abi::{CONTAINER_FOLDER, LIMITS_FILE, MPS_VARIABLE, USAGE_FILE, USUAL_MPS_FOLDER};
 use gpuslice_admin::{environment::folder_variable, files::identity};
 use parking_lot::Mutex;
 use procfs::process::{MMPermissions, MMapPath, Process};
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{ffi::OsStr, io, path::PathBuf};
+use std::{ffi::OsStr, io};
 
 /// A reading that takes longer is taken to hang. One that has been ready for longer is out of date.
 const PATIENCE: Duration = Duration::from_secs(2);
@@ -21,6 +23,8 @@ pub struct Marks {
     /// It holds a slot in the ledger.
     pub has_slot: bool,
     pub has_driver: bool,
+    /// Its environment leads to an MPS control daemon.
+    pub reaches_mps: bool,
 }
 
 struct Reading {
@@ -59,11 +63,14 @@ fn read(pid: i32) -> io::Result<Marks> {
             marks.folder = path.parent().map(PathBuf::from);
         }
     }
+    let mut environment = found(process.environ())?.unwrap_or_default();
     // A static program has no shim, and a new one has not loaded it yet.
     if marks.folder.is_none() {
-        marks.folder =
-            found(process.environ())?.and_then(|mut all| all.remove(folder_variable())).map(PathBuf::from);
+        marks.folder = environment.remove(folder_variable()).map(PathBuf::from);
     }
+    let pipes =
+        environment.remove(OsStr::from_bytes(MPS_VARIABLE.to_bytes())).unwrap_or(USUAL_MPS_FOLDER.into());
+    marks.reaches_mps = Path::new(&pipes).join("control").exists();
     marks.mounted = identity(format!("/proc/{pid}/root{CONTAINER_FOLDER}"));
     Ok(marks)
 }

@@ -117,6 +117,9 @@ pub struct Record {
     /// Where its processes find the MPS that the daemon runs for its card.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mps_folder: Option<String>,
+    /// It has a MIG instance to itself.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_isolated: bool,
 }
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -179,6 +182,7 @@ impl Record {
             memory_limit: None,
             most_memory: None,
             mps_folder: None,
+            is_isolated: false,
         }
     }
 

@@ -105,7 +105,7 @@ fn names_and_numbers_are_read_as_people_type_them() {
             assert_eq!(text.parse(), Ok(policy));
         }
     }
-    assert!(["7", "", "-1", "fair"].iter().all(|text| text.parse::<Policy>().is_err()));
+    assert!(["8", "", "-1", "fair"].iter().all(|text| text.parse::<Policy>().is_err()));
 }
 
 #[test]
