@@ -28,9 +28,9 @@ def new_driver(machine):
 
 
 class Puppet:
-    def __init__(self, server, options, prefix=""):
+    def __init__(self, server, options):
         self.server = server
-        line = f"gpuslice run --name puppet {options} -- {prefix} gpuslice probe puppet"
+        line = f"gpuslice run --name puppet {options} -- gpuslice probe puppet"
         self.process = server.start(line, stdin=subprocess.PIPE, stdout=subprocess.PIPE)
 
     def take(self, route):
@@ -64,7 +64,7 @@ def test_the_limit_follows_a_resize_and_a_restart(new_driver, server):
     def limit_mib():
         return (server.status()["tenants"][0]["slices"][0]["memory_driver_limit_bytes"] or 0) >> 20
 
-    puppet = Puppet(server, "--memory 2Gi", prefix="env -u LD_PRELOAD")
+    puppet = Puppet(server, "--memory 2Gi --without-shim")
     assert puppet.fill("plain") and limit_mib() == 2048 + MARGIN_MIB
     server.stop_daemon()
     assert not puppet.take("plain")
@@ -80,6 +80,7 @@ def test_the_limit_follows_a_resize_and_a_restart(new_driver, server):
 def test_a_slice_grows_past_the_limit_that_it_began_with(new_driver, server):
     grower = server.start("gpuslice run --memory 2Gi --memory-limit 8Gi -- gpuslice probe hold 6000", stdin=subprocess.PIPE, stdout=subprocess.PIPE)
     assert server.line_of(grower) == "true"
+    assert server.status()["tenants"][0]["slices"][0]["memory_driver_limit_bytes"] >> 20 > 6000
 
 
 def test_selftest_finds_the_limit(new_driver, server):

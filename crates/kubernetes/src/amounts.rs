@@ -1,8 +1,9 @@
 //! The amounts in a pod's resources.
 
+use crate::names::MIG_PREFIX;
 use k8s_openapi::api::core::v1::{Container, PodSpec};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 /// Each container with its field, init containers first.
 pub fn containers(spec: &PodSpec) -> impl Iterator<Item = (&'static str, usize, &Container)> {
@@ -60,6 +61,13 @@ pub fn count(container: &Container, resource: &str) -> u64 {
 pub fn names_any(spec: &PodSpec, resources: &[&str]) -> bool {
     let names = |container, resource| !matches!(named(container, resource), Ok(None | Some(0)));
     containers(spec).any(|(.., container)| resources.iter().any(|resource| names(container, resource)))
+}
+
+/// The resources of MIG instances that the container asks for.
+pub fn named_profiles(container: &Container) -> BTreeSet<&str> {
+    let lists = container.resources.iter().flat_map(|resources| [&resources.limits, &resources.requests]);
+    let names = lists.flatten().flat_map(|list| list.keys()).map(String::as_str);
+    names.filter(|name| name.starts_with(MIG_PREFIX) && count(container, name) > 0).collect()
 }
 
 fn amount_in(list: Option<&BTreeMap<String, Quantity>>, resource: &str) -> Option<u64> {

@@ -1,7 +1,6 @@
 //! Reads and writes annotations.
 
-use crate::amounts::{containers, count};
-use crate::instances::named_profiles;
+use crate::amounts::{containers, count, named_profiles};
 use crate::names::{BLOCK_MIB, BLOCKS, CARDS, CONVERTED, GPUS, VGPU_COUNT};
 use gpuslice_allocation::{Placed, Placement};
 use k8s_openapi::api::core::v1::Pod;

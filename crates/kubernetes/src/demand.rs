@@ -1,11 +1,11 @@
 //! What a pod asks for, whatever its dialect.
 
-use crate::amounts::{containers, count, named, names_any, ram_limit};
+use crate::amounts::{containers, count, named, named_profiles, names_any, ram_limit};
 use crate::annotations::annotation;
 use crate::dialects::{Asked, Conversions, Dialect, from_annotations, from_request, from_resources};
 use crate::filters::Filters;
 use crate::growth::kai_annotations;
-use crate::instances::{Hardware, asks_isolation, named_profiles};
+use crate::instances::{Hardware, asks_isolation};
 use crate::names::*;
 use crate::request::{BadRequest, Size, Want};
 use gpuslice_allocation::{Bytes, CardCount, Priority, Role, Share};

@@ -1,9 +1,8 @@
 //! The ways in which a container asks for a GPU.
 
-use crate::amounts::{containers, named, thousandths};
+use crate::amounts::{containers, named, named_profiles, thousandths};
 use crate::annotations::annotation;
 use crate::growth::kai_request;
-use crate::instances::named_profiles;
 use crate::names::*;
 use crate::request::{BadRequest, Size, Want};
 use gpuslice_allocation::{CardCount, Memory, Share};

@@ -1,13 +1,10 @@
 //! MIG instances in a cluster: their resources, and which requests they serve.
 
-use crate::amounts::count;
 use crate::annotations::annotation;
 use crate::names::{GPUS, ISOLATED, MIG_PREFIX, VGPU_COUNT, VGPU_MODES};
 use crate::request::{BadRequest, Size, Want};
 use gpuslice_allocation::Card;
-use k8s_openapi::api::core::v1::Container;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
-use std::collections::BTreeSet;
 
 /// What a container can be put on.
 #[derive(Debug, Clone, PartialEq, Eq)]
@@ -59,13 +56,6 @@ pub fn is_whole_resource(resource: &str) -> bool {
 /// Whether the kubelet's ids of this resource stand for cards, whichever plugin offers it.
 pub fn is_card_resource(resource: &str) -> bool {
     is_whole_resource(resource) || resource == VGPU_COUNT
-}
-
-/// The resources of MIG instances that the container asks for.
-pub fn named_profiles(container: &Container) -> BTreeSet<&str> {
-    let lists = container.resources.iter().flat_map(|resources| [&resources.limits, &resources.requests]);
-    let names = lists.flatten().flat_map(|list| list.keys()).map(String::as_str);
-    names.filter(|name| name.starts_with(MIG_PREFIX) && count(container, name) > 0).collect()
 }
 
 /// Whether each of the pod's slices is to have an instance to itself.

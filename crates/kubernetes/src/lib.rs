@@ -22,14 +22,12 @@ mod spelling;
 pub mod watch;
 mod workloads;
 
-pub use amounts::{containers, count, names_any, peak_request, ram_limit, thousandths};
+pub use amounts::{containers, count, named_profiles, names_any, peak_request, ram_limit, thousandths};
 pub use annotations::{ANNOTATION_VERSION, annotation, booked_placement, placement_of, placement_text};
 pub use demand::{Demand, Need, ram_holds};
 pub use dialects::{Conversion, Conversions, Dialect};
 pub use growth::{blocks_grown, check_limits, memory_limit, pods_memory_limit};
-pub use instances::{
-    Hardware, is_card_resource, is_whole_resource, named_profiles, profile_of, whole_resource,
-};
+pub use instances::{Hardware, is_card_resource, is_whole_resource, profile_of, whole_resource};
 pub use link_table::LinkTable;
 pub use namespaces::{allows_high_priority, allows_resizing, defaults_to_suspendable, runs_without_shim};
 pub use packing::{Fit, Preferences, Shortage, fit};
