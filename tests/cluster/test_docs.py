@@ -7,14 +7,12 @@ import yaml
 from support import BLOCKS, DEPLOY, SYSTEM, container, pod
 
 ROOT = DEPLOY.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Commands that are too slow to repeat here: what each must start with, and the file that runs it.
 RUN_ELSEWHERE = {
     "cargo run --release -- demo": ("tests/install", "gpuslice demo"),
     "cargo test --workspace": (".ci/run", "cargo test --locked --workspace"),
     "cargo install --locked --git": ("tests/install", "cargo install"),
-    "pip install tinygrad==0.14.0 nvitop==1.7.2": ("tests/fetch", "tinygrad==0.14.0"),
-    "printf 'from tinygrad": ("tests/e2e/third_party.rs", "fn the_readmes_example"),
     "seq 50 | xargs -I{} gpuslice run --detach": ("tests/e2e/operation.rs", "--detach"),
     "deploy/release": ("tests/cluster/test_packages.py", '"release"'),
     "podman run --rm --device gpuslice.io/slice=notebook": ("tests/cluster/test_packages.py", '"--device"'),
@@ -29,7 +27,7 @@ def blocks(language):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere_and_no_block_escapes_the_tests(page):
     text = page.read_text()
-    assert set(re.findall(r"^```(.+)", text, re.MULTILINE)) <= {"sh", "yaml", "toml", "text"}
+    assert set(re.findall(r"^```(.+)", text, re.MULTILINE)) <= {"sh", "yaml", "toml", "text", "console"}
     assert "\n\n    " not in re.sub(r"^```.*?^```", "", text, flags=re.MULTILINE | re.DOTALL)
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
@@ -37,6 +35,11 @@ def test_links_lead_somewhere_and_no_block_escapes_the_tests(page):
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
+def test_the_book_has_every_page():
+    listed = re.findall(r"\((.+\.md)\)", (ROOT / "docs/SUMMARY.md").read_text())
+    assert sorted([*listed, "SUMMARY.md"]) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
 
 
 def test_manifests_are_admitted_and_values_fit_the_chart(cluster):

@@ -20,6 +20,7 @@ mod history;
 mod ledger;
 mod linking;
 mod manners;
+mod manual;
 mod mig;
 mod modes;
 mod mps;

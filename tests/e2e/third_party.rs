@@ -140,23 +140,6 @@ fn assert_own_use(word: &str, screen: &str) {
 
 #[test]
 #[ignore = "needs tests/fetch"]
-fn the_readmes_example_shows_its_slice() {
-    let node = Node::with("h100");
-    let readme = std::fs::read_to_string(project("README.md")).unwrap();
-    let lines = readme.lines().filter(|line| line.contains("busy.py"));
-    let folders =
-        [fetched("programs/bin"), fetched("python/bin"), GPUSLICE.strip_suffix("gpuslice").unwrap().into()];
-    let usual = std::env::var_os("PATH").unwrap();
-    let path = std::env::join_paths(folders.into_iter().chain(std::env::split_paths(&usual))).unwrap();
-    let mut shell = std::process::Command::new("sh");
-    shell.arg("-c").arg(Vec::from_iter(lines).join("\n")).current_dir(node.home.path());
-    shell.env("PATH", path).env("PYTHONPATH", fetched("python")).env("HOME", node.home.path());
-    let screen = shell.env("GPUSLICE_HOME", node.home.path()).succeeds();
-    assert!(screen.contains("/ 4096MiB") && screen.contains("busy.py"), "{screen}");
-}
-
-#[test]
-#[ignore = "needs tests/fetch"]
 fn nvitop() {
     let node = node();
     let (tenant, [own, neighbour]) = busy_tenant(&node);

@@ -16,24 +16,30 @@ pub fn containers(spec: &PodSpec) -> impl Iterator<Item = (&'static str, usize, 
         .flat_map(|(field, list)| list.iter().enumerate().map(move |(index, one)| (field, index, one)))
 }
 
-/// A Kubernetes quantity, in thousandths.
+/// A quantity's suffix, as a power of two and a power of ten.
+fn powers_of(suffix: &str) -> Option<(u32, i32)> {
+    let binary = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"].iter().position(|unit| *unit == suffix);
+    let decimal = ["n", "u", "m", "", "k", "M", "G", "T", "P", "E"].iter().position(|unit| *unit == suffix);
+    match (binary, decimal) {
+        (Some(step), _) => Some((10 * (step as u32 + 1), 0)),
+        (_, Some(step)) => Some((0, 3 * (step as i32 - 3))),
+        _ => Some((0, suffix.strip_prefix(['e', 'E'])?.parse::<i16>().ok()?.into())),
+    }
+}
+
+/// A Kubernetes quantity, in thousandths. As there, it is rounded up, and one that is too large is capped.
 pub fn thousandths(text: &str) -> Option<u64> {
-    let units = [
-        ("Ki", 1024.0),
-        ("Mi", 1024e0 * 1024.0),
-        ("Gi", 1024e0f64.powi(3)),
-        ("Ti", 1024e0f64.powi(4)),
-        ("T", 1e12),
-        ("m", 1e-3),
-        ("k", 1e3),
-        ("M", 1e6),
-        ("G", 1e9),
-        ("", 1.0),
-    ];
-    let (number, scale) =
-        units.iter().find_map(|(unit, scale)| Some((text.trim().strip_suffix(unit)?, scale)))?;
-    let value = number.parse::<f64>().ok()? * scale * 1000.0;
-    (value >= 0.0).then_some((value - 1e-6).ceil() as u64)
+    let text = text.trim();
+    let text = text.strip_prefix('+').unwrap_or(text);
+    let (number, suffix) = text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
+    let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
+    let (twos, tens) = powers_of(suffix)?;
+    let tens = tens + 3 - fraction.len() as i32;
+    let scale = 10u128.saturating_pow(tens.unsigned_abs());
+    let value = digits.saturating_mul(1 << twos);
+    let value = if tens >= 0 { value.saturating_mul(scale) } else { value.div_ceil(scale) };
+    Some(value.try_into().unwrap_or(u64::MAX))
 }
 
 /// In thousandths.
@@ -100,4 +106,30 @@ fn peak_of_containers(spec: &PodSpec, resource: &str) -> u64 {
         }
     }
     peak
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn quantities_are_read_exactly() {
+        for (text, expected) in [
+            ("0.25", 250),
+            (".5", 500),
+            ("500m", 500),
+            ("1u", 1),
+            ("1.5Gi", 1_610_612_736_000),
+            ("3e2", 300_000),
+            ("+2k", 2_000_000),
+            ("9007199254740993", 9_007_199_254_740_993_000),
+            ("1Pi", 1000 << 50),
+            ("8Ei", u64::MAX),
+        ] {
+            assert_eq!(thousandths(text), Some(expected), "{text}");
+        }
+        for text in ["", "-1", "Gi", "1.2.3", "4GB", "inf", "1e"] {
+            assert_eq!(thousandths(text), None, "{text}");
+        }
+    }
 }
