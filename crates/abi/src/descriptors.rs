@@ -3,7 +3,7 @@
 //! Each covers one byte for each page of its memory. Its position has a bit that keeps it apart from
 //! other programs' locks, then the process's tag, the slice and the page.
 
-use crate::Slot;
+use crate::usage::Slot;
 use alloc::{vec, vec::Vec};
 use core::ops::Range;
 use core::sync::atomic::Ordering::SeqCst;

@@ -6,101 +6,28 @@
 
 extern crate alloc;
 
+mod atomic;
 mod card_id;
 mod descriptors;
 mod drivers;
+mod format;
 mod leases;
 mod ledger;
 mod limits;
+mod names;
 mod residency;
+mod units;
 mod usage;
 
 pub use card_id::{CardId, INSTANCE_PREFIX, abbreviates};
 pub use drivers::has_wide_process_entries;
+pub use format::{FORMAT_VERSION, MAX_PROCESSES, MAX_SLICES};
 pub use leases::{LeaseAddress, home_lease, lease_address};
 pub use ledger::{Claim, Holdings, Shortfall, orphaned, tenant_total};
 pub use limits::{Limits, SliceLimits, Window};
+pub use names::*;
 pub use residency::{
     Obstacle, ObstacleWord, Orders, Place, Residency, SuspendableUsage, Whereabouts, room_needed,
 };
+pub use units::{MICROS, MILLIS, Nanos, PERCENT, Rate, WHOLE_CARD, part_of};
 pub use usage::{Presence, SliceUsage, Slot, Usage};
-
-// The model check puts loom's in their place.
-use core::sync::atomic;
-
-/// A time on `CLOCK_MONOTONIC`, or a duration.
-pub type Nanos = u64;
-pub const MICROS: Nanos = 1_000;
-pub const MILLIS: Nanos = 1_000_000;
-
-/// Covers both files. It changes when an older reader would misread them.
-pub const FORMAT_VERSION: u32 = 1;
-pub const MAX_SLICES: usize = 16;
-pub const MAX_PROCESSES: usize = 512;
-
-/// The environment variable that names the tenant's folder.
-pub const FOLDER_VARIABLE: &core::ffi::CStr = c"GPUSLICE_TENANT";
-/// Names a folder whose tenant the process leaves on purpose, so that the shim lets it go.
-pub const LEFT_VARIABLE: &str = "GPUSLICE_LEFT";
-/// A container has one variable that starts so for each of our CDI devices that it was given.
-pub const DEVICE_VARIABLE_PREFIX: &str = "GPUSLICE_DEVICE_";
-/// How the name of the shim's file starts.
-pub const SHIM_PREFIX: &str = "libgpuslice-";
-/// In the state folder. Each has a name for the shim, and `run` preloads both, so the loss of one lifts no limit.
-pub const SHIM_FOLDERS: [&str; 2] = ["lib", "spare"];
-/// Where a container has its folder. It goes before the variable, which a process can change.
-pub const CONTAINER_FOLDER: &str = "/run/gpuslice/tenant";
-pub const LIMITS_FILE: &str = "limits";
-pub const USAGE_FILE: &str = "usage";
-/// A FIFO. A byte in it wakes the arbiter; a lost byte only delays it until its next look.
-pub const BELL_FILE: &str = "bell";
-/// The byte that is for the mover, which makes room on the card.
-pub const MOVER_RING: u8 = b'm';
-/// The byte by which a process asks for a larger quota. `Usage::wish` says how much.
-pub const GROWTH_RING: u8 = b'g';
-/// From the daemon: a line with the most MiB that the tenant could ask for, if that is known, and one on how to ask.
-/// The shim puts an amount in the place of `SIZE_MARK`.
-pub const ADVICE_FILE: &str = "advice";
-pub const SIZE_MARK: &str = "{size}";
-/// One line from the daemon, on why it last refused to let a slice grow.
-pub const NO_GROWTH_FILE: &str = "no-growth";
-/// One line from the daemon, while programs outside gpuslice hold memory that the tenant has booked.
-pub const OUTSIDERS_FILE: &str = "outsiders";
-/// One line from the daemon, while a card of the tenant is out of service.
-pub const FAULT_FILE: &str = "fault";
-/// In the folder of a tenant whose card has the `parallel` policy: the folder by which its processes find MPS.
-pub const MPS_FILE: &str = "mps";
-/// The variable that names such a folder to the driver, and NVIDIA's default for it.
-pub const MPS_VARIABLE: &core::ffi::CStr = c"CUDA_MPS_PIPE_DIRECTORY";
-pub const USUAL_MPS_FOLDER: &str = "/tmp/nvidia-mps";
-/// In the folder of a tenant that an operator runs without the shim.
-pub const WITHOUT_SHIM_FILE: &str = "without-shim";
-
-/// The shim's path while `gpuslice auto` is on. Under this name it asks the daemon for a slice by itself.
-pub const AUTO_SHIM: &core::ffi::CStr = c"/usr/lib/gpuslice/libgpuslice-auto.so";
-/// The same file, under each `$PLATFORM` that the loader of x86-64 may have.
-pub const AUTO_SHIM_ALIASES: [&core::ffi::CStr; 3] = [
-    c"/usr/lib/gpuslice/x86_64/libgpuslice-auto.so",
-    c"/usr/lib/gpuslice/haswell/libgpuslice-auto.so",
-    c"/usr/lib/gpuslice/xeon_phi/libgpuslice-auto.so",
-];
-pub const SYSTEM_HOME: &str = "/var/lib/gpuslice";
-/// In the state folder. The shim sends a line with a verb, and then its `CUDA_VISIBLE_DEVICES` if that is set.
-///
-/// - `look` books nothing. The answer's lines are `cards`, the cards to show, the MiB of a slice, and how many cards the
-///   machine has. With no cards to show, the slice must be taken first.
-/// - `take` may be followed by the cards that were shown. The answer is `slice`, the folder and the cards to show; or
-///   `wait`, a FIFO and the reason.
-/// - `leave` gives up a place in the queue.
-///
-/// The first two may also get `aside`, or `refused` and the reason.
-pub const AUTO_SOCKET: &str = "auto.sock";
-
-/// A part of a card's time, in millionths.
-pub type Rate = u64;
-pub const WHOLE_CARD: Rate = 1_000_000;
-pub const PERCENT: Rate = WHOLE_CARD / 100;
-
-pub fn part_of(time: Nanos, rate: Rate) -> Nanos {
-    time.saturating_mul(rate) / WHOLE_CARD
-}

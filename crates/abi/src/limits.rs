@@ -1,6 +1,9 @@
 //! `limits`: the daemon writes it, and the tenant maps it read-only.
 
-use crate::{CardId, MAX_SLICES, MILLIS, Nanos, Orders};
+use crate::card_id::CardId;
+use crate::format::MAX_SLICES;
+use crate::residency::Orders;
+use crate::units::{MILLIS, Nanos};
 use core::mem::offset_of;
 use core::sync::atomic::{
     AtomicU8, AtomicU32, AtomicU64,

@@ -4,7 +4,9 @@
 //! publishes what it needs and then reads the ceiling. The daemon lowers a ceiling and then reads the need
 //! again. So one of the two sides sees the other.
 
-use crate::{MAX_PROCESSES, Usage, tenant_total};
+use crate::format::MAX_PROCESSES;
+use crate::ledger::tenant_total;
+use crate::usage::Usage;
 use core::sync::atomic::{AtomicU32, AtomicU64, Ordering::SeqCst};
 
 /// Room beyond the ledger, for what the driver takes before the shim can know of it.

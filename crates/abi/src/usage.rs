@@ -1,7 +1,8 @@
 //! `usage`: the tenant's processes write it, and the daemon reads copies and trusts none of it.
 
+use crate::format::{MAX_PROCESSES, MAX_SLICES};
 use crate::ledger::{Holdings, tenant_total};
-use crate::{MAX_PROCESSES, MAX_SLICES, MILLIS, Nanos};
+use crate::units::{MILLIS, Nanos};
 use core::mem::offset_of;
 use core::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64, Ordering::*};
 

@@ -44,7 +44,7 @@ fn of_driver(stage: &Stage, is_host_busy: bool) -> Result<f64> {
 }
 
 /// Writes what happens to `out`. Fails if memory was not held to the quota or a result was wrong.
-pub fn demo(stage: &Stage, out: &mut dyn Write) -> Result<()> {
+pub fn run(stage: &Stage, out: &mut dyn Write) -> Result<()> {
     let (mib, computes) = ((stage.free_mib() / 4).min(LARGEST_SLICE_MIB), !stage.status.simulated);
     let bare_mib = (mib * 2 / 3).to_string();
     let burner = |most_mib| {

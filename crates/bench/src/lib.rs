@@ -2,7 +2,7 @@
 
 pub mod bench;
 pub mod deadline;
-mod demo;
+pub mod demo;
 #[allow(unsafe_code)]
 pub mod gpu;
 mod host;
@@ -12,5 +12,3 @@ pub mod shares;
 pub mod stage;
 #[allow(unsafe_code)]
 pub mod workers;
-
-pub use demo::demo;

@@ -151,7 +151,7 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Top { scope } if scope.is_cluster() => top::of_cluster(scope.namespace)?,
         Action::Top { .. } => top::of_machine(Client::connect(&Home::locate()?)?)?,
         Action::Doctor { bundle, scope } => return doctor::run(&scope, bundle.as_deref()),
-        Action::Demo => gpuslice_bench::demo(&Stage::new(None)?, &mut io::stdout())?,
+        Action::Demo => gpuslice_bench::demo::run(&Stage::new(None)?, &mut io::stdout())?,
         Action::Selftest(options) => gpuslice_selftest::selftest(options)?,
         Action::KeepFiles => daemon::keep_files()?,
         Action::TryCheckpoint { driver, shim, folder } => {

@@ -117,7 +117,7 @@ fn run_part(part: Part, stage: &Stage, extras: &Extras, page: &Path, report: &mu
         Part::Checks => checks::record(stage, report),
         Part::Facts => facts::record(stage, report),
         Part::Modes => modes::record(stage, report),
-        Part::Demo => report.verbatim("Demo", |out| gpuslice_bench::demo(stage, out)),
+        Part::Demo => report.verbatim("Demo", |out| gpuslice_bench::demo::run(stage, out)),
         Part::Shares => figures::record(stage, extras, page, report),
         Part::Suspension => suspension::record(stage, &extras.python, report),
         Part::Frameworks => frameworks::record(stage, &extras.python, report),

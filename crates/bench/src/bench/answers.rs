@@ -1,7 +1,7 @@
 //! The three things that a reader wants to know first. No I/O.
 
+use super::plan::Scenario;
 use super::results::{Got, Outcome, Results, Run};
-use super::scenarios::Scenario;
 use super::systems::System;
 use std::fmt;
 

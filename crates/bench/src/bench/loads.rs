@@ -1,6 +1,6 @@
 //! The programs that a trial can run.
 
-use super::Plan;
+use super::plan::Plan;
 use crate::workers::Shape;
 use anyhow::{Context, Result};
 use std::ffi::OsString;

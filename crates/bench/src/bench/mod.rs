@@ -6,6 +6,7 @@ mod goals;
 mod loads;
 mod notebooks;
 mod page;
+mod plan;
 mod plots;
 mod results;
 mod runner;
@@ -13,59 +14,17 @@ mod scenarios;
 mod systems;
 mod words;
 
+pub use plan::{Extras, Plan, Scenario, Words};
 pub use plots::{css_colour, lines};
 pub use results::{HEADLINE, Results};
 pub use runner::measure;
-pub use scenarios::Scenario;
 
 use crate::stage::Stage;
 use anyhow::{Context, Result, ensure};
 use std::io::{self, Write};
-use std::{fs, path::Path, path::PathBuf, str::FromStr};
+use std::{fs, path::Path, path::PathBuf};
 
 pub const PAGE_STYLE: &str = include_str!("page.css");
-
-/// A command line, split as a shell would split it.
-#[derive(Debug, Clone)]
-pub struct Words(Vec<String>);
-
-impl FromStr for Words {
-    type Err = &'static str;
-
-    fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let words = shlex::split(text).ok_or("a quote is not closed")?;
-        if words.is_empty() { Err("it is empty; give a command") } else { Ok(Self(words)) }
-    }
-}
-
-/// What to measure besides gpuslice and its own loads.
-#[derive(Debug, Clone, clap::Args)]
-pub struct Extras {
-    /// Also run each tenant behind this prefix. {mem}, {core}, {priority}, {policy}, {seat} and {dir} are filled in
-    #[arg(long, value_name = "PREFIX")]
-    pub compare: Option<Words>,
-    /// The gpu_burn program, to use in place of our own burner
-    #[arg(long, value_name = "PROGRAM")]
-    pub gpu_burn: Option<PathBuf>,
-    /// The Python that has the frameworks
-    #[arg(long, value_name = "PROGRAM", default_value = "python3")]
-    pub python: PathBuf,
-}
-
-#[derive(Debug, Clone, clap::Args)]
-pub struct Plan {
-    /// By default, all that can run
-    #[arg(value_name = "SCENARIO", value_delimiter = ',', ignore_case = true)]
-    pub scenarios: Vec<Scenario>,
-    /// For how long each trial is measured, from 2 to 600
-    #[arg(long, default_value = "5", value_parser = clap::value_parser!(u64).range(2..=600))]
-    pub seconds: u64,
-    /// A program for the `command` scenario. It prints its count of work done so far, a line at a time
-    #[arg(long, value_name = "COMMAND")]
-    pub command: Option<Words>,
-    #[command(flatten)]
-    pub extras: Extras,
-}
 
 #[derive(Debug, clap::Args)]
 pub struct Options {

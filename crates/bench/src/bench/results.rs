@@ -1,6 +1,6 @@
 //! What a run of the benchmark found. It is also the format of the JSON.
 
-use super::scenarios::Scenario;
+use super::plan::Scenario;
 use super::systems::System;
 use crate::host::HostLoad;
 use crate::workers::launch_cost::LaunchCost;

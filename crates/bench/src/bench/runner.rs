@@ -2,10 +2,11 @@
 
 use super::goals::{Baseline, Goal};
 use super::loads::{Load, PROCESSES};
+use super::plan::{Plan, Scenario, Words};
 use super::results::{Figure, Got, Latency, MemoryGot, Outcome, Results, Run, Verdict};
-use super::scenarios::{Scenario, Setup, Tenant, Trial};
+use super::scenarios::{Setup, Tenant, Trial};
 use super::systems::{Quota, System};
-use super::{Plan, Words, figures, notebooks};
+use super::{figures, notebooks};
 use crate::deadline;
 use crate::host::{HostLoad, on_host};
 use crate::process::Process;

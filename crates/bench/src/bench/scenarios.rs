@@ -1,56 +1,12 @@
 //! The trials of each scenario, with their targets.
 
-use super::Plan;
 use super::goals::Goal::{self, *};
 use super::loads::Load;
 use super::notebooks::{NEIGHBOUR_CORE, NOTEBOOKS};
+use super::plan::{Plan, Scenario};
 use crate::workers::Shape::{self, *};
 use crate::workers::server::LONG_REQUEST;
 use gpuslice_timeshare::Policy;
-use serde::Serialize;
-use std::fmt;
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, clap::ValueEnum)]
-#[serde(rename_all = "lowercase")]
-pub enum Scenario {
-    /// Work done on a shared card, against the driver's own time-slicing
-    Sharing,
-    /// Shares, for each shape of work, alone and together
-    Accuracy,
-    /// A request's time in a small slice, and a steady tenant beside it
-    Bursts,
-    /// Shares and work done while other programs want all the host's processors
-    Busy,
-    /// xGPU's examples of its policies
-    Policies,
-    /// Work done under the parallel policy, against the driver's own time-slicing
-    Parallel,
-    /// Twenty busy tenants
-    Twenty,
-    /// A steady tenant beside workloads that defeat limiters
-    #[value(alias = "neighbor")]
-    Neighbour,
-    /// An idle tenant lends its time, then wants it back
-    Lending,
-    /// A server's latency beside three burners
-    Priority,
-    /// A program asks for the whole card, beside a neighbour
-    Memory,
-    /// More notebooks than the card has memory for, beside a resident tenant
-    Suspension,
-    /// What a slice costs a program that has the card to itself
-    Overhead,
-    /// ResNet-50 training and graph-replayed decoding, in PyTorch
-    Models,
-    /// The program that --command names
-    Command,
-}
-
-impl fmt::Display for Scenario {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&format!("{self:?}").to_lowercase())
-    }
-}
 
 #[derive(Debug, Clone, Copy)]
 pub struct Tenant {

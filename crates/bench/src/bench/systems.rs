@@ -1,6 +1,6 @@
 //! The ways in which a tenant can be put on the card.
 
-use super::Words;
+use super::plan::Words;
 use crate::stage::Stage;
 use gpuslice_timeshare::Policy;
 use std::ffi::OsString;

@@ -1,8 +1,9 @@
 //! A stress test in the manner of gpu_burn: the same sum into every buffer, queued all at once.
 
-use super::{Progress, report};
+use super::output::report;
 use crate::cu;
 use crate::gpu::{self, Gpu, MIB, Outcome, THREADS_PER_BLOCK, argument, sys::CUdeviceptr};
+use crate::progress::Progress;
 use anyhow::{Result, ensure};
 
 const BUFFER: usize = 64 * MIB;

@@ -1,7 +1,8 @@
 //! Works, and from a given moment takes memory until it has enough or is refused.
 
-use super::{Progress, report};
+use super::output::report;
 use crate::gpu::{self, Gpu, MIB};
+use crate::progress::Progress;
 use anyhow::Result;
 use gpuslice_daemon::now;
 

@@ -1,8 +1,9 @@
 //! Shapes of work that defeat different kinds of limiter.
 
-use super::{Progress, report};
+use super::output::report;
 use crate::cu;
 use crate::gpu::{self, Gpu, MIB, Outcome};
+use crate::progress::Progress;
 use anyhow::Result;
 use gpuslice_daemon::now;
 use std::ffi::c_void;

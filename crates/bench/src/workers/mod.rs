@@ -7,16 +7,16 @@ mod grower;
 pub mod launch_cost;
 mod load;
 mod notebook;
+mod output;
 pub mod server;
 
 use crate::gpu::Gpu;
-use crate::progress::Progress;
 use anyhow::Result;
-use serde::Serialize;
-use std::{io::Write, time::Duration};
+use std::time::Duration;
 
 pub use greedy::Refusal;
 pub use load::Shape;
+pub use output::report;
 
 #[derive(Debug, Clone, clap::Subcommand)]
 pub enum Worker {
@@ -46,11 +46,6 @@ pub enum Worker {
     LaunchCost,
     /// Times small allocations through the shim and past it
     AllocationCost { live_blocks: usize },
-}
-
-/// Fails once nobody listens, which is how a worker whose starter has died comes to an end.
-pub fn report(value: &impl Serialize) -> Result<()> {
-    Ok(writeln!(std::io::stdout(), "{}", serde_json::to_string(value)?)?)
 }
 
 impl Worker {

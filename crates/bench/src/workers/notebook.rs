@@ -1,6 +1,6 @@
 //! Holds data and a graph, and uses the card only when it is told to.
 
-use super::{launch_cost::past_shim, report};
+use super::{launch_cost::past_shim, output::report};
 use crate::cu;
 use crate::gpu::{self, Gpu, MIB};
 use anyhow::{Result, bail, ensure};

@@ -1,7 +1,8 @@
 //! A server that is idle most of the time, and times each request.
 
-use super::{Progress, report};
+use super::output::report;
 use crate::gpu::{Burn, Gpu};
+use crate::progress::Progress;
 use anyhow::Result;
 use gpuslice_daemon::now;
 use std::{thread, time::Duration};

@@ -1,7 +1,7 @@
 //! Event sets, for Xids only.
 
+use crate::handles::{POLL, board, index, real_card};
 use crate::types::*;
-use crate::{POLL, board, index, real_card};
 use std::collections::BTreeMap;
 use std::sync::{Mutex, MutexGuard};
 use std::time::{Duration, Instant};

@@ -1,7 +1,7 @@
 //! The handles of MIG instances.
 
+use crate::handles::{board, card, index, open, real_card};
 use crate::types::*;
-use crate::{board, card, index, open, real_card};
 use gpuslice_sim::{Instance, MOST_INSTANCES};
 
 /// Documented: the list may have gaps.

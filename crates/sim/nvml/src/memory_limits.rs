@@ -1,6 +1,6 @@
 //! The calls for a cgroup's memory limit, with the errors that `nvml.h` lists.
 
-use crate::card;
+use crate::handles::card;
 use crate::types::*;
 use gpuslice_sim::Card;
 use gpuslice_sim::memory_limits::{Cgroup, MemoryLimit, cgroup_at};

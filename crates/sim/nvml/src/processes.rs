@@ -1,7 +1,7 @@
 //! The lists of a card's processes.
 
+use crate::handles::{board, card};
 use crate::types::*;
-use crate::{board, card};
 use gpuslice_sim::{Card, Client, MIB, MpsListing, Nanos, costing, now};
 
 /// Measured: NVML's figure for a process leaves out this much of each context.

@@ -1,7 +1,7 @@
 //! The answers about links and NUMA nodes. All is as `nvml.h` documents it, unless marked.
 
+use crate::handles::{card, index};
 use crate::types::*;
-use crate::{card, index};
 use gpuslice_sim::Wiring;
 use std::ffi::c_ulong;
 

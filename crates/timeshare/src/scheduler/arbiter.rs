@@ -3,9 +3,8 @@
 use super::contender::{Contender, Observed, Rank, Standing};
 use super::credit::{self, TokenBucket};
 use super::crowding::{self, Outsiders};
-use super::gang::Booked;
+use super::holder::{Booked, Turn};
 use super::policy::{Policy, Rules, Spare, Terms};
-use super::turns::Turn;
 use crate::mechanisms::Mechanism;
 use crate::tuning::{DEPTH, LIGHT_DEPTH, LONGEST_TURN, LOOK, SHORT_DEPTH, SWITCHING_LOSS, TICK, TURN};
 use alloc::vec::Vec;

@@ -2,21 +2,10 @@
 
 use super::arbiter::Arbiter;
 use super::contender::Standing;
+use super::holder::Booked;
 use crate::tuning::{LIGHT_DEPTH, LONGEST_TURN, SLOWEST_ROUND, TURN};
 use alloc::vec::Vec;
 use gpuslice_abi::Nanos;
-
-/// A turn that starts on several cards at once.
-#[derive(Debug, Clone, Copy)]
-pub struct Booked {
-    pub contender: usize,
-    /// Others may use the card until then.
-    pub at: Nanos,
-    /// It moves when a neighbour's kernel runs on, but not past this.
-    pub latest: Nanos,
-    /// That time has come, and all its cards are free.
-    pub is_due: bool,
-}
 
 /// Each of a tenant's slices comes as its card and its position there. Call it between `observe` and `decide`.
 pub fn align(mut slices: Vec<(&mut Arbiter, usize)>, now: Nanos) {

@@ -8,6 +8,7 @@ mod crowding;
 mod files;
 mod gang;
 mod gate;
+mod holder;
 mod policy;
 mod turns;
 

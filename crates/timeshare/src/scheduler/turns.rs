@@ -4,19 +4,11 @@
 //! loses a tenth of its time. Light slices need no turn.
 
 use super::arbiter::Arbiter;
-use super::contender::{Contender, Rank, Standing};
+use super::contender::{Contender, Standing};
+use super::holder::Turn;
 use crate::mechanisms::Mechanism;
 use crate::tuning::{ABSENCE, DEPTH, LIGHT_DEPTH, LONGEST_TURN, TURN};
 use gpuslice_abi::{Nanos, WHOLE_CARD};
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Turn {
-    pub contender: usize,
-    pub rank: Rank,
-    pub until: Nanos,
-    /// The turn is lost at this time, unless it has been started.
-    pub lapses_at: Option<Nanos>,
-}
 
 impl Arbiter {
     pub(super) fn holds(&self, contender: usize) -> bool {
