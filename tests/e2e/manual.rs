@@ -11,7 +11,8 @@ fn sections(words: &[&str]) -> String {
     let help = Command::new(GPUSLICE).arg("help").args(words).succeeds();
     let title = [&["gpuslice"], words].concat().join(" ");
     let mut page = format!("\n## {title}\n\n```text\n{help}\n```\n");
-    let listed = help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let listed =
+        help.lines().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
     for name in listed.filter_map(|line| line.split_whitespace().next()).filter(|name| *name != "help") {
         page += &sections(&[words, &[name]].concat());
     }

@@ -137,18 +137,17 @@ pub struct Card {
 
 impl CardLoad {
     pub fn empty(index: u32, bookable: Bytes) -> Self {
-        let (booked, foreign, occupancy, faulty, overbook, immovable) = Default::default();
         Self {
             index,
             bookable,
             max_slices: SLICES_PER_CARD,
-            booked,
-            foreign,
-            occupancy,
-            faulty,
+            booked: Default::default(),
+            foreign: Default::default(),
+            occupancy: Default::default(),
+            faulty: Default::default(),
             is_drained: false,
-            overbook,
-            immovable,
+            overbook: Default::default(),
+            immovable: Default::default(),
             links: Links::default(),
             access: Access::Shared,
             is_instance: false,

@@ -22,7 +22,7 @@ pub use grouping::{Closeness, EmptyCards, best_linked, has_links};
 pub use limits::{CardLimit, Excess, Holder, Limits, UserLimits};
 pub use links::{Link, Links};
 pub use overbooking::Factor;
-pub use placement::{Grant, Refusal, Strategy, most_that_fits, place};
+pub use placement::{ChosenCard, Refusal, Strategy, most_that_fits, place};
 pub use pod::{CardGrant, Placed, Placement, Role};
 pub use quantity::{Bytes, InvalidValue, Memory, Share};
 pub use queue::{Candidate, Occupant, Scheduler, Verdict};

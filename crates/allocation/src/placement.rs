@@ -29,7 +29,7 @@ impl FromStr for Strategy {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Grant {
+pub struct ChosenCard {
     pub card: u32,
     pub memory: Bytes,
     pub suspendable: bool,
@@ -123,12 +123,12 @@ pub fn place_sparing(
     cards: &[CardLoad],
     strategy: Strategy,
     spare: &[u32],
-) -> Result<Vec<Grant>, Refusal> {
+) -> Result<Vec<ChosenCard>, Refusal> {
     let anywhere = place(request, cards, strategy)?;
     if spare.is_empty() {
         return Ok(anywhere);
     }
-    let closeness = |grants: &[Grant]| {
+    let closeness = |grants: &[ChosenCard]| {
         Closeness::of(cards.iter().filter(|card| grants.iter().any(|grant| grant.card == card.index)))
     };
     let others = cards.iter().filter(|card| !spare.contains(&card.index) && card.core_free() > 0);
@@ -144,7 +144,7 @@ fn least_time_left(request: &Request, card: &CardLoad) -> u32 {
     (100u32.saturating_sub(after.core) * 10_000).checked_div(dividing).unwrap_or(u32::MAX)
 }
 
-pub fn place(request: &Request, cards: &[CardLoad], strategy: Strategy) -> Result<Vec<Grant>, Refusal> {
+pub fn place(request: &Request, cards: &[CardLoad], strategy: Strategy) -> Result<Vec<ChosenCard>, Refusal> {
     place_among(request, cards, strategy, EmptyCards::among(cards))
 }
 
@@ -163,7 +163,7 @@ fn place_among(
     cards: &[CardLoad],
     strategy: Strategy,
     empty: EmptyCards,
-) -> Result<Vec<Grant>, Refusal> {
+) -> Result<Vec<ChosenCard>, Refusal> {
     let asked = request.cards.get();
     if cards.len() < asked as usize {
         return Err(Refusal::TooFewCards { asked, present: cards.len() });
@@ -191,7 +191,7 @@ fn place_among(
     fitting.sort_by_key(|card| card.index);
     Ok(fitting
         .iter()
-        .map(|card| Grant {
+        .map(|card| ChosenCard {
             card: card.index,
             memory: request.memory.on_card(card.bookable),
             suspendable: card.honours(request.suspendable),

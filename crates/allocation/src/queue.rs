@@ -9,7 +9,7 @@
 
 use crate::card::{Amount, CardLoad, Occupancy};
 use crate::limits::{CardLimit, Holder, UserLimits};
-use crate::placement::{Grant, Refusal, Strategy, place_sparing, spare_cards};
+use crate::placement::{ChosenCard, Refusal, Strategy, place_sparing, spare_cards};
 use crate::request::Request;
 use std::collections::HashMap;
 use std::rc::Rc;
@@ -34,7 +34,7 @@ pub struct Occupant {
 
 #[derive(Debug, PartialEq)]
 pub enum Verdict {
-    Start(Vec<Grant>),
+    Start(Vec<ChosenCard>),
     NoRoom(Refusal),
     /// With the limit in words.
     OverLimit(String),
@@ -48,7 +48,7 @@ pub enum Verdict {
     },
 }
 
-enum Obstacle {
+enum Hindrance {
     NoRoom(Refusal),
     /// Only its user's limit on cards is in the way. With that in words.
     CardLimit(String),
@@ -110,11 +110,11 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
         Self { spare: cards, ..self }
     }
 
-    fn place(&self, candidate: &Candidate, cards: &[CardLoad]) -> Result<Vec<Grant>, Obstacle> {
+    fn place(&self, candidate: &Candidate, cards: &[CardLoad]) -> Result<Vec<ChosenCard>, Hindrance> {
         let spare = spare_cards(&candidate.request, cards, self.spare);
         let place_on = |cards: &[CardLoad]| place_sparing(&candidate.request, cards, self.strategy, &spare);
         let mut eligible = Vec::from_iter(candidate.eligible(cards).copied());
-        let grants = place_on(&eligible).map_err(Obstacle::NoRoom)?;
+        let grants = place_on(&eligible).map_err(Hindrance::NoRoom)?;
         let Some(CardLimit { most, mut held, words }) = self.limits.card_limit(candidate.uid) else {
             return Ok(grants);
         };
@@ -124,7 +124,7 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
             }
         }
         eligible.retain(|card| held.contains(&card.index));
-        place_on(&eligible).map_err(|_| Obstacle::CardLimit(words))
+        place_on(&eligible).map_err(|_| Hindrance::CardLimit(words))
     }
 
     /// Call it in the order in which candidates are to be served.
@@ -142,10 +142,10 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
         let usable = self.reservation.as_ref().map_or(self.cards, |(_, cards)| cards);
         let placed = match self.place(candidate, usable) {
             Ok(grants) => Ok(grants),
-            Err(Obstacle::NoRoom(refusal)) => Err(refusal),
-            Err(Obstacle::CardLimit(words)) => return Verdict::OverLimit(words),
+            Err(Hindrance::NoRoom(refusal)) => Err(refusal),
+            Err(Hindrance::CardLimit(words)) => return Verdict::OverLimit(words),
         };
-        let taken = |grants: &Vec<Grant>| {
+        let taken = |grants: &Vec<ChosenCard>| {
             grants.iter().fold(Amount::default(), |sum, grant| {
                 sum.plus(Amount::slice(grant.memory, candidate.request.core))
             })
@@ -165,7 +165,7 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
         match (placed, &self.reservation) {
             (Ok(grants), _) => Verdict::Start(grants),
             (Err(_), &Some((uid, _))) => match self.place(candidate, self.cards) {
-                Err(Obstacle::NoRoom(refusal)) => Verdict::NoRoom(refusal),
+                Err(Hindrance::NoRoom(refusal)) => Verdict::NoRoom(refusal),
                 _ => Verdict::Reserved { uid },
             },
             (Err(refusal), None) => {

@@ -99,8 +99,6 @@ pub async fn is_leader(client: Client) -> bool {
 
 impl ControlPlane {
     pub fn new(client: Client, packing: Packing) -> Self {
-        let (cache, pools, candidates, released, refused, metrics, listed, term, last_call) =
-            Default::default();
         let (writer, explained) = (Writer::default(), Mutex::default());
         let (live_pods, live_pods_writer) = (writer.as_reader(), writer.into());
         Self {
@@ -108,19 +106,19 @@ impl ControlPlane {
             suspects: Suspects::default(),
             client,
             packing,
-            cache,
-            pools,
-            candidates,
+            cache: Default::default(),
+            pools: Default::default(),
+            candidates: Default::default(),
             live_pods,
             live_pods_writer,
             explained,
-            released,
+            released: Default::default(),
             watch_lag: Mutex::default(),
-            refused,
-            metrics,
-            listed,
-            term,
-            last_call,
+            refused: Default::default(),
+            metrics: Default::default(),
+            listed: Default::default(),
+            term: Default::default(),
+            last_call: Default::default(),
         }
     }
 

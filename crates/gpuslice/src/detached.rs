@@ -56,7 +56,9 @@ impl Tether {
     /// For once the job has its slice or its place in the queue. The command that started it then ends.
     pub fn cut(&self) {
         let Some(mut to_caller) = self.to_caller.take() else { return };
-        let _ = (dup2_stdout(&self.log), dup2_stderr(&self.log));
+        // Both fail only for a closed descriptor, and the log is open.
+        let _ = dup2_stdout(&self.log);
+        let _ = dup2_stderr(&self.log);
         let _ = to_caller.write_all(b"!");
     }
 }

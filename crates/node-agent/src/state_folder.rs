@@ -25,10 +25,9 @@ fn is_in_use(folder: &Path) -> bool {
 }
 
 fn remove(home: &Home, on_host: &Path) {
-    let _ = (
-        fs::remove_file(home.path().join(snapshot::FILE)),
-        fs::remove_dir_all(home.path().join(CONTAINERS_FOLDER)),
-    );
+    // A node that never had a pod has neither.
+    let _ = fs::remove_file(home.path().join(snapshot::FILE));
+    let _ = fs::remove_dir_all(home.path().join(CONTAINERS_FOLDER));
     gpuslice_daemon::clear_home(home);
     // Here the folder is a mount point, so it is removed through the host's view.
     let _ = fs::remove_dir(host::path(on_host));

@@ -128,8 +128,10 @@ fn print_standard_mixes() {
 fn print_worth(mechanism: Mechanism) {
     let case = case_for(mechanism);
     let off = |card| (case.miss)(card).into_iter().map(f64::abs).fold(0.0, f64::max);
-    let gains: Vec<f64> =
-        family().into_iter().map(|card| off(Card { without: Some(mechanism), ..card }) - off(card)).collect();
+    let gains: Vec<f64> = family()
+        .into_iter()
+        .map(|card| off(FamilyCard { without: Some(mechanism), ..card }) - off(card))
+        .collect();
     let mean = gains.iter().sum::<f64>() / gains.len() as f64;
     let most = gains.iter().copied().fold(f64::MIN, f64::max);
     println!("| {mechanism:?} | {} | {mean:.1} | {most:.1} |", case.name);

@@ -25,7 +25,7 @@ pub fn start(tenant: &Tenant) {
     }
 }
 
-struct Mover {
+struct Checkpointer {
     slice: &'static Slice,
     orders: &'static Orders,
     own: &'static Whereabouts,
@@ -42,7 +42,7 @@ extern "C" fn run(slot: usize) -> *mut c_void {
     };
     sys::become_timekeeper(c"gpuslice-mover");
     let orders = &slice.folder.limits.orders;
-    let mut mover = Mover { slice, orders, own, slot, obeyed: 0, blocked: BlockedThreads::default() };
+    let mut mover = Checkpointer { slice, orders, own, slot, obeyed: 0, blocked: BlockedThreads::default() };
     loop {
         let signal = orders.signal.load(SeqCst);
         let pause = mover.step();
@@ -50,7 +50,7 @@ extern "C" fn run(slot: usize) -> *mut c_void {
     }
 }
 
-impl Mover {
+impl Checkpointer {
     /// Returns how long to sleep if the daemon says nothing.
     fn step(&mut self) -> Option<Nanos> {
         let (own, order) = (self.own, self.orders.leave.load(SeqCst));

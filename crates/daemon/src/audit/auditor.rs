@@ -7,7 +7,7 @@ use super::survey::Survey;
 use super::time::{CardTime, SliceTime};
 use super::violations::{Holder, OnViolation, TenantUse, victims};
 use crate::config::directory::Directory;
-use crate::gpu::cards::{Card, CardProcess, Cards, HEADROOM};
+use crate::gpu::cards::{CardProcess, Cards, DriverCard, HEADROOM};
 use crate::gpu::sighting::Samples;
 use crate::mps::clients::Signals;
 use crate::notices::Notices;
@@ -175,7 +175,13 @@ impl Auditor {
     }
 
     /// Tells the arbiter of the processes that share a card's time without being paced, and how busy it is.
-    fn count_unpaced(&mut self, card: &Card, listed: &[CardProcess], tenants: &Tenants, busy_percent: u32) {
+    fn count_unpaced(
+        &mut self,
+        card: &DriverCard,
+        listed: &[CardProcess],
+        tenants: &Tenants,
+        busy_percent: u32,
+    ) {
         let count = listed
             .iter()
             .filter(|process| !self.known.get(process.pid).is_some_and(|own| own.has_slot))
@@ -188,7 +194,7 @@ impl Auditor {
 
     fn check_time(
         &mut self,
-        card: &Card,
+        card: &DriverCard,
         listed: &[CardProcess],
         tenants: &Tenants,
         busy_percent: u32,
@@ -220,7 +226,7 @@ impl Auditor {
 
     fn enforce(
         &mut self,
-        card: &Card,
+        card: &DriverCard,
         listed: &[CardProcess],
         tenants: &Tenants,
         booked: Bytes,

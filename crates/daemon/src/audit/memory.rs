@@ -3,7 +3,7 @@
 use super::findings::{Findings, Sample};
 use super::identify::{GpuProcesses, ProcessLists};
 use super::time::Observed;
-use crate::gpu::cards::{Card, Cards};
+use crate::gpu::cards::{Cards, DriverCard};
 use crate::notices::Notices;
 use crate::state::files::write_for_this_boot;
 use crate::tenants::tenant::Tenant;
@@ -117,7 +117,7 @@ impl TenantAudit {
             self.tell_of_refusals(tenant, notices);
         }
         self.stray_memory = Bytes(0);
-        for Card { index, uuid, .. } in cards.list() {
+        for DriverCard { index, uuid, .. } in cards.list() {
             let (list, findings) = (lists.get(index), self.findings.entry(*index).or_default());
             let own =
                 || list.into_iter().flatten().filter(|process| known.belongs_to(process.pid, tenant.path()));

@@ -3,7 +3,7 @@
 use super::identify::GpuProcesses;
 use super::survey::Survey;
 use crate::config::directory::Directory;
-use crate::gpu::cards::{Card, CardProcess, Cards};
+use crate::gpu::cards::{CardProcess, Cards, DriverCard};
 use crate::gpu::sharing::MPS_SERVER_ROOM;
 use crate::os::processes::ProcessId;
 use crate::tenants::registry::Tenants;
@@ -44,7 +44,7 @@ impl Foreign {
 pub fn measure(survey: &Survey, cards: &Cards, tenants: &Tenants, known: &GpuProcesses) -> Vec<Foreign> {
     let ledgers = tenants.iter().filter_map(|tenant| survey.ledger_of(tenant));
     let own: HashSet<i32> = ledgers.flat_map(|ledger| &ledger.pids).copied().collect();
-    let of_card = |card: &Card| {
+    let of_card = |card: &DriverCard| {
         let slices =
             || tenants.iter().filter_map(|tenant| Some((tenant, tenant.record().slice_on(&card.uuid)?)));
         let on_ledgers = slices().filter_map(|(tenant, (slice, record))| {

@@ -9,7 +9,7 @@ use crate::gpu::cards::place_in;
 use crate::tenants::record::{Kind, Record};
 use gpuslice_allocation::growth::delays;
 use gpuslice_allocation::{
-    AllocationTable, Amount, Bytes, CardLoad, FairShare, Grant, Occupant, Request, Scheduler, Slices,
+    AllocationTable, Amount, Bytes, CardLoad, ChosenCard, FairShare, Occupant, Request, Scheduler, Slices,
     Strategy, TenantName, UserLimits, Verdict, place, weight,
 };
 use std::collections::{BTreeMap, HashSet};
@@ -109,7 +109,7 @@ impl Judge<'_> {
     }
 
     /// In the order in which the job names its cards, so that it numbers them as it would on the bare machine.
-    fn slices(&self, waiter: &Waiter, grants: &[Grant]) -> Slices {
+    fn slices(&self, waiter: &Waiter, grants: &[ChosenCard]) -> Slices {
         let granted = |index| grants.iter().find(|grant| grant.card == index).map(|grant| grant.memory);
         let cards = self.table.offers().iter();
         let mut own = Vec::from_iter(cards.filter_map(|card| Some((card, granted(card.load.index)?))));

@@ -1,6 +1,6 @@
 //! The machine's cards, through NVML. Each MIG instance counts as a card.
 
-pub use super::description::{Card, Description, HEADROOM, place_in};
+pub use super::description::{Description, DriverCard, HEADROOM, place_in};
 use super::description::{Machine, describe};
 use super::driver::{DriverSite, NVML_FILE};
 use super::health::Sign;
@@ -33,7 +33,7 @@ pub struct Cards {
     /// By index: those of all real cards, and of the instances in `list`.
     probes: BTreeMap<u32, Probe>,
     driver_version: String,
-    list: Vec<Card>,
+    list: Vec<DriverCard>,
     /// The reason, by the real card's index.
     left_out: BTreeMap<u32, String>,
     pub topology: TopologyReader,
@@ -42,8 +42,8 @@ pub struct Cards {
 /// How the list of cards has changed.
 #[derive(Default)]
 pub struct Changes {
-    pub come: Vec<Card>,
-    pub gone: Vec<Card>,
+    pub come: Vec<DriverCard>,
+    pub gone: Vec<DriverCard>,
 }
 
 /// Whether or not it can be used.
@@ -152,8 +152,9 @@ impl Cards {
             Err(reason) => self.left_out.insert(real, reason.into()),
         };
         let offered = description.unwrap_or_default();
-        let has_gone =
-            |old: &mut Card| old.address.card == real && offered.iter().all(|new| new.address != old.address);
+        let has_gone = |old: &mut DriverCard| {
+            old.address.card == real && offered.iter().all(|new| new.address != old.address)
+        };
         for old in self.list.extract_if(.., has_gone) {
             if old.parent().is_some() {
                 self.probes.remove(&old.index);
@@ -175,7 +176,7 @@ impl Cards {
         self.list.sort_by_key(|card| card.index);
     }
 
-    fn prepare_probe(&mut self, new: &Card) -> std::io::Result<()> {
+    fn prepare_probe(&mut self, new: &DriverCard) -> std::io::Result<()> {
         if new.parent().is_some() {
             self.probes.insert(new.index, Probe::start(&self.library, new.address.clone())?);
         } else if matches!(self.probes[&new.index].reading().0.sign, Sign::Unfit(_)) {
@@ -227,7 +228,7 @@ impl Cards {
     }
 
     /// By index.
-    pub fn list(&self) -> &[Card] {
+    pub fn list(&self) -> &[DriverCard] {
         &self.list
     }
 
@@ -243,12 +244,12 @@ impl Cards {
         &self.driver_version
     }
 
-    pub fn with_uuid(&self, uuid: &str) -> Option<&Card> {
+    pub fn with_uuid(&self, uuid: &str) -> Option<&DriverCard> {
         self.list.iter().find(|card| card.uuid == uuid)
     }
 
     /// By index or UUID. With no `names`, all.
-    pub fn named(&self, names: &[String]) -> Result<Vec<&Card>, Error> {
+    pub fn named(&self, names: &[String]) -> Result<Vec<&DriverCard>, Error> {
         if let Some(unknown) = names.iter().find(|name| !self.list.iter().any(|card| card.is_named_in(name)))
         {
             return Err(Error::NoSuchCard(unknown.clone()));
@@ -256,7 +257,7 @@ impl Cards {
         Ok(self.list.iter().filter(|card| names.is_empty() || card.is_named_in(&names.join(","))).collect())
     }
 
-    pub fn probe(&self, card: &Card) -> &Probe {
+    pub fn probe(&self, card: &DriverCard) -> &Probe {
         &self.probes[&card.index]
     }
 }

@@ -18,7 +18,7 @@ const WITHOUT_NODES: &str = "it is in MIG mode, and the driver lists no device n
 
 /// A real card that is not in MIG mode, or a MIG instance.
 #[derive(Debug, Clone)]
-pub struct Card {
+pub struct DriverCard {
     pub index: u32,
     pub address: Address,
     pub uuid: String,
@@ -37,7 +37,7 @@ pub struct Card {
 }
 
 /// The cards, or why there are none.
-pub type Description = Result<Vec<Card>, &'static str>;
+pub type Description = Result<Vec<DriverCard>, &'static str>;
 
 /// What a description needs to know of the machine.
 #[derive(Clone)]
@@ -51,7 +51,7 @@ pub fn place_in(list: &str, index: u32, uuid: &str) -> Option<usize> {
     list.split(',').map(str::trim).position(|entry| entry.parse() == Ok(index) || abbreviates(entry, uuid))
 }
 
-impl Card {
+impl DriverCard {
     /// For a MIG instance, the index of its real card.
     pub fn parent(&self) -> Option<u32> {
         self.address.instance.as_ref().map(|_| self.address.card)
@@ -75,7 +75,7 @@ fn sizes_of(device: &Device) -> Result<(Bytes, Bytes), NvmlError> {
 }
 
 /// With no sizes, which a card in MIG mode tells only to root.
-fn outline(index: u32, device: &Device) -> Result<Card, NvmlError> {
+fn outline(index: u32, device: &Device) -> Result<DriverCard, NvmlError> {
     let context_mib = match device.cuda_compute_capability()?.major {
         ..=7 => 384,
         8 => 512,
@@ -83,7 +83,7 @@ fn outline(index: u32, device: &Device) -> Result<Card, NvmlError> {
     };
     let minor = optional(device.minor_number())?.unwrap_or(index);
     let uuid = device.uuid()?;
-    Ok(Card {
+    Ok(DriverCard {
         index,
         address: Address { card: index, instance: None },
         real_uuid: uuid.clone(),
@@ -104,7 +104,7 @@ fn capability_node(minors: &str, capability: &str) -> Option<String> {
     Some(format!("nvidia-caps/nvidia-cap{}", minor.trim()))
 }
 
-fn instances_of(real: &Card, device: &Device, machine: &Machine) -> Result<Description, NvmlError> {
+fn instances_of(real: &DriverCard, device: &Device, machine: &Machine) -> Result<Description, NvmlError> {
     let minors = std::fs::read_to_string(&machine.mig_minors).unwrap_or_default();
     let mut instances = Vec::new();
     let mut gpu_instances = Vec::new();
@@ -132,7 +132,7 @@ fn instances_of(real: &Card, device: &Device, machine: &Machine) -> Result<Descr
         };
         let uuid = instance.uuid()?;
         let (total, bookable) = sizes_of(&instance)?;
-        instances.push(Card {
+        instances.push(DriverCard {
             index,
             address: Address { card: real.index, instance: Some((position, uuid.clone())) },
             uuid,
@@ -152,7 +152,7 @@ pub fn describe(index: u32, device: &Device, machine: &Machine) -> Result<Descri
         return instances_of(&real, device, machine);
     }
     let Some((total, bookable)) = optional(sizes_of(device))? else { return Ok(Err(NO_OWN_MEMORY)) };
-    Ok(Ok(vec![Card { total, bookable, ..real }]))
+    Ok(Ok(vec![DriverCard { total, bookable, ..real }]))
 }
 
 #[cfg(test)]

@@ -1,6 +1,6 @@
 //! Takes cards out of service and back in, and remembers that for the next daemon.
 
-use super::cards::{Card, Cards};
+use super::cards::{Cards, DriverCard};
 use super::health::{Blame, Health, blame};
 use crate::error::Error;
 use crate::notices::Notices;
@@ -50,11 +50,11 @@ impl HealthMonitor {
     }
 
     /// Why the card is out of service, if it is.
-    pub fn fault(&self, card: &Card) -> Option<&str> {
+    pub fn fault(&self, card: &DriverCard) -> Option<&str> {
         self.state.cards.get(&card.uuid)?.fault()
     }
 
-    pub fn xids(&self, card: &Card) -> BTreeMap<u64, u64> {
+    pub fn xids(&self, card: &DriverCard) -> BTreeMap<u64, u64> {
         self.xids.get(&card.index).cloned().unwrap_or_default()
     }
 
@@ -63,7 +63,7 @@ impl HealthMonitor {
     }
 
     /// Returns the cards that have just left service, with the reason.
-    pub fn check<'a>(&mut self, cards: &'a Cards, notices: &Notices) -> Vec<(&'a Card, String)> {
+    pub fn check<'a>(&mut self, cards: &'a Cards, notices: &Notices) -> Vec<(&'a DriverCard, String)> {
         let lost = cards
             .list()
             .iter()
@@ -76,7 +76,7 @@ impl HealthMonitor {
         lost
     }
 
-    fn check_card(&mut self, cards: &Cards, card: &Card, notices: &Notices) -> Option<String> {
+    fn check_card(&mut self, cards: &Cards, card: &DriverCard, notices: &Notices) -> Option<String> {
         let (index, probe, now) = (card.index, cards.probe(card), Duration::from_nanos(now()));
         let (xids, (reading, silence)) = (probe.take_xids(), probe.reading());
         let health = self.state.cards.entry(card.uuid.clone()).or_default();

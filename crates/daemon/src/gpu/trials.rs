@@ -1,6 +1,6 @@
 //! Has a process of the daemon's own try something on a card before the daemon relies on it, and keeps the verdicts.
 
-use super::cards::{Card, Cards, HEADROOM};
+use super::cards::{Cards, DriverCard, HEADROOM};
 use crate::error::Error;
 use crate::state::{files::read_stored, storage::Storage, writer::Writer};
 use gpuslice_abi::FORMAT_VERSION;
@@ -57,7 +57,7 @@ pub struct Trials {
 }
 
 /// What a trial takes of a card at most.
-pub fn room_for(card: &Card) -> Bytes {
+pub fn room_for(card: &DriverCard) -> Bytes {
     Bytes(card.context_estimate.0 + HEADROOM.0)
 }
 
@@ -119,24 +119,24 @@ impl Trials {
         !self.under_way.is_empty()
     }
 
-    pub fn lacks_verdict(&self, card: &Card) -> bool {
+    pub fn lacks_verdict(&self, card: &DriverCard) -> bool {
         !self.has_passed(&card.uuid) && self.failures.get(&card.uuid).is_none_or(|failure| failure.is_put_off)
     }
 
-    pub fn rule_out(&mut self, card: &Card, reason: String) {
+    pub fn rule_out(&mut self, card: &DriverCard, reason: String) {
         self.failures.insert(card.uuid.clone(), Failure { reason, is_put_off: false });
     }
 
-    pub fn put_off(&mut self, card: &Card, reason: &str) {
+    pub fn put_off(&mut self, card: &DriverCard, reason: &str) {
         self.failures.insert(card.uuid.clone(), Failure { reason: reason.into(), is_put_off: true });
     }
 
     /// For a card whose verdict counts again, after it was put off.
-    pub fn resume(&mut self, card: &Card) {
+    pub fn resume(&mut self, card: &DriverCard) {
         self.failures.retain(|uuid, failure| *uuid != card.uuid || !failure.is_put_off);
     }
 
-    pub fn add(&mut self, card: &Card, started: Result<Trial, Error>) {
+    pub fn add(&mut self, card: &DriverCard, started: Result<Trial, Error>) {
         match started {
             Ok(trial) => self.under_way.push(Attempt {
                 card: card.index,

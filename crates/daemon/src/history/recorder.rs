@@ -6,7 +6,7 @@ use super::workloads;
 use crate::audit::auditor::Auditor;
 use crate::config::directory::Directory;
 use crate::error::{Error, OnPath};
-use crate::gpu::cards::{Card, Cards};
+use crate::gpu::cards::{Cards, DriverCard};
 use crate::gpu::reading::Reading;
 use crate::state::clock;
 use crate::state::shim::hash;
@@ -179,7 +179,10 @@ impl Recorder {
     }
 
     /// Cards that pods hold without the shim have no tenant, so their use is NVML's.
-    pub fn sample_whole_cards<'a>(&mut self, held: impl Iterator<Item = (Workload, &'a Card, Reading)>) {
+    pub fn sample_whole_cards<'a>(
+        &mut self,
+        held: impl Iterator<Item = (Workload, &'a DriverCard, Reading)>,
+    ) {
         let now = clock::steady();
         let seconds = now.saturating_sub(self.whole_cards_sampled_at) as f64 / 1e3;
         self.whole_cards_sampled_at = now;

@@ -349,18 +349,17 @@ mod tests {
         let slices_after = |days: std::ops::Range<i64>| {
             let mut batch = Batch::default();
             for day in days {
-                let (tenant, user, command, sums) = Default::default();
                 let (started, last_seen) = (day * DAY, day * DAY);
                 let entry = Entry {
-                    tenant,
+                    tenant: Default::default(),
                     uid: 0,
-                    user,
+                    user: Default::default(),
                     card: 0,
-                    command,
+                    command: Default::default(),
                     started,
                     last_seen,
                     quota_bytes: 0,
-                    sums,
+                    sums: Default::default(),
                 };
                 batch.add(day.to_string(), entry);
             }

@@ -109,7 +109,9 @@ pub fn switch_off() -> Result<(), Error> {
     }
     // Programs that have it loaded see that it is gone, and ask for no slice.
     for file in aliases().into_iter().chain(OF_32_BITS.map(PathBuf::from)).chain([shim()]) {
-        let _ = (fs::remove_file(&file), file.parent().map(fs::remove_dir));
+        // The file may never have been made, and its folder may hold others.
+        let _ = fs::remove_file(&file);
+        let _ = file.parent().map(fs::remove_dir);
     }
     Ok(())
 }

@@ -1,7 +1,7 @@
 //! The cards that an operator has closed to new jobs, and the file that keeps that over a reboot.
 
 use crate::error::Error;
-use crate::gpu::cards::Card;
+use crate::gpu::cards::DriverCard;
 use crate::state::{files::read_stored, storage::Storage, writer::Writer};
 use gpuslice_abi::FORMAT_VERSION;
 use serde::{Deserialize, Serialize};
@@ -39,7 +39,7 @@ impl Drains {
     }
 
     /// A card's drain also covers the instances that it is divided into later.
-    pub fn reason(&self, card: &Card) -> Option<&String> {
+    pub fn reason(&self, card: &DriverCard) -> Option<&String> {
         let by_uuid = self.reasons.get(&card.uuid).or(self.reasons.get(&card.real_uuid));
         by_uuid.or(self.released.get(&card.address.card))
     }
@@ -58,7 +58,7 @@ impl Drains {
     }
 
     /// Without a reason, the cards are opened again.
-    pub fn set(&mut self, cards: &[&Card], reason: Option<&str>) {
+    pub fn set(&mut self, cards: &[&DriverCard], reason: Option<&str>) {
         for card in cards {
             match reason {
                 Some(reason) => {

@@ -7,7 +7,7 @@ use crate::gpu::sharing::{MPS_SERVER_ROOM, Sharing};
 use crate::gpu::{cards, cards::Cards, driver::DriverSite, monitor::HealthMonitor};
 use crate::mps::keeper::Keeper;
 use crate::suspension::{mover::Mover, proofs::Proofs, proofs::may_suspend};
-use crate::tenants::{arbiter::Arbiter, record::SliceRecord};
+use crate::tenants::{arbiter::ArbiterThread, record::SliceRecord};
 use gpuslice_allocation::{Access, Bytes, Card, CardLoad};
 use gpuslice_timeshare::{Policy, Rules};
 use std::collections::BTreeMap;
@@ -52,7 +52,7 @@ impl Hardware {
         offers.collect()
     }
 
-    pub fn sharing_of(&self, card: &cards::Card) -> Sharing {
+    pub fn sharing_of(&self, card: &cards::DriverCard) -> Sharing {
         self.sharing.get(&card.uuid).copied().unwrap_or_default()
     }
 
@@ -60,7 +60,7 @@ impl Hardware {
         self.proofs.trials.is_under_way() || self.limit_proofs.trials.is_under_way()
     }
 
-    pub fn announce_policies(&self, arbiter: &Arbiter) {
+    pub fn announce_policies(&self, arbiter: &ArbiterThread) {
         for card in self.cards.list() {
             let mut rules = self.policies.rules_of(&card.uuid);
             // Kernels that overlap cannot be timed, and turns would undo what MPS gains.
@@ -71,7 +71,7 @@ impl Hardware {
         }
     }
 
-    pub fn set_default_rules(&mut self, rules: Rules, arbiter: &Arbiter) {
+    pub fn set_default_rules(&mut self, rules: Rules, arbiter: &ArbiterThread) {
         if self.policies.set_default(rules) {
             self.announce_policies(arbiter);
         }
@@ -85,7 +85,7 @@ impl Hardware {
     }
 
     /// The first of these cards that is drained, with the reason.
-    pub fn drain_among(&self, is_meant: impl Fn(&cards::Card) -> bool) -> Option<String> {
+    pub fn drain_among(&self, is_meant: impl Fn(&cards::DriverCard) -> bool) -> Option<String> {
         let mut cards = self.cards.list().iter().filter(|card| is_meant(card));
         cards.find_map(|card| Some(format!("card {} is drained: {}", card.index, self.drains.reason(card)?)))
     }

@@ -3,7 +3,7 @@
 use super::{card_changes, coordinator::Node, hardware::Hardware, jobs, settings::Role};
 use crate::books::{events::Event, requests::Caller};
 use crate::error::Error;
-use crate::gpu::cards::{Card, place_in};
+use crate::gpu::cards::{DriverCard, place_in};
 use gpuslice_admin::api::DrainRequest;
 use gpuslice_timeshare::Policy;
 use std::path::PathBuf;
@@ -33,7 +33,7 @@ pub fn drain(node: &mut Node, request: &DrainRequest, caller: Caller) -> Result<
     let listed =
         if names.is_empty() && !request.cards.is_empty() { Vec::new() } else { cards.named(&names)? };
     if request.release {
-        let is_named_itself = |card: &&&Card| {
+        let is_named_itself = |card: &&&DriverCard| {
             card.parent().is_some()
                 && names.iter().any(|name| place_in(name, card.index, &card.uuid).is_some())
         };
@@ -62,7 +62,7 @@ pub fn drain(node: &mut Node, request: &DrainRequest, caller: Caller) -> Result<
 }
 
 /// MPS is started or ended for a card only while it is empty.
-fn check_may_change_mps(node: &Node, card: &Card) -> Result<(), Error> {
+fn check_may_change_mps(node: &Node, card: &DriverCard) -> Result<(), Error> {
     let obstacle = if node.life.role == Role::Kubernetes {
         "is a Kubernetes node's, whose pods cannot reach MPS"
     } else if card.parent().is_some() {

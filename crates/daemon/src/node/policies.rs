@@ -1,7 +1,7 @@
 //! Each card's policy, and the file that carries changes over to the next daemon.
 
 use crate::error::{Error, OnPath};
-use crate::gpu::cards::Card;
+use crate::gpu::cards::DriverCard;
 use crate::state::{files::read_stored, storage::Storage, writer::Writer};
 use gpuslice_abi::FORMAT_VERSION;
 use gpuslice_timeshare::{Policy, Rules};
@@ -84,7 +84,7 @@ impl Policies {
         old != rules
     }
 
-    pub fn choose(&mut self, policy: Policy, cards: &[&Card], uid: u32) {
+    pub fn choose(&mut self, policy: Policy, cards: &[&DriverCard], uid: u32) {
         for card in cards {
             tracing::info!(uid, "card {} has the {policy} policy", card.index);
             self.chosen.insert(card.uuid.clone(), policy);

@@ -20,7 +20,9 @@ use crate::queue::exits::ExitWatch;
 use crate::state::{shim::install_shim, simulator::scope_of_uuids, storage::Storage};
 use crate::suspension::mover::{Command, Mover};
 use crate::suspension::{announcer::Announcer, proofs::Proofs};
-use crate::tenants::{arbiter::Arbiter, ending::EndingNote, registry::Tenants, rings::Rings, tenant::Tenant};
+use crate::tenants::{
+    arbiter::ArbiterThread, ending::EndingNote, registry::Tenants, rings::Rings, tenant::Tenant,
+};
 use std::sync::{Arc, mpsc};
 use tokio::sync::Notify;
 
@@ -69,7 +71,7 @@ fn take_over_tenants(
     let signals = Signals::new(driver.program(CONTROL_PROGRAM));
     let (to_mover, inbox) = mpsc::channel();
     let ring = to_mover.clone();
-    let arbiter = Arbiter::start(move || _ = ring.send(Command::Look), around.growth.clone());
+    let arbiter = ArbiterThread::start(move || _ = ring.send(Command::Look), around.growth.clone());
     let arbiter = arbiter.on("start the arbiter for", storage.state.path())?;
     let mover = Mover::start((to_mover, inbox), arbiter.clone(), driver.free_host_memory);
     let mover = mover.on("start the mover for", storage.state.path())?;

@@ -3,7 +3,7 @@
 use super::{coordinator::Node, hardware::Hardware};
 use crate::audit::{memory::TenantAudit, outsiders::Foreign, outsiders::describe};
 use crate::containers::cdi::qualified;
-use crate::gpu::cards::Card;
+use crate::gpu::cards::DriverCard;
 use crate::gpu::reading::Reading;
 use crate::os::sync::wall_clock;
 use crate::state::clock;
@@ -26,7 +26,7 @@ fn seconds(nanos: u64) -> f64 {
     (nanos / 1_000_000) as f64 / 1e3
 }
 
-fn describe_card(node: &Node, card: &Card, load: CardLoad, foreign: &Foreign) -> api::Card {
+fn describe_card(node: &Node, card: &DriverCard, load: CardLoad, foreign: &Foreign) -> api::Card {
     let Hardware { cards, health, policies, proofs, limit_proofs, drains, .. } = &node.hardware;
     let ((reading, age), fault) = (cards.probe(card).reading(), health.fault(card));
     let silent = Reading { unwatched: vec!["NVML is slow to answer".into()], ..Reading::default() };

@@ -30,7 +30,9 @@ fn shed_job_settings() {
     use Resource::*;
     let mut cpus = CpuSet::new();
     (0..CpuSet::count()).for_each(|cpu| _ = cpus.set(cpu));
-    let _ = (sched_setaffinity(Pid::this(), &cpus), SigSet::empty().thread_set_mask());
+    // The daemon also works with the processors and the signal mask that it has inherited.
+    let _ = sched_setaffinity(Pid::this(), &cpus);
+    let _ = SigSet::empty().thread_set_mask();
     let unlimited =
         [RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE, RLIMIT_NPROC].map(|kind| (kind, RLIM_INFINITY));
     for (kind, wanted) in unlimited.into_iter().chain([(RLIMIT_NOFILE, USUAL_DESCRIPTORS)]) {

@@ -8,7 +8,7 @@ use crate::gpu::driver::FreeHostMemory;
 use crate::gpu::probe::Line;
 use crate::gpu::reading::memory_of;
 use crate::os::sync::now;
-use crate::tenants::{arbiter::Arbiter, folder::Folder};
+use crate::tenants::{arbiter::ArbiterThread, folder::Folder};
 use gpuslice_abi::{MILLIS, Nanos, Residency};
 use gpuslice_allocation::Bytes;
 use gpuslice_allocation::swapping::{Mobility, Situation, Step, expected_move, next_step};
@@ -61,7 +61,7 @@ pub struct Mover {
 impl Mover {
     pub fn start(
         (commands, inbox): (mpsc::Sender<Command>, mpsc::Receiver<Command>),
-        arbiter: Arbiter,
+        arbiter: ArbiterThread,
         free_host_memory: FreeHostMemory,
     ) -> io::Result<Self> {
         let findings = Arc::<Mutex<Findings>>::default();
@@ -119,7 +119,7 @@ impl Mover {
     }
 }
 
-struct Card {
+struct OverbookedCard {
     bookable: Bytes,
     nvml: Line,
     trackers: Vec<Tracker>,
@@ -129,7 +129,7 @@ struct Card {
     changed_at: Nanos,
 }
 
-impl Card {
+impl OverbookedCard {
     fn is_busy(&self) -> bool {
         self.trackers.iter().any(|tracker| tracker.member.is_waiting() || tracker.is_moving())
     }
@@ -210,10 +210,10 @@ impl Card {
 }
 
 struct Thread {
-    arbiter: Arbiter,
+    arbiter: ArbiterThread,
     free_host_memory: FreeHostMemory,
     findings: Arc<Mutex<Findings>>,
-    cards: BTreeMap<u32, Card>,
+    cards: BTreeMap<u32, OverbookedCard>,
     /// As the arbiter was last told.
     suspended: BTreeSet<PathBuf>,
 }
@@ -222,7 +222,7 @@ impl Thread {
     fn run(mut self, inbox: mpsc::Receiver<Command>) {
         loop {
             let trackers = || self.cards.values().flat_map(|card| &card.trackers);
-            let pause = if self.cards.values().any(Card::is_busy) { BUSY_LOOK } else { IDLE_LOOK };
+            let pause = if self.cards.values().any(OverbookedCard::is_busy) { BUSY_LOOK } else { IDLE_LOOK };
             let first = match inbox.recv_timeout(if trackers().any(Tracker::may_be_away) {
                 pause
             } else {
@@ -245,7 +245,7 @@ impl Thread {
     }
 
     fn copying_out(&self) -> u64 {
-        self.cards.values().map(Card::copying_out).sum()
+        self.cards.values().map(OverbookedCard::copying_out).sum()
     }
 
     fn tracker(&mut self, folder: &Path) -> Option<&mut Tracker> {
@@ -262,7 +262,7 @@ impl Thread {
             Command::Card(index, bookable, nvml) => {
                 self.cards.insert(
                     index,
-                    Card { bookable, nvml, trackers: Vec::new(), pace: None, changed_at: now() },
+                    OverbookedCard { bookable, nvml, trackers: Vec::new(), pace: None, changed_at: now() },
                 );
             }
             Command::Slices(mut slices) => {

@@ -2,7 +2,7 @@
 
 use super::trial;
 use crate::error::Error;
-use crate::gpu::cards::{Card, Cards};
+use crate::gpu::cards::{Cards, DriverCard};
 use crate::gpu::sharing::{Mode, Sharing};
 use crate::gpu::trials::{Trials, room_for};
 use crate::state::storage::Storage;
@@ -23,7 +23,7 @@ pub struct Proofs {
     pub trials: Trials,
 }
 
-pub fn may_suspend(card: &Card, sharing: Sharing, access: Access) -> bool {
+pub fn may_suspend(card: &DriverCard, sharing: Sharing, access: Access) -> bool {
     card.parent().is_none()
         && sharing.mode == Mode::Default
         && sharing.mps_runs_all.is_none()
@@ -50,7 +50,7 @@ impl Proofs {
         self.factor > Factor::ONE
     }
 
-    pub fn overbook(&self, card: &Card) -> Option<Factor> {
+    pub fn overbook(&self, card: &DriverCard) -> Option<Factor> {
         self.trials.has_passed(&card.uuid).then_some(self.factor)
     }
 
@@ -59,7 +59,12 @@ impl Proofs {
     }
 
     /// Starts a trial on each card that has no verdict yet.
-    pub fn begin(&mut self, cards: &Cards, table: &AllocationTable, sharing_of: impl Fn(&Card) -> Sharing) {
+    pub fn begin(
+        &mut self,
+        cards: &Cards,
+        table: &AllocationTable,
+        sharing_of: impl Fn(&DriverCard) -> Sharing,
+    ) {
         let version = cards.driver_version();
         let is_too_old =
             version.split('.').next().and_then(|branch| branch.parse().ok()) < Some(OLDEST_DRIVER);

@@ -113,26 +113,24 @@ impl Tracker {
         let size = folder.limits.slices[slice].quota.load(SeqCst);
         let [leaving, restoring] =
             [&orders.leave, &orders.restorer].map(|order| (order.load(SeqCst) != 0).then_some((now, size)));
-        let (sight, refusal, is_called_back, left_after, quick_returns, hopeless_since, denied_until, report) =
-            Default::default();
         Self {
             folder,
             slice,
-            sight,
+            sight: Default::default(),
             member: Member { arrived_at: now, active_at: now, ..Member::default() },
             leaving,
             restoring,
-            refusal,
-            is_called_back,
+            refusal: Default::default(),
+            is_called_back: Default::default(),
             is_evicted: false,
             hurried_until: 0,
-            left_after,
-            quick_returns,
-            hopeless_since,
-            denied_until,
+            left_after: Default::default(),
+            quick_returns: Default::default(),
+            hopeless_since: Default::default(),
+            denied_until: Default::default(),
             looked_at: now,
             changed_at: now,
-            report,
+            report: Default::default(),
         }
     }
 

@@ -1,7 +1,7 @@
 //! The trial move. A child of the daemon is a tenant of its own under the real shim, and gives itself the orders.
 
 use crate::error::{Error, OnPath};
-use crate::gpu::cards::Card;
+use crate::gpu::cards::DriverCard;
 use crate::gpu::driver::NVML_FILE;
 use crate::gpu::trials::{Trial, room_for};
 use crate::os::{sync::now, trial_program};
@@ -27,7 +27,7 @@ pub struct Files {
     pub folder: PathBuf,
 }
 
-pub fn start(storage: &Storage, driver: &Path, card: &Card) -> Result<Trial, Error> {
+pub fn start(storage: &Storage, driver: &Path, card: &DriverCard) -> Result<Trial, Error> {
     let parent = storage.runtime.subfolder("trials")?;
     let path = tempfile::tempdir_in(&parent).on("create a folder in", &parent)?;
     let slices = Slices { memory: vec![(card.uuid.clone(), room_for(card))], core: None, suspendable: true };

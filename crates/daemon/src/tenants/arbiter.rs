@@ -26,12 +26,12 @@ enum Command {
 }
 
 #[derive(Clone)]
-pub struct Arbiter {
+pub struct ArbiterThread {
     commands: mpsc::Sender<Command>,
     nudge: Arc<EventFd>,
 }
 
-impl Arbiter {
+impl ArbiterThread {
     /// A card is known once it has rules. It listens to all bells, so it passes on the rings that are for others.
     pub fn start(ring_mover: impl Fn() + Send + 'static, for_growth: Rings) -> io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
@@ -78,7 +78,9 @@ impl Arbiter {
     }
 
     fn send(&self, command: Command) {
-        let _ = (self.commands.send(command), self.nudge.write(1));
+        // The thread ends only with the daemon.
+        let _ = self.commands.send(command);
+        let _ = self.nudge.write(1);
     }
 }
 

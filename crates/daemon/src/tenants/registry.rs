@@ -1,6 +1,6 @@
 //! All tenants, from their registration to their end.
 
-use super::arbiter::Arbiter;
+use super::arbiter::ArbiterThread;
 use super::ending::EndingNote;
 use super::folder::{DESCRIPTORS_PER_FOLDER, Folder};
 use super::lasting::LastingRecords;
@@ -37,7 +37,7 @@ pub struct Tenants {
     storage: Storage,
     boot_id: String,
     specs: Specs,
-    arbiter: Arbiter,
+    arbiter: ArbiterThread,
     mover: Mover,
     membership: Membership,
     shims: Shims,
@@ -61,7 +61,7 @@ impl Tenants {
         storage: Storage,
         boot_id: String,
         specs: Specs,
-        (arbiter, mover): (Arbiter, Mover),
+        (arbiter, mover): (ArbiterThread, Mover),
         signals: Signals,
         cards: &Cards,
     ) -> Result<Self, Error> {
@@ -128,7 +128,7 @@ impl Tenants {
         &self.boot_id
     }
 
-    pub fn arbiter(&self) -> &Arbiter {
+    pub fn arbiter(&self) -> &ArbiterThread {
         &self.arbiter
     }
 

@@ -32,10 +32,9 @@ impl Takeover {
 
 impl Drop for Takeover {
     fn drop(&mut self) {
-        let _ = (
-            execute!(io::stdout(), cursor::Show, terminal::LeaveAlternateScreen),
-            terminal::disable_raw_mode(),
-        );
+        // The terminal may be gone, and there is then nobody to tell.
+        let _ = execute!(io::stdout(), cursor::Show, terminal::LeaveAlternateScreen);
+        let _ = terminal::disable_raw_mode();
     }
 }
 

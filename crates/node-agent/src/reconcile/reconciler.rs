@@ -64,8 +64,16 @@ impl Reconciler {
         handover: Arc<Handover>,
         plugins: PathBuf,
     ) -> Self {
-        let (offers, conditions, started_at, view) = Default::default();
-        Self { cluster, node, handover, plugins, offers, conditions, started_at, view }
+        Self {
+            cluster,
+            node,
+            handover,
+            plugins,
+            offers: Default::default(),
+            conditions: Default::default(),
+            started_at: Default::default(),
+            view: Default::default(),
+        }
     }
 
     pub fn offers(&self) -> &Offers {

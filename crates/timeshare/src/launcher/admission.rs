@@ -29,7 +29,7 @@ impl Launch {
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Lack {
     /// Credit or a turn, which the daemon gives.
-    Grant,
+    Permit,
     /// Room in the queue, which is there after so long.
     Room(Nanos),
     /// An answer from a mark.
@@ -115,7 +115,7 @@ impl Admission {
         let is_being_timed = self.stopwatch > Some(0) && !is_yielding && !is_crowded();
         let lacks_turn = self.is_heavy() && permit.gate == 0;
         if (is_spent || lacks_turn) && !is_being_timed {
-            return Some(Lack::Grant);
+            return Some(Lack::Permit);
         }
         // A thread that has slept waits for room for several launches.
         let low_water = permit.depth - (permit.depth / 4).min(2 * BATCH);
@@ -129,8 +129,8 @@ impl Admission {
     /// Keeps count of the threads that wait, and asks the daemon for the card on their behalf.
     pub fn note_wait(&mut self, shared: &Shared, launch: &mut Launch, lack: Option<Lack>, now: Nanos) {
         let (lacked, since) = launch.wait.unzip();
-        let asks = lack == Some(Lack::Grant);
-        let has_asked = lacked == Some(Lack::Grant);
+        let asks = lack == Some(Lack::Permit);
+        let has_asked = lacked == Some(Lack::Permit);
         self.sleepers = (self.sleepers + u32::from(lack.is_some())).saturating_sub(lacked.is_some().into());
         self.askers = (self.askers + u32::from(asks)).saturating_sub(has_asked.into());
         if asks {
@@ -154,10 +154,10 @@ impl Admission {
             Lack::Room(after) => after.min(LOOK.max(after / 4)),
             Lack::Mark => (now.saturating_sub(since) / 4).min(LOOK),
             // Nobody tells of a stall, here or on another card.
-            Lack::Grant if has_busy_peer => depth.saturating_sub(SHORT_DEPTH / 2).max(LOOK / 4),
-            Lack::Grant if queue.is_late() => (now.saturating_sub(queue.ends_at()) / 8).max(LOOK),
-            Lack::Grant if depth > 0 => depth.saturating_add(PATIENCE),
-            Lack::Grant => RENEWAL,
+            Lack::Permit if has_busy_peer => depth.saturating_sub(SHORT_DEPTH / 2).max(LOOK / 4),
+            Lack::Permit if queue.is_late() => (now.saturating_sub(queue.ends_at()) / 8).max(LOOK),
+            Lack::Permit if depth > 0 => depth.saturating_add(PATIENCE),
+            Lack::Permit => RENEWAL,
         };
         let nap = nap.min(self.permit.changes_in.unwrap_or(RENEWAL)).clamp(20 * MICROS, RENEWAL);
         // Of many threads that sleep, one is soon awake.

@@ -124,7 +124,7 @@ impl Charges {
             self.admission.note_wait(shared, event, None, now);
         }
         // A start that was let through for a stall has earned nothing, or each measurement would lead to the next.
-        let has_credit = || self.admission.lack(shared, &self.queue, event, now) != Some(Lack::Grant);
+        let has_credit = || self.admission.lack(shared, &self.queue, event, now) != Some(Lack::Permit);
         let allowance = starts.then(has_credit).map(|has_credit| LONGEST_TURN * u64::from(has_credit));
         self.admission.stopwatch = allowance;
         Ok(())

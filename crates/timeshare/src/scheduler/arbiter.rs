@@ -27,7 +27,7 @@ pub struct Arbiter {
 
 /// What a slice may do until the next step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Grant {
+pub struct GateOrder {
     pub is_open: bool,
     /// None while it yields.
     pub allowance: Option<i64>,
@@ -160,12 +160,12 @@ impl Arbiter {
         })
     }
 
-    pub fn decide(&mut self, now: Nanos) -> Vec<Grant> {
+    pub fn decide(&mut self, now: Nanos) -> Vec<GateOrder> {
         let started = self.move_turn(now);
         (0..self.contenders.len()).map(|number| self.grant(number, started, now)).collect()
     }
 
-    fn grant(&mut self, number: usize, started: Option<usize>, now: Nanos) -> Grant {
+    fn grant(&mut self, number: usize, started: Option<usize>, now: Nanos) -> GateOrder {
         let is_beside_high =
             self.others(number).any(|other| other.terms.high_priority && other.is_active(now));
         let holds = self.holds(number);
@@ -192,7 +192,7 @@ impl Arbiter {
         let is_freed = (contender.yields && !yields) || needs_no_turn;
         contender.set_gate(holds || needs_no_turn, now);
         contender.yields = yields;
-        Grant {
+        GateOrder {
             is_open: contender.is_open,
             allowance: (!yields).then_some(contender.allowance),
             depth: contender.depth,

@@ -10,7 +10,7 @@ use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use gpuslice_abi::{Nanos, Rate, Usage, WHOLE_CARD, Window};
 
-pub struct Card<F> {
+pub struct CardScheduler<F> {
     pub arbiter: Arbiter,
     /// One for each contender.
     pub gates: Vec<Gate<F>>,
@@ -21,7 +21,7 @@ pub struct Card<F> {
     use_shown_at: Nanos,
 }
 
-impl<F: Files> Card<F> {
+impl<F: Files> CardScheduler<F> {
     pub fn new(without: Option<Mechanism>, now: Nanos) -> Self {
         let mut arbiter = Arbiter::default();
         arbiter.without = without;

@@ -1,6 +1,6 @@
 //! One contender, wired to its tenant's files.
 
-use super::arbiter::Grant;
+use super::arbiter::GateOrder;
 use super::contender::Observed;
 use super::files::{Files, Gauge};
 use crate::tuning::{DEEPEST_DEBT, LATELY, LINGER};
@@ -89,7 +89,7 @@ impl<F: Files> Gate<F> {
         self.limits().recent_use.store(thousandths as u32, Relaxed);
     }
 
-    pub fn set(&self, grant: Grant, is_high: bool) {
+    pub fn set(&self, grant: GateOrder, is_high: bool) {
         let limits = self.limits();
         let budget = grant
             .allowance

@@ -17,7 +17,7 @@ pub use policy::{Policy, Rules, Terms};
 
 use crate::mechanisms::Mechanism;
 use alloc::{collections::BTreeMap, vec::Vec};
-use card::Card;
+use card::CardScheduler;
 use gate::Gate;
 use gpuslice_abi::{Limits, Nanos, PERCENT};
 
@@ -32,7 +32,7 @@ pub struct Booking {
 }
 
 pub struct Scheduler<F> {
-    cards: BTreeMap<u32, Card<F>>,
+    cards: BTreeMap<u32, CardScheduler<F>>,
     /// The tenants with several cards.
     gangs: Vec<F>,
     next_heartbeat: Nanos,
@@ -47,7 +47,7 @@ impl<F: Files> Scheduler<F> {
 
     /// A card is known once it has rules.
     pub fn set_rules(&mut self, card: u32, rules: Rules, now: Nanos) {
-        let card = self.cards.entry(card).or_insert_with(|| Card::new(self.without, now));
+        let card = self.cards.entry(card).or_insert_with(|| CardScheduler::new(self.without, now));
         card.change(|arbiter| arbiter.set_rules(rules));
     }
 
@@ -99,13 +99,17 @@ impl<F: Files> Scheduler<F> {
         self.contenders_of(files).for_each(|(card, _)| card.next_step = 0);
     }
 
-    fn contenders_of<'a>(&'a mut self, files: &'a F) -> impl Iterator<Item = (&'a mut Card<F>, usize)> {
+    fn contenders_of<'a>(
+        &'a mut self,
+        files: &'a F,
+    ) -> impl Iterator<Item = (&'a mut CardScheduler<F>, usize)> {
         self.cards.values_mut().filter_map(|card| card.contender_of(files).map(|contender| (card, contender)))
     }
 
     /// Does what is due. Returns when to step again if nobody rings, unless there is no tenant.
     pub fn step(&mut self, now: Nanos) -> Option<Nanos> {
-        let is_linked = |card: &Card<F>| self.gangs.iter().any(|gang| card.contender_of(gang).is_some());
+        let is_linked =
+            |card: &CardScheduler<F>| self.gangs.iter().any(|gang| card.contender_of(gang).is_some());
         let gangs_are_due = self.cards.values().any(|card| card.next_step <= now && is_linked(card));
         for card in self.cards.values_mut().filter(|card| gangs_are_due && is_linked(card)) {
             card.next_step = 0;

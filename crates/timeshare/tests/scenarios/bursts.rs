@@ -6,7 +6,7 @@ use gpuslice_abi::{MICROS, MILLIS, Nanos};
 use gpuslice_timeshare::Policy;
 
 /// The mean of the tenants' median latencies.
-fn latency(policy: Policy, card: Card, tenants: &[Tenant], span: Nanos) -> f64 {
+fn latency(policy: Policy, card: FamilyCard, tenants: &[Tenant], span: Nanos) -> f64 {
     let mut simulation = Simulation::under(policy, card, tenants);
     simulation.run(span);
     (0..tenants.len()).map(|thread| simulation.percentile(thread, 50) as f64).sum::<f64>()

@@ -6,7 +6,7 @@ use crate::simulation::*;
 use gpuslice_abi::{MICROS, MILLIS};
 
 /// A rank spins while it waits for its peer, and longer where their kernels' times differ or are known late.
-fn points(card: Card) -> f64 {
+fn points(card: FamilyCard) -> f64 {
     if card.behaviour.spread > 1 || card.hardware_queues == 1 { 9.0 } else { 5.0 }
 }
 

@@ -4,7 +4,7 @@ use crate::programs::*;
 use crate::simulation::*;
 use gpuslice_abi::MILLIS;
 
-fn on_busy_host(card: Card, tenants: &[Tenant]) -> Vec<f64> {
+fn on_busy_host(card: FamilyCard, tenants: &[Tenant]) -> Vec<f64> {
     let mut simulation = Simulation::new(card, tenants);
     simulation.is_host_busy = true;
     simulation.settled()

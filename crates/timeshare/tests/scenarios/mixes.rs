@@ -8,10 +8,10 @@ use std::rc::Rc;
 pub struct Mix {
     pub name: &'static str,
     /// For each tenant that matters: points of the card above its due, or below.
-    pub miss: Box<dyn Fn(Card) -> Vec<f64>>,
+    pub miss: Box<dyn Fn(FamilyCard) -> Vec<f64>>,
 }
 
-pub fn mix(name: &'static str, miss: impl Fn(Card) -> Vec<f64> + 'static) -> Mix {
+pub fn mix(name: &'static str, miss: impl Fn(FamilyCard) -> Vec<f64> + 'static) -> Mix {
     Mix { name, miss: Box::new(miss) }
 }
 

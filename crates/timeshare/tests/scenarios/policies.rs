@@ -6,7 +6,7 @@ use gpuslice_timeshare::{Policy, Policy::*, Terms};
 use proptest::{prelude::*, test_runner::RngSeed};
 use std::sync::atomic::Ordering::Relaxed;
 
-fn under(card: Card, policy: Policy, shares: &[u32], last: Program) -> Simulation {
+fn under(card: FamilyCard, policy: Policy, shares: &[u32], last: Program) -> Simulation {
     let mut tenants: Vec<_> = shares.iter().map(|&share| tenant(share, mid())).collect();
     tenants.last_mut().unwrap().processes[0].1 = vec![last];
     Simulation::under(policy, card, &tenants)

@@ -3,7 +3,7 @@ use crate::simulation::*;
 use gpuslice_abi::{MICROS, MILLIS, Nanos};
 
 /// What a card other than the usual one may add to a request: a few more switches, and a wait for untimed marks.
-fn slack(card: Card) -> Nanos {
+fn slack(card: FamilyCard) -> Nanos {
     if card.is_usual() {
         card.behaviour.switch
     } else {
@@ -12,7 +12,7 @@ fn slack(card: Card) -> Nanos {
 }
 
 /// The first tenant's 99th percentile, and what all get.
-fn beside_three(card: Card, first: Tenant) -> (Nanos, Vec<f64>) {
+fn beside_three(card: FamilyCard, first: Tenant) -> (Nanos, Vec<f64>) {
     let mut simulation =
         Simulation::new(card.with_even_kernels(), &[vec![first], vec![tenant(0, mid()); 3]].concat());
     simulation.run(SECOND);

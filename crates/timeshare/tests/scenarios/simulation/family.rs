@@ -6,7 +6,7 @@ use std::ops::RangeInclusive;
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
 #[derive(Debug, Clone, Copy)]
-pub struct Card {
+pub struct FamilyCard {
     pub name: &'static str,
     pub behaviour: Behaviour,
     /// What the programs have in `CUDA_DEVICE_MAX_CONNECTIONS`.
@@ -18,7 +18,7 @@ pub struct Card {
 const MOST_ABOVE: f64 = 2.0;
 const MOST_BELOW: f64 = 3.0;
 
-impl Card {
+impl FamilyCard {
     pub fn is_usual(self) -> bool {
         self.name == FAMILY[0].0
     }
@@ -64,8 +64,8 @@ pub fn assert_within(got: &[f64], asked: &[f64], points: RangeInclusive<f64>) {
 }
 
 /// The simulator's family, and its usual card with one hardware queue. `CARDS=a,b` picks some of them.
-pub fn family() -> Vec<Card> {
-    let card = |name, line: &str, hardware_queues| Card {
+pub fn family() -> Vec<FamilyCard> {
+    let card = |name, line: &str, hardware_queues| FamilyCard {
         name,
         behaviour: line.parse().unwrap(),
         hardware_queues,
@@ -82,8 +82,8 @@ pub fn family() -> Vec<Card> {
 
 /// Goes on after a failure, to name all cards that have it.
 #[track_caller]
-pub fn on_every_card(scenario: impl Fn(Card)) {
-    let fails = |card: &Card| {
+pub fn on_every_card(scenario: impl Fn(FamilyCard)) {
+    let fails = |card: &FamilyCard| {
         let has_failed = catch_unwind(AssertUnwindSafe(|| scenario(*card))).is_err();
         if has_failed {
             eprintln!("That was on {}.", card.name);

@@ -6,7 +6,7 @@ mod process;
 mod thread;
 
 pub use driver::{Command, SPIN_LIMIT};
-pub use family::{Card, assert_within, family, on_every_card};
+pub use family::{FamilyCard, assert_within, family, on_every_card};
 
 use crate::programs::{Program, Step};
 use driver::{Client, Driver};
@@ -93,17 +93,17 @@ pub struct Simulation {
     agenda: BTreeSet<(Nanos, Actor)>,
     due: BTreeMap<Actor, Nanos>,
     random: Random,
-    card: Card,
+    card: FamilyCard,
     /// At NVML's last sample: the first card's busy time so far, and its percentage.
     utilization: (Nanos, u32),
 }
 
 impl Simulation {
-    pub fn new(card: Card, tenants: &[Tenant]) -> Self {
+    pub fn new(card: FamilyCard, tenants: &[Tenant]) -> Self {
         Self::under(Policy::Hybrid, card, tenants)
     }
 
-    pub fn under(policy: Policy, card: Card, tenants: &[Tenant]) -> Self {
+    pub fn under(policy: Policy, card: FamilyCard, tenants: &[Tenant]) -> Self {
         let mut driver = Driver::default();
         driver.cards = (0..2).map(|_| Timeline::new(card.behaviour)).collect();
         driver.hardware_queues = card.hardware_queues;
@@ -343,6 +343,6 @@ fn streams_of(program: &Program) -> usize {
 }
 
 /// What the same programs get from the driver's own time-slicing.
-pub fn by_driver(card: Card, tenants: &[Tenant]) -> Vec<f64> {
+pub fn by_driver(card: FamilyCard, tenants: &[Tenant]) -> Vec<f64> {
     Simulation::new(card, &tenants.iter().cloned().map(Tenant::outside).collect::<Vec<_>>()).settled()
 }
