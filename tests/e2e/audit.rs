@@ -198,3 +198,20 @@ fn a_ruined_usage_file_harms_neither_the_daemon_nor_a_neighbour() {
         node.start("--simulate t4");
     }
 }
+
+#[test]
+fn the_memory_of_processes_that_die_one_after_another_is_not_charged_to_those_who_stay() {
+    let node = Node::with("t4");
+    node.board().set_quirks(Quirks { instant_contexts: true, ..Quirks::default() });
+    let tenant = node.open_tenant("--memory 12Gi");
+    let mut holders = Vec::from_iter((0..80).map(|_| tenant.own("probe hold 1")));
+    assert!(holders.iter_mut().all(|holder| holder.line() == "true"));
+    // The audit must have met them while they lived.
+    std::thread::sleep(std::time::Duration::from_millis(1500));
+    // A dead process's memory lingers for 60 ms, so each look at the card finds some.
+    for holder in &holders {
+        holder.end_unreaped(nix::sys::signal::Signal::SIGKILL);
+        assert_eq!(slice(&node)["memory_unseen_bytes"], 0);
+        std::thread::sleep(std::time::Duration::from_millis(15));
+    }
+}

@@ -5,13 +5,14 @@ use super::identify::{GpuProcesses, ProcessLists};
 use super::time::Observed;
 use crate::gpu::cards::{Cards, DriverCard};
 use crate::notices::Notices;
+use crate::os::processes::ProcessId;
 use crate::state::files::write_for_this_boot;
 use crate::tenants::tenant::Tenant;
 use gpuslice_abi::{Holdings, OUTSIDERS_FILE, Usage, orphaned, tenant_total};
 use gpuslice_admin::api::Outsider;
 use gpuslice_admin::api::remarks::name_outsiders;
 use gpuslice_allocation::Bytes;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
@@ -79,6 +80,8 @@ pub struct TenantAudit {
     /// By card.
     pub observed: BTreeMap<u32, Observed>,
     stray_memory: Bytes,
+    /// The processes that had ended at the last comparison, though NVML still listed them.
+    lingering: BTreeSet<i32>,
     /// The last few processes that were ended for a violation.
     pub ended_pids: Vec<i32>,
     /// How many there were at the last notice, and when that was.
@@ -117,6 +120,7 @@ impl TenantAudit {
             self.tell_of_refusals(tenant, notices);
         }
         self.stray_memory = Bytes(0);
+        let lingered_before = std::mem::take(&mut self.lingering);
         for DriverCard { index, uuid, .. } in cards.list() {
             let (list, findings) = (lists.get(index), self.findings.entry(*index).or_default());
             let own =
@@ -143,13 +147,16 @@ impl TenantAudit {
                     .saturating_sub(before.granted),
                 false => 0,
             };
-            let sample = Sample {
-                on_card,
-                explained: before.on_card,
-                granted_meanwhile,
-                quota: booked.memory.0,
-                blind,
-            };
+            // A process leaves the ledger a moment before the driver frees its memory. That is excused once.
+            let mut explained = before.on_card;
+            let has_ended = |pid| matches!(ProcessId::find(pid), Ok(None));
+            for process in own().filter(|process| on_card > before.on_card && has_ended(process.pid)) {
+                self.lingering.insert(process.pid);
+                if !lingered_before.contains(&process.pid) {
+                    explained = explained.saturating_add(process.memory.0);
+                }
+            }
+            let sample = Sample { on_card, explained, granted_meanwhile, quota: booked.memory.0, blind };
             tenant.folder().limits.slices[slice].set_correction(findings.add(sample), before.found);
             if findings.has_just_turned_persistent(tenant.folder().persistent_for(slice).is_some()) {
                 notices.of_tenant(
