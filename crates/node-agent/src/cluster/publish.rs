@@ -4,6 +4,7 @@ use super::cache::{API_PATIENCE, ClusterCache, NodeSettings};
 use super::platform::{driver_remedy, label_against_other_plugin};
 use super::volcano;
 use crate::reconcile::view::NodeView;
+use gpuslice_abi::INSTANCE_PREFIX;
 use gpuslice_allocation::{Access, Allocation, Card, Occupancy};
 use gpuslice_daemon::{Inventory, Notice, containers::driver::Driver};
 use gpuslice_kubernetes::events::{self, Report};
@@ -32,8 +33,8 @@ pub enum Write {
 
 /// Under GPU feature discovery's names.
 fn discovery_labels(Inventory { driver_version, cards, .. }: &Inventory) -> Labels {
-    // That names a card in MIG mode only in labels for each profile.
-    let cards = Vec::from_iter(cards.iter().filter(|card| !card.uuid.starts_with("MIG-")));
+    // GPU feature discovery names MIG instances only in its labels for each profile.
+    let cards = Vec::from_iter(cards.iter().filter(|card| !card.uuid.starts_with(INSTANCE_PREFIX)));
     let Some(card) = cards.first() else { return Labels::new() };
     let words =
         card.name.split(|c: char| !c.is_ascii_alphanumeric() && c != '.').filter(|word| !word.is_empty());

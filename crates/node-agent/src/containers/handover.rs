@@ -224,6 +224,29 @@ mod tests {
     use super::*;
 
     #[test]
+    fn an_instance_comes_with_its_cards_node_and_without_its_siblings() {
+        let host = tempfile::tempdir().unwrap();
+        fs::create_dir(host.path().join("lib64")).unwrap();
+        fs::write(host.path().join("lib64/libnvidia-ml.so.570.1"), "").unwrap();
+        let instance = |number: u32| CardInfo {
+            uuid: format!("MIG-{number}"),
+            name: String::new(),
+            minor: 0,
+            device_nodes: vec!["nvidia0".into(), format!("nvidia-caps/nvidia-cap{number}")],
+            total: Default::default(),
+            index: number,
+        };
+        let cards = [instance(1), instance(2)];
+        let driver = Driver::find(host.path()).unwrap();
+        let handover = Handover { way: Way::Mounts, driver, parent: host.path().join("containers") };
+        let answer = handover.answer(None, Recipient::default(), &cards);
+        handover.link(&Answer::of(&answer).unwrap(), &["MIG-1".into()], None, &cards).unwrap();
+        let target = |device: &DeviceSpec| fs::read_link(&device.host_path).unwrap();
+        let expected = ["/dev/nvidia-caps/nvidia-cap1", "/dev/null", "/dev/nvidia0"].map(PathBuf::from);
+        assert_eq!(Vec::from_iter(answer.devices.iter().map(target)), expected);
+    }
+
+    #[test]
     fn each_way_names_only_the_containers_own_cards() {
         let host = tempfile::tempdir().unwrap();
         fs::create_dir(host.path().join("lib64")).unwrap();
