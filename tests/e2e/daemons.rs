@@ -126,7 +126,7 @@ fn a_card_stays_with_the_tenants_of_a_daemon_that_was_killed() {
     eventually("the note is back", || note().is_some());
     let daemon = first.daemon().unwrap();
     kill(daemon, Signal::SIGKILL).unwrap();
-    eventually("it has gone", || !Home::at(&first.home).unwrap().is_claimed());
+    eventually("it has gone", || !Home::at(&first.home).unwrap().has_daemon());
     let refusal = second.run("", "--memory 10Gi").refuses();
     assert!(refusal.contains("the other daemon is of user 61006"), "{refusal}");
     drop(holder);

@@ -1,7 +1,7 @@
 //! One quota for many processes, without a lock.
 //!
-//! A process writes only its own counters. It publishes a claim and then adds up everyone's, so of
-//! two racing claims at least one sees the other.
+//! A process writes only its own counters. It publishes an earmark and then adds up everyone's, so of
+//! two racing earmarks at least one sees the other.
 
 use crate::atomic::{AtomicU64, Ordering::SeqCst, fence};
 
@@ -11,8 +11,8 @@ use crate::atomic::{AtomicU64, Ordering::SeqCst, fence};
 pub struct Holdings {
     held: AtomicU64,
     /// About to be asked of the driver.
-    claimed: AtomicU64,
-    /// All that was ever claimed or added, by which the audit bounds what was held between two looks.
+    earmarked: AtomicU64,
+    /// All that was ever earmarked or added, by which the audit bounds what was held between two looks.
     granted: AtomicU64,
     /// The part of `held` that NVML does not show: managed memory, and what is only promised.
     off_card: AtomicU64,
@@ -26,13 +26,13 @@ pub struct Holdings {
 pub enum Shortfall {
     /// What is held leaves no room.
     Full,
-    /// Only other claims are in the way, and they may yet be withdrawn.
+    /// Only other earmarks are in the way, and they may yet be withdrawn.
     Contended,
 }
 
 /// Room under the quota, given back when dropped.
 #[must_use]
-pub struct Claim<'a> {
+pub struct Earmark<'a> {
     own: &'a Holdings,
     bytes: u64,
 }
@@ -41,12 +41,12 @@ pub struct Claim<'a> {
 ///
 /// Shared memory is charged to its exporter. The driver does not say which export an import is, but
 /// what one process imports beyond all live exports must have been let go by its exporter.
-pub fn tenant_total<'a>(all: impl Iterator<Item = &'a Holdings>, with_claims: bool) -> u64 {
+pub fn tenant_total<'a>(all: impl Iterator<Item = &'a Holdings>, with_earmarks: bool) -> u64 {
     let (mut total, mut exported, mut imported) = (0u64, 0u64, 0u64);
     for process in all {
-        // Bytes enter `held` before they leave `claimed`: read in this order, they are never missed.
-        let claimed = if with_claims { process.claimed.load(SeqCst) } else { 0 };
-        total = total.saturating_add(claimed).saturating_add(process.held.load(SeqCst));
+        // Bytes enter `held` before they leave `earmarked`: read in this order, they are never missed.
+        let earmarked = if with_earmarks { process.earmarked.load(SeqCst) } else { 0 };
+        total = total.saturating_add(earmarked).saturating_add(process.held.load(SeqCst));
         exported = exported.saturating_add(process.exported.load(SeqCst));
         imported = imported.max(process.imported.load(SeqCst));
     }
@@ -68,24 +68,24 @@ fn shift(counter: &AtomicU64, before: u64, after: u64) {
 
 impl Holdings {
     /// `all` must include these holdings.
-    pub fn claim<'a>(
+    pub fn earmark<'a>(
         &'a self,
         all: impl Iterator<Item = &'a Self> + Clone,
         bytes: u64,
         quota: u64,
-    ) -> Result<Claim<'a>, Shortfall> {
+    ) -> Result<Earmark<'a>, Shortfall> {
         if bytes == 0 {
-            return Ok(Claim { own: self, bytes });
+            return Ok(Earmark { own: self, bytes });
         }
         // A hopeless request is never published, so it cannot get in the way of one that fits.
         if tenant_total(all.clone(), false).saturating_add(bytes) > quota {
             return Err(Shortfall::Full);
         }
         self.granted.fetch_add(bytes, SeqCst);
-        self.claimed.fetch_add(bytes, SeqCst);
-        let claim = Claim { own: self, bytes };
+        self.earmarked.fetch_add(bytes, SeqCst);
+        let earmark = Earmark { own: self, bytes };
         fence(SeqCst);
-        if tenant_total(all, true) <= quota { Ok(claim) } else { Err(Shortfall::Contended) }
+        if tenant_total(all, true) <= quota { Ok(earmark) } else { Err(Shortfall::Contended) }
     }
 
     /// Follows an amount that the driver has changed already, whether or not it fits.
@@ -114,11 +114,11 @@ impl Holdings {
 
     /// The most that NVML should show for this process now.
     pub fn on_card(&self) -> u64 {
-        self.claimed.load(SeqCst).saturating_add(self.held()).saturating_sub(self.off_card.load(SeqCst))
+        self.earmarked.load(SeqCst).saturating_add(self.held()).saturating_sub(self.off_card.load(SeqCst))
     }
 
-    pub fn claimed(&self) -> u64 {
-        self.claimed.load(SeqCst)
+    pub fn earmarked(&self) -> u64 {
+        self.earmarked.load(SeqCst)
     }
 
     pub fn exported(&self) -> u64 {
@@ -135,24 +135,24 @@ impl Holdings {
 
     /// Leaves nothing but so much of its exports.
     pub(crate) fn clear(&self, exports: u64) {
-        [&self.claimed, &self.off_card, &self.imported].iter().for_each(|counter| counter.store(0, SeqCst));
+        [&self.earmarked, &self.off_card, &self.imported].iter().for_each(|counter| counter.store(0, SeqCst));
         [&self.held, &self.exported].iter().for_each(|counter| counter.store(exports, SeqCst));
     }
 }
 
-impl Claim<'_> {
+impl Earmark<'_> {
     pub fn bytes(&self) -> u64 {
         self.bytes
     }
 
-    /// Turns the claim into what the call really took.
+    /// Turns the earmark into what the call really took.
     pub fn commit(self, taken: u64) {
         self.own.adjust(0, taken);
     }
 }
 
-impl Drop for Claim<'_> {
+impl Drop for Earmark<'_> {
     fn drop(&mut self) {
-        shift(&self.own.claimed, self.bytes, 0);
+        shift(&self.own.earmarked, self.bytes, 0);
     }
 }

@@ -23,7 +23,7 @@ pub use card_id::{CardId, INSTANCE_PREFIX, abbreviates};
 pub use drivers::has_wide_process_entries;
 pub use format::{FORMAT_VERSION, MAX_PROCESSES, MAX_SLICES};
 pub use leases::{LeaseAddress, home_lease, lease_address};
-pub use ledger::{Claim, Holdings, Shortfall, orphaned, tenant_total};
+pub use ledger::{Earmark, Holdings, Shortfall, orphaned, tenant_total};
 pub use limits::{Limits, SliceLimits, Window};
 pub use names::*;
 pub use residency::{

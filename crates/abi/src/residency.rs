@@ -129,7 +129,7 @@ pub struct Whereabouts {
     /// A shared futex word.
     pub place: PlaceWord,
     pub wants_back: AtomicU32,
-    /// Non-zero while it may take any part of its quota without a claim.
+    /// Non-zero while it may take any part of its quota without an earmark.
     pub needs_quota: AtomicU32,
     /// One that lasts, for which it asks to be resident.
     pub obstacle: ObstacleWord,

@@ -35,7 +35,7 @@ pub struct SliceUsage {
     pub ends_at: AtomicU64,
     /// How often it has launched into an empty queue. Each time, the card may have to switch to it.
     pub arrivals: AtomicU64,
-    /// What the last context cost, to be claimed before the next is made.
+    /// What the last context cost, to be earmarked before the next is made.
     pub context_bytes: AtomicU64,
     /// All that was ever charged after the driver had taken it. See `SliceLimits::correction`.
     pub found: AtomicU64,
@@ -67,9 +67,9 @@ pub struct Slot {
 #[derive(Default)]
 pub struct Presence {
     pub memory: Holdings,
-    /// A lease, renewed while the process fills the card; otherwise zero.
+    /// A heartbeat, renewed while the process fills the card; otherwise zero.
     pub busy_at: AtomicU64,
-    /// A lease, renewed while a thread waits at the gate; otherwise zero.
+    /// A heartbeat, renewed while a thread waits at the gate; otherwise zero.
     pub waiting_at: AtomicU64,
 }
 
@@ -77,8 +77,8 @@ const _: () = assert!(size_of::<Slot>() == 1088 && offset_of!(Slot, slices) == 6
 const _: () = assert!(offset_of!(Usage, slices) == 64 && offset_of!(Usage, slots) == 1088);
 
 impl Usage {
-    /// A lease lapses after this long, so that a killed or stopped process holds up nobody.
-    pub const LEASE: Nanos = 100 * MILLIS;
+    /// A heartbeat lapses after this long, so that a killed or stopped process holds up nobody.
+    pub const HEARTBEAT_LIFE: Nanos = 100 * MILLIS;
 
     /// It is too large for a stack.
     #[allow(unsafe_code)]
@@ -136,11 +136,13 @@ impl Usage {
     }
 
     pub fn busy_at(&self, slice: usize, now: Nanos) -> Option<Nanos> {
-        self.presences(slice).filter_map(|process| within(&process.busy_at, Self::LEASE, now)).max()
+        self.presences(slice).filter_map(|process| within(&process.busy_at, Self::HEARTBEAT_LIFE, now)).max()
     }
 
     pub fn waiting_at(&self, slice: usize, now: Nanos) -> Option<Nanos> {
-        self.presences(slice).filter_map(|process| within(&process.waiting_at, Self::LEASE, now)).max()
+        self.presences(slice)
+            .filter_map(|process| within(&process.waiting_at, Self::HEARTBEAT_LIFE, now))
+            .max()
     }
 
     pub fn is_coupled(&self, now: Nanos, memory: Nanos) -> bool {
@@ -155,12 +157,12 @@ fn within(word: &AtomicU64, span: Nanos, now: Nanos) -> Option<Nanos> {
 
 impl Presence {
     pub fn is_busy(&self, now: Nanos) -> bool {
-        within(&self.busy_at, Usage::LEASE, now).is_some()
+        within(&self.busy_at, Usage::HEARTBEAT_LIFE, now).is_some()
     }
 
     /// Whether it is busy, or waits at the gate.
     pub fn wants_card(&self, now: Nanos) -> bool {
-        self.is_busy(now) || within(&self.waiting_at, Usage::LEASE, now).is_some()
+        self.is_busy(now) || within(&self.waiting_at, Usage::HEARTBEAT_LIFE, now).is_some()
     }
 }
 
@@ -227,14 +229,14 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_lease_lapses_and_cannot_be_dated_ahead() {
+    fn a_heartbeat_lapses_and_cannot_be_dated_ahead() {
         let usage = Usage::boxed();
         usage.slot_count.store(u32::MAX, Relaxed);
         let renewed = 1000 * MILLIS;
         usage.slots[3].slices[0].busy_at.store(renewed, Relaxed);
         assert!(usage.is_busy(0, renewed + MILLIS));
         assert!(!usage.is_busy(1, renewed + MILLIS));
-        assert!(!usage.is_busy(0, renewed + Usage::LEASE));
-        assert!(!usage.is_busy(0, renewed - Usage::LEASE));
+        assert!(!usage.is_busy(0, renewed + Usage::HEARTBEAT_LIFE));
+        assert!(!usage.is_busy(0, renewed - Usage::HEARTBEAT_LIFE));
     }
 }

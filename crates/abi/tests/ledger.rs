@@ -5,14 +5,14 @@ use std::sync::atomic::Ordering::SeqCst;
 const QUOTA: u64 = 1000;
 
 #[test]
-fn a_claim_blocks_others_until_it_is_dropped() {
+fn an_earmark_blocks_others_until_it_is_dropped() {
     let all: [Holdings; 2] = Default::default();
-    let claim = |process: usize| all[process].claim(all.iter(), 600, QUOTA);
-    let first = claim(0).unwrap();
-    assert_eq!(claim(1).err(), Some(Shortfall::Contended));
+    let earmark = |process: usize| all[process].earmark(all.iter(), 600, QUOTA);
+    let first = earmark(0).unwrap();
+    assert_eq!(earmark(1).err(), Some(Shortfall::Contended));
     drop(first);
-    claim(1).unwrap().commit(600);
-    assert_eq!(claim(0).err(), Some(Shortfall::Full));
+    earmark(1).unwrap().commit(600);
+    assert_eq!(earmark(0).err(), Some(Shortfall::Full));
 }
 
 #[test]
@@ -42,14 +42,14 @@ proptest! {
         let mut held = [0u64; 3];
         for (slot, action, bytes) in steps {
             let own = &usage.slots[slot].slices[0].memory;
-            let claim = || own.claim(usage.holdings(0), bytes, QUOTA);
+            let earmark = || own.earmark(usage.holdings(0), bytes, QUOTA);
             let fits = held.iter().sum::<u64>().saturating_add(bytes) <= QUOTA;
             match action {
                 0 => {
-                    prop_assert_eq!(claim().map(|claim| claim.commit(bytes)).is_ok(), fits);
+                    prop_assert_eq!(earmark().map(|earmark| earmark.commit(bytes)).is_ok(), fits);
                     held[slot] += if fits { bytes } else { 0 };
                 }
-                1 => prop_assert_eq!(claim().is_ok(), fits),
+                1 => prop_assert_eq!(earmark().is_ok(), fits),
                 2 => {
                     own.adjust(bytes, 0);
                     held[slot] = held[slot].saturating_sub(bytes);

@@ -24,11 +24,11 @@ fn race<T: 'static>(processes: [fn(&Holdings, &[Holdings]) -> T; 2], check: fn([
 }
 
 fn take<const BYTES: u64>(own: &Holdings, all: &[Holdings]) -> Result<u64, Shortfall> {
-    own.claim(all.iter(), BYTES, QUOTA).map(|claim| claim.commit(BYTES)).map(|()| BYTES)
+    own.earmark(all.iter(), BYTES, QUOTA).map(|earmark| earmark.commit(BYTES)).map(|()| BYTES)
 }
 
 #[test]
-fn of_two_claims_that_do_not_both_fit_at_most_one_is_granted() {
+fn of_two_earmarks_that_do_not_both_fit_at_most_one_is_granted() {
     race([take::<600>, take::<600>], |results, total| {
         assert_eq!(results.iter().flatten().sum::<u64>(), total);
         assert!(total <= QUOTA);
@@ -38,18 +38,18 @@ fn of_two_claims_that_do_not_both_fit_at_most_one_is_granted() {
 }
 
 #[test]
-fn claims_that_fit_together_are_never_finally_refused() {
+fn earmarks_that_fit_together_are_never_finally_refused() {
     race([take::<600>, take::<400>], |results, _| assert!(!results.contains(&Err(Shortfall::Full))));
 }
 
 #[test]
-fn a_hopeless_claim_gets_in_nobodys_way() {
+fn a_hopeless_earmark_gets_in_nobodys_way() {
     race([take::<1001>, take::<1000>], |results, _| assert_eq!(results, [Err(Shortfall::Full), Ok(1000)]));
 }
 
 #[test]
-fn a_withdrawn_claim_leaves_nothing_behind() {
-    let fail = |own: &Holdings, all: &[Holdings]| own.claim(all.iter(), 600, QUOTA).map(|_| 0);
+fn a_withdrawn_earmark_leaves_nothing_behind() {
+    let fail = |own: &Holdings, all: &[Holdings]| own.earmark(all.iter(), 600, QUOTA).map(|_| 0);
     race([fail, take::<600>], |[_, taken], total| {
         assert_ne!(taken, Err(Shortfall::Full));
         assert_eq!(total, taken.unwrap_or(0));

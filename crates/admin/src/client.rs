@@ -49,7 +49,7 @@ fn is_listening(home: &Home) -> Result<bool, Error> {
 fn wait_for_daemon(home: &Home, at_least: Duration) -> Result<bool, Error> {
     let began = Instant::now();
     while !is_listening(home)? {
-        if began.elapsed() >= LONGEST_START || (began.elapsed() >= at_least && !home.is_claimed()) {
+        if began.elapsed() >= LONGEST_START || (began.elapsed() >= at_least && !home.has_daemon()) {
             return Ok(false);
         }
         thread::sleep(RETRY);
@@ -196,7 +196,7 @@ impl Client {
             let (client, mut answer) = match repeated(ask) {
                 Err(Error::Silent(_) | Error::NoSystemDaemon) if may_go_on() => continue,
                 // The job keeps its place while its daemon is away.
-                Err(_) if has_waited && !home.is_claimed() && may_go_on() => {
+                Err(_) if has_waited && !home.has_daemon() && may_go_on() => {
                     thread::sleep(DAEMON_CHECK);
                     continue;
                 }

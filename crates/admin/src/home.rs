@@ -47,7 +47,7 @@ impl Home {
             return Self::at(Path::new(&path));
         }
         let system = Self::system();
-        if geteuid().is_root() || system.0.join(SOCKET).exists() || system.is_set_up() || system.is_claimed()
+        if geteuid().is_root() || system.0.join(SOCKET).exists() || system.is_set_up() || system.has_daemon()
         {
             return Ok(system);
         }
@@ -138,7 +138,7 @@ impl Home {
         seen_at.is_ok_and(|time| time.elapsed().is_ok_and(|age| age < RESTART_TIME))
     }
 
-    pub fn is_claimed(&self) -> bool {
+    pub fn has_daemon(&self) -> bool {
         self.is_locked() || Lease::holder(&self.lease_address()).is_some()
     }
 

@@ -42,7 +42,7 @@ extern "C" fn stop(number: usize) {
     while watcher.is_working.load(SeqCst) && sys::now() < deadline {
         sys::sleep(MILLIS / 20);
     }
-    // The card is free now, and the next turn need not wait for the leases to lapse.
+    // The card is free now, and the next turn need not wait for the heartbeats to lapse.
     slice.own.busy_at.store(0, Release);
     slice.own.waiting_at.store(0, Release);
     slice.folder.ring();

@@ -1,4 +1,4 @@
-//! Arrays. Only the driver knows their padding, so the size of their data is claimed and the rest measured.
+//! Arrays. Only the driver knows their padding, so the size of their data is earmarked and the rest measured.
 
 use super::measure::{self, Item};
 use super::{place::here, quota};
@@ -27,11 +27,11 @@ fn create(
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
     let (context, slice) = here()?;
-    let claim = quota::claim(slice, bytes)?;
+    let earmark = quota::earmark(slice, bytes)?;
     call()?;
     let array = made.get().unwrap_or(0);
     measure::estimate(slice, context, Item::Object(array), bytes);
-    quota::settle(slice, Some(claim), || {
+    quota::settle(slice, Some(earmark), || {
         let _ = destroy(array);
         measure::estimate(slice, context, Item::Object(array), 0);
         made.set(0);

@@ -9,7 +9,7 @@ use gpuslice_shim_logic::blocks::{Block, Blocks, certain_cost};
 
 static BLOCKS: PerSlice<Mutex<Blocks>> = PerSlice::new();
 
-/// `size` gives the true size once the driver has chosen it; `least` is claimed before the call.
+/// `size` gives the true size once the driver has chosen it; `least` is earmarked before the call.
 fn allocate(
     made: Ptr<CUdeviceptr>,
     least: u64,
@@ -18,13 +18,13 @@ fn allocate(
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
     let (context, slice) = here()?;
-    let claim = quota::claim(slice, certain_cost(least))?;
+    let earmark = quota::earmark(slice, certain_cost(least))?;
     call()?;
     let (address, block) = (made.get().unwrap_or(0), Block { context, bytes: size(), managed });
     let cost = BLOCKS.of(slice).lock().add(address, block);
     slice.own.memory.adjust_off_card(0, if managed { cost } else { 0 });
-    let unclaimed = cost > claim.bytes();
-    claim.commit(cost);
+    let unclaimed = cost > earmark.bytes();
+    earmark.commit(cost);
     if unclaimed && !quota::fits(slice) {
         let _ = free(address, || driver::free(address));
         made.set(0);

@@ -120,15 +120,15 @@ fn first_launch(function: CUfunction, stream: CUstream, call: &dyn Fn() -> Outco
     quota::require_fit(slice)?;
     let relaxed = Relaxed::enter();
     let local_bytes = kernels::local_bytes(function, slice.device);
-    let claim = driver::within(context, || limits::claim_stack(slice, local_bytes))?;
+    let earmark = driver::within(context, || limits::earmark_stack(slice, local_bytes))?;
     drop(relaxed);
     call()?;
     LAUNCHED.insert(key(function));
     let _relaxed = Relaxed::enter();
-    if claim.bytes() > 0 {
+    if earmark.bytes() > 0 {
         limits::estimate_stack(slice, context, local_bytes);
     }
     // The kernel is on its way, so whatever else it took can only be charged.
-    measure(slice, Some(claim));
+    measure(slice, Some(earmark));
     Ok(())
 }

@@ -53,13 +53,13 @@ fn make(made: Ptr<CUcontext>, slice: &Slice, origin: Origin, call: impl FnOnce()
         0 => slice.limits.context_estimate.load(Relaxed).min(slice.quota().saturating_sub(slice.used())),
         measured => measured,
     };
-    let claim =
-        quota::persist(slice, expected, CREATION_PATIENCE, || quota::claim_estimate_now(slice, expected()));
-    let claim = claim.ok_or_else(|| refuse(slice, expected()))?;
+    let earmark =
+        quota::persist(slice, expected, CREATION_PATIENCE, || quota::earmark_estimate_now(slice, expected()));
+    let earmark = earmark.ok_or_else(|| refuse(slice, expected()))?;
     call()?;
     let context = made.get().unwrap_or(0);
     contexts::add(context, slice, origin);
-    let cost = measure(slice, Some(claim));
+    let cost = measure(slice, Some(earmark));
     slice.usage.context_bytes.store(cost, Relaxed);
     if quota::fits(slice) {
         return Ok(());

@@ -58,7 +58,7 @@ pub fn upload(stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
     let Some((slice, growth)) = overdraft(&call)? else { return Ok(()) };
     // Making room trims the reserve too, so the graph is uploaded again if there is room for it.
     reserves::reclaim(slice, stream);
-    drop(quota::claim(slice, growth)?);
+    drop(quota::earmark(slice, growth)?);
     let Some((slice, growth)) = overdraft(&call)? else { return Ok(()) };
     reserves::reclaim(slice, stream);
     Err(quota::refuse(slice, growth))

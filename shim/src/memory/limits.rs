@@ -5,7 +5,7 @@ use super::{place::here, quota};
 use crate::driver;
 use crate::driver::cuda::{CUcontext, CUlimit, Outcome};
 use crate::tenant::Slice;
-use gpuslice_abi::Claim;
+use gpuslice_abi::Earmark;
 
 const STACK: CUlimit = 0;
 const PRINTF_BUFFER: CUlimit = 1;
@@ -13,10 +13,10 @@ const HEAP: CUlimit = 2;
 /// What a new context has, and has paid for.
 const DEFAULT_STACK: u64 = 1024;
 
-/// Claims what it takes to give every thread that the card can hold a stack of this size.
-pub(super) fn claim_stack(slice: &Slice, per_thread: u64) -> Outcome<Claim<'static>> {
+/// Earmarks what it takes to give every thread that the card can hold a stack of this size.
+pub(super) fn earmark_stack(slice: &Slice, per_thread: u64) -> Outcome<Earmark<'static>> {
     let more = per_thread.saturating_sub(driver::limit(STACK).unwrap_or(DEFAULT_STACK));
-    quota::claim(slice, more.saturating_mul(driver::resident_threads(slice.device)))
+    quota::earmark(slice, more.saturating_mul(driver::resident_threads(slice.device)))
 }
 
 pub(super) fn estimate_stack(slice: &Slice, context: CUcontext, at_least: u64) {
@@ -33,10 +33,10 @@ pub fn set(limit: CUlimit, value: usize, call: impl FnOnce() -> Outcome) -> Outc
     let (context, slice) = here()?;
     let value = value as u64;
     let Ok(before) = driver::limit(limit) else { return call() };
-    let claim = match limit {
-        STACK => claim_stack(slice, value)?,
-        PRINTF_BUFFER | HEAP => quota::claim(slice, value.saturating_sub(before))?,
-        _ => quota::claim(slice, 0)?,
+    let earmark = match limit {
+        STACK => earmark_stack(slice, value)?,
+        PRINTF_BUFFER | HEAP => quota::earmark(slice, value.saturating_sub(before))?,
+        _ => quota::earmark(slice, 0)?,
     };
     call()?;
     let note = |value| match limit {
@@ -44,8 +44,8 @@ pub fn set(limit: CUlimit, value: usize, call: impl FnOnce() -> Outcome) -> Outc
         _ => estimate_stack(slice, context, 0),
     };
     note(value);
-    // A promise takes the claim's place, whether or not the driver has taken the memory yet.
-    quota::settle(slice, Some(claim).filter(|_| limit == STACK), || {
+    // A promise takes the earmark's place, whether or not the driver has taken the memory yet.
+    quota::settle(slice, Some(earmark).filter(|_| limit == STACK), || {
         let _ = driver::set_limit(limit, before);
         note(before);
     })

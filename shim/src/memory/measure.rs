@@ -10,7 +10,7 @@ use core::sync::atomic::{
     AtomicBool, AtomicU32,
     Ordering::{Relaxed, SeqCst},
 };
-use gpuslice_abi::{Claim, orphaned};
+use gpuslice_abi::{Earmark, orphaned};
 
 /// NVML's figure for a process leaves out 5 MiB of each context on an H200.
 const UNATTRIBUTED: u64 = 6 << 20;
@@ -95,35 +95,35 @@ pub fn is_doubtful(slice: &Slice) -> bool {
 
 /// NVML's figure less the other books, and whether no other thread changed those meanwhile. If one
 /// did, the result is too low.
-fn take_sample(slice: &Slice, taken: u64, claimed: u64) -> Option<(u64, bool)> {
+fn take_sample(slice: &Slice, taken: u64, earmarked: u64) -> Option<(u64, bool)> {
     let own = &slice.own.memory;
-    let state = || (own.granted(), own.on_card(), own.claimed(), RELEASING.load(SeqCst));
+    let state = || (own.granted(), own.on_card(), own.earmarked(), RELEASING.load(SeqCst));
     let before @ (granted, on_card, ..) = state();
     let figure = nvml::own_memory(slice.slot, slice.card)?;
     reserves::refresh();
-    let is_exact = state() == before && before == (granted, on_card, claimed, 0);
+    let is_exact = state() == before && before == (granted, on_card, earmarked, 0);
     let explained = on_card
         .saturating_add(own.granted().wrapping_sub(granted))
-        .saturating_sub(taken + claimed + slice.slot.kept(slice.number));
+        .saturating_sub(taken + earmarked + slice.slot.kept(slice.number));
     Some((figure.saturating_sub(explained), is_exact))
 }
 
-/// Charges the result in place of `claim`, and returns how much the charge grew.
-pub fn measure(slice: &Slice, claim: Option<Claim>) -> u64 {
+/// Charges the result in place of `earmark`, and returns how much the charge grew.
+pub fn measure(slice: &Slice, earmark: Option<Earmark>) -> u64 {
     reserves::refresh();
-    let (contexts, own, claimed) =
-        (contexts::count(slice), &slice.own.memory, claim.as_ref().map_or(0, Claim::bytes));
+    let (contexts, own, earmarked) =
+        (contexts::count(slice), &slice.own.memory, earmark.as_ref().map_or(0, Earmark::bytes));
     let mut books = BOOKS.of(slice).lock();
     let mut sample = None;
     for _ in 0..TRIES {
-        sample = take_sample(slice, books.taken, claimed);
+        sample = take_sample(slice, books.taken, earmarked);
         if !matches!(sample, Some((_, false))) {
             break;
         }
     }
     let estimated = sum(&books.estimates);
     let released = core::mem::replace(&mut books.estimated, estimated).saturating_sub(estimated);
-    let expected = (books.taken + claimed).saturating_sub(released);
+    let expected = (books.taken + earmarked).saturating_sub(released);
     let own_part = |bytes: u64| {
         let all = bytes + contexts * UNATTRIBUTED;
         all - inheritable(slice).min(all.saturating_sub(expected))
@@ -139,7 +139,7 @@ pub fn measure(slice: &Slice, claim: Option<Claim>) -> u64 {
     };
     books.is_doubtful = matches!(sample, Some((_, false)));
     if sample.is_some() {
-        let unclaimed = taken.saturating_sub(books.taken + claimed);
+        let unclaimed = taken.saturating_sub(books.taken + earmarked);
         books.keep_promises(unclaimed);
     }
     let promised = sum(&books.promises);

@@ -9,7 +9,7 @@ use crate::tenant::{self, PerSlice, Slice};
 use core::sync::atomic::{AtomicUsize, Ordering};
 use gpuslice_abi::Obstacle;
 
-/// A pool grows in steps of this size. So little is checked after the call; more is claimed before it.
+/// A pool grows in steps of this size. So little is checked after the call; more is earmarked before it.
 const GROWTH: u64 = 32 << 20;
 
 /// Each card's current pool. Zero while it is not known.
@@ -59,19 +59,19 @@ pub fn allocate(
         None => current_pool(stream).map(|(pool, slice)| (pool, Some(slice)))?,
     };
     let Some(slice) = slice else { return call() };
-    let claim = match bytes {
+    let earmark = match bytes {
         ..=GROWTH if !tenant::has_refused() => None,
         _ if bytes > slice.limits.limit() => return Err(quota::refuse(slice, bytes)),
-        _ => Some(quota::claim_now(slice, growth(pool, bytes)).or_else(|_| {
+        _ => Some(quota::earmark_now(slice, growth(pool, bytes)).or_else(|_| {
             reserves::reclaim(slice, stream);
-            quota::try_claim(slice, growth(pool, bytes)).ok_or_else(|| quota::refuse(slice, bytes))
+            quota::try_earmark(slice, growth(pool, bytes)).ok_or_else(|| quota::refuse(slice, bytes))
         })?),
     };
     // Another thread may charge this call's growth, so the charge is compared with that before the call.
     let before = RESERVES.pools.lock().get(&pool).map_or(0, |known| known.charged);
     call()?;
     let grew = RESERVES.pools.lock().get_mut(&pool).is_some_and(|known| known.recharge(pool) > before);
-    drop(claim);
+    drop(earmark);
     if grew && !quota::fits(slice) {
         let _ = driver::free_async(made.get().unwrap_or(0), stream);
         made.set(0);

@@ -8,10 +8,10 @@ use crate::suspension::room;
 use crate::sys;
 use crate::tenant::{self, Slice, folder::Sweep};
 use alloc::{format, string::String};
-use gpuslice_abi::{Claim, MICROS, MILLIS, Nanos, Shortfall};
+use gpuslice_abi::{Earmark, MICROS, MILLIS, Nanos, Shortfall};
 use gpuslice_shim_logic::advice;
 
-/// How long a refusal waits for what may still clear the way: another claim, the memory of a process
+/// How long a refusal waits for what may still clear the way: another earmark, the memory of a process
 /// that has ended, or the next audit.
 const PATIENCE: Nanos = 1000 * MILLIS;
 
@@ -20,24 +20,24 @@ pub(super) fn mib(bytes: u64) -> u64 {
 }
 
 #[inline]
-pub(super) fn claim_now(slice: &Slice, bytes: u64) -> Result<Claim<'static>, Shortfall> {
-    claim_estimate_now(slice, bytes).inspect(|_| slice.folder.usage.note_peak(slice.number, bytes))
+pub(super) fn earmark_now(slice: &Slice, bytes: u64) -> Result<Earmark<'static>, Shortfall> {
+    earmark_estimate_now(slice, bytes).inspect(|_| slice.folder.usage.note_peak(slice.number, bytes))
 }
 
 /// For an amount that may be far too high, and so is no part of the peak.
 #[inline]
-pub(super) fn claim_estimate_now(slice: &Slice, bytes: u64) -> Result<Claim<'static>, Shortfall> {
+pub(super) fn earmark_estimate_now(slice: &Slice, bytes: u64) -> Result<Earmark<'static>, Shortfall> {
     let quota = slice.quota();
     let room = quota.saturating_sub(slice.folder.correction(slice.number));
-    let claim = slice.own.memory.claim(slice.folder.usage.holdings(slice.number), bytes, room)?;
-    // A resize lowers the quota and then reads the claims, so one of the two sides sees the other.
+    let earmark = slice.own.memory.earmark(slice.folder.usage.holdings(slice.number), bytes, room)?;
+    // A resize lowers the quota and then reads the earmarks, so one of the two sides sees the other.
     if slice.quota() < quota {
         return Err(Shortfall::Contended);
     }
     if !room::await_room(slice) {
         return Err(Shortfall::Full);
     }
-    Ok(claim)
+    Ok(earmark)
 }
 
 /// Brings the ledger up to date with memory that went back unseen.
@@ -79,22 +79,24 @@ pub(super) fn persist<T>(
         if !may_clear || bytes > slice.limits.limit() || sys::now() > deadline {
             return None;
         }
-        // Uneven pauses, so that two claimants do not keep withdrawing together.
+        // Uneven pauses, so that two askers do not keep withdrawing together.
         sys::sleep(sys::now() % (1000 * MICROS));
     }
 }
 
 #[inline]
-pub(super) fn try_claim(slice: &Slice, bytes: u64) -> Option<Claim<'static>> {
-    claim_now(slice, bytes).ok().or_else(|| persist(slice, || bytes, PATIENCE, || claim_now(slice, bytes)))
+pub(super) fn try_earmark(slice: &Slice, bytes: u64) -> Option<Earmark<'static>> {
+    earmark_now(slice, bytes)
+        .ok()
+        .or_else(|| persist(slice, || bytes, PATIENCE, || earmark_now(slice, bytes)))
 }
 
 #[inline]
-pub(super) fn claim(slice: &Slice, bytes: u64) -> Outcome<Claim<'static>> {
-    try_claim(slice, bytes).ok_or_else(|| refuse(slice, bytes))
+pub(super) fn earmark(slice: &Slice, bytes: u64) -> Outcome<Earmark<'static>> {
+    try_earmark(slice, bytes).ok_or_else(|| refuse(slice, bytes))
 }
 
-/// Whether the tenant is within its quota, after a charge that could not be claimed beforehand.
+/// Whether the tenant is within its quota, after a charge that could not be earmarked beforehand.
 pub(super) fn fits(slice: &Slice) -> bool {
     let within = || (slice.used() <= slice.quota()).then_some(()).ok_or(Shortfall::Full);
     (within().is_ok() || persist(slice, || 0, PATIENCE, within).is_some()) && room::await_room(slice)
@@ -106,8 +108,8 @@ pub(super) fn require_fit(slice: &Slice) -> Outcome {
 }
 
 /// For after a call: one that took the tenant over its quota is undone, and fails.
-pub(super) fn settle(slice: &Slice, claim: Option<Claim>, undo: impl FnOnce()) -> Outcome {
-    let growth = measure(slice, claim);
+pub(super) fn settle(slice: &Slice, earmark: Option<Earmark>, undo: impl FnOnce()) -> Outcome {
+    let growth = measure(slice, earmark);
     if growth == 0 || fits(slice) {
         return Ok(());
     }

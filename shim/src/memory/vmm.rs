@@ -48,9 +48,9 @@ pub fn create(
     let Some(slice) = properties.get().map_or(Ok(None), place::slice_at)? else {
         return call();
     };
-    let claim = quota::claim(slice, bytes)?;
+    let earmark = quota::earmark(slice, bytes)?;
     call()?;
-    claim.commit(bytes);
+    earmark.commit(bytes);
     let charge = Charge { slice: slice.number, bytes, sharing: Sharing::Private, lock: None };
     HANDLES.lock().create(made.get().unwrap_or(0), charge);
     Ok(())

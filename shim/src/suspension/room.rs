@@ -24,7 +24,7 @@ pub(super) fn has_room(slice: &Slice) -> bool {
     slice.limits.ceiling().is_none_or(|ceiling| ceiling >= quota || ceiling >= needed())
 }
 
-/// For after a claim or a charge has been published. False if no room can be made.
+/// For after an earmark or a charge has been published. False if no room can be made.
 #[inline]
 pub fn await_room(slice: &Slice) -> bool {
     slice.limits.ceiling().is_none() || wait_for_ceiling(slice)
@@ -63,7 +63,7 @@ fn suspendable_slice() -> Option<&'static Slice> {
     tenant::slices().first().filter(|slice| is_suspendable(slice))
 }
 
-/// For a process that may take any amount without a claim from now on.
+/// For a process that may take any amount without an earmark from now on.
 pub fn reserve_quota() -> Outcome {
     let Some((own, slice)) = gate::own().zip(suspendable_slice()) else { return Ok(()) };
     let _ = own.needs_quota.compare_exchange(0, 1, SeqCst, SeqCst);

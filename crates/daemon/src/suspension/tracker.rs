@@ -97,13 +97,15 @@ fn is_slot_stopped(folder: &Folder, usage: &Usage, slot: usize) -> bool {
 }
 
 /// Whether only stopped processes ask for more room.
-fn are_claimants_stopped(folder: &Folder, usage: &Usage, whereabouts: &[Whereabouts]) -> bool {
+fn are_askers_stopped(folder: &Folder, usage: &Usage, whereabouts: &[Whereabouts]) -> bool {
     let asks = |(memory, process): (&Holdings, &Whereabouts)| {
-        memory.claimed() > 0 || process.needs_quota.load(SeqCst) != 0 || process.wants_back.load(SeqCst) != 0
+        memory.earmarked() > 0
+            || process.needs_quota.load(SeqCst) != 0
+            || process.wants_back.load(SeqCst) != 0
     };
     let processes = usage.holdings(0).zip(whereabouts).enumerate();
-    let claimants = Vec::from_iter(processes.filter(|(_, process)| asks(*process)).map(|(slot, _)| slot));
-    !claimants.is_empty() && claimants.iter().all(|&slot| is_slot_stopped(folder, usage, slot))
+    let askers = Vec::from_iter(processes.filter(|(_, process)| asks(*process)).map(|(slot, _)| slot));
+    !askers.is_empty() && askers.iter().all(|&slot| is_slot_stopped(folder, usage, slot))
 }
 
 impl Tracker {
@@ -156,7 +158,7 @@ impl Tracker {
                 .for_each(|process| process.wants_back.store(1, SeqCst));
             let mut sight = Sight { need: room_needed(usage, &whereabouts, quota), ..Sight::default() };
             if let Some(ceiling) = self.limits().ceiling().filter(|&ceiling| ceiling < sight.need)
-                && are_claimants_stopped(&self.folder, usage, &whereabouts)
+                && are_askers_stopped(&self.folder, usage, &whereabouts)
             {
                 // It keeps the room that it was given, which it may be about to use.
                 sight.need = ceiling;
@@ -166,7 +168,7 @@ impl Tracker {
                 if own.is_none_or(|own| matches!(own.place.get(), Place::Card | Place::Draining)) {
                     sight.on_card = sight
                         .on_card
-                        .saturating_add(memory.on_card().saturating_sub(memory.claimed()))
+                        .saturating_add(memory.on_card().saturating_sub(memory.earmarked()))
                         .min(quota);
                 }
                 let Some(own) = own else { continue };
@@ -353,7 +355,7 @@ impl Tracker {
         }
     }
 
-    /// A claim may have passed the old ceiling meanwhile, which then stays.
+    /// An earmark may have passed the old ceiling meanwhile, which then stays.
     pub fn trim(&self) {
         let (old, new) = (self.member.ceiling, self.member.need.max(self.member.on_card));
         if self.member.is_suspendable && new < old {

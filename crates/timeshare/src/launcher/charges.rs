@@ -300,7 +300,8 @@ impl Charges {
 
     /// How soon the watcher is to look again, unless it can sleep until it is woken.
     pub(super) fn watchers_pause(&mut self, now: Nanos) -> Option<Nanos> {
-        let is_active = self.queue.idle(now) < Usage::LEASE + REVIEW_PERIOD || self.queue.has_marks();
+        let is_active =
+            self.queue.idle(now) < Usage::HEARTBEAT_LIFE + REVIEW_PERIOD || self.queue.has_marks();
         // The daemon looks at an idle card only now and then.
         self.admission.has_news |= is_active && !self.watcher_is_awake;
         self.watcher_is_awake = is_active;

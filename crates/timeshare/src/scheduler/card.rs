@@ -47,8 +47,8 @@ impl<F: Files> CardScheduler<F> {
 
     pub fn observe(&mut self, now: Nanos) {
         // It costs a system call for each slice, and only one policy asks.
-        let check_locks =
-            self.arbiter.rules.policy == Policy::Preemptive && now - self.locks_checked_at >= Usage::LEASE;
+        let check_locks = self.arbiter.rules.policy == Policy::Preemptive
+            && now - self.locks_checked_at >= Usage::HEARTBEAT_LIFE;
         if check_locks {
             self.locks_checked_at = now;
         }
