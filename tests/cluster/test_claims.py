@@ -80,6 +80,29 @@ def test_the_stock_scheduler_places_claims_and_the_node_holds_them_to_their_capa
     eventually("nothing is left", lambda: not cluster.slices() and not specs(cluster))
 
 
+def test_a_claim_that_could_get_one_card_twice_is_refused(cluster):
+    def make(kind, *requests, constraints=()):
+        spec = {"devices": {"requests": requests, "constraints": constraints}}
+        made = {"apiVersion": "resource.k8s.io/v1", "kind": kind, "metadata": {"name": "twice"}, "spec": spec if kind == "ResourceClaim" else {"spec": spec}}
+        cluster.kubectl("create --dry-run=server -f -", input=json.dumps(made))
+
+    def distinct(*requests):
+        return [{"distinctAttribute": "gpuslice.io/uuid", "requests": requests}]
+
+    two, one = request("two", 2, memory="1Gi"), request("one", memory="1Gi")
+    either = {"name": "either", "firstAvailable": [{"name": "small", **two["exactly"]}]}
+    of_another_driver = {"name": "other", "exactly": {**two["exactly"], "deviceClassName": "other.example"}}
+    for kind in ["ResourceClaim", "ResourceClaimTemplate"]:
+        for requests, constraints in [([two], []), ([either], []), ([two, one], distinct("one"))]:
+            with pytest.raises(Refused, match="could get the same card twice"):
+                make(kind, *requests, constraints=constraints)
+        make(kind, two, one, constraints=distinct("two"))
+        make(kind, two, constraints=distinct())
+        make(kind, either, constraints=distinct("either/small"))
+        make(kind, one, request("whole", 2), of_another_driver)
+        make(kind)
+
+
 def test_claims_outlast_the_agent_and_the_kubelet(for_claims):
     cluster = for_claims
     claimant(cluster, "stays", request("main", memory="8Gi"))
