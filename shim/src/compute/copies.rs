@@ -21,7 +21,7 @@ fn copy_if(
     match () {
         _ if is_unlimited() => call(),
         _ if is_on_card() => launch(stream, transfer(bytes), call),
-        _ => interrupt(stream, Break::Obstacle, call),
+        _ => interrupt(stream, Break::Dependency, call),
     }
 }
 

@@ -3,7 +3,7 @@
 use super::port::{WAKES, launcher};
 use crate::driver::Relaxed;
 use crate::driver::cuda::{OPERATING_SYSTEM, Outcome};
-use crate::suspension::gate;
+use crate::suspension::barrier;
 use crate::sys;
 use crate::tenant::{self, PerSlice, Slice};
 use core::ffi::c_void;
@@ -58,8 +58,8 @@ extern "C" fn run(number: usize) -> *mut c_void {
     let mut relaxed = None;
     loop {
         let wakes = WAKES.of(slice).load(SeqCst);
-        let Some(on_card) = gate::glance() else {
-            gate::await_return();
+        let Some(on_card) = barrier::glance() else {
+            barrier::await_return();
             continue;
         };
         watcher.is_working.store(true, SeqCst);

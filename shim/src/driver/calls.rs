@@ -266,7 +266,7 @@ pub fn set_limit(limit: CUlimit, value: u64) -> Outcome {
     tell!(cuCtxSetLimit(limit, value as usize))
 }
 
-pub fn resident_threads(device: CUdevice) -> u64 {
+pub fn most_threads(device: CUdevice) -> u64 {
     const MULTIPROCESSORS: CUdevice_attribute = 16;
     const THREADS_PER_MULTIPROCESSOR: CUdevice_attribute = 39;
     let attribute =

@@ -35,8 +35,8 @@ fn old_kernel(
     kernel(function, [width as c_uint, height as c_uint, 1, 1, 1, 1, 0], Ptr::NULL, stream, call)
 }
 
-fn obstacle(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
-    interrupt(stream, Break::Obstacle, call)
+fn dependency(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome {
+    interrupt(stream, Break::Dependency, call)
 }
 
 hooks! {
@@ -141,35 +141,35 @@ hooks! {
 
     // What holds up a stream without using the card
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: CUstream, event: CUevent, flags: c_uint)
-        => obstacle(on(stream), call);
+        => dependency(on(stream), call);
     fn cuMemcpyHtoDAsync_v2 | cuMemcpyHtoDAsync_v2_ptsz(to: CUdeviceptr, from: *const c_void, bytes: usize,
-        stream: CUstream) => obstacle(on(stream), call);
+        stream: CUstream) => dependency(on(stream), call);
     fn cuMemcpyDtoHAsync_v2 | cuMemcpyDtoHAsync_v2_ptsz(to: *mut c_void, from: CUdeviceptr, bytes: usize,
-        stream: CUstream) => obstacle(on(stream), call);
+        stream: CUstream) => dependency(on(stream), call);
     fn cuMemcpyHtoAAsync_v2 | cuMemcpyHtoAAsync_v2_ptsz(to: CUarray, offset: usize, from: *const c_void, bytes: usize,
-        stream: CUstream) => obstacle(on(stream), call);
+        stream: CUstream) => dependency(on(stream), call);
     fn cuMemcpyAtoHAsync_v2 | cuMemcpyAtoHAsync_v2_ptsz(to: *mut c_void, from: CUarray, offset: usize, bytes: usize,
-        stream: CUstream) => obstacle(on(stream), call);
+        stream: CUstream) => dependency(on(stream), call);
     fn cuMemPrefetchAsync | cuMemPrefetchAsync_ptsz(address: CUdeviceptr, bytes: usize, to: CUdevice, stream: CUstream)
-        => obstacle(on(stream), call);
+        => dependency(on(stream), call);
     fn cuMemPrefetchAsync_v2 | cuMemPrefetchAsync_v2_ptsz(address: CUdeviceptr, bytes: usize, to: CUmemLocation,
-        flags: c_uint, stream: CUstream) => obstacle(on(stream), call);
+        flags: c_uint, stream: CUstream) => dependency(on(stream), call);
     fn cuLaunchHostFunc | cuLaunchHostFunc_ptsz(stream: CUstream, function: CUhostFn, data: *mut c_void)
-        => obstacle(on(stream), call);
+        => dependency(on(stream), call);
     fn cuLaunchHostFunc_v2 | cuLaunchHostFunc_v2_ptsz(stream: CUstream, function: CUhostFn, data: *mut c_void,
-        mode: c_uint) => obstacle(on(stream), call);
+        mode: c_uint) => dependency(on(stream), call);
     fn cuStreamAddCallback | cuStreamAddCallback_ptsz(stream: CUstream, function: CUstreamCallback,
-        data: *mut c_void, flags: c_uint) => obstacle(on(stream), call);
+        data: *mut c_void, flags: c_uint) => dependency(on(stream), call);
     fn cuStreamWaitValue32 | cuStreamWaitValue32_ptsz | cuStreamWaitValue32_v2 | cuStreamWaitValue32_v2_ptsz
-        (stream: CUstream, address: CUdeviceptr, value: cuuint32_t, flags: c_uint) => obstacle(on(stream), call);
+        (stream: CUstream, address: CUdeviceptr, value: cuuint32_t, flags: c_uint) => dependency(on(stream), call);
     fn cuStreamWaitValue64 | cuStreamWaitValue64_ptsz | cuStreamWaitValue64_v2 | cuStreamWaitValue64_v2_ptsz
-        (stream: CUstream, address: CUdeviceptr, value: cuuint64_t, flags: c_uint) => obstacle(on(stream), call);
+        (stream: CUstream, address: CUdeviceptr, value: cuuint64_t, flags: c_uint) => dependency(on(stream), call);
     fn cuStreamBatchMemOp | cuStreamBatchMemOp_ptsz | cuStreamBatchMemOp_v2 | cuStreamBatchMemOp_v2_ptsz
         (stream: CUstream, count: c_uint, operations: Ptr<CUstreamBatchMemOpParams>, flags: c_uint)
-        => obstacle(on(stream), call);
+        => dependency(on(stream), call);
     fn cuWaitExternalSemaphoresAsync | cuWaitExternalSemaphoresAsync_ptsz(semaphores: Const<CUexternalSemaphore>,
         parameters: Const<CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS>, count: c_uint, stream: CUstream)
-        => obstacle(on(stream), call);
+        => dependency(on(stream), call);
 
     // What ends a burst of launches. The synchronisations are among the hooks for memory.
     fn cuEventRecord | cuEventRecord_ptsz(event: CUevent, stream: CUstream)

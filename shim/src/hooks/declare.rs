@@ -144,13 +144,13 @@ macro_rules! hooks {
             }
 
             #[inline(never)]
-            extern "C" fn gated($($argument: $type),*) -> c_int {
+            extern "C" fn through_barrier($($argument: $type),*) -> c_int {
                 let obstacle = const { gpuslice_shim_logic::obstacles::obstacle_of(stringify!($name).as_bytes()) };
                 crate::suspension::room::on_card(obstacle, || chosen($($argument),*)($($argument),*))
             }
 
-            let is_gated = WAKES && crate::suspension::gate::own().is_some();
-            (if is_gated { gated } else { chosen($($argument),*) })($($argument),*)
+            let is_suspendable = WAKES && crate::suspension::barrier::own().is_some();
+            (if is_suspendable { through_barrier } else { chosen($($argument),*) })($($argument),*)
         }
     };
 }

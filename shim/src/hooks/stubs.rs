@@ -1,4 +1,4 @@
-//! Leads the functions of the driver and of NVML that have no hook through the gate, whatever their arguments.
+//! Makes the functions of the driver and of NVML that have no hook pass the barrier, whatever their arguments.
 //!
 //! Each gets a *stub*. `cuGetProcAddress` answers with it, the library's table of symbols is made to lead to it,
 //! and libraries that are bound already are bound to it.

@@ -4,7 +4,7 @@
 
 use crate::driver::cuda::{Outcome, Ptr};
 use crate::driver::nvml::{self, *};
-use crate::suspension::gate;
+use crate::suspension::barrier;
 use crate::sys;
 use crate::tenant::{
     self, auto,
@@ -21,7 +21,7 @@ fn folder() -> Outcome<&'static Folder> {
 
 /// None while the process is away.
 fn unless_away<T>(ask: impl FnOnce() -> T) -> Option<T> {
-    gate::glance().map(|_on_card| ask())
+    barrier::glance().map(|_on_card| ask())
 }
 
 fn sweep(folder: &Folder) {
@@ -58,10 +58,10 @@ pub fn driver_version(text: Ptr<c_char>, room: c_uint, call: impl FnOnce() -> Ou
 
 /// In a process that may be suspended, the shim keeps NVML started for good.
 pub fn start_or_end(call: impl FnOnce() -> Outcome) -> Outcome {
-    if gate::own().is_some() && nvml::is_initialized() {
+    if barrier::own().is_some() && nvml::is_initialized() {
         return Ok(());
     }
-    let _on_card = gate::enter()?;
+    let _on_card = barrier::enter()?;
     call()
 }
 
@@ -87,7 +87,7 @@ pub fn may_be_another_card(outcome: Outcome) -> bool {
 
 /// Only NVML can answer, so it wakes the process.
 pub fn of_machine(call: impl FnOnce() -> Outcome) -> Outcome {
-    let _on_card = gate::enter()?;
+    let _on_card = barrier::enter()?;
     call()
 }
 
@@ -111,7 +111,7 @@ pub fn by_index(index: c_uint, found: Ptr<nvmlDevice_t>, call: impl FnOnce() -> 
 
 /// For lookups by UUID, bus or serial number. Only NVML can answer those, so they wake the process.
 pub fn by_name(found: Ptr<nvmlDevice_t>, call: impl FnOnce() -> Outcome) -> Outcome {
-    let _on_card = gate::enter()?;
+    let _on_card = barrier::enter()?;
     call()?;
     if auto::has_named_its_cards() {
         return Ok(());

@@ -23,9 +23,9 @@ fn allocate(
     let (address, block) = (made.get().unwrap_or(0), Block { context, bytes: size(), managed });
     let cost = BLOCKS.of(slice).lock().add(address, block);
     slice.own.memory.adjust_off_card(0, if managed { cost } else { 0 });
-    let unclaimed = cost > earmark.bytes();
+    let exceeds_earmark = cost > earmark.bytes();
     earmark.commit(cost);
-    if unclaimed && !quota::fits(slice) {
+    if exceeds_earmark && !quota::fits(slice) {
         let _ = free(address, || driver::free(address));
         made.set(0);
         return Err(quota::refuse(slice, cost));

@@ -16,7 +16,7 @@ const DEFAULT_STACK: u64 = 1024;
 /// Earmarks what it takes to give every thread that the card can hold a stack of this size.
 pub(super) fn earmark_stack(slice: &Slice, per_thread: u64) -> Outcome<Earmark<'static>> {
     let more = per_thread.saturating_sub(driver::limit(STACK).unwrap_or(DEFAULT_STACK));
-    quota::earmark(slice, more.saturating_mul(driver::resident_threads(slice.device)))
+    quota::earmark(slice, more.saturating_mul(driver::most_threads(slice.device)))
 }
 
 pub(super) fn estimate_stack(slice: &Slice, context: CUcontext, at_least: u64) {
@@ -25,7 +25,7 @@ pub(super) fn estimate_stack(slice: &Slice, context: CUcontext, at_least: u64) {
         slice,
         context,
         Item::Limit(STACK),
-        more.saturating_mul(driver::resident_threads(slice.device)),
+        more.saturating_mul(driver::most_threads(slice.device)),
     );
 }
 

@@ -48,7 +48,7 @@ static RELEASING: PerProcess<AtomicU32> = PerProcess::new();
 pub static HANDLES_ARE_BOUND: PerProcess<AtomicBool> = PerProcess::new();
 
 impl Measured {
-    /// A promise is kept once about as much memory turns up unclaimed.
+    /// A promise is kept once about as much memory turns up unexplained.
     fn keep_promises(&mut self, mut growth: u64) {
         self.promises.retain(|_, &mut bytes| {
             let is_kept = growth > 0 && growth + DEFAULT_HEAP >= bytes;
@@ -139,8 +139,8 @@ pub fn measure(slice: &Slice, earmark: Option<Earmark>) -> u64 {
     };
     books.is_doubtful = matches!(sample, Some((_, false)));
     if sample.is_some() {
-        let unclaimed = taken.saturating_sub(books.taken + earmarked);
-        books.keep_promises(unclaimed);
+        let unexplained = taken.saturating_sub(books.taken + earmarked);
+        books.keep_promises(unexplained);
     }
     let promised = sum(&books.promises);
     let (before, after) = (books.taken + books.promised, taken.saturating_add(promised));

@@ -2,11 +2,11 @@
 
 use super::{place, quota};
 use crate::driver::cuda::{CUdevice, INVALID_DEVICE, Outcome, Ptr};
-use crate::suspension::gate;
+use crate::suspension::barrier;
 use crate::tenant::{self, Slice, auto};
 
 pub fn info(free: Ptr<usize>, total: Ptr<usize>, call: impl FnOnce() -> Outcome) -> Outcome {
-    let slice = match gate::glance() {
+    let slice = match barrier::glance() {
         Some(_on_card) => {
             call()?;
             let (_, slice) = place::here()?;
@@ -26,7 +26,7 @@ pub fn total(bytes: Ptr<usize>, device: CUdevice, call: impl FnOnce() -> Outcome
     if let Some(planned) = auto::planned_bytes() {
         return call().map(|()| bytes.set(planned as usize));
     }
-    match gate::glance() {
+    match barrier::glance() {
         Some(_on_card) => call()?,
         None => tenant::slice_on(device).map(drop)?,
     }

@@ -1,4 +1,4 @@
-//! Finds a thread that has entered the driver or NVML past the gate, as through one of its private tables.
+//! Finds a thread that has entered the driver or NVML past the barrier, as through one of its private tables.
 //!
 //! While the process is away, such a call blocks and tells nobody. The kernel shows where each thread sleeps,
 //! and the top of its stack shows who put it there. A false alarm only wakes the process.

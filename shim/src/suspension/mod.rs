@@ -2,8 +2,8 @@
 //!
 //! In a resident tenant only `room` does anything, and only on a card that has suspendable slices.
 
+pub mod barrier;
 mod blocked;
-pub mod gate;
 mod lookout;
 mod mover;
 pub mod room;

@@ -3,7 +3,7 @@
 //! From the lock to the unlock it makes no other call of the driver or of NVML, since any might block.
 
 use super::blocked::BlockedThreads;
-use super::{gate, lookout, room};
+use super::{barrier, lookout, room};
 use crate::driver::cuda::{CUresult, NOT_READY, Outcome};
 use crate::driver::{self, captures};
 use crate::sys::{self, File};
@@ -12,7 +12,7 @@ use core::ffi::c_void;
 use core::sync::atomic::Ordering::SeqCst;
 use gpuslice_abi::{MICROS, MILLIS, Nanos, Obstacle, Orders, Place, Whereabouts, lease_address};
 
-/// Work on the card may be waiting for a call that the closed gate holds back, so neither wait is final.
+/// Work on the card may be waiting for a call that the barrier holds back, so neither wait is final.
 const LONGEST_DRAIN: Nanos = 5000 * MILLIS;
 const LONGEST_LOCK_MILLIS: u32 = 10_000;
 const LOOK_WHILE_AWAY: Nanos = 500 * MILLIS;
@@ -21,7 +21,7 @@ const LOOK_FOR_TURN: Nanos = 5 * MILLIS;
 /// For a process that has just joined a suspendable tenant.
 pub fn start(tenant: &Tenant) {
     if !sys::spawn(run, tenant.slot_number) {
-        gate::own().inspect(|own| own.obstacle.set(Obstacle::DriverRefused));
+        barrier::own().inspect(|own| own.obstacle.set(Obstacle::DriverRefused));
     }
 }
 
@@ -37,7 +37,7 @@ struct Checkpointer {
 
 /// It never ends: the driver's destructors for the thread could run after the driver's own end.
 extern "C" fn run(slot: usize) -> *mut c_void {
-    let Some((slice, own)) = tenant::slices().first().zip(gate::own()) else {
+    let Some((slice, own)) = tenant::slices().first().zip(barrier::own()) else {
         return core::ptr::null_mut();
     };
     sys::become_timekeeper(c"gpuslice-mover");
@@ -140,13 +140,13 @@ impl Checkpointer {
         let (own, card) = (self.own, self.slice.limits.uuid());
         if own.wants_back.load(SeqCst) == 0 && !self.is_my_turn() {
             if self.blocked.any_in_driver() {
-                gate::ask_to_return(own);
+                barrier::ask_to_return(own);
             }
             return LOOK_WHILE_AWAY;
         }
         own.wants_back.store(1, SeqCst);
         // With no daemon, a ceiling that it has left still holds, and a lease gives the turn.
-        let may_go_alone = !gate::has_daemon() && room::has_room(self.slice);
+        let may_go_alone = !barrier::has_daemon() && room::has_room(self.slice);
         let lease = may_go_alone.then(|| File::lease(&lease_address(&[b"restore", &card]))).flatten();
         if lease.is_none() && !self.is_my_turn() {
             return LOOK_WHILE_AWAY;

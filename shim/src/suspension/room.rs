@@ -1,6 +1,6 @@
 //! Waits until the card has room for what the quota allows, and asks for a tenant to be made resident.
 
-use super::gate::{self, REMINDER};
+use super::barrier::{self, REMINDER};
 use crate::driver::cuda::{CUresult, OUT_OF_MEMORY, Outcome};
 use crate::sys;
 use crate::tenant::{self, Slice, folder::Sweep};
@@ -52,10 +52,10 @@ fn wait_for_ceiling(slice: &Slice) -> bool {
             return false;
         }
         slice.folder.ring_mover();
-        if gate::step_out(|| sys::wait(&orders.signal, signal, Some(pause))).is_err() {
+        if barrier::step_out(|| sys::wait(&orders.signal, signal, Some(pause))).is_err() {
             return false;
         }
-        gate::explain_long_wait(began);
+        barrier::explain_long_wait(began);
     }
 }
 
@@ -65,7 +65,7 @@ fn suspendable_slice() -> Option<&'static Slice> {
 
 /// For a process that may take any amount without an earmark from now on.
 pub fn reserve_quota() -> Outcome {
-    let Some((own, slice)) = gate::own().zip(suspendable_slice()) else { return Ok(()) };
+    let Some((own, slice)) = barrier::own().zip(suspendable_slice()) else { return Ok(()) };
     let _ = own.needs_quota.compare_exchange(0, 1, SeqCst, SeqCst);
     await_room(slice).then_some(()).ok_or(OUT_OF_MEMORY)
 }
@@ -74,7 +74,7 @@ pub fn reserve_quota() -> Outcome {
 #[cold]
 pub fn retry_with_quota(call: impl FnOnce() -> Outcome) -> Outcome {
     let is_short = |slice: &&Slice| slice.limits.ceiling().is_some_and(|ceiling| ceiling < slice.quota());
-    let (own, slice) = gate::own().zip(suspendable_slice().filter(is_short)).ok_or(OUT_OF_MEMORY)?;
+    let (own, slice) = barrier::own().zip(suspendable_slice().filter(is_short)).ok_or(OUT_OF_MEMORY)?;
     own.needs_quota.fetch_add(1, SeqCst);
     let outcome = if await_room(slice) { call() } else { Err(OUT_OF_MEMORY) };
     own.needs_quota.fetch_sub(1, SeqCst);
@@ -84,14 +84,14 @@ pub fn retry_with_quota(call: impl FnOnce() -> Outcome) -> Outcome {
 /// For before a call after which the process cannot move. It fails if others could then never come back.
 #[cold]
 pub fn pin(obstacle: Obstacle) -> Outcome {
-    let Some((own, slice)) = gate::own().zip(suspendable_slice()) else { return Ok(()) };
+    let Some((own, slice)) = barrier::own().zip(suspendable_slice()) else { return Ok(()) };
     let (orders, began, earlier) = (&slice.folder.limits.orders, sys::now(), own.obstacle.get());
     let refusals = orders.pin_refusals.load(SeqCst);
     own.obstacle.set(obstacle);
     loop {
         let signal = orders.signal.load(SeqCst);
         // The next daemon finds the obstacle.
-        let has_all_room = !gate::has_daemon() && slice.limits.ceiling() >= Some(slice.quota());
+        let has_all_room = !barrier::has_daemon() && slice.limits.ceiling() >= Some(slice.quota());
         if !is_suspendable(slice) || has_all_room {
             return await_room(slice).then_some(()).ok_or(OUT_OF_MEMORY);
         }
@@ -107,15 +107,15 @@ pub fn pin(obstacle: Obstacle) -> Outcome {
             return Err(OUT_OF_MEMORY);
         }
         slice.folder.ring_mover();
-        gate::step_out(|| sys::wait(&orders.signal, signal, Some(REMINDER)))?;
-        gate::explain_long_wait(began);
+        barrier::step_out(|| sys::wait(&orders.signal, signal, Some(REMINDER)))?;
+        barrier::explain_long_wait(began);
     }
 }
 
 /// Makes one of the program's calls.
 #[inline(always)]
 pub fn on_card(obstacle: Obstacle, call: impl FnOnce() -> CUresult) -> CUresult {
-    let pass = gate::enter().and_then(|pass| match obstacle {
+    let pass = barrier::enter().and_then(|pass| match obstacle {
         Obstacle::None => Ok(pass),
         obstacle => pin(obstacle).map(|()| pass),
     });

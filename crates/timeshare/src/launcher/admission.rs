@@ -105,9 +105,9 @@ impl Admission {
             && !is_yielding
             && shared.limits.may_burst.load(Relaxed) == 0
             && shared.has(Mechanism::TurnsWhenSpent);
-        // A high slice that wakes claims the card, so that the others' gates close.
-        let claims = permit.gate == SliceLimits::ON_CALL && gap >= REST;
-        self.pace = self.pace.after(is_full || outruns || overspends || claims, gap);
+        // A high slice that wakes takes the card, so that the others' gates close.
+        let takes_card = permit.gate == SliceLimits::ON_CALL && gap >= REST;
+        self.pace = self.pace.after(is_full || outruns || overspends || takes_card, gap);
         self.permit = permit;
 
         // Beside a neighbour that has taken the card, a measurement is spoilt anyway.

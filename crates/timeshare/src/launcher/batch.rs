@@ -14,8 +14,8 @@ pub(super) enum Kind {
     Work,
     /// One launch between two marks. It `is_first` if its kernel had no price yet.
     Sample { shape: Shape, is_first: bool },
-    /// No launch: its mark shows when the stream has passed an obstacle.
-    Obstacle,
+    /// No launch: its mark shows when the stream has passed a dependency.
+    Dependency,
     /// No launch, right behind another mark: it shows what a mark costs.
     Blank,
 }
@@ -74,16 +74,16 @@ impl Batch {
     }
 }
 
-/// A stream with work or an obstacle on it.
+/// A stream with work or a dependency on it.
 #[derive(Default)]
 pub(super) struct Lane {
     /// The launches since the last mark.
     pub open: Batch,
     pub marked: VecDeque<Batch>,
     pub marked_launches: u32,
-    /// An obstacle lies ahead of the next launch.
-    pub is_obstructed: bool,
-    /// All that is left has stood behind an obstacle for a while.
+    /// A dependency lies ahead of the next launch.
+    pub has_dependency: bool,
+    /// All that is left has stood behind a dependency for a while.
     pub is_parked: bool,
     /// Of the last batch that has ended: when it did, and the unbroken work up to there.
     reached: Range<Nanos>,
@@ -103,7 +103,7 @@ impl Lane {
         // Where the host's dates leave room, work is taken to have run as priced.
         let likely = match batch.kind {
             Kind::Work => began_at.saturating_add(batch.price).min(reached.end),
-            Kind::Obstacle => reached.start.midpoint(reached.end),
+            Kind::Dependency => reached.start.midpoint(reached.end),
             Kind::Sample { .. } | Kind::Blank => 0,
         };
         reached.start = reached.start.max(self.reached.start).max(likely);
@@ -123,7 +123,7 @@ impl Lane {
         let batch = self.marked.front_mut().filter(|batch| batch.is_asked)?;
         batch.is_asked = false;
         batch.span = self.reached.start.max(batch.opened_at)..now;
-        self.is_parked = batch.kind == Kind::Obstacle && now.saturating_sub(batch.span.start) > PATIENCE;
+        self.is_parked = batch.kind == Kind::Dependency && now.saturating_sub(batch.span.start) > PATIENCE;
         Some(batch)
     }
 }

@@ -184,10 +184,10 @@ impl Charges {
     /// Returns the batch that needs a mark now.
     pub(super) fn interrupt(&mut self, shared: &Shared, stream: Stream, reason: Break) -> Option<Batch> {
         let lane = match reason {
-            Break::Obstacle => self.queue.lanes.entry(stream).or_default(),
+            Break::Dependency => self.queue.lanes.entry(stream).or_default(),
             _ => self.queue.lanes.get_mut(&stream)?,
         };
-        lane.is_obstructed = reason == Break::Obstacle || (reason == Break::Event && lane.is_obstructed);
+        lane.has_dependency = reason == Break::Dependency || (reason == Break::Event && lane.has_dependency);
         // The program would wait to be switched in for the mark alone, so a small remainder joins its next batch.
         let is_small = reason == Break::Synchronisation && lane.open.price < BATCH / 5;
         let is_light_in_company = !self.admission.is_heavy() && shared.limits.company.load(Relaxed) > 0;

@@ -27,5 +27,5 @@ pub enum Break {
     /// No launch will follow.
     Destruction,
     /// The stream is about to wait, or to copy over the bus, which takes none of the card's time.
-    Obstacle,
+    Dependency,
 }

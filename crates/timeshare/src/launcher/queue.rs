@@ -67,11 +67,11 @@ impl Queue {
         self.lanes.values().filter(|lane| !lane.is_parked).map(|lane| lane.open.price).sum()
     }
 
-    /// Returns what needs a mark ahead of a launch of `kind`: an obstacle, or all that comes before a sample.
+    /// Returns what needs a mark ahead of a launch of `kind`: a dependency, or all that comes before a sample.
     pub fn prepare(&mut self, stream: Stream, kind: Kind, now: Nanos) -> Option<Batch> {
         let lane = self.lanes.entry(stream).or_default();
         let before = match kind {
-            _ if mem::take(&mut lane.is_obstructed) => Some(Batch::empty(Kind::Obstacle, now)),
+            _ if mem::take(&mut lane.has_dependency) => Some(Batch::empty(Kind::Dependency, now)),
             Kind::Sample { .. } if lane.open.launches > 0 => Some(mem::take(&mut lane.open)),
             Kind::Sample { .. } => Some(Batch::empty(Kind::Work, now)),
             _ => None,
@@ -112,7 +112,7 @@ impl Queue {
 
     /// Works out anew when the queue will be empty, after a look that found a batch to end at `last_end`.
     pub fn forecast(&mut self, last_end: Option<Nanos>, now: Nanos) {
-        self.lanes.retain(|_, lane| lane.open.launches > 0 || !lane.marked.is_empty() || lane.is_obstructed);
+        self.lanes.retain(|_, lane| lane.open.launches > 0 || !lane.marked.is_empty() || lane.has_dependency);
         let marked = self.running().map(Batch::remaining).reduce(Nanos::saturating_add);
         let unmarked = self.unmarked_price();
         // Unmarked work may have run long ago, so it only keeps the end from moving forward.

@@ -1,4 +1,4 @@
-//! What the arbiter knows of one slice, and the slice's claim to the next turn.
+//! What the arbiter knows of one slice, and the slice's rank for the next turn.
 
 use super::credit::TokenBucket;
 use super::crowding::Visits;

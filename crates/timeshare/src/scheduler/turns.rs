@@ -36,7 +36,7 @@ impl Arbiter {
     }
 
     fn most_deserving(&self, now: Nanos) -> Option<usize> {
-        let claims = |&(number, contender): &(usize, &Contender)| {
+        let is_candidate = |&(number, contender): &(usize, &Contender)| {
             let may_be_next = match contender.standing {
                 Standing::Single => true,
                 Standing::Ready => self.booked.is_none(),
@@ -47,7 +47,7 @@ impl Arbiter {
         };
         let order =
             |&(number, contender): &(usize, &Contender)| (contender.rank(), self.buckets[number].overdue());
-        self.contenders.iter().enumerate().filter(claims).max_by_key(order).map(|(number, _)| number)
+        self.contenders.iter().enumerate().filter(is_candidate).max_by_key(order).map(|(number, _)| number)
     }
 
     fn goes_on(&self, turn: &Turn, now: Nanos) -> bool {

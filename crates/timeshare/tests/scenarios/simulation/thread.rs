@@ -122,7 +122,7 @@ impl Thread {
             }
             Step::UseCard(number) => self.process = self.first_process + number,
             Step::HostCopy(on, time) => {
-                interrupt(on, Break::Obstacle);
+                interrupt(on, Break::Dependency);
                 enqueue(on, Command::Delay(time));
             }
             Step::Host(time) => pause = Pause::Sleep(time),
