@@ -1,7 +1,7 @@
 use gpuslice_allocation::{Conflict, InvalidValue, Refusal, ResizeRefusal, TenantName};
 use std::{io, path::Path, path::PathBuf};
 
-/// Each is one line, with the cause and the way out.
+/// The daemon's errors. Each message is one line, with the cause and the way out.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error(transparent)]
@@ -62,7 +62,7 @@ pub enum Error {
     InUse(TenantName),
     #[error("a program runs in {0}; end it first, with `gpuslice stop {0}`")]
     Entered(TenantName),
-    /// Room may come.
+    /// The request does not fit now, but may fit later.
     #[error("{0}")]
     NoRoomNow(String),
     #[error("{0}")]
@@ -143,6 +143,7 @@ pub enum Error {
     UnfitShim(PathBuf, String),
 }
 
+/// Adds the action that failed, and its path, to an I/O error.
 pub(crate) trait OnPath<T> {
     fn on(self, action: &'static str, path: &Path) -> Result<T, Error>;
 }

@@ -1,4 +1,4 @@
-//! What an operator or a pod's owner should hear of. Each goes to the log, and to the orchestrator.
+//! News for an operator or a pod's owner. Each notice goes to the log, and to the orchestrator.
 
 use crate::tenants::record::Record;
 use gpuslice_admin::api::Container;
@@ -8,7 +8,7 @@ const LONGEST_QUEUE: usize = 256;
 
 #[derive(Debug, Clone)]
 pub struct Notice {
-    /// None where it is about the node.
+    /// None for a notice about the node.
     pub container: Option<Container>,
     pub reason: &'static str,
     pub message: String,
@@ -29,29 +29,26 @@ impl Notices {
         self.0.subscribe()
     }
 
-    /// `message` goes on from the tenant's name.
+    /// Warns of a tenant. `message` is the rest of a sentence that begins with the tenant's name.
     pub fn of_tenant(&self, tenant: &Record, reason: &'static str, message: String) {
         tracing::warn!(tenant = %tenant.name, reason, "{message}");
-        tenant.kind.container().inspect(|container| self.of_container(container, reason, &message));
+        if let Some(container) = tenant.kind.container() {
+            self.of_container(container, reason, &message);
+        }
     }
 
-    /// As `of_tenant`, for what is no trouble.
+    /// Like `of_tenant`, for news that is not a warning.
     pub fn routine(&self, tenant: &Record, reason: &'static str, message: &str) {
         tracing::info!(tenant = %tenant.name, reason, "{message}");
         if let Some(container) = tenant.kind.container() {
             let message = format!("container {} {message}", container.name);
-            let _ = self.0.send(Notice {
-                container: Some(container.clone()),
-                reason,
-                message,
-                is_warning: false,
-            });
+            self.send(Notice { container: Some(container.clone()), reason, message, is_warning: false });
         }
     }
 
     pub fn of_container(&self, container: &Container, reason: &'static str, message: &str) {
         let message = format!("container {} {message}", container.name);
-        let _ = self.0.send(Notice { container: Some(container.clone()), reason, message, is_warning: true });
+        self.send(Notice { container: Some(container.clone()), reason, message, is_warning: true });
     }
 
     pub fn of_node(&self, reason: &'static str, message: String, is_warning: bool) {
@@ -59,6 +56,11 @@ impl Notices {
             true => tracing::warn!(reason, "{message}"),
             false => tracing::info!(reason, "{message}"),
         }
-        let _ = self.0.send(Notice { container: None, reason, message, is_warning });
+        self.send(Notice { container: None, reason, message, is_warning });
+    }
+
+    fn send(&self, notice: Notice) {
+        // Sending fails only where nobody listens, as outside Kubernetes.
+        let _ = self.0.send(notice);
     }
 }

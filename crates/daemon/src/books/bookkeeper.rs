@@ -12,24 +12,24 @@ use crate::error::Error;
 use crate::tenants::record::{Kind, Record};
 use gpuslice_admin::api::in_words;
 use gpuslice_allocation::{
-    Allocation, AllocationTable, Amount, Arrival, Bytes, CardGrant, Conflict, FairShare, Owner, Placed,
-    TenantName,
+    Allocation, AllocationTable, Amount, Arrival, Bytes, CardGrant, CardLoad, Conflict, FairShare, Owner,
+    Placed, TenantName,
 };
 use std::collections::{BTreeMap, BTreeSet};
 use std::mem;
 
-/// In one pass. On a full disk every job would fail.
+/// A pass ends after so many jobs have failed to open. On a full disk, every job would fail.
 const MOST_FAILURES: usize = 8;
 
 /// One pass over the queue. It lasts until each `Effect::Open` has been answered. Jobs are given by id.
 #[derive(Default)]
 struct Pass {
-    /// Each with its tenant's name.
+    /// The jobs whose folders are being made, each with its tenant's name.
     opening: BTreeMap<String, (Waiter, TenantName)>,
     failed: BTreeMap<String, Error>,
     /// New jobs without an answer yet, each with its user and whether it may wait.
     applicants: BTreeMap<String, (u32, bool)>,
-    /// A job has given its room back.
+    /// A job has given its room back, so the queue must be served again.
     must_repeat: bool,
 }
 
@@ -45,7 +45,7 @@ pub struct Books {
 }
 
 impl Books {
-    /// `table` has only pods.
+    /// `table` has only pods. The other allocations come with their tenants' records.
     pub fn new(config: Config, table: AllocationTable, shares: FairShare) -> Self {
         Self {
             table,
@@ -88,19 +88,22 @@ impl Books {
         !self.records.contains_key(name)
     }
 
-    /// `first`, with a number after it if it is taken.
+    /// Returns `first`, with a number after it if it is taken.
     pub fn free_name(&self, first: TenantName) -> Result<TenantName, Error> {
-        let later = (2..).map_while(|count| format!("{first}.{count}").parse().ok());
-        let free = [first.clone()].into_iter().chain(later).find(|name| self.is_free(name));
+        if self.is_free(&first) {
+            return Ok(first);
+        }
+        let mut numbered = (2..).map_while(|count| format!("{first}.{count}").parse().ok());
+        let free = numbered.find(|name| self.is_free(name));
         free.ok_or(Error::NameTaken(first))
     }
 
-    /// For room that is not asked for through the queue: a pod's, a claim's, or that of a resize.
+    /// Books room that is not asked for through the queue: a pod's, a claim's, or that of a resize.
     pub fn admit(&mut self, owner: Owner, allocation: Allocation, arrival: Arrival) -> Result<(), Conflict> {
         self.table.admit(owner, allocation, arrival)
     }
 
-    /// For what `admit` has given, and has no record.
+    /// Frees room that `admit` has booked, and that has no tenant's record.
     pub fn release(&mut self, owner: &Owner) {
         self.table.release(owner);
     }
@@ -126,26 +129,40 @@ impl Books {
             Event::RoomChecked => return self.serve(now),
             Event::Opened(job) => return self.finish_opening(job, now),
             Event::NotOpened(job, cause) => {
-                self.give_up_opening(&job).into_iter().for_each(|waiter| self.queue.put_back(waiter));
+                if let Some(waiter) = self.give_up_opening(&job) {
+                    self.queue.put_back(waiter);
+                }
                 self.pass.failed.insert(job, cause);
-                return self.go_on(now);
+                return self.continue_pass(now);
             }
             Event::Abandoned(job) => {
                 self.give_up_opening(&job);
-                return [Effect::Wake(job)].into_iter().chain(self.go_on(now)).collect();
+                let mut effects = vec![Effect::Wake(job)];
+                effects.append(&mut self.continue_pass(now));
+                return effects;
             }
 
-            Event::Recorded(record) => self.enter(*record),
+            Event::Recorded(record) => self.enter_record(*record),
             Event::Used { uid, card_seconds } => self.shares.charge(uid, card_seconds, now as f64 / 1e3),
-            Event::Idle { tenant, seconds } => return Vec::from_iter(self.note_idle(tenant, seconds, now)),
-            Event::Ended(tenant) => self.strike(&tenant),
+            Event::Idle { tenant, seconds } => {
+                if let Some(effect) = self.note_idle(tenant, seconds, now) {
+                    return vec![effect];
+                }
+            }
+            Event::Ended(tenant) => self.remove_tenant(&tenant),
 
             Event::Stopped { tenants, why } => return vec![self.terminate(tenants, why, now)],
-            Event::StillEnding { tenant, began } => _ = self.endings.insert(tenant, Ending::begin(began)),
-            Event::ComingBack(tenant) => {
-                _ = self.endings.entry(tenant).and_modify(|ending| ending.put_off(now))
+            Event::StillEnding { tenant, began } => {
+                self.endings.insert(tenant, Ending::begin(began));
             }
-            Event::Emptied(tenant) => _ = self.endings.remove(&tenant),
+            Event::ComingBack(tenant) => {
+                if let Some(ending) = self.endings.get_mut(&tenant) {
+                    ending.put_off(now);
+                }
+            }
+            Event::Emptied(tenant) => {
+                self.endings.remove(&tenant);
+            }
         }
         Vec::new()
     }
@@ -154,18 +171,24 @@ impl Books {
     fn configure(&mut self, config: Config, now: u64) -> Vec<Effect> {
         self.users.config = config;
         let loads = self.judge(now).loads();
-        let is_impossible = |Waiter { candidate, record, .. }: &&Waiter| {
-            let longest = self.users.max_time(record.uid).filter(|_| record.kind == Kind::Command);
-            let least = candidate.least(&loads);
-            self.users.check_limits(candidate.uid, Amount::default(), least, &BTreeMap::new()).is_err()
-                || longest.is_some_and(|longest| record.time_limit_seconds.is_none_or(|own| own > longest))
-                || candidate.eligible & !allowed_cards(candidate.uid, &self.users) != 0
-                || self
-                    .users
-                    .max_cards(candidate.uid)
-                    .is_some_and(|most| candidate.request.cards.get() > most)
-        };
-        self.dismiss(self.queue.iter().filter(is_impossible).map(|job| job.id.clone()).collect())
+        let forbidden = self.queue.iter().filter(|job| self.is_forbidden(job, &loads));
+        self.dismiss(forbidden.map(|job| job.id.clone()).collect())
+    }
+
+    /// Returns true if the settings would refuse this job even on an empty machine.
+    fn is_forbidden(&self, Waiter { candidate, record, .. }: &Waiter, loads: &[CardLoad]) -> bool {
+        let users = &self.users;
+        let least = candidate.least(loads);
+        let is_too_large =
+            users.check_limits(candidate.uid, Amount::default(), least, &BTreeMap::new()).is_err();
+        let is_too_long = record.kind == Kind::Command
+            && users
+                .max_time(record.uid)
+                .is_some_and(|most| record.time_limit_seconds.is_none_or(|own| own > most));
+        let has_forbidden_card = candidate.eligible & !allowed_cards(candidate.uid, users) != 0;
+        let has_too_many_cards =
+            users.max_cards(candidate.uid).is_some_and(|most| candidate.request.cards.get() > most);
+        is_too_large || is_too_long || has_forbidden_card || has_too_many_cards
     }
 
     fn dismiss(&mut self, jobs: BTreeSet<String>) -> Vec<Effect> {
@@ -175,7 +198,7 @@ impl Books {
         jobs.into_iter().map(Effect::Wake).collect()
     }
 
-    /// The last daemon has admitted it, but did not live to wake it.
+    /// Returns true if the last daemon admitted this job, but did not live to wake it.
     fn is_served(&self, Waiter { record: asked, .. }: &Waiter) -> bool {
         self.records().any(|record| record.uid == asked.uid && record.request_id == asked.request_id)
     }
@@ -189,7 +212,9 @@ impl Books {
         {
             match self.book(&job, record, now) {
                 Ok(record) => effects.push(Effect::Open { job, record: Box::new(record) }),
-                Err(cause) => _ = self.pass.failed.insert(job, cause),
+                Err(cause) => {
+                    self.pass.failed.insert(job, cause);
+                }
             }
         }
         if self.pass.opening.is_empty() { self.end_pass(now) } else { effects }
@@ -218,17 +243,20 @@ impl Books {
             Some(_) => Effect::Answer { job, answer: Answer::Started(name) },
             None => Effect::Wake(job),
         };
-        [news].into_iter().chain(self.go_on(now)).collect()
+        let mut effects = vec![news];
+        effects.append(&mut self.continue_pass(now));
+        effects
     }
 
     fn give_up_opening(&mut self, job: &str) -> Option<Waiter> {
         let (waiter, name) = self.pass.opening.remove(job)?;
-        self.strike(&name);
+        self.remove_tenant(&name);
         self.pass.must_repeat = true;
         Some(waiter)
     }
 
-    fn go_on(&mut self, now: u64) -> Vec<Effect> {
+    /// Once the last `Effect::Open` has been answered, this repeats the pass or ends it.
+    fn continue_pass(&mut self, now: u64) -> Vec<Effect> {
         if !self.pass.opening.is_empty() {
             return Vec::new();
         }
@@ -240,8 +268,10 @@ impl Books {
         let Pass { applicants, mut failed, .. } = mem::take(&mut self.pass);
         let mut effects = Vec::new();
         for (job, (uid, waits)) in applicants {
-            let answer =
-                failed.remove(&job).map_or_else(|| self.judge(now).hold_back(&job, waits), Answer::Refused);
+            let answer = match failed.remove(&job) {
+                Some(cause) => Answer::Refused(cause),
+                None => self.judge(now).hold_back(&job, waits),
+            };
             if !matches!(answer, Answer::Waits { .. }) {
                 self.queue.remove(uid, &job);
             }
@@ -250,7 +280,7 @@ impl Books {
         effects
     }
 
-    fn enter(&mut self, record: Record) {
+    fn enter_record(&mut self, record: Record) {
         self.table.restore(record.owner(), record.allocation());
         match record.growth_apart() {
             Some((owner, growth)) => self.table.restore(owner, growth),
@@ -260,7 +290,7 @@ impl Books {
         self.records.insert(record.name.clone(), record);
     }
 
-    /// A container's record goes before its pod's, which a crash during a resize may have left behind.
+    /// Corrects a pod's allocation by its container's record. A crash during a resize may have left the pod's outdated.
     fn bring_pod_in_step(&mut self, record: &Record) {
         let Kind::Container { container } = &record.kind else { return };
         let Some(placement) = self.table.placement(&container.pod_uid) else { return };
@@ -273,11 +303,11 @@ impl Books {
             suspendable: record.suspendable,
             ..placed.clone()
         };
-        self.table
-            .restore(Owner::Pod(container.pod_uid.clone()), Allocation::Pod(placement.replacing(&recorded)));
+        let corrected = Allocation::Pod(placement.replacing(&recorded));
+        self.table.restore(Owner::Pod(container.pod_uid.clone()), corrected);
     }
 
-    fn strike(&mut self, tenant: &TenantName) {
+    fn remove_tenant(&mut self, tenant: &TenantName) {
         self.endings.remove(tenant);
         self.idle.remove(tenant);
         if let Some(record) = self.records.remove(tenant) {
@@ -286,19 +316,25 @@ impl Books {
         }
     }
 
+    /// A tenant that is ending already keeps the time at which its ending began.
     fn terminate(&mut self, tenants: Vec<TenantName>, why: String, now: u64) -> Effect {
-        let begin =
-            |name: TenantName| (name.clone(), self.endings.entry(name).or_insert(Ending::begin(now)).began);
-        Effect::Terminate { tenants: tenants.into_iter().map(begin).collect(), why }
+        let mut began = BTreeMap::new();
+        for name in tenants {
+            let ending = self.endings.entry(name.clone()).or_insert(Ending::begin(now));
+            began.insert(name, ending.began);
+        }
+        Effect::Terminate { tenants: began, why }
     }
 
     fn note_idle(&mut self, tenant: TenantName, seconds: u64, now: u64) -> Option<Effect> {
-        let is_running_job =
-            |record: &&Record| record.kind == Kind::Command && !self.endings.contains_key(&tenant);
-        let record = self.records.get(&tenant).filter(is_running_job)?;
+        let record = self.records.get(&tenant)?;
+        if record.kind != Kind::Command || self.endings.contains_key(&tenant) {
+            return None;
+        }
         let suspend_after = self.users.suspend_idle_after(record.uid).filter(|_| record.suspendable);
         let end_after = self.users.end_idle_after(record.uid);
-        let step = self.idle.entry(tenant.clone()).or_default().go_on(seconds, suspend_after, end_after)?;
+        let spell = self.idle.entry(tenant.clone()).or_default();
+        let step = spell.advance(seconds, suspend_after, end_after)?;
         let idle = format!("has left the GPU idle for {}", in_words(seconds));
         Some(match step {
             Step::Suspend => Effect::Suspend(tenant),
@@ -323,11 +359,8 @@ impl Books {
         }
         let mut effects = Vec::new();
         for (limit, tenants) in by_limit {
-            effects.push(self.terminate(
-                tenants,
-                format!("is ended: it has run for its time limit of {}", in_words(limit)),
-                now,
-            ));
+            let why = format!("is ended: it has run for its time limit of {}", in_words(limit));
+            effects.push(self.terminate(tenants, why, now));
         }
         let overdue = self.endings.iter().filter(|(_, ending)| ending.overdue(now).is_some());
         let overdue = Vec::from_iter(overdue.map(|(name, _)| name.clone()));

@@ -18,12 +18,12 @@ impl Ending {
         Self { began: now, grace_began: now }
     }
 
-    /// For a tenant that waits for its memory, without which it cannot save its work.
+    /// Starts the grace anew for a tenant that waits for its memory, without which it cannot save its work.
     pub fn put_off(&mut self, now: u64) {
         self.grace_began = now.min(self.began + LONGEST_RETURN.as_millis() as u64);
     }
 
-    /// For how long it has been due for SIGKILL.
+    /// Returns for how long the tenant has been due for SIGKILL, or None during its grace.
     pub fn overdue(&self, now: u64) -> Option<Duration> {
         Duration::from_millis(now.saturating_sub(self.grace_began)).checked_sub(GRACE)
     }

@@ -1,4 +1,4 @@
-//! What the books are told, and what they ask for in return. A waiting job is given by its id.
+//! The events that the books are told of, and the effects that they ask for. A waiting job is given by its id.
 
 use super::queue::Waiter;
 use crate::config::{directory::Accounts, file::Config};
@@ -8,7 +8,7 @@ use gpuslice_allocation::{Card, TenantName};
 use std::collections::{BTreeMap, BTreeSet};
 
 pub enum Event {
-    /// What the cards offer now, with nothing booked.
+    /// The cards as they are now, with nothing booked.
     Offered(Vec<Card>),
     Configured(Box<Config>),
     LookedUp(Accounts),
@@ -22,6 +22,7 @@ pub enum Event {
     },
     /// A job that was waiting under the last daemon.
     StillWaiting(Box<Waiter>),
+    /// These waiting jobs have ended, or have been taken out of the queue.
     Left(BTreeSet<String>),
     /// An operator has moved the job to the head of the queue.
     Promoted(String),
@@ -29,7 +30,7 @@ pub enum Event {
     Eligible(BTreeMap<String, u64>),
     /// The cards have just been looked at, so waiting jobs may start.
     RoomChecked,
-    /// These three answer `Effect::Open`.
+    /// The tenant's folder is made. This event and the next two are the answers to `Effect::Open`.
     Opened(String),
     NotOpened(String, Error),
     /// The job's process has ended.
@@ -41,14 +42,14 @@ pub enum Event {
         uid: u32,
         card_seconds: f64,
     },
-    /// For so many seconds it has run no kernel.
+    /// The tenant has run no kernel for so many seconds.
     Idle {
         tenant: TenantName,
         seconds: u64,
     },
     Ended(TenantName),
 
-    /// `why` goes on from a tenant's name.
+    /// The tenants are to be ended. `why` is the rest of a sentence that begins with a tenant's name.
     Stopped {
         tenants: Vec<TenantName>,
         why: String,
@@ -76,7 +77,7 @@ pub enum Effect {
     },
     /// The job has left the queue, and its process is to ask again.
     Wake(String),
-    /// Write a line to its stderr. `news` goes on from its name.
+    /// Write a line to the tenant's stderr. `news` is the rest of a sentence that begins with the tenant's name.
     Tell {
         tenant: TenantName,
         news: String,
@@ -87,7 +88,7 @@ pub enum Effect {
         tenants: BTreeMap<TenantName, u64>,
         why: String,
     },
-    /// Send SIGKILL. A process may fork just before that, so it comes at each tick.
+    /// Send SIGKILL. A process may fork just before the signal, so this effect comes again at each tick.
     Kill(Vec<TenantName>),
 }
 
@@ -97,6 +98,6 @@ pub enum Answer {
         reason: String,
     },
     Refused(Error),
-    /// It would fit but for memory that programs outside gpuslice hold.
+    /// The job would fit but for memory that programs outside gpuslice hold.
     Hindered(Error),
 }

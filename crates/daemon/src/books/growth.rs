@@ -1,11 +1,11 @@
-//! How far a tenant may grow, as the books stand. Refusals go on from "as".
+//! Decides how far a tenant may grow, as the books stand. Each refusal is a clause that can follow "as".
 
 use super::bookkeeper::Books;
 use super::limits::holdings;
 use crate::tenants::record::Record;
 use gpuslice_allocation::{Allocation, Arrival, Bytes, Conflict, Owner};
 
-/// The entry of the table that holds its growth.
+/// The entry of the allocation table that holds the tenant's growth.
 pub fn entry_of(record: &Record) -> (Owner, Allocation) {
     record.growth_apart().unwrap_or_else(|| (record.owner(), record.allocation()))
 }
@@ -20,7 +20,8 @@ fn check(books: &Books, old: &Record, new: &Record, now: u64) -> Result<(), Stri
             .map_err(|limit| limit.words + "; see `gpuslice me`")?;
     }
     let (owner, allocation) = entry_of(new);
-    books.table().clone().admit(owner, allocation, Arrival::New).map_err(|conflict| match conflict {
+    let mut trial_table = books.table().clone();
+    trial_table.admit(owner, allocation, Arrival::New).map_err(|conflict| match conflict {
         Conflict::NoRoom(card) => format!("card {} has no room for that; see `gpuslice status`", card.index),
         conflict => conflict.to_string(),
     })?;
@@ -30,7 +31,7 @@ fn check(books: &Books, old: &Record, new: &Record, now: u64) -> Result<(), Stri
     }
 }
 
-/// The record with so much on the slice at this position.
+/// Returns the record with at least `need` on the slice at `position`, and with some room to spare where that fits.
 pub fn plan(books: &Books, old: &Record, position: usize, need: Bytes, now: u64) -> Result<Record, String> {
     let slice = &old.slices[position];
     if need > slice.range().limit {
@@ -39,7 +40,8 @@ pub fn plan(books: &Books, old: &Record, position: usize, need: Bytes, now: u64)
     let sized = |memory: Bytes| {
         let mut new = old.clone();
         new.slices[position] = slice.sized(memory);
-        check(books, old, &new, now).map(|()| new)
+        check(books, old, &new, now)?;
+        Ok::<_, String>(new)
     };
     sized(slice.range().roomy(need)).or_else(|_| sized(slice.range().tight(need)))
 }

@@ -1,4 +1,4 @@
-//! What is done about a job that runs no kernel. Times are in seconds of being idle.
+//! Decides when a job that runs no kernel is suspended, warned or ended. Times are in seconds of being idle.
 
 /// The longest time between the warning and the end.
 const LONGEST_NOTICE: u64 = 600;
@@ -6,7 +6,7 @@ const LONGEST_NOTICE: u64 = 600;
 #[derive(Debug, PartialEq, Eq)]
 pub enum Step {
     Suspend,
-    /// It will be ended after so much longer.
+    /// Tell the job that it will be ended after so many more seconds.
     Warn(u64),
     End,
 }
@@ -20,8 +20,15 @@ pub struct IdleSpell {
 }
 
 impl IdleSpell {
-    /// A job that was woken without running a kernel is suspended again. None is ended without its notice.
-    pub fn go_on(&mut self, length: u64, suspend_after: Option<u64>, end_after: Option<u64>) -> Option<Step> {
+    /// Notes that the job has now been idle for `length`, and returns the step that is due.
+    ///
+    /// A job that was woken without running a kernel is suspended again. No job is ended without its notice.
+    pub fn advance(
+        &mut self,
+        length: u64,
+        suspend_after: Option<u64>,
+        end_after: Option<u64>,
+    ) -> Option<Step> {
         if length < self.length {
             *self = Self::default();
         }
@@ -37,10 +44,11 @@ impl IdleSpell {
                 _ => {}
             }
         }
-        (length - self.suspended_at >= suspend_after?).then(|| {
-            self.suspended_at = length;
-            Step::Suspend
-        })
+        if length - self.suspended_at < suspend_after? {
+            return None;
+        }
+        self.suspended_at = length;
+        Some(Step::Suspend)
     }
 }
 
@@ -50,7 +58,9 @@ mod tests {
 
     fn steps(lengths: impl Iterator<Item = u64>, suspend_after: Option<u64>) -> Vec<(u64, Step)> {
         let mut spell = IdleSpell::default();
-        lengths.filter_map(|length| Some((length, spell.go_on(length, suspend_after, Some(3600))?))).collect()
+        lengths
+            .filter_map(|length| Some((length, spell.advance(length, suspend_after, Some(3600))?)))
+            .collect()
     }
 
     #[test]

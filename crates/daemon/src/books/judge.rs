@@ -1,4 +1,4 @@
-//! Which waiting job may start, as the books stand.
+//! Decides which waiting job may start, as the books stand.
 
 use super::events::Answer;
 use super::limits::HeldByUsers;
@@ -33,12 +33,12 @@ impl Judge<'_> {
         self.table.cards().iter().map(|card| card.load).collect()
     }
 
-    /// Pods have quotas of their own.
+    /// The tenants that count against a user's limits. Pods have quotas of their own.
     fn of_users(&self) -> impl Iterator<Item = &Record> + Clone {
         self.records.values().filter(|record| record.kind.container().is_none())
     }
 
-    /// Each slice with what its card offers.
+    /// Gives each slice of a tenant, with what its card offers. Slices on cards that have gone are left out.
     pub fn slices_of<'r>(&'r self, record: &'r Record) -> impl Iterator<Item = (&'r CardLoad, Amount)> {
         record.slices.iter().filter_map(|slice| {
             let card = self.table.offers().iter().find(|card| card.uuid == slice.card_uuid)?;
@@ -46,8 +46,8 @@ impl Judge<'_> {
         })
     }
 
-    /// The lower goes first.
-    fn rank(&self, uid: u32, waiting_since: u64) -> f64 {
+    /// A user's place in the queue. The lower number goes first.
+    fn place_in_queue(&self, uid: u32, waiting_since: u64) -> f64 {
         let own =
             self.of_users().filter(|record| record.uid == uid).flat_map(|record| self.slices_of(record));
         let holding = own.map(|(card, amount)| weight(amount, card.bookable)).sum();
@@ -73,42 +73,61 @@ impl Judge<'_> {
         Scheduler::new(loads, occupants, self.placement(), self.limits()).sparing(spare)
     }
 
-    /// Offers `visit` the waiting jobs in the order in which they would be served, until it gives an answer.
-    pub(super) fn in_turn<T>(&self, mut visit: impl FnMut(&Waiter, Rc<Verdict>) -> Option<T>) -> Option<T> {
-        let mut ranked = Vec::new();
-        for (uid, waiters) in self.queue.users() {
-            let since = waiters[0].candidate.queued_at;
-            ranked.push((self.rank(uid, since), since, waiters));
-        }
-        ranked.sort_by(|a, b| a.0.total_cmp(&b.0).then(a.1.cmp(&b.1)));
-        let ending = self.of_users().filter(|record| record.kind == Kind::Command).flat_map(|record| {
+    /// The slices that will end by themselves.
+    fn occupants(&self) -> Vec<Occupant> {
+        let mut occupants = Vec::new();
+        for record in self.of_users().filter(|record| record.kind == Kind::Command) {
             let started_at = record.started_at.unwrap_or(0);
-            self.slices_of(record).map(move |(card, amount)| Occupant {
-                card: card.index,
-                amount,
-                started_at,
-            })
-        });
-        let occupants: Vec<Occupant> = ending.collect();
-        let loads = self.loads();
-        let mut scheduler = self.scheduler(&loads, &occupants);
-        let in_order = ranked.iter().flat_map(|(.., waiters)| *waiters);
-        let mut promoted = Vec::from_iter(in_order.clone().filter(|waiter| waiter.promoted_at.is_some()));
-        promoted.sort_by_key(|waiter| Reverse(waiter.promoted_at));
-        let mut waiters = promoted.into_iter().chain(in_order.filter(|waiter| waiter.promoted_at.is_none()));
-        waiters.find_map(|waiter| visit(waiter, scheduler.judge(&waiter.candidate)))
+            for (card, amount) in self.slices_of(record) {
+                occupants.push(Occupant { card: card.index, amount, started_at });
+            }
+        }
+        occupants
     }
 
-    /// The job's id, and its record with the slices that it gets.
+    /// Offers `visit` the waiting jobs in the order in which they would be served, until it gives an answer.
+    pub(super) fn visit_in_order<T>(
+        &self,
+        mut visit: impl FnMut(&Waiter, Rc<Verdict>) -> Option<T>,
+    ) -> Option<T> {
+        let mut by_user = Vec::new();
+        for (uid, waiters) in self.queue.users() {
+            let since = waiters[0].candidate.queued_at;
+            by_user.push((self.place_in_queue(uid, since), since, waiters));
+        }
+        by_user.sort_by(|(place, since, _), (other_place, other_since, _)| {
+            place.total_cmp(other_place).then(since.cmp(other_since))
+        });
+        let in_order = by_user.iter().flat_map(|(.., waiters)| *waiters);
+        let mut promoted = Vec::from_iter(in_order.clone().filter(|waiter| waiter.promoted_at.is_some()));
+        promoted.sort_by_key(|waiter| Reverse(waiter.promoted_at));
+        let others = in_order.filter(|waiter| waiter.promoted_at.is_none());
+
+        let occupants = self.occupants();
+        let loads = self.loads();
+        let mut scheduler = self.scheduler(&loads, &occupants);
+        for waiter in promoted.into_iter().chain(others) {
+            let verdict = scheduler.judge(&waiter.candidate);
+            if let Some(answer) = visit(waiter, verdict) {
+                return Some(answer);
+            }
+        }
+        None
+    }
+
+    /// Returns the id of the first job that may start, and its record with the slices that it gets.
     pub fn next_to_start(&self, is_passed_over: impl Fn(&str) -> bool) -> Option<(String, Record)> {
-        self.in_turn(|waiter, verdict| {
+        self.visit_in_order(|waiter, verdict| {
             let Verdict::Start(grants) = &*verdict else { return None };
-            let may_start = !is_passed_over(&waiter.id) && self.users.check_known(waiter.record.uid).is_ok();
-            may_start.then(|| (waiter.id.clone(), waiter.record.clone().with(self.slices(waiter, grants))))
+            if is_passed_over(&waiter.id) || self.users.check_known(waiter.record.uid).is_err() {
+                return None;
+            }
+            let record = waiter.record.clone().with(self.slices(waiter, grants));
+            Some((waiter.id.clone(), record))
         })
     }
 
-    /// In the order in which the job names its cards, so that it numbers them as it would on the bare machine.
+    /// Lists the slices in the order in which the job names its cards, so that it numbers them as on the bare machine.
     fn slices(&self, waiter: &Waiter, grants: &[ChosenCard]) -> Slices {
         let granted = |index| grants.iter().find(|grant| grant.card == index).map(|grant| grant.memory);
         let cards = self.table.offers().iter();
@@ -121,7 +140,8 @@ impl Judge<'_> {
         }
     }
 
-    /// Whether a request that waits for this card would wait longer, if a slice there went from `before` to `after`.
+    /// Returns true if a request that waits for this card would wait longer, once the `grower`'s slice there has gone
+    /// from `before` to `after`.
     fn is_delayed(
         &self,
         request: &Request,
@@ -129,8 +149,9 @@ impl Judge<'_> {
         grower: &Record,
         [before, after]: [Amount; 2],
     ) -> bool {
-        if !(CardLoad { booked: before, ..*card }).fits(request.memory, request.core, request.suspendable) {
-            // It must wait for this tenant's end anyway.
+        let with_grower_alone = CardLoad { booked: before, ..*card };
+        if !with_grower_alone.fits(request.memory, request.core, request.suspendable) {
+            // The request must wait for the grower's end anyway.
             return false;
         }
         let others = self.records.values().filter(|record| record.name != grower.name);
@@ -140,15 +161,14 @@ impl Judge<'_> {
         // Suspendable slices do not simply add up.
         let any_suspends = card.honours(request.suspendable)
             || there.iter().chain([&after]).any(|one| one.suspendable.0 > 0);
+        if any_suspends {
+            return true;
+        }
+        let wanted = request.memory.on_card(card.bookable);
         let room = card.bookable.saturating_sub(card.foreign).saturating_sub(before.memory);
+        let growth = after.memory.saturating_sub(before.memory);
         let sizes = Vec::from_iter(there.iter().map(|amount| amount.memory));
-        any_suspends
-            || delays(
-                request.memory.on_card(card.bookable),
-                room,
-                after.memory.saturating_sub(before.memory),
-                &sizes,
-            )
+        delays(wanted, room, growth, &sizes)
     }
 
     /// The user of a waiting job that needs what a tenant would take by growing from `old` to `new`.
@@ -156,12 +176,17 @@ impl Judge<'_> {
         let mut slices = self.slices_of(old).zip(self.slices_of(new));
         let ((card, before), (_, after)) =
             slices.find(|((_, before), (_, after))| after.memory > before.memory)?;
-        let (loads, limits) = (self.loads(), self.limits());
-        // A sweep has thousands of equal jobs.
+        let loads = self.loads();
+        let limits = self.limits();
+        // A sweep has thousands of equal jobs, and one look does for all of them.
         let mut seen = HashSet::new();
-        self.in_turn(|Waiter { candidate, .. }, verdict| {
+        self.visit_in_order(|Waiter { candidate, .. }, verdict| {
+            let is_new = seen.insert((candidate.uid, candidate.request, candidate.eligible));
+            if !is_new {
+                return None;
+            }
             let is_overtaken = match *verdict {
-                _ if !seen.insert((candidate.uid, candidate.request, candidate.eligible)) => false,
+                // Another user's job may wait at a limit that it has in common with the grower.
                 Verdict::OverLimit(_) if candidate.uid != old.uid && old.kind.container().is_none() => limits
                     .check(candidate.uid, candidate.least(&loads))
                     .is_err_and(|excess| limits.covers(&excess.holder, old.uid)),
@@ -174,7 +199,7 @@ impl Judge<'_> {
         })
     }
 
-    /// For a job in the queue that cannot start now.
+    /// Answers a job in the queue that cannot start now.
     pub fn hold_back(&self, id: &str, waits: bool) -> Answer {
         let answer = |waiter: &Waiter, verdict: &Verdict| {
             let reason = self.explain(waiter, verdict);
@@ -189,7 +214,8 @@ impl Judge<'_> {
                 Err(_) => Answer::Refused(Error::NoRoomNow(reason)),
             }
         };
-        let found = self.in_turn(|waiter, verdict| (waiter.id == id).then(|| answer(waiter, &verdict)));
+        let found =
+            self.visit_in_order(|waiter, verdict| (waiter.id == id).then(|| answer(waiter, &verdict)));
         found.unwrap_or(Answer::Refused(Error::UnseenCaller))
     }
 }

@@ -1,4 +1,4 @@
-//! What users hold, held against what the settings allow them.
+//! Compares what users hold with what the settings allow them.
 
 use super::users::{Holdings, Users};
 use crate::error::Error;
@@ -9,7 +9,7 @@ use gpuslice_allocation::{
 };
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Pods have quotas of their own.
+/// Adds up what each user holds. Pods are left out, since they have quotas of their own.
 pub fn holdings<'a>(records: impl Iterator<Item = &'a Record>) -> Holdings {
     let mut held = Holdings::new();
     for record in records.filter(|record| record.kind.container().is_none()) {
@@ -22,7 +22,7 @@ pub fn holdings<'a>(records: impl Iterator<Item = &'a Record>) -> Holdings {
 pub struct HeldByUsers<'a> {
     users: &'a Users,
     now: Holdings,
-    /// In slices that stay until they are deleted.
+    /// The part of `now` that is in slices which stay until they are deleted.
     lasting: Holdings,
     /// The cards that each user is on, by index.
     cards: BTreeMap<u32, BTreeSet<u32>>,
@@ -62,7 +62,8 @@ impl UserLimits for HeldByUsers<'_> {
     }
 
     fn card_limit(&self, uid: u32) -> Option<CardLimit> {
-        let (most, held) = (self.users.max_cards(uid)?, self.cards.get(&uid).cloned().unwrap_or_default());
+        let most = self.users.max_cards(uid)?;
+        let held = self.cards.get(&uid).cloned().unwrap_or_default();
         let name = self.users.name(uid);
         let words = format!("user {name} may be on {most} card(s) at once, and is on {} already", held.len());
         Some(CardLimit { most: most as usize, held, words })
@@ -71,21 +72,22 @@ impl UserLimits for HeldByUsers<'_> {
 
 pub fn wishes_suspendable(asked: &Application, uid: u32, users: &Users) -> bool {
     let is_imposed = users.suspend_idle_after(uid).is_some();
-    (is_imposed || asked.suspendable.unwrap_or_else(|| users.is_suspendable(uid)))
-        && asked.cards.get() == 1
-        && !asked.without_shim
+    let is_wished = is_imposed || asked.suspendable.unwrap_or_else(|| users.is_suspendable(uid));
+    is_wished && asked.cards.get() == 1 && !asked.without_shim
 }
 
 /// Fills in what a job leaves out, within its user's limits. `largest` is the most that one of its cards offers.
 pub fn with_defaults(asked: &Application, uid: u32, users: &Users, largest: Bytes) -> Request {
-    let (limits, count) = (users.tightest(uid), asked.cards.get());
+    let limits = users.tightest(uid);
+    let count = asked.cards.get();
     let memory = asked.memory.unwrap_or_else(|| {
-        let (default, most) = (
-            users.default_memory(uid),
-            limits.memory.map(|most| Bytes(most.0 / u64::from(count)).whole_mib()),
-        );
-        let most = most.into_iter().chain(asked.memory_limit.map(|limit| limit.on_card(largest))).min();
-        most.filter(|most| default.on_card(largest) > *most).map_or(default, Memory::Amount)
+        let default = users.default_memory(uid);
+        let users_most = limits.memory.map(|most| Bytes(most.0 / u64::from(count)).whole_mib());
+        let jobs_most = asked.memory_limit.map(|limit| limit.on_card(largest));
+        match users_most.into_iter().chain(jobs_most).min() {
+            Some(most) if default.on_card(largest) > most => Memory::Amount(most),
+            _ => default,
+        }
     });
     // A slice without a share could take all of a card's time, and no limit on time would count it.
     let core = asked.core.or_else(|| {
@@ -97,7 +99,7 @@ pub fn with_defaults(asked: &Application, uid: u32, users: &Users, largest: Byte
     Request { memory, core, cards: asked.cards, suspendable: wishes_suspendable(asked, uid, users) }
 }
 
-/// In seconds.
+/// Returns the job's time limit in seconds: the one that it asks for, or else its user's default.
 pub fn time_limit(asked: Option<u64>, uid: u32, users: &Users) -> Result<Option<u64>, Error> {
     match asked.zip(users.max_time(uid)) {
         Some((asked, most)) if asked > most => Err(Error::NeverFits(format!(

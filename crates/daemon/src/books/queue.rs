@@ -12,17 +12,17 @@ pub const MOST_PER_USER: usize = 10_000;
 #[derive(Clone, Serialize, Deserialize)]
 pub struct Waiter {
     version: u32,
-    /// A secret, which keeps other users from its FIFO.
+    /// The id is a secret, which keeps other users from the job's FIFO.
     pub id: String,
-    /// Without slices.
+    /// The record of the future tenant, which has no slices yet.
     pub record: Record,
     pub candidate: Candidate,
     /// The cards as the job names them, which gives them their order.
     pub named_cards: Option<String>,
-    /// When an operator moved it to the head of the queue.
+    /// When an operator moved the job to the head of the queue.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub promoted_at: Option<u64>,
-    /// Without them, it keeps the cards that it was eligible for when it came.
+    /// A job without these keeps the cards that it was eligible for when it came.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub needs: Option<CardNeeds>,
 }
@@ -35,7 +35,7 @@ impl Waiter {
 
 #[derive(Default)]
 pub struct Queue {
-    /// By user, each one's oldest first. None is empty.
+    /// Each user's jobs, the oldest first. A user without jobs has no entry.
     by_user: BTreeMap<u32, VecDeque<Waiter>>,
 }
 
@@ -60,7 +60,7 @@ impl Queue {
         self.by_user.entry(waiter.record.uid).or_default().push_back(waiter);
     }
 
-    /// For a job that could not be started after all.
+    /// Gives a job that could not be started after all its old place.
     pub fn put_back(&mut self, waiter: Waiter) {
         let waiters = self.by_user.entry(waiter.record.uid).or_default();
         let place = waiters.partition_point(|other| other.candidate.queued_at < waiter.candidate.queued_at);
@@ -69,7 +69,8 @@ impl Queue {
 
     pub fn remove(&mut self, uid: u32, id: &str) -> Option<Waiter> {
         let waiters = self.by_user.get_mut(&uid)?;
-        let waiter = waiters.remove(waiters.iter().position(|waiter| waiter.id == id)?);
+        let position = waiters.iter().position(|waiter| waiter.id == id)?;
+        let waiter = waiters.remove(position);
         self.by_user.retain(|_, waiters| !waiters.is_empty());
         waiter
     }
@@ -80,16 +81,19 @@ impl Queue {
         }
     }
 
-    /// By each job's id.
+    /// `eligible` has the jobs' new cards, by id. Other jobs keep their cards.
     pub fn set_eligible(&mut self, eligible: &BTreeMap<String, u64>) {
         for waiter in self.by_user.values_mut().flatten() {
-            waiter.candidate.eligible =
-                eligible.get(&waiter.id).copied().unwrap_or(waiter.candidate.eligible);
+            if let Some(&cards) = eligible.get(&waiter.id) {
+                waiter.candidate.eligible = cards;
+            }
         }
     }
 
     pub fn retain(&mut self, stays: impl Fn(&Waiter) -> bool) {
-        self.by_user.values_mut().for_each(|waiters| waiters.retain(&stays));
+        for waiters in self.by_user.values_mut() {
+            waiters.retain(&stays);
+        }
         self.by_user.retain(|_, waiters| !waiters.is_empty());
     }
 }

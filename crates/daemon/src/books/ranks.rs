@@ -1,4 +1,4 @@
-//! Under `gpuslice auto`: which processes are one job, and which cards that job needs.
+//! Decides under `gpuslice auto` which processes are one job, and which cards that job needs.
 //!
 //! Ranks wait for each other, so they must start together. The jobs of a sweep must not.
 
@@ -11,20 +11,20 @@ use std::collections::BTreeSet;
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Cards {
     Any(usize),
-    /// By index.
+    /// The cards with these indices.
     These(BTreeSet<u32>),
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Job {
-    /// The launcher of its ranks, or its only process.
+    /// The launcher of the job's ranks, or the job's only process.
     pub leader: ProcessId,
     pub cards: Cards,
-    /// Processes whose end it must not wait for.
+    /// The processes whose end the job must not wait for.
     pub peers: Vec<ProcessId>,
 }
 
-/// The cards of a `CUDA_VISIBLE_DEVICES`, in its order. As in the driver, a negative number ends it.
+/// The cards of a `CUDA_VISIBLE_DEVICES`, in its order. As in the driver, a negative number ends the list.
 pub fn named_in<'a>(list: &str, offers: &'a [Card]) -> Vec<&'a Card> {
     let entries = list.split(',').take_while(|entry| !entry.trim().starts_with('-'));
     let list = Vec::from_iter(entries).join(",");
@@ -42,29 +42,33 @@ pub fn job_of(own: &Started, visible: Option<&str>, launch: Option<&Launch>, off
     let together = |cards| Job { leader: launcher, cards, peers: peers.iter().map(|peer| peer.id).collect() };
     let alone = |cards| Job { leader: own.id, cards, peers: Vec::new() };
     let Some(named) = visible.map(indices) else {
-        return own
-            .rank
-            .map_or(alone(Cards::Any(1)), |(_, count)| together(Cards::Any(count.min(offers.len()))));
+        return match own.rank {
+            Some((_, count)) => together(Cards::Any(count.min(offers.len()))),
+            None => alone(Cards::Any(1)),
+        };
     };
-    let at_start = Vec::from_iter(peers.iter().filter_map(|peer| peer.visible.as_deref().map(indices)));
-    let mut of_all: BTreeSet<u32> = at_start.iter().flatten().chain(&named).copied().collect();
+    // These are the cards that each peer named when it was started.
+    let named_by_peers = Vec::from_iter(peers.iter().filter_map(|peer| peer.visible.as_deref().map(indices)));
+    let mut named_by_any: BTreeSet<u32> = named_by_peers.iter().flatten().chain(&named).copied().collect();
     let has_chosen_itself = own.visible.as_deref() != visible;
     if let Some((rank, count)) = own.rank {
+        // A rank that picks the card with its own number shows that the other ranks will do the same.
         if has_chosen_itself && named == BTreeSet::from([rank as u32]) {
-            of_all
-                .extend(offers.iter().map(|card| card.load.index).filter(|&index| (index as usize) < count));
+            let all_cards = offers.iter().map(|card| card.load.index);
+            named_by_any.extend(all_cards.filter(|&index| (index as usize) < count));
         }
-        return together(Cards::These(of_all));
+        return together(Cards::These(named_by_any));
     }
-    let has_one_each = at_start.iter().all(|cards| cards.len() == 1) && of_all.len() == peers.len();
+    let has_one_each =
+        named_by_peers.iter().all(|cards| cards.len() == 1) && named_by_any.len() == peers.len();
     match named.len() {
         // The others' cards are not known yet.
         1 if has_chosen_itself => Job { leader: own.id, ..together(Cards::These(named)) },
-        1 if has_one_each => together(Cards::These(of_all)),
+        1 if has_one_each => together(Cards::These(named_by_any)),
         // Some share a card, as the jobs of a sweep do.
         1 => alone(Cards::These(named)),
         // Each names all of the job's cards.
-        _ if at_start.iter().all(|cards| *cards == named) => together(Cards::These(named)),
+        _ if named_by_peers.iter().all(|cards| *cards == named) => together(Cards::These(named)),
         _ => alone(Cards::These(named)),
     }
 }

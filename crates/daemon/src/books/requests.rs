@@ -1,4 +1,4 @@
-//! Whether a caller may have what they ask for. Nothing here changes the books.
+//! Checks that a caller may have what they ask for. Nothing here changes the books.
 
 use super::bookkeeper::Books;
 use super::limits::{HeldByUsers, allowed_cards, holdings, time_limit, with_defaults};
@@ -11,7 +11,7 @@ use crate::os::processes::ProcessId;
 use crate::tenants::record::{Kind, Record};
 use gpuslice_admin::{Application, Tenure};
 use gpuslice_allocation::{
-    Amount, Candidate, Card, CardLoad, Memory, Priority, Request, Scheduler, TenantName, Verdict, place,
+    Amount, Candidate, Card, CardLoad, Memory, Priority, Scheduler, TenantName, Verdict, place,
 };
 use std::collections::BTreeMap;
 
@@ -19,7 +19,7 @@ use std::collections::BTreeMap;
 pub struct Caller {
     pub uid: u32,
     pub pid: i32,
-    /// Root, or the daemon's user.
+    /// The caller is root, or the daemon's user.
     pub is_operator: bool,
 }
 
@@ -34,11 +34,13 @@ impl Caller {
 }
 
 fn device_name(name: &TenantName) -> Result<String, Error> {
-    let is_valid = |text: &String| text.is_ascii() && text.ends_with(char::is_alphanumeric);
-    Some(name.to_string()).filter(is_valid).ok_or_else(|| Error::UnfitDeviceName(name.clone()))
+    let text = name.to_string();
+    let is_valid = text.is_ascii() && text.ends_with(char::is_alphanumeric);
+    if is_valid { Ok(text) } else { Err(Error::UnfitDeviceName(name.clone())) }
 }
 
-/// A record with no slices yet. `first_process` is asked for only where the tenant ends with its processes, or may wait.
+/// Checks the caller's rights, and makes a record with no slices yet. `first_process` is called only where the
+/// tenant ends with its processes, or may wait.
 pub fn draft(
     books: &Books,
     application: &Application,
@@ -50,7 +52,11 @@ pub fn draft(
     if application.without_shim && !caller.is_operator {
         return Err(Error::NotOperator("run a tenant without the shim"));
     }
-    let uid = application.owners_uid().filter(|_| tenure == Tenure::UntilDeleted).unwrap_or(caller.uid);
+    let is_lasting = tenure == Tenure::UntilDeleted;
+    let uid = match application.owners_uid() {
+        Some(owner) if is_lasting => owner,
+        _ => caller.uid,
+    };
     if uid != caller.uid && !caller.is_operator {
         return Err(Error::NotOperator("make a slice for another user"));
     }
@@ -58,13 +64,13 @@ pub fn draft(
     if application.priority == Priority::High && !caller.is_operator && !users.may_have_high_priority(uid) {
         return Err(Error::NoHighPriority(users.name(uid)));
     }
-    let is_operators_slice = tenure == Tenure::UntilDeleted && caller.is_operator;
-    if tenure == Tenure::UntilDeleted && !caller.is_operator && !users.may_create(uid) {
+    if is_lasting && !caller.is_operator && !users.may_create(uid) {
         return Err(Error::MayNotCreate(users.name(uid)));
     }
-    let time_limit_seconds = match application.time_limit_seconds {
-        asked if is_operators_slice => asked,
-        asked => time_limit(asked, uid, users)?,
+    let time_limit_seconds = if is_lasting && caller.is_operator {
+        application.time_limit_seconds
+    } else {
+        time_limit(application.time_limit_seconds, uid, users)?
     };
     let first_process =
         if tenure == Tenure::Process || application.wait { first_process()? } else { ProcessId::NONE };
@@ -73,7 +79,7 @@ pub fn draft(
             name.clone()
         }
         Some(name) => return Err(Error::NameTaken(name.clone())),
-        // A nested `run` keeps its pid.
+        // A nested `run` keeps its pid, so the name that is derived from the pid may be taken.
         None => books.free_name(TenantName::derived(&application.program, caller.pid))?,
     };
     let kind =
@@ -94,21 +100,27 @@ pub fn draft(
 
 /// The cards that a request may go to.
 fn open_cards<'a>(books: &'a Books, application: &Application, uid: u32) -> Result<Vec<&'a Card>, Error> {
-    let (users, count) = (books.users(), application.cards.get());
+    let users = books.users();
+    let count = application.cards.get();
     let mut cards: Vec<&Card> = books.table().offers().iter().collect();
     if cards.is_empty() {
         return Err(Error::NoRoomNow("no card is in service; see `gpuslice status`".into()));
     }
     if let Some(list) = application.candidates.as_ref().or(application.chosen_card.as_ref()) {
         cards.retain(|card| place_in(list, card.load.index, &card.uuid).is_some());
-        cards.first().ok_or_else(|| Error::NoCandidates(list.clone()))?;
+        if cards.is_empty() {
+            return Err(Error::NoCandidates(list.clone()));
+        }
     }
-    if let Some(most) = users.max_cards(uid).filter(|most| count > *most) {
+    if let Some(most) = users.max_cards(uid)
+        && count > most
+    {
         let name = users.name(uid);
         return Err(Error::NeverFits(format!("user {name} may be on {most} card(s) at once; ask for fewer")));
     }
     let present = cards.len();
-    cards.retain(|card| allowed_cards(uid, users).checked_shr(card.load.index).unwrap_or(0) & 1 == 1);
+    let allowed = allowed_cards(uid, users);
+    cards.retain(|card| allowed.checked_shr(card.load.index).unwrap_or(0) & 1 == 1);
     if cards.len() < present.min(count as usize) {
         let own = Vec::from_iter(users.cards(uid).iter().flatten().map(u32::to_string)).join(",");
         let which = if own.is_empty() { "no card".into() } else { format!("only card(s) {own}") };
@@ -117,15 +129,18 @@ fn open_cards<'a>(books: &'a Books, application: &Application, uid: u32) -> Resu
     Ok(cards)
 }
 
-/// Leaves the kinds of card that can serve such a request.
+/// Keeps the kinds of card that can serve the job. Fails if there were `count` cards before, and fewer are left.
 fn keep_suited(cards: &mut Vec<&Card>, needs: &CardNeeds, count: usize) -> Result<(), Error> {
-    let objection =
-        cards.iter().find_map(|card| needs.objection(&card.load)).filter(|_| cards.len() >= count);
+    let had_enough = cards.len() >= count;
+    let first_objection = cards.iter().find_map(|card| needs.objection(&card.load));
     cards.retain(|card| needs.objection(&card.load).is_none());
-    objection.filter(|_| cards.len() < count).map_or(Ok(()), |words| Err(Error::NeverFits(words.into())))
+    match first_objection {
+        Some(words) if had_enough && cards.len() < count => Err(Error::NeverFits(words.into())),
+        _ => Ok(()),
+    }
 }
 
-/// Fails for a request that would not fit even on an empty machine.
+/// Works out what a job asks of which cards. Fails for a request that would not fit even on an empty machine.
 pub fn candidate(
     books: &Books,
     application: &Application,
@@ -141,14 +156,16 @@ pub fn candidate(
         application.cards.get() as usize,
     )?;
     let largest = cards.iter().map(|card| card.load.bookable).max().unwrap_or_default();
-    let mut request @ Request { memory, .. } = with_defaults(application, uid, books.users(), largest);
+    let mut request = with_defaults(application, uid, books.users(), largest);
+    let memory = request.memory;
     if memory.on_card(largest) > largest {
         let kind = if application.isolated { "MIG instance" } else { "card" };
         return Err(Error::NeverFits(format!(
             "{memory} is more than a {kind} offers, which is {largest}; for all of one, use --memory 100%"
         )));
     }
-    if let Some(limit) = application.memory_limit.filter(|_| application.memory.is_some())
+    if let Some(limit) = application.memory_limit
+        && application.memory.is_some()
         && limit.on_card(largest) < memory.on_card(largest)
     {
         return Err(Error::NeverFits(format!(
@@ -171,12 +188,17 @@ pub fn candidate(
     let empty = Vec::from_iter(cards.iter().map(|card| CardLoad::empty(card.load.index, card.load.bookable)));
     place(&request, &empty, books.judge(now).placement())?;
     let candidate = Candidate { uid, request, eligible: bits_of(&empty), queued_at: now };
-    let alone = books.users().check_limits(uid, Amount::default(), candidate.least(&empty), &BTreeMap::new());
-    let advice = if caller.uid == uid { "ask for less" } else { "raise that limit, or ask for less" };
-    alone.map(|()| (candidate, needs)).map_err(|limit| Error::NeverFits(format!("{}; {advice}", limit.words)))
+    let least = candidate.least(&empty);
+    let nothing_held = BTreeMap::new();
+    if let Err(excess) = books.users().check_limits(uid, Amount::default(), least, &nothing_held) {
+        let advice = if caller.uid == uid { "ask for less" } else { "raise that limit, or ask for less" };
+        return Err(Error::NeverFits(format!("{}; {advice}", excess.words)));
+    }
+    Ok((candidate, needs))
 }
 
-/// `above` are the tenants that the job was started from, which do not end before it does.
+/// Fails if the user's queue is full, or the job would wait for ever. `above` are the tenants that the job was
+/// started from, which do not end before it does.
 pub fn check_may_wait(books: &Books, job: &Waiter, above: &[&Record]) -> Result<(), Error> {
     let Waiter { candidate, .. } = job;
     if books.queue().of_user(candidate.uid).nth(MOST_PER_USER - 1).is_some() {
@@ -187,6 +209,7 @@ pub fn check_may_wait(books: &Books, job: &Waiter, above: &[&Record]) -> Result<
     }
     let Some(nearest) = above.first() else { return Ok(()) };
     let judge = books.judge(candidate.queued_at);
+    // The job must fit on cards that hold only the tenants above it.
     let mut loads = Vec::from_iter(candidate.eligible(&judge.loads()).map(CardLoad::emptied));
     for (card, amount) in above.iter().flat_map(|record| judge.slices_of(record)) {
         for load in loads.iter_mut().filter(|load| load.index == card.index) {
@@ -202,8 +225,10 @@ pub fn check_may_wait(books: &Books, job: &Waiter, above: &[&Record]) -> Result<
 
 /// An owner stays within their limits, and within what an operator has set.
 pub fn check_owners_resize(books: &Books, old: &Record, new: &Record) -> Result<(), Error> {
-    let gains_time =
-        new.core != old.core && new.core.zip(old.core).is_none_or(|(new, old)| new.percent() > old.percent());
+    let gains_time = match (old.core, new.core) {
+        (Some(old), Some(new)) => new.percent() > old.percent(),
+        (old, new) => old != new,
+    };
     if old.is_size_fixed && (gains_time || new.amount().memory > old.amount().memory) {
         return Err(Error::SizeFixed(old.name.clone()));
     }

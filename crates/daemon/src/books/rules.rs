@@ -1,4 +1,4 @@
-//! What the settings allow one user, for them to read.
+//! Lists what the settings allow one user, for them to read.
 
 use super::bookkeeper::Books;
 use super::limits::holdings;
@@ -10,10 +10,12 @@ fn rule(subject: &str, allowed: Option<impl ToString>, held: impl ToString) -> O
 }
 
 pub fn rules_of(books: &Books, uid: u32) -> Vec<Rule> {
-    let (users, held) = (books.users(), holdings(books.records()));
+    let users = books.users();
+    let held = holdings(books.records());
     let mut rules = Vec::new();
     for (holder, limits) in users.limits(uid) {
-        let (whose, now) = (users.holders_name(&holder), users.held_by(&holder, &held));
+        let whose = users.holders_name(&holder);
+        let now = users.held_by(&holder, &held);
         let percent = |core: u32| format!("{core}% of a card");
         rules.push(rule(&format!("Memory of {whose}"), limits.memory, now.memory));
         rules.push(rule(&format!("Compute of {whose}"), limits.core.map(percent), percent(now.core)));

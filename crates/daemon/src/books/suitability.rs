@@ -1,4 +1,4 @@
-//! Which kinds of card can serve a job. A waiting job is judged anew when cards come, go or change their mode.
+//! Decides which kinds of card can serve a job. A waiting job is judged anew when cards come, go or change their mode.
 
 use super::limits::allowed_cards;
 use super::users::Users;
@@ -15,15 +15,16 @@ const ONLY_RUN: &str = "a card with the parallel policy serves only `run`, with 
 const ONLY_CLIENTS: &str = "the card is in exclusive mode and an MPS server has it, so it serves only `run` with that \
     server's CUDA_MPS_PIPE_DIRECTORY";
 
-/// What a job needs of its cards, other than room.
+/// A job's demands on its cards, other than room.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct CardNeeds {
-    /// As in `CUDA_VISIBLE_DEVICES`.
+    /// The cards that the job names, written as in `CUDA_VISIBLE_DEVICES`.
     pub names: Option<String>,
     /// For an isolated job: the memory that its MIG instance must have.
     pub isolated: Option<Memory>,
+    /// The job asks for several cards.
     has_several: bool,
-    /// It is made by `run`, with the shim.
+    /// The job is made by `run`, with the shim.
     is_plain_run: bool,
     reaches_mps: bool,
 }
@@ -40,7 +41,7 @@ impl CardNeeds {
         }
     }
 
-    /// Why a card of this kind cannot serve the job.
+    /// Returns why a card of this kind cannot serve the job, or None if it can.
     pub fn objection(&self, card: &CardLoad) -> Option<&'static str> {
         match card.access {
             _ if self.isolated.is_some() && !card.is_instance => Some(NO_INSTANCE),
@@ -51,14 +52,14 @@ impl CardNeeds {
         }
     }
 
-    /// Whether the card is large enough for an isolated job, and the slice there for a CUDA context.
+    /// Returns true if the card is large enough for an isolated job, and the slice there for a CUDA context.
     pub fn suits_size(&self, memory: Memory, card: &Card) -> bool {
         let bookable = card.load.bookable;
         self.isolated.is_none_or(|least| least.on_card(bookable) <= bookable)
             && memory.on_card(bookable) > least_context(&card.model)
     }
 
-    /// One bit for each card that suits, by index. A card in MIG mode must have been spelt out in `names`.
+    /// Returns one bit for each card that suits, by index. `names` must list the instances of a card in MIG mode.
     pub fn eligible(&self, candidate: &Candidate, cards: &[Card], users: &Users) -> u64 {
         let is_named = |card: &&Card| {
             self.names.as_ref().is_none_or(|names| place_in(names, card.load.index, &card.uuid).is_some())
@@ -66,8 +67,8 @@ impl CardNeeds {
         let suits = |card: &&Card| {
             self.objection(&card.load).is_none() && self.suits_size(candidate.request.memory, card)
         };
-        bits_of(cards.iter().filter(is_named).filter(suits).map(|card| &card.load))
-            & allowed_cards(candidate.uid, users)
+        let suited = cards.iter().filter(is_named).filter(suits).map(|card| &card.load);
+        bits_of(suited) & allowed_cards(candidate.uid, users)
     }
 }
 

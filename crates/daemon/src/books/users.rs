@@ -1,4 +1,4 @@
-//! What the settings allow each user.
+//! Looks up what the settings allow each user.
 
 use crate::config::directory::{Account, Accounts};
 use crate::config::file::{Config, UserRules};
@@ -16,7 +16,7 @@ fn comparable(memory: &Memory) -> Bytes {
     memory.on_card(Bytes::mib(80 << 10))
 }
 
-/// By user.
+/// The amount that each user holds, by uid.
 pub type Holdings = BTreeMap<u32, Amount>;
 
 pub struct Users {
@@ -34,7 +34,8 @@ impl Users {
             return Ok(());
         }
         match self.accounts.get(&uid) {
-            Some(account) => account.clone().map(drop).map_err(Error::UnknownUser),
+            Some(Ok(_)) => Ok(()),
+            Some(Err(cause)) => Err(Error::UnknownUser(cause.clone())),
             None => Err(Error::UnknownUser(format!("user {uid} has not been looked up yet"))),
         }
     }
@@ -44,7 +45,7 @@ impl Users {
         known.cloned().unwrap_or_else(|| Arc::new(Account::nameless(uid)))
     }
 
-    /// Their number, where they have no name.
+    /// A user without a name goes by their uid.
     pub fn name(&self, uid: u32) -> String {
         self.account(uid).name.clone()
     }
@@ -58,7 +59,7 @@ impl Users {
         self.config.group.iter().filter(move |(name, _)| account.is_in(name))
     }
 
-    /// The user's own, or else the highest `by` that measure of their groups'.
+    /// Reads a rule from the user's own section, or else takes the highest of their groups', as measured `by`.
     fn particular<T, K: Ord>(
         &self,
         uid: u32,
@@ -69,20 +70,23 @@ impl Users {
         self.own_section(uid).and_then(read).or_else(of_groups)
     }
 
+    /// Reads the user's particular rule, or else the one for everyone.
     fn rule<T, K: Ord>(&self, uid: u32, read: fn(&UserRules) -> Option<T>, by: fn(&T) -> K) -> Option<T> {
         self.particular(uid, read, by).or(read(&self.config.everyone))
     }
 
-    /// A rule that holds its user back. Those for everyone do not hold root.
+    /// Reads a rule that holds its user back. The limits for everyone do not apply to root.
     fn limit<T, K: Ord>(&self, uid: u32, read: fn(&UserRules) -> Option<T>, by: fn(&T) -> K) -> Option<T> {
         if uid == ROOT { self.particular(uid, read, by) } else { self.rule(uid, read, by) }
     }
 
+    /// Reads a limit on time, in seconds. None stands for no limit.
     fn time(&self, uid: u32, read: fn(&UserRules) -> Option<Duration>) -> Option<u64> {
-        self.limit(uid, read, Clone::clone).filter(|span| *span != Duration::MAX).map(|span| span.as_secs())
+        let span = self.limit(uid, read, Clone::clone)?;
+        (span != Duration::MAX).then_some(span.as_secs())
     }
 
-    /// These four are in seconds.
+    /// This time and the next three are in seconds.
     pub fn max_time(&self, uid: u32) -> Option<u64> {
         self.time(uid, |rules| rules.max_time)
     }
@@ -103,7 +107,7 @@ impl Users {
         self.limit(uid, |rules| rules.max_cards, Clone::clone)
     }
 
-    /// By index, or None for all. A user in several groups has the cards of each.
+    /// The indices of the user's cards, or None for all cards. A user in several groups has the cards of each.
     pub fn cards(&self, uid: u32) -> Option<BTreeSet<u32>> {
         let of_groups = self.group_sections(uid).filter_map(|(_, rules)| rules.cards.clone());
         let own = self.own_section(uid).and_then(|rules| rules.cards.clone());
@@ -116,7 +120,7 @@ impl Users {
     }
 
     pub fn weight(&self, uid: u32) -> f64 {
-        // The bits of positive numbers have their order.
+        // Floats are not `Ord`, but the bits of positive ones are in the same order as the numbers.
         self.rule(uid, |rules| rules.weight, |weight| weight.to_bits()).unwrap_or(1.0)
     }
 
@@ -140,7 +144,7 @@ impl Users {
         self.rule(uid, |rules| rules.high_priority, Clone::clone).unwrap_or(false)
     }
 
-    /// The user's own first.
+    /// All limits that cover the user, with the user's own first.
     pub fn limits(&self, uid: u32) -> Vec<(Holder, Limits)> {
         let own = Limits {
             memory: self.limit(uid, |rules| rules.max_memory, Clone::clone),
@@ -152,17 +156,19 @@ impl Users {
             core: rules.total_core,
             slices: rules.total_slices,
         };
-        let of_user = [own]
-            .into_iter()
-            .chain(self.own_section(uid).map(total))
-            .map(|limits| (Holder::User(uid), limits));
-        let of_groups =
-            self.group_sections(uid).map(|(group, rules)| (Holder::Group(group.clone()), total(rules)));
-        let all = of_user.chain(of_groups).chain([(Holder::Everyone, total(&self.config.everyone))]);
-        all.filter(|(holder, limits)| *limits != Limits::default() && self.covers(holder, uid)).collect()
+        let mut all = vec![(Holder::User(uid), own)];
+        if let Some(rules) = self.own_section(uid) {
+            all.push((Holder::User(uid), total(rules)));
+        }
+        for (group, rules) in self.group_sections(uid) {
+            all.push((Holder::Group(group.clone()), total(rules)));
+        }
+        all.push((Holder::Everyone, total(&self.config.everyone)));
+        all.retain(|(holder, limits)| *limits != Limits::default() && self.covers(holder, uid));
+        all
     }
 
-    /// The lowest of each kind that covers the user.
+    /// The lowest limit of each kind that covers the user.
     pub fn tightest(&self, uid: u32) -> Limits {
         let all = self.limits(uid);
         let each = || all.iter().map(|(_, limits)| limits);
@@ -194,7 +200,7 @@ impl Users {
         }
     }
 
-    /// Whether the user may go from `before` to `after`, beside what all users hold now, `before` included.
+    /// Checks that the user may go from `before` to `after`. `held` is what all users hold now, `before` included.
     pub fn check_limits(
         &self,
         uid: u32,
@@ -202,11 +208,12 @@ impl Users {
         after: Amount,
         held: &Holdings,
     ) -> Result<(), Excess> {
-        self.limits(uid).into_iter().try_for_each(|(holder, limits)| {
+        for (holder, limits) in self.limits(uid) {
             let now = self.held_by(&holder, held);
-            limits
-                .check(now, now.minus(before).plus(after))
-                .map_err(|limit| Excess { words: format!("{} {limit}", self.holders_name(&holder)), holder })
-        })
+            if let Err(limit) = limits.check(now, now.minus(before).plus(after)) {
+                return Err(Excess { words: format!("{} {limit}", self.holders_name(&holder)), holder });
+            }
+        }
+        Ok(())
     }
 }
