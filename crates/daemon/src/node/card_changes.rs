@@ -5,7 +5,7 @@ use crate::gpu::cards::Changes;
 use crate::gpu::sharing::Sharing;
 use std::collections::BTreeSet;
 
-/// For after the list of cards may have changed.
+/// Announces the cards that have come or gone, and brings the tenants and the waiting jobs in step with them.
 pub fn follow_list(node: &mut Node, Changes { come, gone }: Changes) {
     if come.is_empty() && gone.is_empty() {
         return;
@@ -54,9 +54,10 @@ pub fn follow_releases(node: &mut Node) {
     follow_list(node, changes);
 }
 
-/// For after each survey.
+/// Takes each card's compute mode, and the state of its MPS, from the latest survey.
 pub fn follow_sharing(node: &mut Node) {
-    let (survey, known) = (&node.watch.survey, node.watch.auditor.processes());
+    let survey = &node.watch.survey;
+    let known = node.watch.auditor.processes();
     node.tenants.signals().follow(survey.mps.values());
     let mut has_changed = false;
     for card in node.hardware.cards.list() {

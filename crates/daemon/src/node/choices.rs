@@ -1,12 +1,12 @@
-//! What the node has decided for programs under `gpuslice auto` that have not booked yet.
+//! The node's decisions for programs under `gpuslice auto` that have not booked yet.
 
 use crate::books::bookkeeper::Books;
 use crate::books::ranks::{Cards, Job};
 use crate::os::processes::ProcessId;
 use gpuslice_allocation::{Amount, Candidate, Occupancy, Verdict, place};
 
-/// In milliseconds. A program that has booked nothing by then may never do so.
-const MEMORY: u64 = 60_000;
+/// How long a choice is kept, in milliseconds. A program that has booked nothing by then may never do so.
+const CHOICE_LIFETIME: u64 = 60_000;
 
 struct Choice {
     process: ProcessId,
@@ -18,9 +18,10 @@ struct Choice {
 
 #[derive(Default)]
 pub struct Choices {
-    /// For programs that name none. They count as if they were booked, so that those which start together get different cards.
+    /// The cards chosen for programs that name none. They count as booked, so that programs which start together get
+    /// different cards.
     cards: Vec<Choice>,
-    /// Of several ranks, as their first found them.
+    /// The jobs of several ranks, each as its first rank found it.
     jobs: Vec<Job>,
 }
 
@@ -40,10 +41,10 @@ impl Choices {
         }
     }
 
-    /// By index. None where no card has room.
+    /// Chooses a card for the process, and returns its index. None where no card has room.
     pub fn choose(&mut self, process: ProcessId, candidate: &Candidate, books: &Books) -> Option<u32> {
         let now = candidate.queued_at;
-        self.cards.retain(|choice| now < choice.made_at + MEMORY && choice.process.may_be_running());
+        self.cards.retain(|choice| now < choice.made_at + CHOICE_LIFETIME && choice.process.may_be_running());
         if let Some(earlier) = self.cards.iter().find(|choice| choice.process == process) {
             return Some(earlier.card);
         }
@@ -52,28 +53,27 @@ impl Choices {
         let mut loads = judge.loads();
         for load in &mut loads {
             let index = load.index;
-            self.cards
-                .iter()
-                .filter(|choice| choice.card == index)
-                .for_each(|choice| load.add(Occupancy::Open, choice.amount));
+            for choice in self.cards.iter().filter(|choice| choice.card == index) {
+                load.add(Occupancy::Open, choice.amount);
+            }
         }
         let grant = match &*judge.scheduler(&loads, &[]).judge(candidate) {
             Verdict::Start(grants) => *grants.first()?,
-            // At its user's limit it may still look.
-            _ => *place(
-                &candidate.request,
-                &Vec::from_iter(candidate.eligible(&loads).copied()),
-                judge.placement(),
-            )
-            .ok()?
-            .first()?,
+            // A program whose user is at a limit is still shown a card that has room.
+            _ => {
+                let eligible = Vec::from_iter(candidate.eligible(&loads).copied());
+                let grants = place(&candidate.request, &eligible, judge.placement()).ok()?;
+                *grants.first()?
+            }
         };
         let amount = Amount::slice(grant.memory, candidate.request.core).suspendable_if(grant.suspendable);
         self.cards.push(Choice { process, uid: candidate.uid, card: grant.card, amount, made_at: now });
         Some(grant.card)
     }
 
-    /// Ranks that are refused end, so a later one would find a smaller job, which might fit and then wait for them.
+    /// Returns the job as an earlier rank found it, or else remembers the one that this process has `found`.
+    ///
+    /// Ranks that are refused end. So a later rank would find a smaller job, which might fit and then wait for them.
     pub fn settle(&mut self, process: ProcessId, found: Job) -> Job {
         self.jobs.retain(|job| job.peers.iter().any(ProcessId::may_be_running));
         let covers = |earlier: &Job| match (&earlier.cards, &found.cards) {

@@ -4,7 +4,7 @@ use super::settings::Life;
 use super::{choices::Choices, hardware::Hardware, holds::Holds, pods::Pods, watch::Watch};
 use crate::audit::outsiders::{self, Foreign};
 use crate::books::events::{Answer, Effect, Event};
-use crate::books::{bookkeeper::Books, queue::Waiter, requests::Caller};
+use crate::books::{bookkeeper::Books, requests::Caller};
 use crate::config::directory::Directory;
 use crate::error::Error;
 use crate::gpu::probe::Pending;
@@ -16,7 +16,8 @@ use crate::suspension::mover::Command;
 use crate::tenants::{record::Record, registry::Tenants, tenant::Tenant};
 use gpuslice_allocation::{Factor, Occupancy};
 use gpuslice_timeshare::Policy;
-use std::collections::{BTreeMap, HashSet, VecDeque};
+use std::cell::LazyCell;
+use std::collections::{BTreeMap, BTreeSet, HashSet, VecDeque};
 use std::path::Path;
 
 pub struct Node {
@@ -33,7 +34,7 @@ pub struct Node {
 }
 
 impl Node {
-    /// Returns the answers to new jobs, by id.
+    /// Tells the books of an event, and carries out all that follows from it. Returns the answers to new jobs, by id.
     pub fn apply(&mut self, event: Event) -> BTreeMap<String, Answer> {
         let mut effects = VecDeque::from(self.books.apply(event, clock::steady()));
         let mut answers = BTreeMap::new();
@@ -41,16 +42,20 @@ impl Node {
             match effect {
                 Effect::Open { job, record } => {
                     let outcome = self.open(job, *record);
-                    effects.extend(self.books.apply(outcome, clock::steady()));
+                    let further_effects = self.books.apply(outcome, clock::steady());
+                    effects.extend(further_effects);
                 }
-                Effect::Answer { job, answer } => _ = answers.insert(job, answer),
+                Effect::Answer { job, answer } => {
+                    answers.insert(job, answer);
+                }
                 Effect::Wake(job) => self.queue_files().wake(&job),
                 Effect::Tell { tenant, news } => self.tenants.tell(&tenant, &news),
                 Effect::Suspend(tenant) => {
-                    let folder = self.tenants.named(&tenant).map(|tenant| tenant.path().to_owned());
-                    folder.map(|folder| {
-                        self.tenants.mover().order(|receipt| Command::Suspend(folder, receipt))
-                    });
+                    if let Some(tenant) = self.tenants.named(&tenant) {
+                        let folder = tenant.path().to_owned();
+                        // Nobody waits for this move, so the receipt is not kept.
+                        self.tenants.mover().order(|receipt| Command::Suspend(folder, receipt));
+                    }
                 }
                 Effect::Terminate { tenants, why } => self.tenants.terminate(&tenants, &why),
                 Effect::Kill(tenants) => self.tenants.kill(&tenants),
@@ -59,6 +64,7 @@ impl Node {
         answers
     }
 
+    /// Makes the tenant of a job whose room is booked. Returns the event that tells the books how that went.
     fn open(&mut self, job: String, mut record: Record) -> Event {
         if record.first_process != ProcessId::NONE && record.first_process.has_ended() {
             // A sweep's other jobs may have gone with it.
@@ -73,8 +79,10 @@ impl Node {
         let is_parallel = |uuid: &&String| self.hardware.policies.of(uuid) == Policy::Parallel;
         let parallel_card = record.slices.iter().map(|slice| &slice.card_uuid).find(is_parallel);
         record.mps_folder = parallel_card.map(|uuid| self.hardware.mps.folder(uuid).display().to_string());
-        let held = self.holds.take(&record.allocation());
-        match held.and_then(|()| self.tenants.register(record, &self.hardware.cards)) {
+        if let Err(cause) = self.holds.take(&record.allocation()) {
+            return Event::NotOpened(job, cause);
+        }
+        match self.tenants.register(record, &self.hardware.cards) {
             Ok(_) => Event::Opened(job),
             Err(cause) => Event::NotOpened(job, cause),
         }
@@ -84,26 +92,37 @@ impl Node {
         QueueFiles(self.tenants.storage().clone())
     }
 
-    /// The exact look is dear, so it is for each user's first `exactly`.
+    /// Takes the jobs whose process has ended out of the queue.
+    ///
+    /// The exact check is slow, so only each user's first `exactly` jobs get it. With `all_others`, the rest get a quick
+    /// check, which a zombie or a reused pid can fool.
     pub fn drop_ended_jobs(&mut self, exactly: usize, all_others: bool) {
-        let has_ended = |(position, job): &(usize, &Waiter)| match job.record.first_process {
-            ProcessId::NONE => false,
-            process if *position < exactly => process.has_ended(),
-            process => !process.may_be_running(),
-        };
         let most = if all_others { usize::MAX } else { exactly };
-        let jobs = self.books.queue().users().flat_map(|(_, jobs)| jobs.iter().enumerate().take(most));
-        self.apply(Event::Left(jobs.filter(has_ended).map(|(_, job)| job.id.clone()).collect()));
+        let mut ended = BTreeSet::new();
+        for (_, jobs) in self.books.queue().users() {
+            for (position, job) in jobs.iter().enumerate().take(most) {
+                let has_ended = match job.record.first_process {
+                    ProcessId::NONE => false,
+                    process if position < exactly => process.has_ended(),
+                    process => !process.may_be_running(),
+                };
+                if has_ended {
+                    ended.insert(job.id.clone());
+                }
+            }
+        }
+        self.apply(Event::Left(ended));
     }
 
     /// The tenant of that name, if the caller may change it.
     pub fn authorize(&self, name: &str, caller: Caller) -> Result<&Tenant, Error> {
         let tenant = self.tenants.find(|record| record.name.to_string() == name);
         let tenant = tenant.ok_or_else(|| Error::NoSuchTenant(name.into()))?;
-        caller.may_change(tenant.record(), self.books.users()).map(|()| tenant)
+        caller.may_change(tenant.record(), self.books.users())?;
+        Ok(tenant)
     }
 
-    /// For after a tenant's record may have changed.
+    /// Tells the books and the mover of a tenant whose record may have changed.
     pub fn note_change(&mut self, tenant: &Path) {
         if let Some(record) = self.tenants.at(tenant).map(|tenant| tenant.record().clone()) {
             self.apply(Event::Recorded(Box::new(record)));
@@ -127,14 +146,15 @@ impl Node {
     /// Frees the slices of tenants whose last process has ended.
     pub fn reap(&mut self) {
         // A sweep has thousands of waiting processes, and looking at each is slow.
-        let waiting: std::cell::LazyCell<HashSet<i32>, _> = std::cell::LazyCell::new(|| {
-            self.books.queue().iter().map(|job| job.record.first_process.pid).collect()
-        });
+        let waiting: LazyCell<HashSet<i32>, _> =
+            LazyCell::new(|| self.books.queue().iter().map(|job| job.record.first_process.pid).collect());
         let ended = self.tenants.reap(|pid| waiting.contains(&pid));
-        ended.iter().for_each(|ended| self.release(ended));
+        for tenant in &ended {
+            self.release(tenant);
+        }
     }
 
-    /// For a tenant that has been removed.
+    /// Counts the last use of a tenant that has been removed, and frees its room.
     pub fn release(&mut self, ended: &Tenant) {
         let Watch { recorder, auditor, .. } = &mut self.watch;
         let card_seconds = recorder.sample(ended, &self.hardware.cards, auditor, &self.directory);
@@ -148,46 +168,50 @@ impl Node {
     /// Counts each tenant's use since its last sample.
     pub fn sample(&mut self) {
         let Watch { recorder, auditor, .. } = &mut self.watch;
-        let used = |tenant: &Tenant| Event::Used {
-            uid: tenant.record().uid,
-            card_seconds: recorder.sample(tenant, &self.hardware.cards, auditor, &self.directory),
-        };
-        for event in Vec::from_iter(self.tenants.iter().map(used)) {
+        let mut events = Vec::new();
+        for tenant in self.tenants.iter() {
+            let card_seconds = recorder.sample(tenant, &self.hardware.cards, auditor, &self.directory);
+            events.push(Event::Used { uid: tenant.record().uid, card_seconds });
+        }
+        for event in events {
             self.apply(event);
         }
         let cards = &self.hardware.cards;
         let held = cards.list().iter().filter_map(|card| {
             let holder = self.holder_without_tenant(&card.uuid)?;
             let workload = workloads::blank(&holder, &self.pods.workload_of(&holder)?, &card.name);
-            Some((workload, card, cards.probe(card).reading().0))
+            let (reading, _age) = cards.probe(card).reading();
+            Some((workload, card, reading))
         });
         let held = Vec::from_iter(held);
         self.watch.recorder.sample_whole_cards(held.into_iter());
     }
 
-    /// The container that has a card whole. A privileged one has a tenant, which stands for it.
+    /// The container that has a card whole. None if it has a tenant, as a privileged one does, which stands for it.
     pub fn holder_without_tenant(&self, card_uuid: &str) -> Option<gpuslice_admin::api::Container> {
         let holder = self.pods.holder(self.books.table(), card_uuid)?;
-        self.tenants.find(|record| record.kind.container() == Some(&holder)).is_none().then_some(holder)
+        let has_tenant = self.tenants.find(|record| record.kind.container() == Some(&holder)).is_some();
+        if has_tenant { None } else { Some(holder) }
     }
 
-    /// For after a sample.
+    /// Tells the books for how long each tenant has been idle, as of the last sample.
     pub fn note_idle_tenants(&mut self) {
-        let idle = |tenant: &Tenant| Event::Idle {
-            tenant: tenant.record().name.clone(),
-            seconds: self.watch.recorder.times_of(tenant).1,
+        let idle = |tenant: &Tenant| {
+            let (_age, seconds) = self.watch.recorder.times_of(tenant);
+            Event::Idle { tenant: tenant.record().name.clone(), seconds }
         };
         for event in Vec::from_iter(self.tenants.iter().map(idle)) {
             self.apply(event);
         }
     }
 
-    /// Brings in step with the books what other daemons see, what the next one finds, and whose end is awaited.
+    /// Brings three things in step with the books: the holds on cards, the stored pods, and the watched processes.
     pub fn follow_books(&mut self) {
         self.holds.follow(self.books.table(), &self.tenants);
         self.pods.follow(self.books.table());
-        let awaited =
-            self.tenants.iter().filter(|tenant| !self.books.queue().is_empty() && !tenant.is_kept());
+        // A tenant's end is urgent only while jobs wait for room.
+        let jobs_wait = !self.books.queue().is_empty();
+        let awaited = self.tenants.iter().filter(|tenant| jobs_wait && !tenant.is_kept());
         self.exits.watch(awaited.filter_map(|tenant| tenant.members.latest()).collect());
     }
 
@@ -215,11 +239,14 @@ impl Node {
         let mut offers = self.hardware.offers(&foreign, self.tenants.mover());
         self.holds.mark_others(&mut offers);
         self.apply(Event::Offered(offers));
-        // Their names are then known when a refusal needs them.
-        self.users_of_other_daemons().for_each(|uid| _ = self.directory.account(uid));
+        // Asking starts a lookup, so these users' names are known by the time that a refusal needs them.
+        for uid in self.users_of_other_daemons() {
+            self.directory.account(uid);
+        }
         foreign
     }
 
+    /// Starts the trial moves that are due, unless a trial is under way.
     pub fn prove_cards(&mut self) {
         if !self.hardware.is_on_trial() {
             let Hardware { proofs, cards, sharing, .. } = &mut self.hardware;
@@ -229,23 +256,27 @@ impl Node {
         }
     }
 
+    /// Starts the trials of the driver's memory limit that are due, unless a trial is under way.
     pub fn prove_driver_limits(&mut self) {
         if !self.hardware.is_on_trial() {
             self.hardware.limit_proofs.begin(&self.hardware.cards, self.books.table());
         }
     }
 
-    /// No memory may be booked while this is true. It lasts a second or two.
+    /// Judges the trials that are over, and returns true if any is still under way. No memory may be booked during a
+    /// trial, which lasts a second or two.
     pub fn is_proving_cards(&mut self) -> bool {
         self.hardware.limit_proofs.trials.collect();
-        if self.hardware.proofs.trials.collect() {
+        let has_new_verdicts = self.hardware.proofs.trials.collect();
+        if has_new_verdicts {
             self.refresh_cards();
         }
         self.hardware.is_on_trial()
     }
 
     pub fn set_overbooking(&mut self, factor: Factor) {
-        if self.hardware.proofs.set_factor(factor) && self.hardware.proofs.wants_overbooking() {
+        let has_changed = self.hardware.proofs.set_factor(factor);
+        if has_changed && self.hardware.proofs.wants_overbooking() {
             self.refresh_cards();
             self.prove_cards();
         }

@@ -11,9 +11,9 @@ use std::path::PathBuf;
 pub struct Drains {
     pub path: PathBuf,
     writer: Writer,
-    /// By UUID.
+    /// Why each card is drained, by UUID.
     reasons: BTreeMap<String, String>,
-    /// The real cards that are also to be let go, by index. Their UUIDs change with MIG.
+    /// The real cards that the daemon is also to let go of. They go by index, since their UUIDs change with MIG.
     released: BTreeMap<u32, String>,
 }
 
@@ -48,7 +48,7 @@ impl Drains {
         self.released.keys().copied().collect()
     }
 
-    /// Without a reason, the real card is taken back.
+    /// Marks a real card as one to let go of. Without a reason, the card is taken back.
     pub fn set_released(&mut self, real_card: u32, reason: Option<&str>) {
         match reason {
             Some(reason) => self.released.insert(real_card, reason.into()),
@@ -57,7 +57,7 @@ impl Drains {
         self.save();
     }
 
-    /// Without a reason, the cards are opened again.
+    /// Drains the cards. Without a reason, they are opened again.
     pub fn set(&mut self, cards: &[&DriverCard], reason: Option<&str>) {
         for card in cards {
             match reason {

@@ -1,4 +1,4 @@
-//! What a program gets that uses CUDA outside any slice, while `gpuslice auto` is on.
+//! Gives cards and a slice to a program that uses CUDA outside any slice, while `gpuslice auto` is on.
 
 use super::jobs::reaches_mps;
 use super::{coordinator::Node, jobs};
@@ -17,15 +17,15 @@ pub struct Applicant {
     pub caller: Caller,
     pub process: Started,
     pub arguments: Vec<String>,
-    /// Its `CUDA_VISIBLE_DEVICES`.
+    /// The process's `CUDA_VISIBLE_DEVICES`.
     pub visible: Option<String>,
 }
 
 /// Cards are given by UUID.
 pub enum Enrolment {
-    /// It names no card that gpuslice slices, so the driver may deal with it.
+    /// The program names no card that gpuslice slices, so it is left to the driver.
     Aside,
-    /// With none, it must book before it is shown any.
+    /// The cards that the program is shown, and the size of its future slice. Without cards, it must book first.
     Cards {
         uuids: Vec<String>,
         slice: Bytes,
@@ -38,12 +38,12 @@ pub enum Enrolment {
 }
 
 impl Applicant {
-    /// None where it is to be left to the driver.
+    /// The UUIDs of the cards that the program names. None where the program is to be left to the driver.
     fn named_cards(&self, node: &Node) -> Result<Option<Vec<String>>, Error> {
         let Some(list) = &self.visible else { return Ok(Some(Vec::new())) };
         let named =
             Vec::from_iter(named_in(list, node.books.table().offers()).iter().map(|card| card.uuid.clone()));
-        // The driver may read a number into such as `0x`, so that is refused and not let through.
+        // The driver may read a number out of an entry such as `0x`, so such a list is refused and not let through.
         let first = list.split(',').next().unwrap_or_default().trim();
         let is_unclear = first.starts_with(|first: char| first.is_ascii_digit() || first == '+')
             && first.parse::<u32>().is_err();
@@ -66,13 +66,13 @@ impl Applicant {
 
     /// A worker shares its parent's slice, or it could wait for room that only the parent's end would free.
     fn ancestors_tenant<'a>(&self, node: &'a Node, is_fit: impl Fn(&&Tenant) -> bool) -> Option<&'a Tenant> {
-        let of =
+        let tenant_of =
             |ancestor| node.tenants.iter().filter(&is_fit).find(|tenant| tenant.members.contains(ancestor));
-        self.process.id.lineage().find_map(of)
+        self.process.id.lineage().find_map(tenant_of)
     }
 }
 
-/// Books nothing.
+/// Decides which cards a program is shown when it starts CUDA. It books nothing.
 pub fn look(node: &mut Node, applicant: &Applicant) -> Result<Enrolment, Error> {
     let uid = applicant.caller.uid;
     node.reap();
@@ -81,10 +81,10 @@ pub fn look(node: &mut Node, applicant: &Applicant) -> Result<Enrolment, Error> 
     let Some(mut uuids) = applicant.named_cards(node)? else { return Ok(Enrolment::Aside) };
     let application = applicant.application(node, uuids.len());
     let has_its_cards = |tenant: &&Tenant| uuids.iter().all(|uuid| tenant.record().slice_on(uuid).is_some());
-    // Ranks that name no cards must all be shown the same.
-    if applicant.ancestors_tenant(node, has_its_cards).is_some()
-        || (uuids.is_empty() && applicant.process.rank.is_some())
-    {
+    let has_ancestors_tenant = applicant.ancestors_tenant(node, has_its_cards).is_some();
+    // Ranks that name no cards must all be shown the same ones.
+    let is_rank_without_cards = uuids.is_empty() && applicant.process.rank.is_some();
+    if has_ancestors_tenant || is_rank_without_cards {
         return Ok(Enrolment::Cards { uuids: Vec::new(), slice: Bytes(0) });
     }
     let offers = node.books.table().offers();
@@ -97,11 +97,13 @@ pub fn look(node: &mut Node, applicant: &Applicant) -> Result<Enrolment, Error> 
             applicant.caller,
             clock::steady(),
         );
-        let chosen = candidate
-            .ok()
-            .and_then(|(candidate, _)| node.choices.choose(applicant.process.id, &candidate, &node.books));
-        uuids
-            .extend(offers.iter().find(|card| Some(card.load.index) == chosen).map(|card| card.uuid.clone()));
+        // A request that can never fit gets no card here, and is refused when the program books.
+        if let Ok((candidate, _)) = candidate {
+            let chosen = node.choices.choose(applicant.process.id, &candidate, &node.books);
+            if let Some(card) = offers.iter().find(|card| Some(card.load.index) == chosen) {
+                uuids.push(card.uuid.clone());
+            }
+        }
     }
     // MPS must be told the slice's share before CUDA starts.
     if offers.iter().any(|card| uuids.contains(&card.uuid) && card.load.access == Access::Parallel) {
@@ -142,7 +144,7 @@ fn application_for(node: &Node, applicant: &Applicant, job: &Job, shown: Option<
     }
 }
 
-/// Nobody has typed a request, so the refusal names one that works.
+/// Adds to a refusal a command that would work, since the user has typed no request that they could correct.
 fn with_command(node: &Node, applicant: &Applicant, cause: Error, cards: usize) -> Error {
     let words = match &cause {
         Error::WaitsForItself(tenant) => {
@@ -155,15 +157,8 @@ fn with_command(node: &Node, applicant: &Applicant, cause: Error, cards: usize) 
     };
     let Applicant { caller, .. } = *applicant;
     let fits = |count: &usize| {
-        requests::candidate(
-            &node.books,
-            &applicant.application(node, *count),
-            Tenure::Process,
-            caller.uid,
-            caller,
-            0,
-        )
-        .is_ok()
+        let application = applicant.application(node, *count);
+        requests::candidate(&node.books, &application, Tenure::Process, caller.uid, caller, 0).is_ok()
     };
     let advice = (1..=cards).rev().find(fits).map(|count| {
         format!(
@@ -174,14 +169,14 @@ fn with_command(node: &Node, applicant: &Applicant, cause: Error, cards: usize) 
     Error::NeverFits(words + &advice.unwrap_or_default())
 }
 
-/// For a rank that came after the others had booked. It adds only its own cards.
+/// Narrows the job to a rank's own cards, for a rank that came after the others had booked.
 fn as_latecomer(job: Job, applicant: &Applicant, node: &Node) -> Job {
     let Some(list) = &applicant.visible else { return job };
     let own = named_in(list, node.books.table().offers()).iter().map(|card| card.load.index).collect();
     Job { leader: applicant.process.id, cards: Cards::These(own), ..job }
 }
 
-/// `shown` are the cards that `look` has given it.
+/// Gives a program its slice, or a place in the queue. `shown` are the cards that `look` has given it.
 pub fn take(
     node: &mut Node,
     applicant: &Applicant,
@@ -193,7 +188,10 @@ pub fn take(
     let Some(named) = applicant.named_cards(node)? else { return Ok(Enrolment::Aside) };
     let job = job_of(&applicant.process, applicant.visible.as_deref(), launch, node.books.table().offers());
     let job = node.choices.settle(process, job);
-    let own = shown.map_or(named, |list| list.split(',').map(String::from).collect());
+    let own = match shown {
+        Some(list) => list.split(',').map(String::from).collect(),
+        None => named,
+    };
     let least = if let Cards::Any(count) = job.cards { count } else { 1 };
     let is_fit = |tenant: &&Tenant| {
         tenant.record().slices.len() >= least
@@ -216,8 +214,9 @@ pub fn take(
     }
     let job = if has_begun { as_latecomer(job, applicant, node) } else { job };
     let application = application_for(node, applicant, &job, shown);
-    let wanted =
-        (application.cards.get() as usize).max(job.peers.len().min(node.books.table().offers().len()));
+    // Each of the job's peers may need a card of its own.
+    let for_peers = job.peers.len().min(node.books.table().offers().len());
+    let wanted = for_peers.max(application.cards.get() as usize);
     let admitted = jobs::admit(node, &application, applicant.caller, Tenure::Process, &job.peers, false);
     let admitted =
         admitted.map_err(|cause| with_command(node, applicant, cause, wanted))?.ok_or(Error::Closing)?;

@@ -10,10 +10,10 @@ use gpuslice_admin::api::Container;
 use gpuslice_allocation::{Arrival, Bytes};
 use std::path::{Path, PathBuf};
 
-/// In milliseconds. A program that frees a block and takes it again keeps its room meanwhile.
-const HOLD: u64 = 2000;
+/// How long unused growth is kept, in milliseconds. A program that frees a block and takes it again keeps its room.
+const KEEP_UNUSED: u64 = 2000;
 
-/// For a larger quota on one slice.
+/// A tenant's wish for a larger quota on one slice.
 #[derive(Debug, Clone)]
 pub struct Wish {
     tenant: PathBuf,
@@ -21,7 +21,7 @@ pub struct Wish {
     quota: Bytes,
 }
 
-/// One that the card has room for, and that its namespace's quota must allow.
+/// A pod's wish that the card has room for. The quota of the pod's namespace must still allow it.
 #[derive(Debug, Clone)]
 pub struct PodsWish {
     pub(crate) wish: Wish,
@@ -30,7 +30,8 @@ pub struct PodsWish {
 }
 
 impl Wish {
-    /// None where the slice has that much already. Its processes are then woken, since this wish may have hidden another.
+    /// Reads the wish of the tenant at `path`. None where the slice has that much already. The tenant's processes are
+    /// then woken, since this wish may have hidden another.
     pub fn of(node: &mut Node, path: &Path) -> Option<Self> {
         let tenant = node.tenants.at(path)?;
         let (slice, quota) = tenant.folder().usage(Usage::wish);
@@ -41,18 +42,19 @@ impl Wish {
         None
     }
 
-    /// For before `grant`, which must wait for these calls.
+    /// Asks the driver to raise its limit. The caller must await the returned calls before `grant`.
     pub fn raise_driver_limit(&self, node: &mut Node) -> Vec<Pending<()>> {
         node.tenants.driver_limits_mut().expect_growth(&self.tenant, self.slice, self.quota);
         node.limit_in_driver(&self.tenant)
     }
 
-    /// By the latest survey. The error goes on from "as".
+    /// Returns the grown record, if it fits by the latest survey. The error is a clause that can follow "as".
     fn plan(&self, node: &mut Node) -> Result<Record, String> {
         let old = node.tenants.at(&self.tenant).ok_or("it has ended")?.record().clone();
         node.refresh_users(None);
         node.refresh_cards();
-        plan(&node.books, &old, self.slice, self.quota.max(old.slices[self.slice].memory), clock::steady())
+        let need = self.quota.max(old.slices[self.slice].memory);
+        plan(&node.books, &old, self.slice, need, clock::steady())
     }
 
     pub fn grant(&self, node: &mut Node) -> Result<(), String> {
@@ -75,11 +77,17 @@ impl Wish {
         }
     }
 
-    /// One that the card has no room for is refused here.
+    /// Prepares the wish for the agent, which checks the namespace's quota. A wish that does not fit is refused here.
     pub fn for_agent(self, node: &mut Node) -> Option<PodsWish> {
-        let new = self.plan(node).inspect_err(|cause| self.refuse(node, cause)).ok()?;
-        let more_blocks =
-            new.blocks_grown().saturating_sub(node.tenants.at(&self.tenant)?.record().blocks_grown());
+        let new = match self.plan(node) {
+            Ok(new) => new,
+            Err(cause) => {
+                self.refuse(node, &cause);
+                return None;
+            }
+        };
+        let old_blocks = node.tenants.at(&self.tenant)?.record().blocks_grown();
+        let more_blocks = new.blocks_grown().saturating_sub(old_blocks);
         Some(PodsWish { container: new.kind.container()?.clone(), more_blocks, wish: self })
     }
 }
@@ -94,25 +102,28 @@ pub fn of_pods(node: &Node) -> Vec<(Container, u64)> {
     grown.filter_map(|record| Some((record.kind.container()?.clone(), record.blocks_grown()))).collect()
 }
 
-/// Returns whether it has shrunk.
+/// Takes back growth that the tenant has not needed for a while. Returns true if its record may have changed.
 fn shrink_if_due(tenant: &mut Tenant, now: u64) -> bool {
     if resize::shrunk(tenant).amount() == tenant.record().amount() {
         tenant.needed_growth_at = now;
     }
-    if now < tenant.needed_growth_at + HOLD {
+    if now < tenant.needed_growth_at + KEEP_UNUSED {
         return false;
     }
-    // What fails is tried again in the next round.
+    // A shrink that fails is tried again in the next round.
     let _ = resize::apply(tenant, |tenant| Ok(resize::shrunk(tenant)));
     tenant.folder().signal();
     true
 }
 
 pub fn take_back(node: &mut Node) {
-    let grown = node.tenants.iter_mut().filter(|tenant| tenant.record().has_grown());
-    let shrunk =
-        grown.filter_map(|tenant| shrink_if_due(tenant, clock::steady()).then(|| tenant.path().to_owned()));
-    for path in Vec::from_iter(shrunk) {
+    let mut shrunk = Vec::new();
+    for tenant in node.tenants.iter_mut().filter(|tenant| tenant.record().has_grown()) {
+        if shrink_if_due(tenant, clock::steady()) {
+            shrunk.push(tenant.path().to_owned());
+        }
+    }
+    for path in shrunk {
         node.note_change(&path);
     }
 }

@@ -21,14 +21,14 @@ pub struct Hardware {
     pub proofs: Proofs,
     pub limit_proofs: LimitProofs,
     pub mps: Keeper,
-    /// By UUID, as of the last survey that each card answered.
+    /// How each card is shared, by UUID, as of the last survey that the card answered.
     pub sharing: BTreeMap<String, Sharing>,
     /// NVIDIA's MIG manager is dividing the node's cards anew.
     pub is_being_divided: bool,
 }
 
 impl Hardware {
-    /// With nothing booked. `foreign` has an entry for each card.
+    /// Describes what each card offers, with nothing booked. `foreign` has an entry for each card.
     pub fn offers(&self, foreign: &[Foreign], mover: &Mover) -> Vec<Card> {
         let links = self.cards.topology.latest().links_for_placement(&self.cards.names());
         let offers = self.cards.list().iter().zip(foreign).zip(links).map(|((card, foreign), links)| {
@@ -72,19 +72,22 @@ impl Hardware {
     }
 
     pub fn set_default_rules(&mut self, rules: Rules, arbiter: &ArbiterThread) {
-        if self.policies.set_default(rules) {
+        let has_changed = self.policies.set_default(rules);
+        if has_changed {
             self.announce_policies(arbiter);
         }
     }
 
     /// Why the slice's card is out of service, if it is.
     pub fn fault_of(&self, slice: &SliceRecord) -> Option<String> {
-        let card = self.cards.with_uuid(&slice.card_uuid);
-        let fault = card.map_or(Some("the driver does not show it"), |card| self.health.fault(card))?;
+        let fault = match self.cards.with_uuid(&slice.card_uuid) {
+            Some(card) => self.health.fault(card)?,
+            None => "the driver does not show it",
+        };
         Some(format!("card {} is out of service: {fault}", slice.card))
     }
 
-    /// The first of these cards that is drained, with the reason.
+    /// Names the first drained card among those that are meant, with the reason.
     pub fn drain_among(&self, is_meant: impl Fn(&cards::DriverCard) -> bool) -> Option<String> {
         let mut cards = self.cards.list().iter().filter(|card| is_meant(card));
         cards.find_map(|card| Some(format!("card {} is drained: {}", card.index, self.drains.reason(card)?)))

@@ -9,7 +9,7 @@ use std::collections::BTreeMap;
 
 pub struct Holds {
     pub leases: CardLeases,
-    /// None where no other daemon could see them, or has the same cards.
+    /// None where no other daemon could see the notes, or could have the same cards.
     pub notes: Option<CardNotes>,
 }
 
@@ -27,8 +27,13 @@ impl Holds {
     }
 
     pub fn take(&mut self, allocation: &Allocation) -> Result<(), Error> {
-        let has_all = allocation.uuids().into_iter().all(|uuid| self.leases.take(uuid));
-        if has_all { Ok(()) } else { Err(Error::CardTaken) }
+        for uuid in allocation.uuids() {
+            let has_lease = self.leases.take(uuid);
+            if !has_lease {
+                return Err(Error::CardTaken);
+            }
+        }
+        Ok(())
     }
 
     pub fn follow(&mut self, table: &AllocationTable, tenants: &Tenants) {

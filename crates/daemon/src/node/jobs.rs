@@ -1,4 +1,4 @@
-//! The way of `run` and `create` to a slice.
+//! Takes a request of `run` or `create` to its slice, or into the queue.
 
 use super::coordinator::Node;
 use super::settings::Role;
@@ -12,7 +12,7 @@ use crate::error::Error;
 use crate::gpu::sharing::Mode;
 use crate::os::{marks::Marks, processes::ProcessId, startup::is_better_placed, sync::wall_clock};
 use crate::state::{clock, home::check_no_system_daemon, shim::shim_path};
-use crate::tenants::record::{Kind, Record};
+use crate::tenants::record::{Kind, Record, SliceRecord};
 use crate::tenants::{members::Tie, tenant::Tenant};
 use gpuslice_admin::{Application, Tenure, api};
 use gpuslice_allocation::{Bytes, Card};
@@ -21,13 +21,12 @@ use nix::unistd::geteuid;
 /// The process that a tenant of `run` begins with.
 fn first_process(application: &Application, caller: Caller) -> Result<ProcessId, Error> {
     let own = ProcessId::find(caller.pid).map_err(|_| Error::Closing)?.ok_or(Error::UnseenCaller)?;
-    own.lineage()
-        .nth(application.for_parent.into())
-        .filter(|first| *first == own || first.answers_to(caller.uid))
-        .ok_or(Error::UnseenCaller)
+    let first = own.lineage().nth(application.for_parent.into()).ok_or(Error::UnseenCaller)?;
+    let is_callers = first == own || first.answers_to(caller.uid);
+    if is_callers { Ok(first) } else { Err(Error::UnseenCaller) }
 }
 
-/// What the user should know of a tenant's cards, if their time is all booked.
+/// Warns if all the time of one of the tenant's cards is booked, while that card has slices without a share.
 pub fn starvation(node: &Node, record: &Record) -> Option<String> {
     let starves = |Card { uuid, load, .. }: &Card| {
         record.slice_on(uuid).is_some()
@@ -39,21 +38,23 @@ pub fn starvation(node: &Node, record: &Record) -> Option<String> {
     Some(format!("all the time of card {card} is booked, so slices without --core are sure of only 1% of it"))
 }
 
-/// Where the settings have given it one.
+/// Tells of a time limit that comes from the settings, and not from the request.
 fn imposed_time(record: &Record, asked: &Application) -> Option<String> {
-    let span = record
-        .time_limit_seconds
-        .or(record.expires_at.map(|end| end.saturating_sub(wall_clock().div_ceil(1000))));
-    let span = api::in_words(span.filter(|_| asked.time_limit_seconds.is_none())?);
+    if asked.time_limit_seconds.is_some() {
+        return None;
+    }
+    let until_expiry = record.expires_at.map(|end| end.saturating_sub(wall_clock().div_ceil(1000)));
+    let span = api::in_words(record.time_limit_seconds.or(until_expiry)?);
     Some(format!("by this machine's settings, it will be ended after {span}; see `gpuslice me`"))
 }
 
-/// `asked` is None for one who enters it.
+/// The answer to a caller who has got this tenant. `asked` is None for a caller who enters it by `run --in`.
 fn admitted(node: &Node, tenant: &Tenant, asked: Option<&Application>) -> api::AdmitResponse {
     let record = tenant.record();
     let shim = shim_path(&node.tenants.storage().state);
-    let why_resident = moves::why_resident(record, &node.hardware.proofs)
-        .filter(|_| asked.is_some_and(|asked| asked.suspendable == Some(true)));
+    let asked_suspendable = asked.is_some_and(|asked| asked.suspendable == Some(true));
+    let why_resident =
+        if asked_suspendable { moves::why_resident(record, &node.hardware.proofs) } else { None };
     let starvation = || starvation(node, record).filter(|_| record.core.is_none());
     let notices = [why_resident.or_else(starvation), asked.and_then(|asked| imposed_time(record, asked))];
     api::AdmitResponse {
@@ -69,17 +70,21 @@ fn admitted(node: &Node, tenant: &Tenant, asked: Option<&Application>) -> api::A
     }
 }
 
+/// Stores a waiting job, and returns the answer that names its FIFO.
 fn queued(node: &Node, job: &Waiter, reason: String) -> Result<api::AdmitResponse, Error> {
     let wake = node.queue_files().store(job)?.display().to_string();
     Ok(api::AdmitResponse { queued: Some(api::Queued { wake, reason }), ..Default::default() })
 }
 
 fn owner_of(application: &Application, caller: Caller) -> u32 {
-    application.owners_uid().filter(|_| caller.is_operator).unwrap_or(caller.uid)
+    match application.owners_uid() {
+        Some(owner) if caller.is_operator => owner,
+        _ => caller.uid,
+    }
 }
 
-/// The answer to a request that has been made before.
-fn repeat(
+/// Answers a request that has been made before. None for a new request.
+fn answer_repeat(
     node: &mut Node,
     application: &Application,
     caller: Caller,
@@ -96,7 +101,8 @@ fn repeat(
         return Ok(Some(admitted(node, tenant, Some(application))));
     }
     let job = node.books.queue().of_user(owner_of(application, caller)).find(|job| is_same(&job.record));
-    job.map(|job| queued(node, job, "see `gpuslice status`".into())).transpose()
+    let Some(job) = job else { return Ok(None) };
+    queued(node, job, "see `gpuslice status`".into()).map(Some)
 }
 
 /// The tenants that a process was started from, and those of its job's other ranks.
@@ -109,7 +115,8 @@ fn tenants_above<'a>(node: &'a Node, process: ProcessId, peers: &[ProcessId]) ->
     node.tenants.iter().filter(is_above).map(Tenant::record).collect()
 }
 
-/// Whether the caller's programs would find an MPS control daemon. It matters only where a card is in exclusive mode.
+/// Returns true if the caller's programs would find an MPS control daemon. That matters only for a card in exclusive
+/// mode, so the answer is false where there is none.
 pub fn reaches_mps(node: &Node, caller: Caller) -> bool {
     if node.hardware.sharing.values().all(|sharing| sharing.mode != Mode::Exclusive) {
         return false;
@@ -143,14 +150,14 @@ fn draft_job(
     let allowed = node.books.users().tightest(record.uid).memory;
     let allowed = allowed.map(|most| Bytes(most.0 / u64::from(application.cards.get())));
     record.most_memory = largest.into_iter().chain(allowed).min();
-    // As they were typed, so that a card's name also covers the instances that it gets later.
+    // The names are kept as they were typed, so that a card's name also covers the instances that it gets later.
     needs.names = names;
     let mut job = Waiter::new(id, record, candidate, application.candidates.clone());
     job.needs = Some(needs);
     Ok(job)
 }
 
-/// Where all of a job's cards are drained, nothing else matters.
+/// Adds a drain of the job's cards to `reason`. Where all of them are drained, the drain is the only reason given.
 fn with_drain(node: &Node, job: &Waiter, reason: String) -> String {
     let loads = node.books.judge(clock::steady()).loads();
     let own = Vec::from_iter(job.candidate.eligible(&loads));
@@ -162,7 +169,7 @@ fn with_drain(node: &Node, job: &Waiter, reason: String) -> String {
 }
 
 /// A daemon cannot win back the priority and the limits that it inherited, so it makes way for a better one.
-/// Only a caller that repeats its request will start that one.
+/// The caller must be one that repeats its request, and thereby starts the new daemon.
 fn should_make_way(node: &Node, application: &Application, caller: Caller) -> bool {
     node.life.role == Role::OnDemand
         && application.request_id.is_some()
@@ -170,8 +177,10 @@ fn should_make_way(node: &Node, application: &Application, caller: Caller) -> bo
         && is_better_placed(caller.pid)
 }
 
-/// None while cards are being proven. With `patient`, also where room that is about to come free may be all that is
-/// missing.
+/// Starts a job, queues it, or refuses it.
+///
+/// None tells the caller to ask again soon. That is the answer while cards are being proven and, with `patient`, where
+/// room that is about to come free may be all that is missing.
 pub fn admit(
     node: &mut Node,
     application: &Application,
@@ -180,11 +189,13 @@ pub fn admit(
     peers: &[ProcessId],
     patient: bool,
 ) -> Result<Option<api::AdmitResponse>, Error> {
-    node.life.is_closing |= should_make_way(node, application, caller);
+    if should_make_way(node, application, caller) {
+        node.life.is_closing = true;
+    }
     if node.life.is_closing {
         return Err(Error::Closing);
     }
-    if let Some(response) = repeat(node, application, caller)? {
+    if let Some(response) = answer_repeat(node, application, caller)? {
         return Ok(Some(response));
     }
     // Root may have set the machine up since this daemon started.
@@ -195,7 +206,8 @@ pub fn admit(
     node.reap();
     node.drop_ended_jobs(1, false);
     node.refresh_users(Some(owner));
-    let lingers = node.refresh_cards().iter().any(Foreign::lingers);
+    let foreign = node.refresh_cards();
+    let lingers = foreign.iter().any(Foreign::lingers);
     if wishes_suspendable(application, owner, node.books.users()) {
         node.prove_cards();
     }
@@ -205,18 +217,24 @@ pub fn admit(
     let job = draft_job(node, application, caller, tenure)?;
     let waits = application.wait;
     if waits {
-        requests::check_may_wait(&node.books, &job, &tenants_above(node, job.record.first_process, peers))?;
+        let above = tenants_above(node, job.record.first_process, peers);
+        requests::check_may_wait(&node.books, &job, &above)?;
     }
-    let answer = node.apply(Event::Applied { job: Box::new(job.clone()), waits }).remove(&job.id);
+    let mut answers = node.apply(Event::Applied { job: Box::new(job.clone()), waits });
     node.follow_books();
-    match answer.ok_or(Error::Closing)? {
+    match answers.remove(&job.id).ok_or(Error::Closing)? {
         Answer::Started(name) => {
             let tenant = node.tenants.named(&name).ok_or(Error::Closing)?;
             Ok(Some(admitted(node, tenant, Some(application))))
         }
-        Answer::Waits { reason } => queued(node, &job, with_drain(node, &job, reason))
-            .map(Some)
-            .inspect_err(|_| _ = node.apply(Event::Left([job.id].into()))),
+        Answer::Waits { reason } => {
+            let response = queued(node, &job, with_drain(node, &job, reason));
+            if response.is_err() {
+                // A job without a FIFO could never be woken.
+                node.apply(Event::Left([job.id].into()));
+            }
+            response.map(Some)
+        }
         Answer::Hindered(_) if patient && lingers => Ok(None),
         Answer::Refused(Error::NoRoomNow(_)) if patient && node.tenants.is_in_doubt() => Ok(None),
         Answer::Refused(Error::NoRoomNow(reason)) => Err(Error::NoRoomNow(with_drain(node, &job, reason))),
@@ -229,21 +247,19 @@ pub fn leave_queue(node: &mut Node, uid: u32, process: ProcessId) {
     node.apply(Event::Left(jobs.map(|job| job.id.clone()).collect()));
 }
 
-/// For after cards have come, gone or changed their mode. Waiting jobs keep their places.
+/// Works out each waiting job's cards again, after cards have come, gone or changed their mode. No job loses its place.
 pub fn choose_cards_anew(node: &mut Node) {
     let eligible = |job: &Waiter| {
         let mut needs = job.needs.clone()?;
         needs.names = needs.names.map(|list| node.hardware.cards.with_instances(&list, usize::MAX));
-        Some((
-            job.id.clone(),
-            needs.eligible(&job.candidate, node.books.table().offers(), node.books.users()),
-        ))
+        let cards = needs.eligible(&job.candidate, node.books.table().offers(), node.books.users());
+        Some((job.id.clone(), cards))
     };
     let all = node.books.queue().iter().filter_map(eligible).collect();
     node.apply(Event::Eligible(all));
 }
 
-/// For `run --in`.
+/// Lets the caller of `run --in` into a slice that `create` has made.
 pub fn enter(node: &mut Node, name: &str, caller: Caller) -> Result<api::AdmitResponse, Error> {
     if let Ok(Some(process)) = ProcessId::find(caller.pid) {
         node.tenants.expect_entry(process);
@@ -251,10 +267,11 @@ pub fn enter(node: &mut Node, name: &str, caller: Caller) -> Result<api::AdmitRe
     stopping::carry_on(node);
     let tenant = node.authorize(name, caller)?;
     let record = tenant.record();
-    record.kind.device().ok_or_else(|| Error::NotEnterable(record.name.clone()))?;
-    if let Some(slice) =
-        record.slices.iter().find(|slice| node.hardware.cards.with_uuid(&slice.card_uuid).is_none())
-    {
+    if record.kind.device().is_none() {
+        return Err(Error::NotEnterable(record.name.clone()));
+    }
+    let has_lost_card = |slice: &&SliceRecord| node.hardware.cards.with_uuid(&slice.card_uuid).is_none();
+    if let Some(slice) = record.slices.iter().find(has_lost_card) {
         return Err(Error::UnfitCard(
             slice.card,
             "has gone, or has been divided anew; see `gpuslice status`".into(),
@@ -263,7 +280,7 @@ pub fn enter(node: &mut Node, name: &str, caller: Caller) -> Result<api::AdmitRe
     if let Some(drain) = node.hardware.drain_among(|card| record.slice_on(&card.uuid).is_some()) {
         return Err(Error::NoRoomNow(drain));
     }
-    // The caller asks again. It would be killed with those who are there now.
+    // A newcomer would be killed with the processes that are being ended. This error makes the caller ask again.
     if node.books.endings().contains_key(&record.name) {
         return Err(Error::Closing);
     }
@@ -277,7 +294,8 @@ pub fn serve_queue(node: &mut Node) -> bool {
         return false;
     }
     node.refresh_users(None);
-    let lingers = node.refresh_cards().iter().any(Foreign::lingers);
+    let foreign = node.refresh_cards();
+    let lingers = foreign.iter().any(Foreign::lingers);
     node.apply(Event::RoomChecked);
     node.follow_books();
     lingers

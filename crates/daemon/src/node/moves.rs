@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::time::{Duration, Instant};
 use tokio::sync::oneshot;
 
-/// A card that is out of service may still move memory.
+/// How long a move is awaited on a card that is out of service. Such a card may still be able to move memory.
 const FAULT_PATIENCE: Duration = Duration::from_secs(10);
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -26,12 +26,13 @@ pub struct Order {
     direction: Direction,
     name: TenantName,
     folder: PathBuf,
+    /// The mover's report from before the order, against which new moves and failures are counted.
     before: Report,
     given_at: Instant,
 }
 
 impl Order {
-    /// `is_done` may be asked once the second has been dropped.
+    /// Orders the move. `is_done` may be asked once the returned receiver has closed.
     pub fn give(
         node: &Node,
         name: &str,
@@ -39,10 +40,15 @@ impl Order {
         caller: Caller,
     ) -> Result<(Self, oneshot::Receiver<()>), Error> {
         let tenants = &node.tenants;
-        let in_pod = tenants.find(|record| caller.is_operator && record.name.to_string() == name);
-        let tenant = in_pod.map_or_else(|| node.authorize(name, caller), Ok)?;
-        let (record, folder) = (tenant.record(), tenant.path().to_owned());
+        // An operator may also move the tenant of a pod, which `authorize` refuses.
+        let tenant = match tenants.find(|record| record.name.to_string() == name) {
+            Some(tenant) if caller.is_operator => tenant,
+            _ => node.authorize(name, caller)?,
+        };
+        let record = tenant.record();
+        let folder = tenant.path().to_owned();
         match (record.suspendable, &record.pinned_because) {
+            // For a tenant without the shim, moving in means waiting until others have made room.
             (false, None) if record.without_shim && direction == Direction::In => {}
             (false, None) => return Err(Error::NotSuspendable(record.name.clone())),
             (false, Some(reason)) if direction == Direction::Out => {
@@ -52,8 +58,9 @@ impl Order {
         }
         let before = tenants.mover().report(&folder).unwrap_or_default();
         let command = if direction == Direction::Out { Command::Suspend } else { Command::Resume };
-        let taken = tenants.mover().order(|receipt| command(folder.clone(), receipt));
-        Ok((Self { direction, name: record.name.clone(), folder, before, given_at: Instant::now() }, taken))
+        let receipt = tenants.mover().order(|receipt| command(folder.clone(), receipt));
+        let order = Self { direction, name: record.name.clone(), folder, before, given_at: Instant::now() };
+        Ok((order, receipt))
     }
 
     pub fn is_done(&self, tenants: &Tenants) -> Result<bool, Error> {
@@ -65,7 +72,9 @@ impl Order {
         let is_stuck = |report: &Report| {
             !report.shown.state.starts_with("moving") && self.given_at.elapsed() >= FAULT_PATIENCE
         };
-        if let Some(fault) = fault.filter(|_| report.as_ref().is_none_or(is_stuck)) {
+        if let Some(fault) = fault
+            && report.as_ref().is_none_or(is_stuck)
+        {
             return Err(Error::Immovable(self.name.clone(), format!("cannot move, as {fault}")));
         }
         let report = report.ok_or_else(|| Error::NoSuchTenant(self.name.to_string()))?;
@@ -80,7 +89,7 @@ impl Order {
             Direction::Out if report.failed_exits > self.before.failed_exits => {
                 Err(Error::Immovable(self.name.clone(), report.shown.obstacle.unwrap_or_default()))
             }
-            // A busy one is back at once.
+            // A busy tenant is back at once, so its move may show only in the count.
             Direction::Out => {
                 Ok(report.is_all_out || count(&report.shown.moves_out) > count(&self.before.shown.moves_out))
             }
@@ -96,17 +105,16 @@ pub fn pin(node: &mut Node) {
     });
     for (path, old, reason) in Vec::from_iter(asking) {
         let pinned = Record { suspendable: false, pinned_because: Some(reason.into()), ..old.clone() };
+        // The books take the change on trial. If it is refused, `note_change` below gives them the old record back.
         node.apply(Event::Recorded(Box::new(pinned.clone())));
         let mut own_cards =
             node.books.table().cards().into_iter().filter(|card| old.slice_on(&card.uuid).is_some());
         let fits = own_cards.all(|card| card.load.has_room_for_turns());
         let Some(tenant) = node.tenants.at(&path) else { continue };
-        if fits && tenant.rewrite(pinned).is_ok() {
-            node.watch.notices.of_tenant(
-                &old,
-                "GPUKeptResident",
-                format!("is resident from now on: it {reason}"),
-            );
+        let is_pinned = if fits { tenant.rewrite(pinned).is_ok() } else { false };
+        if is_pinned {
+            let message = format!("is resident from now on: it {reason}");
+            node.watch.notices.of_tenant(&old, "GPUKeptResident", message);
         } else {
             tenant.folder().limits.orders.pin_refusals.fetch_add(1, SeqCst);
             tenant.folder().signal();
@@ -115,7 +123,7 @@ pub fn pin(node: &mut Node) {
     }
 }
 
-/// For a tenant that asked to be suspendable.
+/// Explains why a tenant that asked to be suspendable is resident. None if it is suspendable, or no reason is known.
 pub fn why_resident(record: &Record, proofs: &Proofs) -> Option<String> {
     let reason = match &record.slices[..] {
         _ if record.suspendable => return None,

@@ -1,4 +1,4 @@
-//! What only an operator does: draining cards, choosing their policies, and moving a job to the head of the queue.
+//! The calls that only an operator makes: draining cards, choosing their policies, and promoting a waiting job.
 
 use super::{card_changes, coordinator::Node, hardware::Hardware, jobs, settings::Role};
 use crate::books::{events::Event, requests::Caller};
@@ -8,7 +8,7 @@ use gpuslice_admin::api::DrainRequest;
 use gpuslice_timeshare::Policy;
 use std::path::PathBuf;
 
-/// Returns the file that keeps it.
+/// Drains or releases cards, or undoes that if the request has no reason. Returns the file that keeps the drains.
 pub fn drain(node: &mut Node, request: &DrainRequest, caller: Caller) -> Result<PathBuf, Error> {
     if !caller.is_operator {
         return Err(Error::NotOperator("drain a card, or undo that"));
@@ -22,16 +22,13 @@ pub fn drain(node: &mut Node, request: &DrainRequest, caller: Caller) -> Result<
     // A card that is left out has no UUID, but can be released and taken back by its index.
     let is_named = |index: &u32| request.cards.iter().any(|name| name.trim().parse() == Ok(*index));
     let concerns_left_out = request.release || reason.is_none();
-    let left_out = cards
-        .left_out()
-        .keys()
-        .copied()
-        .filter(|index| concerns_left_out && (request.cards.is_empty() || is_named(index)));
-    let left_out = Vec::from_iter(left_out);
+    let is_meant = |index: &u32| concerns_left_out && (request.cards.is_empty() || is_named(index));
+    let left_out = Vec::from_iter(cards.left_out().keys().copied().filter(is_meant));
     let is_listed = |name: &&String| !name.trim().parse().is_ok_and(|index| left_out.contains(&index));
     let names = Vec::from_iter(request.cards.iter().filter(is_listed).cloned());
-    let listed =
-        if names.is_empty() && !request.cards.is_empty() { Vec::new() } else { cards.named(&names)? };
+    // An empty list of names would stand for all cards.
+    let names_only_left_out = names.is_empty() && !request.cards.is_empty();
+    let listed = if names_only_left_out { Vec::new() } else { cards.named(&names)? };
     if request.release {
         let is_named_itself = |card: &&&DriverCard| {
             card.parent().is_some()
@@ -50,11 +47,15 @@ pub fn drain(node: &mut Node, request: &DrainRequest, caller: Caller) -> Result<
                 "runs MPS, which keeps it open; first give it another policy".into(),
             ));
         }
-        listed.iter().for_each(|card| drains.set_released(card.address.card, reason.as_deref()));
+        for card in &listed {
+            drains.set_released(card.address.card, reason.as_deref());
+        }
     } else {
         drains.set(&listed, reason.as_deref());
     }
-    left_out.into_iter().for_each(|index| drains.set_released(index, reason.as_deref()));
+    for index in left_out {
+        drains.set_released(index, reason.as_deref());
+    }
     node.reap();
     card_changes::follow_releases(node);
     node.refresh_cards();
@@ -63,7 +64,7 @@ pub fn drain(node: &mut Node, request: &DrainRequest, caller: Caller) -> Result<
 
 /// MPS is started or ended for a card only while it is empty.
 fn check_may_change_mps(node: &Node, card: &DriverCard) -> Result<(), Error> {
-    let obstacle = if node.life.role == Role::Kubernetes {
+    let objection = if node.life.role == Role::Kubernetes {
         "is a Kubernetes node's, whose pods cannot reach MPS"
     } else if card.parent().is_some() {
         "is a MIG instance, for which the daemon runs no MPS"
@@ -72,7 +73,7 @@ fn check_may_change_mps(node: &Node, card: &DriverCard) -> Result<(), Error> {
     } else {
         return Ok(());
     };
-    Err(Error::UnfitCard(card.index, obstacle.into()))
+    Err(Error::UnfitCard(card.index, objection.into()))
 }
 
 /// Changes all the cards, or none. Returns the earlier policy of each, by UUID.
@@ -115,8 +116,11 @@ pub fn promote(node: &mut Node, name: &str, caller: Caller) -> Result<(), Error>
     }
     let find =
         |node: &Node| node.books.queue().iter().find(|job| job.record.name.to_string() == name).cloned();
-    node.apply(Event::Promoted(find(node).ok_or_else(|| Error::NotWaiting(name.into()))?.id));
-    find(node).map_or(Ok(()), |job| node.queue_files().store_change(&job))?;
+    let job = find(node).ok_or_else(|| Error::NotWaiting(name.into()))?;
+    node.apply(Event::Promoted(job.id));
+    if let Some(promoted) = find(node) {
+        node.queue_files().store_change(&promoted)?;
+    }
     jobs::serve_queue(node);
     Ok(())
 }

@@ -1,8 +1,8 @@
-//! What Kubernetes asks of the node: allocations for pods, and tenants for containers and claims.
+//! The calls that Kubernetes makes of the node: allocations for pods, and tenants for containers and claims.
 //!
 //! Each call may be repeated.
 
-use super::{card_changes, coordinator::Node, resizing};
+use super::{card_changes, coordinator::Node, hardware::Hardware, resizing};
 use crate::containers::cdi::qualified;
 use crate::error::Error;
 use crate::gpu::topology::Topology;
@@ -26,7 +26,7 @@ pub struct CardInfo {
     pub name: String,
     /// The number in its device node's name.
     pub minor: u32,
-    /// What a container needs of `/dev` for this card alone.
+    /// The files in `/dev` that a container needs for this card alone.
     pub device_nodes: Vec<String>,
     pub total: Bytes,
 }
@@ -49,7 +49,7 @@ pub struct Inventory {
 pub struct PodUpdate {
     pub rules: Rules,
     pub overbook: Factor,
-    /// Those that have not ended, by UID.
+    /// The pods that have not ended, by UID.
     pub pods: BTreeMap<String, super::pods::PodName>,
     /// False where the list is from the node's own record. Nothing is then released for being absent from it.
     pub is_current: bool,
@@ -68,7 +68,7 @@ pub struct ContainerRequest {
 }
 
 pub struct ClaimRequest {
-    /// Its name in CDI.
+    /// The device's name in CDI.
     pub device: String,
     pub container: Container,
     pub name: TenantName,
@@ -77,10 +77,10 @@ pub struct ClaimRequest {
     pub without_shim: bool,
 }
 
-/// What a container mounts.
+/// The files that a container mounts.
 pub struct TenantFiles {
     pub folder: PathBuf,
-    /// None for a tenant that runs without it.
+    /// None for a tenant that runs without the shim.
     pub shim: Option<PathBuf>,
 }
 
@@ -100,12 +100,13 @@ pub fn update_pods(
     let owners = node.books.table().iter().map(|(owner, _)| owner);
     let gone =
         Vec::from_iter(owners.filter(|owner| matches!(owner, Owner::Pod(uid) if is_gone(uid))).cloned());
-    gone.iter().for_each(|owner| node.books.release(owner));
+    for owner in &gone {
+        node.books.release(owner);
+    }
     for tenant in node.tenants.iter_mut() {
         if let Kind::Container { container } = &tenant.record().kind {
-            tenant.set_released(
-                is_gone(&container.pod_uid) || (is_current && finished.contains(&container.key())),
-            );
+            let has_finished = is_current && finished.contains(&container.key());
+            tenant.set_released(is_gone(&container.pod_uid) || has_finished);
         }
     }
     node.pods.names = pods;
@@ -119,7 +120,7 @@ pub fn update_pods(
 
 pub fn inventory(node: &mut Node) -> Inventory {
     node.refresh_cards();
-    let (cards, proofs) = (&node.hardware.cards, &node.hardware.proofs);
+    let Hardware { cards, proofs, .. } = &node.hardware;
     let infos = cards.list().iter().map(|card| CardInfo {
         index: card.index,
         uuid: card.uuid.clone(),
@@ -155,7 +156,7 @@ fn admit(node: &mut Node, owner: Owner, allocation: Allocation, arrival: Arrival
     Ok(node.books.admit(owner, allocation, arrival)?)
 }
 
-/// Returns why each of those that are refused is, by UID.
+/// Returns the reason for each pod that is refused, by UID.
 pub fn admit_pods(node: &mut Node, pods: Vec<(String, Allocation, Arrival)>) -> BTreeMap<String, String> {
     node.refresh_cards();
     let mut refusals = BTreeMap::new();
@@ -168,7 +169,7 @@ pub fn admit_pods(node: &mut Node, pods: Vec<(String, Allocation, Arrival)>) -> 
     refusals
 }
 
-/// For a tenant whose room the books have admitted. Returns its folder.
+/// Makes a tenant whose room the books have admitted. Returns its folder.
 fn open(node: &mut Node, record: Record) -> Result<PathBuf, Error> {
     let workload = record.kind.container().and_then(|container| node.pods.workload_of(container));
     let record =
@@ -178,7 +179,8 @@ fn open(node: &mut Node, record: Record) -> Result<PathBuf, Error> {
     Ok(path)
 }
 
-/// Returns the tenant's folder, if it exists.
+/// Sets whether an existing tenant runs without the shim, and keeps it from ending. Returns its folder, or None if
+/// there is no such tenant.
 fn set_without_shim(
     node: &mut Node,
     is_meant: impl Fn(&Record) -> bool,
@@ -194,7 +196,7 @@ fn set_without_shim(
     Ok(Some(path))
 }
 
-/// The kubelet asks again.
+/// Fails while others still move out to make room for the tenant. The kubelet then asks again.
 fn check_room(node: &Node, is_meant: impl Fn(&Record) -> bool) -> Result<(), Error> {
     if node.tenants.find(is_meant).is_some_and(Tenant::must_not_start) {
         Err(Error::MakingRoom)
@@ -203,7 +205,8 @@ fn check_room(node: &Node, is_meant: impl Fn(&Record) -> bool) -> Result<(), Err
     }
 }
 
-/// With the slices that its pod's allocation gives it. One that restarts gets its tenant again.
+/// Makes a container's tenant, with the slices that its pod's allocation gives it. A container that restarts gets its
+/// old tenant again.
 pub fn open_container(
     node: &mut Node,
     ContainerRequest { container, name, priority, memory_limit, without_shim }: ContainerRequest,
@@ -220,11 +223,11 @@ pub fn open_container(
         }
     };
     check_room(node, |record| record.kind == kind)?;
-    let shim = (!without_shim).then(|| install_shim(&node.tenants.storage().state)).transpose()?;
+    let shim = if without_shim { None } else { Some(install_shim(&node.tenants.storage().state)?) };
     Ok(TenantFiles { folder, shim })
 }
 
-/// False where the container has not started yet.
+/// Returns false where the container has not started yet.
 pub fn resize_container(node: &mut Node, container: Container, new: &Placed) -> Result<bool, Error> {
     let uid = container.pod_uid.clone();
     let placement =
@@ -248,23 +251,28 @@ pub fn prepare_claim(
     node: &mut Node,
     ClaimRequest { device, container, name, slices, memory_limit, without_shim }: ClaimRequest,
 ) -> Result<String, Error> {
-    if !set_claims_shim(node, &device, without_shim)? {
+    let exists = set_claims_shim(node, &device, without_shim)?;
+    if !exists {
         let blank =
             Record::new(node.books.free_name(name)?, Kind::Claim { device: device.clone(), container });
         let record = Record { memory_limit, without_shim, ..blank }.with(slices);
         let owner = record.owner();
         node.refresh_cards();
         admit(node, owner.clone(), record.allocation(), Arrival::New)?;
-        open(node, record).inspect_err(|_| node.books.release(&owner))?;
+        if let Err(cause) = open(node, record) {
+            node.books.release(&owner);
+            return Err(cause);
+        }
     }
     check_room(node, |record| record.kind.device() == Some(&device))?;
     Ok(qualified(&device))
 }
 
-/// For the containers that start from now on. Returns whether the device exists.
+/// Sets whether a claim's containers run without the shim, from their next start on. Returns whether the device exists.
 pub fn set_claims_shim(node: &mut Node, device: &str, without_shim: bool) -> Result<bool, Error> {
     let is_meant = |record: &Record| record.kind.device() == Some(device);
     set_without_shim(node, is_meant, without_shim)?;
     let Some(tenant) = node.tenants.find(is_meant) else { return Ok(false) };
-    node.tenants.write_spec(tenant, &node.hardware.cards).map(|()| true)
+    node.tenants.write_spec(tenant, &node.hardware.cards)?;
+    Ok(true)
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::PathBuf;
 
-/// By the pod's UID.
+/// The content of `pods.json`. The keys of both maps are pods' UIDs.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 struct Stored {
     version: u32,
@@ -30,7 +30,7 @@ impl Stored {
 pub struct PodName {
     pub namespace: String,
     pub name: String,
-    /// Such as `deployment/web`.
+    /// The pod's workload, such as `deployment/web`.
     pub workload: String,
 }
 
@@ -38,9 +38,9 @@ pub struct Pods {
     path: PathBuf,
     writer: Writer,
     boot_id: String,
-    /// As the file has it.
+    /// The state that was last written to the file.
     stored: Stored,
-    /// By UID.
+    /// The names of each pod, by its UID.
     pub names: BTreeMap<String, PodName>,
 }
 
@@ -61,14 +61,16 @@ impl Pods {
         for (uid, cards) in stored.of_other_plugins.clone() {
             table.restore(Owner::Pod(uid), Allocation::OtherPlugin(cards));
         }
-        Ok((Self { path, writer: storage.writer.clone(), boot_id, stored, names: BTreeMap::new() }, table))
+        let pods = Self { path, writer: storage.writer.clone(), boot_id, stored, names: BTreeMap::new() };
+        Ok((pods, table))
     }
 
-    /// For a file that was removed.
+    /// Has the next `follow` write the pods again, after their file was removed.
     pub fn save_again(&mut self) {
         self.stored = Stored::empty(self.boot_id.clone());
     }
 
+    /// Stores the table's pods, if they have changed.
     pub fn follow(&mut self, table: &AllocationTable) {
         let mut current = Stored::empty(self.boot_id.clone());
         for entry in table.iter() {

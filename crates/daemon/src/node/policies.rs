@@ -13,7 +13,7 @@ pub struct Policies {
     pub path: PathBuf,
     writer: Writer,
     default: Rules,
-    /// By UUID.
+    /// The policies that an operator has chosen, by the card's UUID.
     chosen: BTreeMap<String, Policy>,
 }
 
@@ -25,13 +25,17 @@ struct Stored {
 }
 
 impl Policies {
-    /// Earlier choices hold unless the default has changed, which is then the later choice.
+    /// The stored choices hold unless the default has changed, since the new default is then the later choice.
     pub fn load(storage: &Storage, default: Rules) -> Result<Self, Error> {
         let path = storage.state.path().join("policies.json");
         let mut own = Self { path, writer: storage.writer.clone(), default, chosen: BTreeMap::new() };
         let Some(stored) = read_stored::<Stored>(&own.path)? else { return Ok(own) };
-        own.chosen
-            .extend(stored.cards.into_iter().filter_map(|(uuid, name)| Some((uuid, name.parse().ok()?))));
+        for (uuid, name) in stored.cards {
+            // A card whose stored policy is unknown gets the default.
+            if let Ok(policy) = name.parse() {
+                own.chosen.insert(uuid, policy);
+            }
+        }
         if stored.default.parse() != Ok(default.policy) {
             fs::remove_file(&own.path).on("remove", &own.path)?;
             own.forget_choices();
@@ -39,7 +43,7 @@ impl Policies {
         Ok(own)
     }
 
-    /// But for `parallel`, whose MPS may have clients.
+    /// Forgets all choices but those of `parallel`, whose MPS may have clients.
     fn forget_choices(&mut self) {
         self.chosen.retain(|_, policy| *policy == Policy::Parallel);
         self.save();
@@ -75,7 +79,8 @@ impl Policies {
             .collect()
     }
 
-    /// A pool's settings. As at a start, another default ends the earlier choices. Returns whether anything has changed.
+    /// Sets the default rules. As at a start, a new default policy ends the earlier choices. Returns whether anything
+    /// has changed.
     pub fn set_default(&mut self, rules: Rules) -> bool {
         let old = std::mem::replace(&mut self.default, rules);
         if rules.policy != old.policy {

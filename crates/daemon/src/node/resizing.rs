@@ -8,6 +8,8 @@ use crate::tenants::{record::Record, resize};
 use gpuslice_allocation::{Allocation, Arrival, Change, Owner};
 use std::path::Path;
 
+/// Plans a resize, has the books admit it, and applies it to the tenant at `path`.
+///
 /// `change_on` is given a card's UUID. `wanted` gives the allocation that must be admitted for the planned record.
 pub fn carry_out(
     node: &mut Node,
@@ -23,10 +25,12 @@ pub fn carry_out(
     if !planned.has_grown() {
         node.books.release(&Owner::Growth(planned.name));
     }
-    let admitted = node.books.admit(owner, allocation, Arrival::New).map_err(Error::from);
-    let outcome =
-        admitted.and_then(|()| resize::apply(tenant, |tenant| resize::plan(tenant, &cards, &change_on)));
-    let (folder, terms) = (tenant.folder().clone(), tenant.record().terms());
+    let outcome = match node.books.admit(owner, allocation, Arrival::New) {
+        Ok(()) => resize::apply(tenant, |tenant| resize::plan(tenant, &cards, &change_on)),
+        Err(conflict) => Err(conflict.into()),
+    };
+    let folder = tenant.folder().clone();
+    let terms = tenant.record().terms();
     node.tenants.arbiter().set_terms(folder, terms);
     node.note_change(path);
     node.follow_books();
@@ -55,25 +59,32 @@ pub fn resize(node: &mut Node, name: &str, change: Change, caller: Caller) -> Re
     if caller.uid != record.uid {
         let mut fixed = Record { is_size_fixed: true, ..record.clone() };
         if change.memory.is_some() {
-            fixed.slices.iter_mut().for_each(|slice| slice.limit = None);
+            for slice in &mut fixed.slices {
+                slice.limit = None;
+            }
         }
         tenant.rewrite(fixed)?;
         tenant.advise();
         node.note_change(&path);
     }
     tracing::info!(tenant = name, uid = caller.uid, "resized");
-    let mut policies =
-        record.slices.iter().map(|slice| (slice.card, node.hardware.policies.of(&slice.card_uuid)));
-    let ignored = policies.find(|(_, policy)| !policy.heeds_shares());
-    let ignored =
-        ignored.map(|(card, policy)| format!("card {card} has the {policy} policy, which ignores shares"));
+    Ok(if change.core.is_some() { remark_on_share(node, &record) } else { None })
+}
+
+/// Tells why a new share may not have the effect that the user expects.
+fn remark_on_share(node: &Node, record: &Record) -> Option<String> {
     let mut cards = record.slices.iter().filter_map(|slice| node.hardware.cards.with_uuid(&slice.card_uuid));
-    let under_mps = cards.find(|card| node.hardware.sharing_of(card).mps_runs_all.is_some());
-    let under_mps = under_mps.map(|card| {
-        format!(
+    if let Some(card) = cards.find(|card| node.hardware.sharing_of(card).mps_runs_all.is_some()) {
+        return Some(format!(
             "card {} runs MPS, so the new share holds only for processes that start from now on",
             card.index
-        )
-    });
-    Ok(change.core.and(under_mps.or(ignored).or_else(|| starvation(node, &record))))
+        ));
+    }
+    for slice in &record.slices {
+        let policy = node.hardware.policies.of(&slice.card_uuid);
+        if !policy.heeds_shares() {
+            return Some(format!("card {} has the {policy} policy, which ignores shares", slice.card));
+        }
+    }
+    starvation(node, record)
 }

@@ -1,4 +1,4 @@
-//! What the node does without being asked by a user.
+//! The work that the node does without being asked by a user.
 
 use super::coordinator::Node;
 use super::{card_changes, growth, jobs, moves, stopping};
@@ -36,10 +36,14 @@ pub fn keep_house(node: &mut Node, thoroughly: bool) {
     moves::pin(node);
     growth::take_back(node);
     // The driver refuses a limit below the present use, so it may have to be asked again.
-    node.tenants.iter().for_each(|tenant| _ = node.limit_tenant_in_driver(tenant));
+    for tenant in node.tenants.iter() {
+        // Nothing here waits for the driver's answers.
+        node.limit_tenant_in_driver(tenant);
+    }
     card_changes::follow_releases(node);
     let parallel_cards = node.hardware.policies.parallel_cards();
     if thoroughly && !parallel_cards.is_empty() {
+        // Nobody waits for the outcome. An MPS that does not start is tried again in the next thorough round.
         drop(node.hardware.mps.follow(parallel_cards));
     }
     node.watch.announcer.announce(&node.tenants, &node.watch.notices);
@@ -55,7 +59,8 @@ pub fn keep_house(node: &mut Node, thoroughly: bool) {
 
 /// The periodic work that follows a survey.
 pub fn audit(node: &mut Node, thoroughly: bool) {
-    let (watch, cards) = (&mut node.watch, &node.hardware.cards);
+    let watch = &mut node.watch;
+    let cards = &node.hardware.cards;
     watch.auditor.run(&watch.survey, cards, &mut node.tenants, node.books.table(), &node.directory);
     if thoroughly && node.hardware.proofs.wants_overbooking() {
         node.prove_cards();
@@ -66,14 +71,16 @@ pub fn audit(node: &mut Node, thoroughly: bool) {
     jobs::serve_queue(node);
 }
 
-/// Only `thoroughly` does it ask which cards there are.
+/// Puts a survey's questions to the cards. Only a thorough survey asks which cards there are.
 pub fn begin_survey(node: &Node, thoroughly: bool) -> Questions {
     let samples_since = |card| node.watch.auditor.wants_samples_since(card);
     Questions::put(&node.hardware.cards, &node.tenants, thoroughly, samples_since)
 }
 
 pub fn finish_survey(node: &mut Node, mut answers: Answers) {
-    answers.take_samples().for_each(|(card, samples)| node.watch.auditor.set_samples(card, samples));
+    for (card, samples) in answers.take_samples() {
+        node.watch.auditor.set_samples(card, samples);
+    }
     let descriptions = mem::take(&mut answers.descriptions);
     node.watch.survey = answers.into_survey(&node.tenants);
     card_changes::follow_sharing(node);
@@ -81,7 +88,7 @@ pub fn finish_survey(node: &mut Node, mut answers: Answers) {
     card_changes::follow_list(node, changes);
 }
 
-/// The settings that can change while the daemon runs. With a `problem` alone, they stay as they are.
+/// Applies the settings that can change while the daemon runs. With a `problem` alone, they stay as they are.
 pub fn configure(node: &mut Node, config: Option<Config>, problem: Option<String>) {
     if let Some(config) = config {
         let rules = Rules { policy: config.policy.unwrap_or_default(), ..Rules::default() };
@@ -92,16 +99,25 @@ pub fn configure(node: &mut Node, config: Option<Config>, problem: Option<String
         node.refresh_users(None);
         node.apply(Event::Configured(Box::new(config)));
     }
-    problem.iter().for_each(|problem| tracing::error!("{problem}"));
+    if let Some(problem) = &problem {
+        tracing::error!("{problem}");
+    }
     node.watch.settings_problem = problem;
 }
 
-/// For a state folder that was removed.
+/// Writes the daemon's files again, after the state folder was removed.
 pub fn put_back_files(node: &mut Node) {
+    // A file that cannot be written must not keep the others from coming back. This daemon runs on without it.
     let _ = node.tenants.storage().note_runtime_folder();
     node.tenants.mend(&node.hardware.cards, true);
-    node.tenants.iter().for_each(|tenant| _ = tenant.save());
-    node.books.queue().iter().for_each(|job| _ = node.queue_files().store(job));
+    for tenant in node.tenants.iter() {
+        // If this fails, `mend` tries a missing record again, and logs the cause.
+        let _ = tenant.save();
+    }
+    for job in node.books.queue().iter() {
+        // The job keeps its place in the books, even if its file cannot be written.
+        let _ = node.queue_files().store(job);
+    }
     node.hardware.policies.save();
     node.hardware.drains.save();
     node.hardware.health.save_again();

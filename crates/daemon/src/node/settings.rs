@@ -1,4 +1,4 @@
-//! What a daemon is started with, and how long it is to run.
+//! The settings that a daemon is started with, and how long it is to run.
 
 use crate::config::file::Config;
 use gpuslice_timeshare::Rules;
@@ -13,9 +13,9 @@ pub struct Settings {
     pub host_root: Option<PathBuf>,
     /// The host's folder with the driver's libraries, where that is none of the usual ones.
     pub host_driver: Option<PathBuf>,
-    /// In the cluster. Simulated cards take their UUIDs from it.
+    /// The node's name in the cluster. Simulated cards take their UUIDs from it.
     pub node_name: Option<String>,
-    /// A pool's, in place of the policy in `config`.
+    /// A pool's rules, in place of the policy in `config`.
     pub rules: Option<Rules>,
     pub role: Role,
     /// Where the history is kept, if not in the state folder.

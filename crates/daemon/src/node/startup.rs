@@ -26,7 +26,7 @@ use crate::tenants::{
 use std::sync::{Arc, mpsc};
 use tokio::sync::Notify;
 
-/// What the node shares with the rest of the daemon.
+/// The things that the node shares with the rest of the daemon.
 #[derive(Clone)]
 pub struct Surroundings {
     pub boot_id: String,
@@ -67,11 +67,17 @@ fn take_over_tenants(
 ) -> Result<Tenants, Error> {
     let Surroundings { boot_id, storage, driver, .. } = around.clone();
     // On a full disk, the tenants that run still need their daemon.
-    let _ = install_shim(&storage.state).inspect_err(|cause| tracing::warn!("{cause}"));
+    if let Err(cause) = install_shim(&storage.state) {
+        tracing::warn!("{cause}");
+    }
     let signals = Signals::new(driver.program(CONTROL_PROGRAM));
     let (to_mover, inbox) = mpsc::channel();
     let ring = to_mover.clone();
-    let arbiter = ArbiterThread::start(move || _ = ring.send(Command::Look), around.growth.clone());
+    let ring_mover = move || {
+        // Sending fails only once the mover has ended, with the daemon.
+        let _ = ring.send(Command::Look);
+    };
+    let arbiter = ArbiterThread::start(ring_mover, around.growth.clone());
     let arbiter = arbiter.on("start the arbiter for", storage.state.path())?;
     let mover = Mover::start((to_mover, inbox), arbiter.clone(), driver.free_host_memory);
     let mover = mover.on("start the mover for", storage.state.path())?;
@@ -84,7 +90,8 @@ fn take_over_tenants(
     };
     let mut tenants = Tenants::load(storage, boot_id, specs, (arbiter, mover), signals, &hardware.cards)?;
     tenants.reap(|_| false);
-    // A card that does not answer or has been divided may be the one, and must not keep the others from their daemon.
+    // A tenant's missing card may be one that does not answer or has been divided. That must not stop the daemon,
+    // which the other cards need.
     if hardware.cards.are_all_plain() {
         check_cards_are_there(&tenants, &hardware.cards)?;
     }
@@ -112,7 +119,10 @@ fn restore_books(node: &mut Node) -> Result<(), Error> {
     let jobs = node.queue_files().load(node.tenants.boot_id())?;
     let records = node.tenants.iter().map(Tenant::record).chain(jobs.iter().map(|job| &job.record));
     node.directory.learn(records.map(|record| record.uid));
-    for event in events.into_iter().chain(jobs.into_iter().map(Box::new).map(Event::StillWaiting)) {
+    for job in jobs {
+        events.push(Event::StillWaiting(Box::new(job)));
+    }
+    for event in events {
         node.apply(event);
     }
     node.follow_books();
@@ -128,8 +138,12 @@ pub fn start(settings: &Settings, around: Surroundings) -> Result<Node, Error> {
     let has_agent = settings.role == Role::Kubernetes;
     let scope = scope_of_uuids();
     let has_notes = !has_agent && driver.own_folder.is_none();
-    let notes = has_notes.then(|| CardNotes::start(&scope, boot_id.clone(), &storage.state));
-    let notes = notes.transpose().on("start a thread for", storage.state.path())?;
+    let notes = if has_notes {
+        let started = CardNotes::start(&scope, boot_id.clone(), &storage.state);
+        Some(started.on("start a thread for", storage.state.path())?)
+    } else {
+        None
+    };
     let (pods, table) = Pods::load(&storage, boot_id, has_agent)?;
     let history = settings.history.as_ref().unwrap_or(&storage.state);
     let watch = Watch {

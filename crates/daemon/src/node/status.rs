@@ -1,6 +1,6 @@
 //! Cards and tenants as the admin API shows them.
 
-use super::{coordinator::Node, hardware::Hardware};
+use super::{coordinator::Node, hardware::Hardware, watch::Watch};
 use crate::audit::{memory::TenantAudit, outsiders::Foreign, outsiders::describe};
 use crate::containers::cdi::qualified;
 use crate::gpu::cards::DriverCard;
@@ -17,7 +17,7 @@ use std::collections::BTreeSet;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Duration;
 
-/// Of each user's waiting jobs, so many are told from a zombie.
+/// So many of each user's waiting jobs get the exact check, which can tell a zombie from a running process.
 const MOST_CHECKED: usize = 20;
 /// An older reading is of a card that hangs, and is not shown.
 const OLDEST_READING: Duration = Duration::from_secs(5);
@@ -28,7 +28,8 @@ fn seconds(nanos: u64) -> f64 {
 
 fn describe_card(node: &Node, card: &DriverCard, load: CardLoad, foreign: &Foreign) -> api::Card {
     let Hardware { cards, health, policies, proofs, limit_proofs, drains, .. } = &node.hardware;
-    let ((reading, age), fault) = (cards.probe(card).reading(), health.fault(card));
+    let (reading, age) = cards.probe(card).reading();
+    let fault = health.fault(card);
     let silent = Reading { unwatched: vec!["NVML is slow to answer".into()], ..Reading::default() };
     let reading = if age < OLDEST_READING { reading } else { silent };
     let other_daemon_uid = if let Occupancy::OtherDaemon { uid } = load.occupancy { Some(uid) } else { None };
@@ -86,9 +87,9 @@ fn describe_processes(tenant: &Tenant, slice: usize, usage: &Usage) -> Vec<api::
         let memory_bytes = slot.slices[slice].memory.held();
         // The tenant writes the pid, so it must not lead to somebody else's process.
         let is_member = tenant.members.all().any(|member| member.pid == pid as i32);
-        let name =
-            is_member.then(|| Process::new(pid as i32).and_then(|process| process.stat()).ok()).flatten();
-        let command = name.map(|stat| stat.comm).unwrap_or_default();
+        let stat =
+            if is_member { Process::new(pid as i32).and_then(|process| process.stat()).ok() } else { None };
+        let command = stat.map(|stat| stat.comm).unwrap_or_default();
         (pid != 0 && memory_bytes > 0).then_some(api::SliceProcess { pid, command, memory_bytes })
     };
     usage.taken_slots().filter_map(describe).collect()
@@ -104,25 +105,29 @@ fn describe_slice(
     usage: &Usage,
     audit: &TenantAudit,
 ) -> api::Slice {
-    let (record, folder) = (tenant.record(), tenant.folder());
-    let (limits, gauge) = (&folder.limits.slices[slice], &folder.gauges[slice]);
-    let (findings, observed) = (audit.findings(card), audit.observed.get(&card).copied().unwrap_or_default());
+    let record = tenant.record();
+    let booked = &record.slices[slice];
+    let folder = tenant.folder();
+    let limits = &folder.limits.slices[slice];
+    let gauge = &folder.gauges[slice];
+    let findings = audit.findings(card);
+    let observed = audit.observed.get(&card).copied().unwrap_or_default();
     let unseen = limits.correction(usage.slices[slice].found.load(Relaxed));
     let timed = |nanos: &AtomicU64| if record.without_shim { 0 } else { nanos.load(Relaxed) };
-    let driver_limit = node.tenants.driver_limits().in_force(tenant.path(), &record.slices[slice].card_uuid);
-    let has_lost_card = node.hardware.cards.with_uuid(&record.slices[slice].card_uuid).is_none();
+    let driver_limit = node.tenants.driver_limits().in_force(tenant.path(), &booked.card_uuid);
+    let has_lost_card = node.hardware.cards.with_uuid(&booked.card_uuid).is_none();
     api::Slice {
         card,
-        number: record.slices[slice].number,
+        number: booked.number,
         refusals: usage.slices[slice].refusals.load(Relaxed),
         busy_seconds: seconds(timed(&gauge.busy) + observed.busy),
         throttled_seconds: seconds(timed(&gauge.throttled)),
         idle_seconds: seconds(timed(&gauge.idle) + observed.idle),
         core_ungated_percent: observed.ungated(),
         memory_estimated: usage.taken_slots().any(|slot| slot.estimating.load(Relaxed) >> slice & 1 == 1),
-        memory_quota_bytes: record.slices[slice].memory.0,
-        memory_grown_bytes: record.slices[slice].grown.0,
-        memory_limit_bytes: record.slices[slice].limit.map(|limit| limit.0),
+        memory_quota_bytes: booked.memory.0,
+        memory_grown_bytes: booked.grown.0,
+        memory_limit_bytes: booked.limit.map(|limit| limit.0),
         memory_driver_limit_bytes: driver_limit.map(|limit| limit.0),
         memory_used_bytes: usage.held(slice).saturating_add(unseen),
         memory_unseen_bytes: unseen,
@@ -139,10 +144,12 @@ fn describe_slice(
 }
 
 fn describe_tenant(node: &Node, tenant: &Tenant) -> api::Tenant {
-    let (cards, auditor, recorder) = (&node.hardware.cards, &node.watch.auditor, &node.watch.recorder);
+    let cards = &node.hardware.cards;
+    let Watch { auditor, recorder, .. } = &node.watch;
     let suspension = node.tenants.mover().report(tenant.path()).map(|report| report.shown);
     let (age_seconds, idle_seconds) = recorder.times_of(tenant);
-    let (record, unaudited) = (tenant.record(), TenantAudit::default());
+    let record = tenant.record();
+    let unaudited = TenantAudit::default();
     let audit = auditor.of(tenant).unwrap_or(&unaudited);
     let index_of =
         |slice: &SliceRecord| cards.with_uuid(&slice.card_uuid).map_or(slice.card, |card| card.index);
@@ -177,7 +184,8 @@ fn describe_tenant(node: &Node, tenant: &Tenant) -> api::Tenant {
 }
 
 fn describe_users(node: &Node) -> Vec<api::User> {
-    let (recorder, queue) = (&node.watch.recorder, node.books.queue());
+    let recorder = &node.watch.recorder;
+    let queue = node.books.queue();
     let describe = |uid: u32| {
         let sums = recorder.totals().get(&uid).copied().unwrap_or_default();
         api::User {
@@ -189,13 +197,13 @@ fn describe_users(node: &Node) -> Vec<api::User> {
             used_byte_seconds: sums.used_byte_seconds,
         }
     };
-    BTreeSet::from_iter(recorder.totals().keys().copied().chain(queue.users().map(|(uid, _)| uid)))
-        .into_iter()
-        .map(describe)
-        .collect()
+    let with_use = recorder.totals().keys().copied();
+    let waiting = queue.users().map(|(uid, _)| uid);
+    let uids = BTreeSet::from_iter(with_use.chain(waiting));
+    uids.into_iter().map(describe).collect()
 }
 
-/// It first looks who has ended, so that a script finds its last job gone.
+/// Describes the node. Ended tenants and jobs are removed first, so that a script finds its last job gone.
 pub fn status(node: &mut Node) -> api::StatusResponse {
     node.reap();
     node.sample();

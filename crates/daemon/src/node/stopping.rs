@@ -20,12 +20,16 @@ fn end_waiting_jobs(node: &mut Node, is_stopped: impl Fn(&Record) -> bool, why: 
         line: format!("the waiting job {} {why}", record.name),
     };
     tell(jobs.iter().map(|job| message(&job.record)).collect());
-    // Before it is woken, or it would ask again.
-    jobs.iter().for_each(|job| job.record.first_process.signal(Signal::SIGKILL));
+    // Each job is killed before it is woken, or it would ask again.
+    for job in &jobs {
+        job.record.first_process.signal(Signal::SIGKILL);
+    }
     node.apply(Event::Left(jobs.iter().map(|job| job.id.clone()).collect()));
 }
 
-/// Ends waiting jobs, and sends SIGTERM to tenants. Returns the folders of those. `uid` is the request's user.
+/// Ends waiting jobs, and sends SIGTERM to tenants. Returns those tenants' folders.
+///
+/// With a `uid`, all jobs of that user are stopped. Otherwise it is the one that the request names.
 pub fn begin(
     node: &mut Node,
     request: &StopRequest,
@@ -34,8 +38,10 @@ pub fn begin(
 ) -> Result<Vec<PathBuf>, Error> {
     node.reap();
     let entered = node.tenants.find_entered();
-    let is_meant =
-        |record: &Record| uid.map_or(record.name.to_string() == request.name, |uid| record.uid == uid);
+    let is_meant = |record: &Record| match uid {
+        Some(uid) => record.uid == uid,
+        None => record.name.to_string() == request.name,
+    };
     let waiting = BTreeSet::from_iter(node.books.queue().iter().map(|job| job.record.name.clone()));
     let is_job = |record: &Record| {
         record.kind == Kind::Command || entered.contains(&record.name) || waiting.contains(&record.name)
@@ -48,16 +54,20 @@ pub fn begin(
         let record =
             all.find(|record| is_meant(record)).ok_or_else(|| Error::NoSuchTenant(request.name.clone()))?;
         caller.may_change(record, node.books.users())?;
-        is_job(record).then_some(()).ok_or_else(|| Error::IsDevice(record.name.clone()))?;
+        if !is_job(record) {
+            return Err(Error::IsDevice(record.name.clone()));
+        }
     }
     let is_stopped =
         |record: &Record| is_meant(record) && is_job(record) && record.kind.container().is_none();
-    let reason = (!request.reason.is_empty())
-        .then(|| format!(": {:.200}", request.reason).replace(char::is_control, "?"));
-    let why = format!("is stopped by user {}{}", node.directory.name(caller.uid), reason.unwrap_or_default());
+    let mut why = format!("is stopped by user {}", node.directory.name(caller.uid));
+    if !request.reason.is_empty() {
+        why += &format!(": {:.200}", request.reason).replace(char::is_control, "?");
+    }
     end_waiting_jobs(node, is_stopped, &why);
-    let stopped = node.tenants.iter().filter(|tenant| is_stopped(tenant.record()));
-    let (tenants, paths) = stopped.map(|tenant| (tenant.record().name.clone(), tenant.path().into())).unzip();
+    let stopped = Vec::from_iter(node.tenants.iter().filter(|tenant| is_stopped(tenant.record())));
+    let tenants = stopped.iter().map(|tenant| tenant.record().name.clone()).collect();
+    let paths = stopped.iter().map(|tenant| tenant.path().into()).collect();
     node.apply(Event::Stopped { tenants, why });
     Ok(paths)
 }
@@ -78,12 +88,13 @@ pub fn carry_on(node: &mut Node) {
             events.push(Event::ComingBack(name));
         }
     }
-    for event in events.into_iter().chain([Event::Tick]) {
+    events.push(Event::Tick);
+    for event in events {
         node.apply(event);
     }
 }
 
-/// Whether all processes of these tenants have ended. It fails once some have outlasted SIGKILL.
+/// Returns true once all processes of these tenants have ended. Fails once some have outlasted SIGKILL.
 pub fn is_done(node: &mut Node, paths: &[PathBuf]) -> Result<bool, Error> {
     node.reap();
     carry_on(node);
@@ -111,16 +122,20 @@ fn check_unused(node: &mut Node, path: &Path) -> Result<(), Error> {
 
 fn remove(node: &mut Node, path: &Path) -> Result<(), Error> {
     check_unused(node, path)?;
-    node.tenants.remove(path).inspect(|deleted| node.release(deleted));
+    if let Some(deleted) = node.tenants.remove(path) {
+        node.release(&deleted);
+    }
     Ok(())
 }
 
-/// Returns the tenant's folder. Its room stays booked until its record has left the disk, or a restart would bring
-/// it back beside its successor.
+/// Starts to remove the tenant's lasting record, and returns its folder. The room stays booked until the record has
+/// left the disk, or a restart would bring the tenant back beside its successor.
 pub fn begin_deletion(node: &mut Node, name: &str, caller: Caller) -> Result<PathBuf, Error> {
     node.reap();
     let tenant = node.authorize(name, caller)?;
-    tenant.record().kind.device().ok_or_else(|| Error::NoDevice(tenant.record().name.clone()))?;
+    if tenant.record().kind.device().is_none() {
+        return Err(Error::NoDevice(tenant.record().name.clone()));
+    }
     let path = tenant.path().to_owned();
     check_unused(node, &path)?;
     node.authorize(name, caller)?.forget_lasting_record();
@@ -131,26 +146,27 @@ pub fn begin_deletion(node: &mut Node, name: &str, caller: Caller) -> Result<Pat
 pub fn finish_deletion(node: &mut Node, path: &Path, removed: Result<(), Error>) -> Result<(), Error> {
     let outcome = removed.and_then(|()| remove(node, path));
     if let Some(kept) = node.tenants.at(path) {
+        // Saving brings the lasting record back. If that fails, the caller must still hear why the tenant stays.
         let _ = kept.save();
     }
     outcome
 }
 
-/// A slice of `create` whose time is over is emptied first.
+/// Deletes the slices of `create` whose time is over. One with processes is emptied now, and deleted later.
 pub fn delete_expired(node: &mut Node) {
     let has_expired =
         |tenant: &&Tenant| tenant.record().expires_at.is_some_and(|end| wall_clock() / 1000 >= end);
     let expired = node.tenants.iter().filter(has_expired);
-    for (path, name) in
-        Vec::from_iter(expired.map(|tenant| (tenant.path().to_owned(), tenant.record().name.clone())))
-    {
+    let expired =
+        Vec::from_iter(expired.map(|tenant| (tenant.path().to_owned(), tenant.record().name.clone())));
+    for (path, name) in expired {
         if node.books.endings().contains_key(&name) {
             continue;
         }
-        let Err(obstacle) = remove(node, &path) else { continue };
+        let Err(refusal) = remove(node, &path) else { continue };
         let has_members =
             node.tenants.named(&name).is_some_and(|tenant| tenant.members.own().next().is_some());
-        if has_members || matches!(obstacle, Error::Entered(_)) {
+        if has_members || matches!(refusal, Error::Entered(_)) {
             node.apply(Event::Stopped {
                 tenants: vec![name],
                 why: "is ended: its reservation is over".into(),

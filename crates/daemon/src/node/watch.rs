@@ -1,4 +1,4 @@
-//! What the node knows of its tenants' use, and whom it tells.
+//! The parts of the node that watch its tenants' use, and that report on it.
 
 use crate::audit::{auditor::Auditor, survey::Survey};
 use crate::history::recorder::Recorder;
@@ -6,7 +6,7 @@ use crate::notices::Notices;
 use crate::suspension::announcer::Announcer;
 
 pub struct Watch {
-    /// The latest.
+    /// The latest survey.
     pub survey: Survey,
     pub auditor: Auditor,
     pub recorder: Recorder,
