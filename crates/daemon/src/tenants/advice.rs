@@ -1,4 +1,4 @@
-//! What the shim adds when a tenant's memory runs out.
+//! The advice that the shim adds to its message when a tenant's memory runs out.
 
 use super::record::{Kind, Record};
 use gpuslice_abi::SIZE_MARK as SIZE;

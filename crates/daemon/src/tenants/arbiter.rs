@@ -32,7 +32,8 @@ pub struct ArbiterThread {
 }
 
 impl ArbiterThread {
-    /// A card is known once it has rules. It listens to all bells, so it passes on the rings that are for others.
+    /// Starts the thread, which knows a card once that has rules. The thread listens to all bells, so it passes on
+    /// the rings that are for the mover or for growth.
     pub fn start(ring_mover: impl Fn() + Send + 'static, for_growth: Rings) -> io::Result<Self> {
         let (commands, inbox) = mpsc::channel();
         let nudge = Arc::new(EventFd::from_flags(EfdFlags::EFD_CLOEXEC | EfdFlags::EFD_NONBLOCK)?);
@@ -78,8 +79,9 @@ impl ArbiterThread {
     }
 
     fn send(&self, command: Command) {
-        // The thread ends only with the daemon.
+        // Sending fails only once the thread has ended, with the daemon.
         let _ = self.commands.send(command);
+        // Writing fails only if the counter is full, and then the thread wakes anyway.
         let _ = self.nudge.write(1);
     }
 }
@@ -134,6 +136,7 @@ struct Thread {
 
 impl Thread {
     fn run(mut self) {
+        // If this fails, the thread only wakes a little less punctually.
         let _ = nix::sys::prctl::set_timerslack(1000);
         loop {
             while let Ok(command) = self.inbox.try_recv() {
@@ -171,7 +174,9 @@ impl Thread {
     fn sleep(&mut self, deadline: Option<Nanos>) {
         let now = now();
         if now - self.rings_counted_since >= Limits::HEARTBEAT_PERIOD {
-            self.bells.iter_mut().for_each(|bell| bell.rings = 0);
+            for bell in &mut self.bells {
+                bell.rings = 0;
+            }
             self.rings_counted_since = now;
         }
         let timeout = deadline.map(|deadline| Duration::from_nanos(deadline.saturating_sub(now)).into());
@@ -183,13 +188,20 @@ impl Thread {
             .map(|bell| PollFd::new(bell.tenant.folder.bell.as_fd(), listen(bell)))
             .collect();
         watched.push(PollFd::new(self.nudge.as_fd(), PollFlags::POLLIN));
+        // A poll that fails or is interrupted only ends the sleep early.
         let _ = ppoll(&mut watched, timeout, None);
         let mut rang: Vec<bool> = watched.iter().map(|watched| watched.any() == Some(true)).collect();
-        if rang.pop() == Some(true) {
+        let was_nudged = rang.pop() == Some(true);
+        if was_nudged {
+            // The read only resets the counter, and fails if that is zero already.
             let _ = self.nudge.read();
         }
-        for (bell, _) in self.bells.iter_mut().zip(rang).filter(|(_, rang)| *rang) {
+        for (bell, has_rung) in self.bells.iter_mut().zip(rang) {
+            if !has_rung {
+                continue;
+            }
             let mut rings = [0; 256];
+            // The tenant may have emptied the FIFO itself. Then there is no ring to pass on.
             let _ = (&bell.tenant.folder.bell).read(&mut rings);
             if rings.contains(&MOVER_RING) {
                 (self.ring_mover)();

@@ -9,15 +9,15 @@ const FILE: &str = "ending";
 
 #[derive(Serialize, Deserialize)]
 pub struct EndingNote {
-    /// By the steady clock.
+    /// When SIGTERM was sent, by the steady clock.
     pub began: u64,
-    /// Some may bear no mark of the tenant, and lose their ancestors at SIGTERM.
+    /// The processes are listed, since some may bear no mark of the tenant, and lose their ancestors at SIGTERM.
     pub processes: Vec<ProcessId>,
 }
 
 impl EndingNote {
-    /// On a full disk the ending lasts as long as this daemon does.
     pub fn store(&self, folder: &Path) {
+        // On a full disk the ending must go on, although a later daemon would not know of it.
         let _ = store_for_this_boot(&folder.join(FILE), self, 0o600);
     }
 
@@ -26,6 +26,7 @@ impl EndingNote {
     }
 
     pub fn clear(folder: &Path) {
+        // Most tenants have no note.
         let _ = fs::remove_file(folder.join(FILE));
     }
 }

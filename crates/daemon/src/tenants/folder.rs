@@ -1,6 +1,6 @@
 //! A tenant's folder. Its name is a secret, which is what keeps other users out of `usage`.
 
-use super::keeper::{is_kept, link_through_keeper};
+use super::keeper::{is_keepers_link, link_through_keeper};
 use super::record::Record;
 use crate::error::{Error, OnPath};
 use crate::os::mapping::{MappedLimits, read_usage, read_whereabouts};
@@ -23,7 +23,7 @@ use std::time::Duration;
 /// Most tenants have no more processes than this, so one read is enough.
 const USUAL_SLOTS: usize = 4;
 
-/// Longer than ordinary kernels take.
+/// Work that goes on for so long behind a closed gate is reported. Ordinary kernels take less.
 const PERSISTENT: Duration = Duration::from_secs(5);
 
 pub const DESCRIPTORS_PER_FOLDER: usize = 3;
@@ -41,21 +41,22 @@ pub struct Folder {
 /// Makes the file anew where it is missing, or where something else has its name. Without a `length` it is a FIFO.
 fn open_or_create(path: &Path, length: Option<usize>, mode: u32) -> Result<File, Error> {
     let is_right = |kind: fs::FileType| if length.is_some() { kind.is_file() } else { kind.is_fifo() };
-    let is_kept = is_kept(path);
-    if !is_kept && !fs::symlink_metadata(path).is_ok_and(|metadata| is_right(metadata.file_type())) {
+    let is_linked = is_keepers_link(path);
+    if !is_linked && !fs::symlink_metadata(path).is_ok_and(|metadata| is_right(metadata.file_type())) {
+        // Usually nothing has the name. If something keeps it, the creation below fails and reports that.
         let _ = fs::remove_file(path).or_else(|_| fs::remove_dir_all(path));
-        match length {
-            // Written in full now: a page that a full disk cannot supply later would kill the tenant.
+        let created = match length {
+            // The file is written in full now: a page that a full disk cannot supply later would kill the tenant.
             Some(length) => File::create_new(path).and_then(|file| file.write_all_at(&vec![0; length], 0)),
             None => mkfifo(path, Mode::empty()).map_err(Into::into),
-        }
-        .on("create", path)?;
+        };
+        created.on("create", path)?;
     }
     set_mode(path, mode)?;
     File::options()
         .read(true)
         .write(true)
-        .custom_flags(libc::O_NONBLOCK | if is_kept { 0 } else { libc::O_NOFOLLOW })
+        .custom_flags(libc::O_NONBLOCK | if is_linked { 0 } else { libc::O_NOFOLLOW })
         .open(path)
         .on("open", path)
 }
@@ -90,17 +91,17 @@ impl Folder {
             .map(|(name, file)| (self.path.join(name), file))
     }
 
-    /// One system call, so it can be asked often.
+    /// Looks for the commonest sign of a removal. That takes one system call, so it can be asked often.
     pub fn looks_removed(&self) -> bool {
         self.limits_file.metadata().is_ok_and(|metadata| metadata.nlink() == 0)
     }
 
-    /// Whether each file is in the folder itself, under its name.
+    /// Returns true if each file is in the folder itself, under its name.
     pub fn has_its_files(&self) -> bool {
         self.files().iter().all(|(path, file)| leads_to(path, file) && !path.is_symlink())
     }
 
-    /// For files that have been removed while processes use them. New processes must find the same ledger.
+    /// Gives names again to files that were removed while processes use them. New processes must find the same ledger.
     pub fn relink(&self) -> Result<(), Error> {
         if self.files().iter().all(|(path, file)| leads_to(path, file)) {
             return Ok(());
@@ -110,12 +111,14 @@ impl Folder {
         link_through_keeper(self.files(), |path, file| !leads_to(path, file))
     }
 
-    /// For a tenant without GPU processes, which can have files of its own again.
+    /// Removes the keeper's links, so that a tenant without GPU processes can have files of its own again.
     pub fn drop_links(&self) {
-        self.files()
-            .iter()
-            .filter(|(path, _)| path.is_symlink())
-            .for_each(|(path, _)| _ = fs::remove_file(path));
+        for (path, _) in self.files() {
+            if path.is_symlink() {
+                // If the link cannot be removed, `mend` finds it again in a later round.
+                let _ = fs::remove_file(path);
+            }
+        }
     }
 
     /// A ledger that was cut short would give new processes no GPU.
@@ -126,16 +129,15 @@ impl Folder {
             size_of::<SuspendableUsage>()
         };
         let length = self.usage.metadata().map_or(u64::MAX, |metadata| metadata.len());
-        self.usage
-            .write_all_at(&vec![0; wanted.saturating_sub(length as usize)], length)
-            .on("write in", &self.path)
+        let missing = wanted.saturating_sub(length as usize);
+        self.usage.write_all_at(&vec![0; missing], length).on("write in", &self.path)
     }
 
     fn is_cut_short(&self) -> bool {
         self.limits_file.metadata().is_ok_and(|metadata| metadata.len() < size_of::<Limits>() as u64)
     }
 
-    /// Whether `limits` says what the record says.
+    /// Returns true if `limits` is whole, and has the record's quotas.
     pub fn agrees_with(&self, record: &Record) -> bool {
         let quotas = || self.limits.granted().map(|slice| slice.quota.load(Relaxed));
         !self.is_cut_short()
@@ -143,30 +145,39 @@ impl Folder {
             && quotas().eq(record.slices.iter().map(|slice| slice.memory.0))
     }
 
-    /// Writes the record's slices into `limits`. In a blank file gates start closed, until the arbiter has seen the tenant.
+    /// Writes the record's slices into `limits`. In a blank file the gates start closed, until the arbiter has seen the
+    /// tenant.
     pub fn publish(&self, record: &Record) -> Result<(), Error> {
         if self.is_cut_short() || self.limits.version.load(Relaxed) != FORMAT_VERSION {
-            let blanked = self.limits_file.write_all_at(&[0; size_of::<Limits>()], 0);
-            blanked.and_then(|()| self.limits.remap(&self.limits_file)).on("write in", &self.path)?;
-            self.limits.paced.store((1 << record.slices.len()) - 1, Relaxed);
-            (0..record.slices.len()).for_each(|slice| self.limits.beat(slice, now()));
+            self.limits_file.write_all_at(&[0; size_of::<Limits>()], 0).on("write in", &self.path)?;
+            self.limits.remap(&self.limits_file).on("write in", &self.path)?;
+            let all_slices = (1 << record.slices.len()) - 1;
+            self.limits.paced.store(all_slices, Relaxed);
+            for slice in 0..record.slices.len() {
+                self.limits.beat(slice, now());
+            }
         }
-        let instances = record
-            .slices
-            .iter()
-            .enumerate()
-            .filter(|(_, slice)| slice.card_uuid.starts_with(INSTANCE_PREFIX));
-        self.limits.instances.store(instances.map(|(position, _)| 1 << position).sum(), Relaxed);
+        let mut on_instances = 0;
+        for (position, slice) in record.slices.iter().enumerate() {
+            if slice.card_uuid.starts_with(INSTANCE_PREFIX) {
+                on_instances |= 1 << position;
+            }
+        }
+        self.limits.instances.store(on_instances, Relaxed);
         for (limits, slice) in self.limits.slices.iter().zip(&record.slices) {
             let (_kind, digits) = slice.card_uuid.split_once('-').unwrap_or_default();
             let uuid = uuid::Uuid::parse_str(digits).unwrap_or_default();
-            limits.uuid.iter().zip(uuid.into_bytes()).for_each(|(byte, value)| byte.store(value, Relaxed));
+            for (byte, value) in limits.uuid.iter().zip(uuid.into_bytes()) {
+                byte.store(value, Relaxed);
+            }
             limits.quota.store(slice.memory.0, Relaxed);
             limits.set_limit(slice.limit.map(|limit| limit.0));
         }
         if record.suspendable {
             self.restore_ledger_length(record)?;
-            self.limits.slices[0].set_ceiling(self.limits.slices[0].ceiling().or(Some(0)));
+            // A suspendable tenant has one slice, which gets no room until the mover has given it a ceiling.
+            let ceiling = self.limits.slices[0].ceiling().unwrap_or(0);
+            self.limits.slices[0].set_ceiling(Some(ceiling));
         }
         if self.limits.orders.residency.get() != record.residency() {
             self.limits.orders.residency.set(record.residency());
@@ -185,6 +196,7 @@ impl Folder {
             static SPARE: Cell<Option<Box<Usage>>> = const { Cell::new(None) };
         }
         let mut usage = SPARE.take().unwrap_or_else(Usage::boxed);
+        // This reads so many slots, and returns how many the tenant says are taken.
         let mut fill =
             |slots| read_usage(&self.usage, &mut usage, slots).map(|()| *usage.slot_count.get_mut() as usize);
         let slots = match fill(USUAL_SLOTS) {
@@ -198,12 +210,15 @@ impl Folder {
         answer
     }
 
-    /// As `usage`, with the slots of processes that have ended cleared.
+    /// Like `usage`, but the slots of processes that have ended are cleared in the copy.
     pub fn live_usage<T>(&self, read: impl FnOnce(&Usage) -> T) -> T {
         self.usage(|usage| {
-            let slots = usage.taken_slots().enumerate();
-            let ended = slots.filter(|(slot, _)| !is_locked(&self.usage, Usage::slot_offset(*slot), 1));
-            ended.for_each(|(_, slot)| slot.clear(|slice| open_pages(slot, slice)));
+            for (number, slot) in usage.taken_slots().enumerate() {
+                let is_alive = is_locked(&self.usage, Usage::slot_offset(number), 1);
+                if !is_alive {
+                    slot.clear(|slice| open_pages(slot, slice));
+                }
+            }
             read(usage)
         })
     }
@@ -214,23 +229,29 @@ impl Folder {
         wake_all(&self.limits.orders.signal);
     }
 
-    /// A copy, for the slots of `usage`, which `live_usage` gave. Empty for a tenant that has always been resident.
+    /// Reads where the memory of each process in `usage` is. Pass the copy that `live_usage` gave. The list is empty
+    /// for a tenant that has always been resident.
     pub fn whereabouts(&self, usage: &Usage) -> Vec<Whereabouts> {
-        let slots = usage.taken_slots().filter(|_| self.limits.orders.residency.get() != Residency::Resident);
-        let mut processes = Vec::from_iter(slots.clone().map(|_| Whereabouts::default()));
+        if self.limits.orders.residency.get() == Residency::Resident {
+            return Vec::new();
+        }
+        let mut processes = Vec::from_iter(usage.taken_slots().map(|_| Whereabouts::default()));
+        // The tenant may have cut the file short. Entries that cannot be read stay blank.
         let _ = read_whereabouts(&self.usage, &mut processes);
-        slots
-            .zip(&processes)
-            .filter(|(slot, _)| slot.pid.load(Relaxed) == 0)
-            .for_each(|(_, ended)| ended.clear());
+        for (slot, process) in usage.taken_slots().zip(&processes) {
+            if slot.pid.load(Relaxed) == 0 {
+                process.clear();
+            }
+        }
         processes
     }
 
-    /// A process that still wants to come back says so again.
+    /// Clears a process's `wants_back`. A process that still wants to come back says so again.
     pub fn withdraw_wish_to_return(&self, slot: u32) {
         let start = size_of::<Usage>() + slot as usize * size_of::<Whereabouts>();
-        let _ =
-            self.usage.write_all_at(&[0; 4], (start + std::mem::offset_of!(Whereabouts, wants_back)) as u64);
+        let offset = start + std::mem::offset_of!(Whereabouts, wants_back);
+        // If the write fails, the wish stays, and is withdrawn after the next order that gets no answer.
+        let _ = self.usage.write_all_at(&[0; 4], offset as u64);
     }
 
     /// The part of the ledger's memory that is not on the card, or soon may not be.
@@ -243,8 +264,8 @@ impl Folder {
 
     /// For how long a slice's work has gone on behind its closed gate, if that is remarkable.
     pub fn persistent_for(&self, slice: usize) -> Option<Duration> {
-        Some(Duration::from_nanos(self.gauges[slice].overrun.load(Relaxed)))
-            .filter(|overrun| *overrun >= PERSISTENT)
+        let overrun = Duration::from_nanos(self.gauges[slice].overrun.load(Relaxed));
+        (overrun >= PERSISTENT).then_some(overrun)
     }
 
     pub fn has_gpu_processes(&self) -> bool {

@@ -11,7 +11,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::{io, os::fd::AsFd, process::Command, thread, time::Duration};
 
-/// `usage` is the second. Only this user and root can follow the links.
+/// Starts a keeper with the files as its descriptors 0, 1 and 2, and links the names of the lost files to those.
+///
+/// `usage` must be the second file, since `keep_files` looks for it there. Only this user and root can follow the links.
 pub fn link_through_keeper(
     files: [(PathBuf, &File); 3],
     is_lost: impl Fn(&Path, &File) -> bool,
@@ -24,16 +26,21 @@ pub fn link_through_keeper(
     };
     let mut keeper = start().on("keep", usage_path)?;
     let pid = keeper.id();
+    // Without this thread the keeper works all the same, and only stays a zombie after its end.
     let _ = thread::Builder::new().spawn(move || keeper.wait());
-    for (descriptor, (path, _)) in files.iter().enumerate().filter(|(_, (path, file))| is_lost(path, file)) {
+    for (descriptor, (path, file)) in files.iter().enumerate() {
+        if !is_lost(path, file) {
+            continue;
+        }
+        // Usually nothing has the name. If something keeps it, `symlink` fails and reports that.
         let _ = fs::remove_file(path);
         symlink(format!("/proc/{pid}/fd/{descriptor}"), path).on("create", path)?;
     }
     Ok(())
 }
 
-/// No other link in a tenant's folder is followed.
-pub fn is_kept(path: &Path) -> bool {
+/// Returns true for a link to a file that has no name any more. The daemon follows no other link in a tenant's folder.
+pub fn is_keepers_link(path: &Path) -> bool {
     path.is_symlink() && fs::metadata(path).is_ok_and(|file| file.nlink() == 0)
 }
 

@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 
 const FOLDER: &str = "devices";
 
-/// None for one that is missing or damaged.
+/// Returns None for a record that is missing or damaged.
 pub fn read_record(path: &Path) -> Result<Option<Record>, Error> {
     Ok(read_stored::<Record>(path)?.filter(|record| (1..=MAX_SLICES).contains(&record.slices.len())))
 }
@@ -27,7 +27,7 @@ impl LastingRecords {
         self.0.state.path().join(FOLDER).join(tenant.file_name().unwrap_or_default()).with_extension("json")
     }
 
-    /// By the name of the tenant's folder.
+    /// Returns all records, by the name of the tenant's folder.
     pub fn load(&self) -> Result<BTreeMap<OsString, Record>, Error> {
         let folder = self.0.state.path().join(FOLDER);
         let mut records = BTreeMap::new();
@@ -36,9 +36,12 @@ impl LastingRecords {
         }
         for entry in fs::read_dir(&folder).on("list", &folder)? {
             let path = entry.on("list", &folder)?.path();
-            let name = path.file_stem().filter(|_| path.extension().is_some_and(|kind| kind == "json"));
-            if let Some(name) = name {
-                records.extend(read_record(&path)?.map(|record| (name.into(), record)));
+            let is_json = path.extension().is_some_and(|kind| kind == "json");
+            if is_json
+                && let Some(name) = path.file_stem()
+                && let Some(record) = read_record(&path)?
+            {
+                records.insert(name.into(), record);
             }
         }
         Ok(records)
@@ -47,7 +50,9 @@ impl LastingRecords {
     pub fn keep(&self, tenant: &Path, record: Record) {
         let state = self.0.state.path().to_owned();
         self.0.writer.change(self.path(tenant), move |path| {
-            if DirBuilder::new().mode(0o700).create(state.join(FOLDER)).is_ok() {
+            // The folder usually exists. If it cannot be made, the write below fails and reports that.
+            let is_new = DirBuilder::new().mode(0o700).create(state.join(FOLDER)).is_ok();
+            if is_new {
                 sync_folder(&state)?;
             }
             write_durably(path, &record, 0o600)

@@ -5,15 +5,15 @@ use crate::os::processes::ProcessId;
 /// How a process has come to be counted.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Tie {
-    /// It names the tenant's folder, as anyone can.
-    Claimed,
-    /// It was admitted, has used a card in the tenant, or descends from one of the tenant's own.
+    /// The process names the tenant's folder, as anyone can.
+    Named,
+    /// The process was admitted, has used a card in the tenant, or descends from one of the tenant's own.
     Certain,
 }
 
 pub struct Members {
     owner: u32,
-    /// In the order in which they were found.
+    /// The processes, in the order in which they were found.
     known: Vec<(ProcessId, Tie)>,
 }
 
@@ -37,23 +37,26 @@ impl Members {
         self.all().any(|known| known == process)
     }
 
-    /// While it runs, the tenant does.
+    /// The process that was found last. While it runs, the tenant has not ended.
     pub fn latest(&self) -> Option<ProcessId> {
         self.all().next_back()
     }
 
-    /// The running ones that end with the tenant. A mere claim counts only from its owner's processes.
+    /// The running processes that end with the tenant. One that only names the folder counts only if the tenant's
+    /// owner could signal it.
     pub fn own(&self) -> impl Iterator<Item = ProcessId> {
         let is_own = |(process, tie): &&(ProcessId, Tie)| match tie {
-            Tie::Claimed => process.answers_to(self.owner),
+            Tie::Named => process.answers_to(self.owner),
             Tie::Certain => !process.has_ended(),
         };
         self.known.iter().filter(is_own).map(|(process, _)| *process)
     }
 
-    /// Forgets the latest ones until one runs. Returns whether one does.
+    /// Forgets the latest processes until one still runs. Returns whether any does.
     pub fn any_runs(&mut self) -> bool {
-        while self.known.pop_if(|(process, _)| process.has_ended()).is_some() {}
+        while self.latest().is_some_and(|process| process.has_ended()) {
+            self.known.pop();
+        }
         !self.known.is_empty()
     }
 }

@@ -1,7 +1,7 @@
 //! Whose process is this? The audit, `stop`, time limits and the end of a tenant all ask here.
 //!
-//! A process is the tenant's whose folder it has mounted, or else names, or else whose cgroup it is in, or else its
-//! nearest ancestor's.
+//! A process belongs to the tenant whose folder it has mounted. Failing that, these count in turn: the folder that it
+//! names, the cgroup that it is in, and the tenant of its nearest ancestor.
 
 use super::members::Tie;
 use super::tenant::Tenant;
@@ -17,7 +17,8 @@ pub struct Membership(Scanner);
 
 fn by_mount(marks: &Marks, tenants: &[Tenant]) -> Option<PathBuf> {
     let mounted = marks.mounted?;
-    Some(tenants.iter().find(|tenant| identity(tenant.path()) == Some(mounted))?.path().into())
+    let tenant = tenants.iter().find(|tenant| identity(tenant.path()) == Some(mounted))?;
+    Some(tenant.path().into())
 }
 
 fn by_marks(marks: Marks, tenants: &[Tenant]) -> Option<PathBuf> {
@@ -26,17 +27,24 @@ fn by_marks(marks: Marks, tenants: &[Tenant]) -> Option<PathBuf> {
 }
 
 fn by_cgroup(process: ProcessId, tenants: &[Tenant]) -> Option<PathBuf> {
-    Some(tenants.iter().find(|tenant| cgroups::pids(tenant.path()).contains(&process.pid))?.path().into())
+    let tenant = tenants.iter().find(|tenant| cgroups::pids(tenant.path()).contains(&process.pid))?;
+    Some(tenant.path().into())
 }
 
-/// Its marks go first. Of a nested `run`, which keeps its pid, the inner tenant counts.
+/// Finds a process's tenant by its marks, or else among the known members. A nested `run` keeps its pid, and then the
+/// inner tenant counts.
 fn by_itself(process: ProcessId, tenants: &[Tenant]) -> Option<PathBuf> {
-    let known = || Some(tenants.iter().rfind(|tenant| tenant.members.contains(process))?.path().into());
+    // A process that has ended or cannot be read has no marks.
     let marks = Marks::of(process).ok().flatten().unwrap_or_default();
-    by_marks(marks, tenants).or_else(known)
+    if let Some(folder) = by_marks(marks, tenants) {
+        return Some(folder);
+    }
+    let newest = tenants.iter().rfind(|tenant| tenant.members.contains(process))?;
+    Some(newest.path().into())
 }
 
-/// For a process that is in the tenant's cgroup or descends from it. Returns false if it is another tenant's.
+/// Gives the tenant at `position` a process that is in its cgroup, or descends from one of its own. Returns false if
+/// the process is another tenant's.
 fn adopt(process: ProcessId, tenants: &mut [Tenant], position: usize) -> bool {
     let is_own = by_itself(process, tenants).is_none_or(|folder| folder == tenants[position].path());
     if is_own {
@@ -52,13 +60,13 @@ impl Membership {
         by_marks(marks, tenants).or_else(|| by_cgroup(process, tenants)).or_else(by_ancestor)
     }
 
-    /// For a process that has asked to enter a tenant, and may `exec` into it at any time.
+    /// Notes a process that has asked to enter a tenant, and may `exec` into it at any time.
     pub fn expect(&mut self, process: ProcessId) {
         self.0.expect(process);
     }
 
-    /// Gives the tenants that are meant the processes in their cgroups, and those that name them and have started
-    /// since then. It fails where some may have been missed.
+    /// Adds members to the tenants that are meant: the processes in their cgroups, and those that name their folders
+    /// and have started after `since`. Fails where some processes may have been missed.
     pub fn gather(
         &mut self,
         tenants: &mut [Tenant],
@@ -71,7 +79,9 @@ impl Membership {
                 continue;
             }
             for pid in cgroups::pids(tenants[position].path()).into_iter().filter(|&pid| !is_nobodys(pid)) {
-                ProcessId::find(pid)?.map(|process| adopt(process, tenants, position));
+                if let Some(process) = ProcessId::find(pid)? {
+                    adopt(process, tenants, position);
+                }
             }
         }
         let scan = self.0.scan(since, is_nobodys)?;
@@ -79,8 +89,10 @@ impl Membership {
             let is_in_container = marks.folder.as_deref() == Some(Path::new(CONTAINER_FOLDER));
             let folder = if is_in_container { by_mount(&marks, tenants) } else { marks.folder };
             let tenant = tenants.iter_mut().find(|tenant| Some(tenant.path()) == folder.as_deref());
-            if let Some(tenant) = tenant.filter(|tenant| is_meant(tenant)) {
-                tenant.members.add(process, Tie::Claimed);
+            if let Some(tenant) = tenant
+                && is_meant(tenant)
+            {
+                tenant.members.add(process, Tie::Named);
             }
         }
         if scan.is_incomplete { Err(io::ErrorKind::TimedOut.into()) } else { Ok(()) }
@@ -93,13 +105,21 @@ impl Membership {
         // A daemon that a job has started is nobody's.
         seen.insert(std::process::id() as i32);
         while let Some(parent) = parents.pop() {
-            let children = parent.children().into_iter().filter(|child| seen.insert(child.pid));
-            parents.extend(children.filter(|child| adopt(*child, tenants, position)));
+            for child in parent.children() {
+                let is_new = seen.insert(child.pid);
+                if !is_new {
+                    continue;
+                }
+                let is_own = adopt(child, tenants, position);
+                if is_own {
+                    parents.push(child);
+                }
+            }
         }
     }
 
-    /// The tenants whose `run --in` programs run: those in their cgroups, and their owner's that name the folder by
-    /// its own path.
+    /// Returns the tenants in which a program of `run --in` runs. Such a program is in the tenant's cgroup, or is the
+    /// owner's and names the folder by its real path, which a container does not.
     pub fn entered<'a>(&mut self, tenants: impl Iterator<Item = &'a Tenant>) -> Vec<&'a Tenant> {
         let scan = std::cell::LazyCell::new(|| self.0.scan(0, |_| false).unwrap_or_default());
         let is_entered = |tenant: &&Tenant| {

@@ -1,4 +1,4 @@
-//! What a later daemon needs to take a tenant over: `tenant.json`.
+//! A tenant's record, `tenant.json`, which has all that a later daemon needs to take the tenant over.
 
 use crate::os::processes::ProcessId;
 use gpuslice_abi::{FORMAT_VERSION, Limits, Residency};
@@ -51,7 +51,7 @@ impl From<Kind> for StoredKind {
 }
 
 impl Kind {
-    /// Its name in CDI.
+    /// The tenant's name in CDI, if it is a device.
     pub fn device(&self) -> Option<&str> {
         match self {
             Self::Device { device } | Self::Claim { device, .. } => Some(device),
@@ -76,7 +76,7 @@ pub struct Record {
     pub first_process: ProcessId,
     pub core: Option<Share>,
     pub priority: Priority,
-    /// In the order of the shared files.
+    /// The slices, in the order of the shared files.
     pub slices: Vec<SliceRecord>,
     #[serde(flatten)]
     pub kind: Kind,
@@ -86,7 +86,7 @@ pub struct Record {
     pub request_id: Option<String>,
     #[serde(default)]
     pub command: String,
-    /// By the steady clock.
+    /// When the tenant started, by the steady clock.
     #[serde(default)]
     pub started_at: Option<u64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -94,10 +94,10 @@ pub struct Record {
     /// When a slice of `create` is deleted, in seconds since 1970.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub expires_at: Option<u64>,
-    /// In the queue.
+    /// How long the job waited in the queue.
     #[serde(default)]
     pub waited_seconds: u64,
-    /// An operator has resized it, which its owner may not undo.
+    /// An operator has resized the tenant, which its owner may not undo.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_size_fixed: bool,
     /// The record was damaged, and this one is made from the shared files.
@@ -105,7 +105,7 @@ pub struct Record {
     pub is_salvaged: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub suspendable: bool,
-    /// Why it is no longer suspendable. It goes on from "it".
+    /// Why the tenant is no longer suspendable, as the rest of a sentence that begins with "it".
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub pinned_because: Option<String>,
     /// How far each slice may grow.
@@ -117,7 +117,7 @@ pub struct Record {
     /// Where its processes find the MPS that the daemon runs for its card.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub mps_folder: Option<String>,
-    /// It has a MIG instance to itself.
+    /// The tenant has a MIG instance to itself.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub is_isolated: bool,
 }
@@ -126,7 +126,7 @@ pub struct Record {
 pub struct SliceRecord {
     pub card_uuid: String,
     pub memory: Bytes,
-    /// Among its card's slices.
+    /// The slice's number among the slices of its card.
     #[serde(default)]
     pub number: u32,
     /// The card's index, for when the card does not answer.
@@ -149,14 +149,14 @@ impl SliceRecord {
         Range { request: self.request(), limit: self.limit.unwrap_or_default().max(self.request()) }
     }
 
-    /// With the same request.
+    /// Returns the slice with a quota of `memory`. Its request stays, so the difference is growth.
     pub fn sized(&self, memory: Bytes) -> Self {
         Self { memory, grown: memory.saturating_sub(self.request()), ..self.clone() }
     }
 }
 
 impl Record {
-    /// Root's, with normal priority. It gets the boot's id when it is registered.
+    /// Makes a record of root's, with normal priority and no slices. It gets the boot's id when it is registered.
     pub fn new(name: TenantName, kind: Kind) -> Self {
         Self {
             version: FORMAT_VERSION,
@@ -204,24 +204,26 @@ impl Record {
         }
     }
 
-    /// With the slices that the tenant's processes are held to.
+    /// Makes a record from `limits`, with the slices that the tenant's processes are held to.
     pub fn salvaged(name: TenantName, kind: Kind, limits: &Limits) -> Self {
         let slices = limits.cards().zip(limits.granted());
         let memory = slices.map(|(card, slice)| (card.to_string(), Bytes(slice.quota.load(Relaxed))));
-        let (core, residency) = (limits.share.load(Relaxed).try_into().ok(), limits.orders.residency.get());
+        // A tenant without a share has a zero there, which is no valid share.
+        let core = limits.share.load(Relaxed).try_into().ok();
+        let residency = limits.orders.residency.get();
         let slices =
             Slices { memory: memory.collect(), core, suspendable: residency == Residency::Suspendable };
         let pinned_because = (residency == Residency::Pinned).then(|| "could not move".into());
         Self { is_salvaged: true, pinned_because, ..Self::new(name, kind).with(slices) }
     }
 
-    /// Whether its processes are in containers. They are then not ours to follow, and the pids that they
-    /// write into the ledger are their own namespace's.
+    /// Returns true if the tenant's processes are in containers. The daemon then does not follow them, and the pids
+    /// that they write into the ledger are those of their own namespace.
     pub fn is_for_containers(&self) -> bool {
         self.kind != Kind::Command
     }
 
-    /// Over all its cards.
+    /// The sum of the tenant's slices.
     pub fn amount(&self) -> Amount {
         self.slices
             .iter()
@@ -245,6 +247,7 @@ impl Record {
         }
     }
 
+    /// The tenant's entry in the allocation table. In Kubernetes, growth has an entry of its own.
     pub fn allocation(&self) -> Allocation {
         let size = |slice: &SliceRecord| {
             if self.kind.container().is_some() { slice.request() } else { slice.memory }
@@ -265,7 +268,8 @@ impl Record {
         has_any.then(|| (Owner::Growth(self.name.clone()), Allocation::Growth(grown.collect())))
     }
 
-    /// Turns the time limit of a slice of `create` into a date, since it outlasts a reboot and the steady clock does not.
+    /// Turns the time limit of a slice of `create` into a date. Such a slice outlasts a reboot, and the steady clock
+    /// does not.
     pub fn start_countdown(&mut self, wall_clock_millis: u64) {
         if let Some(seconds) = self.time_limit_seconds.take() {
             self.expires_at = Some(seconds.saturating_add(wall_clock_millis.div_ceil(1000)));
@@ -276,12 +280,12 @@ impl Record {
         self.slices.iter().any(|slice| slice.grown > Bytes(0))
     }
 
-    /// As a namespace's quota counts its growth.
+    /// The tenant's growth in blocks, as a namespace's quota counts it.
     pub fn blocks_grown(&self) -> u64 {
         self.slices.iter().map(|slice| slice.grown.0.div_ceil(gpuslice_allocation::growth::BLOCK.0)).sum()
     }
 
-    /// Its slice on a card, with that slice's position in the shared files.
+    /// The tenant's slice on a card, with that slice's position in the shared files.
     pub fn slice_on(&self, card_uuid: &str) -> Option<(usize, &SliceRecord)> {
         self.slices.iter().enumerate().find(|(_, slice)| slice.card_uuid == card_uuid)
     }

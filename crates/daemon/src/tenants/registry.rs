@@ -29,8 +29,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::Ordering::Relaxed;
 use std::{fs, path::Path, path::PathBuf, time::Duration};
 
-/// Descriptors that tenants may not take, besides the eighth that connections have. A daemon that
-/// cannot read `/proc` could free none of them.
+/// Tenants must leave so many descriptors free, besides the eighth of the limit that is for connections. A daemon
+/// that could not open `/proc` would see no tenant end, and so never get a descriptor back.
 const SPARE_DESCRIPTORS: usize = 48;
 
 pub struct Tenants {
@@ -45,18 +45,18 @@ pub struct Tenants {
     driver_limits: DriverLimits,
     /// At the last `reap`, a process that may be a tenant's could not be read.
     is_in_doubt: bool,
-    /// The oldest first.
+    /// The oldest tenant comes first.
     list: Vec<Tenant>,
 }
 
-/// For the oldest process that can be written to.
+/// Makes a message about a tenant, which goes to the oldest of its processes that can be written to.
 fn message(name: &TenantName, mut recipients: Vec<ProcessId>, news: &str) -> Message {
     recipients.sort_by_key(|process| (process.started, process.pid));
     Message { recipients, line: format!("tenant {name} {news}") }
 }
 
 impl Tenants {
-    /// Takes over those that an earlier daemon left.
+    /// Takes over the tenants that an earlier daemon left.
     pub fn load(
         storage: Storage,
         boot_id: String,
@@ -78,11 +78,15 @@ impl Tenants {
             arbiter,
             mover,
         };
-        own.list.iter().for_each(|tenant| own.driver_limits.note_cgroups(tenant));
+        for tenant in &own.list {
+            own.driver_limits.note_cgroups(tenant);
+        }
         for tenant in own.iter() {
             own.schedule(tenant, cards);
             // A new shim or driver has other paths, and a reboot has emptied the specs' folder.
-            let _ = own.write_spec(tenant, cards).inspect_err(|cause| tracing::warn!("{cause}"));
+            if let Err(cause) = own.write_spec(tenant, cards) {
+                tracing::warn!("{cause}");
+            }
         }
         own.tell_mover(cards);
         Ok(own)
@@ -154,13 +158,14 @@ impl Tenants {
         }
     }
 
+    /// Gives the mover all slices on all cards.
     pub fn tell_mover(&mut self, cards: &Cards) {
         let mut slices = BTreeMap::<_, Vec<_>>::new();
-        for (card, tenant) in
-            cards.list().iter().flat_map(|card| self.list.iter().map(move |tenant| (card, tenant)))
-        {
-            if let Some((slice, _)) = tenant.record().slice_on(&card.uuid) {
-                slices.entry(card.index).or_default().push((tenant.folder().clone(), slice));
+        for card in cards.list() {
+            for tenant in &self.list {
+                if let Some((slice, _)) = tenant.record().slice_on(&card.uuid) {
+                    slices.entry(card.index).or_default().push((tenant.folder().clone(), slice));
+                }
             }
         }
         self.mover.follow(slices, cards);
@@ -168,28 +173,27 @@ impl Tenants {
 
     /// Suspendable slices may have a newcomer's memory now, so it gets none until the mover has made room.
     fn withhold_room(&self, newcomer: &Tenant) {
-        for (limits, SliceRecord { card_uuid, .. }) in
-            newcomer.folder().limits.slices.iter().zip(&newcomer.record().slices)
-        {
-            if self
-                .find(|other| other.residency() != Residency::Resident && other.slice_on(card_uuid).is_some())
-                .is_some()
-            {
+        for (limits, slice) in newcomer.folder().limits.slices.iter().zip(&newcomer.record().slices) {
+            let may_have_its_room = |other: &Record| {
+                other.residency() != Residency::Resident && other.slice_on(&slice.card_uuid).is_some()
+            };
+            if self.find(may_have_its_room).is_some() {
                 limits.set_ceiling(Some(0));
             }
         }
     }
 
-    /// The process of a tenant's whose thread `id` opened the driver.
+    /// Returns the pid of the tenant's process whose thread `id` opened the driver.
     pub fn by_opener(&self, id: i32) -> Option<i32> {
         self.iter().filter(|tenant| !tenant.record().is_for_containers()).find_map(|tenant| {
             tenant.folder().live_usage(|usage| {
-                Some(usage.taken_slots().find(|slot| slot.is_known_as(id as u32))?.pid.load(Relaxed) as i32)
+                let slot = usage.taken_slots().find(|slot| slot.is_known_as(id as u32))?;
+                Some(slot.pid.load(Relaxed) as i32)
             })
         })
     }
 
-    /// For a tenant whose room is certain.
+    /// Makes the folder of a tenant whose room is booked, and hands the tenant to the arbiter and the mover.
     pub fn register(&mut self, mut record: Record, cards: &Cards) -> Result<&Tenant, Error> {
         let limit = descriptor_limit();
         if (self.list.len() + 1) * DESCRIPTORS_PER_FOLDER + SPARE_DESCRIPTORS + limit / 8 > limit {
@@ -208,14 +212,13 @@ impl Tenants {
         install_shim(&self.storage.state)?;
         let parent = places::make_parent(&self.storage, &record)?;
         let path = parent.join(uuid::Uuid::new_v4().simple().to_string());
-        let create = || {
-            let tenant = Tenant::new(record, Folder::open(&path)?, LastingRecords(self.storage.clone()))?;
-            self.withhold_room(&tenant);
-            tenant.save()?;
-            self.write_spec(&tenant, cards).inspect_err(|_| tenant.forget_lasting_record())?;
-            Ok::<_, Error>(tenant)
+        let tenant = match self.create(record, &path, cards) {
+            Ok(tenant) => tenant,
+            Err(cause) => {
+                places::remove(&path);
+                return Err(cause);
+            }
         };
-        let tenant = create().inspect_err(|_| places::remove(&path))?;
         self.schedule(&tenant, cards);
         let Record { name, uid, core, slices, .. } = tenant.record();
         for SliceRecord { card, memory, .. } in slices {
@@ -227,26 +230,31 @@ impl Tenants {
         self.list.last().ok_or(Error::Closing)
     }
 
+    /// Writes a new tenant's files into the folder `path`.
+    fn create(&self, record: Record, path: &Path, cards: &Cards) -> Result<Tenant, Error> {
+        let folder = Folder::open(path)?;
+        let tenant = Tenant::new(record, folder, LastingRecords(self.storage.clone()))?;
+        self.withhold_room(&tenant);
+        tenant.save()?;
+        if let Err(cause) = self.write_spec(&tenant, cards) {
+            tenant.forget_lasting_record();
+            return Err(cause);
+        }
+        Ok(tenant)
+    }
     /// Gives the tenant to the arbiter, on those of its cards that are there.
     fn schedule(&self, tenant: &Tenant, cards: &Cards) {
-        let booking = |(slice, record): (usize, &SliceRecord)| {
-            let card = cards.with_uuid(&record.card_uuid)?;
-            tenant
-                .folder()
-                .limits
-                .slices
-                .get(slice)?
-                .context_estimate
-                .store(card.context_estimate.0, Relaxed);
-            Some(Booking { card: card.index, slice, terms: tenant.record().terms() })
-        };
-        self.arbiter.join(
-            tenant.folder().clone(),
-            tenant.record().slices.iter().enumerate().filter_map(booking).collect(),
-        );
+        let mut bookings = Vec::new();
+        for (slice, record) in tenant.record().slices.iter().enumerate() {
+            let Some(card) = cards.with_uuid(&record.card_uuid) else { continue };
+            let Some(limits) = tenant.folder().limits.slices.get(slice) else { continue };
+            limits.context_estimate.store(card.context_estimate.0, Relaxed);
+            bookings.push(Booking { card: card.index, slice, terms: tenant.record().terms() });
+        }
+        self.arbiter.join(tenant.folder().clone(), bookings);
     }
 
-    /// For a card that has come or gone.
+    /// Gives the arbiter anew the tenants of a card that has come or gone.
     pub fn reschedule(&mut self, card_uuid: &str, cards: &Cards) {
         for tenant in self.iter().filter(|tenant| tenant.record().slice_on(card_uuid).is_some()) {
             self.arbiter.leave(tenant.folder().clone());
@@ -255,7 +263,7 @@ impl Tenants {
         self.tell_mover(cards);
     }
 
-    /// Only for a tenant that is a device.
+    /// Writes the tenant's CDI spec, if the tenant is a device.
     pub fn write_spec(&self, tenant: &Tenant, cards: &Cards) -> Result<(), Error> {
         let Record { kind, slices, without_shim, .. } = tenant.record();
         let Some(device) = kind.device() else { return Ok(()) };
@@ -277,11 +285,15 @@ impl Tenants {
             self.shims.put_back(thoroughly);
         }
         for position in 0..self.list.len() {
-            let (folder, record) = (self.list[position].folder(), self.list[position].record());
-            if (thoroughly || folder.looks_removed() || !folder.agrees_with(record))
-                && let Err(cause) = self.mend_one(position, cards)
-                && thoroughly
-            {
+            let tenant = &self.list[position];
+            let folder = tenant.folder();
+            let needs_look = thoroughly || folder.looks_removed() || !folder.agrees_with(tenant.record());
+            if !needs_look {
+                continue;
+            }
+            let outcome = self.mend_one(position, cards);
+            // A lasting failure would fill the log if every round reported it.
+            if thoroughly && let Err(cause) = outcome {
                 tracing::warn!(tenant = %self.list[position].record().name, "its files cannot be put back: {cause}");
             }
         }
@@ -289,12 +301,18 @@ impl Tenants {
 
     fn mend_one(&mut self, position: usize, cards: &Cards) -> Result<(), Error> {
         let tenant = &mut self.list[position];
-        let (folder, mut is_renewed) = (tenant.folder().clone(), false);
+        let folder = tenant.folder().clone();
+        // A failure here must not prevent the other repairs, and the next thorough round tries again.
         let _ = folder.restore_ledger_length(tenant.record());
+        let mut is_renewed = false;
         if !folder.has_its_files() {
             places::make_parent(&self.storage, tenant.record())?;
             is_renewed = !folder.has_gpu_processes();
-            if is_renewed { tenant.reopen() } else { folder.relink() }?;
+            if is_renewed {
+                tenant.reopen()?;
+            } else {
+                folder.relink()?;
+            }
         }
         let tenant = &self.list[position];
         if is_renewed || !folder.agrees_with(tenant.record()) {
@@ -308,12 +326,14 @@ impl Tenants {
         let tenant = &self.list[position];
         if !fs::metadata(tenant.path().join(RECORD_FILE)).is_ok_and(|record| record.len() > 0) {
             tracing::warn!(tenant = %tenant.record().name, "its record was removed or emptied, and is written again");
-            self.write_spec(tenant, cards).and(tenant.save())?;
+            let spec_written = self.write_spec(tenant, cards);
+            let saved = tenant.save();
+            spec_written.and(saved)?;
         }
         Ok(())
     }
 
-    /// Without a look at `/proc`.
+    /// Makes a quick guess, without a look at `/proc`.
     pub fn any_may_have_ended(&self) -> bool {
         self.iter().any(|tenant| {
             !tenant.is_kept() && !tenant.members.latest().is_some_and(|process| process.may_be_running())
@@ -321,21 +341,25 @@ impl Tenants {
     }
 
     /// Removes and returns the tenants whose last process has ended. No command ends while `/proc` cannot be read.
+    ///
+    /// `is_nobodys` tells the pids that belong to no tenant, and need no look.
     pub fn reap(&mut self, is_nobodys: impl Fn(i32) -> bool) -> Vec<Tenant> {
         let mut is_certain = true;
-        // Twice, because a process in the middle of `exec` shows no environment.
+        // The search runs twice, because a process in the middle of `exec` shows no environment.
         for pause in [Duration::ZERO, Duration::from_millis(2)] {
-            let commands = self.list.iter_mut().filter(|tenant| !tenant.record().is_for_containers());
-            let doubtful =
-                Vec::from_iter(commands.filter_map(|tenant| (!tenant.is_known_alive()).then_some(tenant)));
-            let Some(since) = doubtful.iter().map(|tenant| tenant.record().first_process.started).min()
-            else {
-                break;
-            };
+            let mut doubtful = Vec::new();
+            for tenant in self.list.iter_mut().filter(|tenant| !tenant.record().is_for_containers()) {
+                if !tenant.is_known_alive() {
+                    doubtful.push(tenant);
+                }
+            }
+            let earliest_start = doubtful.iter().map(|tenant| tenant.record().first_process.started).min();
+            let Some(since) = earliest_start else { break };
             let paths = BTreeSet::from_iter(doubtful.iter().map(|tenant| tenant.path().to_owned()));
             let is_doubtful = |tenant: &Tenant| paths.contains(tenant.path());
             std::thread::sleep(pause);
-            is_certain &= self.membership.gather(&mut self.list, is_doubtful, since, &is_nobodys).is_ok();
+            let gathered = self.membership.gather(&mut self.list, is_doubtful, since, &is_nobodys);
+            is_certain &= gathered.is_ok();
         }
         self.is_in_doubt = !is_certain;
         let has_ended = |tenant: &mut Tenant| match tenant.record().kind {
@@ -345,7 +369,9 @@ impl Tenants {
             _ => !tenant.is_known_alive() && tenant.is_released(),
         };
         let ended: Vec<Tenant> = self.list.extract_if(.., has_ended).collect();
-        ended.iter().for_each(|tenant| self.clear_away(tenant));
+        for tenant in &ended {
+            self.clear_away(tenant);
+        }
         ended
     }
 
@@ -357,23 +383,26 @@ impl Tenants {
 
     fn clear_away(&mut self, tenant: &Tenant) {
         tracing::info!(tenant = %tenant.record().name, "ended");
-        tenant.record().kind.device().inspect(|device| self.specs.remove(device));
+        if let Some(device) = tenant.record().kind.device() {
+            self.specs.remove(device);
+        }
         tenant.forget_lasting_record();
         self.driver_limits.remove_cgroups(tenant);
         // `limits` goes first, so that a crash leaves no folder that the next daemon would salvage.
+        // If this fails, the file is gone already, or goes with the folder.
         let _ = fs::remove_file(tenant.path().join(LIMITS_FILE));
         places::remove(tenant.path());
         self.arbiter.leave(tenant.folder().clone());
         self.mover.leave(tenant.path());
     }
 
-    /// Those that `create` made, and in which their owner runs a program by `run --in`.
+    /// Names the tenants that `create` made, and in which their owner runs a program by `run --in`.
     pub fn find_entered(&mut self) -> Vec<TenantName> {
         let made = self.list.iter().filter(|tenant| matches!(tenant.record().kind, Kind::Device { .. }));
         self.membership.entered(made).into_iter().map(|tenant| tenant.record().name.clone()).collect()
     }
 
-    /// Makes a process that uses a card a member of its tenant, if it has one. Returns that one's folder.
+    /// Makes a process that uses a card a member of its tenant, if it has one. Returns that tenant's folder.
     pub fn identify(&mut self, process: ProcessId, marks: Marks) -> Option<PathBuf> {
         let folder = Membership::of(process, marks, &self.list)?;
         self.at(&folder)?.members.add(process, Tie::Certain);
@@ -393,17 +422,19 @@ impl Tenants {
 
     /// Finds all processes of these tenants. Returns each tenant's place in the list, and its processes.
     fn round_up(&mut self, is_meant: impl Fn(&Tenant) -> bool) -> Vec<(usize, Vec<ProcessId>)> {
-        // Those that are known already are found even where `/proc` cannot be listed.
+        // Even where `/proc` cannot be listed, the processes that are known already must be returned.
         let _ = self.membership.gather(&mut self.list, &is_meant, 0, |_| false);
         let positions = Vec::from_iter((0..self.list.len()).filter(|&at| is_meant(&self.list[at])));
-        let find = |position| {
+        let mut found = Vec::new();
+        for position in positions {
             Membership::gather_descendants(&mut self.list, position);
-            (position, self.list[position].members.own().collect())
-        };
-        positions.into_iter().map(find).collect()
+            found.push((position, self.list[position].members.own().collect()));
+        }
+        found
     }
 
-    /// Sends SIGTERM to tenants, each given with the time at which its ending began. `why` goes on from their names.
+    /// Sends SIGTERM to tenants, each given with the time at which its ending began. `why` is the rest of a sentence
+    /// that begins with a tenant's name.
     pub fn terminate(&mut self, tenants: &BTreeMap<TenantName, u64>, why: &str) {
         let found = self.round_up(|tenant| tenants.contains_key(&tenant.record().name));
         let mut messages = Vec::new();
@@ -416,13 +447,12 @@ impl Tenants {
             messages.push(message(name, processes.clone(), why));
         }
         tell(messages);
-        found
-            .iter()
-            .flat_map(|(_, processes)| processes)
-            .for_each(|process| self.signals.send(*process, Signal::SIGTERM));
+        for process in found.iter().flat_map(|(_, processes)| processes) {
+            self.signals.send(*process, Signal::SIGTERM);
+        }
     }
 
-    /// `news` goes on from the tenant's name.
+    /// Writes a line to the tenant's stderr. `news` is the rest of a sentence that begins with the tenant's name.
     pub fn tell(&mut self, name: &TenantName, news: &str) {
         tracing::info!(tenant = %name, "{news}");
         let found = self.round_up(|tenant| tenant.record().name == *name);
@@ -432,7 +462,9 @@ impl Tenants {
     pub fn kill(&mut self, tenants: &[TenantName]) {
         for (position, processes) in self.round_up(|tenant| tenants.contains(&tenant.record().name)) {
             self.list[position].is_killed = true;
-            processes.iter().for_each(|process| self.signals.send(*process, Signal::SIGKILL));
+            for process in processes {
+                self.signals.send(process, Signal::SIGKILL);
+            }
         }
     }
 }

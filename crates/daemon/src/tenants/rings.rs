@@ -8,7 +8,7 @@ use tokio::sync::Notify;
 
 #[derive(Clone, Default)]
 pub struct Rings {
-    /// Their folders, the earliest first.
+    /// The tenants' folders, in the order in which they first rang.
     tenants: Arc<Mutex<VecDeque<PathBuf>>>,
     news: Arc<Notify>,
 }

@@ -17,7 +17,8 @@ use std::{fs, path::Path};
 /// A higher version in `limits` is taken for damage.
 const HIGHEST_VERSION: u32 = 255;
 
-/// The oldest first. An error ends the daemon's start, since a tenant that was passed over would lose its room.
+/// Returns the tenants, the oldest first. An error ends the daemon's start, since a tenant that was passed over would
+/// lose its room.
 pub fn load_all(storage: &Storage, boot_id: &str, specs: &Specs) -> Result<Vec<Tenant>, Error> {
     let lasting = LastingRecords(storage.clone());
     let mut without_folder = lasting.load()?;
@@ -38,16 +39,17 @@ pub fn load_all(storage: &Storage, boot_id: &str, specs: &Specs) -> Result<Vec<T
         found.push((record, folder));
     }
     found.sort_by_key(|(record, _)| record.first_process.started);
-    let take_over = |(record, folder)| {
+    let mut tenants = Vec::new();
+    for (record, folder) in found {
         let tenant = Tenant::new(Record { boot_id: boot_id.into(), ..record }, folder, lasting.clone())?;
-        // On a full disk the next daemon does the same again.
+        // A full disk must not stop the start. The next daemon then takes the tenant over from the same files.
         let _ = tenant.save();
-        Ok(tenant)
-    };
-    found.into_iter().map(take_over).collect()
+        tenants.push(tenant);
+    }
+    Ok(tenants)
 }
 
-/// None for a folder that is of no use any more.
+/// Reads one tenant. None for a folder that is of no use any more.
 fn load(
     path: &Path,
     lasting: Option<&Record>,
@@ -59,12 +61,16 @@ fn load(
     // Orchestrators ask again by themselves after a reboot, and a lasting record gets a new folder.
     let is_only_record =
         lasting.is_none() && matches!(stored, Some(Record { kind: Kind::Device { .. }, .. }));
-    if (is_from_last_boot && !is_only_record) || (stored.is_none() && !path.join(LIMITS_FILE).exists()) {
+    let is_outdated = is_from_last_boot && !is_only_record;
+    if is_outdated || (stored.is_none() && !path.join(LIMITS_FILE).exists()) {
         return Ok(None);
     }
     if is_from_last_boot {
         EndingNote::clear(path);
-        [LIMITS_FILE, USAGE_FILE].iter().for_each(|name| _ = fs::remove_file(path.join(name)));
+        for name in [LIMITS_FILE, USAGE_FILE] {
+            // The file may be gone already. `Folder::open` makes it anew.
+            let _ = fs::remove_file(path.join(name));
+        }
     }
     let folder = Folder::open(path)?;
     let version = folder.limits.version.load(Relaxed);
@@ -79,14 +85,17 @@ fn load(
     Ok(Some((record, folder)))
 }
 
-/// For a tenant whose record is damaged.
+/// Rebuilds a damaged record from the tenant's shared files and its processes.
 fn salvage(folder: &Folder, specs: &Specs) -> Result<Record, Error> {
     let scan = Scanner::default().scan(0, |_| false).on("look for the processes of", &folder.path)?;
     let mut own = scan.marked.iter().filter(|(_, marks)| marks.folder.as_ref() == Some(&folder.path));
     let uid = own.find_map(|(process, _)| process.user());
     let unknown = format!("unknown-{:.8}", uuid::Uuid::new_v4().to_string());
-    let device =
-        Specs::is_device(&folder.path).then(|| specs.device_of(&folder.path).unwrap_or(unknown.clone()));
+    let device = if Specs::is_device(&folder.path) {
+        Some(specs.device_of(&folder.path).unwrap_or(unknown.clone()))
+    } else {
+        None
+    };
     let name = device.as_deref().unwrap_or_default().parse().or_else(|_| unknown.parse())?;
     tracing::warn!(tenant = %name, "the record in {:?} is lost; the tenant keeps its slices", folder.path);
     let kind = device.map_or(Kind::Command, |device| Kind::Device { device });

@@ -19,13 +19,13 @@ pub struct Tenant {
     folder: Arc<Folder>,
     lasting: LastingRecords,
     pub members: Members,
-    /// It was made for containers, and now ends with its last GPU process.
+    /// The tenant was made for containers, and now ends with its last GPU process.
     is_released: bool,
-    /// Its processes have been sent SIGKILL.
+    /// The tenant's processes have been sent SIGKILL.
     pub is_killed: bool,
-    /// As in its folder.
+    /// The text of the file `fault` in the tenant's folder.
     fault: Option<String>,
-    /// When it last needed all that it has grown by, on the steady clock.
+    /// When the tenant last needed all that it has grown by, on the steady clock.
     pub needed_growth_at: u64,
 }
 
@@ -39,6 +39,7 @@ impl Tenant {
         for process in EndingNote::load(&folder.path).into_iter().flat_map(|note| note.processes) {
             members.add(process, Tie::Certain);
         }
+        // The file exists only while a card is out of service.
         let fault = std::fs::read_to_string(folder.path.join(FAULT_FILE)).ok();
         Ok(Self {
             record,
@@ -60,12 +61,13 @@ impl Tenant {
         &self.folder
     }
 
-    /// It identifies the tenant, whose name may be taken again once it has ended.
+    /// The path identifies the tenant. Its name does not, since that may be taken again once the tenant has ended.
     pub fn path(&self) -> &Path {
         &self.folder.path
     }
 
-    /// The shim waits for suspendable slices to make room. Without it, the program must not start until they have.
+    /// Returns true while a tenant without the shim lacks room on a card. The shim would wait until suspendable slices
+    /// have made room, but such a program must not start before then.
     pub fn must_not_start(&self) -> bool {
         let is_short = |slice: &gpuslice_abi::SliceLimits| {
             slice.ceiling().is_some_and(|ceiling| ceiling < slice.quota.load(Relaxed))
@@ -90,8 +92,9 @@ impl Tenant {
         self.leave_line(ADVICE_FILE, &advice(&self.record));
     }
 
-    /// For the shim to show. It can do without.
+    /// Writes a line for the shim to show.
     fn leave_line(&self, file: &str, line: &str) {
+        // The shim can do without the line.
         let _ = write_for_this_boot(&self.path().join(file), line.as_bytes(), 0o644);
     }
 
@@ -109,7 +112,7 @@ impl Tenant {
         Ok(())
     }
 
-    /// From then on a reboot ends it, until it is saved again.
+    /// Removes the record that outlasts a reboot. The next `save` writes it again.
     pub fn forget_lasting_record(&self) {
         if matches!(self.record.kind, Kind::Device { .. }) {
             self.lasting.forget(self.path());
@@ -127,10 +130,12 @@ impl Tenant {
     pub fn reopen(&mut self) -> Result<(), Error> {
         self.folder.drop_links();
         let folder = Folder::open(self.path())?;
-        folder.publish(&self.record).map(|()| self.folder = Arc::new(folder))
+        folder.publish(&self.record)?;
+        self.folder = Arc::new(folder);
+        Ok(())
     }
 
-    /// Which of its cards is out of service, and why.
+    /// Says which of the tenant's cards is out of service, and why.
     pub fn fault(&self) -> Option<&str> {
         self.fault.as_deref()
     }
@@ -142,7 +147,10 @@ impl Tenant {
         }
         match &fault {
             Some(line) => self.leave_line(FAULT_FILE, line),
-            None => _ = std::fs::remove_file(self.path().join(FAULT_FILE)),
+            None => {
+                // The file is missing if the line could not be written.
+                let _ = std::fs::remove_file(self.path().join(FAULT_FILE));
+            }
         }
         self.fault = fault;
     }
@@ -155,17 +163,18 @@ impl Tenant {
         self.is_released
     }
 
-    /// Whether it lasts even without processes.
+    /// Returns true if the tenant lasts even without processes.
     pub fn is_kept(&self) -> bool {
         self.record.is_for_containers() && !self.is_released
     }
 
-    /// Once its grace is over, a mere claim of another user's process keeps it no longer.
+    /// Returns true if a process keeps the tenant from ending. After SIGKILL, another user's process that only names
+    /// the folder no longer does.
     pub fn is_held_by_members(&self) -> bool {
         if self.is_killed { self.members.own().next().is_some() } else { self.members.latest().is_some() }
     }
 
-    /// False may be mistaken, until its processes have been gathered.
+    /// A false answer may be mistaken, until the tenant's processes have been gathered.
     pub fn is_known_alive(&mut self) -> bool {
         self.members.any_runs() || self.folder.has_gpu_processes()
     }
