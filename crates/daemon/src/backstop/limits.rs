@@ -13,7 +13,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// A growth has been granted or refused by then.
+/// A wish for growth is granted or refused within this time.
 const LONGEST_GROWTH: Duration = Duration::from_secs(3);
 
 /// A quota that a slice may be about to get.
@@ -28,16 +28,16 @@ struct Growth {
 struct Limited {
     cgroups: Vec<PathBuf>,
     growth: Option<Growth>,
-    /// By the card's UUID: the limit that the driver has taken for all the cgroups.
+    /// The limit that the driver has accepted for all the cgroups, by the card's UUID.
     in_force: Arc<Mutex<BTreeMap<String, Bytes>>>,
 }
 
 pub struct DriverLimits {
     /// None where the driver has no limits.
     calls: Option<Arc<LimitCalls>>,
-    /// By the card's UUID.
+    /// A line to NVML for each card, by UUID.
     lines: BTreeMap<String, Line>,
-    /// By folder.
+    /// The tenants that get limits, by folder.
     tenants: BTreeMap<PathBuf, Limited>,
 }
 
@@ -55,14 +55,17 @@ impl DriverLimits {
         }
         self.lines.retain(|uuid, _| cards.with_uuid(uuid).is_some());
         for card in cards.list().iter().filter(|card| card.parent().is_none()) {
-            if !self.lines.contains_key(&card.uuid) {
-                // Without a thread, the card goes without limits.
-                self.lines.extend(cards.probe(card).second_line().map(|line| (card.uuid.clone(), line)));
+            if self.lines.contains_key(&card.uuid) {
+                continue;
+            }
+            // If the line's thread cannot be started, the card goes without limits.
+            if let Ok(line) = cards.probe(card).second_line() {
+                self.lines.insert(card.uuid.clone(), line);
             }
         }
     }
 
-    /// For a tenant that has got a cgroup, or has been taken over.
+    /// Reads the cgroups of a tenant that has got a new one, or has been taken over.
     pub fn note_cgroups(&mut self, tenant: &Tenant) {
         // NVIDIA does not say what a checkpoint does under a limit.
         if self.calls.is_some() && tenant.record().residency() == Residency::Resident {
@@ -89,14 +92,14 @@ impl DriverLimits {
         cards: &Cards,
         may_limit: impl Fn(&str) -> bool,
     ) -> Vec<Pending<()>> {
-        let Some((calls, limited)) = self.calls.as_ref().zip(self.tenants.get(tenant.path())) else {
-            return Vec::new();
-        };
+        let Some(calls) = &self.calls else { return Vec::new() };
+        let Some(limited) = self.tenants.get(tenant.path()) else { return Vec::new() };
         let growth = limited.growth.filter(|growth| growth.asked_at.elapsed() < LONGEST_GROWTH);
         let mut orders = Vec::new();
         for (position, slice) in tenant.record().slices.iter().enumerate() {
             let uuid = slice.card_uuid.clone();
-            let (Some(card), Some(line)) = (cards.with_uuid(&uuid), self.lines.get(&uuid)) else { continue };
+            let Some(card) = cards.with_uuid(&uuid) else { continue };
+            let Some(line) = self.lines.get(&uuid) else { continue };
             let awaited = growth
                 .filter(|growth| growth.slice == position)
                 .map(|growth| growth.quota.min(slice.range().limit));
@@ -109,8 +112,9 @@ impl DriverLimits {
             {
                 continue;
             }
-            let (calls, cgroups, in_force) =
-                (calls.clone(), limited.cgroups.clone(), limited.in_force.clone());
+            let calls = calls.clone();
+            let cgroups = limited.cgroups.clone();
+            let in_force = limited.in_force.clone();
             orders.push(line.order(move |device| {
                 // systemd removes a cgroup with its session.
                 for cgroup in cgroups.iter().filter(|cgroup| cgroup.exists()) {
@@ -126,13 +130,17 @@ impl DriverLimits {
     /// Removes an ended tenant's cgroups, once their limits are cleared: the driver would keep those.
     pub fn remove_cgroups(&mut self, tenant: &Tenant) {
         self.tenants.remove(tenant.path());
+        // The cgroups are removed when the last clone of this is dropped, which is after the last card's order.
         let removal = Arc::new(Removal(cgroups::of_tenant(tenant.path())));
         let Some(calls) = &self.calls else { return };
         for line in tenant.record().slices.iter().filter_map(|slice| self.lines.get(&slice.card_uuid)) {
-            let (calls, removal) = (calls.clone(), removal.clone());
+            let calls = calls.clone();
+            let removal = removal.clone();
             line.order(move |device| {
-                // A cgroup may have had no limit, or be gone.
-                removal.0.iter().for_each(|cgroup| _ = calls.clear(device, cgroup));
+                for cgroup in &removal.0 {
+                    // A cgroup may have had no limit, or be gone.
+                    let _ = calls.clear(device, cgroup);
+                }
                 Ok(())
             });
         }

@@ -17,7 +17,7 @@ const BLOCK: u64 = 32 << 20;
 
 pub fn start(nvml: &Path, card_uuid: &str, cgroup: PathBuf) -> Result<Trial, Error> {
     fs::create_dir_all(&cgroup).on("create", &cgroup)?;
-    // The daemon's file may have been replaced.
+    // The daemon's file may have been replaced, and this link still leads to the running program.
     let program = Path::new("/proc/self/exe");
     let mut command = Command::new(program);
     leave_slice(&mut command);
@@ -41,12 +41,12 @@ fn run_into_limit(calls: &LimitCalls, device: &Device, cgroup: &Path, cuda: &Pat
     if trial_program::allocate(driver, BLOCK as usize).is_ok() {
         return Err("the driver gave it memory beyond its limit".into());
     }
-    // So the refusal was the limit's, and a slice can grow.
+    // Success under a higher limit shows that the limit caused the refusal, and that a slice can grow.
     calls.set(device, cgroup, generous).map_err(failed)?;
     trial_program::allocate(driver, BLOCK as usize).map(drop)
 }
 
-/// The child's side.
+/// Runs in the child: enters the cgroup, runs into a limit there, and clears that limit again.
 pub fn try_memory_limit(nvml_path: PathBuf, card_uuid: &str, cgroup: &Path) -> Result<(), String> {
     let entered = fs::write(cgroup.join("cgroup.procs"), std::process::id().to_string());
     entered.map_err(|cause| format!("cannot enter {cgroup:?}: {cause}"))?;
@@ -54,5 +54,6 @@ pub fn try_memory_limit(nvml_path: PathBuf, card_uuid: &str, cgroup: &Path) -> R
     let (nvml, ..) = start_nvml(nvml_path.clone()).map_err(|cause| in_words(&cause))?;
     let device = nvml.device_by_uuid(card_uuid).map_err(|cause| in_words(&cause))?;
     let outcome = run_into_limit(&calls, &device, cgroup, &nvml_path.with_file_name(CUDA_FILE));
-    outcome.and(calls.clear(&device, cgroup).map_err(|cause| in_words(&cause)))
+    let cleared = calls.clear(&device, cgroup).map_err(|cause| in_words(&cause));
+    outcome.and(cleared)
 }

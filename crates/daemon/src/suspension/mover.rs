@@ -2,7 +2,7 @@
 //!
 //! All that it must know is in the tenants' files, so a new daemon goes on where the last one was killed.
 
-use super::tracker::{Report, Tracker};
+use super::tracker::{FinishedMove, Report, Tracker};
 use crate::gpu::cards::Cards;
 use crate::gpu::driver::FreeHostMemory;
 use crate::gpu::probe::Line;
@@ -19,8 +19,9 @@ use std::sync::{Arc, mpsc};
 use std::{io, time::Duration};
 use tokio::sync::oneshot;
 
-/// How often it looks while somebody waits or moves, and otherwise. The second is how exactly idle times are known.
+/// How often the mover looks while a tenant waits or moves.
 const BUSY_LOOK: Duration = Duration::from_millis(10);
+/// How often the mover looks otherwise. Idle times are known only as exactly as this.
 const IDLE_LOOK: Duration = Duration::from_millis(200);
 const NVML_PATIENCE: Duration = Duration::from_millis(250);
 /// Memory may outlast its process, or its checkpoint, by a second.
@@ -28,12 +29,13 @@ const SETTLING: Nanos = 1500 * MILLIS;
 const MOST_STEPS: usize = 64;
 const HOST_RESERVE: u64 = 1 << 30;
 
+/// Nothing is sent through a receipt. The mover drops it once the reports show the order.
 type Receipt = oneshot::Sender<()>;
 
 pub enum Command {
     /// A tenant has news.
     Look,
-    /// For a card that has its first suspendable slice: its index, what it offers, and the way to ask about it.
+    /// A card has got its first suspendable slice. This gives its index, its bookable memory, and a line to NVML.
     Card(u32, Bytes, Line),
     /// All slices, each with its place in its tenant's files, by card.
     Slices(BTreeMap<u32, Vec<(Arc<Folder>, usize)>>),
@@ -46,9 +48,9 @@ pub enum Command {
 
 #[derive(Default)]
 struct Findings {
-    /// By folder.
+    /// Each tenant's report, by folder.
     tenants: BTreeMap<PathBuf, Report>,
-    /// By card.
+    /// The suspendable memory that cannot move out now, by card.
     immovable: BTreeMap<u32, Bytes>,
 }
 
@@ -76,38 +78,43 @@ impl Mover {
         Ok(Self { commands, findings, known_cards: BTreeSet::new() })
     }
 
-    /// Tells it of all slices at once: from a part of them it would give out room that is taken.
+    /// Tells the mover of all slices at once. If it knew only some, it would give out room that is taken.
     pub fn follow(&mut self, mut slices: BTreeMap<u32, Vec<(Arc<Folder>, usize)>>, cards: &Cards) {
         for card in cards.list().iter().filter(|card| slices.contains_key(&card.index)) {
-            let concerns_it = |(folder, slice): &(Arc<Folder>, usize)| {
+            let needs_mover = |(folder, slice): &(Arc<Folder>, usize)| {
                 folder.limits.orders.residency.get() != Residency::Resident
                     || folder.limits.slices[*slice].ceiling().is_some()
             };
             if !self.known_cards.contains(&card.index)
-                && slices[&card.index].iter().any(concerns_it)
+                && slices[&card.index].iter().any(needs_mover)
                 && let Ok(line) = cards.probe(card).second_line()
             {
                 self.known_cards.insert(card.index);
-                let _ = self.commands.send(Command::Card(card.index, card.bookable, line));
+                self.send(Command::Card(card.index, card.bookable, line));
             }
         }
         slices.retain(|card, _| self.known_cards.contains(card));
-        let _ = self.commands.send(Command::Slices(slices));
+        self.send(Command::Slices(slices));
     }
 
     pub fn leave(&self, folder: &Path) {
-        let _ = self.commands.send(Command::Leave(folder.into()));
+        self.send(Command::Leave(folder.into()));
     }
 
     pub fn hurry(&self, folder: &Path) {
-        let _ = self.commands.send(Command::Hurry(folder.into()));
+        self.send(Command::Hurry(folder.into()));
     }
 
-    /// The answer is dropped once the report shows the order.
+    /// Sends an order. The returned receiver closes once the tenant's report shows the order.
     pub fn order(&self, command: impl FnOnce(Receipt) -> Command) -> oneshot::Receiver<()> {
         let (receipt, answer) = oneshot::channel();
-        let _ = self.commands.send(command(receipt));
+        self.send(command(receipt));
         answer
+    }
+
+    fn send(&self, command: Command) {
+        // Sending fails only once the thread has ended, with the daemon.
+        let _ = self.commands.send(command);
     }
 
     pub fn report(&self, folder: &Path) -> Option<Report> {
@@ -123,7 +130,7 @@ struct OverbookedCard {
     bookable: Bytes,
     nvml: Line,
     trackers: Vec<Tracker>,
-    /// None before the first move.
+    /// The time that moves have taken on this card, over `expected_move`. None before the first move.
     pace: Option<f64>,
     /// When a tenant last ended.
     changed_at: Nanos,
@@ -138,9 +145,11 @@ impl OverbookedCard {
         self.trackers.iter().map(Tracker::copying_out).sum()
     }
 
-    /// The ledgers are read before NVML, so an allocation in between counts twice and not never.
+    /// Reads the ledgers, and then NVML. In that order, an allocation in between is counted twice and not missed.
     fn look(&mut self, host_free: u64) -> Situation {
-        let (now, bookable, pace) = (now(), self.bookable.0, self.pace.unwrap_or(1.0));
+        let now = now();
+        let bookable = self.bookable.0;
+        let pace = self.pace.unwrap_or(1.0);
         let situation = Situation {
             now,
             bookable,
@@ -150,19 +159,26 @@ impl OverbookedCard {
             is_settled: false,
             pace,
         };
-        for (bytes, took) in self.trackers.iter_mut().filter_map(|tracker| tracker.look(&situation)) {
-            // A tenant that drags out its move must not earn everyone endless turns.
+        for tracker in &mut self.trackers {
+            let Some(FinishedMove { bytes, took }) = tracker.look(&situation) else { continue };
+            // A tenant that drags out its move must not earn everyone endless stays on the card.
             let pace = (took as f64 / expected_move(bytes) as f64).min(4.0);
             self.pace = Some(self.pace.map_or(pace, |earlier| earlier.midpoint(pace)));
         }
-        let used =
-            self.is_busy().then(|| self.nvml.ask(NVML_PATIENCE, |device| Ok(memory_of(device)?.used)).ok());
+        let mut free = bookable;
+        let mut is_nvml_silent = false;
+        if self.is_busy() {
+            match self.nvml.ask(NVML_PATIENCE, |device| Ok(memory_of(device)?.used)) {
+                Ok(used) => free = bookable.saturating_sub(used),
+                Err(_) => is_nvml_silent = true,
+            }
+        }
         let is_quiet =
             |tracker: &Tracker| !tracker.is_moving() && now - tracker.changed_at.min(now) > SETTLING;
         Situation {
-            free: used.flatten().map_or(bookable, |used| bookable.saturating_sub(used)),
+            free,
             // Where NVML does not answer, nobody is brought back.
-            is_restoring: used == Some(None) || self.trackers.iter().any(Tracker::is_restoring),
+            is_restoring: is_nvml_silent || self.trackers.iter().any(Tracker::is_restoring),
             is_settled: self.trackers.iter().all(is_quiet) && now - self.changed_at > SETTLING,
             ..situation
         }
@@ -177,35 +193,44 @@ impl OverbookedCard {
             for tracker in &self.trackers {
                 tracker.set_ceiling(is_needed.then_some(tracker.member.ceiling));
             }
-            match next_step(&Vec::from_iter(self.trackers.iter().map(|tracker| tracker.member)), &situation) {
-                _ if !is_needed => return,
+            if !is_needed {
+                return;
+            }
+            let members = Vec::from_iter(self.trackers.iter().map(|tracker| tracker.member));
+            match next_step(&members, &situation) {
                 Step::Raise { member, ceiling } => {
                     self.trackers[member].member.note_raise(&situation);
                     self.trackers[member].set_ceiling(Some(ceiling));
                 }
-                Step::Trim => self.trackers.iter().for_each(Tracker::trim),
+                Step::Trim => {
+                    for tracker in &self.trackers {
+                        tracker.trim();
+                    }
+                }
                 Step::Evict(member) => self.trackers[member].evict(copying),
                 Step::Restore(member) => self.trackers[member].order_in(),
                 Step::Wait { hopeless } => {
-                    let all = self.trackers.iter_mut().enumerate();
-                    return all.for_each(|(at, tracker)| {
-                        tracker.note_prospect(hopeless.contains(&at), situation.now)
-                    });
+                    for (position, tracker) in self.trackers.iter_mut().enumerate() {
+                        tracker.note_prospect(hopeless.contains(&position), situation.now);
+                    }
+                    return;
                 }
             }
         }
     }
 
+    /// The suspendable memory that cannot leave the card: that of stuck tenants, and what the host has no room for.
     fn immovable(&self, host_free: u64) -> Bytes {
-        let held = |is_stuck: bool| {
-            let members =
-                self.trackers.iter().map(|tracker| tracker.member).filter(|member| member.is_suspendable);
-            members
-                .filter(|member| (member.mobility == Mobility::Never) == is_stuck)
-                .map(|member| member.on_card)
-                .sum::<u64>()
-        };
-        Bytes(held(true) + held(false).saturating_sub(host_free))
+        let mut stuck = 0;
+        let mut movable = 0;
+        for Tracker { member, .. } in self.trackers.iter().filter(|tracker| tracker.member.is_suspendable) {
+            if member.mobility == Mobility::Never {
+                stuck += member.on_card;
+            } else {
+                movable += member.on_card;
+            }
+        }
+        Bytes(stuck + movable.saturating_sub(host_free))
     }
 }
 
@@ -214,29 +239,40 @@ struct Thread {
     free_host_memory: FreeHostMemory,
     findings: Arc<Mutex<Findings>>,
     cards: BTreeMap<u32, OverbookedCard>,
-    /// As the arbiter was last told.
+    /// The folders of the suspended tenants, as the arbiter was last told.
     suspended: BTreeSet<PathBuf>,
 }
 
 impl Thread {
     fn run(mut self, inbox: mpsc::Receiver<Command>) {
         loop {
-            let trackers = || self.cards.values().flat_map(|card| &card.trackers);
-            let pause = if self.cards.values().any(OverbookedCard::is_busy) { BUSY_LOOK } else { IDLE_LOOK };
-            let first = match inbox.recv_timeout(if trackers().any(Tracker::may_be_away) {
-                pause
-            } else {
-                Duration::MAX
-            }) {
+            let first = match inbox.recv_timeout(self.time_until_next_look()) {
+                Ok(command) => Some(command),
+                Err(mpsc::RecvTimeoutError::Timeout) => None,
                 Err(mpsc::RecvTimeoutError::Disconnected) => return,
-                first => first.ok(),
             };
-            let _awaited = Vec::from_iter(
-                first.into_iter().chain(inbox.try_iter()).filter_map(|command| self.apply(command)),
-            );
+            let mut receipts = Vec::new();
+            for command in first.into_iter().chain(inbox.try_iter()) {
+                if let Some(receipt) = self.apply(command) {
+                    receipts.push(receipt);
+                }
+            }
             if !self.cards.is_empty() {
                 self.step();
             }
+            // The reports now show the orders, so those who gave them may go on.
+            drop(receipts);
+        }
+    }
+
+    fn time_until_next_look(&self) -> Duration {
+        let mut trackers = self.cards.values().flat_map(|card| &card.trackers);
+        if !trackers.any(Tracker::may_be_away) {
+            Duration::MAX
+        } else if self.cards.values().any(OverbookedCard::is_busy) {
+            BUSY_LOOK
+        } else {
+            IDLE_LOOK
         }
     }
 
@@ -255,7 +291,7 @@ impl Thread {
             .find(|tracker| tracker.folder.path == folder)
     }
 
-    /// Returns what somebody waits on until the next step has ended.
+    /// Returns the command's receipt, which must be kept until the next step has ended.
     fn apply(&mut self, command: Command) -> Option<Receipt> {
         match command {
             Command::Look => {}
@@ -268,43 +304,51 @@ impl Thread {
             Command::Slices(mut slices) => {
                 for (index, card) in &mut self.cards {
                     let mut known = std::mem::take(&mut card.trackers);
-                    let tracker = |(folder, slice): (Arc<Folder>, usize)| {
-                        let old = known.extract_if(.., |old| Arc::ptr_eq(&old.folder, &folder)).next();
-                        old.unwrap_or_else(|| Tracker::new(folder, slice))
-                    };
-                    card.trackers = slices.remove(index).into_iter().flatten().map(tracker).collect();
+                    for (folder, slice) in slices.remove(index).unwrap_or_default() {
+                        let tracker = match known.iter().position(|old| Arc::ptr_eq(&old.folder, &folder)) {
+                            Some(position) => known.remove(position),
+                            None => Tracker::new(folder, slice),
+                        };
+                        card.trackers.push(tracker);
+                    }
                 }
             }
             Command::Leave(folder) => {
                 for card in self.cards.values_mut() {
-                    if card.trackers.extract_if(.., |tracker| tracker.folder.path == folder).count() > 0 {
+                    let count_before = card.trackers.len();
+                    card.trackers.retain(|tracker| tracker.folder.path != folder);
+                    if card.trackers.len() < count_before {
                         card.changed_at = now();
                     }
                 }
                 self.suspended.remove(&folder);
             }
             Command::Hurry(folder) => self.tracker(&folder)?.hurry(),
-            Command::Suspend(folder, taken) => {
+            Command::Suspend(folder, receipt) => {
                 self.step();
-                let (host_free, copying) = (self.host_free(), self.copying_out());
+                let host_free = self.host_free();
+                let copying = self.copying_out();
                 match self.tracker(&folder)? {
+                    // The tenant is on its way out already.
                     tracker if tracker.is_moving() && !tracker.is_restoring() => {}
                     tracker if tracker.member.on_card + copying > host_free => tracker.refuse_for_host(),
                     tracker if tracker.is_suspended() => {}
                     tracker => tracker.order_out(copying),
                 }
-                return Some(taken);
+                return Some(receipt);
             }
-            Command::Resume(folder, taken) => {
-                return self.tracker(&folder).map(Tracker::call_back).and(Some(taken));
+            Command::Resume(folder, receipt) => {
+                self.tracker(&folder)?.call_back();
+                return Some(receipt);
             }
         }
         None
     }
 
     fn step(&mut self) {
-        let (host_free, mut copying, mut findings) =
-            (self.host_free(), self.copying_out(), Findings::default());
+        let host_free = self.host_free();
+        let mut copying = self.copying_out();
+        let mut findings = Findings::default();
         for (&index, card) in &mut self.cards {
             let elsewhere = copying - card.copying_out();
             card.make_room(host_free, elsewhere);
@@ -312,7 +356,9 @@ impl Thread {
             findings.immovable.insert(index, card.immovable(host_free));
             for tracker in &mut card.trackers {
                 let path = tracker.folder.path.clone();
-                findings.tenants.extend(tracker.report().map(|report| (path.clone(), report)));
+                if let Some(report) = tracker.report() {
+                    findings.tenants.insert(path.clone(), report);
+                }
                 let has_changed = if tracker.is_suspended() {
                     self.suspended.insert(path)
                 } else {

@@ -36,7 +36,7 @@ impl Proofs {
         Ok(Self { storage: storage.clone(), library, factor: Factor::ONE, trials })
     }
 
-    /// A card that has failed is tried again. Returns whether the factor has changed.
+    /// With a new factor, the cards that have failed are tried again. Returns whether the factor has changed.
     pub fn set_factor(&mut self, factor: Factor) -> bool {
         let has_changed = self.factor != factor;
         if has_changed {
@@ -66,8 +66,8 @@ impl Proofs {
         sharing_of: impl Fn(&DriverCard) -> Sharing,
     ) {
         let version = cards.driver_version();
-        let is_too_old =
-            version.split('.').next().and_then(|branch| branch.parse().ok()) < Some(OLDEST_DRIVER);
+        let branch = version.split('.').next().and_then(|branch| branch.parse::<u32>().ok());
+        let is_too_old = branch.is_none_or(|branch| branch < OLDEST_DRIVER);
         for (card, booked) in cards.list().iter().zip(table.cards()) {
             if !may_suspend(card, sharing_of(card), booked.load.access) {
                 self.trials.put_off(card, NOT_PLAIN);
@@ -77,7 +77,7 @@ impl Proofs {
                 self.trials.resume(card);
                 continue;
             }
-            // Suspendable slices on such a card are from before a reboot, and hold nothing.
+            // Any suspendable slices on a card without a verdict are from before a reboot, and hold nothing.
             let has_room = booked.load.room_for_turns().0 >= room_for(card).0
                 && !(booked.load.faulty || booked.load.occupancy.is_exclusive());
             if is_too_old {

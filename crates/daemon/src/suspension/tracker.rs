@@ -21,18 +21,43 @@ fn longest_move(bytes: u64) -> Nanos {
     20 * SECOND + 6 * expected_move(bytes)
 }
 
-/// A process with memory.
+/// A process that holds memory, on the card or on the host.
 struct Process {
     slot: u32,
     place: Place,
     held: u64,
     wants_back: bool,
-    /// It was stopped in the midst of a move, as by Ctrl-Z.
+    /// The process was stopped in the midst of a move, as by Ctrl-Z.
     is_stopped: bool,
+    /// For a process on the card: the last order to leave that it could not follow, and why.
     declined: Option<(u32, Obstacle)>,
-    copied_in: [Nanos; 2],
+    /// How long the driver took for the last copy in each direction.
+    copied_out_in: Nanos,
+    copied_back_in: Nanos,
 }
 
+/// An order to move that has not been carried out yet.
+#[derive(Clone, Copy)]
+struct Move {
+    since: Nanos,
+    bytes: u64,
+}
+
+/// A move that has ended well.
+pub struct FinishedMove {
+    pub bytes: u64,
+    pub took: Nanos,
+}
+
+/// A pause in which the slice is left alone, after an order has come to nothing.
+#[derive(Clone, Copy)]
+struct Refusal {
+    until: Nanos,
+    mobility: Mobility,
+    reason: &'static str,
+}
+
+/// One reading of the slice's shared files.
 #[derive(Default)]
 struct Sight {
     processes: Vec<Process>,
@@ -43,11 +68,11 @@ struct Sight {
     obstacle: Option<Obstacle>,
 }
 
-/// What the rest of the daemon is told of a tenant that is or was suspendable.
+/// The mover's report to the rest of the daemon, on a tenant that is or was suspendable.
 #[derive(Clone, Default)]
 pub struct Report {
     pub shown: api::Suspension,
-    /// It asks to be resident for this.
+    /// An obstacle for which the tenant asks to be resident.
     pub lasting_obstacle: Option<Obstacle>,
     /// How often an order to leave has come to nothing.
     pub failed_exits: u64,
@@ -55,7 +80,7 @@ pub struct Report {
     pub failed_returns: u64,
     pub is_all_out: bool,
     pub is_all_in: bool,
-    /// It wants its memory, and has to wait for that.
+    /// The tenant wants its memory back, and has to wait for that.
     pub is_coming_back: bool,
 }
 
@@ -64,39 +89,51 @@ pub struct Tracker {
     slice: usize,
     sight: Sight,
     pub member: Member,
-    /// Since when each order has stood, and the bytes that it is about.
-    leaving: Option<(Nanos, u64)>,
-    restoring: Option<(Nanos, u64)>,
-    /// Until when it is left alone, and why.
-    refusal: Option<(Nanos, Mobility, &'static str)>,
+    leaving: Option<Move>,
+    restoring: Option<Move>,
+    refusal: Option<Refusal>,
+    /// A user has asked for the tenant to come back, whether its processes want to or not.
     is_called_back: bool,
+    /// The slice is leaving because another one needs its room.
     is_evicted: bool,
     hurried_until: Nanos,
-    /// When it was last active before it left, and how often in a row it has come straight back.
+    /// When the tenant was last active before it left.
     left_after: Option<Nanos>,
+    /// How often in a row the tenant has come straight back.
     quick_returns: u32,
+    /// Since when no room could be made for the slice.
     hopeless_since: Option<Nanos>,
+    /// Until when allocations that lack room fail instead of waiting.
     denied_until: Nanos,
     looked_at: Nanos,
-    /// Memory has left it or come back.
+    /// When memory last left the slice or came back.
     pub changed_at: Nanos,
     report: Report,
 }
 
-fn count(moves: &mut Option<api::Moves>, took: Nanos, copying: Nanos) {
-    let (moves, seconds) = (moves.get_or_insert_default(), took as f64 / 1e9);
-    (moves.count, moves.seconds) = (moves.count + 1, moves.seconds + seconds);
-    (moves.last_seconds, moves.last_copy_seconds) = (seconds, copying.min(took) as f64 / 1e9);
+fn count_move(moves: &mut Option<api::Moves>, took: Nanos, copying: Nanos) {
+    let moves = moves.get_or_insert_default();
+    let seconds = took as f64 / 1e9;
+    moves.count += 1;
+    moves.seconds += seconds;
+    moves.last_seconds = seconds;
+    moves.last_copy_seconds = copying.min(took) as f64 / 1e9;
 }
 
-/// In a container, a slot's pid is another process's here. So a stop there is not seen.
+/// Returns true if the process in this slot is stopped. The pid of a process in a container means another process
+/// here, so a stop in a container is not seen.
 fn is_slot_stopped(folder: &Folder, usage: &Usage, slot: usize) -> bool {
-    let pid = usage.taken_slots().nth(slot).map(|slot| slot.pid.load(SeqCst) as i32);
-    let named = |pid| Marks::of(ProcessId::find(pid).ok()??).ok()??.folder;
-    pid.filter(|&pid| is_stopped(pid)).and_then(named).is_some_and(|named| named == folder.path)
+    let Some(slot) = usage.taken_slots().nth(slot) else { return false };
+    let pid = slot.pid.load(SeqCst) as i32;
+    if !is_stopped(pid) {
+        return false;
+    }
+    let Ok(Some(process)) = ProcessId::find(pid) else { return false };
+    let Ok(Some(marks)) = Marks::of(process) else { return false };
+    marks.folder.as_ref() == Some(&folder.path)
 }
 
-/// Whether only stopped processes ask for more room.
+/// Returns true if some processes ask for more room, and all of those are stopped.
 fn are_askers_stopped(folder: &Folder, usage: &Usage, whereabouts: &[Whereabouts]) -> bool {
     let asks = |(memory, process): (&Holdings, &Whereabouts)| {
         memory.earmarked() > 0
@@ -111,10 +148,12 @@ fn are_askers_stopped(folder: &Folder, usage: &Usage, whereabouts: &[Whereabouts
 impl Tracker {
     /// Orders that an earlier daemon has given stay in force.
     pub fn new(folder: Arc<Folder>, slice: usize) -> Self {
-        let (now, orders) = (now(), &folder.limits.orders);
-        let size = folder.limits.slices[slice].quota.load(SeqCst);
-        let [leaving, restoring] =
-            [&orders.leave, &orders.restorer].map(|order| (order.load(SeqCst) != 0).then_some((now, size)));
+        let now = now();
+        let orders = &folder.limits.orders;
+        let quota = folder.limits.slices[slice].quota.load(SeqCst);
+        let earlier_move = Move { since: now, bytes: quota };
+        let leaving = (orders.leave.load(SeqCst) != 0).then_some(earlier_move);
+        let restoring = (orders.restorer.load(SeqCst) != 0).then_some(earlier_move);
         Self {
             folder,
             slice,
@@ -152,44 +191,50 @@ impl Tracker {
         let quota = self.limits().quota.load(SeqCst);
         self.folder.live_usage(|usage| {
             let whereabouts = self.folder.whereabouts(usage);
-            whereabouts
-                .iter()
-                .filter(|_| self.is_called_back)
-                .for_each(|process| process.wants_back.store(1, SeqCst));
+            if self.is_called_back {
+                // This changes only the daemon's copy.
+                for process in &whereabouts {
+                    process.wants_back.store(1, SeqCst);
+                }
+            }
             let mut sight = Sight { need: room_needed(usage, &whereabouts, quota), ..Sight::default() };
-            if let Some(ceiling) = self.limits().ceiling().filter(|&ceiling| ceiling < sight.need)
+            if let Some(ceiling) = self.limits().ceiling()
+                && ceiling < sight.need
                 && are_askers_stopped(&self.folder, usage, &whereabouts)
             {
-                // It keeps the room that it was given, which it may be about to use.
+                // The slice gets no more room, but keeps what it was given, which it may be about to use.
                 sight.need = ceiling;
             }
             for (slot, memory) in usage.holdings(self.slice).enumerate() {
                 let own = whereabouts.get(slot);
                 if own.is_none_or(|own| matches!(own.place.get(), Place::Card | Place::Draining)) {
-                    sight.on_card = sight
-                        .on_card
-                        .saturating_add(memory.on_card().saturating_sub(memory.earmarked()))
-                        .min(quota);
+                    let allocated = memory.on_card().saturating_sub(memory.earmarked());
+                    sight.on_card = sight.on_card.saturating_add(allocated).min(quota);
                 }
                 let Some(own) = own else { continue };
                 let (calls, is_in_call) = own.activity();
-                (sight.calls, sight.is_in_call) = (sight.calls + calls, sight.is_in_call || is_in_call);
-                sight.obstacle =
-                    sight.obstacle.or(Some(own.obstacle.get()).filter(|found| *found != Obstacle::None));
+                sight.calls += calls;
+                sight.is_in_call |= is_in_call;
+                let obstacle = own.obstacle.get();
+                if sight.obstacle.is_none() && obstacle != Obstacle::None {
+                    sight.obstacle = Some(obstacle);
+                }
                 let place = own.place.get();
-                sight.processes.extend((memory.held() > 0 || place != Place::Card).then(|| {
-                    Process {
-                        slot: slot as u32,
-                        place,
-                        held: memory.held().min(quota),
-                        is_stopped: matches!(place, Place::Draining | Place::CopyingOut | Place::CopyingIn)
-                            && is_slot_stopped(&self.folder, usage, slot),
-                        wants_back: own.wants_back.load(SeqCst) != 0,
-                        declined: Some((own.declined.load(SeqCst), own.declined_for.get()))
-                            .filter(|_| place == Place::Card),
-                        copied_in: [&own.copied_out_in, &own.copied_back_in].map(|time| time.load(SeqCst)),
-                    }
-                }));
+                if memory.held() == 0 && place == Place::Card {
+                    continue;
+                }
+                let is_in_move = matches!(place, Place::Draining | Place::CopyingOut | Place::CopyingIn);
+                let declined = (own.declined.load(SeqCst), own.declined_for.get());
+                sight.processes.push(Process {
+                    slot: slot as u32,
+                    place,
+                    held: memory.held().min(quota),
+                    is_stopped: is_in_move && is_slot_stopped(&self.folder, usage, slot),
+                    wants_back: own.wants_back.load(SeqCst) != 0,
+                    declined: (place == Place::Card).then_some(declined),
+                    copied_out_in: own.copied_out_in.load(SeqCst),
+                    copied_back_in: own.copied_back_in.load(SeqCst),
+                });
             }
             sight
         })
@@ -207,9 +252,10 @@ impl Tracker {
         self.sight.processes.iter().find(|process| process.place == Place::Host && process.wants_back)
     }
 
-    /// Returns the bytes and the time of a move that has ended.
-    fn follow_exit(&mut self, now: Nanos) -> Option<(u64, Nanos)> {
-        let ((since, bytes), order) = (self.leaving?, self.orders().leave.load(SeqCst));
+    /// Follows the order to leave, and ends it once it has succeeded or failed. Returns the move if it has succeeded.
+    fn follow_exit(&mut self, now: Nanos) -> Option<FinishedMove> {
+        let Move { since, bytes } = self.leaving?;
+        let order = self.orders().leave.load(SeqCst);
         let declined =
             self.sight.processes.iter().find_map(|process| process.declined.filter(|(to, _)| *to == order));
         let is_moving = self.any_at(&[Place::Draining, Place::CopyingOut]);
@@ -219,6 +265,7 @@ impl Tracker {
             _ if is_moving => Some((Mobility::Never, "has not finished its move, as when the driver hangs")),
             Some((_, Obstacle::Busy)) => Some((Mobility::Later, Obstacle::Busy.in_words())),
             Some((_, obstacle)) => Some((Mobility::Never, obstacle.in_words())),
+            // All processes have left.
             None if !self.any_at(&[Place::Card, Place::CopyingIn]) => None,
             None if now - since.max(self.changed_at) < LONGEST_ANSWER => {
                 self.folder.signal();
@@ -227,63 +274,82 @@ impl Tracker {
             None => Some((Mobility::Later, SILENT)),
         };
         self.orders().leave.store(0, SeqCst);
-        (self.leaving, self.changed_at) = (None, now);
-        // A busy tenant wants back at once, and with its old ceiling it would pass those who wait.
-        if std::mem::take(&mut self.is_evicted) && failure.is_none() {
-            self.set_ceiling(Some(self.sight.on_card));
-        }
+        self.leaving = None;
+        self.changed_at = now;
+        let was_evicted = std::mem::take(&mut self.is_evicted);
         if let Some((mobility, reason)) = failure {
-            self.refusal = Some((now + PAUSE_AFTER_REFUSAL, mobility, reason));
+            self.refusal = Some(Refusal { until: now + PAUSE_AFTER_REFUSAL, mobility, reason });
             self.report.failed_exits += 1;
             return None;
         }
-        let copying = self.sight.processes.iter().map(|process| process.copied_in[0]).max()?;
-        count(&mut self.report.shown.moves_out, now - since, copying);
-        Some((bytes, now - since))
+        // A busy tenant wants back at once, and with its old ceiling it would pass those who wait.
+        if was_evicted {
+            self.set_ceiling(Some(self.sight.on_card));
+        }
+        let copying = self.sight.processes.iter().map(|process| process.copied_out_in).max()?;
+        let took = now - since;
+        count_move(&mut self.report.shown.moves_out, took, copying);
+        Some(FinishedMove { bytes, took })
     }
 
-    fn follow_return(&mut self, now: Nanos) -> Option<(u64, Nanos)> {
-        let ((since, bytes), restorer) = (self.restoring?, self.orders().restorer.load(SeqCst));
+    /// Follows the order to come back, as `follow_exit` does the order to leave.
+    fn follow_return(&mut self, now: Nanos) -> Option<FinishedMove> {
+        let Move { since, bytes } = self.restoring?;
+        let restorer = self.orders().restorer.load(SeqCst);
         let process = self.sight.processes.iter().find(|process| process.slot + 1 == restorer);
-        let (place, copying) = process.map(|process| (process.place, process.copied_in[1])).unzip();
+        let place = process.map(|process| process.place);
+        let copying = process.map(|process| process.copied_back_in);
         match place {
             Some(Place::CopyingIn) if now - since < longest_move(bytes) && !self.is_stopped_in_move() => {
                 return None;
             }
             Some(Place::Host) if now - since < LONGEST_ANSWER && !self.lacks_room() => return None,
             Some(Place::Host) if now - since >= LONGEST_ANSWER => {
-                self.refusal = Some((now + PAUSE_AFTER_REFUSAL, Mobility::Later, SILENT));
+                self.refusal = Some(Refusal {
+                    until: now + PAUSE_AFTER_REFUSAL,
+                    mobility: Mobility::Later,
+                    reason: SILENT,
+                });
                 self.report.failed_returns += 1;
-                // Or the room would be kept for it, for as long as it is stopped.
+                // The wish is withdrawn, or the room would be kept for the process for as long as it is stopped.
                 self.is_called_back = false;
                 self.folder.withdraw_wish_to_return(restorer - 1);
             }
             _ => {}
         }
         self.orders().restorer.store(0, SeqCst);
-        // It may have begun just now. It keeps its room then, but no longer the turn.
-        (self.restoring, self.changed_at, self.member.arrived_at, self.member.active_at) =
-            (None, now, now, now);
-        (place == Some(Place::Card)).then_some(())?;
-        count(&mut self.report.shown.moves_in, now - since, copying?);
-        Some((bytes, now - since))
+        // The process may have begun to move just now. It then keeps its room, but others may be restored too.
+        self.restoring = None;
+        self.changed_at = now;
+        self.member.arrived_at = now;
+        self.member.active_at = now;
+        if place != Some(Place::Card) {
+            return None;
+        }
+        let took = now - since;
+        count_move(&mut self.report.shown.moves_in, took, copying?);
+        Some(FinishedMove { bytes, took })
     }
 
     fn lacks_room(&self) -> bool {
         self.limits().ceiling().is_some_and(|ceiling| ceiling < self.sight.need)
     }
 
-    /// A tenant that comes back within a turn's time was not idle. Twice in a row, that is its habit.
+    /// Learns how long the tenant usually pauses. One that wants back sooner than its stay on the card would last was
+    /// not idle. If that happens twice in a row, such pauses are its habit.
     fn learn_pause(&mut self, situation: &Situation) {
-        let Some(pause) = self.left_after.take().map(|active_at| situation.now - active_at) else { return };
+        let Some(active_at) = self.left_after.take() else { return };
+        let pause = situation.now - active_at;
         self.quick_returns =
             if pause < situation.turn(self.member.need) { self.quick_returns + 1 } else { 0 };
-        self.member.usual_pause = Some(pause).filter(|_| self.quick_returns >= 2);
+        self.member.usual_pause = (self.quick_returns >= 2).then_some(pause);
     }
 
-    /// Brings `member` up to date. Returns the bytes and the time of a move that has ended.
-    pub fn look(&mut self, situation: &Situation) -> Option<(u64, Nanos)> {
-        let (now, sight, was_waiting) = (situation.now, self.read(), self.member.is_waiting());
+    /// Brings `member` up to date. Returns a move that has just ended well.
+    pub fn look(&mut self, situation: &Situation) -> Option<FinishedMove> {
+        let now = situation.now;
+        let sight = self.read();
+        let was_waiting = self.member.is_waiting();
         if sight.calls != self.sight.calls || sight.is_in_call {
             self.member.active_at = now;
         }
@@ -294,12 +360,15 @@ impl Tracker {
             self.member.arrived_at = now;
         }
         self.sight = sight;
-        let ended = self.follow_exit(now).or(self.follow_return(now));
+        let finished_exit = self.follow_exit(now);
+        let finished_return = self.follow_return(now);
         self.is_called_back &= self.any_at(&[Place::Host, Place::CopyingOut]);
-        self.refusal.take_if(|(until, ..)| *until <= now);
-        let (quota, is_suspendable) =
-            (self.limits().quota.load(SeqCst), self.residency() == Residency::Suspendable);
-        let is_silent = self.refusal.is_some_and(|(.., reason)| reason == SILENT);
+        if self.refusal.is_some_and(|refusal| refusal.until <= now) {
+            self.refusal = None;
+        }
+        let quota = self.limits().quota.load(SeqCst);
+        let is_suspendable = self.residency() == Residency::Suspendable;
+        let is_silent = self.refusal.is_some_and(|refusal| refusal.reason == SILENT);
         self.member = Member {
             is_suspendable,
             is_ending: now < self.hurried_until,
@@ -308,12 +377,7 @@ impl Tracker {
             need: if is_suspendable { self.sight.need } else { quota },
             on_card: self.sight.on_card,
             wants_restore: self.next_to_restore().is_some() && self.restoring.is_none() && !is_silent,
-            mobility: match self.refusal {
-                _ if self.leaving.is_some() => Mobility::Leaving,
-                _ if self.sight.obstacle.is_some() => Mobility::Never,
-                _ if self.is_stopped_in_move() => Mobility::Later,
-                refusal => refusal.map_or(Mobility::Free, |(_, mobility, _)| mobility),
-            },
+            mobility: self.mobility(),
             ..self.member
         };
         if self.member.wants_restore {
@@ -324,7 +388,19 @@ impl Tracker {
             false => self.member.waiting_since = now,
         }
         self.looked_at = now;
-        ended
+        finished_exit.or(finished_return)
+    }
+
+    fn mobility(&self) -> Mobility {
+        if self.leaving.is_some() {
+            Mobility::Leaving
+        } else if self.sight.obstacle.is_some() {
+            Mobility::Never
+        } else if self.is_stopped_in_move() {
+            Mobility::Later
+        } else {
+            self.refusal.map_or(Mobility::Free, |refusal| refusal.mobility)
+        }
     }
 
     pub fn is_restoring(&self) -> bool {
@@ -336,14 +412,14 @@ impl Tracker {
     }
 
     pub fn copying_out(&self) -> u64 {
-        self.leaving.map_or(0, |(_, bytes)| bytes)
+        self.leaving.map_or(0, |leaving| leaving.bytes)
     }
 
     pub fn is_suspended(&self) -> bool {
         self.report.is_all_out && self.any_at(&[Place::Host]) && !self.is_restoring()
     }
 
-    /// Whether the card still needs the mover for this slice's sake.
+    /// Returns true if the card still needs the mover for this slice's sake.
     pub fn may_be_away(&self) -> bool {
         self.member.is_suspendable || self.any_at(&[Place::CopyingOut, Place::Host, Place::CopyingIn])
     }
@@ -355,9 +431,10 @@ impl Tracker {
         }
     }
 
-    /// An earmark may have passed the old ceiling meanwhile, which then stays.
+    /// Lowers the ceiling to what the slice needs. If an earmark has come in meanwhile, the old ceiling is put back.
     pub fn trim(&self) {
-        let (old, new) = (self.member.ceiling, self.member.need.max(self.member.on_card));
+        let old = self.member.ceiling;
+        let new = self.member.need.max(self.member.on_card);
         if self.member.is_suspendable && new < old {
             self.limits().set_ceiling(Some(new));
             if self.read().need > new {
@@ -366,19 +443,24 @@ impl Tracker {
         }
     }
 
-    /// `others` is what is on its way to the host already.
+    /// Orders the tenant off the card. `others` is the memory that is on its way to the host already.
     pub fn order_out(&mut self, others: u64) {
-        let (now, bytes) = (now(), self.member.on_card);
-        if self.leaving.is_none() {
-            self.orders().copying.store(others + bytes, SeqCst);
-            self.orders().leave.store((now / 1000) as u32 | 1, SeqCst);
-            (self.leaving, self.left_after, self.is_called_back) =
-                (Some((now, bytes)), Some(self.member.active_at), false);
-            self.folder.signal();
+        if self.leaving.is_some() {
+            return;
         }
+        let now = now();
+        let bytes = self.member.on_card;
+        // Each order needs a new number, which must not be zero.
+        let order = (now / 1000) as u32 | 1;
+        self.orders().copying.store(others + bytes, SeqCst);
+        self.orders().leave.store(order, SeqCst);
+        self.leaving = Some(Move { since: now, bytes });
+        self.left_after = Some(self.member.active_at);
+        self.is_called_back = false;
+        self.folder.signal();
     }
 
-    /// As `order_out`, for the sake of another who needs its room.
+    /// Like `order_out`, for the sake of another slice that needs the room.
     pub fn evict(&mut self, others: u64) {
         self.is_evicted = true;
         self.order_out(others);
@@ -387,11 +469,12 @@ impl Tracker {
     pub fn order_in(&mut self) {
         let Some(&Process { slot, held, .. }) = self.next_to_restore() else { return };
         self.orders().restorer.store(slot + 1, SeqCst);
-        self.restoring = Some((now(), held));
+        self.restoring = Some(Move { since: now(), bytes: held });
         self.folder.signal();
     }
 
-    /// It goes first, and stays, for as long as its grace lasts. A slice of `create` outlives that.
+    /// Lets a tenant that is ending come back first, and stay on the card. That lasts only as long as its grace,
+    /// since a slice of `create` outlives a stop.
     pub fn hurry(&mut self) {
         self.hurried_until = now() + GRACE.as_nanos() as Nanos + SECOND;
     }
@@ -401,8 +484,8 @@ impl Tracker {
     }
 
     pub fn refuse_for_host(&mut self) {
-        self.refusal =
-            Some((now() + SECOND, Mobility::Free, "cannot move out, as the host has no room for the copy"));
+        let reason = "cannot move out, as the host has no room for the copy";
+        self.refusal = Some(Refusal { until: now() + SECOND, mobility: Mobility::Free, reason });
         self.report.failed_exits += 1;
     }
 
@@ -413,7 +496,8 @@ impl Tracker {
             self.denied_until = now + SECOND;
         }
         let is_denied = u32::from(now < self.denied_until);
-        if self.orders().is_denied.swap(is_denied, SeqCst) != is_denied {
+        let was_denied = self.orders().is_denied.swap(is_denied, SeqCst);
+        if was_denied != is_denied {
             self.folder.signal();
         }
     }
@@ -429,19 +513,13 @@ impl Tracker {
             _ => "resident",
         };
         let no_room = self.hopeless_since.map(|_| "waits, as nobody on the card can move out");
-        let obstacle = self
-            .sight
-            .obstacle
-            .map(Obstacle::in_words)
-            .or(self.refusal.map(|(.., reason)| reason))
-            .or(no_room);
-        let away = self
-            .sight
-            .processes
-            .iter()
-            .filter(|process| matches!(process.place, Place::Host | Place::CopyingIn));
+        let obstacle = self.sight.obstacle.map(Obstacle::in_words);
+        let refusal = self.refusal.map(|refusal| refusal.reason);
+        let is_away = |process: &&Process| matches!(process.place, Place::Host | Place::CopyingIn);
+        let away = self.sight.processes.iter().filter(is_away);
         self.report.shown.memory_on_host_bytes = away.map(|process| process.held).sum();
-        (self.report.shown.state, self.report.shown.obstacle) = (state.into(), obstacle.map(String::from));
+        self.report.shown.state = state.into();
+        self.report.shown.obstacle = obstacle.or(refusal).or(no_room).map(String::from);
         let wants_back = self.sight.processes.iter().any(|process| process.wants_back);
         self.report.is_coming_back = wants_back && state != "lost";
         self.report.lasting_obstacle = self.sight.obstacle;

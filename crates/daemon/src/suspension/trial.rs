@@ -38,7 +38,7 @@ pub fn start(storage: &Storage, driver: &Path, card: &DriverCard) -> Result<Tria
     folder.limits.slices[0].set_ceiling(Some(room_for(card).0));
     folder.limits.slices[0].context_estimate.store(card.context_estimate.0, SeqCst);
 
-    // The daemon's file may have been replaced.
+    // The daemon's file may have been replaced, and this link still leads to the running program.
     let program = Path::new("/proc/self/exe");
     let mut command = Command::new(program);
     leave_slice(&mut command);
@@ -48,7 +48,7 @@ pub fn start(storage: &Storage, driver: &Path, card: &DriverCard) -> Result<Tria
     Ok(Trial { child: command.spawn().on("start", program)?, _belongings: Box::new(path) })
 }
 
-/// The child's side.
+/// Runs in the child: starts again under the shim, and then moves off the card and back.
 pub fn try_checkpoint(files: &Files) -> Result<(), String> {
     let driver = trial_program::load(&files.driver)?;
     if env::var_os(folder_variable()).is_none() {
@@ -69,12 +69,12 @@ fn start_again_with_shim(files: &Files) -> std::io::Error {
     command.env("LD_PRELOAD", &files.shim).env(folder_variable(), &files.folder).exec()
 }
 
-/// The daemon ends a trial that takes too long.
+/// Wakes the shim, and waits until it has news. There is no timeout, since the daemon ends a trial that takes too long.
 fn await_news(folder: &Folder, has_news: impl Fn(&Whereabouts) -> bool) -> Result<Whereabouts, String> {
     folder.signal();
     loop {
-        let own =
-            folder.usage(|usage| folder.whereabouts(usage)).pop().ok_or("the shim could not be loaded")?;
+        let mut processes = folder.usage(|usage| folder.whereabouts(usage));
+        let own = processes.pop().ok_or("the shim could not be loaded")?;
         if has_news(&own) {
             return Ok(own);
         }
