@@ -22,7 +22,7 @@ impl fmt::Display for CardId {
     }
 }
 
-/// Whether an entry of `CUDA_VISIBLE_DEVICES` is the start of that UUID.
+/// Returns whether an entry of `CUDA_VISIBLE_DEVICES` is the start of that UUID.
 pub fn abbreviates(entry: &str, uuid: &str) -> bool {
     (entry.starts_with("GPU-") || entry.starts_with(INSTANCE_PREFIX)) && uuid.starts_with(entry)
 }

@@ -1,7 +1,7 @@
 //! The locks on a process's exported descriptors.
 //!
-//! Each covers one byte for each page of its memory. Its position has a bit that keeps it apart from
-//! other programs' locks, then the process's tag, the slice and the page.
+//! A lock covers one byte for each page of the exported memory. From the top down, the lock's position has a bit
+//! that keeps it apart from other programs' locks, the process's tag, the slice and the page.
 
 use crate::usage::Slot;
 use alloc::{vec, vec::Vec};
@@ -21,21 +21,29 @@ impl Slot {
         Self::FIRST_LOCK | (tag << SLICE_BITS | slice as u64) << PAGE_BITS | (page % (1 << PAGE_BITS))
     }
 
-    /// The path of the device node that its descriptors are openings of. Empty if it has exported none.
+    /// Returns the path of the device node behind the process's exported descriptors. It is empty if there are none.
     pub fn device(&self) -> Vec<u8> {
         self.descriptor_device.iter().map(|byte| byte.load(SeqCst)).take_while(|&byte| byte != 0).collect()
     }
 
-    /// The pages of its exports that have an open descriptor. `find` gives any one lock that meets a range.
+    /// Counts the exported pages that still have an open descriptor. `find` gives any one lock that meets a range.
     pub fn open_pages(&self, slice: usize, find: impl Fn(&Range<u64>) -> Option<Range<u64>>) -> u64 {
         let start = self.lock_position(slice, 0);
-        let (mut pages, mut left) = (0, vec![Range { start, end: start + (1 << PAGE_BITS) }]);
-        while let Some(range) = left.pop().filter(|_| pages <= u16::MAX.into()) {
-            let lock = (!range.is_empty()).then(|| find(&range)).flatten();
-            let part = lock.map(|lock| lock.start.max(range.start)..lock.end.min(range.end));
-            if let Some(part) = part.filter(|part| !part.is_empty()) {
-                pages += part.end - part.start;
-                left.extend([range.start..part.start, part.end..range.end]);
+        let mut pages = 0;
+        let mut unsearched = vec![Range { start, end: start + (1 << PAGE_BITS) }];
+        while let Some(range) = unsearched.pop() {
+            // A slot cannot count more pages than this.
+            if pages > u16::MAX.into() {
+                break;
+            }
+            if range.is_empty() {
+                continue;
+            }
+            let Some(lock) = find(&range) else { continue };
+            let locked = lock.start.max(range.start)..lock.end.min(range.end);
+            if !locked.is_empty() {
+                pages += locked.end - locked.start;
+                unsearched.extend([range.start..locked.start, locked.end..range.end]);
             }
         }
         pages

@@ -1,9 +1,11 @@
-//! What both the shim and the daemon must know of a driver's version.
+//! Facts about a driver's version that both the shim and the daemon need.
 
-/// Whether each entry of NVML's third list of processes has 32 bytes, not 24. So it was from 535.43 to 535.86.
+/// Drivers 535.43 to 535.86 give 32 bytes to each entry of NVML's third list of processes, where others give 24.
 pub fn has_wide_process_entries(version: &str) -> bool {
     let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
-    matches!((numbers.next(), numbers.next()), (Some(Some(535)), Some(Some(43..=86))))
+    let major = numbers.next().flatten();
+    let minor = numbers.next().flatten();
+    major == Some(535) && matches!(minor, Some(43..=86))
 }
 
 #[cfg(test)]

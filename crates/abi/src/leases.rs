@@ -14,11 +14,15 @@ pub fn lease_address(name: &[&[u8]]) -> LeaseAddress {
         .fold(BASIS, |hash, &byte| (hash ^ u128::from(byte)).wrapping_mul(PRIME));
     let letters = hash.to_le_bytes().into_iter().flat_map(|byte| [b'a' + (byte >> 4), b'a' + (byte & 15)]);
     let mut address = [b'.'; _];
-    address.iter_mut().zip(b"gpuslice/".iter().copied().chain(letters)).for_each(|(to, from)| *to = from);
+    let text = b"gpuslice/".iter().copied().chain(letters);
+    for (to, from) in address.iter_mut().zip(text) {
+        *to = from;
+    }
     address
 }
 
-/// Of a state folder. It goes by the parent's device and inode, since one path may mean several folders in containers.
+/// Returns the address of a state folder's lease. The folder is known by its name and its parent's device and inode,
+/// since one path may mean several folders in containers.
 pub fn home_lease((device, inode): (u64, u64), name: &[u8]) -> LeaseAddress {
     lease_address(&[&device.to_le_bytes(), &inode.to_le_bytes(), name])
 }

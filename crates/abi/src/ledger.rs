@@ -1,7 +1,7 @@
 //! One quota for many processes, without a lock.
 //!
-//! A process writes only its own counters. It publishes an earmark and then adds up everyone's, so of
-//! two racing earmarks at least one sees the other.
+//! A process writes only its own counters. It first earmarks the bytes that it wants, and then adds up everyone's
+//! counters. So of two processes that race, at least one sees the other's earmark.
 
 use crate::atomic::{AtomicU64, Ordering::SeqCst, fence};
 
@@ -10,9 +10,9 @@ use crate::atomic::{AtomicU64, Ordering::SeqCst, fence};
 #[derive(Default)]
 pub struct Holdings {
     held: AtomicU64,
-    /// About to be asked of the driver.
+    /// The bytes that the process is about to ask the driver for.
     earmarked: AtomicU64,
-    /// All that was ever earmarked or added, by which the audit bounds what was held between two looks.
+    /// The sum of all bytes ever earmarked or added. With it, the audit bounds what was held between two looks.
     granted: AtomicU64,
     /// The part of `held` that NVML does not show: managed memory, and what is only promised.
     off_card: AtomicU64,
@@ -24,25 +24,27 @@ pub struct Holdings {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Shortfall {
-    /// What is held leaves no room.
+    /// The memory that is already held leaves no room.
     Full,
     /// Only other earmarks are in the way, and they may yet be withdrawn.
     Contended,
 }
 
-/// Room under the quota, given back when dropped.
+/// Bytes that are set aside under the quota. Dropping the earmark withdraws it.
 #[must_use]
 pub struct Earmark<'a> {
     own: &'a Holdings,
     bytes: u64,
 }
 
-/// What these processes hold together.
+/// Returns the bytes that these processes hold together.
 ///
 /// Shared memory is charged to its exporter. The driver does not say which export an import is, but
 /// what one process imports beyond all live exports must have been let go by its exporter.
 pub fn tenant_total<'a>(all: impl Iterator<Item = &'a Holdings>, with_earmarks: bool) -> u64 {
-    let (mut total, mut exported, mut imported) = (0u64, 0u64, 0u64);
+    let mut total = 0u64;
+    let mut exported = 0u64;
+    let mut imported = 0u64;
     for process in all {
         // Bytes enter `held` before they leave `earmarked`: read in this order, they are never missed.
         let earmarked = if with_earmarks { process.earmarked.load(SeqCst) } else { 0 };
@@ -53,7 +55,7 @@ pub fn tenant_total<'a>(all: impl Iterator<Item = &'a Holdings>, with_earmarks: 
     total.saturating_add(imported.saturating_sub(exported))
 }
 
-/// The part of that total which only importers keep alive.
+/// Returns the part of the tenant's total that only importers keep alive.
 pub fn orphaned<'a>(all: impl Iterator<Item = &'a Holdings> + Clone) -> u64 {
     let exported = all.clone().map(Holdings::exported).fold(0, u64::saturating_add);
     all.map(Holdings::imported).max().unwrap_or(0).saturating_sub(exported)
@@ -61,13 +63,14 @@ pub fn orphaned<'a>(all: impl Iterator<Item = &'a Holdings> + Clone) -> u64 {
 
 fn shift(counter: &AtomicU64, before: u64, after: u64) {
     if before != after {
+        // The update cannot fail, since its closure always gives a value.
         let _ = counter
             .fetch_update(SeqCst, SeqCst, |count| Some(count.saturating_add(after).saturating_sub(before)));
     }
 }
 
 impl Holdings {
-    /// `all` must include these holdings.
+    /// Sets `bytes` aside if they fit under `quota` beside `all` the tenant's holdings, which must include these.
     pub fn earmark<'a>(
         &'a self,
         all: impl Iterator<Item = &'a Self> + Clone,
@@ -88,7 +91,7 @@ impl Holdings {
         if tenant_total(all, true) <= quota { Ok(earmark) } else { Err(Shortfall::Contended) }
     }
 
-    /// Follows an amount that the driver has changed already, whether or not it fits.
+    /// Records a change that the driver has already made, whether or not it fits the quota.
     pub fn adjust(&self, before: u64, after: u64) {
         if after > before {
             self.granted.fetch_add(after - before, SeqCst);
@@ -133,10 +136,13 @@ impl Holdings {
         self.granted.load(SeqCst)
     }
 
-    /// Leaves nothing but so much of its exports.
+    /// Empties the holdings, except for `exports` bytes, which stay held and exported.
     pub(crate) fn clear(&self, exports: u64) {
-        [&self.earmarked, &self.off_card, &self.imported].iter().for_each(|counter| counter.store(0, SeqCst));
-        [&self.held, &self.exported].iter().for_each(|counter| counter.store(exports, SeqCst));
+        self.earmarked.store(0, SeqCst);
+        self.off_card.store(0, SeqCst);
+        self.imported.store(0, SeqCst);
+        self.held.store(exports, SeqCst);
+        self.exported.store(exports, SeqCst);
     }
 }
 
@@ -145,7 +151,7 @@ impl Earmark<'_> {
         self.bytes
     }
 
-    /// Turns the earmark into what the call really took.
+    /// Replaces the earmark with the bytes that the call really took.
     pub fn commit(self, taken: u64) {
         self.own.adjust(0, taken);
     }

@@ -32,7 +32,7 @@ pub struct Limits {
 pub struct SliceLimits {
     pub uuid: [AtomicU8; 16],
     pub quota: AtomicU64,
-    /// What a context is charged where NVML cannot measure it.
+    /// The bytes that a context is charged where NVML cannot measure it.
     pub context_estimate: AtomicU64,
     /// Non-zero while the slice may fill the card. A shared futex word.
     pub gate: AtomicU32,
@@ -46,7 +46,7 @@ pub struct SliceLimits {
     pub company: AtomicU32,
     /// The slice may launch while `SliceUsage::charged` is below this. Zero while it yields to a high slice.
     pub budget: AtomicU64,
-    /// How much card time it may have queued.
+    /// How much card time the slice may have queued.
     pub depth: AtomicU64,
     /// When a daemon that writes the three fields above was last alive.
     granted_at: AtomicU64,
@@ -54,7 +54,7 @@ pub struct SliceLimits {
     ceiling: AtomicU64,
     /// While the slice has work on the card: the part of the time that goes to others, in millionths.
     pub crowding: AtomicU32,
-    /// Non-zero while it may take spare time, so that the end of its budget is no sign of a lasting need.
+    /// Non-zero while the slice may take spare time. Reaching its budget then does not make a process heavy.
     pub may_burst: AtomicU32,
     /// In MiB: how far the quota may grow, or zero.
     limit: AtomicU32,
@@ -72,7 +72,9 @@ impl Limits {
     /// Says that the daemon is alive and looks after `slice`.
     pub fn beat(&self, slice: usize, now: Nanos) {
         self.heartbeat.store(now, Relaxed);
-        self.slices.get(slice).inspect(|slice| slice.granted_at.store(now, Relaxed));
+        if let Some(slice) = self.slices.get(slice) {
+            slice.granted_at.store(now, Relaxed);
+        }
     }
 
     #[inline]
@@ -104,7 +106,7 @@ impl Limits {
 }
 
 impl SliceLimits {
-    /// The open gate of a slice with priority, whose first launch after a rest should ring at once.
+    /// The value of `gate` while a high-priority slice's gate is open. Its first launch after a rest rings at once.
     pub const ON_CALL: u32 = 2;
     const HEARTBEAT_LOST: Nanos = 350 * MILLIS;
 
@@ -113,21 +115,22 @@ impl SliceLimits {
         self.unattended_for(now) < Self::HEARTBEAT_LOST
     }
 
-    /// For how long no daemon has looked after it.
+    /// Returns for how long no daemon has looked after the slice.
     pub fn unattended_for(&self, now: Nanos) -> Nanos {
         now.saturating_sub(self.granted_at.load(Relaxed))
     }
 
     pub fn refuse_growth(&self, wished: u64) {
         let count = self.last_refusal().wrapping_add(1) & 0xff;
-        self.refusal.store(((wished >> 20).min(0xff_ffff) as u32) << 8 | count, SeqCst);
+        let mib = (wished >> 20).min(0xff_ffff) as u32;
+        self.refusal.store(mib << 8 | count, SeqCst);
     }
 
     pub fn last_refusal(&self) -> u32 {
         self.refusal.load(SeqCst)
     }
 
-    /// Whether a wish for no more than this has been refused since that `earlier` refusal.
+    /// Returns whether the daemon has refused a wish for at most `wished` bytes since the `earlier` refusal.
     pub fn has_refused(&self, wished: u64, earlier: u32) -> bool {
         let last = self.last_refusal();
         last != earlier && u64::from(last >> 8) <= wished.div_ceil(1 << 20)
@@ -146,7 +149,7 @@ impl SliceLimits {
         self.limit.store(bytes.map_or(0, |bytes| (bytes >> 20).min(u32::MAX.into()) as u32), Relaxed);
     }
 
-    /// The part of the quota that the card has room for now. None where that is all of it, for good.
+    /// Returns the part of the quota that the card has room for now, or None if it always has room for all of it.
     #[inline]
     pub fn ceiling(&self) -> Option<u64> {
         self.ceiling.load(SeqCst).checked_sub(1)
@@ -191,7 +194,7 @@ pub struct Window {
 }
 
 impl Window {
-    /// Zero while the window is open.
+    /// Returns the time until the window opens, which is zero while it is open.
     pub fn opens_in(&self, now: Nanos) -> Nanos {
         let Some(offset) = self.offset.checked_rem(self.period) else { return 0 };
         let since_opening = (now % self.period + self.period - offset) % self.period;

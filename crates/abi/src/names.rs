@@ -8,9 +8,9 @@ pub const LEFT_VARIABLE: &str = "GPUSLICE_LEFT";
 pub const DEVICE_VARIABLE_PREFIX: &str = "GPUSLICE_DEVICE_";
 /// How the name of the shim's file starts.
 pub const SHIM_PREFIX: &str = "libgpuslice-";
-/// In the state folder. Each has a name for the shim, and `run` preloads both, so the loss of one lifts no limit.
+/// Two folders in the state folder that each hold the shim. `run` preloads both, so the loss of one lifts no limit.
 pub const SHIM_FOLDERS: [&str; 2] = ["lib", "spare"];
-/// Where a container has its folder. It goes before the variable, which a process can change.
+/// The tenant's folder inside a container. It takes precedence over `FOLDER_VARIABLE`, which a process can change.
 pub const CONTAINER_FOLDER: &str = "/run/gpuslice/tenant";
 pub const LIMITS_FILE: &str = "limits";
 pub const USAGE_FILE: &str = "usage";
@@ -20,7 +20,7 @@ pub const BELL_FILE: &str = "bell";
 pub const MOVER_RING: u8 = b'm';
 /// The byte by which a process asks for a larger quota. `Usage::wish` says how much.
 pub const GROWTH_RING: u8 = b'g';
-/// From the daemon: a line with the most MiB that the tenant could ask for, if that is known, and one on how to ask.
+/// The daemon's advice. One line has the most MiB that the tenant could ask for, if known. The next says how to ask.
 /// The shim puts an amount in the place of `SIZE_MARK`.
 pub const ADVICE_FILE: &str = "advice";
 pub const SIZE_MARK: &str = "{size}";
@@ -30,12 +30,12 @@ pub const NO_GROWTH_FILE: &str = "no-growth";
 pub const OUTSIDERS_FILE: &str = "outsiders";
 /// One line from the daemon, while a card of the tenant is out of service.
 pub const FAULT_FILE: &str = "fault";
-/// In the folder of a tenant whose card has the `parallel` policy: the folder by which its processes find MPS.
+/// Under the `parallel` policy, this file names the folder by which the tenant's processes find MPS.
 pub const MPS_FILE: &str = "mps";
 /// The variable that names such a folder to the driver, and NVIDIA's default for it.
 pub const MPS_VARIABLE: &core::ffi::CStr = c"CUDA_MPS_PIPE_DIRECTORY";
 pub const USUAL_MPS_FOLDER: &str = "/tmp/nvidia-mps";
-/// In the folder of a tenant that an operator runs without the shim.
+/// This file marks a tenant that an operator runs without the shim.
 pub const WITHOUT_SHIM_FILE: &str = "without-shim";
 
 /// The shim's path while `gpuslice auto` is on. Under this name it asks the daemon for a slice by itself.
@@ -47,7 +47,7 @@ pub const AUTO_SHIM_ALIASES: [&core::ffi::CStr; 3] = [
     c"/usr/lib/gpuslice/xeon_phi/libgpuslice-auto.so",
 ];
 pub const SYSTEM_HOME: &str = "/var/lib/gpuslice";
-/// In the state folder. The shim sends a line with a verb, and then its `CUDA_VISIBLE_DEVICES` if that is set.
+/// A socket in the state folder. The shim sends a line with a verb, and then its `CUDA_VISIBLE_DEVICES` if that is set.
 ///
 /// - `look` books nothing. The answer's lines are `cards`, the cards to show, the MiB of a slice, and how many cards the
 ///   machine has. With no cards to show, the slice must be taken first.

@@ -45,7 +45,7 @@ shared_enum! {
     Residency in ResidencyWord {
         Resident,
         Suspendable,
-        /// It was suspendable, so some of its processes may still be on the host.
+        /// The tenant was suspendable and is now resident. Some of its processes may still be on the host.
         Pinned,
     }
 }
@@ -59,7 +59,7 @@ shared_enum! {
         CopyingOut,
         Host,
         CopyingIn,
-        /// The driver has failed to bring it back.
+        /// The driver has failed to bring the memory back.
         Lost,
     }
 }
@@ -76,14 +76,14 @@ shared_enum! {
         OwnCheckpoints,
         CgroupLimit,
         DriverRefused,
-        /// This one and those after it may pass.
+        /// This obstacle and those below it may go away by themselves.
         CgroupFull,
         Busy,
     }
 }
 
 impl Obstacle {
-    /// It goes on from "it".
+    /// Returns words that complete a sentence about the process, as in "it uses managed memory".
     pub fn in_words(self) -> &'static str {
         match self {
             Self::None => "can move",
@@ -112,11 +112,11 @@ pub struct Orders {
     pub leave: AtomicU32,
     /// One more than the slot of the process whose turn it is to come back. Otherwise zero.
     pub restorer: AtomicU32,
-    /// How often the card had no room to make it resident.
+    /// How often the card had no room to make the tenant resident.
     pub pin_refusals: AtomicU32,
-    /// Non-zero while no room can be made for it.
+    /// Non-zero while the daemon can make no room for the tenant.
     pub is_denied: AtomicU32,
-    /// All that is on its way to the host, from any card.
+    /// The bytes that are on their way to the host, from any card.
     pub copying: AtomicU64,
 }
 
@@ -129,17 +129,17 @@ pub struct Whereabouts {
     /// A shared futex word.
     pub place: PlaceWord,
     pub wants_back: AtomicU32,
-    /// Non-zero while it may take any part of its quota without an earmark.
+    /// Non-zero while the process may take any part of its quota without earmarking it first.
     pub needs_quota: AtomicU32,
-    /// One that lasts, for which it asks to be resident.
+    /// A lasting obstacle, because of which the process asks to be resident.
     pub obstacle: ObstacleWord,
-    /// The last order to leave that it could not follow, and why.
+    /// The last order to leave that the process could not follow, and why.
     pub declined: AtomicU32,
     pub declined_for: ObstacleWord,
     /// The nanoseconds that the driver took for its last move in each direction.
     pub copied_out_in: AtomicU64,
     pub copied_back_in: AtomicU64,
-    /// Of the last checkpoint call that failed.
+    /// The error code of the last checkpoint call that failed.
     pub driver_error: AtomicU32,
 }
 
@@ -147,7 +147,7 @@ pub struct Whereabouts {
 #[repr(C)]
 pub struct SuspendableUsage {
     pub usage: Usage,
-    /// By slot.
+    /// One entry for each slot of `usage`.
     pub processes: [Whereabouts; MAX_PROCESSES],
 }
 
@@ -165,7 +165,7 @@ impl Whereabouts {
         !self.calls.load(SeqCst).is_multiple_of(Self::BEGUN)
     }
 
-    /// How many calls it has begun, and whether one is under way.
+    /// Returns how many calls the process has begun, and whether one is under way.
     pub fn activity(&self) -> (u64, bool) {
         let calls = self.calls.load(SeqCst);
         (calls / Self::BEGUN, !calls.is_multiple_of(Self::GLANCE))
@@ -179,8 +179,9 @@ impl Whereabouts {
     }
 
     pub fn clear(&self) {
-        let words = [&self.place.0, &self.wants_back, &self.needs_quota, &self.obstacle.0, &self.declined];
-        words.iter().for_each(|word| word.store(0, SeqCst));
+        for word in [&self.place.0, &self.wants_back, &self.needs_quota, &self.obstacle.0, &self.declined] {
+            word.store(0, SeqCst);
+        }
         self.calls.store(0, SeqCst);
     }
 }

@@ -23,7 +23,7 @@ pub struct Usage {
     pub slots: [Slot; MAX_PROCESSES],
 }
 
-/// What all processes know together about one slice.
+/// The counters of one slice that all of the tenant's processes share.
 #[repr(C, align(64))]
 #[derive(Default)]
 pub struct SliceUsage {
@@ -33,11 +33,11 @@ pub struct SliceUsage {
     pub stalled_since: AtomicU64,
     /// While the slice is busy: when its queued work should end.
     pub ends_at: AtomicU64,
-    /// How often it has launched into an empty queue. Each time, the card may have to switch to it.
+    /// How often the slice has launched into an empty queue. Each time, the card may have to switch to it.
     pub arrivals: AtomicU64,
-    /// What the last context cost, to be earmarked before the next is made.
+    /// The bytes that the last context took. A process earmarks as many before it makes the next.
     pub context_bytes: AtomicU64,
-    /// All that was ever charged after the driver had taken it. See `SliceLimits::correction`.
+    /// The sum of all bytes that were charged only after the driver had taken them. See `SliceLimits::correction`.
     pub found: AtomicU64,
     /// Requests that the quota had no room for, and the bytes of the last.
     pub refusals: AtomicU64,
@@ -48,11 +48,11 @@ pub struct SliceUsage {
 #[repr(C, align(64))]
 #[derive(Default)]
 pub struct Slot {
-    /// In the process's own namespace, so only a hint. Zero in a free slot.
+    /// The pid in the process's own namespace, so only a hint to the daemon. It is zero in a free slot.
     pub pid: AtomicU32,
     /// The thread that opened the driver, under whose id older drivers list the process.
     pub opener: AtomicU32,
-    /// One bit for each slice on which NVML gives it no figure, so that estimates stand in.
+    /// One bit for each slice on which NVML has no figure for the process, so that estimates stand in.
     pub estimating: AtomicU32,
     /// Where the locks on its exported descriptors are: a number for their range, and the device node.
     pub descriptor_tag: AtomicU32,
@@ -80,7 +80,7 @@ impl Usage {
     /// A heartbeat lapses after this long, so that a killed or stopped process holds up nobody.
     pub const HEARTBEAT_LIFE: Nanos = 100 * MILLIS;
 
-    /// It is too large for a stack.
+    /// Makes an empty `Usage` on the heap, since it is too large for a stack.
     #[allow(unsafe_code)]
     pub fn boxed() -> alloc::boxed::Box<Self> {
         // SAFETY: it is made of atomics, for which zero is valid.
@@ -103,7 +103,7 @@ impl Usage {
         tenant_total(self.holdings(slice), false)
     }
 
-    /// `more` is about to be added to what the slice holds.
+    /// Raises the slice's peak to what it holds, plus `more` bytes that are about to be added.
     #[inline]
     pub fn note_peak(&self, slice: usize, more: u64) {
         let steps = self.held(slice).saturating_add(more).div_ceil(PEAK_STEP).min(u16::MAX.into()) as u16;
@@ -112,7 +112,7 @@ impl Usage {
         }
     }
 
-    /// It may be written over before the daemon has read it, so a process repeats it until it has an answer.
+    /// A wish may be overwritten before the daemon has read it, so a process repeats it until it has an answer.
     pub fn set_wish(&self, slice: usize, bytes: u64) {
         self.wish.store(bytes.div_ceil(1 << 20) << 8 | slice as u64, SeqCst);
     }
@@ -160,7 +160,7 @@ impl Presence {
         within(&self.busy_at, Usage::HEARTBEAT_LIFE, now).is_some()
     }
 
-    /// Whether it is busy, or waits at the gate.
+    /// Returns whether the process is busy, or waits at the gate.
     pub fn wants_card(&self, now: Nanos) -> bool {
         self.is_busy(now) || within(&self.waiting_at, Usage::HEARTBEAT_LIFE, now).is_some()
     }
@@ -177,7 +177,7 @@ impl Slot {
     /// The unit in which the driver exports memory.
     pub const PAGE: u64 = 2 << 20;
 
-    /// Whether NVML means this process by `id`.
+    /// Returns whether NVML means this process by `id`.
     pub fn is_known_as(&self, id: u32) -> bool {
         id != 0 && (id == self.pid.load(Relaxed) || id == self.opener.load(Relaxed))
     }
@@ -190,7 +190,7 @@ impl Slot {
         self.kept.get(slice).map_or(0, |pages| u64::from(pages.load(SeqCst)) * Self::PAGE)
     }
 
-    /// False if there is no room to count so many.
+    /// Adds to the exported pages that only a descriptor keeps alive. Returns false if the counter would overflow.
     pub fn keep(&self, slice: usize, pages: u64) -> bool {
         let more = |kept: u16| kept.checked_add(pages.try_into().ok()?);
         self.kept.get(slice).is_some_and(|kept| kept.fetch_update(SeqCst, SeqCst, more).is_ok())
@@ -200,7 +200,10 @@ impl Slot {
     pub fn keep_at_most(&self, pages: impl Fn(usize) -> u64) {
         for (slice, (kept, process)) in self.kept.iter().zip(&self.slices).enumerate() {
             let before = kept.load(SeqCst);
-            let after = if before == 0 { continue } else { pages(slice).min(before.into()) as u16 };
+            if before == 0 {
+                continue;
+            }
+            let after = pages(slice).min(before.into()) as u16;
             if kept.compare_exchange(before, after, SeqCst, SeqCst).is_ok() {
                 let refund = u64::from(before - after) * Self::PAGE;
                 process.memory.adjust_exported(refund, 0);
@@ -209,8 +212,8 @@ impl Slot {
         }
     }
 
-    /// For a process that has ended. Up to `pages` of its exports on each slice stay charged.
-    /// Only for the holder of the slot's lock.
+    /// Clears the slot of a process that has ended. Up to `pages` of its exports on each slice stay charged.
+    /// The caller must hold the slot's lock.
     pub fn clear(&self, pages: impl Fn(usize) -> u64) {
         for (slice, (kept, process)) in self.kept.iter().zip(&self.slices).enumerate() {
             let exported = (process.memory.exported() / Self::PAGE).min(u16::MAX.into());
@@ -220,7 +223,9 @@ impl Slot {
             process.busy_at.store(0, SeqCst);
             process.waiting_at.store(0, SeqCst);
         }
-        [&self.estimating, &self.opener, &self.pid].iter().for_each(|word| word.store(0, SeqCst));
+        self.estimating.store(0, SeqCst);
+        self.opener.store(0, SeqCst);
+        self.pid.store(0, SeqCst);
     }
 }
 
