@@ -4,13 +4,13 @@ use gpuslice_abi::{MICROS, MILLIS, Nanos, PERCENT, Rate};
 
 // The card
 
-/// What CUDA asks of the kernel driver for a context.
+/// The time slice that CUDA asks the kernel driver to give a context.
 pub const TIME_SLICE: Nanos = 2048 * MICROS;
 /// Work that is queued this deep may be switched out before it ends.
 pub const INTERRUPTIBLE: Nanos = MILLIS;
-/// What a card loses by switching between busy contexts, as measured on an H200.
+/// The part of its time that a card loses by switching between busy contexts, as measured on an H200.
 pub const SWITCHING_LOSS: Rate = 11 * PERCENT;
-/// What it loses by one switch to a light slice and back.
+/// The time that a card loses by one switch to a light slice and back.
 pub const VISIT: Nanos = 280 * MICROS;
 
 // Credit
@@ -34,7 +34,7 @@ pub const TURN: Nanos = 20 * MILLIS;
 pub const SLOWEST_ROUND: Nanos = 400 * MILLIS;
 /// Large shares get longer turns, so that a whole training step fits in one.
 pub const FASTEST_ROUND: Nanos = 80 * MILLIS;
-/// For a slice in arrears. A CPU limit lets its threads run once in this period.
+/// The longest turn, which a slice in arrears gets. A CPU limit lets a slice's threads run once in this period.
 pub const LONGEST_TURN: Nanos = 100 * MILLIS;
 /// The next turn opens so long before the card runs dry. A late start idles the card, and an early one risks a switch.
 pub const LEAD: Nanos = 400 * MICROS;
@@ -53,13 +53,13 @@ pub const LATELY: Nanos = 1000 * MILLIS;
 
 // Queues
 
-/// What a slice may queue without a turn. One that outruns it would fill the card.
+/// The work that a slice may queue without a turn. A slice that queues more would fill the card.
 pub const LIGHT_DEPTH: Nanos = 4 * MILLIS;
-/// What it may queue in a turn. Beside a newcomer, this much drains within 100 ms.
+/// The work that a slice may queue in a turn. Beside a newcomer, this much drains within 100 ms.
 pub const DEPTH: Nanos = 40 * MILLIS;
-/// The same beside a high-priority slice, which waits for all that is queued.
+/// The work that a slice may queue beside a high-priority one, which waits for all that is queued.
 pub const SHORT_DEPTH: Nanos = MILLIS;
-/// Launches in flight on a stream. It bounds the harm when a kernel's data make it far slower.
+/// The most launches in flight on a stream. This bounds the harm when a kernel's data make it far slower.
 pub const MOST_IN_FLIGHT: u32 = 512;
 /// A slice that leaves the card idle for this long in a turn is light again.
 pub const GAPS: Nanos = MILLIS;
@@ -78,7 +78,7 @@ pub const SAMPLE_PERIOD: Nanos = 2 * MILLIS;
 pub const RAREST_SAMPLE: u64 = 128;
 /// An estimate is the mean of about so many launches.
 pub const MEMORY: u64 = 4096;
-/// Launches in flight whose kernels have not been timed yet.
+/// The most launches in flight whose kernels have not been timed yet.
 pub const MOST_UNPRICED: u32 = 3;
 /// How often the charges are held to the marks.
 pub const REVIEW_PERIOD: Nanos = 100 * MILLIS;

@@ -1,4 +1,4 @@
-//! Whether a launch may go now, and how long it sleeps if not.
+//! Decides whether a launch may go now, and how long it sleeps if not.
 
 use super::fallback::Fallback;
 use super::handles::Stream;
@@ -16,7 +16,7 @@ pub struct Launch {
     pub(super) stream: Stream,
     pub(super) shape: Shape,
     pub(super) quote: Quote,
-    /// What it lacked when it last asked, and since when it has waited.
+    /// While the launch waits: what it lacked when it last asked, and when the wait began.
     pub(super) wait: Option<(Lack, Nanos)>,
 }
 
@@ -26,11 +26,12 @@ impl Launch {
     }
 }
 
+/// The reason why a launch must wait.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Lack {
     /// Credit or a turn, which the daemon gives.
     Permit,
-    /// Room in the queue, which is there after so long.
+    /// Room in the queue, which should be there after this time.
     Room(Nanos),
     /// An answer from a mark.
     Mark,
@@ -39,10 +40,10 @@ pub(super) enum Lack {
 /// How a process uses the card.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 enum Pace {
-    /// It launches at any time.
+    /// The process launches at any time.
     #[default]
     Light,
-    /// It launches only in its slice's turns. It has left the card idle for `gaps` since it last filled it.
+    /// The process launches only in its slice's turns. It has left the card idle for `gaps` since it last filled it.
     Heavy { gaps: Nanos },
 }
 
@@ -62,7 +63,7 @@ pub(super) struct Admission {
     pace: Pace,
     permit: Permit,
     fallback: Fallback,
-    /// The daemon has been told that it is heavy and has work on the card.
+    /// The daemon has been told that the process is heavy and has work on the card.
     is_busy: bool,
     /// Threads that wait, and those of them that wait for the daemon.
     sleepers: u32,
@@ -90,7 +91,7 @@ impl Admission {
         self.pace = self.pace.after(true, 0);
     }
 
-    /// What keeps a launch from going, if anything does.
+    /// Renews the permit and the pace, and returns what keeps the launch from going, if anything does.
     pub fn lack(&mut self, shared: &Shared, queue: &Queue, launch: &Launch, now: Nanos) -> Option<Lack> {
         let permit = self.fallback.permit(shared, now);
         let depth = queue.depth(now);
@@ -100,7 +101,7 @@ impl Admission {
         let is_full = queue.is_full(launch.stream);
         // A queue that grows slowly is fed by a busy host, which would lose its time by waiting for a turn.
         let outruns = depth + launch.quote.price > (LIGHT_DEPTH + queue.age(now)).min(permit.depth);
-        // Spending its income as it comes, a kernel at a time, would cost the card a switch for each.
+        // A slice that spent its income as it comes, a kernel at a time, would cost the card a switch for each.
         let overspends = is_spent
             && !is_yielding
             && shared.limits.may_burst.load(Relaxed) == 0
@@ -119,7 +120,8 @@ impl Admission {
         }
         // A thread that has slept waits for room for several launches.
         let low_water = permit.depth - (permit.depth / 4).min(2 * BATCH);
-        if depth > if launch.wait.is_some() { low_water } else { permit.depth } {
+        let deepest = if launch.wait.is_some() { low_water } else { permit.depth };
+        if depth > deepest {
             return Some(Lack::Room(depth - low_water));
         }
         let is_blind = launch.quote.is_unpriced && queue.unpriced() >= MOST_UNPRICED;
@@ -144,7 +146,7 @@ impl Admission {
         launch.wait = lack.map(|lack| (lack, since.unwrap_or(now)));
     }
 
-    /// None for a launch that does not wait.
+    /// Returns how long a waiting launch sleeps before it asks again, or None if the launch does not wait.
     pub fn nap(&self, shared: &Shared, queue: &Queue, launch: &Launch, now: Nanos) -> Option<Nanos> {
         let (lack, since) = launch.wait?;
         let depth = queue.depth(now);
@@ -153,14 +155,14 @@ impl Admission {
             // The kernel ahead may end sooner than its price says.
             Lack::Room(after) => after.min(LOOK.max(after / 4)),
             Lack::Mark => (now.saturating_sub(since) / 4).min(LOOK),
-            // Nobody tells of a stall, here or on another card.
+            // Nothing wakes this thread when work stalls, here or on another card, so it looks again in time.
             Lack::Permit if has_busy_peer => depth.saturating_sub(SHORT_DEPTH / 2).max(LOOK / 4),
             Lack::Permit if queue.is_late() => (now.saturating_sub(queue.ends_at()) / 8).max(LOOK),
             Lack::Permit if depth > 0 => depth.saturating_add(PATIENCE),
             Lack::Permit => RENEWAL,
         };
         let nap = nap.min(self.permit.changes_in.unwrap_or(RENEWAL)).clamp(20 * MICROS, RENEWAL);
-        // Of many threads that sleep, one is soon awake.
+        // Many sleepers spread their naps, since one of them will be awake soon anyway.
         let crowd = u64::from(self.sleepers / 4);
         Some(nap.saturating_add((now % (crowd + 1)).saturating_mul(nap.min(LOOK))))
     }

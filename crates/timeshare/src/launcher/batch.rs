@@ -12,7 +12,7 @@ pub(super) enum Kind {
     /// Any number of launches. With none, its mark is where a sample begins.
     #[default]
     Work,
-    /// One launch between two marks. It `is_first` if its kernel had no price yet.
+    /// One launch between two marks. `is_first` says that its kernel had no price yet.
     Sample { shape: Shape, is_first: bool },
     /// No launch: its mark shows when the stream has passed a dependency.
     Dependency,
@@ -28,30 +28,31 @@ pub(super) struct Batch {
     pub launches: u32,
     pub shapes: Vec<Shape>,
     pub price: Nanos,
-    /// As a sample it says nothing: the launch failed, or other streams' unmarked work may run in it.
+    /// The batch is useless as a sample: the launch failed, or other streams' unmarked work may run in it.
     pub is_spoilt: bool,
     pub opened_at: Nanos,
 
     pub mark: Event,
     pub recorded_at: Nanos,
-    /// The look in progress asks about its mark.
+    /// The look in progress asks the driver about this batch's mark.
     pub is_asked: bool,
-    /// From the mark ahead of it to when its own was reached, or was last found pending.
+    /// The time from the mark ahead of the batch until its own mark was reached, or was last found pending.
     pub span: Range<Nanos>,
-    /// An untimed mark may have been reached so much later. With that of the mark ahead, it is the span's `blur`.
+    /// An untimed mark may have been reached up to this long after the end of `span`.
     pub unseen: Nanos,
+    /// The uncertainty of `span`: the sum of `unseen` for this mark and for the mark ahead.
     pub blur: Nanos,
     /// The work that its stream had run without a break before it.
     pub work_before: Nanos,
 
-    /// From here to its mark, its stream surely has work. It moves on as that time is counted.
+    /// From this time until the mark, the stream surely has work. It moves forward as the meter counts that time.
     pub uncounted_from: Nanos,
     /// The time counted so far, and the part of it that did not go to others.
     pub counted: Nanos,
     pub own: Nanos,
-    /// The last of its time was counted for it, and not for an older batch that ran beside or behind it.
+    /// The latest part of the span was counted for this batch, and not for an older one that ran beside it.
     pub has_its_end: bool,
-    /// It found the queue empty, and so may have waited for its context to be switched in.
+    /// The batch found the queue empty, and so may have waited for its context to be switched in.
     pub may_have_waited: bool,
 }
 
@@ -64,7 +65,7 @@ impl Batch {
         matches!(self.kind, Kind::Sample { is_first: true, .. })
     }
 
-    /// The card time that it has surely taken, where others can keep a context waiting for `longest_wait`.
+    /// Returns the card time that the batch has surely taken, if others can delay a context by `longest_wait`.
     pub fn taken(&self, longest_wait: Nanos) -> Nanos {
         if self.may_have_waited { self.own.min(self.counted.saturating_sub(longest_wait)) } else { self.own }
     }
@@ -83,10 +84,11 @@ pub(super) struct Lane {
     pub marked_launches: u32,
     /// A dependency lies ahead of the next launch.
     pub has_dependency: bool,
-    /// All that is left has stood behind a dependency for a while.
+    /// The stream's remaining work has waited behind a dependency for a while, and so does not count as running.
     pub is_parked: bool,
-    /// Of the last batch that has ended: when it did, and the unbroken work up to there.
+    /// The times between which the last batch ended.
     reached: Range<Nanos>,
+    /// The work that the stream had run without a break by then.
     unbroken_work: Nanos,
 }
 
@@ -118,7 +120,7 @@ impl Lane {
         Some(batch)
     }
 
-    /// The first batch, if a look that began at `now` has found its mark pending.
+    /// Notes that a look which began at `now` has not found the first batch's mark reached, and returns that batch.
     pub fn note_pending(&mut self, now: Nanos) -> Option<&mut Batch> {
         let batch = self.marked.front_mut().filter(|batch| batch.is_asked)?;
         batch.is_asked = false;

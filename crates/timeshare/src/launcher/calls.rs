@@ -47,7 +47,7 @@ impl<P: Port> Launcher<'_, P> {
         Ok(ticket)
     }
 
-    /// As `admit`, for a timed event of the program's own.
+    /// Admits a timed event of the program's own, as `admit` does a launch.
     pub fn admit_event(&self, event: &mut Launch) -> Admitted {
         self.ask(event.stream, |charges, now| charges.admit_event(&self.shared, event, now))?;
         self.tell();
@@ -57,19 +57,22 @@ impl<P: Port> Launcher<'_, P> {
     /// Before a refusal stands, the marks are read: they may show that there is room.
     fn ask<T>(&self, stream: Stream, mut ask: impl FnMut(&mut Charges, Nanos) -> Admitted<T>) -> Admitted<T> {
         let mut ask_at = |now| self.port.charges(|charges| ask(charges, now));
-        ask_at(self.port.now()).or_else(|_| {
-            self.interrupt(stream, Break::Event);
-            self.look();
-            ask_at(self.port.now()).inspect_err(|_| self.tell())
-        })
+        if let Ok(admitted) = ask_at(self.port.now()) {
+            return Ok(admitted);
+        }
+        self.interrupt(stream, Break::Event);
+        self.look();
+        let answer = ask_at(self.port.now());
+        if answer.is_err() {
+            self.tell();
+        }
+        answer
     }
 
     pub fn launched(&self, stream: Stream, ticket: Ticket, succeeded: bool) {
         if let Some(marks) = ticket.marks {
-            self.mark(
-                stream,
-                marks.after.map(|batch| Batch { is_spoilt: batch.is_spoilt || !succeeded, ..batch }),
-            );
+            let after = marks.after.map(|batch| Batch { is_spoilt: batch.is_spoilt || !succeeded, ..batch });
+            self.mark(stream, after);
             self.await_marks(marks.are_awaited);
         }
         if ticket.has_news {
@@ -79,13 +82,19 @@ impl<P: Port> Launcher<'_, P> {
 
     fn await_marks(&self, are_awaited: bool) {
         let began = self.port.now();
-        let goes_on = |now| self.port.charges(|charges| charges.goes_on_awaiting(began, now));
-        while are_awaited && goes_on(self.port.now()) {
+        if !are_awaited {
+            return;
+        }
+        loop {
+            let now = self.port.now();
+            if !self.port.charges(|charges| charges.goes_on_awaiting(began, now)) {
+                return;
+            }
             self.look();
         }
     }
 
-    /// Marks the end of a burst. Only for a thread that is using the stream, outside any capture.
+    /// Marks the end of a run of launches. The calling thread must be using the stream, outside any capture.
     pub fn interrupt(&self, stream: Stream, reason: Break) {
         if let Some(batch) = self.port.charges(|charges| charges.interrupt(&self.shared, stream, reason)) {
             self.mark(stream, Some(batch));
@@ -93,7 +102,7 @@ impl<P: Port> Launcher<'_, P> {
         }
     }
 
-    /// For the watcher. Returns how soon to call again, unless it can sleep until it is woken.
+    /// Does one round of the watcher's work. Returns how soon to call again, or None to sleep until it is woken.
     pub fn watch(&self) -> Option<Nanos> {
         self.look();
         let now = self.port.now();
@@ -112,7 +121,8 @@ impl<P: Port> Launcher<'_, P> {
                 for (stream, events) in marks {
                     for event in events.into_iter().take_while(|&event| self.port.is_reached(event)) {
                         let previous = if event.is_timed { anchor.replace(event) } else { None };
-                        answers.push((stream, previous.and_then(|from| self.port.elapsed(from, event))));
+                        let since_anchor = previous.and_then(|from| self.port.elapsed(from, event));
+                        answers.push((stream, since_anchor));
                     }
                 }
             });
@@ -129,7 +139,8 @@ impl<P: Port> Launcher<'_, P> {
         self.port.charges(|charges| charges.add_marked(stream, batch, event));
     }
 
-    /// Apart from the marks, since a system call within a timed launch would be timed with it.
+    /// Wakes the daemon and the watcher if there is news for them. This is kept apart from recording marks, since a
+    /// system call between a sample's marks would be timed with it.
     fn tell(&self) {
         let (for_daemon, for_watcher) = self.port.charges(Charges::take_news);
         if for_daemon {

@@ -22,7 +22,7 @@ pub type Admitted<T = ()> = Result<T, Nanos>;
 
 /// An admitted launch.
 pub struct Ticket {
-    /// Boxed, because most launches have none.
+    /// The marks are boxed, because most launches have none.
     pub(super) marks: Option<Box<Marks>>,
     pub(super) has_news: bool,
 }
@@ -39,7 +39,7 @@ pub(super) struct Marks {
 /// A context's last timed mark that was read, and each of its streams' pending marks.
 pub(super) type Reading = (Context, Option<Event>, Vec<(Stream, Vec<Event>)>);
 
-/// A stream's next mark has been reached, so long after the last timed one.
+/// A stream whose next mark has been reached, and the time from the context's last timed mark to that one.
 pub(super) type Answer = (Stream, Option<i64>);
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ pub struct Charges {
     last_stream: Option<Stream>,
     /// Streams may share a hardware queue, in which a timed event would hold up the others.
     shares_queues: bool,
-    /// Until then, no thread awaits a sample that only keeps a price fresh.
+    /// Until this time, no thread awaits a sample that only keeps a price fresh.
     next_awaited_at: Nanos,
     /// A thread is calling the driver with the events.
     is_reading: bool,
@@ -68,12 +68,13 @@ impl Charges {
         self.launches
     }
 
-    /// Documented: streams share hardware queues once there are more streams. The program may add one at any time.
+    /// CUDA documents that streams share hardware queues once they outnumber them. Equal numbers count as sharing
+    /// too, since the program may add a stream at any time.
     pub fn set_streams(&mut self, streams: usize, hardware_queues: usize) {
         self.shares_queues = streams >= hardware_queues;
     }
 
-    /// For code whose handle is about to mean something else.
+    /// Forgets the price of code whose handle is about to mean something else.
     pub fn forget(&mut self, shape: Shape) {
         self.prices.forget(shape);
     }
@@ -84,7 +85,7 @@ impl Charges {
         open.map(|(&stream, _)| stream).filter(|stream| stream.context == context).collect()
     }
 
-    /// Once `is_reading` is false as well, no event of a suspended context is touched.
+    /// Keeps later looks off a context's events, or allows them again. `is_reading` shows a look still under way.
     pub fn suspend(&mut self, context: Context, is_suspended: bool) {
         self.events.entry(context).or_default().is_suspended = is_suspended;
     }
@@ -93,7 +94,7 @@ impl Charges {
         self.is_reading
     }
 
-    /// The context has ended, and its events with it. If it had work left, the driver `waited` for that.
+    /// Forgets a context that has ended. If it had work left, the time that the driver `waited` for that is charged.
     pub fn retire(&mut self, shared: &Shared, context: Context, waited: Nanos) {
         let lanes: Vec<_> = self.queue.lanes.extract_if(.., |stream, _| stream.context == context).collect();
         let remaining = lanes.iter().flat_map(|(_, lane)| lane.running()).map(Batch::remaining);
@@ -118,29 +119,43 @@ impl Charges {
     /// launch would, so that the launches which are measured need not.
     pub(super) fn admit_event(&mut self, shared: &Shared, event: &mut Launch, now: Nanos) -> Admitted {
         let starts = self.admission.stopwatch.is_none() && shared.has(Mechanism::Stopwatch);
-        if starts {
-            self.decide(shared, event, now)?;
-        } else {
+        if !starts {
             self.admission.note_wait(shared, event, None, now);
+            self.admission.stopwatch = None;
+            return Ok(());
         }
-        // A start that was let through for a stall has earned nothing, or each measurement would lead to the next.
-        let has_credit = || self.admission.lack(shared, &self.queue, event, now) != Some(Lack::Permit);
-        let allowance = starts.then(has_credit).map(|has_credit| LONGEST_TURN * u64::from(has_credit));
-        self.admission.stopwatch = allowance;
+        self.decide(shared, event, now)?;
+        // A start that passed only because of a stall gets no allowance, or each measurement would lead to the next.
+        let lack = self.admission.lack(shared, &self.queue, event, now);
+        let allowance = if lack == Some(Lack::Permit) { 0 } else { LONGEST_TURN };
+        self.admission.stopwatch = Some(allowance);
         Ok(())
     }
 
     fn decide(&mut self, shared: &Shared, launch: &mut Launch, now: Nanos) -> Admitted {
-        let mut lack = self.admission.lack(shared, &self.queue, launch, now);
-        if !shared.all_limits.is_paced(shared.number) {
-            lack = None;
-        } else if launch.quote.is_piling_up && !self.stalls.looks_like_a_wait() {
-            lack = lack.or(Some(Lack::Mark));
-        } else if lack.is_some() && self.stalls.release(shared, launch, now) {
-            lack = None;
-        }
+        let lack = self.lack(shared, launch, now);
         self.admission.note_wait(shared, launch, lack, now);
-        self.admission.nap(shared, &self.queue, launch, now).map_or(Ok(()), Err)
+        match self.admission.nap(shared, &self.queue, launch, now) {
+            Some(nap) => Err(nap),
+            None => Ok(()),
+        }
+    }
+
+    /// Returns what the launch must wait for. A launch that passes because of a stall spends that stall's allowance.
+    fn lack(&mut self, shared: &Shared, launch: &Launch, now: Nanos) -> Option<Lack> {
+        // This comes first, since it keeps the pace up to date in an unpaced slice too.
+        let lack = self.admission.lack(shared, &self.queue, launch, now);
+        if !shared.all_limits.is_paced(shared.number) {
+            return None;
+        }
+        if launch.quote.is_piling_up && !self.stalls.looks_like_a_wait() {
+            return lack.or(Some(Lack::Mark));
+        }
+        let lack = lack?;
+        if self.stalls.release(shared, launch, now) {
+            return None;
+        }
+        Some(lack)
     }
 
     /// Charges a launch and puts it into a batch.
@@ -153,7 +168,8 @@ impl Charges {
         let can_refresh = !self.shares_queues || (can_await && now >= self.next_awaited_at);
         let is_sample = quote.needs_sample || (quote.is_drawn && can_refresh);
         // Unmarked work on several streams would hide how long they took together.
-        let changes_stream = self.last_stream.replace(stream) != Some(stream) && self.admission.is_heavy();
+        let previous_stream = self.last_stream.replace(stream);
+        let changes_stream = previous_stream != Some(stream) && self.admission.is_heavy();
         let most = if changes_stream && shared.has(Mechanism::FinerMarks) { BATCH / 10 } else { BATCH };
         let kind = if is_sample { Kind::Sample { shape, is_first: quote.is_unpriced } } else { Kind::Work };
         if quote.is_unpriced {
@@ -171,12 +187,16 @@ impl Charges {
         if before.is_none() && after.is_none() {
             return Ticket { marks: None, has_news: self.admission.has_news };
         }
-        if let Some(sample) = after.as_mut().filter(|_| is_sample && !quote.is_unpriced) {
+        if is_sample
+            && !quote.is_unpriced
+            && let Some(sample) = &mut after
+        {
             sample.is_spoilt = depth > 0 && self.queue.unmarked_price() > 0;
         }
-        // The thread may be the one that feeds the tenant's other cards.
+        // While the tenant's other cards are busy, this thread may be the one that feeds them, and must not wait.
         let are_awaited = is_sample && can_await && shared.busy_peers(now).next().is_none();
-        let measures_marks = is_sample && !self.shares_queues && self.samples.wants_blank(shared);
+        let measures_marks =
+            if is_sample && !self.shares_queues { self.samples.count_and_want_blank(shared) } else { false };
         let blank = (are_awaited || measures_marks).then(|| Batch::empty(Kind::Blank, now));
         Ticket { marks: Some(Box::new(Marks { before, blank, after, are_awaited })), has_news: true }
     }
@@ -193,14 +213,18 @@ impl Charges {
         let is_light_in_company = !self.admission.is_heavy() && shared.limits.company.load(Relaxed) > 0;
         let can_wait =
             is_small && is_light_in_company && !self.shares_queues && shared.has(Mechanism::LateMarks);
-        (lane.open.launches > 0 && !can_wait).then(|| mem::take(&mut lane.open))
+        if lane.open.launches == 0 || can_wait {
+            return None;
+        }
+        Some(mem::take(&mut lane.open))
     }
 
     /// An event to reuse, and whether the mark is to be timed. In a shared hardware queue, a timed mark
     /// holds up later work of other streams, unless there is nothing for it to wait for.
     pub(super) fn next_mark(&mut self, context: Context, kind: Kind) -> (Option<Event>, bool) {
         let is_timed = !self.shares_queues || (kind == Kind::Blank && self.queue.lanes.is_empty());
-        (self.events.entry(context).or_default().spare(is_timed), is_timed)
+        let spare = self.events.entry(context).or_default().take_spare(is_timed);
+        (spare, is_timed)
     }
 
     /// A batch that could not be marked stays charged at its price.
@@ -211,7 +235,8 @@ impl Charges {
         if let Kind::Sample { shape, .. } = batch.kind {
             // Calls that are slow every time are waiting for the kernel, as under `CUDA_LAUNCH_BLOCKING`.
             let is_slow = batch.recorded_at.saturating_sub(batch.opened_at) > SLOW_CALL;
-            if mem::replace(&mut self.prices.kernel(shape).was_slow, is_slow) || !is_slow {
+            let was_slow = mem::replace(&mut self.prices.kernel(shape).was_slow, is_slow);
+            if was_slow || !is_slow {
                 batch.uncounted_from = batch.opened_at;
             }
         }
@@ -227,27 +252,33 @@ impl Charges {
         }
     }
 
-    /// Whether a thread that began to await its marks at `began` is to go on. A kernel may be waiting for its next launch.
+    /// Returns whether a thread that has awaited its marks since `began` is to go on. The wait is short, since a
+    /// kernel may be waiting for this thread's next launch.
     pub(super) fn goes_on_awaiting(&mut self, began: Nanos, now: Nanos) -> bool {
         let waited = now.saturating_sub(began);
         self.next_awaited_at = self.next_awaited_at.max(now + waited * RAREST_SAMPLE);
         self.queue.has_marks() && waited < LIGHT_DEPTH && !self.is_reading
     }
 
-    /// `end_look` must follow, unless it gives None.
+    /// Returns the marks to read, or None if another thread is reading them. Otherwise `end_look` must follow.
     pub(super) fn begin_look(&mut self) -> Option<Vec<Reading>> {
-        if mem::replace(&mut self.is_reading, true) {
+        if self.is_reading {
             return None;
         }
+        self.is_reading = true;
         let mut readings = Vec::new();
         for (&context, events) in self.events.iter().filter(|(_, events)| !events.is_suspended) {
             let mut marks = Vec::new();
             for (&stream, lane) in self.queue.lanes.iter_mut().filter(|(stream, _)| stream.context == context)
             {
-                lane.marked.iter_mut().for_each(|batch| batch.is_asked = true);
+                for batch in &mut lane.marked {
+                    batch.is_asked = true;
+                }
                 marks.push((stream, lane.marked.iter().map(|batch| batch.mark).collect()));
             }
-            readings.extend((!marks.is_empty()).then(|| (context, events.anchor(), marks)));
+            if !marks.is_empty() {
+                readings.push((context, events.anchor(), marks));
+            }
         }
         Some(readings)
     }
@@ -255,22 +286,32 @@ impl Charges {
     pub(super) fn end_look(&mut self, shared: &Shared, look: Range<Nanos>, answers: &[Answer]) {
         self.is_reading = false;
         let company = shared.company(look.end);
-        let take = |&(stream, since_anchor): &Answer| {
-            let events = self.events.get_mut(&stream.context)?;
+        let mut ended = Vec::new();
+        for &(stream, since_anchor) in answers {
+            let Some(events) = self.events.get_mut(&stream.context) else { continue };
+            let Some(lane) = self.queue.lanes.get_mut(&stream) else { continue };
             let earliest = |batch: &Batch| batch.recorded_at.max(batch.span.end);
             let date = |batch: &Batch| events.date(batch.mark, since_anchor, earliest(batch)..look.end);
-            self.queue.lanes.get_mut(&stream)?.take_ended(date)
-        };
-        let mut ended: Vec<Batch> = answers.iter().filter_map(take).collect();
-        let pending = self.queue.lanes.values_mut().filter_map(|lane| lane.note_pending(look.start));
-        self.meter.count(ended.iter_mut().chain(pending).collect(), company);
+            if let Some(batch) = lane.take_ended(date) {
+                ended.push(batch);
+            }
+        }
+        let mut ended_and_pending = Vec::new();
+        ended_and_pending.extend(&mut ended);
+        for lane in self.queue.lanes.values_mut() {
+            if let Some(pending) = lane.note_pending(look.start) {
+                ended_and_pending.push(pending);
+            }
+        }
+        self.meter.count(ended_and_pending, company);
         ended.sort_by_key(|batch| batch.span.start);
         for batch in &ended {
             let due = self.learn(shared, batch, company);
             self.meter.close(shared, batch, due);
             self.end_sample(batch);
         }
-        self.queue.forecast(ended.iter().map(|batch| batch.span.end + batch.unseen / 2).max(), look.start);
+        let last_end = ended.iter().map(|batch| batch.span.end + batch.unseen / 2).max();
+        self.queue.forecast(last_end, look.start);
         self.meter.review(shared, &self.queue, look.start);
         if self.stalls.find(shared, &self.queue, &mut self.prices, look.start) {
             self.admission.note_stall();
@@ -285,12 +326,14 @@ impl Charges {
         }
         let has_overrun = batch.taken(company.longest_wait()) > 4 * batch.price + PATIENCE;
         if has_overrun && batch.kind == Kind::Work && batch.mark.is_timed {
-            batch.shapes.iter().for_each(|&shape| self.prices.kernel(shape).suspect());
+            for &shape in &batch.shapes {
+                self.prices.kernel(shape).suspect();
+            }
         }
         let Kind::Sample { shape, is_first } = batch.kind else { return batch.price };
         let kernel = self.prices.kernel(shape);
         if self.stalls.has_freed(batch) && !self.admission.has_sleepers() {
-            // It was waiting, and its next wait is to be found soon.
+            // The kernel was only waiting for another launch. A low price makes its next wait show as a stall soon.
             kernel.bound(0..=BATCH);
         } else if !batch.is_spoilt {
             self.samples.read(shared, batch, kernel, company);
@@ -298,7 +341,7 @@ impl Charges {
         if is_first { kernel.price() } else { batch.price }
     }
 
-    /// How soon the watcher is to look again, unless it can sleep until it is woken.
+    /// Returns how soon the watcher is to look again, or None if it can sleep until it is woken.
     pub(super) fn watchers_pause(&mut self, now: Nanos) -> Option<Nanos> {
         let is_active =
             self.queue.idle(now) < Usage::HEARTBEAT_LIFE + REVIEW_PERIOD || self.queue.has_marks();
@@ -313,8 +356,10 @@ impl Charges {
         is_active.then_some(pause)
     }
 
-    /// Whether there is any for the daemon, and for the watcher.
+    /// Returns whether there is news for the daemon, and whether there is for the watcher.
     pub(super) fn take_news(&mut self) -> (bool, bool) {
-        (mem::take(&mut self.admission.has_news), mem::take(&mut self.wakes_watcher))
+        let for_daemon = mem::take(&mut self.admission.has_news);
+        let for_watcher = mem::take(&mut self.wakes_watcher);
+        (for_daemon, for_watcher)
     }
 }

@@ -24,7 +24,7 @@ impl Events {
         self.anchor.map(|(event, _)| event)
     }
 
-    pub fn spare(&mut self, is_timed: bool) -> Option<Event> {
+    pub fn take_spare(&mut self, is_timed: bool) -> Option<Event> {
         if is_timed { self.spare_timed.pop() } else { self.spare_untimed.pop() }
     }
 
@@ -39,7 +39,9 @@ impl Events {
             _ => 0,
         };
         let time = measured.max(within.start).min(within.end);
-        self.spare_timed.extend(self.anchor());
+        if let Some(previous) = self.anchor() {
+            self.spare_timed.push(previous);
+        }
         self.anchor = Some((event, time));
         time..time
     }

@@ -1,4 +1,4 @@
-//! What a slice grants itself while there is no daemon: its share, in a window that overlaps no other.
+//! While there is no daemon, a slice grants itself its share, in a window that overlaps no other.
 
 use super::shared::{Permit, Shared};
 use crate::tuning::{LOOK, TICK};
@@ -19,7 +19,8 @@ impl Fallback {
 
     #[cold]
     fn own_permit(&mut self, shared: &Shared, now: Nanos) -> Permit {
-        let (window, charged) = (shared.limits.window(), shared.charged());
+        let window = shared.limits.window();
+        let charged = shared.charged();
         let (before, since) = self.earned.unwrap_or((charged, now));
         let income = now.saturating_sub(since).saturating_mul(window.length) / window.period.max(1);
         let budget =
@@ -27,7 +28,7 @@ impl Fallback {
         self.earned = Some((budget, now));
         let opens_in = window.opens_in(now);
         Permit {
-            // What light neighbours took from its window is made up outside it.
+            // Time that light neighbours took from the slice's window is made up outside the window.
             gate: (opens_in == 0 || budget.saturating_sub(charged) > window.length).into(),
             budget,
             depth: window.length,

@@ -5,7 +5,7 @@ pub type Context = usize;
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Event {
     pub handle: usize,
-    /// The card writes down when it reaches a timed event. Of others, it only says that it has.
+    /// The card records when it reaches a timed event. Of an untimed one, it only says whether it has been reached.
     pub is_timed: bool,
 }
 
@@ -26,6 +26,6 @@ pub enum Break {
     Synchronisation,
     /// No launch will follow.
     Destruction,
-    /// The stream is about to wait, or to copy over the bus, which takes none of the card's time.
+    /// The stream is about to wait for something that takes no card time, such as an event or a copy over the bus.
     Dependency,
 }

@@ -12,7 +12,7 @@ use crate::tuning::{BATCH, REVIEW_PERIOD, TOLERANCE, VISIT};
 use alloc::vec::Vec;
 use gpuslice_abi::{Nanos, Rate, part_of};
 
-/// What has happened since the charges were last reviewed.
+/// The sums since the charges were last reviewed.
 #[derive(Default)]
 struct Period {
     began_at: Nanos,
@@ -21,7 +21,7 @@ struct Period {
     /// While the process surely had work: the time that it took itself, and what went to others.
     own: Nanos,
     lost: Nanos,
-    /// What the batches that have ended were charged, and all the time in which they can have run.
+    /// The charges of the batches that have ended, and all the time in which they can have run.
     paid_for_ended: Nanos,
     spanned: Nanos,
 }
@@ -32,7 +32,7 @@ pub(super) struct Meter {
     /// Time counts only from here on, so that streams which run side by side pay for it once.
     counted_until: Nanos,
     spanned_until: Nanos,
-    /// At the last look.
+    /// The crowding at the last look.
     crowding: Rate,
 }
 
@@ -50,7 +50,8 @@ impl Meter {
     /// Shares out the time in which some stream surely had work. The batch that began first gets it.
     pub fn count(&mut self, mut batches: Vec<&mut Batch>, company: Company) {
         // The process may have been stopped for long, while the crowding changed.
-        let crowding = core::mem::replace(&mut self.crowding, company.crowding).min(company.crowding);
+        let crowding = self.crowding.min(company.crowding);
+        self.crowding = company.crowding;
         let wait = if crowding > 0 { company.longest_wait() } else { VISIT };
         let start_of = |batch: &Batch| batch.uncounted_from.max(batch.span.start);
         batches.retain(|batch| batch.launches > 0);
@@ -73,7 +74,7 @@ impl Meter {
         }
     }
 
-    /// For each batch that has ended, in the order of their starts. All above `due` is refunded.
+    /// Refunds what an ended batch was charged above `due`. Batches must come in the order of their starts.
     pub fn close(&mut self, shared: &Shared, batch: &Batch, due: Nanos) {
         if due < batch.price {
             shared.correct(batch.price, due);

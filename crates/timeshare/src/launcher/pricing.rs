@@ -10,7 +10,7 @@ const MOST_SHAPES: usize = 16_384;
 /// The first samples are taken in a row, and the least counts: a first run is often slow.
 const FIRST_SAMPLES: u64 = 3;
 
-/// What tells launches that take different times apart: the code, and the magnitude of each size.
+/// A hash that tells apart launches which take different times. It covers the code, and the magnitude of each size.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Shape(u64);
 
@@ -25,7 +25,7 @@ impl Shape {
         self.mixed(u64::from(shift) << 2 | size >> shift)
     }
 
-    /// The last step, for a kernel of one block. If that runs long, it is most likely waiting for something.
+    /// Marks a kernel of one block, and must be the last step. If such a kernel runs long, it is most likely waiting.
     pub fn of_one_block(self) -> Self {
         Self(self.0 | 1)
     }
@@ -39,31 +39,31 @@ impl Shape {
     }
 }
 
-/// What is known of a launch before it goes.
+/// A launch's price and its need for a sample, as known before it goes.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Quote {
     pub price: Nanos,
     /// Its kernel has not been timed yet.
     pub is_unpriced: bool,
-    /// Several launches of it are in flight, and none could be timed: something holds them up.
+    /// Several launches of the kernel are in flight, and none could be timed: something holds them up.
     pub is_piling_up: bool,
     pub needs_sample: bool,
-    /// A sample would keep its price fresh.
+    /// The launch was drawn by lot for a sample, which keeps the price fresh.
     pub is_drawn: bool,
 }
 
 #[derive(Default)]
 pub(super) struct Kernel {
-    /// In picoseconds, or small corrections would be rounded away.
+    /// The mean time in picoseconds, since small corrections would be rounded away in nanoseconds.
     mean: u64,
     samples: u64,
     /// How many samples in a row were far above the mean.
     outliers: u64,
-    /// Until it has so many samples, its times are taken to vary with its data.
+    /// Until the kernel has this many samples, its times are taken to vary with its data.
     erratic_until: u64,
     /// Its last timed launch kept the host long.
     pub was_slow: bool,
-    /// Its launches in flight that were made without a price, and when the last was.
+    /// The number of launches in flight that were made without a price, and the time of the last.
     unpriced: u32,
     launched_at: Nanos,
 }
@@ -91,7 +91,7 @@ impl Kernel {
         self.unpriced = self.unpriced.saturating_sub(1);
     }
 
-    /// For a long sample that nothing can have interrupted.
+    /// Learns from a long sample that nothing can have interrupted, which shows that the kernel's times vary.
     pub fn learn_erratic(&mut self, time: Nanos) {
         self.erratic_until = self.samples + RAREST_SAMPLE;
         self.learn(time);
@@ -115,7 +115,7 @@ impl Kernel {
         }
     }
 
-    /// For a sample that is too long, perhaps by chance. The price follows once that has happened often in a row.
+    /// Notes a sample that is too long, perhaps by chance. The price follows once several come in a row.
     pub fn doubt(&mut self, time: Nanos) {
         self.outliers += 1;
         if self.outliers == FIRST_SAMPLES {
@@ -126,12 +126,12 @@ impl Kernel {
         }
     }
 
-    /// Has its next launch timed.
+    /// Makes the kernel's next launch a sample.
     pub fn suspect(&mut self) {
         self.outliers = self.outliers.max(self.is_settled().into());
     }
 
-    /// For a sample of which only bounds are known.
+    /// Moves the price into `times`, for a sample of which only these bounds are known.
     pub fn bound(&mut self, times: RangeInclusive<Nanos>) {
         // A host that was held up sees no lower bound, and a first price that is far too low lets a deep queue through.
         let guess = if self.samples == 0 { self.price().max(times.end() / 4) } else { self.price() };

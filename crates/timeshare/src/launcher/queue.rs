@@ -13,13 +13,13 @@ pub(super) struct Queue {
     pub lanes: BTreeMap<Stream, Lane>,
     batches: u64,
     launched_at: Nanos,
-    /// When it was last empty.
+    /// When the queue was last empty.
     filled_at: Nanos,
     /// When the work should end, or did.
     ends_at: Nanos,
     /// Work is still running that should have ended.
     is_late: bool,
-    /// First samples in flight.
+    /// The number of first samples in flight.
     unpriced: u32,
 }
 
@@ -41,12 +41,12 @@ impl Queue {
         self.ends_at.saturating_sub(now)
     }
 
-    /// For how long the process has had no work.
+    /// Returns for how long the process has had no work.
     pub fn idle(&self, now: Nanos) -> Nanos {
         if self.is_late { 0 } else { now.saturating_sub(self.ends_at) }
     }
 
-    /// For how long it has had some.
+    /// Returns for how long the process has had work without a break.
     pub fn age(&self, now: Nanos) -> Nanos {
         if self.idle(now) > 0 { 0 } else { now.saturating_sub(self.filled_at) }
     }
@@ -70,8 +70,9 @@ impl Queue {
     /// Returns what needs a mark ahead of a launch of `kind`: a dependency, or all that comes before a sample.
     pub fn prepare(&mut self, stream: Stream, kind: Kind, now: Nanos) -> Option<Batch> {
         let lane = self.lanes.entry(stream).or_default();
+        let has_dependency = mem::take(&mut lane.has_dependency);
         let before = match kind {
-            _ if mem::take(&mut lane.has_dependency) => Some(Batch::empty(Kind::Dependency, now)),
+            _ if has_dependency => Some(Batch::empty(Kind::Dependency, now)),
             Kind::Sample { .. } if lane.open.launches > 0 => Some(mem::take(&mut lane.open)),
             Kind::Sample { .. } => Some(Batch::empty(Kind::Work, now)),
             _ => None,
@@ -106,8 +107,8 @@ impl Queue {
         open.launches += 1;
         open.price = open.price.saturating_add(price);
         let is_old = now.saturating_sub(open.opened_at) >= 2 * BATCH;
-        (open.kind != Kind::Work || open.price >= most || is_old || open.launches >= MOST_IN_FLIGHT / 2)
-            .then(|| mem::take(open))
+        let is_full = open.price >= most || open.launches >= MOST_IN_FLIGHT / 2;
+        if open.kind != Kind::Work || is_full || is_old { Some(mem::take(open)) } else { None }
     }
 
     /// Works out anew when the queue will be empty, after a look that found a batch to end at `last_end`.

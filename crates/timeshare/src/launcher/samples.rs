@@ -1,4 +1,4 @@
-//! What the time between a sample's marks says about its kernel.
+//! Learns a kernel's price from the time between a sample's marks.
 
 use super::batch::Batch;
 use super::pricing::Kernel;
@@ -9,16 +9,16 @@ use gpuslice_abi::{MICROS, Nanos, part_of};
 
 #[derive(Default)]
 pub(super) struct Samples {
-    /// What a timed mark adds to the time before it.
+    /// The time that a timed mark adds to the span before it.
     mark_cost: Option<Nanos>,
-    /// Of the last 32 samples, those that were queued whole before the card began them.
+    /// One bit for each of the last 32 samples, set if it was queued whole before the card began it.
     sheltered: u32,
     count: u64,
 }
 
 impl Samples {
-    /// Whether the next sample is also to measure what a mark costs.
-    pub fn wants_blank(&mut self, shared: &Shared) -> bool {
+    /// Counts a sample, and returns whether it is also to measure what a mark costs.
+    pub fn count_and_want_blank(&mut self, shared: &Shared) -> bool {
         self.count += 1;
         self.count % 8 == 1 && shared.has(Mechanism::BlankMarks)
     }

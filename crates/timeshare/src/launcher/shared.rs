@@ -14,31 +14,31 @@ pub struct Shared<'a> {
     pub limits: &'a SliceLimits,
     pub usage: &'a SliceUsage,
     pub own: &'a Presence,
-    /// For benchmarks.
+    /// The mechanism that a benchmark has switched off.
     pub without: Option<Mechanism>,
 }
 
-/// What the slice may do now.
+/// The limits under which the slice may launch now.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Permit {
     pub gate: u32,
     pub budget: Nanos,
     pub depth: Nanos,
-    /// When it is worth asking again, if nobody will say so.
+    /// Without a daemon, nobody announces a change. This is how soon it is worth asking again.
     pub changes_in: Option<Nanos>,
 }
 
 /// The other processes on the card.
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct Company {
-    /// How many may have work.
+    /// How many of them may have work.
     pub count: u64,
     /// The part of the time that they take while this process has work.
     pub crowding: Rate,
 }
 
 impl Company {
-    /// For how long work that finds its queue empty may wait for the card.
+    /// Returns for how long work that finds its queue empty may wait for the card.
     pub fn longest_wait(self) -> Nanos {
         self.count.saturating_mul(TIME_SLICE + VISIT).saturating_add(VISIT)
     }
@@ -49,7 +49,7 @@ impl Shared<'_> {
         self.without != Some(mechanism)
     }
 
-    /// None while there is no daemon.
+    /// Returns None while there is no daemon.
     pub(super) fn permit(&self, now: Nanos) -> Option<Permit> {
         self.limits.is_granted(now).then(|| Permit {
             gate: self.limits.gate.load(Acquire),
@@ -70,6 +70,7 @@ impl Shared<'_> {
     /// Charges or refunds the difference.
     pub(super) fn correct(&self, paid: Nanos, due: Nanos) {
         let corrected = |total: Nanos| Some(total.saturating_add(due).saturating_sub(paid));
+        // The update cannot fail, since `corrected` always gives a value.
         let _ = self.usage.charged.fetch_update(Relaxed, Relaxed, corrected);
     }
 

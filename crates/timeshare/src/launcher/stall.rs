@@ -19,7 +19,7 @@ struct Stall {
     shapes: Vec<Shape>,
 }
 
-/// What has been let through for the stall that began at `since`.
+/// The launches that have been let through for the stall that began at `since`.
 #[derive(Default)]
 struct Released {
     since: Nanos,
@@ -36,11 +36,12 @@ pub(super) struct Stalls {
 }
 
 impl Stalls {
+    /// Returns whether all the stalled kernels have one block each, and so are most likely waiting for something.
     pub fn looks_like_a_wait(&self) -> bool {
         self.own.as_ref().is_some_and(|stall| stall.shapes.iter().all(|shape| shape.is_of_one_block()))
     }
 
-    /// Whether a batch ended because of a launch that was let through.
+    /// Returns whether a batch ended because of a launch that was let through.
     pub fn has_freed(&self, batch: &Batch) -> bool {
         let was_stalled = self.own.as_ref().is_some_and(|stall| stall.batch == batch.number);
         was_stalled && batch.span.end < self.released.at + REST
@@ -64,7 +65,7 @@ impl Stalls {
         }
         self.own =
             stalled.map(|batch| Stall { batch: batch.number, since: now, shapes: batch.shapes.clone() });
-        // Of a kernel that has never been timed, the other cards hear later: it is most likely just long.
+        // The other cards hear later of a kernel that has never been timed, since it is most likely just long.
         let delay = |batch: &Batch| if batch.is_first_sample() { FIRST_TRICKLE } else { 0 };
         shared.usage.stalled_since.store(stalled.map_or(0, |batch| now + delay(batch)), Relaxed);
         stalled.is_some()
@@ -88,7 +89,7 @@ impl Stalls {
         let is_earned = match &self.own {
             // The stalled kernel may be merely long, and its repeats would be too.
             Some(stall) if stall.shapes.contains(&launch.shape) => false,
-            // Deep in debt it still helps a little, or two cards' waits would each deepen the other's debt.
+            // An overdrawn slice lets only a little through, or two cards' waits would deepen each other's debt.
             _ if shared.is_overdrawn() => self.released.price.saturating_add(price) <= overdue.min(TURN),
             _ => self.released.price <= overdue,
         };

@@ -25,11 +25,11 @@ pub struct Arbiter {
     observed_at: Option<Nanos>,
 }
 
-/// What a slice may do until the next step.
+/// The limits under which a slice may launch until the next step.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct GateOrder {
     pub is_open: bool,
-    /// None while it yields.
+    /// How much more the slice may be charged. It is None while the slice yields to a high one.
     pub allowance: Option<i64>,
     pub depth: Nanos,
     /// Its waiting threads can now go on.
@@ -78,12 +78,12 @@ impl Arbiter {
         }
     }
 
-    /// What each contender gets when all are busy.
+    /// Returns the rate that each contender gets when all are busy.
     pub fn rates(&self) -> impl Iterator<Item = Rate> {
         self.buckets.iter().map(|bucket| bucket.entitlement.rate)
     }
 
-    /// It has more debt than any turn leaves.
+    /// Returns whether the contender has more debt than any turn leaves.
     pub fn is_overdrawn(&self, contender: usize) -> bool {
         self.buckets[contender].credit < -2 * LONGEST_TURN as i64
     }
@@ -92,7 +92,7 @@ impl Arbiter {
         self.contenders[..of].iter().chain(&self.contenders[of + 1..])
     }
 
-    /// How many others have used the card lately.
+    /// Counts the other slices and outsiders that have used the card lately.
     pub fn company(&self, of: usize, now: Nanos) -> u32 {
         self.outsiders
             .count
@@ -105,7 +105,7 @@ impl Arbiter {
         if self.has(Mechanism::Crowding) { crowding::crowding(others, duty) } else { 0 }
     }
 
-    /// False where no slice can ever be contended. One that has only borrowed the whole card stays
+    /// Returns false where no slice can ever be contended. One that has only borrowed the whole card stays
     /// paced, or a newcomer would wait for all that it has queued.
     pub fn limits_anyone(&self) -> bool {
         let has_booked_all =
@@ -116,7 +116,8 @@ impl Arbiter {
 
     /// `observed` has one entry per contender. `decide` must follow.
     pub fn observe(&mut self, now: Nanos, observed: &[Observed]) {
-        let elapsed = self.observed_at.replace(now).map_or(0, |before| now.saturating_sub(before));
+        let elapsed = self.observed_at.map_or(0, |before| now.saturating_sub(before));
+        self.observed_at = Some(now);
         let held = if self.contenders.iter().any(|contender| contender.seen.busy) { elapsed } else { 0 };
         let is_short = |bucket: &TokenBucket| bucket.wants_card && bucket.credit >= bucket.reserve();
         let charges_switches = self.buckets.iter().any(is_short) && self.has(Mechanism::SwitchFees);
@@ -131,7 +132,8 @@ impl Arbiter {
             let switching =
                 if contender.seen.is_split { SWITCHING_LOSS } else { contender.visits.switching() };
             let pays = charges_switches && (!seen.busy || contender.seen.is_split);
-            bucket.settle(elapsed, seen.spent + if pays { part_of(held, switching) as i64 } else { 0 });
+            let fee = if pays { part_of(held, switching) as i64 } else { 0 };
+            bucket.settle(elapsed, seen.spent + fee);
             attachment_changed |= contender.seen.attached != seen.attached;
             contender.observe(*seen, bucket, now);
         }
@@ -148,11 +150,13 @@ impl Arbiter {
             credit::share_spare_time(&mut self.buckets, wait);
         }
         if !self.limits_anyone() {
-            self.buckets.iter_mut().for_each(|bucket| bucket.credit = 0);
+            for bucket in &mut self.buckets {
+                bucket.credit = 0;
+            }
         }
     }
 
-    /// Whether a slice with credit is waiting for the card, or using it.
+    /// Returns whether a slice with credit is waiting for the card, or using it.
     fn is_wanted(&self, now: Nanos) -> bool {
         (0..self.contenders.len()).any(|number| {
             let can_go = self.contenders[number].standing != Standing::HeldBack;
@@ -162,7 +166,11 @@ impl Arbiter {
 
     pub fn decide(&mut self, now: Nanos) -> Vec<GateOrder> {
         let started = self.move_turn(now);
-        (0..self.contenders.len()).map(|number| self.grant(number, started, now)).collect()
+        let mut orders = Vec::with_capacity(self.contenders.len());
+        for number in 0..self.contenders.len() {
+            orders.push(self.grant(number, started, now));
+        }
+        orders
     }
 
     fn grant(&mut self, number: usize, started: Option<usize>, now: Nanos) -> GateOrder {
@@ -170,7 +178,8 @@ impl Arbiter {
             self.others(number).any(|other| other.terms.high_priority && other.is_active(now));
         let holds = self.holds(number);
         let holders_rank = self.turn.map(|turn| turn.rank);
-        let (contender, bucket) = (&mut self.contenders[number], &self.buckets[number]);
+        let contender = &mut self.contenders[number];
+        let bucket = &self.buckets[number];
         let is_high = contender.terms.high_priority;
         let yields = !is_high && holders_rank >= Some(Rank::High);
         // A high slice at rest finds its gate open, which spares its request a round trip.
@@ -200,7 +209,7 @@ impl Arbiter {
         }
     }
 
-    /// When to step again if no slice rings before then.
+    /// Returns when to step again if no slice rings before then.
     pub fn next_step(&self, now: Nanos) -> Option<Nanos> {
         let is_active = self.contenders.iter().any(|contender| contender.is_active(now));
         let solvency = self

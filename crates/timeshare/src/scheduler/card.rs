@@ -15,7 +15,7 @@ pub struct CardScheduler<F> {
     /// One for each contender.
     pub gates: Vec<Gate<F>>,
     pub next_step: Nanos,
-    /// Empty when the terms have changed since they were written out.
+    /// The rates that were last written to the tenants' files. It is emptied when the terms change.
     published: Vec<Rate>,
     locks_checked_at: Nanos,
     use_shown_at: Nanos,
@@ -46,13 +46,16 @@ impl<F: Files> CardScheduler<F> {
     }
 
     pub fn observe(&mut self, now: Nanos) {
-        // It costs a system call for each slice, and only one policy asks.
+        // Checking the locks costs a system call for each slice, and only one policy needs the answer.
         let check_locks = self.arbiter.rules.policy == Policy::Preemptive
             && now - self.locks_checked_at >= Usage::HEARTBEAT_LIFE;
         if check_locks {
             self.locks_checked_at = now;
         }
-        let observed: Vec<_> = self.gates.iter_mut().map(|gate| gate.observe(now, check_locks)).collect();
+        let mut observed = Vec::with_capacity(self.gates.len());
+        for gate in &mut self.gates {
+            observed.push(gate.observe(now, check_locks));
+        }
         self.arbiter.observe(now, &observed);
     }
 
@@ -65,13 +68,14 @@ impl<F: Files> CardScheduler<F> {
         let mut order: Vec<usize> = (0..grants.len()).collect();
         order.sort_by_key(|&number| grants[number].is_open);
         for number in order {
-            let (gate, contender) = (&self.gates[number], &self.arbiter.contenders[number]);
-            gate.limits().overdrawn.store(self.arbiter.is_overdrawn(number).into(), Relaxed);
-            gate.limits().company.store(self.arbiter.company(number, now), Relaxed);
-            gate.limits().crowding.store(self.arbiter.crowding(number, now) as u32, Relaxed);
-            gate.limits()
-                .may_burst
-                .store((self.arbiter.buckets[number].spare_allowance() > 0).into(), Relaxed);
+            let gate = &self.gates[number];
+            let contender = &self.arbiter.contenders[number];
+            let limits = gate.limits();
+            let may_burst = self.arbiter.buckets[number].spare_allowance() > 0;
+            limits.overdrawn.store(self.arbiter.is_overdrawn(number).into(), Relaxed);
+            limits.company.store(self.arbiter.company(number, now), Relaxed);
+            limits.crowding.store(self.arbiter.crowding(number, now) as u32, Relaxed);
+            limits.may_burst.store(may_burst.into(), Relaxed);
             gate.gauge().overrun.store(contender.overrun(now), Relaxed);
             gate.set(grants[number], contender.terms.high_priority);
         }
@@ -80,7 +84,9 @@ impl<F: Files> CardScheduler<F> {
         self.next_step = if self.gates.is_empty() { Nanos::MAX } else { planned };
         let span = now - self.use_shown_at;
         if span >= LATELY {
-            self.gates.iter_mut().for_each(|gate| gate.show_use(span));
+            for gate in &mut self.gates {
+                gate.show_use(span);
+            }
             self.use_shown_at = now;
         }
     }

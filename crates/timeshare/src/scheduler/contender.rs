@@ -1,4 +1,4 @@
-//! What the arbiter knows of one slice, and the slice's rank for the next turn.
+//! The arbiter's record of one slice, and the slice's rank for the next turn.
 
 use super::credit::TokenBucket;
 use super::crowding::Visits;
@@ -6,24 +6,24 @@ use super::policy::Terms;
 use crate::tuning::{DEEPEST_DEBT, DRAIN_LIMIT, LATELY, LEAD, LOOK, REST};
 use gpuslice_abi::Nanos;
 
-/// What a slice reports.
+/// A slice's state, as its files show it at one step.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Observed {
-    /// Some process of it has the card open.
+    /// Some process of the slice has the card open.
     pub attached: bool,
-    /// It is heavy, and has work on the card. A light slice shows only in `spent`.
+    /// The slice is heavy, and has work on the card. A light slice shows only in `spent`.
     pub busy: bool,
-    /// Several of its processes are, so the card switches between them.
+    /// Several of its processes are busy, so the card switches between them.
     pub is_split: bool,
-    /// When that work should end. None where it is late.
+    /// When the slice's queued work should end. It is None while that work is late.
     pub ends_at: Option<Nanos>,
     /// Its work has lately been found waiting for another of its tenant's cards.
     pub is_coupled: bool,
-    /// When it last asked for the card, while it waits.
+    /// While the slice waits: when it last asked for the card.
     pub asked_at: Option<Nanos>,
-    /// What it was charged since the previous step, less refunds.
+    /// The card time that the slice was charged since the previous step, less refunds.
     pub spent: i64,
-    /// How often it has launched into an empty queue since then.
+    /// How often the slice has launched into an empty queue since the previous step.
     pub arrivals: u64,
 }
 
@@ -42,7 +42,7 @@ pub enum Rank {
     HighAndRested,
 }
 
-/// Whether a slice takes its turns together with its tenant's other cards.
+/// How a slice's turns depend on its tenant's other cards.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Standing {
     #[default]
@@ -59,15 +59,15 @@ pub struct Contender {
     pub seen: Observed,
     pub visits: Visits,
     pub standing: Standing,
-    /// How much more it may be charged.
+    /// How much more the slice may be charged.
     pub allowance: i64,
     pub depth: Nanos,
     pub is_open: bool,
-    /// A high slice keeps it from the card.
+    /// A high slice keeps this one from the card.
     pub yields: bool,
-    /// It woke with its reserve in hand, and has not had a turn since.
+    /// The slice woke with at least half its reserve, and has not had a turn since.
     pub is_rested: bool,
-    /// When it let a turn go unused, as a stopped process does.
+    /// When the slice let a turn go unused, as a stopped process does.
     pub missed_at: Option<Nanos>,
     wanted_at: Option<Nanos>,
     active_at: Option<Nanos>,
@@ -85,7 +85,9 @@ impl Contender {
 
     pub fn observe(&mut self, seen: Observed, bucket: &mut TokenBucket, now: Nanos) {
         let wants_card = seen.busy || seen.asked_at.is_some();
-        self.missed_at.take_if(|missed_at| !wants_card || seen.asked_at > Some(*missed_at));
+        if !wants_card || seen.asked_at > self.missed_at {
+            self.missed_at = None;
+        }
         let had_work = self.seen.asked_at.is_some() || self.has_work(now.saturating_sub(REST));
         let has_woken = !had_work && !self.wanted_within(REST, now);
         let has_reserve = bucket.credit.saturating_add(seen.spent) >= bucket.reserve() / 2;
@@ -94,13 +96,14 @@ impl Contender {
             self.active_at = Some(now);
         }
         self.allowance = self.allowance.saturating_sub(seen.spent);
-        (self.seen, bucket.wants_card) = (seen, wants_card);
+        self.seen = seen;
+        bucket.wants_card = wants_card;
         if had_work || self.has_work(now) || seen.asked_at.is_some() {
             self.wanted_at = Some(now);
         }
     }
 
-    /// When a busy slice's work has surely run out. A process that has lost its CPU cannot say so itself.
+    /// Returns when a busy slice's work has surely run out. A process that has lost its CPU cannot say so itself.
     pub fn dry_at(&self) -> Option<Nanos> {
         self.seen.busy.then(|| self.seen.ends_at.map_or(Nanos::MAX, |end| end.saturating_add(LOOK)))
     }
@@ -131,12 +134,12 @@ impl Contender {
         self.busy_behind_gate_since.map_or(0, |since| now.saturating_sub(since))
     }
 
-    /// How long its queued work should take, as far as anyone waits for it.
+    /// Returns how long the slice's queued work should take, up to the longest that anyone waits for it.
     pub fn queued(&self, now: Nanos) -> Nanos {
         (self.seen.queued(now) as Nanos).min(DRAIN_LIMIT)
     }
 
-    /// Until when the next turn waits for this slice's work, if it does.
+    /// Returns until when the next turn waits for this slice's work, if it does.
     pub fn awaited_until(&self, now: Nanos) -> Option<Nanos> {
         let limit = self.busy_behind_gate_since.unwrap_or(now) + DRAIN_LIMIT;
         let until =

@@ -8,15 +8,15 @@ use gpuslice_abi::{Nanos, Rate, WHOLE_CARD};
 #[derive(Debug, Clone, Copy, Default)]
 pub(super) struct TokenBucket {
     pub entitlement: Entitlement,
-    /// Below zero it is debt.
+    /// Credit below zero is debt.
     pub credit: i64,
     pub wants_card: bool,
     pub high_priority: bool,
     /// Its tenant is busy on another card, from where one thread may come back to this one.
     pub is_awaited: bool,
-    /// Income that it left unused. It buys only time that no slice with credit wants.
+    /// Income that the slice left unused. Savings buy only time that no slice with credit wants.
     savings: i64,
-    /// For how long it has been in debt since it last saved.
+    /// For how long the slice has wanted the card or been in debt since it last saved.
     burst: Nanos,
     has_been_settled: bool,
 }
@@ -30,7 +30,7 @@ impl TokenBucket {
         scale(elapsed as i64, self.entitlement.rate, WHOLE_CARD)
     }
 
-    /// The credit that it keeps while it is idle.
+    /// Returns the credit that the slice keeps while it is idle.
     pub fn reserve(&self) -> i64 {
         self.income(RESERVE).max(if self.high_priority { HIGH_RESERVE as i64 } else { 0 })
     }
@@ -45,12 +45,13 @@ impl TokenBucket {
         usual.max(self.income(FASTEST_ROUND) as Nanos)
     }
 
-    /// Since when it has had the credit for a whole turn. This order spreads a large share's turns evenly.
+    /// Returns for how long the slice has had the credit for a whole turn. Giving turns in this order spreads a large
+    /// share's turns evenly.
     pub fn overdue(&self) -> i64 {
         self.time_to_earn(self.credit - self.turn_length() as i64)
     }
 
-    /// What it will still owe after `wait`.
+    /// Returns what the slice will still owe after `wait`.
     pub fn debt_after(&self, wait: Nanos) -> i64 {
         (-self.credit - self.income(wait)).max(0)
     }
@@ -59,7 +60,7 @@ impl TokenBucket {
         (self.credit < 0).then(|| self.time_to_earn(-self.credit) as Nanos)
     }
 
-    /// How much of the card's spare time it may take before it has to ask again.
+    /// Returns how much of the card's spare time the slice may take before it has to ask again.
     pub fn spare_allowance(&self) -> i64 {
         if self.entitlement.spare == Spare::Borrowed { TICK as i64 } else { self.savings.min(TICK as i64) }
     }
@@ -67,7 +68,7 @@ impl TokenBucket {
     pub fn set_entitlement(&mut self, entitlement: Entitlement) {
         let has_shrunk = entitlement.rate < self.entitlement.rate;
         self.entitlement = entitlement;
-        // What a larger share earned would let the slice pass its new one.
+        // Credit that was earned at a larger share would let the slice pass its new one.
         if has_shrunk {
             self.credit = self.credit.min(self.reserve());
         }
@@ -76,7 +77,7 @@ impl TokenBucket {
         }
     }
 
-    /// Pays it for `elapsed`, and takes what it `spent`.
+    /// Pays the slice its income for `elapsed`, and takes what it `spent`.
     pub fn settle(&mut self, elapsed: Nanos, spent: i64) {
         // The time since the card was last looked at lies before a newcomer came, and is long on an idle card.
         let elapsed = if self.has_been_settled { elapsed } else { 0 };

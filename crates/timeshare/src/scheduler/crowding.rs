@@ -1,4 +1,4 @@
-//! What part of the card goes to others while a slice has work on it. The slice takes that off its marks' times.
+//! Estimates the part of the card that goes to others while a slice has work on it. The slice does not pay for that.
 //!
 //! Light slices take what they are charged, and the switches to them. Busy contexts get equal time.
 
@@ -19,7 +19,7 @@ impl Average {
     }
 }
 
-/// What a slice takes while it is light.
+/// The parts of the card's time that a light slice takes, by its work and by the switches to it.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Visits {
     work: Average,
@@ -27,7 +27,8 @@ pub struct Visits {
 }
 
 impl Visits {
-    /// A light slice gets less done beside a heavy one, and that is the time which matters.
+    /// Only the time beside a heavy slice matters, and a light slice gets less done then. So the averages follow
+    /// faster while the card is held.
     pub fn observe(&mut self, work: Nanos, arrivals: u64, is_card_held: bool, elapsed: Nanos) {
         let memory = if is_card_held { LONGEST_TURN } else { LATELY / 2 };
         self.work.add(work, elapsed, memory);
@@ -46,7 +47,7 @@ impl Visits {
 #[derive(Debug, Default)]
 pub struct Outsiders {
     pub count: u32,
-    /// By NVML.
+    /// The card's utilisation, as NVML shows it.
     pub card_busy: Rate,
     busy: Average,
     ours: Average,
@@ -60,7 +61,7 @@ impl Outsiders {
         self.ours.add(ours.min(elapsed), elapsed, LATELY / 2);
     }
 
-    /// The part of the time in which they have work, judged by the time that our slices leave them.
+    /// Returns the part of the time in which outsiders have work, judged by the time that our slices leave them.
     pub fn duty(&self) -> Rate {
         let theirs = if self.count == 0 { 0 } else { self.busy.0.saturating_sub(self.ours.0 + NOISE) };
         // The utilisation may leave out the switches.

@@ -1,4 +1,4 @@
-//! What the scheduler needs of the daemon, and tells it.
+//! The scheduler's access to a tenant's files, and the figures that it gives the daemon.
 
 use core::sync::atomic::{AtomicU32, AtomicU64};
 use gpuslice_abi::{Limits, Usage};
@@ -6,7 +6,7 @@ use gpuslice_abi::{Limits, Usage};
 /// A handle on a tenant's files. Handles on the same tenant are equal.
 pub trait Files: Clone + PartialEq {
     fn limits(&self) -> &Limits;
-    /// Nothing in it is trusted.
+    /// The tenant can write anything into its usage, so `read` must trust none of it.
     fn read_usage<T>(&self, read: impl FnOnce(&Usage) -> T) -> T;
     fn has_gpu_processes(&self) -> bool;
     fn gauge(&self, slice: usize) -> &Gauge;
@@ -14,14 +14,14 @@ pub trait Files: Clone + PartialEq {
     fn wake(&self, gate: &AtomicU32);
 }
 
-/// What the scheduler tells the rest of the daemon about a slice.
+/// The figures about a slice that the scheduler gives the rest of the daemon.
 #[derive(Default)]
 pub struct Gauge {
-    /// What the policy gives it, in millionths of the card.
+    /// The rate that the policy gives the slice, in millionths of the card.
     pub rate: AtomicU64,
     /// For how many nanoseconds its work has gone on behind a closed gate.
     pub overrun: AtomicU64,
-    /// Nanoseconds, while it was paced.
+    /// This and the next two fields divide up the nanoseconds in which the slice was paced.
     pub busy: AtomicU64,
     pub throttled: AtomicU64,
     pub idle: AtomicU64,

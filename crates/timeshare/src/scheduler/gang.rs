@@ -7,7 +7,8 @@ use crate::tuning::{LIGHT_DEPTH, LONGEST_TURN, SLOWEST_ROUND, TURN};
 use alloc::vec::Vec;
 use gpuslice_abi::Nanos;
 
-/// Each of a tenant's slices comes as its card and its position there. Call it between `observe` and `decide`.
+/// Books one tenant's turns for the same moment on all its cards. Each slice is given as its card's arbiter and its
+/// number there. Call this between `observe` and `decide`.
 pub fn align(mut slices: Vec<(&mut Arbiter, usize)>, now: Nanos) {
     let is_coupled = slices.iter().any(|(card, contender)| card.contenders[*contender].seen.is_coupled);
     let is_busy = slices.iter().any(|(card, contender)| card.buckets[*contender].wants_card);
@@ -24,25 +25,29 @@ pub fn align(mut slices: Vec<(&mut Arbiter, usize)>, now: Nanos) {
     }
     for (card, contender) in single {
         card.contenders[contender].standing = Standing::Single;
-        card.booked.take_if(|booked| booked.contender == contender);
+        if card.booked.is_some_and(|booked| booked.contender == contender) {
+            card.booked = None;
+        }
     }
     let is_ready =
         gang.iter().all(|(card, contender)| card.booked.is_none() && card.is_solvent(*contender, now));
     for (card, contender) in &mut gang {
-        // Where one card gives more than another, the difference is not wasted, unless it would only be spent waiting.
+        // A slice with credit to spare runs by itself, unless its kernels would only wait for the other cards.
         let has_surplus = card.buckets[*contender].credit >= card.buckets[*contender].reserve() * 9 / 10;
         let is_booked = card.booked.is_some_and(|booked| booked.contender == *contender);
-        card.contenders[*contender].standing = match () {
-            _ if is_ready => Standing::Ready,
-            _ if has_surplus && !is_coupled && !is_booked => Standing::Single,
-            _ => Standing::HeldBack,
+        card.contenders[*contender].standing = if is_ready {
+            Standing::Ready
+        } else if has_surplus && !is_coupled && !is_booked {
+            Standing::Single
+        } else {
+            Standing::HeldBack
         };
     }
     let free_at = gang.iter().filter_map(|(card, contender)| card.free_at(*contender, now)).max();
     let is_unused = gang.iter().all(|(card, contender)| card.turn.is_none() || card.holds(*contender));
-    let charges = is_ready && gang.iter().any(|(card, contender)| card.next_holder(now) == Some(*contender));
+    let is_next = is_ready && gang.iter().any(|(card, contender)| card.next_holder(now) == Some(*contender));
     for (card, contender) in &mut gang {
-        if charges {
+        if is_next {
             let at = free_at.unwrap_or(now);
             card.booked = Some(Booked { contender: *contender, at, latest: at + TURN, is_due: false });
         }

@@ -14,9 +14,9 @@ pub struct Gate<F> {
     seen_at: Nanos,
     charged: Option<Nanos>,
     arrivals: Option<u64>,
-    /// Charged, but not yet shown as use: the card cannot have done it yet.
+    /// Card time that is charged but not yet shown as use, since the card cannot have done the work yet.
     ahead: i64,
-    /// Shown as use since `show_use` was last called.
+    /// The card time that has counted as use since `show_use` was last called.
     used: Nanos,
 }
 
@@ -42,9 +42,13 @@ impl<F: Files> Gate<F> {
                 return Observed::default();
             }
             let slice = &usage.slices[self.slice];
-            let (charged, ends_at) = (slice.charged.load(Relaxed), slice.ends_at.load(Relaxed));
-            let spent = charged.wrapping_sub(self.charged.replace(charged).unwrap_or(charged)) as i64;
+            let charged = slice.charged.load(Relaxed);
+            let ends_at = slice.ends_at.load(Relaxed);
+            let spent = charged.wrapping_sub(self.charged.unwrap_or(charged)) as i64;
+            self.charged = Some(charged);
             let arrivals = slice.arrivals.load(Relaxed);
+            let new_arrivals = arrivals.saturating_sub(self.arrivals.unwrap_or(arrivals));
+            self.arrivals = Some(arrivals);
             let busy_at = usage.busy_at(self.slice, now);
             // Work is late only if it was seen running. A process that has lost its CPU says nothing.
             let is_late = ends_at <= now && busy_at.is_some_and(|seen_at| seen_at + LINGER >= ends_at);
@@ -56,7 +60,7 @@ impl<F: Files> Gate<F> {
                 ends_at: (!is_late).then_some(ends_at),
                 asked_at: usage.waiting_at(self.slice, now),
                 spent: spent.clamp(-(DEEPEST_DEBT as i64), DEEPEST_DEBT as i64),
-                arrivals: arrivals.saturating_sub(self.arrivals.replace(arrivals).unwrap_or(arrivals)),
+                arrivals: new_arrivals,
             }
         });
         if self.seen.busy || self.seen.asked_at.is_some() || self.seen.spent > 0 {
@@ -68,24 +72,28 @@ impl<F: Files> Gate<F> {
         self.seen
     }
 
-    /// The time since the last look is use as far as it was charged. The rest is what was seen then.
+    /// Counts the time since the last look as use, as far as it was charged. The rest counts as throttled if the slice
+    /// wanted the card at that look, and otherwise as idle.
     fn count_time(&mut self, was: Observed, now: Nanos) {
-        let span = now.saturating_sub(core::mem::replace(&mut self.seen_at, now));
+        let span = now.saturating_sub(self.seen_at);
+        self.seen_at = now;
         let queued = self.seen.ends_at.filter(|_| self.seen.busy).map_or(0, |end| end.saturating_sub(now));
         self.ahead = (self.ahead + self.seen.spent).clamp(-(LATELY as i64), DEEPEST_DEBT as i64);
         let used = (self.ahead.saturating_sub_unsigned(queued).max(0) as Nanos).min(span);
-        (self.ahead, self.used) = (self.ahead - used as i64, self.used + used);
+        self.ahead -= used as i64;
+        self.used += used;
         if self.files.limits().is_paced(self.slice) {
             let gauge = self.gauge();
             gauge.busy.fetch_add(used, Relaxed);
-            if was.asked_at.is_some() || was.busy { &gauge.throttled } else { &gauge.idle }
-                .fetch_add(span - used, Relaxed);
+            let rest = if was.asked_at.is_some() || was.busy { &gauge.throttled } else { &gauge.idle };
+            rest.fetch_add(span - used, Relaxed);
         }
     }
 
     /// Tells the tenant what it used in the `span` since the last call.
     pub fn show_use(&mut self, span: Nanos) {
-        let thousandths = (core::mem::take(&mut self.used) * 1000 / span).min(1000);
+        let thousandths = (self.used * 1000 / span).min(1000);
+        self.used = 0;
         self.limits().recent_use.store(thousandths as u32, Relaxed);
     }
 

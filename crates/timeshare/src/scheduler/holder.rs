@@ -18,8 +18,8 @@ pub struct Booked {
     pub contender: usize,
     /// Others may use the card until then.
     pub at: Nanos,
-    /// It moves when a neighbour's kernel runs on, but not past this.
+    /// `at` moves when a neighbour's kernel runs on, but not past this time.
     pub latest: Nanos,
-    /// That time has come, and all its cards are free.
+    /// The turn's time has come, and all of the tenant's cards are free.
     pub is_due: bool,
 }

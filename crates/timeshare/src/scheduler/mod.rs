@@ -21,12 +21,12 @@ use card::CardScheduler;
 use gate::Gate;
 use gpuslice_abi::{Limits, Nanos, PERCENT};
 
-/// More than a card has slices, since an init container and its successor count each.
+/// This is more than a card has slices, since an init container and its successor are a contender each.
 pub const MOST_CONTENDERS: usize = 64;
 
 pub struct Booking {
     pub card: u32,
-    /// Its place in the tenant's files.
+    /// The slice's place in the tenant's files.
     pub slice: usize,
     pub terms: Terms,
 }
@@ -51,7 +51,7 @@ impl<F: Files> Scheduler<F> {
         card.change(|arbiter| arbiter.set_rules(rules));
     }
 
-    /// How many processes on a card are held by no slice, and the card's utilisation by NVML.
+    /// Sets how many processes on a card are in no slice, and the card's utilisation as NVML shows it.
     pub fn set_outsiders(&mut self, card: u32, count: u32, busy_percent: u32) {
         if let Some(card) = self.cards.get_mut(&card) {
             card.arbiter.outsiders.count = count;
@@ -67,7 +67,9 @@ impl<F: Files> Scheduler<F> {
                 card.change(|arbiter| arbiter.join(booking.terms));
             }
         }
-        self.gangs.extend((bookings.len() > 1 && self.without != Some(Mechanism::Gangs)).then_some(files));
+        if bookings.len() > 1 && self.without != Some(Mechanism::Gangs) {
+            self.gangs.push(files);
+        }
         self.next_heartbeat = 0;
     }
 
@@ -85,7 +87,7 @@ impl<F: Files> Scheduler<F> {
         }
     }
 
-    /// It stays suspended if it is.
+    /// A suspended tenant stays suspended, whatever `terms` says.
     pub fn set_terms(&mut self, files: &F, terms: Terms) {
         self.change_terms(files, |old| Terms { is_suspended: old.is_suspended, ..terms });
     }
@@ -94,9 +96,11 @@ impl<F: Files> Scheduler<F> {
         self.change_terms(files, |old| Terms { is_suspended, ..old });
     }
 
-    /// The tenant has news.
+    /// Makes the cards of a tenant that has news due for a step.
     pub fn ring(&mut self, files: &F) {
-        self.contenders_of(files).for_each(|(card, _)| card.next_step = 0);
+        for (card, _) in self.contenders_of(files) {
+            card.next_step = 0;
+        }
     }
 
     fn contenders_of<'a>(
@@ -114,15 +118,25 @@ impl<F: Files> Scheduler<F> {
         for card in self.cards.values_mut().filter(|card| gangs_are_due && is_linked(card)) {
             card.next_step = 0;
         }
-        self.cards.values_mut().filter(|card| card.next_step <= now).for_each(|card| card.observe(now));
-        for gang in self.gangs.iter().filter(|_| gangs_are_due) {
-            let places = self.cards.values_mut().filter_map(|card| Some((card.contender_of(gang)?, card)));
-            gang::align(places.map(|(contender, card)| (&mut card.arbiter, contender)).collect(), now);
+        for card in self.cards.values_mut().filter(|card| card.next_step <= now) {
+            card.observe(now);
         }
-        self.cards.values_mut().filter(|card| card.next_step <= now).for_each(|card| card.decide(now));
+        if gangs_are_due {
+            for gang in &self.gangs {
+                let places =
+                    self.cards.values_mut().filter_map(|card| Some((card.contender_of(gang)?, card)));
+                let slices = places.map(|(contender, card)| (&mut card.arbiter, contender)).collect();
+                gang::align(slices, now);
+            }
+        }
+        for card in self.cards.values_mut().filter(|card| card.next_step <= now) {
+            card.decide(now);
+        }
         if self.next_heartbeat <= now {
             let gates = self.cards.values().flat_map(|card| &card.gates);
-            gates.for_each(|gate| gate.files.limits().beat(gate.slice, now));
+            for gate in gates {
+                gate.files.limits().beat(gate.slice, now);
+            }
             self.next_heartbeat = now + Limits::HEARTBEAT_PERIOD;
         }
         let in_use = self.cards.values().filter(|card| !card.gates.is_empty());

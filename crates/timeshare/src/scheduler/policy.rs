@@ -1,10 +1,10 @@
-//! What each slice of a card is entitled to.
+//! The policies, and the part of a card to which each entitles a slice.
 
 use alloc::{format, string::String, string::ToString, vec::Vec};
 use core::{fmt, str::FromStr};
 use gpuslice_abi::{PERCENT, Rate, WHOLE_CARD};
 
-/// What a slice was granted.
+/// The share and the priority that a slice was granted.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Terms {
     pub percent: Option<u32>,
@@ -24,7 +24,7 @@ pub enum Policy {
     #[default]
     Hybrid = 5,
     Elastic = 6,
-    /// The daemon runs MPS for the card. While any tenant is no client of that, they take turns as under `Hybrid`.
+    /// The daemon runs MPS for the card. While any tenant is no client of MPS, all take turns as under `Hybrid`.
     Parallel = 7,
 }
 
@@ -43,12 +43,12 @@ impl Default for Rules {
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) struct Entitlement {
-    /// Never zero.
+    /// The rate is never zero.
     pub rate: Rate,
     pub spare: Spare,
 }
 
-/// What a slice gets of the time that no slice with credit wants.
+/// How a slice may use the time that no slice with credit wants.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Spare {
     #[default]
@@ -62,7 +62,7 @@ pub(super) enum Spare {
 fn bookings(slices: &[(Terms, bool)]) -> Vec<Rate> {
     let share = |terms: &Terms| if terms.is_suspended { Some(0) } else { terms.percent };
     let shares = || slices.iter().map(|(terms, _)| share(terms).map(|percent| Rate::from(percent) * PERCENT));
-    // One percent even of a fully booked card, so that nobody starves.
+    // Slices without a share get one percent even of a fully booked card, so that nobody starves.
     let rest = WHOLE_CARD.saturating_sub(shares().flatten().sum()).max(PERCENT);
     let without = shares().filter(Option::is_none).count() as Rate;
     shares().map(|share| share.unwrap_or_else(|| rest / without).max(1)).collect()
@@ -109,7 +109,7 @@ impl Policy {
         Self::Parallel,
     ];
 
-    /// For a setting that covers all of a machine's or a pool's cards.
+    /// Checks that the policy may be the default for all of a machine's or a pool's cards.
     pub fn as_default(self) -> Result<Self, String> {
         match self {
             Self::Parallel => {
@@ -129,7 +129,7 @@ impl Policy {
 impl FromStr for Policy {
     type Err = String;
 
-    /// A name or a number.
+    /// Accepts a policy's name or its number.
     fn from_str(text: &str) -> Result<Self, String> {
         let text = text.trim();
         let is_meant = |policy: &Self| {

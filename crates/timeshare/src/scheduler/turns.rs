@@ -15,7 +15,7 @@ impl Arbiter {
         self.turn.is_some_and(|turn| turn.contender == contender)
     }
 
-    /// When the work of all but `next` is nearly done, if it is not yet.
+    /// Returns when the work of all but `next` will be nearly done, or None if it already is.
     pub(super) fn free_at(&self, next: usize, now: Nanos) -> Option<Nanos> {
         let others = self.contenders.iter().enumerate().filter(|(number, _)| *number != next);
         others.filter_map(|(_, contender)| contender.awaited_until(now)).max()
@@ -71,13 +71,15 @@ impl Arbiter {
         let goes_on = self.turn.is_some_and(|turn| self.goes_on(&turn, now));
         if let Some(turn) = &mut self.turn {
             let contender = &mut self.contenders[turn.contender];
-            turn.lapses_at = turn.lapses_at.filter(|_| contender.seen.spent <= 0);
+            if contender.seen.spent > 0 {
+                turn.lapses_at = None;
+            }
             if !goes_on && turn.lapses_at.is_some() {
                 contender.missed_at = Some(now);
             }
         }
         if let Some(booked) = self.booked.take_if(|booked| booked.is_due) {
-            // Without arrears, which differ from card to card.
+            // The turn's length leaves out arrears, which differ from card to card.
             let length =
                 self.buckets[booked.contender].turn_length() + self.contenders[booked.contender].queued(now);
             return self.start(booked.contender, length, now);
@@ -101,7 +103,8 @@ impl Arbiter {
 
     fn start(&mut self, number: usize, room: Nanos, now: Nanos) -> Option<usize> {
         let has_started = self.has_started(number);
-        let (contender, bucket) = (&mut self.contenders[number], &self.buckets[number]);
+        let contender = &mut self.contenders[number];
+        let bucket = &self.buckets[number];
         let arrears = (bucket.credit.max(0) as Nanos).min(LONGEST_TURN);
         if !has_started {
             contender.allowance =
