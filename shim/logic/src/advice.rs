@@ -7,13 +7,12 @@ use gpuslice_abi::SIZE_MARK;
 pub fn for_need(file: &str, needed_mib: u64) -> Option<String> {
     let (most, advice) = file.split_once('\n')?;
     let most_mib = most.parse().unwrap_or(u64::MAX);
-    let size = match needed_mib.div_ceil(1024) {
-        _ if needed_mib > most_mib => {
-            return Some(format!("this job can have at most {most_mib} MiB of a card"));
-        }
-        gib if gib.saturating_mul(1024) <= most_mib => format!("{gib}Gi"),
-        _ => format!("{most_mib}Mi"),
-    };
+    if needed_mib > most_mib {
+        return Some(format!("this job can have at most {most_mib} MiB of a card"));
+    }
+    let gib = needed_mib.div_ceil(1024);
+    let size =
+        if gib.saturating_mul(1024) <= most_mib { format!("{gib}Gi") } else { format!("{most_mib}Mi") };
     Some(advice.replace(SIZE_MARK, &size))
 }
 

@@ -1,4 +1,4 @@
-//! What plain allocations cost: the driver takes whole pages, and small blocks share them.
+//! The cost of plain allocations: the driver takes whole pages, and small blocks share them.
 //!
 //! Small blocks are only counted by page. The driver says whether a free was valid, and the books
 //! stay small however many blocks are live.
@@ -8,7 +8,7 @@ use alloc::collections::BTreeMap;
 
 const LARGEST_SHARED: u64 = 1 << 20;
 
-/// What a block of this size is sure to cost. A small one may need a page too: its address tells.
+/// Returns what a block of this size is sure to cost. Only its address tells whether a small one needs a new page.
 pub fn certain_cost(bytes: u64) -> u64 {
     if bytes <= LARGEST_SHARED { 0 } else { whole_pages(bytes) }
 }
@@ -40,15 +40,18 @@ impl Blocks {
         if *sharers == 1 { PAGE } else { 0 }
     }
 
-    /// Comes before the driver's free, after which another thread may be given the same address.
+    /// Finds a block, and takes a large one off the books. This must come before the driver's free, after which
+    /// another thread may be given the same address.
     pub fn detach(&mut self, address: u64) -> Option<Block> {
-        let on_page = || {
-            self.shared.range((address / PAGE, 0)..).next().filter(|((page, _), _)| *page == address / PAGE)
-        };
-        self.large.remove(&address).or_else(|| on_page().map(|(_, (block, _))| *block))
+        if let Some(block) = self.large.remove(&address) {
+            return Some(block);
+        }
+        let page = address / PAGE;
+        let (&(found_page, _), &(block, _)) = self.shared.range((page, 0)..).next()?;
+        (found_page == page).then_some(block)
     }
 
-    /// For a detached block that the driver would not free.
+    /// Puts back a detached block that the driver would not free.
     pub fn reattach(&mut self, address: u64, block: Block) {
         if block.bytes > LARGEST_SHARED {
             self.large.insert(address, block);
@@ -66,7 +69,11 @@ impl Blocks {
                 *sharers -= 1;
                 0
             }
-            _ => self.shared.remove(&page).map_or(0, |_| PAGE),
+            Some(_) => {
+                self.shared.remove(&page);
+                PAGE
+            }
+            None => 0,
         }
     }
 

@@ -5,7 +5,7 @@ use alloc::{format, string::String};
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Allowance {
     pub limit: u64,
-    /// What is left, with the file cache that the kernel can drop.
+    /// The bytes that are left under the limit, counting file cache as free since the kernel can drop it.
     pub room: u64,
 }
 
@@ -29,24 +29,29 @@ const VERSION_2: Layout = Layout {
     cache: ["inactive_file", "active_file"],
 };
 
-/// The tightest on the way up from the process's own cgroup. `read` gives a file's text.
+/// Returns the tightest allowance of the process's own cgroup and its ancestors. `read` gives a file's text.
 pub fn allowance(read: impl Fn(&str) -> Option<String>) -> Allowance {
     let memberships = read("/proc/self/cgroup").unwrap_or_default();
     let path_of = |controller: &str| {
         let mut entries = memberships.lines().filter_map(|line| line.split_once(':')?.1.split_once(':'));
         entries.find(|(names, _)| names.split(',').any(|name| name == controller)).map(|(_, path)| path)
     };
-    let (layout, own) = path_of("memory").map_or((VERSION_2, path_of("")), |path| (VERSION_1, Some(path)));
+    let (layout, own) = match path_of("memory") {
+        Some(path) => (VERSION_1, Some(path)),
+        None => (VERSION_2, path_of("")),
+    };
     // A container may see its own cgroup at the mount's root, so folders that are missing are passed over.
     let levels = core::iter::successors(own, |path| Some(path.rsplit_once('/')?.0));
     let of_level = |path: &str| {
         let file = |name: &str| read(&format!("{}{path}/{name}", layout.mount));
         let number = |name| file(name)?.trim().parse::<u64>().ok();
-        let (limit, statistics) = (number(layout.limit)?, file("memory.stat").unwrap_or_default());
+        let limit = number(layout.limit)?;
+        let statistics = file("memory.stat").unwrap_or_default();
         let entries = statistics.lines().filter_map(|line| line.split_once(' '));
         let cache = entries.filter(|(name, _)| layout.cache.contains(name));
         let cache = cache.filter_map(|(_, bytes)| bytes.parse().ok()).fold(0, u64::saturating_add);
-        Some(Allowance { limit, room: limit.saturating_sub(number(layout.usage)?.saturating_sub(cache)) })
+        let used = number(layout.usage)?.saturating_sub(cache);
+        Some(Allowance { limit, room: limit.saturating_sub(used) })
     };
     levels.filter_map(of_level).fold(Allowance { limit: u64::MAX, room: u64::MAX }, |least, level| {
         Allowance { limit: least.limit.min(level.limit), room: least.room.min(level.room) }

@@ -40,7 +40,7 @@ pub struct Mapping {
 #[derive(Default)]
 pub struct Handles {
     allocations: BTreeMap<u64, Allocation>,
-    /// Handle to id, and how often it is open.
+    /// For each handle, its allocation's id and how often the handle is open.
     open: BTreeMap<u64, (u64, u32)>,
     mappings: BTreeMap<u64, Mapping>,
     last_id: u64,
@@ -67,14 +67,18 @@ impl Handles {
     }
 
     pub fn charge(&mut self, handle: u64) -> Option<&mut Charge> {
-        Some(&mut self.allocations.get_mut(&self.open.get(&handle)?.0)?.charge)
+        let (id, _) = self.open.get(&handle)?;
+        Some(&mut self.allocations.get_mut(id)?.charge)
     }
 
     /// Returns the charge to refund if that was the last reference.
     pub fn unpin(&mut self, Pin(id): Pin) -> Option<Charge> {
         let allocation = self.allocations.get_mut(&id)?;
         allocation.references -= 1;
-        if allocation.references == 0 { self.allocations.remove(&id).map(|gone| gone.charge) } else { None }
+        if allocation.references > 0 {
+            return None;
+        }
+        self.allocations.remove(&id).map(|gone| gone.charge)
     }
 
     pub fn close(&mut self, handle: u64) -> Option<Pin> {
@@ -86,7 +90,8 @@ impl Handles {
     }
 
     pub fn reopen(&mut self, handle: u64, Pin(id): Pin) {
-        self.open.entry(handle).or_insert((id, 0)).1 += 1;
+        let (_, count) = self.open.entry(handle).or_insert((id, 0));
+        *count += 1;
     }
 
     pub fn map(&mut self, address: u64, bytes: u64, handle: u64) {
@@ -106,10 +111,11 @@ impl Handles {
 
     /// The driver has given `handle` for the memory that is mapped at `address`.
     pub fn retain(&mut self, handle: u64, address: u64) {
-        let below = self.mappings.range(..=address).next_back().map(|(_, mapping)| mapping);
-        let id =
-            below.filter(|mapping| address - mapping.address < mapping.bytes).map(|mapping| mapping.pin.0);
-        if let Some(pin) = id.and_then(|id| self.pin(id)) {
+        let Some((_, below)) = self.mappings.range(..=address).next_back() else { return };
+        if address - below.address >= below.bytes {
+            return;
+        }
+        if let Some(pin) = self.pin(below.pin.0) {
             self.reopen(handle, pin);
         }
     }

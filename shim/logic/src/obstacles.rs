@@ -2,7 +2,7 @@
 
 use gpuslice_abi::Obstacle;
 
-/// How their names begin.
+/// The beginning of each such call's name, and the obstacle that the call makes.
 const CALLS: [(&str, Obstacle); 17] = [
     ("cuMemAllocManaged", Obstacle::ManagedMemory),
     ("cuLibraryGetManaged", Obstacle::ManagedMemory),
@@ -28,7 +28,8 @@ const fn starts_with(mut name: &[u8], mut start: &[u8]) -> bool {
         if *letter != *wanted {
             return false;
         }
-        (name, start) = (name_rest, start_rest);
+        name = name_rest;
+        start = start_rest;
     }
     start.is_empty()
 }

@@ -27,18 +27,22 @@ impl Seen {
         self.places(handle).any(|place| place.load(Relaxed) == !handle)
     }
 
-    /// Returns whether it is new.
+    /// Returns whether the handle is new.
     pub fn insert(&self, handle: usize) -> bool {
         if self.contains(handle) {
             return false;
         }
         let free = self.places(handle).find(|place| place.load(Relaxed) == 0);
-        free.or(self.places(handle).next()).inspect(|place| place.store(!handle, Relaxed));
+        if let Some(place) = free.or(self.places(handle).next()) {
+            place.store(!handle, Relaxed);
+        }
         true
     }
 
     pub fn clear(&self) {
-        self.0.iter().filter(|place| place.load(Relaxed) != 0).for_each(|place| place.store(0, Relaxed));
+        for place in self.0.iter().filter(|place| place.load(Relaxed) != 0) {
+            place.store(0, Relaxed);
+        }
     }
 }
 

@@ -16,7 +16,7 @@ pub fn translate(asked: Option<&str>, cards: &[String]) -> String {
     asked.split(',').map_while(|entry| card_named(entry.trim(), cards)).collect::<Vec<_>>().join(",")
 }
 
-/// What to tell a user whose list names a card that is not the slice's. An empty list, or `-1`, is meant to hide all.
+/// Returns a warning if the list names a card that is not the slice's. An empty list, or `-1`, is meant to hide all.
 pub fn complaint(asked: &str, cards: &[String]) -> Option<String> {
     let stranger = asked.split(',').map(str::trim).find(|entry| card_named(entry, cards).is_none())?;
     if stranger.parse::<usize>().is_err() && !stranger.starts_with("GPU-") && !stranger.starts_with("MIG-") {

@@ -18,10 +18,12 @@ fn copy_if(
     stream: CUstream,
     call: impl Fn() -> Outcome,
 ) -> Outcome {
-    match () {
-        _ if is_unlimited() => call(),
-        _ if is_on_card() => launch(stream, transfer(bytes), call),
-        _ => interrupt(stream, Break::Dependency, call),
+    if is_unlimited() {
+        call()
+    } else if is_on_card() {
+        launch(stream, transfer(bytes), call)
+    } else {
+        interrupt(stream, Break::Dependency, call)
     }
 }
 
@@ -41,7 +43,8 @@ pub fn copy_area<const BEFORE: usize, const AFTER: usize, const SIDES: usize>(
         UNIFIED => driver::is_on_card(side.device),
         kind => kind != HOST,
     };
-    copy_if(|| ends.iter().all(on_card), extent.into_iter().fold(1, usize::saturating_mul), stream, call)
+    let bytes = extent.into_iter().fold(1, usize::saturating_mul);
+    copy_if(|| ends.iter().all(on_card), bytes, stream, call)
 }
 
 /// A batch is charged whole if any of its copies stays on the card.

@@ -25,7 +25,8 @@ pub fn launch(stream: CUstream, work: Work, call: impl Fn() -> Outcome) -> Outco
     if is_unlimited() { call() } else { paced_launch(stream, work, &call) }
 }
 
-/// None where the work is not limited: it goes into a capture, or the driver is about to refuse it.
+/// Returns None where the work is not limited: its slice is not paced, it goes into a capture, or the driver is about
+/// to refuse it.
 #[inline]
 pub(super) fn paced_route(stream: CUstream) -> Outcome<Option<Route>> {
     if driver::is_captured(stream) {
@@ -69,7 +70,7 @@ pub fn launch_on_each(list: Ptr<CUDA_LAUNCH_PARAMS>, count: u32, call: &dyn Fn()
     launch(entry.stream, Work::Kernel(kernel), || launch_on_each(list, count - 1, call))
 }
 
-/// For a call that ends a burst of launches on `stream`.
+/// Makes a call that ends a run of launches on `stream`, after giving those launches their mark.
 #[inline(always)]
 pub fn interrupt(stream: CUstream, reason: Break, call: impl FnOnce() -> Outcome) -> Outcome {
     if !is_unlimited() {
@@ -85,13 +86,15 @@ fn mark(stream: CUstream, reason: Break) {
     }
 }
 
-/// The driver gives the handle to the next graph, which may take far longer.
+/// Forgets the graph's price, since the driver gives its handle to the next graph, which may take far longer.
 pub fn destroy_graph(graph: CUgraphExec, call: impl FnOnce() -> Outcome) -> Outcome {
-    tenant::slices().iter().for_each(|slice| port::charges(slice).lock().forget(Shape::of(graph)));
+    for slice in tenant::slices() {
+        port::charges(slice).lock().forget(Shape::of(graph));
+    }
     call()
 }
 
-/// How many launches of this process have passed the gate. With a profiler's count of kernels, it
+/// Returns how many launches of this process have passed the gate. Beside a profiler's count of kernels, this
 /// shows whether a library has a way round the gate.
 #[unsafe(no_mangle)]
 extern "C" fn gpuslice_gated_launches() -> u64 {

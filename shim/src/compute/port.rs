@@ -32,7 +32,7 @@ pub fn launcher(slice: &'static Slice) -> Launcher<'static, &'static Slice> {
     Launcher { port: slice, shared }
 }
 
-/// In relaxed mode, so that the call cannot break another thread's capture.
+/// Makes a call with `context` current, and in relaxed mode, so that it cannot break another thread's capture.
 fn quietly<T>(context: CUcontext, call: impl FnOnce() -> Outcome<T>) -> Option<T> {
     let _relaxed = Relaxed::enter();
     driver::within(context, call).ok()
@@ -50,8 +50,10 @@ impl Port for &Slice {
     }
 
     fn record(&self, stream: Stream, spare: Option<Event>, is_timed: bool) -> Option<Event> {
-        let create = || quietly(stream.context, || driver::create_event(is_timed));
-        let handle = spare.map(|event| event.handle).or_else(create)?;
+        let handle = match spare {
+            Some(event) => event.handle,
+            None => quietly(stream.context, || driver::create_event(is_timed))?,
+        };
         if driver::record(handle, stream.handle).is_err() {
             quietly(stream.context, || driver::destroy_event(handle));
             return None;

@@ -1,21 +1,21 @@
-//! Whether a process has so many streams that some may share a hardware queue.
+//! Counts a process's streams, to know when some of them may share a hardware queue.
 
 use super::port;
 use crate::sys::{self, Mutex, PerProcess};
 use crate::tenant;
 use alloc::collections::BTreeSet;
 
-/// Documented for `CUDA_DEVICE_MAX_CONNECTIONS`.
+/// CUDA documents these as the default and the largest value of `CUDA_DEVICE_MAX_CONNECTIONS`.
 const USUAL_QUEUES: usize = 8;
 const MOST_QUEUES: usize = 32;
 
-/// Over all contexts, with those of ended contexts and threads, which errs on the safe side.
+/// The streams of all contexts. Those of ended contexts and threads still count, which errs on the safe side.
 #[derive(Default)]
 pub struct Streams {
     pub created: usize,
     /// The threads that have used their own default stream.
     threads: BTreeSet<usize>,
-    /// Read once, since the driver does so too.
+    /// The variable is read only once, as the driver does.
     hardware_queues: Option<usize>,
 }
 
@@ -27,12 +27,15 @@ fn hardware_queues() -> usize {
     str::from_utf8(asked).ok().and_then(|count| count.trim().parse().ok()).unwrap_or(1).min(MOST_QUEUES)
 }
 
+/// Applies `change` to the counts, and tells each slice's launcher the new number of streams.
 pub fn count(change: impl FnOnce(&mut Streams)) {
     let mut streams = STREAMS.lock();
     change(&mut streams);
     let queues = *streams.hardware_queues.get_or_insert_with(hardware_queues);
     let with_legacy = streams.created + streams.threads.len() + 1;
-    tenant::slices().iter().for_each(|slice| port::charges(slice).lock().set_streams(with_legacy, queues));
+    for slice in tenant::slices() {
+        port::charges(slice).lock().set_streams(with_legacy, queues);
+    }
 }
 
 pub fn note_thread_stream(thread: usize) {
@@ -40,6 +43,8 @@ pub fn note_thread_stream(thread: usize) {
     let is_new = streams.threads.len() < MOST_QUEUES && !streams.threads.contains(&thread);
     drop(streams);
     if is_new {
-        count(|streams| _ = streams.threads.insert(thread));
+        count(|streams| {
+            streams.threads.insert(thread);
+        });
     }
 }

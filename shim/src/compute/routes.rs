@@ -15,7 +15,7 @@ pub struct Route {
     pub stream: Stream,
 }
 
-/// By handle, and for the default streams by the current context too.
+/// The key is a stream's handle, with the current context for a default stream and zero for any other.
 static ROUTES: PerProcess<Mutex<BTreeMap<(CUstream, CUcontext), Route>>> = PerProcess::new();
 
 pub fn forget_stream(handle: CUstream) -> Option<Route> {
@@ -26,7 +26,7 @@ pub fn forget_streams() {
     ROUTES.lock().clear();
 }
 
-/// Whether the stream still exists, and its handle means it in this thread.
+/// Returns whether the stream still exists, and its handle means it in this thread.
 pub fn is_usable(stream: Stream) -> bool {
     match stream.handle {
         LEGACY_STREAM | PER_THREAD_STREAM => {
@@ -36,16 +36,15 @@ pub fn is_usable(stream: Stream) -> bool {
     }
 }
 
-/// None for a stream that the driver does not know either.
+/// Returns None for a stream that the driver does not know either.
 #[inline]
 pub fn route(handle: CUstream) -> Outcome<Option<Route>> {
     let Ok(scope) = (if handle <= PER_THREAD_STREAM { driver::current_context() } else { Ok(0) }) else {
         return Ok(None);
     };
     let known = ROUTES.lock().get(&(handle, scope)).copied();
-    let Some(mut route) = known.map_or_else(|| find(handle, scope), |route| Ok(Some(route)))? else {
-        return Ok(None);
-    };
+    let found = if known.is_some() { known } else { find(handle, scope)? };
+    let Some(mut route) = found else { return Ok(None) };
     if handle == PER_THREAD_STREAM {
         route.stream.thread = sys::thread_id();
         queues::note_thread_stream(route.stream.thread);
@@ -59,6 +58,7 @@ fn find(handle: CUstream, scope: CUcontext) -> Outcome<Option<Route>> {
     let Ok(context) = driver::context_of(handle) else { return Ok(None) };
     let slice = place::slice_of(context)?;
     watcher::start(slice)?;
+    // The launcher must learn the number of streams, even if the program has created none.
     queues::count(|_| {});
     let route = Route { slice, stream: Stream { context, handle, thread: 0 } };
     ROUTES.lock().insert((handle, scope), route);

@@ -1,4 +1,4 @@
-//! What a launch shows of how long its kernel will take: the grid, and the sizes among its arguments.
+//! Works out a launch's shape from its grid and the sizes among its arguments, which hint at how long it will take.
 
 use crate::driver::cuda::{CUfunction, Ptr};
 use crate::driver::{Relaxed, kernels};
@@ -34,7 +34,7 @@ struct Layouts {
 }
 
 impl Layout {
-    /// Empty before CUDA 12.4, whose drivers do not say.
+    /// The layout is empty before CUDA 12.4, whose drivers do not describe arguments.
     #[cold]
     fn of(function: CUfunction) -> Self {
         let _relaxed = Relaxed::enter();
@@ -79,7 +79,8 @@ pub fn shape_of(Kernel { function, sizes: [x, y, z, rest @ ..], arguments }: Ker
             1 => arguments.argument::<u32>(index as usize).map(u64::from),
             _ => arguments.argument::<u64>(index as usize),
         };
-        (shape, left) = (shape.sized(size.unwrap_or(0)), left & (left - 1));
+        shape = shape.sized(size.unwrap_or(0));
+        left &= left - 1;
     }
     if [x, y, z] == [1; 3] { shape.of_one_block() } else { shape }
 }

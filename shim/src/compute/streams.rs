@@ -10,7 +10,7 @@ use crate::tenant;
 use gpuslice_abi::MICROS;
 use gpuslice_timeshare::launcher::Break;
 
-/// Held to destroy a stream, and to mark one that the calling thread has not named.
+/// Keeps a stream from being destroyed while `mark_all` marks it, in a thread that has not named that stream.
 static CLOSING: PerProcess<Mutex<()>> = PerProcess::new();
 
 pub fn create_stream(call: impl FnOnce() -> Outcome) -> Outcome {
@@ -25,7 +25,7 @@ pub fn destroy_stream(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outco
     let route = routes::forget_stream(stream);
     drop(alone);
     let is_captured = driver::is_captured(stream);
-    if let Some(route) = route.filter(|_| !is_captured) {
+    if !is_captured && let Some(route) = route {
         launcher(route.slice).interrupt(route.stream, Break::Destruction);
     }
     call()?;
@@ -40,7 +40,11 @@ pub fn begin_capture(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcom
     let relaxed = Relaxed::enter();
     captures::add(stream, driver::context_of(stream).unwrap_or(0));
     drop(relaxed);
-    call().inspect_err(|_| captures::remove(stream))
+    let result = call();
+    if result.is_err() {
+        captures::remove(stream);
+    }
+    result
 }
 
 /// A failed call may or may not have ended the capture, so the driver is asked.
@@ -52,7 +56,7 @@ pub fn end_capture(stream: CUstream, call: impl FnOnce() -> Outcome) -> Outcome 
     result
 }
 
-/// For a wait on all streams of `context`, or of the current one.
+/// Marks the streams of `context` before the program waits for all of them. Zero means the current context.
 pub fn synchronize(context: CUcontext, call: impl FnOnce() -> Outcome) -> Outcome {
     if !is_unlimited() && !captures::any() {
         mark_all(if context == 0 { driver::current_context().unwrap_or(0) } else { context });
@@ -79,7 +83,9 @@ pub fn while_ending(
 ) -> Outcome {
     for slice in tenant::slices() {
         launcher(slice).look();
-        doomed.iter().for_each(|&context| port::charges(slice).lock().suspend(context, true));
+        for &context in doomed {
+            port::charges(slice).lock().suspend(context, true);
+        }
         while port::charges(slice).lock().is_reading() {
             sys::sleep(50 * MICROS);
         }
@@ -95,7 +101,9 @@ pub fn while_ending(
             routes::forget_streams();
             captures::forget_context(context);
         } else {
-            tenant::slices().iter().for_each(|slice| port::charges(slice).lock().suspend(context, false));
+            for slice in tenant::slices() {
+                port::charges(slice).lock().suspend(context, false);
+            }
         }
     }
     result

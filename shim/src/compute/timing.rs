@@ -46,6 +46,8 @@ pub fn record_event(event: CUevent, stream: CUstream, call: impl FnOnce() -> Out
 }
 
 pub fn read_elapsed(call: impl FnOnce() -> Outcome) -> Outcome {
-    tenant::slices().iter().for_each(|slice| port::charges(slice).lock().stop_timing());
+    for slice in tenant::slices() {
+        port::charges(slice).lock().stop_timing();
+    }
     call()
 }

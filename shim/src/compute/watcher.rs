@@ -28,12 +28,13 @@ pub fn start(slice: &Slice) -> Outcome {
         watcher.is_started.store(false, SeqCst);
         return Err(OPERATING_SYSTEM);
     }
-    // Registered after the driver's own handlers, so it runs before them.
+    // This handler is registered after the driver's own, so it runs before them.
     sys::at_exit(stop, slice.number);
     Ok(())
 }
 
-/// Waits only briefly: `exit` may come from a signal handler, on a thread that the watcher waits for.
+/// Stops the watcher at exit. The wait is brief, since `exit` may come from a signal handler, on a thread that the
+/// watcher waits for.
 extern "C" fn stop(number: usize) {
     let Some(slice) = tenant::slice_numbered(number) else { return };
     let watcher = WATCHERS.of(slice);
@@ -48,7 +49,7 @@ extern "C" fn stop(number: usize) {
     slice.folder.ring();
 }
 
-/// It never ends: the driver's destructors for the thread could run after the driver's own end.
+/// The thread never ends, since the driver's destructors for it could run after the driver's own end.
 extern "C" fn run(number: usize) -> *mut c_void {
     let Some(slice) = tenant::slice_numbered(number) else {
         return core::ptr::null_mut();

@@ -81,8 +81,8 @@ pub fn current_context() -> Outcome<CUcontext> {
         .and_then(|context| (context != 0).then_some(context).ok_or(INVALID_CONTEXT))
 }
 
-/// For a green context's stream it is the primary context, which any thread may make current. Some
-/// drivers refuse such a stream in the older call.
+/// For a green context's stream, this gives the primary context, which any thread may make current. Some drivers
+/// refuse such a stream in the older call, so the newer is tried first.
 pub fn context_of(stream: CUstream) -> Outcome<CUcontext> {
     ask!(context => cuStreamGetCtx_v2(stream, context, &mut 0)).or_else(|_| match stream {
         ..=PER_THREAD_STREAM => current_context(),
@@ -125,25 +125,31 @@ pub fn release_primary(device: CUdevice) -> Outcome {
     tell!(cuDevicePrimaryCtxRelease_v2(device))
 }
 
-/// While it lives, this thread's queries cannot break a capture in progress.
+/// While this guard lives, the thread's queries cannot break a capture in progress.
 pub struct Relaxed(CUstreamCaptureMode);
 
 impl Relaxed {
     pub fn enter() -> Self {
-        let mut mode = 2;
-        let _ = tell!(cuThreadExchangeStreamCaptureMode(&mut mode));
+        const RELAXED: CUstreamCaptureMode = 2;
+        let mut mode = RELAXED;
+        exchange_capture_mode(&mut mode);
         Self(mode)
     }
 }
 
-/// For a query that is frequent, and would break a capture.
+fn exchange_capture_mode(mode: &mut CUstreamCaptureMode) {
+    // The shim's queries must go ahead even where the driver cannot change the mode.
+    let _ = tell!(cuThreadExchangeStreamCaptureMode(mode));
+}
+
+/// Enters relaxed mode only while there is a capture to break, which spares a frequent query two calls.
 fn beside_captures() -> Option<Relaxed> {
-    captures::any().then(Relaxed::enter)
+    if captures::any() { Some(Relaxed::enter()) } else { None }
 }
 
 impl Drop for Relaxed {
     fn drop(&mut self) {
-        let _ = tell!(cuThreadExchangeStreamCaptureMode(&mut self.0));
+        exchange_capture_mode(&mut self.0);
     }
 }
 
@@ -166,7 +172,7 @@ pub fn destroy_event(event: CUevent) -> Outcome {
     tell!(cuEventDestroy_v2(event))
 }
 
-/// In nanoseconds, and below zero if `end` was reached first.
+/// Returns the nanoseconds between two events, which are negative if `end` was reached first.
 pub fn elapsed(start: CUevent, end: CUevent) -> Outcome<i64> {
     ask!(milliseconds => cuEventElapsedTime(milliseconds, start, end))
         .map(|time| (f64::from(time) * 1e6) as i64)
@@ -181,7 +187,7 @@ pub fn is_reached(event: CUevent) -> bool {
     tell!(cuEventQuery(event)) != Err(NOT_READY)
 }
 
-/// Documented: unlike the call for one attribute, this one succeeds for the host's ordinary memory too.
+/// This uses the call for several attributes, which CUDA documents to succeed for the host's ordinary memory too.
 pub fn is_on_card(address: CUdeviceptr) -> bool {
     const MEMORY_TYPE: CUpointer_attribute = 2;
     const HOST: c_uint = 1;
@@ -238,8 +244,10 @@ pub fn stop_using_pool(device: CUdevice, pool: CUmemoryPool) -> Outcome {
 
 pub fn handle_properties(handle: CUmemGenericAllocationHandle) -> Outcome<MemoryProperties> {
     // The whole structure is twice the size of the part that we declare.
-    let found: Outcome<[MemoryProperties; 2]> = ask!(found => cuMemGetAllocationPropertiesFromHandle(<*mut [MemoryProperties; 2]>::cast(found), handle));
-    found.map(|[properties, _]| properties)
+    type Room = [MemoryProperties; 2];
+    let [properties, _] =
+        ask!(found => cuMemGetAllocationPropertiesFromHandle(<*mut Room>::cast(found), handle))?;
+    Ok(properties)
 }
 
 pub fn destroy_array(array: CUarray) -> Outcome {
@@ -266,6 +274,7 @@ pub fn set_limit(limit: CUlimit, value: u64) -> Outcome {
     tell!(cuCtxSetLimit(limit, value as usize))
 }
 
+/// Returns how many threads the card can hold at once.
 pub fn most_threads(device: CUdevice) -> u64 {
     const MULTIPROCESSORS: CUdevice_attribute = 16;
     const THREADS_PER_MULTIPROCESSOR: CUdevice_attribute = 39;

@@ -8,7 +8,7 @@ use core::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 #[derive(PartialEq, Eq)]
 struct Origin {
     stream: CUstream,
-    /// For a thread's own default stream.
+    /// The thread's number, if the stream is that thread's own default stream.
     thread: Option<u32>,
 }
 
@@ -45,7 +45,11 @@ pub fn add(stream: CUstream, context: CUcontext) {
 /// Does nothing for a stream on which no capture began.
 pub fn remove(stream: CUstream) {
     let origin = Origin::of(stream);
-    change(|list| _ = list.iter().rposition(|(known, _)| *known == origin).map(|at| list.remove(at)));
+    change(|list| {
+        if let Some(position) = list.iter().rposition(|(known, _)| *known == origin) {
+            list.remove(position);
+        }
+    });
 }
 
 pub fn forget_context(context: CUcontext) {

@@ -32,7 +32,7 @@ aliases! {
     c_uint: CUdriverProcAddressQueryResult CUmemPool_attribute CUpointer_attribute CUstreamCaptureMode
         CUstreamCaptureStatus CUdevice_attribute CUfunction_attribute CUgraphMem_attribute CUjit_option
         CUlibraryOption CUlimit CUmemAllocationHandleType CUmemAllocationType;
-    // Its first field, which says what kind of node it is for.
+    // Only the first field is declared, which says what kind of node the parameters are for.
     c_uint: CUgraphNodeParams;
     [u8; 16]: CUuuid;
     c_void: CUDA_MEMCPY3D_BATCH_OP CUctxCreateParams CUexecAffinityParam CUexternalSemaphore
@@ -129,7 +129,7 @@ pub struct CopyArea<const BEFORE: usize, const AFTER: usize, const SIDES: usize>
 
 pub type CUDA_MEMCPY2D = CopyArea<2, 2, 2>;
 pub type CUDA_MEMCPY3D = CopyArea<4, 4, 3>;
-/// It has contexts where the other has reserved fields.
+/// This has contexts where `CUDA_MEMCPY3D` has reserved fields.
 pub type CUDA_MEMCPY3D_PEER = CUDA_MEMCPY3D;
 
 /// A pointer argument of a hook. Only the C caller makes one, and promises that it is null or valid.
@@ -148,14 +148,14 @@ impl<T> Clone for Ptr<T> {
 impl<T> Copy for Ptr<T> {}
 
 impl<T> Ptr<T> {
-    /// For an argument whose type the call's other arguments, or the driver's version, decide.
+    /// Retypes an argument whose type the call's other arguments, or the driver's version, decide.
     pub fn cast<U>(self) -> Ptr<U> {
         Ptr(self.0.cast())
     }
 }
 
 impl Ptr<c_char> {
-    /// For an argument that is a C string.
+    /// Reads an argument that is a C string.
     pub fn text(&self) -> Option<&CStr> {
         // SAFETY: the caller's promise.
         (!self.0.is_null()).then(|| unsafe { CStr::from_ptr(self.0) })
@@ -163,7 +163,7 @@ impl Ptr<c_char> {
 }
 
 impl Ptr<*mut c_void> {
-    /// One of a kernel's arguments, which the driver has said to be of this size.
+    /// Reads one of a kernel's arguments. The driver must have said that it has the size of `T`.
     #[inline]
     pub fn argument<T: Copy>(self, index: usize) -> Option<T> {
         Ptr(self.offset(index).get()?.cast()).get()

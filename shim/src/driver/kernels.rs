@@ -1,4 +1,4 @@
-//! What the driver knows of a kernel, asked so that no call fails: debuggers report each failure as the program's.
+//! Asks the driver about a kernel so that no call fails, since debuggers report each failure as the program's.
 
 use super::cuda::*;
 use super::libraries::{CUDA, ask, imports};
@@ -18,11 +18,11 @@ imports! {
 
 const LOCAL_SIZE: CUfunction_attribute = 3;
 
-/// Set where the driver's log, compute-sanitizer or another injected tool sees every call.
+/// One of these variables is set where the driver's log, compute-sanitizer or another injected tool sees every call.
 const WATCHERS: [&CStr; 3] =
     [c"CUDA_LOG_FILE", c"NV_SANITIZER_INJECTION_PORT_BASE", c"CUDA_INJECTION64_PATH"];
 
-/// A launch takes a module's function or a library's kernel, and does not say which.
+/// The kernels that came from libraries. A launch takes one of these or a module's function, and does not say which.
 static OF_LIBRARIES: PerProcess<Mutex<BTreeMap<CUkernel, CUlibrary>>> = PerProcess::new();
 
 pub fn note(kernel: CUkernel, library: CUlibrary) {

@@ -92,7 +92,8 @@ imports! {
 }
 
 pub fn device(card: CardId) -> Outcome<nvmlDevice_t> {
-    let (uuid, mut device) = (CString::new(card.to_string()).unwrap_or_default(), 0);
+    let uuid = CString::new(card.to_string()).unwrap_or_default();
+    let mut device = 0;
     // SAFETY: `uuid` is a C string, and `device` is writable.
     unsafe { nvmlDeviceGetHandleByUUID(uuid.as_ptr(), &mut device) }.map(|()| device)
 }
@@ -100,7 +101,8 @@ pub fn device(card: CardId) -> Outcome<nvmlDevice_t> {
 /// # Safety
 /// On success, `fill` must have written as many entries as it leaves in the count.
 unsafe fn list<T>(fill: impl FnOnce(*mut c_uint, *mut T) -> Outcome) -> Outcome<Vec<T>> {
-    let (mut count, mut entries) = (MOST_ENTRIES as c_uint, Vec::with_capacity(MOST_ENTRIES));
+    let mut count = MOST_ENTRIES as c_uint;
+    let mut entries = Vec::with_capacity(MOST_ENTRIES);
     fill(&mut count, entries.as_mut_ptr())?;
     // SAFETY: the caller's promise.
     unsafe { entries.set_len(MOST_ENTRIES.min(count as usize)) };
@@ -145,11 +147,14 @@ pub fn is_initialized() -> bool {
     INITIALIZED_IN.load(Relaxed) == sys::pid()
 }
 
-/// Only once NVML is loaded.
+/// Starts NVML once in each process. Returns None if NVML is not loaded, or fails to start.
 pub fn initialize() -> Option<()> {
     if !is_initialized() {
+        if !NVML.is_open() {
+            return None;
+        }
         // SAFETY: it takes nothing.
-        NVML.is_open().then(|| unsafe { nvmlInit_v2() })?.ok()?;
+        unsafe { nvmlInit_v2() }.ok()?;
         INITIALIZED_IN.store(sys::pid(), Relaxed);
     }
     Some(())
@@ -157,8 +162,13 @@ pub fn initialize() -> Option<()> {
 
 fn open(card: CardId) -> Option<nvmlDevice_t> {
     initialize()?;
-    // SAFETY: it takes nothing. The program may have shut NVML down once too often.
-    device(card).or_else(|_| unsafe { nvmlInit_v2() }.and_then(|()| device(card))).ok()
+    if let Ok(device) = device(card) {
+        return Some(device);
+    }
+    // The program may have shut NVML down once too often.
+    // SAFETY: it takes nothing.
+    unsafe { nvmlInit_v2() }.ok()?;
+    device(card).ok()
 }
 
 pub fn free_memory(card: CardId) -> Option<u64> {
@@ -182,10 +192,10 @@ unsafe fn listed(
     }
 }
 
-/// Some drivers list the clients of MPS only apart. That list is read once this is set.
+/// Some drivers show the clients of MPS only in a list of their own. That list is read too once this is set.
 pub static MAY_BE_MPS_CLIENT: AtomicBool = AtomicBool::new(false);
 
-/// Those that NVML has a figure for.
+/// Lists the card's processes for which NVML has a figure of memory.
 fn processes(card: CardId) -> Option<Vec<nvmlProcessInfo_v1_t>> {
     let device = open(card)?;
     // SAFETY: they are such queries, for a device that NVML has just named. No driver with wide entries lacks the third.
@@ -210,12 +220,14 @@ pub fn lists(slot: &Slot, card: CardId) -> bool {
     processes(card).is_some_and(|all| all.iter().any(|process| slot.is_known_as(process.pid)))
 }
 
-/// None where NVML is missing, knows the process by another namespace's pid, or has no figure for it.
+/// Returns None where NVML is missing, knows the process by another namespace's pid, or has no figure for it.
 pub fn own_memory(slot: &Slot, card: CardId) -> Option<u64> {
     let all = processes(card)?;
+    if let Some(own) = all.iter().find(|process| slot.is_known_as(process.pid)) {
+        return Some(own.used);
+    }
     // Of threads that raced into `cuInit`, another may have been the one to open the driver.
-    let by_thread = || {
-        all.iter().find(|own| sys::is_own_thread(own.pid)).inspect(|own| slot.opener.store(own.pid, Relaxed))
-    };
-    all.iter().find(|own| slot.is_known_as(own.pid)).or_else(by_thread).map(|own| own.used)
+    let own = all.iter().find(|process| sys::is_own_thread(process.pid))?;
+    slot.opener.store(own.pid, Relaxed);
+    Some(own.used)
 }

@@ -36,10 +36,15 @@ extern "C" fn choose(_: *const c_char, flags: c_int) -> usize {
     {
         let has_driver = CUDA.load();
         NVML.load();
-        // From here on, a lookup would give us our own hooks.
+        // All addresses are looked up and remembered now, since later lookups would give our own hooks.
         driver::resolve_all();
-        all_hooks().for_each(|hook| _ = hook.real.address());
-        all_hooks().for_each(|hook| _ = redirect(hook));
+        for hook in all_hooks() {
+            hook.real.address();
+        }
+        for hook in all_hooks() {
+            // A function that is absent, or whose entry cannot be changed, must not keep the others from their hooks.
+            let _ = redirect(hook);
+        }
         IS_DONE.store(has_driver, SeqCst);
     }
     loader::real_dlopen().unwrap_or(nothing as *const () as usize)

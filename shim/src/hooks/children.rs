@@ -6,8 +6,8 @@ use crate::sys::{self, Strings};
 use crate::tenant::children::{mend_own, with_tenant};
 use core::ffi::{c_char, c_int};
 
-/// For functions whose last argument is the environment. Our other hooks call `$own`, since another
-/// preload may have hooked the export and would be run twice.
+/// Hooks functions whose last argument is the environment. Our other hooks call `$own`, since another preload may
+/// have hooked the export and would be run twice.
 macro_rules! taking_environment {
     ($(fn $name:ident($($argument:ident: $type:ty),*) as $own:ident;)*) => {$(
         unsafe fn $own($($argument: $type,)* given: Strings) -> c_int {
@@ -34,7 +34,7 @@ taking_environment! {
     fn posix_spawnp(pid: usize, file: *const c_char, actions: usize, attributes: usize, arguments: Strings) as spawn_by_search;
 }
 
-/// Older C libraries lack it, so it goes straight to the kernel.
+/// Older C libraries lack this function, so the hook goes straight to the kernel.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn execveat(
     folder: c_int,
@@ -63,7 +63,11 @@ unsafe extern "C" fn by_search_inheriting(file: *const c_char, arguments: String
 
 unsafe extern "C" fn by_path_with_trailing_environment(path: *const c_char, arguments: Strings) -> c_int {
     // SAFETY: `execle` has the environment after the null pointer that ends the arguments.
-    unsafe { by_path(path, arguments, arguments.add(sys::entries(arguments).count() + 1).read().cast()) }
+    unsafe {
+        let count = sys::entries(arguments).count();
+        let environment = arguments.add(count + 1).read().cast();
+        by_path(path, arguments, environment)
+    }
 }
 
 #[unsafe(no_mangle)]

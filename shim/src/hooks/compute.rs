@@ -25,7 +25,7 @@ fn kernel(
     code::launch(function, stream, || launch(stream, work, &call))
 }
 
-/// For the launches of CUDA 3, whose arguments were set by earlier calls.
+/// Handles the launches of CUDA 3, whose arguments were set by earlier calls.
 fn old_kernel(
     function: CUfunction,
     [width, height]: [c_int; 2],
@@ -139,7 +139,7 @@ hooks! {
     fn cuMemcpy3DBatchAsync_v2 | cuMemcpy3DBatchAsync_v2_ptsz(count: usize, areas: Ptr<CUDA_MEMCPY3D_BATCH_OP>,
         flags: c_ulonglong, stream: CUstream) => launch(on(stream), transfer(count), call);
 
-    // What holds up a stream without using the card
+    // Calls that hold up a stream without using the card
     fn cuStreamWaitEvent | cuStreamWaitEvent_ptsz(stream: CUstream, event: CUevent, flags: c_uint)
         => dependency(on(stream), call);
     fn cuMemcpyHtoDAsync_v2 | cuMemcpyHtoDAsync_v2_ptsz(to: CUdeviceptr, from: *const c_void, bytes: usize,
@@ -171,7 +171,7 @@ hooks! {
         parameters: Const<CUDA_EXTERNAL_SEMAPHORE_WAIT_PARAMS>, count: c_uint, stream: CUstream)
         => dependency(on(stream), call);
 
-    // What ends a burst of launches. The synchronisations are among the hooks for memory.
+    // Calls that end a run of launches. The synchronisations are among the hooks for memory.
     fn cuEventRecord | cuEventRecord_ptsz(event: CUevent, stream: CUstream)
         => compute::record_event(event, on(stream), call);
     fn cuEventRecordWithFlags | cuEventRecordWithFlags_ptsz(event: CUevent, stream: CUstream, flags: c_uint)

@@ -33,7 +33,7 @@ impl Kind {
         }
     }
 
-    /// Whether a call goes straight to the library. Under `gpuslice auto`, it may book the process's slice first.
+    /// Returns whether a call goes straight to the library. Under `gpuslice auto`, this may first book a slice.
     #[inline(always)]
     pub fn stands_aside(self, name: &str) -> Outcome<bool> {
         if standing::is(Standing::InTenant) { Ok(false) } else { self.stands_aside_without_slice(name) }
@@ -51,7 +51,7 @@ impl Kind {
         Ok(!standing::is(Standing::InTenant))
     }
 
-    /// What comes before a hook's body.
+    /// Does what must come before a hook's body.
     #[inline(always)]
     pub fn prepare(self) -> Outcome {
         match self {
@@ -64,7 +64,7 @@ impl Kind {
     }
 }
 
-/// The stream that a null handle means in the form of this name.
+/// Returns the stream that a null handle means to the function of this name.
 pub const fn default_stream(name: &str) -> CUstream {
     match name.as_bytes() {
         [.., b'_', b'p', b't', b's', b'z'] | [.., b'_', b'p', b't', b'd', b's'] => PER_THREAD_STREAM,
@@ -72,7 +72,7 @@ pub const fn default_stream(name: &str) -> CUstream {
     }
 }
 
-/// Whether its hook can answer while the process is suspended.
+/// Returns whether the hook of this name can answer while the process is suspended.
 pub const fn wakes_nobody(name: &str) -> bool {
     matches!(name.as_bytes(), b"cuMemGetInfo_v2" | b"cuDeviceTotalMem_v2" | [b'n', b'v', b'm', b'l', ..])
 }

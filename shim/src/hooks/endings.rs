@@ -6,7 +6,7 @@ use crate::tenant::{self, contexts};
 use crate::{compute, driver};
 use alloc::{vec, vec::Vec};
 
-/// For a call that may end the `doomed` contexts. `has_ended` is asked once it has succeeded.
+/// Makes a call that may end the `doomed` contexts. `has_ended` is asked once the call has succeeded.
 fn end(
     doomed: impl FnOnce() -> Vec<CUcontext>,
     has_ended: impl Fn(CUcontext) -> bool,
@@ -15,7 +15,11 @@ fn end(
     let _alone = CHANGING.lock();
     let doomed = doomed();
     compute::while_ending(&doomed, call, &has_ended)?;
-    doomed.into_iter().filter(|&context| has_ended(context)).for_each(memory::contexts::forget);
+    for context in doomed {
+        if has_ended(context) {
+            memory::contexts::forget(context);
+        }
+    }
     Ok(())
 }
 
@@ -35,7 +39,7 @@ pub fn destroy_green(green: CUgreenCtx, call: impl FnOnce() -> Outcome) -> Outco
     end(doomed, has_ended, call)
 }
 
-/// For a release or a reset.
+/// Handles the release or the reset of a card's primary context.
 pub fn drop_primary(device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
     end(|| contexts::primaries(device), |_| !driver::primary_is_active(device), call)
 }

@@ -25,14 +25,15 @@ pub fn initialize(call: impl Fn() -> Outcome) -> Outcome {
     })
 }
 
-/// For a process that has only looked at its cards so far. A forked child has no driver, and books nothing.
+/// Books a slice for a process that has only looked at its cards so far. A forked child has no driver, so it fails
+/// before it books anything.
 #[cold]
 pub fn book() -> Outcome {
     driver::device_count()?;
     auto::book()
 }
 
-/// The driver may have been initialised past our `cuInit`. If it has not been, this gives its error.
+/// Joins the tenant if the driver was initialised past our `cuInit`. If it is not initialised, this gives its error.
 #[inline(always)]
 pub fn ensure() -> Outcome {
     if tenant::joined().is_some() {
@@ -47,7 +48,8 @@ fn join(initialize_driver: impl FnOnce(&Folder) -> Outcome) -> Outcome {
     tenant::watch_forks();
     let folder = folder::get().ok_or(OPERATING_SYSTEM)?;
     initialize_driver(folder)?;
-    if let Some(tenant) = tenant::join(folder)?.filter(|tenant| tenant.whereabouts.is_some()) {
+    let Some(tenant) = tenant::join(folder)? else { return Ok(()) };
+    if tenant.whereabouts.is_some() {
         stubs::cover_all();
         suspension::start(tenant);
     }

@@ -30,17 +30,24 @@ pub fn all_hooks() -> impl Iterator<Item = &'static Hook> {
     drivers_hooks().chain(nvml::HOOKS)
 }
 
-/// For both forms of `cuGetProcAddress`.
+/// Handles both forms of `cuGetProcAddress`.
 fn procedure(name: Ptr<c_char>, found: Ptr<*mut c_void>, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
     let Some(answer) = found.get().map(|address| address as usize).filter(|&address| address != 0) else {
         return Ok(());
     };
-    let hook = drivers_hooks().find(|hook| hook.real.address() == Some(answer)).map(|hook| (hook.address)());
+    if let Some(hook) = drivers_hooks().find(|hook| hook.real.address() == Some(answer)) {
+        found.set((hook.address)() as _);
+        return Ok(());
+    }
     // The CUDA runtime asks for everything before `cuInit`, when a process under `gpuslice auto` has no slice yet.
-    let may_be_suspended = || standing::is_undecided() || folder::is_suspendable();
-    let stub = || may_be_suspended().then(|| stubs::stub_for(answer, name.text()?.to_bytes()))?;
-    hook.or_else(stub).inspect(|&ours| found.set(ours as _));
+    let may_be_suspended = standing::is_undecided() || folder::is_suspendable();
+    if may_be_suspended
+        && let Some(name) = name.text()
+        && let Some(stub) = stubs::stub_for(answer, name.to_bytes())
+    {
+        found.set(stub as _);
+    }
     Ok(())
 }
 
@@ -57,8 +64,10 @@ unsafe fn hook_named(name: *const c_char) -> Option<&'static Hook> {
 unsafe extern "C" fn hooked_lookup(handle: usize, name: *const c_char) -> usize {
     // SAFETY: these are the program's arguments to `dlsym`.
     unsafe {
-        let (Some(dlsym), Some(hook)) = (loader::real_dlsym(), hook_named(name)) else { return 0 };
-        let (real, ours) = (hook.real.address(), (hook.address)());
+        let Some(dlsym) = loader::real_dlsym() else { return 0 };
+        let Some(hook) = hook_named(name) else { return 0 };
+        let real = hook.real.address();
+        let ours = (hook.address)();
         match dlsym(handle, name) {
             found if Some(found) == real => ours,
             // With no driver behind it, our export must not make the name exist.

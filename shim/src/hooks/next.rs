@@ -4,7 +4,7 @@ pub extern "C" fn absent() -> core::ffi::c_int {
     -1
 }
 
-/// Its address.
+/// Gives the address of the C library's function `$name`, or that of `absent` if there is none.
 macro_rules! real {
     ($name:ident) => {{
         use $crate::sys::{elf::search, loader};

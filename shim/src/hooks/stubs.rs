@@ -54,7 +54,7 @@ unsafe extern "C" {
     static gpuslice_stubs: u8;
 }
 
-/// It passes on more arguments than any function has. Those that the caller did not give are never used.
+/// `forward` passes on more arguments than any function has. Those that the caller did not give are never used.
 macro_rules! forwarding {
     ($($word:ident)*; $($float:ident)*) => {
         #[allow(clippy::too_many_arguments)]
@@ -63,7 +63,7 @@ macro_rules! forwarding {
             let Some(target) = TARGETS.get(number.to_bits() as usize) else { return NOT_FOUND };
             // SAFETY: it is a function of the driver, which gets each register and word where the caller put it.
             let function = unsafe { core::mem::transmute::<usize, Any>(target.address.load(Acquire)) };
-            // Without this it could be a jump, which may write to words that are not arguments.
+            // Without `black_box` the call could become a jump, which may write to words that are not arguments.
             core::hint::black_box(on_card(target.obstacle.get(), || function($($word,)* $($float),*)))
         }
     };
@@ -75,19 +75,24 @@ fn stub(number: usize) -> usize {
     (&raw const gpuslice_stubs).addr() + number * STUB_BYTES
 }
 
+/// Returns the function's stub, and gives it the first free one if it has none yet. None means that all are taken.
 pub fn stub_for(function: usize, name: &[u8]) -> Option<usize> {
-    let is_its = |target: &Target| {
-        let known = match target.address.load(Acquire) {
+    for (number, target) in TARGETS.iter().enumerate() {
+        let owner = match target.address.load(Acquire) {
+            // Another thread may take the free stub first, for this function or for another.
             0 => target.address.compare_exchange(0, function, AcqRel, Acquire).err().unwrap_or(function),
-            known => known,
+            owner => owner,
         };
-        known == function
-    };
-    let (number, target) = TARGETS.iter().enumerate().find(|(_, target)| is_its(target))?;
-    Some(obstacle_of(name))
-        .filter(|found| *found != Obstacle::None)
-        .inspect(|found| target.obstacle.set(*found));
-    Some(stub(number))
+        if owner != function {
+            continue;
+        }
+        let obstacle = obstacle_of(name);
+        if obstacle != Obstacle::None {
+            target.obstacle.set(obstacle);
+        }
+        return Some(stub(number));
+    }
+    None
 }
 
 /// A library whose functions get stubs.
@@ -105,28 +110,33 @@ static LIBRARIES: [Covered; 2] = [
 impl Covered {
     fn has(&self, name: &CStr) -> bool {
         let rest = name.to_bytes().strip_prefix(self.prefix);
-        // That one gives a pointer where the others give a code, and needs no card.
+        // `nvmlErrorString` returns a pointer where the others return a code, and it needs no card.
         matches!(rest, Some([b'A'..=b'Z', ..])) && name != c"nvmlErrorString"
     }
 
     /// Does nothing until the library is loaded, and nothing the second time.
     fn cover(&self) {
         let Some(library) = Loaded::of(self.library) else { return };
-        // From here on, a lookup would give us the stubs.
+        // The shim's own imports are looked up now, since later lookups would give the stubs.
         driver::resolve_all();
         let mut is_done = self.is_done.lock();
-        if core::mem::replace(&mut *is_done, true) {
+        if *is_done {
             return;
         }
+        *is_done = true;
         let unhooked =
             library.functions().filter(|own| self.has(own.name) && !search::is_own_export(own.name));
         for Function { name, address, line } in unhooked {
-            stub_for(address, name.to_bytes())
-                .and_then(|stub| Entry::new(library.base(), line).point_to(stub));
+            if let Some(stub) = stub_for(address, name.to_bytes()) {
+                // A call that gets past the barrier is still found, by `suspension::blocked`.
+                let _ = Entry::new(library.base(), line).point_to(stub);
+            }
         }
         let Some(code) = library.code() else { return };
         let stub_of = |function: usize| {
-            code.contains(&function).then_some(())?;
+            if !code.contains(&function) {
+                return None;
+            }
             TARGETS.iter().position(|target| target.address.load(Acquire) == function).map(stub)
         };
         loaded::rebind(library.base(), &stub_of);
@@ -137,7 +147,7 @@ pub fn cover_all() {
     LIBRARIES.iter().for_each(Covered::cover);
 }
 
-/// For before `dlsym` looks for `name`.
+/// In a suspendable tenant, gives stubs to the library that has `name`, before `dlsym` looks for that name.
 ///
 /// # Safety
 /// `name` must be null or a C string.
@@ -150,9 +160,8 @@ pub unsafe fn before_lookup(name: *const c_char) {
         }
         CStr::from_ptr(name)
     };
-    if let Some(owner) =
-        LIBRARIES.iter().find(|library| library.has(name)).filter(|_| folder::is_suspendable())
-    {
+    let Some(owner) = LIBRARIES.iter().find(|library| library.has(name)) else { return };
+    if folder::is_suspendable() {
         owner.cover();
     }
 }

@@ -19,9 +19,10 @@ fn folder() -> Outcome<&'static Folder> {
     folder::get().ok_or(NO_PERMISSION)
 }
 
-/// None while the process is away.
+/// Asks NVML, or returns None while the process is away.
 fn unless_away<T>(ask: impl FnOnce() -> T) -> Option<T> {
-    barrier::glance().map(|_on_card| ask())
+    let _on_card = barrier::glance()?;
+    Some(ask())
 }
 
 fn sweep(folder: &Folder) {
@@ -37,12 +38,12 @@ fn handle_of(card: CardId) -> Outcome<nvmlDevice_t> {
     unless_away(|| nvml::device(card)).unwrap_or_else(|| Ok(remembered()?.card))
 }
 
-/// NVML checks this itself, but is not asked while the process is away.
+/// Refuses a null pointer. NVML would do so itself, but is not asked while the process is away.
 fn check_given<T: Copy>(answer: Ptr<T>) -> Outcome {
     if answer.is_null() { Err(INVALID_ARGUMENT) } else { Ok(()) }
 }
 
-/// Some bindings ask for it each time that they start NVML.
+/// Answers without waking the process, since some bindings ask for the version each time that they start NVML.
 pub fn driver_version(text: Ptr<c_char>, room: c_uint, call: impl FnOnce() -> Outcome) -> Outcome {
     if let Some(outcome) = unless_away(call) {
         return outcome;
@@ -52,7 +53,9 @@ pub fn driver_version(text: Ptr<c_char>, room: c_uint, call: impl FnOnce() -> Ou
     if version.len() > room as usize {
         return Err(INSUFFICIENT_SIZE);
     }
-    version.iter().enumerate().for_each(|(index, &byte)| text.offset(index).set(byte as c_char));
+    for (index, &byte) in version.iter().enumerate() {
+        text.offset(index).set(byte as c_char);
+    }
     Ok(())
 }
 
@@ -85,7 +88,7 @@ pub fn may_be_another_card(outcome: Outcome) -> bool {
     outcome == Err(INVALID_ARGUMENT) && auto::visible_cards().is_some()
 }
 
-/// Only NVML can answer, so it wakes the process.
+/// Lets NVML answer as on the bare machine, which wakes a suspended process.
 pub fn of_machine(call: impl FnOnce() -> Outcome) -> Outcome {
     let _on_card = barrier::enter()?;
     call()
@@ -105,20 +108,24 @@ pub fn by_index(index: c_uint, found: Ptr<nvmlDevice_t>, call: impl FnOnce() -> 
     if auto::has_named_its_cards() {
         return of_machine(call);
     }
-    let card = folder()?.limits.cards().nth(index as usize).filter(|_| !found.is_null());
-    handle_of(card.ok_or(INVALID_ARGUMENT)?).map(|device| found.set(device))
+    let card = folder()?.limits.cards().nth(index as usize).ok_or(INVALID_ARGUMENT)?;
+    check_given(found)?;
+    found.set(handle_of(card)?);
+    Ok(())
 }
 
-/// For lookups by UUID, bus or serial number. Only NVML can answer those, so they wake the process.
+/// Handles lookups by UUID, bus or serial number. Only NVML can answer those, so they wake the process.
 pub fn by_name(found: Ptr<nvmlDevice_t>, call: impl FnOnce() -> Outcome) -> Outcome {
     let _on_card = barrier::enter()?;
     call()?;
     if auto::has_named_its_cards() {
         return Ok(());
     }
-    slice_on(found.get().unwrap_or(0))
-        .map(drop)
-        .map_err(|code| if code == INVALID_ARGUMENT { NOT_FOUND } else { code })
+    match slice_on(found.get().unwrap_or(0)) {
+        Ok(_) => Ok(()),
+        Err(INVALID_ARGUMENT) => Err(NOT_FOUND),
+        Err(code) => Err(code),
+    }
 }
 
 pub fn index(device: nvmlDevice_t, index: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
@@ -127,17 +134,18 @@ pub fn index(device: nvmlDevice_t, index: Ptr<c_uint>, call: impl FnOnce() -> Ou
     }
     unless_away(call).transpose()?;
     check_given(index)?;
-    index.set(slice_on(device)?.1 as c_uint);
+    let (_, number, _) = slice_on(device)?;
+    index.set(number as c_uint);
     Ok(())
 }
 
-/// What an outsider has taken of the slice is neither free nor the tenant's.
+/// Memory that an outsider has taken from the slice counts as neither free nor used.
 fn memory_of(device: nvmlDevice_t, free_on_card: Option<u64>) -> Outcome<nvmlMemory_t> {
     let (folder, number, limits) = slice_on(device)?;
     sweep(folder);
     let total = limits.quota.load(Relaxed);
-    let (used, free_on_card) =
-        (folder.used(number).min(total), free_on_card.filter(|_| !folder.makes_room(number)));
+    let used = folder.used(number).min(total);
+    let free_on_card = free_on_card.filter(|_| !folder.makes_room(number));
     Ok(nvmlMemory_t { total, free: (total - used).min(free_on_card.unwrap_or(total)), used })
 }
 
@@ -157,24 +165,26 @@ pub fn memory_v2(
 ) -> Outcome {
     unless_away(call).transpose()?;
     check_given(info)?;
-    let (nvmlMemory_t { total, free, used }, version) =
-        (memory_of(device, info.get().map(|card| card.free))?, info.get().map_or(0, |info| info.version));
+    let nvmlMemory_t { total, free, used } = memory_of(device, info.get().map(|card| card.free))?;
+    let version = info.get().map_or(0, |info| info.version);
     info.set(nvmlMemory_v2_t { version, total, reserved: total - used - free, free, used });
     Ok(())
 }
 
-/// `count` brings the room and takes back the length.
+/// Copies `entries` into the program's list. `count` comes in as the list's room, and goes out as their number.
 fn give<T: Copy>(count: Ptr<c_uint>, list: Ptr<T>, entries: &[T]) -> Outcome {
     let room = count.get().ok_or(INVALID_ARGUMENT)? as usize;
     count.set(entries.len() as c_uint);
-    match entries.len() {
-        needed if needed > room => Err(INSUFFICIENT_SIZE),
-        1.. if list.is_null() => Err(INVALID_ARGUMENT),
-        _ => {
-            entries.iter().enumerate().for_each(|(index, &entry)| list.offset(index).set(entry));
-            Ok(())
-        }
+    if entries.len() > room {
+        return Err(INSUFFICIENT_SIZE);
     }
+    if !entries.is_empty() && list.is_null() {
+        return Err(INVALID_ARGUMENT);
+    }
+    for (index, &entry) in entries.iter().enumerate() {
+        list.offset(index).set(entry);
+    }
+    Ok(())
 }
 
 impl From<nvmlProcessInfo_v1_t> for nvmlProcessInfo_t {
@@ -189,7 +199,7 @@ impl From<nvmlProcessInfo_v1_t> for WideProcessInfo {
     }
 }
 
-/// In the driver's own layout, which programs tell from its version.
+/// Lists the processes in the layout of this driver's entries, which programs tell from its version.
 pub fn processes_v3(device: nvmlDevice_t, count: Ptr<c_uint>, list: Ptr<nvmlProcessInfo_t>) -> Outcome {
     match unless_away(nvml::has_wide_entries) {
         Some(true) => processes(device, count, list.cast::<WideProcessInfo>()),
@@ -198,7 +208,7 @@ pub fn processes_v3(device: nvmlDevice_t, count: Ptr<c_uint>, list: Ptr<nvmlProc
     }
 }
 
-/// From the ledger, so the pids are this namespace's and the figures agree with the slice's use.
+/// Lists the processes from the ledger, so the pids are this namespace's and the figures agree with the slice's use.
 pub fn processes<T: Copy + From<nvmlProcessInfo_v1_t>>(
     device: nvmlDevice_t,
     count: Ptr<c_uint>,
@@ -213,29 +223,36 @@ pub fn processes<T: Copy + From<nvmlProcessInfo_v1_t>>(
         };
         (process.used > 0 && process.pid != 0).then(|| process.into())
     };
-    give(count, list, &folder.usage.taken_slots().filter_map(describe).collect::<Vec<T>>())
+    let entries: Vec<T> = folder.usage.taken_slots().filter_map(describe).collect();
+    give(count, list, &entries)
 }
 
-/// For graphics and MPS: a tenant's processes are all in the list of compute processes.
+/// Gives an empty list for graphics and MPS, since a tenant's processes are all in the list of compute processes.
 pub fn no_processes<T: Copy>(device: nvmlDevice_t, count: Ptr<c_uint>, list: Ptr<T>) -> Outcome {
-    slice_on(device).and_then(|_| give(count, list, &[]))
+    slice_on(device)?;
+    give(count, list, &[])
 }
 
-/// In percent of the whole card.
+/// Returns the slice's use in the last second, in percent of the whole card.
 fn recent_use(limits: &SliceLimits) -> u32 {
     limits.recent_use.load(Relaxed).saturating_add(5) / 10
 }
 
-/// A slice that is not timed has the card to itself.
+/// A slice that is not paced has the card to itself, so NVML's own figures stand for it.
 pub fn utilization(
     device: nvmlDevice_t,
     rates: Ptr<nvmlUtilization_t>,
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
-    unless_away(call).transpose()?.unwrap_or_else(|| rates.set(nvmlUtilization_t { gpu: 0, memory: 0 }));
+    match unless_away(call) {
+        Some(outcome) => outcome?,
+        None => rates.set(nvmlUtilization_t { gpu: 0, memory: 0 }),
+    }
     check_given(rates)?;
     let (folder, number, limits) = slice_on(device)?;
-    if let Some(card) = rates.get().filter(|_| folder.limits.is_paced(number)) {
+    if let Some(card) = rates.get()
+        && folder.limits.is_paced(number)
+    {
         let gpu = recent_use(limits);
         rates.set(nvmlUtilization_t { gpu, memory: card.memory.min(gpu) });
     }
@@ -251,12 +268,14 @@ fn sampled(
     let mut samples = unless_away(|| nvml::utilization_samples(device, since)).unwrap_or(Err(NOT_FOUND))?;
     samples.retain_mut(|sample| {
         let own = folder.usage.taken_slots().find(|slot| slot.is_known_as(sample.pid));
-        own.inspect(|slot| sample.pid = slot.pid.load(Relaxed)).is_some()
+        let Some(slot) = own else { return false };
+        sample.pid = slot.pid.load(Relaxed);
+        true
     });
     Ok(samples)
 }
 
-/// NVML may give one process the load of the whole card. So a timed slice's own use is shared out evenly
+/// NVML may give one process the load of the whole card. So a paced slice's own use is shared out evenly
 /// among those of its processes that are busy, or else among all.
 fn shared_out(folder: &Folder, number: usize, limits: &SliceLimits) -> Vec<nvmlProcessUtilizationSample_t> {
     let now = sys::now();
@@ -267,13 +286,16 @@ fn shared_out(folder: &Folder, number: usize, limits: &SliceLimits) -> Vec<nvmlP
         present.retain(|(_, own)| own.wants_card(now));
     }
     let percent = recent_use(limits).checked_div(present.len() as u32).unwrap_or(0);
+    if percent == 0 {
+        return Vec::new();
+    }
     let time = sys::unix_micros();
     let sample = |slot: &Slot| nvmlProcessUtilizationSample_t {
         pid: slot.pid.load(Relaxed),
         time,
         percents: [percent, 0, 0, 0],
     };
-    present.into_iter().filter(|_| percent > 0).map(|(slot, _)| sample(slot)).collect()
+    present.into_iter().map(|(slot, _)| sample(slot)).collect()
 }
 
 pub fn samples(

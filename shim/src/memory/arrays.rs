@@ -8,7 +8,7 @@ use core::ffi::c_uint;
 const SPARSE: c_uint = 0x40;
 const DEFERRED_MAPPING: c_uint = 0x80;
 
-/// A lower bound: zero for packed and planar formats.
+/// Returns a lower bound of the array's size, which is zero for packed and planar formats.
 fn data_bytes<const SIDES: usize>(shape: &ArrayShape<SIDES>) -> u64 {
     let channel_bytes = match shape.format {
         0x01 | 0x08 => 1,
@@ -32,7 +32,7 @@ fn create(
     let array = made.get().unwrap_or(0);
     measure::estimate(slice, context, Item::Object(array), bytes);
     quota::settle(slice, Some(earmark), || {
-        let _ = destroy(array);
+        quota::ignore_failed_undo(destroy(array));
         measure::estimate(slice, context, Item::Object(array), 0);
         made.set(0);
     })

@@ -9,7 +9,7 @@ use gpuslice_shim_logic::blocks::{Block, Blocks, certain_cost};
 
 static BLOCKS: PerSlice<Mutex<Blocks>> = PerSlice::new();
 
-/// `size` gives the true size once the driver has chosen it; `least` is earmarked before the call.
+/// Earmarks the cost of `least` bytes before the call. `size` gives the true size once the driver has chosen it.
 fn allocate(
     made: Ptr<CUdeviceptr>,
     least: u64,
@@ -20,13 +20,14 @@ fn allocate(
     let (context, slice) = here()?;
     let earmark = quota::earmark(slice, certain_cost(least))?;
     call()?;
-    let (address, block) = (made.get().unwrap_or(0), Block { context, bytes: size(), managed });
+    let address = made.get().unwrap_or(0);
+    let block = Block { context, bytes: size(), managed };
     let cost = BLOCKS.of(slice).lock().add(address, block);
     slice.own.memory.adjust_off_card(0, if managed { cost } else { 0 });
     let exceeds_earmark = cost > earmark.bytes();
     earmark.commit(cost);
     if exceeds_earmark && !quota::fits(slice) {
-        let _ = free(address, || driver::free(address));
+        quota::ignore_failed_undo(free(address, || driver::free(address)));
         made.set(0);
         return Err(quota::refuse(slice, cost));
     }
@@ -65,11 +66,18 @@ fn refund(slice: &Slice, cost: u64, managed: bool) {
     slice.own.memory.adjust_off_card(if managed { cost } else { 0 }, 0);
 }
 
-/// Either free call takes either kind of pointer. One that is not on these books is a pool's.
+fn detach(address: CUdeviceptr) -> Option<(&'static Slice, Block)> {
+    for slice in tenant::slices() {
+        if let Some(block) = BLOCKS.of(slice).lock().detach(address) {
+            return Some((slice, block));
+        }
+    }
+    None
+}
+
+/// Handles `cuMemFree` and `cuMemFreeAsync`, which both take any pointer. One that is not on these books is a pool's.
 pub fn free(address: CUdeviceptr, call: impl FnOnce() -> Outcome) -> Outcome {
-    let found =
-        tenant::slices().iter().find_map(|slice| Some((slice, BLOCKS.of(slice).lock().detach(address)?)));
-    let Some((slice, block)) = found else { return call() };
+    let Some((slice, block)) = detach(address) else { return call() };
     measure::releasing(|| {
         let freed = call();
         let mut blocks = BLOCKS.of(slice).lock();

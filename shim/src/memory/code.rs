@@ -22,7 +22,7 @@ pub(super) fn forget_all() {
     UNLOADS.fetch_add(1, SeqCst);
 }
 
-/// It changes whenever a kernel's handle may have come to mean another.
+/// Returns a count that changes whenever a kernel's handle may have come to mean another kernel.
 #[inline]
 pub fn unloads() -> u64 {
     UNLOADS.load(SeqCst)
@@ -39,14 +39,25 @@ fn key(handle: usize) -> usize {
 }
 
 pub fn load_module(made: Ptr<CUmodule>, call: impl FnOnce() -> Outcome) -> Outcome {
-    unknown::taking(call, || _ = made.get().map(driver::unload_module))
+    unknown::taking(call, || {
+        if let Some(module) = made.get() {
+            quota::ignore_failed_undo(driver::unload_module(module));
+        }
+    })
 }
 
 /// A library may be loaded into every context at once.
 pub fn load_library(made: Ptr<CUlibrary>, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
-    contexts::active_slices()
-        .try_for_each(|slice| quota::settle(slice, None, || _ = made.get().map(driver::unload_library)))
+    let unload = || {
+        if let Some(library) = made.get() {
+            quota::ignore_failed_undo(driver::unload_library(library));
+        }
+    };
+    for slice in contexts::active_slices() {
+        quota::settle(slice, None, unload)?;
+    }
+    Ok(())
 }
 
 pub fn unload(handle: usize, call: impl FnOnce() -> Outcome) -> Outcome {
@@ -62,14 +73,14 @@ pub fn find_kernels(
     call: impl FnOnce() -> Outcome,
 ) -> Outcome {
     call()?;
-    (0..count as usize)
-        .map_while(|index| found.offset(index).get())
-        .for_each(|kernel| kernels::note(kernel, library));
+    for kernel in (0..count as usize).map_while(|index| found.offset(index).get()) {
+        kernels::note(kernel, library);
+    }
     Ok(())
 }
 
-/// For calls that may load what they are asked for. That cannot be undone: if it does not fit, it
-/// stays charged and the call fails, as it would on a full card.
+/// Makes a call that may load what it is asked for. A load cannot be undone: if it does not fit, it stays charged
+/// and the call fails, as it would on a full card.
 pub fn fetch(handle: impl FnOnce() -> Option<usize>, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
     let key = key(handle().unwrap_or(0));
@@ -77,7 +88,7 @@ pub fn fetch(handle: impl FnOnce() -> Option<usize>, call: impl FnOnce() -> Outc
         && let Ok((_, slice)) = here()
     {
         quota::settle(slice, None, || ())?;
-        // A second try loads nothing more, and must not succeed for that.
+        // A second try loads nothing more, so `settle` would let it pass although the slice is over its quota.
         quota::require_fit(slice)?;
         FETCHED.insert(key);
     }
@@ -99,7 +110,7 @@ pub fn fetch_global(
     fetch(handle, call)
 }
 
-/// Unlike `launch`, it never calls the driver.
+/// Returns whether the kernel's cost has surely been measured. Unlike `launch`, this never calls the driver.
 #[inline(always)]
 pub fn is_surely_known(function: CUfunction) -> bool {
     !contexts::are_several() && LAUNCHED.contains(function)
@@ -115,7 +126,9 @@ pub fn launch(function: CUfunction, stream: CUstream, call: impl Fn() -> Outcome
 fn first_launch(function: CUfunction, stream: CUstream, call: &dyn Fn() -> Outcome) -> Outcome {
     let place = driver::context_of(stream).and_then(|context| Ok((context, place::slice_of(context)?)));
     let Ok((context, slice)) = place else {
-        return call().inspect(|()| _ = LAUNCHED.insert(key(function)));
+        call()?;
+        LAUNCHED.insert(key(function));
+        return Ok(());
     };
     quota::require_fit(slice)?;
     let relaxed = Relaxed::enter();

@@ -1,4 +1,4 @@
-//! What a context costs, and what is refunded when it ends.
+//! Charges a new context, and refunds its memory when it ends.
 
 use super::measure::{self, measure};
 use super::{blocks, code, quota};
@@ -11,14 +11,18 @@ use crate::tenant::{self, Slice, cards};
 use core::sync::atomic::Ordering::Relaxed;
 use gpuslice_abi::{MILLIS, Nanos};
 
-/// Others may be making theirs, which takes seconds on a cold card.
+/// Other processes may be making their contexts, which takes seconds on a cold card.
 const CREATION_PATIENCE: Nanos = 10_000 * MILLIS;
 
-/// Held while a context is made or ended, so that each measurement is of one.
+/// This lock is held while a context is made or ended, so that each measurement covers only one context.
 pub static CHANGING: PerProcess<Mutex<()>> = PerProcess::new();
 
 fn slice_for(device: CUdevice) -> Outcome<&'static Slice> {
-    tenant::slice_on(device).inspect_err(|_| cards::explain_missing(device))
+    let slice = tenant::slice_on(device);
+    if slice.is_err() {
+        cards::explain_missing(device);
+    }
+    slice
 }
 
 pub fn create(made: Ptr<CUcontext>, device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
@@ -44,7 +48,7 @@ pub fn forget(context: CUcontext) {
 /// Makes a context, measures it, and undoes it if it does not fit.
 fn make(made: Ptr<CUcontext>, slice: &Slice, origin: Origin, call: impl FnOnce() -> Outcome) -> Outcome {
     room::pin_unless_host_allows_copy()?;
-    // What the driver has taken since the last measurement is not this context's cost.
+    // Memory that the driver has taken since the last measurement must not count as this context's cost.
     if contexts::count(slice) > 0 {
         measure(slice, None);
     }
@@ -53,9 +57,10 @@ fn make(made: Ptr<CUcontext>, slice: &Slice, origin: Origin, call: impl FnOnce()
         0 => slice.limits.context_estimate.load(Relaxed).min(slice.quota().saturating_sub(slice.used())),
         measured => measured,
     };
-    let earmark =
-        quota::persist(slice, expected, CREATION_PATIENCE, || quota::earmark_estimate_now(slice, expected()));
-    let earmark = earmark.ok_or_else(|| refuse(slice, expected()))?;
+    let attempt = || quota::earmark_estimate_now(slice, expected());
+    let Some(earmark) = quota::persist(slice, expected, CREATION_PATIENCE, attempt) else {
+        return Err(refuse(slice, expected()));
+    };
     call()?;
     let context = made.get().unwrap_or(0);
     contexts::add(context, slice, origin);
@@ -64,10 +69,10 @@ fn make(made: Ptr<CUcontext>, slice: &Slice, origin: Origin, call: impl FnOnce()
     if quota::fits(slice) {
         return Ok(());
     }
-    let _ = match origin {
+    quota::ignore_failed_undo(match origin {
         Origin::Primary => driver::release_primary(slice.device),
         _ => driver::destroy_context(context),
-    };
+    });
     forget(context);
     made.set(0);
     Err(refuse(slice, cost))
@@ -75,7 +80,7 @@ fn make(made: Ptr<CUcontext>, slice: &Slice, origin: Origin, call: impl FnOnce()
 
 fn refuse(slice: &Slice, cost: u64) -> CUresult {
     slice.usage.report_refusal(cost);
-    if tenant::first_refusal() {
+    if tenant::note_first_refusal() {
         let way_out = quota::way_out(slice, cost);
         let [cost, used, quota] = [cost, slice.used(), slice.quota()].map(quota::mib);
         sys::warn(format_args!(

@@ -16,7 +16,7 @@ use gpuslice_shim_logic::handles::Charge;
 #[derive(Default)]
 struct Descriptors {
     next_page: u64,
-    /// What this process has let go of while a descriptor was open: the slice, and the lock.
+    /// The slice and the lock of each export that this process has let go of while a descriptor was open.
     kept: Vec<(usize, Range<u64>)>,
 }
 
@@ -34,7 +34,8 @@ pub fn size_of(descriptor: c_int) -> u64 {
     let pages = |line: &str| {
         let mut ends =
             line.strip_prefix("lock:")?.split_whitespace().rev().map(|word| word.parse::<u64>().ok());
-        let (last, first) = (ends.next()??, ends.next()??);
+        let last = ends.next()??;
+        let first = ends.next()??;
         last.checked_sub(first).filter(|_| first >= Slot::FIRST_LOCK)
     };
     String::from_utf8_lossy(&facts)
@@ -43,38 +44,46 @@ pub fn size_of(descriptor: c_int) -> u64 {
         .map_or(0, |more| (more + 1).saturating_mul(Slot::PAGE))
 }
 
-/// Where this fails, the memory is refunded with its handle.
+/// Puts the charge's lock on an exported descriptor. Where that fails, the memory is refunded with its handle.
 pub fn lock(slot: &Slot, descriptor: c_int, charge: &mut Charge) {
     let mut books = BOOKS.lock();
     if books.next_page == 0 {
-        let path = Some(sys::path_of(descriptor)).filter(|path| path.len() <= slot.descriptor_device.len());
-        slot.descriptor_device
-            .iter()
-            .zip(path.unwrap_or_default())
-            .for_each(|(to, from)| to.store(from, SeqCst));
+        let path = sys::path_of(descriptor);
+        if path.len() <= slot.descriptor_device.len() {
+            for (to, from) in slot.descriptor_device.iter().zip(path) {
+                to.store(from, SeqCst);
+            }
+        }
         slot.descriptor_tag.store(sys::now() as u32 ^ sys::pid().rotate_left(12), SeqCst);
     }
     if charge.lock.is_none() {
         charge.lock = Some(slot.lock_position(charge.slice, books.next_page));
         books.next_page += charge.bytes.div_ceil(Slot::PAGE);
     }
-    lock_of(charge).inspect(|lock| sys::share_lock(descriptor, lock));
+    if let Some(lock) = lock_of(charge) {
+        sys::share_lock(descriptor, &lock);
+    }
 }
 
-/// Whether memory that this process has let go of lives on. It then stays charged.
+/// Keeps memory charged that this process has let go of, if a descriptor keeps it alive. Returns whether it did.
 pub fn keep(slot: &Slot, charge: &Charge) -> bool {
     let is_open =
         |lock: &Range<u64>| device_of(slot).is_some_and(|device| device.lock_within(lock).is_some());
     let Some(lock) = lock_of(charge).filter(is_open) else { return false };
     let mut books = BOOKS.lock();
     let is_kept = slot.keep(charge.slice, lock.end - lock.start);
-    books.kept.extend(is_kept.then_some((charge.slice, lock)));
+    if is_kept {
+        books.kept.push((charge.slice, lock));
+    }
     is_kept
 }
 
 pub fn refund_closed(slot: &Slot) {
     let mut books = BOOKS.lock();
-    let Some(device) = books.kept.first().and_then(|_| device_of(slot)) else { return };
+    if books.kept.is_empty() {
+        return;
+    }
+    let Some(device) = device_of(slot) else { return };
     books.kept.retain(|(_, lock)| device.lock_within(lock).is_some());
     slot.keep_at_most(|slice| {
         books.kept.iter().filter(|kept| kept.0 == slice).map(|(_, lock)| lock.end - lock.start).sum()

@@ -20,7 +20,8 @@ pub fn add_node(kind: Ptr<c_uint>, call: impl FnOnce() -> Outcome) -> Outcome {
     if kind.get() == Some(ALLOCATION_NODE) { add_allocation(call) } else { call() }
 }
 
-fn has_grown(slice: &Slice) -> bool {
+/// Asks for a quota that covers what the slice holds. Returns whether it was given, and has room on the card.
+fn try_to_grow(slice: &Slice) -> bool {
     growth::make_room(slice, 0) && room::await_room(slice)
 }
 
@@ -30,23 +31,33 @@ fn overdraft(call: impl FnOnce() -> Outcome) -> Outcome<Option<(&'static Slice, 
     if reserves::graphs_allocate() {
         room::reserve_quota()?;
     }
-    let slices = contexts::active_slices().filter(|_| reserves::graphs_allocate());
-    let before: Vec<_> =
-        slices.map(|slice| (slice, driver::graph_reserve(slice.device).unwrap_or(0))).collect();
+    let mut before = Vec::new();
+    if reserves::graphs_allocate() {
+        for slice in contexts::active_slices() {
+            before.push((slice, driver::graph_reserve(slice.device).unwrap_or(0)));
+        }
+    }
     call()?;
     let mut overdrawn = None;
     for (slice, before) in before {
         let (_, now) = reserves::recharge_graphs(slice);
-        if now > before && slice.used() > slice.quota() && !has_grown(slice) {
+        if now <= before || slice.used() <= slice.quota() {
+            continue;
+        }
+        if !try_to_grow(slice) {
             overdrawn = Some((slice, now - before));
         }
     }
     Ok(overdrawn)
 }
 
-/// A flag may ask for the upload too.
+/// A flag may ask for the graph to be uploaded too, so the reserve is watched as in `upload`.
 pub fn instantiate(made: Ptr<CUgraphExec>, call: impl FnOnce() -> Outcome) -> Outcome {
-    let undo = || _ = made.get().map(driver::destroy_graph);
+    let undo = || {
+        if let Some(graph) = made.get() {
+            quota::ignore_failed_undo(driver::destroy_graph(graph));
+        }
+    };
     let Some((slice, growth)) = overdraft(call)? else { return unknown::taking(|| Ok(()), undo) };
     undo();
     reserves::trim(slice);
@@ -56,7 +67,7 @@ pub fn instantiate(made: Ptr<CUgraphExec>, call: impl FnOnce() -> Outcome) -> Ou
 /// Only the driver knows how a graph's allocations overlap, so the reserve is read after the upload.
 pub fn upload(stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
     let Some((slice, growth)) = overdraft(&call)? else { return Ok(()) };
-    // Making room trims the reserve too, so the graph is uploaded again if there is room for it.
+    // Making room trims the reserve too, so the graph is uploaded again. The earmark only waits for that room.
     reserves::reclaim(slice, stream);
     drop(quota::earmark(slice, growth)?);
     let Some((slice, growth)) = overdraft(&call)? else { return Ok(()) };
@@ -67,13 +78,18 @@ pub fn upload(stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
 #[inline]
 pub fn launch(graph: CUgraphExec, stream: CUstream, call: impl Fn() -> Outcome) -> Outcome {
     let may_allocate = reserves::graphs_allocate() && !driver::is_captured(stream);
-    // Any other error is for the launch to give.
-    if may_allocate && upload(stream, || driver::upload_graph(graph, stream)) == Err(OUT_OF_MEMORY) {
-        return Err(OUT_OF_MEMORY);
+    if may_allocate {
+        let uploaded = upload(stream, || driver::upload_graph(graph, stream));
+        // Any other error is for the launch to give.
+        if uploaded == Err(OUT_OF_MEMORY) {
+            return uploaded;
+        }
     }
     call()?;
     if LAUNCHED.insert(graph) {
-        contexts::active_slices().for_each(|slice| _ = measure(slice, None));
+        for slice in contexts::active_slices() {
+            measure(slice, None);
+        }
     }
     Ok(())
 }

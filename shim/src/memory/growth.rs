@@ -17,16 +17,19 @@ pub(super) fn is_within_limit(slice: &Slice, bytes: u64) -> bool {
     slice.used().saturating_add(bytes) <= slice.limits.limit()
 }
 
-/// Returns whether the quota has become large enough for `bytes` more.
+/// Asks for a quota with room for `bytes` more. Returns false if none comes, or if the quota had that room already.
 #[cold]
 pub(super) fn make_room(slice: &Slice, bytes: u64) -> bool {
     if is_covered(slice, bytes) {
         return false;
     }
-    let (limits, signal) = (slice.limits, &slice.folder.limits.orders.signal);
-    let (began, earlier_refusal) = (sys::now(), limits.last_refusal());
+    let limits = slice.limits;
+    let signal = &slice.folder.limits.orders.signal;
+    let began = sys::now();
+    let earlier_refusal = limits.last_refusal();
     loop {
-        let (seen, now) = (signal.load(SeqCst), sys::now());
+        let seen = signal.load(SeqCst);
+        let now = sys::now();
         let wanted = slice.used().saturating_add(bytes);
         if wanted <= slice.quota() {
             return true;

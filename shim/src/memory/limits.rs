@@ -10,10 +10,10 @@ use gpuslice_abi::Earmark;
 const STACK: CUlimit = 0;
 const PRINTF_BUFFER: CUlimit = 1;
 const HEAP: CUlimit = 2;
-/// What a new context has, and has paid for.
+/// The stack for each thread that a new context has, and has paid for.
 const DEFAULT_STACK: u64 = 1024;
 
-/// Earmarks what it takes to give every thread that the card can hold a stack of this size.
+/// Earmarks the memory needed to give a stack of `per_thread` bytes to every thread that the card can hold.
 pub(super) fn earmark_stack(slice: &Slice, per_thread: u64) -> Outcome<Earmark<'static>> {
     let more = per_thread.saturating_sub(driver::limit(STACK).unwrap_or(DEFAULT_STACK));
     quota::earmark(slice, more.saturating_mul(driver::most_threads(slice.device)))
@@ -44,9 +44,15 @@ pub fn set(limit: CUlimit, value: usize, call: impl FnOnce() -> Outcome) -> Outc
         _ => estimate_stack(slice, context, 0),
     };
     note(value);
-    // A promise takes the earmark's place, whether or not the driver has taken the memory yet.
-    quota::settle(slice, Some(earmark).filter(|_| limit == STACK), || {
-        let _ = driver::set_limit(limit, before);
+    // A promise is charged in full whether or not the driver has taken the memory yet, so it needs no earmark.
+    let earmark = if limit == STACK {
+        Some(earmark)
+    } else {
+        drop(earmark);
+        None
+    };
+    quota::settle(slice, earmark, || {
+        quota::ignore_failed_undo(driver::set_limit(limit, before));
         note(before);
     })
 }

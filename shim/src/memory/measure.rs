@@ -42,13 +42,13 @@ struct Measured {
 }
 
 static BOOKS: PerSlice<Mutex<Measured>> = PerSlice::new();
-/// How many calls are giving memory back before the books do.
+/// The number of calls under way in which the driver frees memory before the books show it.
 static RELEASING: PerProcess<AtomicU32> = PerProcess::new();
 /// Sparse arrays or multicast objects may keep a released handle's memory, which only a measurement shows.
 pub static HANDLES_ARE_BOUND: PerProcess<AtomicBool> = PerProcess::new();
 
 impl Measured {
-    /// A promise is kept once about as much memory turns up unexplained.
+    /// Drops each promise that the driver seems to have kept: about as much memory has turned up unexplained.
     fn keep_promises(&mut self, mut growth: u64) {
         self.promises.retain(|_, &mut bytes| {
             let is_kept = growth > 0 && growth + DEFAULT_HEAP >= bytes;
@@ -62,7 +62,7 @@ fn sum(amounts: &BTreeMap<(CUcontext, Item), u64>) -> u64 {
     amounts.values().fold(0, |sum, &bytes| sum.saturating_add(bytes))
 }
 
-/// When an exporter lets go, NVML shows the memory for an importer. This much of that is charged already.
+/// When an exporter lets go, NVML shows the memory as an importer's. Returns how much of that is charged already.
 fn inheritable(slice: &Slice) -> u64 {
     let usage = slice.folder.usage;
     let kept = usage.taken_slots().map(|slot| slot.kept(slice.number));
@@ -88,13 +88,13 @@ pub fn forget_object(slice: &Slice, object: usize) {
     BOOKS.of(slice).lock().estimates.retain(|(_, item), _| !is_its(*item));
 }
 
-/// Whether another measurement may give room.
+/// Returns whether another measurement may give room.
 pub fn is_doubtful(slice: &Slice) -> bool {
     HANDLES_ARE_BOUND.load(Relaxed) || BOOKS.of(slice).lock().is_doubtful
 }
 
-/// NVML's figure less the other books, and whether no other thread changed those meanwhile. If one
-/// did, the result is too low.
+/// Returns NVML's figure less the other books, and whether that is exact. It is too low if another thread changed
+/// those books meanwhile.
 fn take_sample(slice: &Slice, taken: u64, earmarked: u64) -> Option<(u64, bool)> {
     let own = &slice.own.memory;
     let state = || (own.granted(), own.on_card(), own.earmarked(), RELEASING.load(SeqCst));
@@ -108,11 +108,12 @@ fn take_sample(slice: &Slice, taken: u64, earmarked: u64) -> Option<(u64, bool)>
     Some((figure.saturating_sub(explained), is_exact))
 }
 
-/// Charges the result in place of `earmark`, and returns how much the charge grew.
+/// Measures the process's memory and charges it, in place of the bytes of `earmark`. Returns how much the charge grew.
 pub fn measure(slice: &Slice, earmark: Option<Earmark>) -> u64 {
     reserves::refresh();
-    let (contexts, own, earmarked) =
-        (contexts::count(slice), &slice.own.memory, earmark.as_ref().map_or(0, Earmark::bytes));
+    let contexts = contexts::count(slice);
+    let own = &slice.own.memory;
+    let earmarked = earmark.as_ref().map_or(0, Earmark::bytes);
     let mut books = BOOKS.of(slice).lock();
     let mut sample = None;
     for _ in 0..TRIES {
@@ -122,7 +123,8 @@ pub fn measure(slice: &Slice, earmark: Option<Earmark>) -> u64 {
         }
     }
     let estimated = sum(&books.estimates);
-    let released = core::mem::replace(&mut books.estimated, estimated).saturating_sub(estimated);
+    let released = books.estimated.saturating_sub(estimated);
+    books.estimated = estimated;
     let expected = (books.taken + earmarked).saturating_sub(released);
     let own_part = |bytes: u64| {
         let all = bytes + contexts * UNATTRIBUTED;
@@ -133,24 +135,27 @@ pub fn measure(slice: &Slice, earmark: Option<Earmark>) -> u64 {
         Some((bytes, false)) => own_part(bytes).max(expected),
         None => (contexts * slice.limits.context_estimate.load(Relaxed)).saturating_add(estimated),
     };
-    match sample.is_none() && contexts > 0 {
-        true => slice.slot.estimating.fetch_or(1 << slice.number, Relaxed),
-        false => slice.slot.estimating.fetch_and(!(1 << slice.number), Relaxed),
-    };
+    if sample.is_none() && contexts > 0 {
+        slice.slot.estimating.fetch_or(1 << slice.number, Relaxed);
+    } else {
+        slice.slot.estimating.fetch_and(!(1 << slice.number), Relaxed);
+    }
     books.is_doubtful = matches!(sample, Some((_, false)));
     if sample.is_some() {
         let unexplained = taken.saturating_sub(books.taken + earmarked);
         books.keep_promises(unexplained);
     }
     let promised = sum(&books.promises);
-    let (before, after) = (books.taken + books.promised, taken.saturating_add(promised));
+    let before = books.taken + books.promised;
+    let after = taken.saturating_add(promised);
     own.adjust_off_card(books.promised, promised);
     reserves::follow(slice, before, after);
-    (books.taken, books.promised) = (taken, promised);
+    books.taken = taken;
+    books.promised = promised;
     after.saturating_sub(before)
 }
 
-/// For a call that gives memory back before the books do, which a measurement must know.
+/// Makes a call in which the driver frees memory before the books show it. A measurement meanwhile is not exact.
 pub fn releasing<T>(call: impl FnOnce() -> T) -> T {
     RELEASING.fetch_add(1, SeqCst);
     let result = call();

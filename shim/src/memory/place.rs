@@ -8,10 +8,13 @@ use crate::tenant::{self, Slice};
 
 #[inline]
 pub fn slice_of(context: CUcontext) -> Outcome<&'static Slice> {
-    contexts::slice_of(context).map_or_else(|| adopt(context), Ok)
+    match contexts::slice_of(context) {
+        Some(slice) => Ok(slice),
+        None => adopt(context),
+    }
 }
 
-/// For a context that was made past the hooks.
+/// Enters and charges a context that was made past the hooks.
 #[cold]
 fn adopt(context: CUcontext) -> Outcome<&'static Slice> {
     let slice = tenant::slice_on(driver::device_of(context)?)?;
@@ -27,7 +30,7 @@ pub(super) fn here() -> Outcome<(CUcontext, &'static Slice)> {
     Ok((context, slice_of(context)?))
 }
 
-/// None for memory of the host.
+/// Returns the slice on which such memory lies, or None for memory of the host.
 pub(super) fn slice_at(properties: MemoryProperties) -> Outcome<Option<&'static Slice>> {
     const ON_DEVICE: u32 = 1;
     match properties {

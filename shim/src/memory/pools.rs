@@ -7,9 +7,9 @@ use crate::driver::cuda::{CUdeviceptr, CUmemoryPool, CUstream, MANAGED, MemoryPr
 use crate::suspension::room;
 use crate::tenant::{self, PerSlice, Slice};
 use core::sync::atomic::{AtomicUsize, Ordering};
-use gpuslice_abi::Obstacle;
+use gpuslice_abi::{Earmark, Obstacle};
 
-/// A pool grows in steps of this size. So little is checked after the call; more is earmarked before it.
+/// A pool grows in steps of this size. A request up to this size is checked after the call. A larger one is earmarked.
 const GROWTH: u64 = 32 << 20;
 
 /// Each card's current pool. Zero while it is not known.
@@ -35,10 +35,24 @@ fn slice_of_pool(handle: CUmemoryPool) -> Option<&'static Slice> {
     reserves::note_pool(handle, || tenant::slices().iter().find(by_default))
 }
 
-/// What a pool must add to its reserve to serve `bytes`, if it is not fragmented.
+/// Returns what a pool must add to its reserve to serve `bytes`, if it is not fragmented.
 fn growth(pool: CUmemoryPool, bytes: u64) -> u64 {
     let spare = driver::pool_reserved(pool).unwrap_or(0).saturating_sub(driver::pool_used(pool).unwrap_or(0));
     bytes.saturating_sub(spare)
+}
+
+/// Earmarks the pool's growth for a request of `bytes`. If that does not fit, the reserves are taken back first.
+fn earmark_growth(
+    slice: &Slice,
+    pool: CUmemoryPool,
+    bytes: u64,
+    stream: CUstream,
+) -> Outcome<Earmark<'static>> {
+    if let Ok(earmark) = quota::earmark_now(slice, growth(pool, bytes)) {
+        return Ok(earmark);
+    }
+    reserves::reclaim(slice, stream);
+    quota::try_earmark(slice, growth(pool, bytes)).ok_or_else(|| quota::refuse(slice, bytes))
 }
 
 /// Without `pool`, the current pool of the stream's card serves.
@@ -62,18 +76,18 @@ pub fn allocate(
     let earmark = match bytes {
         ..=GROWTH if !tenant::has_refused() => None,
         _ if bytes > slice.limits.limit() => return Err(quota::refuse(slice, bytes)),
-        _ => Some(quota::earmark_now(slice, growth(pool, bytes)).or_else(|_| {
-            reserves::reclaim(slice, stream);
-            quota::try_earmark(slice, growth(pool, bytes)).ok_or_else(|| quota::refuse(slice, bytes))
-        })?),
+        _ => Some(earmark_growth(slice, pool, bytes, stream)?),
     };
     // Another thread may charge this call's growth, so the charge is compared with that before the call.
     let before = RESERVES.pools.lock().get(&pool).map_or(0, |known| known.charged);
     call()?;
-    let grew = RESERVES.pools.lock().get_mut(&pool).is_some_and(|known| known.recharge(pool) > before);
+    let after = match RESERVES.pools.lock().get_mut(&pool) {
+        Some(known) => known.recharge(pool),
+        None => 0,
+    };
     drop(earmark);
-    if grew && !quota::fits(slice) {
-        let _ = driver::free_async(made.get().unwrap_or(0), stream);
+    if after > before && !quota::fits(slice) {
+        quota::ignore_failed_undo(driver::free_async(made.get().unwrap_or(0), stream));
         made.set(0);
         reserves::reclaim(slice, stream);
         return Err(quota::refuse(slice, bytes));
@@ -81,7 +95,7 @@ pub fn allocate(
     Ok(())
 }
 
-/// For calls that make or find a pool with these properties.
+/// Makes a call that creates or finds a pool with these properties, and notes the pool's slice.
 pub fn note(
     found: Ptr<CUmemoryPool>,
     properties: Option<MemoryProperties>,
@@ -99,10 +113,12 @@ pub fn note(
     Ok(())
 }
 
-/// For calls after which a card may have another current pool.
+/// Makes a call after which a card may have another current pool.
 pub fn change_current(call: impl FnOnce() -> Outcome) -> Outcome {
     let result = call();
-    tenant::slices().iter().for_each(|slice| CURRENT.of(slice).store(0, Ordering::Release));
+    for slice in tenant::slices() {
+        CURRENT.of(slice).store(0, Ordering::Release);
+    }
     result
 }
 
@@ -110,16 +126,20 @@ pub fn destroy(handle: CUmemoryPool, call: impl FnOnce() -> Outcome) -> Outcome 
     let mut known = RESERVES.pools.lock();
     let card = known.get(&handle).and_then(|pool| pool.slice).map(|slice| slice.device);
     let created_on = card.filter(|&device| driver::default_pool(device) != Ok(handle));
-    if let Some(device) = created_on.filter(|_| driver::pool_used(handle).is_ok_and(|used| used > 0)) {
+    if let Some(device) = created_on
+        && driver::pool_used(handle).is_ok_and(|used| used > 0)
+    {
         known.entry(handle).and_modify(|pool| pool.doomed = true);
         return driver::stop_using_pool(device, handle);
     }
     call()?;
-    known.remove(&handle).iter_mut().for_each(|pool| pool.set_charge(0));
+    if let Some(mut pool) = known.remove(&handle) {
+        pool.set_charge(0);
+    }
     Ok(())
 }
 
-/// For calls at which pools give memory back: the tenant's other processes may then have it.
+/// Makes a call at which pools may give memory back, and refunds that for the tenant's other processes to use.
 pub fn may_shrink(call: impl FnOnce() -> Outcome) -> Outcome {
     let result = call();
     reserves::refresh();

@@ -24,11 +24,15 @@ pub fn info(free: Ptr<usize>, total: Ptr<usize>, call: impl FnOnce() -> Outcome)
 
 pub fn total(bytes: Ptr<usize>, device: CUdevice, call: impl FnOnce() -> Outcome) -> Outcome {
     if let Some(planned) = auto::planned_bytes() {
-        return call().map(|()| bytes.set(planned as usize));
+        call()?;
+        bytes.set(planned as usize);
+        return Ok(());
     }
     match barrier::glance() {
         Some(_on_card) => call()?,
-        None => tenant::slice_on(device).map(drop)?,
+        None => {
+            tenant::slice_on(device)?;
+        }
     }
     bytes.set(tenant::slice_on(device).map_or(0, Slice::quota) as usize);
     Ok(())

@@ -11,8 +11,8 @@ use alloc::{format, string::String};
 use gpuslice_abi::{Earmark, MICROS, MILLIS, Nanos, Shortfall};
 use gpuslice_shim_logic::advice;
 
-/// How long a refusal waits for what may still clear the way: another earmark, the memory of a process
-/// that has ended, or the next audit.
+/// How long a request waits before it is refused. Meanwhile another earmark may be withdrawn, an ended process's
+/// memory may be freed, or the next audit may lower a charge.
 const PATIENCE: Nanos = 1000 * MILLIS;
 
 pub(super) fn mib(bytes: u64) -> u64 {
@@ -21,10 +21,12 @@ pub(super) fn mib(bytes: u64) -> u64 {
 
 #[inline]
 pub(super) fn earmark_now(slice: &Slice, bytes: u64) -> Result<Earmark<'static>, Shortfall> {
-    earmark_estimate_now(slice, bytes).inspect(|_| slice.folder.usage.note_peak(slice.number, bytes))
+    let earmark = earmark_estimate_now(slice, bytes)?;
+    slice.folder.usage.note_peak(slice.number, bytes);
+    Ok(earmark)
 }
 
-/// For an amount that may be far too high, and so is no part of the peak.
+/// Earmarks an amount that may be far too high, and so must not count towards the slice's peak.
 #[inline]
 pub(super) fn earmark_estimate_now(slice: &Slice, bytes: u64) -> Result<Earmark<'static>, Shortfall> {
     let quota = slice.quota();
@@ -44,14 +46,15 @@ pub(super) fn earmark_estimate_now(slice: &Slice, bytes: u64) -> Result<Earmark<
 pub(super) fn tidy(slice: &Slice) -> Sweep {
     reserves::refresh();
     descriptors::refund_closed(slice.slot);
-    tenant::slices()
-        .iter()
-        .filter(|slice| measure::is_doubtful(slice))
-        .for_each(|slice| _ = measure(slice, None));
+    for slice in tenant::slices() {
+        if measure::is_doubtful(slice) {
+            measure(slice, None);
+        }
+    }
     slice.sweep()
 }
 
-/// Repeats `attempt` for as long as room may still come for so many bytes more as it `wants`.
+/// Repeats `attempt` for as long as room may still come. `wants` gives the bytes that the attempt needs.
 #[cold]
 pub(super) fn persist<T>(
     slice: &Slice,
@@ -61,34 +64,42 @@ pub(super) fn persist<T>(
 ) -> Option<T> {
     let mut deadline = sys::now() + patience;
     loop {
-        let (sweep, bytes) = (tidy(slice), wants());
-        let shortfall = match attempt() {
+        let sweep = tidy(slice);
+        let bytes = wants();
+        let mut shortfall = match attempt() {
             Ok(granted) => return Some(granted),
-            Err(Shortfall::Full) if reserves::trim(slice) => continue,
-            Err(Shortfall::Full) if growth::make_room(slice, bytes) => {
+            Err(shortfall) => shortfall,
+        };
+        if shortfall == Shortfall::Full {
+            if reserves::trim(slice) {
+                continue;
+            }
+            if growth::make_room(slice, bytes) {
                 deadline = sys::now() + patience;
                 continue;
             }
-            // Another thread has had it grow, or has freed memory, since the attempt.
-            Err(_) if slice.limits.may_grow() && growth::is_covered(slice, bytes) => Shortfall::Contended,
-            Err(shortfall) => shortfall,
-        };
+        }
+        // Another thread may have made the quota grow, or freed memory, since the attempt.
+        if slice.limits.may_grow() && growth::is_covered(slice, bytes) {
+            shortfall = Shortfall::Contended;
+        }
         let only_by_audit = slice.folder.correction(slice.number) > 0
             && slice.folder.usage.held(slice.number).saturating_add(bytes) <= slice.quota();
         let may_clear = shortfall == Shortfall::Contended || only_by_audit || sweep == Sweep::MemoryLingers;
         if !may_clear || bytes > slice.limits.limit() || sys::now() > deadline {
             return None;
         }
-        // Uneven pauses, so that two askers do not keep withdrawing together.
+        // The pauses are uneven, so that two processes do not keep withdrawing their earmarks together.
         sys::sleep(sys::now() % (1000 * MICROS));
     }
 }
 
 #[inline]
 pub(super) fn try_earmark(slice: &Slice, bytes: u64) -> Option<Earmark<'static>> {
-    earmark_now(slice, bytes)
-        .ok()
-        .or_else(|| persist(slice, || bytes, PATIENCE, || earmark_now(slice, bytes)))
+    match earmark_now(slice, bytes) {
+        Ok(earmark) => Some(earmark),
+        Err(_) => persist(slice, || bytes, PATIENCE, || earmark_now(slice, bytes)),
+    }
 }
 
 #[inline]
@@ -96,18 +107,25 @@ pub(super) fn earmark(slice: &Slice, bytes: u64) -> Outcome<Earmark<'static>> {
     try_earmark(slice, bytes).ok_or_else(|| refuse(slice, bytes))
 }
 
-/// Whether the tenant is within its quota, after a charge that could not be earmarked beforehand.
+/// Checks the quota after a charge that could not be earmarked beforehand. It makes room and waits for it if need be.
 pub(super) fn fits(slice: &Slice) -> bool {
-    let within = || (slice.used() <= slice.quota()).then_some(()).ok_or(Shortfall::Full);
-    (within().is_ok() || persist(slice, || 0, PATIENCE, within).is_some()) && room::await_room(slice)
+    let within = || if slice.used() <= slice.quota() { Ok(()) } else { Err(Shortfall::Full) };
+    if within().is_err() && persist(slice, || 0, PATIENCE, within).is_none() {
+        return false;
+    }
+    room::await_room(slice)
 }
 
-/// For a call whose cost cannot be known or undone: it is made only from within the quota.
+/// Fails unless the slice is within its quota. This guards a call whose cost can be neither known nor undone.
 pub(super) fn require_fit(slice: &Slice) -> Outcome {
     if fits(slice) { Ok(()) } else { Err(refuse(slice, 1)) }
 }
 
-/// For after a call: one that took the tenant over its quota is undone, and fails.
+/// Takes the outcome of undoing a call that did not fit. A failure is dropped: the program gets the refusal either
+/// way, and the audit charges any memory that the books then miss.
+pub(super) fn ignore_failed_undo(_outcome: Outcome) {}
+
+/// Charges what a call has just taken. If that puts the slice over its quota, the call is undone, and fails.
 pub(super) fn settle(slice: &Slice, earmark: Option<Earmark>, undo: impl FnOnce()) -> Outcome {
     let growth = measure(slice, earmark);
     if growth == 0 || fits(slice) {
@@ -118,7 +136,7 @@ pub(super) fn settle(slice: &Slice, earmark: Option<Earmark>, undo: impl FnOnce(
     Err(refuse(slice, growth))
 }
 
-/// What to do about a refusal of `asked` bytes, as the last part of a line.
+/// Returns advice on a refusal of `asked` bytes, as the last part of a line.
 pub(super) fn way_out(slice: &Slice, asked: u64) -> String {
     let needed = slice.used().saturating_add(asked);
     let line = if needed > slice.quota() && growth::is_within_limit(slice, asked) {
@@ -134,7 +152,7 @@ pub(super) fn way_out(slice: &Slice, asked: u64) -> String {
 #[cold]
 pub(super) fn refuse(slice: &Slice, asked: u64) -> CUresult {
     slice.usage.report_refusal(asked);
-    if tenant::first_refusal() {
+    if tenant::note_first_refusal() {
         let way_out = way_out(slice, asked);
         let [asked, used, quota] = [asked, slice.used(), slice.quota()].map(mib);
         sys::warn(format_args!(
@@ -144,19 +162,23 @@ pub(super) fn refuse(slice: &Slice, asked: u64) -> CUresult {
     OUT_OF_MEMORY
 }
 
-/// For when the driver itself is out of memory, although the quota has room.
+/// Tells the user once why the driver itself is out of memory, although the quota has room.
 #[cold]
 pub fn explain_refusal() {
-    let Some(tenant) = tenant::joined().filter(|_| !tenant::has_refused()) else { return };
+    let Some(tenant) = tenant::joined() else { return };
+    if tenant::has_refused() {
+        return;
+    }
     let squeezed = |slice: &Slice| {
-        let (free, left) = (nvml::free_memory(slice.card)?, slice.quota().saturating_sub(slice.used()));
+        let free = nvml::free_memory(slice.card)?;
+        let left = slice.quota().saturating_sub(slice.used());
         (free < left).then_some([free >> 20, left >> 20])
     };
-    let Some([free, left]) = tenant::slices().iter().find_map(squeezed).filter(|_| tenant::first_refusal())
-    else {
+    let Some([free, left]) = tenant::slices().iter().find_map(squeezed) else { return };
+    if !tenant::note_first_refusal() {
         return;
-    };
-    // The daemon may need its next look to know who it is.
+    }
+    // The daemon may need its next audit to learn who holds the memory.
     let deadline = sys::now() + PATIENCE;
     while tenant.folder.outsiders().is_none() && sys::now() < deadline {
         sys::sleep(20 * MILLIS);

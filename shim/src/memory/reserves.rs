@@ -1,4 +1,4 @@
-//! What pools and graphs keep in reserve. They are charged that, and not their live blocks.
+//! The memory that pools and graphs keep in reserve. They are charged for that, and not for their live blocks.
 
 use crate::driver::cuda::{CUmemoryPool, CUstream};
 use crate::driver::{self, Relaxed};
@@ -12,11 +12,11 @@ const LONGEST_DRAIN: Nanos = 5000 * MILLIS;
 
 #[derive(Clone, Copy, Default)]
 pub struct Pool {
-    /// None for a pool of host memory, or one that another process owns.
+    /// A pool of host memory, or one that another process owns, has no slice.
     pub slice: Option<&'static Slice>,
     pub charged: u64,
     pub managed: bool,
-    /// The program has destroyed it with blocks still live. The driver would keep their memory where
+    /// The program has destroyed the pool with blocks still live. The driver would keep their memory where
     /// we could no longer see it, so the real destruction waits for them.
     pub doomed: bool,
 }
@@ -29,10 +29,10 @@ pub struct Reserves {
 }
 
 pub static RESERVES: PerProcess<Reserves> = PerProcess::new();
-/// What each card's reserve for graphs is charged.
+/// The charge for each card's reserve for graphs.
 static FOR_GRAPHS: PerSlice<Mutex<u64>> = PerSlice::new();
 
-/// For an amount that is read from the driver after it has changed.
+/// Changes a charge to an amount that was read from the driver after the driver had changed it.
 pub fn follow(slice: &Slice, before: u64, after: u64) {
     if after > before {
         slice.usage.found.fetch_add(after - before, Ordering::Relaxed);
@@ -60,7 +60,7 @@ impl Pool {
     }
 }
 
-/// Returns its slice. `find` is asked for that only if the pool is new.
+/// Returns the pool's slice. `find` is asked for that only if the pool is new.
 pub fn note_pool(
     handle: CUmemoryPool,
     find: impl FnOnce() -> Option<&'static Slice>,
@@ -92,11 +92,13 @@ pub fn refresh() {
     }
     let _relaxed = Relaxed::enter();
     if graphs_allocate() {
-        contexts::active_slices().for_each(|slice| _ = recharge_graphs(slice));
+        for slice in contexts::active_slices() {
+            recharge_graphs(slice);
+        }
     }
     RESERVES.pools.lock().retain(|&handle, pool| {
-        let is_gone =
-            pool.doomed && driver::pool_used(handle) == Ok(0) && driver::destroy_pool(handle).is_ok();
+        let is_due = pool.doomed && driver::pool_used(handle) == Ok(0);
+        let is_gone = if is_due { driver::destroy_pool(handle).is_ok() } else { false };
         if is_gone {
             pool.set_charge(0);
         } else {
@@ -117,6 +119,7 @@ pub fn trim(slice: &Slice) -> bool {
     let is_on_slice = |pool: &Pool| pool.slice.is_some_and(|own| own.number == slice.number);
     for (&handle, pool) in RESERVES.pools.lock().iter_mut().filter(|(_, pool)| is_on_slice(pool)) {
         let before = pool.charged;
+        // A pool that cannot be trimmed merely keeps its charge.
         let _ = driver::trim_pool(handle);
         shrank |= pool.recharge(handle) < before;
     }

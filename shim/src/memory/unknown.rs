@@ -5,13 +5,14 @@ use super::{place, quota};
 use crate::driver::cuda::Outcome;
 use crate::tenant::contexts;
 
-/// For a call that takes memory in the current context.
+/// Makes a call that takes memory in the current context, and charges that.
 pub fn taking(call: impl FnOnce() -> Outcome, undo: impl FnOnce()) -> Outcome {
     call()?;
-    place::here().map_or(Ok(()), |(_, slice)| quota::settle(slice, None, undo))
+    let Ok((_, slice)) = place::here() else { return Ok(()) };
+    quota::settle(slice, None, undo)
 }
 
-/// For a call that ends `object`, in whichever context it lives.
+/// Makes a call that ends `object`, and refunds its memory in whichever context it lived.
 pub fn ending(object: usize, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
     for slice in contexts::active_slices() {

@@ -23,7 +23,7 @@ fn unpin(pin: Pin) {
     let Some(slice) = tenant::slice_numbered(slice) else { return };
     let own = &slice.own.memory;
     if sharing == Sharing::Imported {
-        // One that was exported again is this process's to answer for, as long as that descriptor is open.
+        // An import that was exported again is charged to this process for as long as that descriptor is open.
         let exported = if charge.lock.is_some() { bytes } else { 0 };
         own.adjust(0, exported);
         own.adjust_exported(0, exported);
@@ -65,13 +65,15 @@ pub fn export(made: Ptr<c_void>, handle: Handle, kind: c_uint, call: impl FnOnce
         charge.sharing = Sharing::Exported;
         slice.own.memory.adjust_exported(0, charge.bytes);
     }
-    if let Some(descriptor) = (kind == DESCRIPTOR).then(|| made.cast().get()).flatten() {
+    if kind == DESCRIPTOR
+        && let Some(descriptor) = made.cast().get()
+    {
         descriptors::lock(slice.slot, descriptor, charge);
     }
     Ok(())
 }
 
-/// Unless a shim has exported it, its size shows only when it is mapped.
+/// The size of an import shows only when it is mapped, unless a shim has exported it.
 pub fn import(made: Ptr<Handle>, shared: usize, kind: c_uint, call: impl FnOnce() -> Outcome) -> Outcome {
     call()?;
     let handle = made.get().unwrap_or(0);
@@ -81,29 +83,36 @@ pub fn import(made: Ptr<Handle>, shared: usize, kind: c_uint, call: impl FnOnce(
     let bytes = if kind == DESCRIPTOR { descriptors::size_of(shared as c_int) } else { 0 };
     let mut handles = HANDLES.lock();
     handles.create(handle, Charge { slice: slice.number, bytes: 0, sharing: Sharing::Imported, lock: None });
-    handles.charge(handle).iter_mut().for_each(|charge| note_size(charge, bytes));
+    if let Some(charge) = handles.charge(handle) {
+        note_size(charge, bytes);
+    }
     Ok(())
 }
 
-/// The memory exists whether or not this process has it, so refusing would free nothing.
+/// Raises an import's size. This is never refused, since the memory exists whether or not this process has it.
 fn note_size(charge: &mut Charge, bytes: u64) {
     if charge.sharing == Sharing::Imported && charge.bytes < bytes {
         let before = core::mem::replace(&mut charge.bytes, bytes);
-        tenant::slice_numbered(charge.slice).inspect(|slice| slice.own.memory.adjust_imported(before, bytes));
+        if let Some(slice) = tenant::slice_numbered(charge.slice) {
+            slice.own.memory.adjust_imported(before, bytes);
+        }
     }
 }
 
-/// For calls that give a handle's memory to a sparse array or a multicast object.
+/// Makes a call that gives a handle's memory to a sparse array or a multicast object.
 pub fn bind(call: impl FnOnce() -> Outcome) -> Outcome {
     HANDLES_ARE_BOUND.store(true, Relaxed);
     call()
 }
 
-/// What such an object keeps alive shows in a measurement.
+/// Runs an `action` that lets go of handles. A sparse array or a multicast object may keep their memory alive, which
+/// only a measurement shows.
 fn letting_go(action: impl FnOnce() -> Outcome) -> Outcome {
     measure::releasing(action)?;
     if HANDLES_ARE_BOUND.load(Relaxed) {
-        contexts::active_slices().for_each(|slice| _ = measure(slice, None));
+        for slice in contexts::active_slices() {
+            measure(slice, None);
+        }
     }
     Ok(())
 }
@@ -125,7 +134,9 @@ pub fn map(address: CUdeviceptr, bytes: usize, handle: Handle, call: impl FnOnce
     let bytes = bytes as u64;
     let mut handles = HANDLES.lock();
     handles.map(address, bytes, handle);
-    handles.charge(handle).iter_mut().for_each(|charge| note_size(charge, bytes));
+    if let Some(charge) = handles.charge(handle) {
+        note_size(charge, bytes);
+    }
     Ok(())
 }
 

@@ -1,4 +1,4 @@
-//! Every call of the program passes here on its way to the driver, so that none enters it while the process is away.
+//! The barrier. Each of the program's calls passes it, so that none enters the driver while the process is away.
 
 use crate::driver::cuda::{OPERATING_SYSTEM, Outcome};
 use crate::{sys, tenant};
@@ -9,41 +9,53 @@ use gpuslice_abi::{MILLIS, Nanos, Place, Whereabouts};
 pub(super) const REMINDER: Nanos = 250 * MILLIS;
 const DAEMON_PATIENCE: Nanos = 10_000 * MILLIS;
 
-/// None in a resident tenant, and before the process has joined its tenant.
+/// Returns this process's whereabouts. It has none in a resident tenant, or before it has joined its tenant.
 #[inline(always)]
 pub fn own() -> Option<&'static Whereabouts> {
     tenant::joined()?.whereabouts
 }
 
-/// While one lives, the process stays on the card.
-pub struct Pass(Option<&'static Whereabouts>, u64);
+/// While a pass lives, the process stays on the card.
+pub struct Pass {
+    own: Option<&'static Whereabouts>,
+    /// The amount that dropping the pass takes off `Whereabouts::calls`.
+    counted: u64,
+}
 
 impl Drop for Pass {
     #[inline(always)]
     fn drop(&mut self) {
-        self.0.inspect(|own| _ = own.calls.fetch_sub(self.1, Release));
+        if let Some(own) = self.own {
+            own.calls.fetch_sub(self.counted, Release);
+        }
     }
 }
 
-/// Wakes the process if it is away.
+/// Begins one of the program's calls, and wakes the process if it is away.
 #[inline(always)]
 pub fn enter() -> Outcome<Pass> {
-    let Some(own) = own() else { return Ok(Pass(None, 0)) };
+    let Some(own) = own() else { return Ok(Pass { own: None, counted: 0 }) };
     own.calls.fetch_add(Whereabouts::BEGUN + Whereabouts::CALL, SeqCst);
-    let pass = Pass(Some(own), Whereabouts::CALL);
+    let pass = Pass { own: Some(own), counted: Whereabouts::CALL };
     if own.place.get() != Place::Card {
         step_out(|| ())?;
     }
     Ok(pass)
 }
 
-/// None while the process is away, or about to be.
+/// Begins a use of the driver that is not worth waking the process. Returns None while it is away, or about to be.
 pub fn glance() -> Option<Pass> {
-    own().inspect(|own| _ = own.calls.fetch_add(Whereabouts::GLANCE, SeqCst));
-    Some(Pass(own(), Whereabouts::GLANCE)).filter(|_| own().is_none_or(|own| own.place.get() == Place::Card))
+    if let Some(own) = own() {
+        own.calls.fetch_add(Whereabouts::GLANCE, SeqCst);
+    }
+    let pass = Pass { own: own(), counted: Whereabouts::GLANCE };
+    if own().is_some_and(|own| own.place.get() != Place::Card) {
+        return None;
+    }
+    Some(pass)
 }
 
-/// For a thread of the shim's whose glance has failed. It may return early.
+/// Lets a thread of the shim's sleep after its glance has failed. It may return before the process is back.
 pub fn await_return() {
     let Some(own) = own() else { return };
     let place = own.place.get();
@@ -52,7 +64,7 @@ pub fn await_return() {
     }
 }
 
-/// For a wait within a call, during which the process may be moved. It is back on the card afterwards.
+/// Runs `wait` in the midst of a call, and lets the process be moved meanwhile. It is back on the card afterwards.
 #[cold]
 pub(super) fn step_out(wait: impl FnOnce()) -> Outcome {
     let Some(own) = own() else {
@@ -78,7 +90,9 @@ pub(super) fn step_out(wait: impl FnOnce()) -> Outcome {
 
 pub(super) fn ask_to_return(own: &Whereabouts) {
     own.wants_back.store(1, SeqCst);
-    tenant::joined().inspect(|tenant| tenant.folder.ring_mover());
+    if let Some(tenant) = tenant::joined() {
+        tenant.folder.ring_mover();
+    }
 }
 
 pub(super) fn has_daemon() -> bool {
@@ -86,7 +100,7 @@ pub(super) fn has_daemon() -> bool {
         .is_some_and(|tenant| tenant.folder.limits.granted().any(|slice| slice.is_granted(sys::now())))
 }
 
-/// Each reason is given once.
+/// Tells the user why a wait that `began` long ago goes on. Each reason is given only once.
 pub(super) fn explain_long_wait(began: Nanos) {
     static TOLD: AtomicU8 = AtomicU8::new(0);
     if sys::now() - began <= DAEMON_PATIENCE {
@@ -99,7 +113,8 @@ pub(super) fn explain_long_wait(began: Nanos) {
         None if own().is_none() => (4, "a suspendable tenant has not left yet; see `gpuslice status`"),
         None => (8, "the card is overbooked, and others have their turn; see `gpuslice status`"),
     };
-    if TOLD.fetch_or(bit, Relaxed) & bit == 0 {
+    let told_before = TOLD.fetch_or(bit, Relaxed);
+    if told_before & bit == 0 {
         sys::warn(format_args!("waiting for room on the card: {reason}"));
     }
 }

@@ -15,23 +15,28 @@ type Sleeper = (u32, u64);
 
 #[derive(Default)]
 pub struct BlockedThreads {
-    /// The driver did not block these: they slept like this before it was locked.
+    /// The threads that slept in the same place before the driver was locked, so that the lock is not the cause.
     innocent: Vec<Sleeper>,
     seen_last: Vec<Sleeper>,
 }
 
 fn sleepers() -> Option<Vec<Sleeper>> {
     let libraries = [&CUDA, &NVML].map(|library| Loaded::of(library)?.code());
-    let is_drivers = |word: &&usize| libraries.iter().flatten().any(|code| code.contains(word));
+    let is_drivers = |word: &usize| libraries.iter().flatten().any(|code| code.contains(word));
     let memory = File::open(c"/proc/self/mem", libc::O_RDONLY).ok()?;
     let sleeper = |thread: u32| {
         let about = |name| sys::text_of(&format!("/proc/self/task/{thread}/{name}"));
-        // The call's number, six arguments, the stack pointer and the program counter.
+        // The file has the system call's number, six arguments, the stack pointer and the program counter.
         let call = about("syscall")?;
         let mut words = call.split_whitespace();
-        (words.next()?.parse() == Ok(libc::SYS_futex)).then_some(())?;
+        if words.next()?.parse() != Ok(libc::SYS_futex) {
+            return None;
+        }
         let stack = u64::from_str_radix(words.nth(6)?.strip_prefix("0x")?, 16).ok()?;
-        memory.words_at::<TOP_WORDS>(stack)?.iter().find(is_drivers)?;
+        let top_of_stack = memory.words_at::<TOP_WORDS>(stack)?;
+        if !top_of_stack.iter().any(is_drivers) {
+            return None;
+        }
         // The driver and the shim name their threads. The program's have its own name, whatever that is.
         let is_named = |name: &String| name.starts_with("cuda") || name.starts_with("gpuslice");
         let is_theirs =
@@ -46,7 +51,7 @@ impl BlockedThreads {
         Self { innocent: sleepers().unwrap_or_default(), seen_last: Vec::new() }
     }
 
-    /// Whether a thread has been there for two looks in a row.
+    /// Returns whether a thread has slept in the driver for two looks in a row.
     pub fn any_in_driver(&mut self) -> bool {
         let mut now = sleepers().unwrap_or_default();
         now.retain(|sleeper| !self.innocent.contains(sleeper));

@@ -6,11 +6,11 @@ use alloc::{ffi::CString, format};
 use core::ffi::CStr;
 use gpuslice_abi::{CardId, MILLIS, Nanos};
 
-/// A card's UUID as a number, and the bytes that must be free on it.
+/// The variable that gives the child a card's UUID as a number, and the bytes that must be free on that card.
 const QUESTION: &CStr = c"GPUSLICE_NEEDS";
 const PATIENCE: Nanos = 10_000 * MILLIS;
 
-/// False also if no answer came.
+/// Returns whether the card has `bytes` free. No answer counts as no.
 pub fn is_free(card: [u8; 16], bytes: u64) -> bool {
     let Some(library) = Loaded::of(&NVML) else { return false };
     let question = format!("={} {bytes}", u128::from_be_bytes(card));

@@ -18,10 +18,11 @@ const LONGEST_LOCK_MILLIS: u32 = 10_000;
 const LOOK_WHILE_AWAY: Nanos = 500 * MILLIS;
 const LOOK_FOR_TURN: Nanos = 5 * MILLIS;
 
-/// For a process that has just joined a suspendable tenant.
+/// Starts the thread, in a process that has just joined a suspendable tenant.
 pub fn start(tenant: &Tenant) {
-    if !sys::spawn(run, tenant.slot_number) {
-        barrier::own().inspect(|own| own.obstacle.set(Obstacle::DriverRefused));
+    let has_started = sys::spawn(run, tenant.slot_number);
+    if !has_started && let Some(own) = barrier::own() {
+        own.obstacle.set(Obstacle::DriverRefused);
     }
 }
 
@@ -30,12 +31,12 @@ struct Checkpointer {
     orders: &'static Orders,
     own: &'static Whereabouts,
     slot: usize,
-    /// The last order to leave that it has carried out. A killed daemon leaves that standing.
+    /// The last order to leave that this thread has acted on. A killed daemon leaves its order standing.
     obeyed: u32,
     blocked: BlockedThreads,
 }
 
-/// It never ends: the driver's destructors for the thread could run after the driver's own end.
+/// The thread never ends, since the driver's destructors for it could run after the driver's own end.
 extern "C" fn run(slot: usize) -> *mut c_void {
     let Some((slice, own)) = tenant::slices().first().zip(barrier::own()) else {
         return core::ptr::null_mut();
@@ -53,9 +54,10 @@ extern "C" fn run(slot: usize) -> *mut c_void {
 impl Checkpointer {
     /// Returns how long to sleep if the daemon says nothing.
     fn step(&mut self) -> Option<Nanos> {
-        let (own, order) = (self.own, self.orders.leave.load(SeqCst));
-        let is_to_leave =
-            ![0, self.obeyed, own.declined.load(SeqCst)].contains(&order) && self.slice.own.memory.held() > 0;
+        let own = self.own;
+        let order = self.orders.leave.load(SeqCst);
+        let is_new_order = ![0, self.obeyed, own.declined.load(SeqCst)].contains(&order);
+        let is_to_leave = is_new_order && self.slice.own.memory.held() > 0;
         match own.place.get() {
             Place::Card if is_to_leave => {
                 self.obeyed = order;
@@ -97,7 +99,8 @@ impl Checkpointer {
     }
 
     fn move_out(&mut self) -> Result<(), Obstacle> {
-        let (own, deadline) = (self.own, sys::now() + LONGEST_DRAIN);
+        let own = self.own;
+        let deadline = sys::now() + LONGEST_DRAIN;
         own.wants_back.store(0, SeqCst);
         own.place.set(Place::Draining);
         while own.is_in_driver() {
@@ -109,8 +112,11 @@ impl Checkpointer {
         self.check_obstacles()?;
         self.blocked = BlockedThreads::before_lock();
         let began = sys::now();
-        driver::lock_process(LONGEST_LOCK_MILLIS)
-            .map_err(|code| if code == NOT_READY { Obstacle::Busy } else { self.refused_by_driver(code) })?;
+        match driver::lock_process(LONGEST_LOCK_MILLIS) {
+            Ok(()) => {}
+            Err(NOT_READY) => return Err(Obstacle::Busy),
+            Err(code) => return Err(self.refused_by_driver(code)),
+        }
         own.place.set(Place::CopyingOut);
         if let Err(code) = driver::checkpoint_process() {
             let obstacle = self.refused_by_driver(code);
@@ -123,7 +129,7 @@ impl Checkpointer {
         Ok(())
     }
 
-    /// Its calls would block in the driver for good, so they fail instead.
+    /// Marks the process as lost. Its calls would block in the driver for good, so the barrier fails them instead.
     fn give_up(&self, code: CUresult) {
         self.own.driver_error.store(code as u32, SeqCst);
         sys::warn(format_args!(
@@ -137,7 +143,8 @@ impl Checkpointer {
     }
 
     fn while_away(&mut self) -> Nanos {
-        let (own, card) = (self.own, self.slice.limits.uuid());
+        let own = self.own;
+        let card = self.slice.limits.uuid();
         if own.wants_back.load(SeqCst) == 0 && !self.is_my_turn() {
             if self.blocked.any_in_driver() {
                 barrier::ask_to_return(own);
@@ -145,9 +152,9 @@ impl Checkpointer {
             return LOOK_WHILE_AWAY;
         }
         own.wants_back.store(1, SeqCst);
-        // With no daemon, a ceiling that it has left still holds, and a lease gives the turn.
+        // With no daemon, its last ceiling still holds, and a lease lets one process come back at a time.
         let may_go_alone = !barrier::has_daemon() && room::has_room(self.slice);
-        let lease = may_go_alone.then(|| File::lease(&lease_address(&[b"restore", &card]))).flatten();
+        let lease = if may_go_alone { File::lease(&lease_address(&[b"restore", &card])) } else { None };
         if lease.is_none() && !self.is_my_turn() {
             return LOOK_WHILE_AWAY;
         }
@@ -156,17 +163,22 @@ impl Checkpointer {
             return LOOK_WHILE_AWAY;
         }
         own.place.set(Place::CopyingIn);
+        // The daemon may have taken back the turn or the room before it could see the new place.
         if !(lease.is_some() || self.is_my_turn()) || !room::has_room(self.slice) {
             own.place.set(Place::Host);
             return LOOK_FOR_TURN;
         }
-        self.move_in().map_or_else(|code| self.give_up(code), |()| self.arrive(Place::Card));
+        match self.move_in() {
+            Ok(()) => self.arrive(Place::Card),
+            Err(code) => self.give_up(code),
+        }
         0
     }
 
     fn move_in(&self) -> Outcome {
         let began = sys::now();
-        driver::restore_process().and_then(|()| driver::unlock_process())?;
+        driver::restore_process()?;
+        driver::unlock_process()?;
         self.own.copied_back_in.store(sys::now() - began, SeqCst);
         self.own.wants_back.store(0, SeqCst);
         Ok(())

@@ -25,12 +25,12 @@ pub fn now() -> Nanos {
     time.tv_sec as Nanos * SECOND + time.tv_nsec as Nanos
 }
 
-/// Not `nanosleep`, which would let `pthread_cancel` unwind through the shim.
+/// This avoids `nanosleep`, which would let `pthread_cancel` unwind through the shim.
 pub fn sleep(span: Nanos) {
     wait(&AtomicU32::new(0), 0, Some(span));
 }
 
-/// Waits while `word` holds `expected`. It may return early. Never a private futex: the gate is shared.
+/// Waits while `word` holds `expected`, but may return early. The futex is not private, as the daemon wakes some words.
 pub fn wait(word: &AtomicU32, expected: u32, timeout: Option<Nanos>) {
     let timeout = timeout.map(timespec);
     let timeout = timeout.as_ref().map_or(ptr::null(), ptr::from_ref);

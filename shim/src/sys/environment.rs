@@ -83,7 +83,8 @@ pub fn variable(name: &CStr) -> Option<&'static [u8]> {
     own_entries().find_map(|entry| value_of(entry, name.to_bytes()))
 }
 
-/// Keeps it for good, since any thread may still be reading it, and where a leak checker can find it.
+/// Leaks `values`, since any thread may go on reading them. They are chained to a static, so that a leak checker does
+/// not report them.
 fn keep<T>(values: Vec<T>) -> *const T {
     static LAST: AtomicUsize = AtomicUsize::new(0);
     let start = values.leak().as_ptr();
@@ -94,7 +95,7 @@ fn keep<T>(values: Vec<T>) -> *const T {
 
 /// Keeps the program's changes and the shim's apart, or one would undo the other.
 ///
-/// No wait is for good: a signal's handler may come here in the midst of a change.
+/// The wait has a deadline, since a signal's handler may come here in the midst of its own thread's change.
 pub fn one_change_at_a_time<T>(change: impl FnOnce() -> T) -> T {
     /// The process that has a change under way. A forked child finds its parent here, and need not wait.
     static CHANGER: AtomicI32 = AtomicI32::new(0);
@@ -109,7 +110,7 @@ pub fn one_change_at_a_time<T>(change: impl FnOnce() -> T) -> T {
     outcome
 }
 
-/// Puts a changed copy in the list's place.
+/// Sets or removes a variable, by putting a changed copy in the place of the environment's list.
 pub fn set_variable(name: &CStr, value: Option<&[u8]>) {
     let name = name.to_bytes();
     let own = value.map(|value| keep([name, b"=", value, b"\0"].concat()).cast());
@@ -120,7 +121,7 @@ pub fn set_variable(name: &CStr, value: Option<&[u8]>) {
     });
 }
 
-/// As `variable`, and sure to find it while the program changes others.
+/// Reads a variable as `variable` does, but cannot miss it while the program changes others.
 pub fn settled_variable(name: &CStr) -> Option<Vec<u8>> {
     one_change_at_a_time(|| variable(name).map(Vec::from))
 }

@@ -7,13 +7,13 @@ use core::ops::Range;
 use core::{fmt, mem, ptr};
 use gpuslice_abi::{LeaseAddress, Nanos};
 
-/// Cuts what does not fit, and leaves the last byte zero.
+/// Joins `parts` into a C string in `room`, and cuts what does not fit. The last byte of `room` must be zero.
 pub fn join<'a>(room: &'a mut [u8], parts: &[&[u8]]) -> &'a CStr {
     let most = room.len().saturating_sub(1);
-    room.iter_mut()
-        .take(most)
-        .zip(parts.iter().copied().flatten().chain(&[0]))
-        .for_each(|(to, from)| *to = *from);
+    let bytes = parts.iter().copied().flatten().chain(&[0]);
+    for (to, from) in room.iter_mut().take(most).zip(bytes) {
+        *to = *from;
+    }
     CStr::from_bytes_until_nul(room).unwrap_or_default()
 }
 
@@ -22,18 +22,18 @@ pub fn exists(path: &CStr) -> bool {
     unsafe { libc::syscall(libc::SYS_faccessat, libc::AT_FDCWD, path.as_ptr(), libc::F_OK) == 0 }
 }
 
-/// False also for a file that is closed to this process.
+/// A file that is merely closed to this process does not count as missing.
 pub fn is_missing(path: &CStr) -> bool {
     !exists(path) && Errno::last().0 == libc::ENOENT
 }
 
-/// Its device and inode.
+/// Returns the file's device and inode.
 pub fn identity(path: &CStr) -> Option<(u64, u64)> {
     // SAFETY: `path` is a C string, and zero is a valid `stat`, which the kernel fills.
     unsafe {
         let mut found: libc::stat = mem::zeroed();
-        (libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, path.as_ptr(), &raw mut found, 0) == 0)
-            .then_some((found.st_dev, found.st_ino))
+        let result = libc::syscall(libc::SYS_newfstatat, libc::AT_FDCWD, path.as_ptr(), &raw mut found, 0);
+        (result == 0).then_some((found.st_dev, found.st_ino))
     }
 }
 
@@ -55,7 +55,7 @@ impl fmt::Display for Errno {
     }
 }
 
-/// Held only for a moment: a program may close or reuse any descriptor that it did not open.
+/// An open descriptor. The shim holds one only for a moment, since a program may close or reuse any descriptor.
 pub struct File(c_int);
 
 impl File {
@@ -68,19 +68,24 @@ impl File {
         }
     }
 
-    /// With the address of `path`.
+    /// Makes a Unix socket, and the address for `path`.
     fn socket<'a>(path: impl Iterator<Item = &'a u8>) -> Option<(Self, libc::sockaddr_un)> {
         let kind = libc::SOCK_STREAM | libc::SOCK_CLOEXEC | libc::SOCK_NONBLOCK;
-        // SAFETY: the call takes only numbers, and zero is a valid address.
-        let (made, mut address) = unsafe {
-            (libc::syscall(libc::SYS_socket, libc::AF_UNIX, kind, 0), mem::zeroed::<libc::sockaddr_un>())
-        };
+        // SAFETY: the call takes only numbers.
+        let made = unsafe { libc::syscall(libc::SYS_socket, libc::AF_UNIX, kind, 0) };
+        if made < 0 {
+            return None;
+        }
+        // SAFETY: zero is a valid address.
+        let mut address = unsafe { mem::zeroed::<libc::sockaddr_un>() };
         address.sun_family = libc::AF_UNIX as _;
-        address.sun_path.iter_mut().zip(path).for_each(|(to, from)| *to = *from as _);
-        (made >= 0).then(|| (Self(made as c_int), address))
+        for (to, from) in address.sun_path.iter_mut().zip(path) {
+            *to = *from as _;
+        }
+        Some((Self(made as c_int), address))
     }
 
-    /// None while another process holds it.
+    /// Takes a lease, which lasts until the file is dropped. Returns None while another process holds it.
     pub fn lease(name: &LeaseAddress) -> Option<Self> {
         let (socket, address) = Self::socket([0].iter().chain(name))?;
         // SAFETY: the kernel only reads the address.
@@ -94,28 +99,33 @@ impl File {
         let (socket, address) = Self::socket(path.iter())?;
         // SAFETY: the kernel only reads the address and the question.
         unsafe {
-            let is_sent =
-                libc::syscall(libc::SYS_connect, socket.0, &raw const address, size_of_val(&address)) == 0
-                    && libc::syscall(
-                        libc::SYS_sendto,
-                        socket.0,
-                        question.as_ptr(),
-                        question.len(),
-                        libc::MSG_NOSIGNAL,
-                        0usize,
-                        0usize,
-                    ) == question.len() as c_long
-                    && libc::syscall(libc::SYS_shutdown, socket.0, libc::SHUT_WR) == 0;
-            is_sent.then_some(socket)
+            if libc::syscall(libc::SYS_connect, socket.0, &raw const address, size_of_val(&address)) != 0 {
+                return None;
+            }
+            let sent = libc::syscall(
+                libc::SYS_sendto,
+                socket.0,
+                question.as_ptr(),
+                question.len(),
+                libc::MSG_NOSIGNAL,
+                0usize,
+                0usize,
+            );
+            if sent != question.len() as c_long {
+                return None;
+            }
+            let shut = libc::syscall(libc::SYS_shutdown, socket.0, libc::SHUT_WR);
+            (shut == 0).then_some(socket)
         }
     }
 
-    /// Whether it can be read within the time. None once the program has handled a signal that asks it to end:
-    /// Python, for one, acts on Ctrl-C only when our call has returned.
+    /// Returns whether the file can be read within the time, or None once the program has handled a signal that asks
+    /// it to end. Python, for one, acts on Ctrl-C only when our call has returned.
     pub fn becomes_readable(&self, within: Nanos) -> Option<bool> {
         let heeded = [libc::SIGINT, libc::SIGTERM, libc::SIGHUP, libc::SIGQUIT, libc::SIGTSTP];
-        let (mut watched, mut timeout, mut blocked) =
-            (libc::pollfd { fd: self.0, events: libc::POLLIN, revents: 0 }, timespec(within), 0u64);
+        let mut watched = libc::pollfd { fd: self.0, events: libc::POLLIN, revents: 0 };
+        let mut timeout = timespec(within);
+        let mut blocked = 0u64;
         // SAFETY: the kernel writes only to these three. The C library's own two signals stay as they are.
         unsafe {
             libc::syscall(libc::SYS_rt_sigprocmask, libc::SIG_BLOCK, 0usize, &raw mut blocked, 8usize);
@@ -137,7 +147,7 @@ impl File {
         unsafe { libc::syscall(libc::SYS_lseek, self.0, 0 as c_long, libc::SEEK_END) }.max(0) as usize
     }
 
-    /// Enough for a line.
+    /// Reads up to 4 KiB, which is enough for the short files and answers that the shim reads.
     pub fn beginning(&self) -> Vec<u8> {
         // SAFETY: the kernel writes no more than the room.
         filled(|room| unsafe { libc::syscall(libc::SYS_read, self.0, room.as_mut_ptr(), room.len()) })
@@ -177,7 +187,7 @@ impl File {
         if unsafe { libc::madvise(pin, 1, libc::MADV_DONTFORK) } != 0 {
             return Err(Errno::last());
         }
-        // Past the standard streams, to which a program may write although they are closed.
+        // The copy lies past the standard streams, to which a program may write although they are closed.
         // SAFETY: it takes only numbers.
         match unsafe { libc::syscall(libc::SYS_fcntl, self.0, libc::F_DUPFD_CLOEXEC, 3) } {
             -1 => Err(Errno::last()),
@@ -197,7 +207,7 @@ impl File {
         lock_command(self.0, libc::F_OFD_GETLK, libc::F_WRLCK, &only(byte)).is_none_or(|lock| is_held(&lock))
     }
 
-    /// Any one lock that meets `range`.
+    /// Returns any one lock that meets `range`.
     pub fn lock_within(&self, range: &Range<u64>) -> Option<Range<u64>> {
         let lock = lock_command(self.0, libc::F_OFD_GETLK, libc::F_WRLCK, range).filter(is_held)?;
         Some(lock.l_start as u64..(lock.l_start as u64).saturating_add(lock.l_len as u64))
@@ -218,12 +228,15 @@ fn lock_command(descriptor: c_int, command: c_int, kind: c_int, range: &Range<u6
     // SAFETY: zero is a valid `flock`, and both commands take a pointer to one.
     unsafe {
         let mut lock: libc::flock = mem::zeroed();
-        (lock.l_type, lock.l_start, lock.l_len) = (kind as _, range.start as _, length as _);
-        (libc::syscall(libc::SYS_fcntl, descriptor, command, &raw mut lock) == 0).then_some(lock)
+        lock.l_type = kind as _;
+        lock.l_start = range.start as _;
+        lock.l_len = length as _;
+        let result = libc::syscall(libc::SYS_fcntl, descriptor, command, &raw mut lock);
+        (result == 0).then_some(lock)
     }
 }
 
-/// A lock that others may hold too. It lasts until the last copy of the descriptor is closed.
+/// Takes a lock that others may hold too. It lasts until the last copy of the descriptor is closed.
 pub fn share_lock(descriptor: c_int, range: &Range<u64>) {
     lock_command(descriptor, libc::F_OFD_SETLK, libc::F_RDLCK, range);
 }
@@ -238,10 +251,9 @@ fn filled(fill: impl FnOnce(&mut [u8]) -> c_long) -> Vec<u8> {
 
 /// The beginning of a file.
 pub fn text_of(path: &str) -> Option<String> {
-    Some(
-        String::from_utf8_lossy(&File::open(&CString::new(path).ok()?, libc::O_RDONLY).ok()?.beginning())
-            .into(),
-    )
+    let path = CString::new(path).ok()?;
+    let file = File::open(&path, libc::O_RDONLY).ok()?;
+    Some(String::from_utf8_lossy(&file.beginning()).into())
 }
 
 /// The kernel's numbers for the threads of this process.
@@ -256,16 +268,18 @@ pub fn threads() -> Vec<u32> {
     let listing: Vec<u8> =
         core::iter::repeat_with(more).take_while(|part| !part.is_empty()).flatten().collect();
     let entries = core::iter::successors(Some(&listing[..]), |entry| {
-        entry.get(usize::from(u16::from_ne_bytes(*entry.get(LENGTH_AT..)?.first_chunk()?)).max(1)..)
+        let length = u16::from_ne_bytes(*entry.get(LENGTH_AT..)?.first_chunk()?);
+        entry.get(usize::from(length).max(1)..)
     });
     entries
         .filter_map(|entry| {
-            CStr::from_bytes_until_nul(entry.get(NAME_AT..)?).ok()?.to_str().ok()?.parse().ok()
+            let name = CStr::from_bytes_until_nul(entry.get(NAME_AT..)?).ok()?;
+            name.to_str().ok()?.parse().ok()
         })
         .collect()
 }
 
-/// Empty where the kernel does not say.
+/// Returns the path of the descriptor's file, which is empty where the kernel does not say.
 pub fn path_of(descriptor: c_int) -> Vec<u8> {
     let link = format!("/proc/self/fd/{descriptor}\0");
     // SAFETY: `link` is a C string, and the kernel writes no more than the room.

@@ -12,8 +12,14 @@ pub type Dlsym = unsafe extern "C" fn(usize, *const c_char) -> usize;
 
 pub fn cached(cache: &AtomicUsize, find: impl FnOnce() -> Option<usize>) -> Option<usize> {
     match cache.load(Relaxed) {
-        // The first answer stands: a later one may be our own hook, from a changed table of symbols.
-        0 => find().map(|found| cache.compare_exchange(0, found, Relaxed, Relaxed).err().unwrap_or(found)),
+        0 => {
+            let found = find()?;
+            // The first answer stands: a later one may be our own hook, from a changed table of symbols.
+            match cache.compare_exchange(0, found, Relaxed, Relaxed) {
+                Ok(_) => Some(found),
+                Err(first) => Some(first),
+            }
+        }
         known => Some(known),
     }
 }
@@ -31,14 +37,16 @@ pub fn real_dlopen() -> Option<usize> {
 
 /// Our own misses must not turn up in the program's next `dlerror`.
 fn or_forget_error(address: usize) -> Option<usize> {
-    if address == 0 {
-        // SAFETY: the name is a C string, and `dlerror` takes nothing.
-        unsafe {
-            transmute::<usize, Option<extern "C" fn() -> usize>>(real_dlsym()?(DEFAULT, c"dlerror".as_ptr()))?(
-            )
-        };
+    if address != 0 {
+        return Some(address);
     }
-    (address != 0).then_some(address)
+    // SAFETY: the name is a C string, and `dlerror` takes nothing.
+    let dlerror = unsafe {
+        let found = real_dlsym()?(DEFAULT, c"dlerror".as_ptr());
+        transmute::<usize, Option<extern "C" fn() -> usize>>(found)?
+    };
+    dlerror();
+    None
 }
 
 fn symbol(handle: usize, name: &CStr) -> Option<usize> {
@@ -73,12 +81,12 @@ impl Library {
         cached(&self.handle, || or_forget_error(open(real_dlopen()?)))
     }
 
-    /// Only if it is loaded already: where the program has no driver, its functions stay absent.
+    /// Finds the library only if it is loaded already. Where the program has no driver, its functions stay absent.
     pub fn handle(&self) -> Option<usize> {
         self.open(libc::RTLD_LAZY | libc::RTLD_NOLOAD)
     }
 
-    /// Without a call to the loader.
+    /// Returns whether the shim has found the library, without a call to the loader.
     pub fn is_open(&self) -> bool {
         self.handle.load(Relaxed) != 0
     }
@@ -112,7 +120,7 @@ impl Symbol {
         cached(&self.address, || self.look_up()).filter(|&address| address != Self::ABSENT)
     }
 
-    /// Only if it has been looked up already.
+    /// Returns the address only if it has been looked up already.
     #[inline(always)]
     pub fn known(&self) -> Option<usize> {
         Some(self.address.load(Relaxed)).filter(|&address| address > Self::ABSENT)

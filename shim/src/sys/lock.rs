@@ -26,16 +26,20 @@ impl<T> Mutex<T> {
     }
 
     pub fn try_lock(&self) -> Option<Guard<'_, T>> {
-        self.state.compare_exchange(FREE, HELD, Acquire, Relaxed).ok().map(|_| Guard(self))
+        match self.state.compare_exchange(FREE, HELD, Acquire, Relaxed) {
+            Ok(_) => Some(Guard(self)),
+            Err(_) => None,
+        }
     }
 
     pub fn lock(&self) -> Guard<'_, T> {
-        self.try_lock().unwrap_or_else(|| {
-            while self.state.swap(AWAITED, Acquire) != FREE {
-                clock::wait(&self.state, AWAITED, None);
-            }
-            Guard(self)
-        })
+        if let Some(guard) = self.try_lock() {
+            return guard;
+        }
+        while self.state.swap(AWAITED, Acquire) != FREE {
+            clock::wait(&self.state, AWAITED, None);
+        }
+        Guard(self)
     }
 }
 

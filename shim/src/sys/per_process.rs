@@ -9,7 +9,7 @@ use core::sync::atomic::{AtomicPtr, AtomicU32, Ordering::*};
 /// How many forks lie between the program's start and this process.
 static GENERATION: AtomicU32 = AtomicU32::new(0);
 
-/// For a child that has just been forked.
+/// Makes every `PerProcess` value start afresh, in a child that has just been forked.
 pub fn note_fork() {
     GENERATION.fetch_add(1, Relaxed);
 }

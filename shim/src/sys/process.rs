@@ -26,14 +26,14 @@ pub fn is_own_thread(number: u32) -> bool {
     unsafe { libc::syscall(libc::SYS_tgkill, pid(), number, 0) == 0 }
 }
 
-/// One line on stderr, in one write.
+/// Prints one line on stderr, in one write.
 pub fn warn(message: fmt::Arguments) {
     let line = format!("gpuslice: {message}\n");
     // SAFETY: the kernel only reads the line.
     unsafe { libc::syscall(libc::SYS_write, 2, line.as_ptr(), line.len()) };
 }
 
-/// Whether the program is set-user-id or the like.
+/// Returns whether the program is set-user-id or the like.
 pub fn is_privileged() -> bool {
     // SAFETY: it takes only a number.
     unsafe { libc::getauxval(libc::AT_SECURE) != 0 }

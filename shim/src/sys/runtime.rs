@@ -1,4 +1,4 @@
-//! What `alloc` needs in the absence of std.
+//! The allocator and the panic handler, which `alloc` needs in the absence of std.
 
 use core::alloc::{GlobalAlloc, Layout};
 use core::ptr;
@@ -23,7 +23,7 @@ unsafe impl GlobalAlloc for Malloc {
 #[global_allocator]
 static ALLOCATOR: Malloc = Malloc;
 
-/// Reached only if the host itself has no memory left.
+/// The shim panics only if the host itself has no memory left.
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
     // SAFETY: it takes nothing.

@@ -1,4 +1,4 @@
-//! What lets a sanitized program run with the shim. The user's own settings go before these defaults.
+//! Defaults that let a sanitized program run with the shim. The user's own settings take precedence.
 
 use super::loader;
 use core::ffi::c_char;
@@ -19,13 +19,13 @@ extern "C" fn __tsan_default_suppressions() -> *const c_char {
     c"race:libgpuslice\n".as_ptr()
 }
 
-/// Before a thread is started, which must not wait for the loader's lock itself.
+/// Looks up what `hide_thread` needs before the thread is started, since that must not wait for the loader's lock.
 pub fn prepare_to_hide_thread() {
     IGNORE_THREAD.store(loader::global(c"__tsan_ignore_thread_begin").unwrap_or(0), SeqCst);
 }
 
-/// For a thread that never ends. It calls the driver on events that the program's threads have used, and
-/// ThreadSanitizer would report that with no frame of ours to suppress it by.
+/// Hides the calling thread, which must never end, from ThreadSanitizer. It calls the driver on events that the
+/// program's threads have used, which would be reported with no frame of ours to suppress it by.
 pub fn hide_thread() {
     // SAFETY: the address is zero or that function's, which takes nothing.
     if let Some(ignore) = unsafe { transmute::<usize, Option<extern "C" fn()>>(IGNORE_THREAD.load(SeqCst)) } {

@@ -5,7 +5,7 @@
 
 use super::process::thread_id;
 use core::sync::atomic::{AtomicPtr, AtomicUsize, Ordering::SeqCst};
-use core::{iter, ptr, slice};
+use core::{ptr, slice};
 
 const FREE: usize = 0;
 const FEWEST_BYTES: usize = 16 << 10;
@@ -13,7 +13,7 @@ const FEWEST_BYTES: usize = 16 << 10;
 /// How a mapping begins. Its words follow.
 struct Header {
     earlier: AtomicPtr<Header>,
-    /// The thread that has it, or whose child had it.
+    /// The thread that is using the mapping, or whose child did.
     user: AtomicUsize,
     words: usize,
 }
@@ -21,14 +21,19 @@ struct Header {
 static LATEST: AtomicPtr<Header> = AtomicPtr::new(ptr::null_mut());
 
 fn reuse(words: usize, user: usize) -> Option<*mut Header> {
+    let mut at = LATEST.load(SeqCst);
     // SAFETY: a header lies in a mapping that is never undone.
-    let header = |at: *mut Header| unsafe { at.as_ref() };
-    let take = |own: &Header| {
-        own.words >= words
-            && own.user.compare_exchange(FREE, user, SeqCst, SeqCst).err().is_none_or(|now| now == user)
-    };
-    let mut all = iter::successors(Some(LATEST.load(SeqCst)), |&at| Some(header(at)?.earlier.load(SeqCst)));
-    all.find(|&at| header(at).is_some_and(take))
+    while let Some(header) = unsafe { at.as_ref() } {
+        if header.words >= words {
+            let taken = header.user.compare_exchange(FREE, user, SeqCst, SeqCst);
+            // A mapping that this thread's child has left behind is this thread's already.
+            if taken.is_ok() || taken == Err(user) {
+                return Some(at);
+            }
+        }
+        at = header.earlier.load(SeqCst);
+    }
+    None
 }
 
 fn map(words: usize, user: usize) -> Option<*mut Header> {
@@ -40,14 +45,18 @@ fn map(words: usize, user: usize) -> Option<*mut Header> {
     unsafe {
         let start =
             libc::mmap(ptr::null_mut(), bytes, access, libc::MAP_PRIVATE | libc::MAP_ANONYMOUS, -1, 0);
-        let header = (start != libc::MAP_FAILED).then_some(start.cast::<Header>())?;
+        if start == libc::MAP_FAILED {
+            return None;
+        }
+        let header = start.cast::<Header>();
         header.write(Header { earlier: AtomicPtr::default(), user: user.into(), words });
-        (*header).earlier.store(LATEST.swap(header, SeqCst), SeqCst);
+        let earlier = LATEST.swap(header, SeqCst);
+        (*header).earlier.store(earlier, SeqCst);
         Some(header)
     }
 }
 
-/// Lends so many zeroed words.
+/// Lends `words` zeroed words to `borrow`. Returns None if there is no memory for them.
 pub fn with_scratch<T>(words: usize, borrow: impl FnOnce(&mut [usize]) -> T) -> Option<T> {
     let user = thread_id();
     let header = reuse(words, user).or_else(|| map(words, user))?;

@@ -10,7 +10,8 @@ use gpuslice_abi::{MILLIS, Nanos};
 
 /// Has the loader start the shim at its entry point. Returns whether that succeeded in time.
 pub fn run_shim(environment: &[&CStr], patience: Nanos) -> bool {
-    start(environment).is_some_and(|child| succeeds(child, now() + patience))
+    let Some(child) = start(environment) else { return false };
+    succeeds(child, now() + patience)
 }
 
 fn start(environment: &[&CStr]) -> Option<c_int> {
@@ -27,7 +28,7 @@ fn start(environment: &[&CStr]) -> Option<c_int> {
     (error == 0).then_some(child)
 }
 
-/// False also if the program has waited for the child first.
+/// Waits for the child, and kills it at the deadline. A child that the program has waited for first counts as failed.
 fn succeeds(child: c_int, deadline: Nanos) -> bool {
     let mut status: c_int = 0;
     loop {
@@ -45,7 +46,7 @@ fn succeeds(child: c_int, deadline: Nanos) -> bool {
     }
 }
 
-/// Only for the process that `run_shim` has started.
+/// Ends the process that `run_shim` has started. No other process may call this.
 pub fn end_shim(has_succeeded: bool) {
     // SAFETY: it takes only a number.
     unsafe { libc::syscall(libc::SYS_exit_group, usize::from(!has_succeeded)) };

@@ -12,7 +12,8 @@ pub fn spawn(run: extern "C" fn(usize) -> *mut c_void, argument: usize) -> bool 
     sanitizers::prepare_to_hide_thread();
     // SAFETY: `Create` is the type of `pthread_create`, and the masks are initialised before use.
     unsafe {
-        let (mut all, mut before) = mem::zeroed();
+        let mut all = mem::zeroed();
+        let mut before = mem::zeroed();
         libc::sigfillset(&mut all);
         libc::sigprocmask(libc::SIG_SETMASK, &all, &mut before);
         let started = mem::transmute::<usize, Create>(create)(&mut 0, 0, run, argument) == 0;

@@ -13,9 +13,9 @@ const VISIBLE_DEVICES: &CStr = c"CUDA_VISIBLE_DEVICES";
 
 #[derive(Default)]
 struct Initializing {
-    /// How many are in `cuInit`.
+    /// How many threads are in `cuInit`.
     threads: u32,
-    /// The program's own choice of cards meanwhile.
+    /// The program's own value of the variable, which is put back when the last thread leaves `cuInit`.
     choice: Option<Vec<u8>>,
     has_warned: bool,
 }
@@ -28,7 +28,9 @@ impl Initializing {
         let asked = auto::visible_cards().map(CStr::to_bytes).or(self.choice.as_deref());
         let asked = asked.map(String::from_utf8_lossy);
         let complaint = asked.as_deref().and_then(|asked| visible::complaint(asked, cards));
-        if let Some(complaint) = complaint.filter(|_| !self.has_warned) {
+        if !self.has_warned
+            && let Some(complaint) = complaint
+        {
             sys::warn(format_args!("{complaint}"));
             self.has_warned = true;
         }
@@ -42,12 +44,15 @@ fn show(cards: Option<&[u8]>) {
     }
 }
 
-/// For a call that has failed for want of a card with this number.
+/// Tells the user once that a call has failed because the tenant has no card with this number.
 #[cold]
 pub fn explain_missing(device: CUdevice) {
     static TOLD: AtomicBool = AtomicBool::new(false);
     let count = driver::device_count().unwrap_or(0);
-    if count == 0 || !(count..MAX_SLICES as CUdevice).contains(&device) || TOLD.swap(true, Relaxed) {
+    if count == 0 || !(count..MAX_SLICES as CUdevice).contains(&device) {
+        return;
+    }
+    if TOLD.swap(true, Relaxed) {
         return;
     }
     let is_in_container = path::get().is_some_and(|folder| folder.to_bytes() == CONTAINER_FOLDER.as_bytes());
@@ -61,7 +66,7 @@ pub fn explain_missing(device: CUdevice) {
     ));
 }
 
-/// For `cuInit`, which reads the variable. `cards` are UUIDs.
+/// Makes the variable name the tenant's `cards`, which are UUIDs, for as long as `cuInit` may read it.
 pub fn with_own_visible(cards: &[String], call: impl FnOnce() -> Outcome) -> Outcome {
     let mut initializing = INITIALIZING.lock();
     initializing.threads += 1;

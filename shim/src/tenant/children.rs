@@ -11,7 +11,7 @@ use gpuslice_abi::{
 };
 
 const PRELOAD_VARIABLE: &CStr = c"LD_PRELOAD";
-/// For a folder, the shim's name in it, and a zero.
+/// This leaves room for a folder, the shim's name in it, and a zero.
 const LONGEST_PATH: usize = 544;
 /// The daemon puts a removed state folder back within a round of its audit.
 const LOOKS_FOR_THE_SHIM: u32 = 50;
@@ -27,12 +27,16 @@ impl Remembered {
     }
 
     fn set(&self, path: &[u8]) {
-        self.0.iter().take(LONGEST_PATH - 1).zip(path).for_each(|(to, from)| to.store(*from, Relaxed));
+        for (to, from) in self.0.iter().take(LONGEST_PATH - 1).zip(path) {
+            to.store(*from, Relaxed);
+        }
     }
 
-    /// None while it is empty.
+    /// Copies the path into `room`. Returns None if none was set.
     fn get<'a>(&self, room: &'a mut Path) -> Option<&'a [u8]> {
-        room.iter_mut().zip(&self.0).for_each(|(to, from)| *to = from.load(Relaxed));
+        for (to, from) in room.iter_mut().zip(&self.0) {
+            *to = from.load(Relaxed);
+        }
         Some(CStr::from_bytes_until_nul(room).ok()?.to_bytes()).filter(|path| !path.is_empty())
     }
 }
@@ -41,7 +45,7 @@ impl Remembered {
 static OWN_FOLDER: Remembered = Remembered::empty();
 static OWN_FILE: Remembered = Remembered::empty();
 
-/// The folder and the file's name.
+/// Splits a path into its folder and its last name.
 fn split(path: &[u8]) -> (&[u8], &[u8]) {
     let mut parts = path.rsplitn(2, |&byte| byte == b'/');
     let name = parts.next().unwrap_or_default();
@@ -53,38 +57,49 @@ fn shim_among(preloads: &[u8]) -> Option<&[u8]> {
     paths.find(|path| split(path).1.starts_with(SHIM_PREFIX.as_bytes()))
 }
 
-/// At the start, before the program can change its environment.
+/// Remembers the tenant's folder and the shim's file. This runs before the program can change its environment.
 pub(super) fn remember(folder: &[u8]) {
-    let preloads = (!folder.is_empty()).then(|| sys::variable(PRELOAD_VARIABLE)).flatten();
-    if let Some(file) = preloads.and_then(shim_among) {
+    if folder.is_empty() {
+        return;
+    }
+    if let Some(file) = sys::variable(PRELOAD_VARIABLE).and_then(shim_among) {
         OWN_FOLDER.set(folder);
         OWN_FILE.set(file);
     }
 }
 
-/// What the two variables must be for a child.
+/// The values that the two variables must have for a child.
 struct Repair<'a> {
     folder: &'a [u8],
-    /// In pieces.
+    /// The value comes in pieces, since joining them would allocate.
     preloads: [&'a [u8]; 5],
 }
 
-/// False also after a change of root, where the folder's path means another place.
+/// Returns whether a daemon holds the state folder's lease. None does after a change of root, where the folder's
+/// path means another place.
 fn has_daemon(home: &[u8]) -> bool {
-    let ((parent, name), mut room) = (split(home), [0; LONGEST_PATH]);
-    sys::identity(join(&mut room, &[parent, b"/"])).is_some_and(|parent| {
-        let address = home_lease(parent, name);
-        let mut abstract_path = [0; size_of::<LeaseAddress>() + 1];
-        abstract_path.iter_mut().skip(1).zip(address).for_each(|(to, from)| *to = from);
-        sys::File::ask(&abstract_path, &[]).is_some()
-    })
+    let (parent, name) = split(home);
+    let mut room = [0; LONGEST_PATH];
+    let Some(parent) = sys::identity(join(&mut room, &[parent, b"/"])) else { return false };
+    let address = home_lease(parent, name);
+    let mut abstract_path = [0; size_of::<LeaseAddress>() + 1];
+    for (to, from) in abstract_path.iter_mut().skip(1).zip(address) {
+        *to = from;
+    }
+    sys::File::ask(&abstract_path, &[]).is_some()
 }
 
-/// Those of the shim's two names that exist. The loader would complain of the others.
+/// Returns the shim's two names, but leaves empty any that does not exist, since the loader would complain of it.
+/// If both are gone, this first gives the daemon time to put them back.
 fn existing<'a>(names: [&'a CStr; 2], home: &[u8]) -> [&'a [u8]; 2] {
     let [first, _] = names;
     if names.iter().all(|name| sys::is_missing(name)) && has_daemon(home) {
-        (0..LOOKS_FOR_THE_SHIM).take_while(|_| !sys::exists(first)).for_each(|_| sys::sleep(20 * MILLIS));
+        for _ in 0..LOOKS_FOR_THE_SHIM {
+            if sys::exists(first) {
+                break;
+            }
+            sys::sleep(20 * MILLIS);
+        }
     }
     names.map(|name| if sys::exists(name) { name.to_bytes() } else { &[] })
 }
@@ -99,7 +114,8 @@ fn repair<'a, T>(
     let (shims_folder, name) = split(OWN_FILE.get(&mut file_room)?);
     let value =
         |name: &[u8]| entries.clone().filter_map(|entry| value_of(entry, name)).last().unwrap_or_default();
-    let (named, preloads) = (value(FOLDER_VARIABLE.to_bytes()), value(PRELOAD_VARIABLE.to_bytes()));
+    let named = value(FOLDER_VARIABLE.to_bytes());
+    let preloads = value(PRELOAD_VARIABLE.to_bytes());
     let is_other_tenant = named != folder
         && !named.is_empty()
         && sys::exists(join(&mut room, &[named, b"/", LIMITS_FILE.as_bytes()]));
@@ -115,10 +131,10 @@ fn repair<'a, T>(
         Some(_) => [&[][..]; 2],
         None => shims,
     };
-    // Last, so that another preload's `RTLD_NEXT` leads to the shim and not past it.
+    // The shim comes last, so that another preload's `RTLD_NEXT` leads to the shim and not past it.
     let colon = |needed: bool| if needed { &b":"[..] } else { &[] };
-    let (before_first, before_second) =
-        (!first.is_empty() && !preloads.is_empty(), !second.is_empty() && first.len() + preloads.len() > 0);
+    let before_first = !first.is_empty() && !preloads.is_empty();
+    let before_second = !second.is_empty() && first.len() + preloads.len() > 0;
     mend(Repair { folder, preloads: [preloads, colon(before_first), first, colon(before_second), second] })
 }
 
@@ -136,11 +152,15 @@ fn with_list<'a, T>(
         let (list, text) = scratch.split_at_mut_checked(list_words)?;
         // SAFETY: any words are valid bytes.
         let mut text = unsafe { text.align_to_mut::<u8>() }.1;
-        let written =
-            added.iter().filter_map(|pieces| Some(join(text.split_off_mut(..length(pieces))?, pieces)));
+        let mut places = list.iter_mut();
         // Another thread may have added an entry since they were counted.
-        let entries = kept.take(kept_count).map(CStr::as_ptr).chain(written.map(CStr::as_ptr));
-        list.iter_mut().zip(entries).for_each(|(to, from)| *to = from as usize);
+        for entry in kept.take(kept_count) {
+            *places.next()? = entry.as_ptr() as usize;
+        }
+        for pieces in added {
+            let room = text.split_off_mut(..length(pieces))?;
+            *places.next()? = join(room, pieces).as_ptr() as usize;
+        }
         Some(start(list.as_ptr().cast()))
     })?
 }
@@ -158,12 +178,17 @@ pub unsafe fn with_tenant<T>(given: Strings, start: impl Fn(Strings) -> T) -> T 
         let others = kept.clone().filter(|entry| names.iter().all(|name| value_of(entry, name).is_none()));
         with_list(others, &[&[names[0], b"=", folder], &[names[1], b"=", a, b, c, d, e]], &start)
     });
-    let without_host_id =
-        || entries.clone().find(|entry| host_id::is_ours(entry)).and_then(|_| with_list(kept, &[], &start));
-    mended.or_else(without_host_id).unwrap_or_else(|| start(given))
+    if let Some(started) = mended {
+        return started;
+    }
+    let has_host_id = entries.clone().any(host_id::is_ours);
+    if has_host_id && let Some(started) = with_list(kept, &[], &start) {
+        return started;
+    }
+    start(given)
 }
 
-/// For calls that give the child this process's own environment, and take no other.
+/// Mends this process's own environment, before a call that passes it to the child and takes no other.
 pub fn mend_own() {
     let copy = |Repair { folder, preloads }: Repair| Some((folder.to_vec(), preloads.concat()));
     if let Some((folder, preloads)) = sys::one_change_at_a_time(|| repair(sys::own_entries(), copy)) {

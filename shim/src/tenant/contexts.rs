@@ -10,7 +10,7 @@ use core::sync::atomic::{AtomicBool, AtomicI32, AtomicUsize, Ordering::*};
 pub enum Origin {
     Primary,
     Created,
-    /// Made past the hooks: a green context, or a primary one through the driver's private tables.
+    /// The context was made past the hooks: it is a green one, or a primary one from the driver's private tables.
     Found,
 }
 
@@ -31,7 +31,9 @@ fn change<T>(action: impl FnOnce(&mut Known) -> T) -> T {
     let mut known = CONTEXTS.known.lock();
     let answer = action(&mut known);
     let only = known.first_key_value().filter(|_| known.len() == 1);
-    only.inspect(|(_, (device, _))| CONTEXTS.only_device.store(*device, Relaxed));
+    if let Some((_, (device, _))) = only {
+        CONTEXTS.only_device.store(*device, Relaxed);
+    }
     CONTEXTS.only.store(only.map_or(0, |(context, _)| *context), Release);
     CONTEXTS.several.store(known.len() > 1, Relaxed);
     answer
@@ -45,7 +47,7 @@ pub fn add(context: CUcontext, slice: &Slice, origin: Origin) {
     });
 }
 
-/// Returns the slice that it was on.
+/// Returns the slice that the context was on.
 pub fn remove(context: CUcontext) -> Option<&'static Slice> {
     let (device, _) = change(|known| known.remove(&context))?;
     member::slice_on(device).ok()
@@ -56,7 +58,7 @@ pub fn are_several() -> bool {
     CONTEXTS.several.load(Relaxed)
 }
 
-/// None for a context that has not been added.
+/// Returns None for a context that has not been added.
 #[inline]
 pub fn slice_of(context: CUcontext) -> Option<&'static Slice> {
     let device = match CONTEXTS.only.load(Acquire) == context {
@@ -66,11 +68,14 @@ pub fn slice_of(context: CUcontext) -> Option<&'static Slice> {
     member::slice_on(device).ok()
 }
 
-/// How many take memory on a slice. A found one may be part of another.
+/// Counts the contexts that take memory on a slice. Found ones may be part of another, so they count only where there
+/// is no other, and then as one.
 pub fn count(slice: &Slice) -> u64 {
     let known = CONTEXTS.known.lock();
     let on_card = || known.values().filter(|(device, _)| *device == slice.device);
-    on_card().filter(|(_, origin)| *origin != Origin::Found).count().max(on_card().count().min(1)) as u64
+    let made = on_card().filter(|(_, origin)| *origin != Origin::Found).count();
+    let at_least = on_card().count().min(1);
+    made.max(at_least) as u64
 }
 
 /// The slices on which this process has a context.

@@ -5,7 +5,8 @@ use alloc::ffi::CString;
 use gpuslice_abi::Slot;
 
 pub fn device_of(slot: &Slot) -> Option<File> {
-    File::open(&CString::new(slot.device()).ok().filter(|path| !path.is_empty())?, libc::O_RDONLY).ok()
+    let path = CString::new(slot.device()).ok().filter(|path| !path.is_empty())?;
+    File::open(&path, libc::O_RDONLY).ok()
 }
 
 pub fn open_pages(slot: &Slot, slice: usize) -> u64 {

@@ -59,7 +59,7 @@ pub enum Sweep {
 pub struct Folder {
     pub limits: &'static Limits,
     pub usage: &'static Usage,
-    /// By slot, if the tenant was suspendable when this process found it.
+    /// One entry for each slot, if the tenant was suspendable when this process found its folder.
     pub whereabouts: Option<&'static [Whereabouts]>,
     usage_path: CString,
     bell_path: CString,
@@ -79,11 +79,16 @@ unsafe fn map<T>(path: &CString, access: i32, protection: i32) -> Result<&'stati
 }
 
 /// A process that cannot be held to its slice gets no GPU at all, and is told why once.
-fn tell(problem: Problem) {
+fn or_tell<T>(result: Result<T, Problem>) -> Option<T> {
     static TOLD: AtomicBool = AtomicBool::new(false);
+    let problem = match result {
+        Ok(value) => return Some(value),
+        Err(problem) => problem,
+    };
     if !TOLD.swap(true, Relaxed) {
         sys::warn(format_args!("no GPU for this process: {problem}"));
     }
+    None
 }
 
 fn find() -> Result<&'static Folder, Problem> {
@@ -97,7 +102,7 @@ fn find() -> Result<&'static Folder, Problem> {
 }
 
 pub fn get() -> Option<&'static Folder> {
-    find().map_err(tell).ok()
+    or_tell(find())
 }
 
 pub fn is_suspendable() -> bool {
@@ -113,7 +118,8 @@ impl Folder {
         }
         let folder = path::get().ok_or(Problem::Unnamed)?;
         let path = |file| path_in(&folder, file);
-        let (limits_path, usage_path) = (path(LIMITS_FILE), path(USAGE_FILE));
+        let limits_path = path(LIMITS_FILE);
+        let usage_path = path(USAGE_FILE);
         // SAFETY: `Limits` is made of atomics.
         let limits: &Limits = unsafe { map(&limits_path, libc::O_RDONLY, libc::PROT_READ) }?;
         if limits.version.load(Relaxed) != FORMAT_VERSION {
@@ -131,7 +137,7 @@ impl Folder {
         Ok(Self { limits, usage, whereabouts, usage_path, bell_path: path(BELL_FILE), path: folder })
     }
 
-    /// The same in all of the tenant's processes, in no other tenant's on this machine, and no secret.
+    /// Returns numbers that all of the tenant's processes share, and no other tenant here has. They are no secret.
     pub fn identity(&self) -> Option<(u64, u64)> {
         sys::identity(&self.usage_path)
     }
@@ -146,7 +152,7 @@ impl Folder {
         self.limits.slices.get(slice).map_or(0, |limits| limits.correction(found))
     }
 
-    /// Whether what the card lacks now will be made free when the slice needs it.
+    /// Returns whether the daemon will make room when the slice needs it, so that the card's free memory is no limit.
     pub fn makes_room(&self, slice: usize) -> bool {
         let is_short = |limits: &SliceLimits| {
             limits.ceiling().is_some_and(|ceiling| ceiling < limits.quota.load(Relaxed))
@@ -154,31 +160,41 @@ impl Folder {
         self.whereabouts.is_some() || self.limits.slices.get(slice).is_some_and(is_short)
     }
 
-    /// What counts against a slice's quota.
+    /// Returns the bytes that count against a slice's quota.
     pub fn used(&self, slice: usize) -> u64 {
         self.usage.held(slice).saturating_add(self.correction(slice))
     }
 
     /// Takes a slot for the rest of this process's life.
     pub fn take_slot(&self) -> Option<(usize, &'static Slot)> {
-        self.lock_slot().map_err(tell).ok()
+        or_tell(self.lock_slot())
     }
 
     fn lock_slot(&self) -> Result<(usize, &'static Slot), Problem> {
         let failed = |error| Problem::File(self.usage_path.clone(), error);
         let file = File::open(&self.usage_path, libc::O_RDWR).map_err(failed)?;
-        // A dead process's slot comes last: its memory may still be on the card.
-        let slots = self.usage.slots.iter().enumerate();
-        let mut slots = slots.clone().filter(|(_, slot)| !slot.holds_memory()).chain(slots);
-        let locks = |(number, _): &(usize, _)| file.try_lock(Usage::slot_offset(*number));
-        let (number, slot) = slots.find(locks).ok_or(Problem::Crowded)?;
+        let (number, slot) = self.lock_any_slot(&file).ok_or(Problem::Crowded)?;
         file.pin_locks().map_err(failed)?;
         slot.clear(|_| 0);
-        self.whereabouts.and_then(|all| all.get(number)).inspect(|own| own.clear());
+        if let Some(own) = self.whereabouts.and_then(|all| all.get(number)) {
+            own.clear();
+        }
         slot.opener.store(sys::thread_number(), SeqCst);
         slot.pid.store(sys::pid(), SeqCst);
         self.usage.slot_count.fetch_max(number as u32 + 1, SeqCst);
         Ok((number, slot))
+    }
+
+    fn lock_any_slot(&self, file: &File) -> Option<(usize, &'static Slot)> {
+        let all = self.usage.slots.iter().enumerate();
+        let empty = all.clone().filter(|(_, slot)| !slot.holds_memory());
+        // A dead process's slot comes last: its memory may still be on the card.
+        for (number, slot) in empty.chain(all) {
+            if file.try_lock(Usage::slot_offset(number)) {
+                return Some((number, slot));
+            }
+        }
+        None
     }
 
     /// Clears the slots of processes that have ended, once NVML has dropped them: a lock falls long
@@ -187,11 +203,13 @@ impl Folder {
         let holders = self.usage.taken_slots().enumerate().filter(|(_, slot)| slot.holds_memory());
         let own = own.map(ptr::from_ref);
         let mut others = holders.filter(|(_, slot)| Some(ptr::from_ref(*slot)) != own).peekable();
-        let Some(Ok(file)) = others.peek().map(|_| File::open(&self.usage_path, libc::O_RDWR)) else {
+        if others.peek().is_none() {
             return Sweep::Done;
-        };
+        }
+        let Ok(file) = File::open(&self.usage_path, libc::O_RDWR) else { return Sweep::Done };
         let mut sweep = Sweep::Done;
-        for (byte, slot) in others.map(|(number, slot)| (Usage::slot_offset(number), slot)) {
+        for (number, slot) in others {
+            let byte = Usage::slot_offset(number);
             if file.is_locked(byte) {
                 slot.keep_at_most(|slice| exports::open_pages(slot, slice));
             } else if self.is_on_a_card(slot) {
@@ -236,7 +254,7 @@ impl Folder {
         self.line_in(NO_GROWTH_FILE)
     }
 
-    /// Opened for reading too, so that the write cannot raise SIGPIPE.
+    /// The FIFO is opened for reading too, so that the write cannot raise SIGPIPE.
     fn ring_with(&self, byte: u8) {
         if let Ok(bell) = File::open(&self.bell_path, libc::O_RDWR) {
             bell.write_byte(byte);

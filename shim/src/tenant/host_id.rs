@@ -11,7 +11,7 @@ use core::ffi::CStr;
 const VARIABLE: &CStr = c"NCCL_HOSTID";
 const PREFIX: &str = "gpuslice-";
 
-/// The card tells machines apart, and the file tenants. A name that the user has set stays.
+/// The card tells machines apart, and the device and inode tell tenants apart. A name that the user has set stays.
 pub fn set(card: &str, (device, inode): (u64, u64)) {
     if sys::variable(VARIABLE).is_none_or(|name| name.starts_with(PREFIX.as_bytes())) {
         sys::set_variable(VARIABLE, Some(format!("{PREFIX}{card}-{device}-{inode}").as_bytes()));

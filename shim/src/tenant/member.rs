@@ -14,16 +14,15 @@ pub struct Tenant {
     pub folder: &'static Folder,
     pub slot: &'static Slot,
     pub slot_number: usize,
-    /// None in a resident tenant.
+    /// Only a process of a suspendable tenant has this and the next field.
     pub whereabouts: Option<&'static Whereabouts>,
-    /// None in a resident tenant.
     pub remembered: Option<Remembered>,
-    /// Those that this process can see.
+    /// The slices that this process can see.
     slices: Vec<Slice>,
     has_refused: AtomicBool,
 }
 
-/// NVML's answers, for the time in which it cannot be asked.
+/// NVML's answers, kept for the time in which the process is away and cannot ask.
 pub struct Remembered {
     pub card: nvml::nvmlDevice_t,
     pub driver_version: CString,
@@ -37,7 +36,7 @@ impl Remembered {
 }
 
 pub struct Slice {
-    /// Its place in the shared files.
+    /// The slice's place in the shared files.
     pub number: usize,
     pub device: CUdevice,
     pub card: CardId,
@@ -56,13 +55,13 @@ pub fn joined() -> Option<&'static Tenant> {
     unsafe { TENANT.load(Acquire).as_ref() }
 }
 
-/// None until the process has joined.
+/// The list is empty until the process has joined.
 #[inline]
 pub fn slices() -> &'static [Slice] {
     joined().map_or(&[], |tenant| &tenant.slices)
 }
 
-/// Any other card is as good as absent.
+/// A card on which the tenant has no slice is as good as absent.
 #[inline]
 pub fn slice_on(device: CUdevice) -> Outcome<&'static Slice> {
     slices().iter().find(|slice| slice.device == device).ok_or(INVALID_DEVICE)
@@ -76,12 +75,13 @@ pub fn has_refused() -> bool {
     joined().is_some_and(|tenant| tenant.has_refused.load(Relaxed))
 }
 
-/// Only the first refusal is explained, since a program may meet thousands.
-pub fn first_refusal() -> bool {
-    joined().is_some_and(|tenant| !tenant.has_refused.swap(true, Relaxed))
+/// Returns whether this refusal is the first. Only that one is explained, since a program may meet thousands.
+pub fn note_first_refusal() -> bool {
+    let Some(tenant) = joined() else { return false };
+    !tenant.has_refused.swap(true, Relaxed)
 }
 
-/// For before anything is kept of this process. A child then starts with nothing.
+/// Makes a forked child start with nothing of its parent's. Call this before anything is kept of the process.
 pub fn watch_forks() {
     extern "C" fn forget_parent() {
         TENANT.store(ptr::null_mut(), Release);
@@ -93,7 +93,7 @@ pub fn watch_forks() {
     }
 }
 
-/// For once the driver is initialised. Gives None if another thread has joined first.
+/// Joins the tenant, once the driver is initialised. Returns None if another thread has joined first.
 pub fn join(folder: &'static Folder) -> Outcome<Option<&'static Tenant>> {
     static JOINING: PerProcess<Mutex<()>> = PerProcess::new();
     // All of these may wait for the loader, so no lock is held.
@@ -140,7 +140,7 @@ impl Slice {
     }
 }
 
-/// What a floor above keeps of each slice, in this process.
+/// A value that a floor above keeps for each slice, in this process.
 pub struct PerSlice<T>(PerProcess<[T; MAX_SLICES]>);
 
 impl<T: Default> PerSlice<T> {

@@ -10,7 +10,7 @@ use gpuslice_abi::{MPS_VARIABLE, USUAL_MPS_FOLDER};
 
 const PERCENTAGE: &CStr = c"CUDA_MPS_ACTIVE_THREAD_PERCENTAGE";
 
-/// Whether the driver may find an MPS control daemon.
+/// Returns whether the driver may find an MPS control daemon.
 pub fn is_in_reach() -> bool {
     let mut socket = sys::settled_variable(MPS_VARIABLE).unwrap_or(USUAL_MPS_FOLDER.into());
     socket.extend(b"/control");
@@ -23,7 +23,7 @@ fn own_percentage() -> Option<u32> {
     str::from_utf8(&text).ok()?.split('.').next()?.parse().ok()
 }
 
-/// For before `cuInit`. The variables stay set, since the driver may read them again for each context.
+/// Sets the variables for MPS before `cuInit`. They stay set, since the driver may read them again for each context.
 pub fn prepare(folder: &Folder) {
     if let Some(pipes) = folder.mps_folder() {
         sys::set_variable(MPS_VARIABLE, Some(pipes.as_bytes()));

@@ -1,4 +1,4 @@
-//! Whether this process is held to a tenant at all. Only under `gpuslice auto` may it not be.
+//! Says whether this process is held to a tenant at all. Only under `gpuslice auto` may it not be.
 
 use crate::sys::{self, elf::search};
 use core::sync::atomic::{AtomicU8, Ordering::*};
@@ -6,11 +6,11 @@ use gpuslice_abi::{AUTO_SHIM, AUTO_SHIM_ALIASES, LEFT_VARIABLE, WITHOUT_SHIM_FIL
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Standing {
-    /// It is held to a tenant, or else gets no GPU.
+    /// The process is held to a tenant, or else gets no GPU.
     InTenant,
-    /// It will ask for its cards at `cuInit`.
+    /// The process will ask for its cards at `cuInit`.
     Unenrolled,
-    /// It has its cards, and books them once it does more than look at them.
+    /// The process has its cards, and books them once it does more than look at them.
     Looking,
     /// Every call goes straight to the driver.
     Aside,
@@ -27,18 +27,18 @@ pub(super) fn set(standing: Standing) {
     STANDING.store(standing as u8, Release);
 }
 
-/// Another thread may have got further meanwhile.
 pub(super) fn begin_looking() {
+    // The exchange fails where another thread has got further meanwhile, and that standing must stay.
     let _ = STANDING.compare_exchange(Standing::Unenrolled as u8, Standing::Looking as u8, AcqRel, Acquire);
 }
 
-/// Whether it may still be given a slice.
+/// Returns whether the process may still be given a slice.
 #[inline]
 pub fn is_undecided() -> bool {
     is(Standing::Unenrolled) || is(Standing::Looking)
 }
 
-/// `tenant` is the folder that the environment names, if that exists. It does not allocate.
+/// Sets the standing at the start, without allocating. `tenant` is the folder that the environment names, if it exists.
 pub(super) fn note_start(tenant: Option<&[u8]>) {
     if !search::is_loaded_as(AUTO_SHIM) && !AUTO_SHIM_ALIASES.into_iter().any(search::is_loaded_as) {
         return;
@@ -50,7 +50,7 @@ pub(super) fn note_start(tenant: Option<&[u8]>) {
     set(match tenant {
         Some(folder) if is_exempt(folder) => Standing::Aside,
         Some(_) => Standing::InTenant,
-        // For `bench` and `selftest`, which measure the bare card.
+        // `bench` and `selftest` leave their tenant to measure the bare card.
         None if has_left() && sys::is_root() => Standing::Aside,
         None => Standing::Unenrolled,
     });

@@ -24,7 +24,8 @@ impl Entry {
         let describe = loader::global(c"dladdr1")?;
         // SAFETY: that is the function's type, and zero is a valid `Dl_info`.
         unsafe {
-            let (mut info, mut symbol) = (mem::zeroed::<Dl_info>(), ptr::null_mut());
+            let mut info = mem::zeroed::<Dl_info>();
+            let mut symbol = ptr::null_mut();
             mem::transmute::<usize, Describe>(describe)(address, &mut info, &mut symbol, WITH_SYMBOL);
             (info.dli_saddr as usize == address && !symbol.is_null())
                 .then_some(Self { base: info.dli_fbase as usize, symbol })
@@ -50,7 +51,9 @@ impl Entry {
                 | allowing(libc::PF_W, libc::PROT_WRITE)
                 | allowing(libc::PF_X, libc::PROT_EXEC);
             let bytes = value as usize..value.add(1) as usize;
-            protect(bytes.clone(), usual | libc::PROT_WRITE).then_some(())?;
+            if !protect(bytes.clone(), usual | libc::PROT_WRITE) {
+                return None;
+            }
             value.write_volatile(address.wrapping_sub(self.base) as u64);
             protect(bytes, usual).then_some(())
         }
@@ -60,7 +63,7 @@ impl Entry {
 /// Returns whether the pages that hold these bytes now have that protection.
 ///
 /// # Safety
-/// It must leave them all the access that their users need.
+/// The protection must leave the pages all the access that their users need.
 unsafe fn protect(bytes: Range<usize>, protection: c_int) -> bool {
     // SAFETY: the caller's promise.
     unsafe {

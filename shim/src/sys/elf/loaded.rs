@@ -68,22 +68,24 @@ impl Loaded {
         let table = self.0.table(DT_GNU_HASH)? as *const u32;
         // SAFETY: this follows the layout of a GNU hash table that the loader has accepted.
         unsafe {
-            let (bucket_count, first, filter_words) =
-                (*table as usize, *table.add(1) as usize, *table.add(2) as usize);
+            let bucket_count = *table as usize;
+            let first = *table.add(1) as usize;
+            let filter_words = *table.add(2) as usize;
             let buckets = table.add(4 + 2 * filter_words);
             let last_chain = *slice::from_raw_parts(buckets, bucket_count).iter().max()? as usize;
             let ends_chain = |link: &usize| *buckets.add(bucket_count + link) & 1 == 1;
-            Some(first..first + (last_chain.checked_sub(first)?..).find(ends_chain)? + 1)
+            let last_link = (last_chain.checked_sub(first)?..).find(ends_chain)?;
+            Some(first..first + last_link + 1)
         }
     }
 
-    /// For a number from one of the library's own tables. None unless it defines a function.
+    /// Returns the function that a symbol defines, if any. `number` must come from one of the library's own tables.
     fn function(&self, number: usize) -> Option<Function> {
         let line = (self.0.table(DT_SYMTAB)? as *mut Elf64_Sym).wrapping_add(number);
-        // SAFETY: the library names this line, and the line a C string.
-        let (symbol, name) = unsafe {
-            (line.read(), CStr::from_ptr((self.0.table(DT_STRTAB)? + (*line).st_name as usize) as _))
-        };
+        // SAFETY: the library names this line.
+        let symbol = unsafe { line.read() };
+        // SAFETY: the line names a C string.
+        let name = unsafe { CStr::from_ptr((self.0.table(DT_STRTAB)? + symbol.st_name as usize) as _) };
         let address = self.base().wrapping_add(symbol.st_value as usize);
         (symbol.st_shndx != 0 && symbol.st_info & 15 == FUNCTION).then_some(Function { name, address, line })
     }
@@ -103,7 +105,7 @@ impl Loaded {
 pub struct Function {
     pub name: &'static CStr,
     pub address: usize,
-    /// In the table of symbols.
+    /// The function's line in the table of symbols.
     pub line: *mut Elf64_Sym,
 }
 
@@ -132,7 +134,10 @@ fn rewrite(object: Object, segments: &[Elf64_Phdr], replacement: impl Fn(usize, 
         match replacement(symbol, bound.load(Relaxed)) {
             // To change the page's protection would race with a loader that is still relocating.
             Some(new) if lies_in(libc::PT_GNU_RELRO, 0, word) => {
-                _ = File::open(c"/proc/self/mem", libc::O_RDWR).map(|memory| memory.write_word_at(word, new))
+                // Without this file there is no safe way to write the word, so it stays as it is.
+                if let Ok(memory) = File::open(c"/proc/self/mem", libc::O_RDWR) {
+                    memory.write_word_at(word, new);
+                }
             }
             Some(new) => bound.store(new, Relaxed),
             None => {}
@@ -148,10 +153,14 @@ struct Rebinding<'a> {
 unsafe extern "C" fn visit(info: *mut libc::dl_phdr_info, _: usize, rebinding: *mut c_void) -> c_int {
     // SAFETY: the loader describes a loaded object, and `rebinding` is the one that `rebind` passed.
     unsafe {
-        let (rebinding, base) = (&*rebinding.cast::<Rebinding>(), (*info).dlpi_addr as usize);
+        let rebinding = &*rebinding.cast::<Rebinding>();
+        let base = (*info).dlpi_addr as usize;
         let segments = slice::from_raw_parts((*info).dlpi_phdr, (*info).dlpi_phnum.into());
-        let object = Object::of(base, segments.as_ptr(), segments.len()).filter(|_| base != rebinding.except);
-        object.inspect(|object| rewrite(*object, segments, |_, bound| (rebinding.replacement)(bound)));
+        if base != rebinding.except
+            && let Some(object) = Object::of(base, segments.as_ptr(), segments.len())
+        {
+            rewrite(object, segments, |_, bound| (rebinding.replacement)(bound));
+        }
     }
     0
 }

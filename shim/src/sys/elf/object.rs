@@ -33,7 +33,7 @@ impl LinkMap {
     }
 }
 
-/// Whether the C string at `text` is `name`.
+/// Returns whether the C string at `text` is `name`.
 ///
 /// # Safety
 /// `text` must be a C string.
@@ -75,13 +75,16 @@ impl Object {
     }
 
     pub fn function(self, name: &[u8]) -> Option<usize> {
-        let (strings, symbols) = (self.table(DT_STRTAB)?, self.table(DT_SYMTAB)? as *const Elf64_Sym);
+        let strings = self.table(DT_STRTAB)?;
+        let symbols = self.table(DT_SYMTAB)? as *const Elf64_Sym;
         let table = self.table(DT_GNU_HASH)? as *const u32;
         let hash = name.iter().fold(5381u32, |hash, &byte| hash.wrapping_mul(33).wrapping_add(byte.into()));
         let versions = self.table(DT_VERSYM).map(|table| table as *const u16);
         // SAFETY: this follows the layout of a GNU hash table that the loader has accepted.
         unsafe {
-            let (bucket_count, first_hashed, filter_words) = (*table, *table.add(1), *table.add(2));
+            let bucket_count = *table;
+            let first_hashed = *table.add(1);
+            let filter_words = *table.add(2);
             let buckets = table.add(4 + 2 * filter_words as usize);
             let mut index = *buckets.add(hash.checked_rem(bucket_count)? as usize);
             while index != 0 {

@@ -19,7 +19,7 @@ unsafe extern "C" {
     static __ehdr_start: u8;
 }
 
-/// Looks only past the shim: a library before it that hooks `dlsym` too would call us back.
+/// A search looks only past the shim, since a library before it that hooks `dlsym` too would call us back.
 struct Search {
     name: &'static [u8],
     past_shim: bool,
@@ -39,13 +39,12 @@ impl Search {
 fn link_maps() -> Option<impl Iterator<Item = &'static LinkMap>> {
     // SAFETY: the kernel's vector describes the program, and the loader keeps the list behind `DT_DEBUG`.
     unsafe {
-        let (headers, count) =
-            (libc::getauxval(libc::AT_PHDR) as *const Elf64_Phdr, libc::getauxval(libc::AT_PHNUM));
-        let own = slice::from_raw_parts(headers, count as usize)
-            .iter()
-            .find(|header| header.p_type == libc::PT_PHDR)?;
-        let program =
-            Object::of((headers as usize).wrapping_sub(own.p_vaddr as usize), headers, count as usize)?;
+        let headers = libc::getauxval(libc::AT_PHDR) as *const Elf64_Phdr;
+        let count = libc::getauxval(libc::AT_PHNUM) as usize;
+        let own =
+            slice::from_raw_parts(headers, count).iter().find(|header| header.p_type == libc::PT_PHDR)?;
+        let base = (headers as usize).wrapping_sub(own.p_vaddr as usize);
+        let program = Object::of(base, headers, count)?;
         let first = (program.entry(DT_DEBUG)? as *const Rendezvous).as_ref()?.first.as_ref();
         Some(iter::successors(first, |map| map.next.as_ref()))
     }
@@ -55,7 +54,8 @@ unsafe extern "C" fn visit_header(info: *mut libc::dl_phdr_info, _: usize, searc
     // SAFETY: the loader describes a loaded object, and `search` is the one that `next` passed.
     unsafe {
         let object = Object::of((*info).dlpi_addr as usize, (*info).dlpi_phdr, (*info).dlpi_phnum.into());
-        object.is_some_and(|object| (*search.cast::<Search>()).visit(object)).into()
+        let Some(object) = object else { return 0 };
+        (*search.cast::<Search>()).visit(object).into()
     }
 }
 
@@ -63,7 +63,7 @@ fn own_map() -> Option<&'static LinkMap> {
     link_maps()?.find(|map| ptr::eq(map.dynamic, &raw const _DYNAMIC))
 }
 
-/// Whether the shim was loaded by this path.
+/// Returns whether the shim was loaded by this path.
 pub fn is_loaded_as(path: &CStr) -> bool {
     // SAFETY: the loader gives each object's name as a C string.
     own_map().is_some_and(|own| unsafe { is_named(own.name, path.to_bytes()) })
@@ -84,16 +84,20 @@ pub fn is_own_export(name: &CStr) -> bool {
     own.function(name.to_bytes()).is_some()
 }
 
+/// Finds the first function of this name in the objects that were loaded after the shim.
 pub fn next(name: &'static [u8]) -> Option<usize> {
     let afresh = || Search { name, past_shim: false, found: None };
     let mut search = afresh();
-    if !link_maps()
-        .is_some_and(|mut maps| maps.any(|map| search.visit(Object { base: map.base, dynamic: map.dynamic })))
-    {
-        // There is no list to walk when a loader is run as a command.
-        search = afresh();
-        // SAFETY: the callback takes a `Search`.
-        unsafe { libc::dl_iterate_phdr(Some(visit_header), (&raw mut search).cast()) };
+    if let Some(maps) = link_maps() {
+        for map in maps {
+            if search.visit(Object { base: map.base, dynamic: map.dynamic }) {
+                return search.found;
+            }
+        }
     }
+    // There is no list to walk when a loader is run as a command.
+    search = afresh();
+    // SAFETY: the callback takes a `Search`.
+    unsafe { libc::dl_iterate_phdr(Some(visit_header), (&raw mut search).cast()) };
     search.found
 }

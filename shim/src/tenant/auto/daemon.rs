@@ -9,7 +9,7 @@ use gpuslice_abi::{AUTO_SHIM, AUTO_SOCKET, MILLIS, Nanos, SYSTEM_HOME};
 const DAEMON_PATIENCE: Nanos = 10_000 * MILLIS;
 const ANSWER_PATIENCE: Nanos = 30_000 * MILLIS;
 const RETRY: Nanos = 100 * MILLIS;
-/// In the queue: how often to look whether the FIFO is still there.
+/// How often a process in the queue checks that its FIFO is still there.
 const QUEUE_CHECK: Nanos = 5_000 * MILLIS;
 
 pub enum Failure {
@@ -24,7 +24,7 @@ pub enum Answer {
     Aside,
 }
 
-/// Empty where no answer came.
+/// Returns the daemon's answer, which is empty if none came.
 fn send(verb: &str, visible: Option<&[u8]>) -> Result<String, Failure> {
     let visible = visible.map(|list| [b"\n", list].concat()).unwrap_or_default();
     let path = format!("{SYSTEM_HOME}/{AUTO_SOCKET}");
@@ -36,6 +36,7 @@ fn send(verb: &str, visible: Option<&[u8]>) -> Result<String, Failure> {
 }
 
 pub fn leave_queue() {
+    // The process has stopped waiting, and has nothing more to try if the daemon does not hear this.
     let _ = send("leave", None);
 }
 
@@ -44,30 +45,34 @@ fn sleep_in_queue(wake: &CStr) -> Result<(), Failure> {
         sys::sleep(MILLIS);
         return Ok(());
     };
-    while !fifo.becomes_readable(QUEUE_CHECK).ok_or(Failure::Interrupted)?
-        && sys::exists(wake)
-        && sys::exists(AUTO_SHIM)
-    {}
-    Ok(())
+    loop {
+        let is_woken = fifo.becomes_readable(QUEUE_CHECK).ok_or(Failure::Interrupted)?;
+        if is_woken || !sys::exists(wake) || !sys::exists(AUTO_SHIM) {
+            return Ok(());
+        }
+    }
 }
 
 /// Threads may do this side by side: the daemon gives a process the same answer each time.
 pub fn ask(verb: &str, visible: Option<&[u8]>) -> Result<Answer, Failure> {
-    let (mut deadline, mut has_waited) = (sys::now() + DAEMON_PATIENCE, false);
+    let mut deadline = sys::now() + DAEMON_PATIENCE;
+    let mut has_waited = false;
     // The file goes when `gpuslice auto` is switched off.
     while sys::exists(AUTO_SHIM) {
         let answer = send(verb, visible)?;
         let mut lines = answer.split('\n');
         match [(); 4].map(|()| lines.next().unwrap_or_default()) {
             ["cards", uuids, mib, count] => {
-                let (slice_mib, on_machine) = (mib.parse().unwrap_or(0), count.parse().unwrap_or(0));
+                let slice_mib = mib.parse().unwrap_or(0);
+                let on_machine = count.parse().unwrap_or(0);
                 return Ok(Answer::Cards { uuids: uuids.into(), slice_mib, on_machine });
             }
             ["slice", folder, uuids, _] => {
                 return Ok(Answer::Slice { folder: folder.into(), uuids: uuids.into() });
             }
             ["wait", wake, reason, _] => {
-                if !core::mem::replace(&mut has_waited, true) {
+                if !has_waited {
+                    has_waited = true;
                     sys::warn(format_args!("waiting in the queue: {reason}"));
                 }
                 sleep_in_queue(&CString::new(wake).unwrap_or_default())?;

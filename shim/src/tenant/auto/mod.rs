@@ -33,7 +33,7 @@ impl Text {
 
 /// The program's `CUDA_VISIBLE_DEVICES` at `cuInit`. Its numbers are the machine's, not the tenant's.
 static NAMED: Text = Text::none();
-/// The UUIDs of the cards that it is shown.
+/// The UUIDs of the cards that the program is shown.
 static VISIBLE: Text = Text::none();
 static SLICE_BYTES: AtomicU64 = AtomicU64::new(0);
 static CARDS_ON_MACHINE: AtomicUsize = AtomicUsize::new(0);
@@ -42,34 +42,36 @@ pub fn visible_cards() -> Option<&'static CStr> {
     VISIBLE.get()
 }
 
-/// Such a program knows its cards by the machine's numbers, also in NVML.
+/// A program that has set `CUDA_VISIBLE_DEVICES` knows its cards by the machine's numbers, also in NVML.
 pub fn has_named_its_cards() -> bool {
     NAMED.get().is_some()
 }
 
-/// What it is going to book, while it only looks.
+/// Returns the memory that the process is going to book, for as long as it only looks at its cards.
 pub fn planned_bytes() -> Option<u64> {
     standing::is(Standing::Looking).then(|| SLICE_BYTES.load(Relaxed))
 }
 
 fn ask(verb: &str) -> Outcome<Answer> {
     static TOLD: AtomicBool = AtomicBool::new(false);
-    daemon::ask(verb, NAMED.get().map(CStr::to_bytes)).map_err(|failure| {
-        let reason = match &failure {
-            Failure::NoDaemon => {
-                "the gpuslice daemon does not answer; root can start it, or run `gpuslice auto off`"
-            }
-            Failure::Interrupted => {
-                daemon::leave_queue();
-                "its wait for a slice was interrupted"
-            }
-            Failure::Refused(reason) => reason,
-        };
-        if !TOLD.swap(true, Relaxed) {
-            sys::warn(format_args!("no GPU for this process: {reason}"));
+    let failure = match daemon::ask(verb, NAMED.get().map(CStr::to_bytes)) {
+        Ok(answer) => return Ok(answer),
+        Err(failure) => failure,
+    };
+    if matches!(failure, Failure::Interrupted) {
+        daemon::leave_queue();
+    }
+    let reason = match &failure {
+        Failure::NoDaemon => {
+            "the gpuslice daemon does not answer; root can start it, or run `gpuslice auto off`"
         }
-        OPERATING_SYSTEM
-    })
+        Failure::Interrupted => "its wait for a slice was interrupted",
+        Failure::Refused(reason) => reason,
+    };
+    if !TOLD.swap(true, Relaxed) {
+        sys::warn(format_args!("no GPU for this process: {reason}"));
+    }
+    Err(OPERATING_SYSTEM)
 }
 
 fn explain_hidden_cards() {
@@ -79,12 +81,12 @@ fn explain_hidden_cards() {
     }
 }
 
-/// Gives it a slice on the cards that it was shown, or else on any.
+/// Books a slice on the cards that the process was shown, or else on any.
 #[cold]
 pub fn book() -> Outcome {
     let shown = VISIBLE.get().and_then(|list| list.to_str().ok());
-    let Answer::Slice { folder, uuids } = ask(&shown.map_or("take".into(), |list| format!("take {list}")))?
-    else {
+    let verb = shown.map_or("take".into(), |list| format!("take {list}"));
+    let Answer::Slice { folder, uuids } = ask(&verb)? else {
         standing::set(Standing::Aside);
         return Ok(());
     };
@@ -98,14 +100,16 @@ pub fn book() -> Outcome {
     Ok(())
 }
 
-/// For `cuInit`. Afterwards the process is no longer unenrolled.
+/// Asks the daemon for the process's cards at `cuInit`. After a success, the process is no longer unenrolled.
 pub fn enrol() -> Outcome {
     path::ensure_remembered();
     if !standing::is(Standing::Unenrolled) {
         return Ok(());
     }
     // Once another thread has the cards, the variable may be ours.
-    if let Some(list) = sys::settled_variable(c"CUDA_VISIBLE_DEVICES").filter(|_| VISIBLE.get().is_none()) {
+    if let Some(list) = sys::settled_variable(c"CUDA_VISIBLE_DEVICES")
+        && VISIBLE.get().is_none()
+    {
         NAMED.set(&list);
     }
     let Answer::Cards { uuids, slice_mib, on_machine } = ask("look")? else {

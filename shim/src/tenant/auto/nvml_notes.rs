@@ -16,7 +16,10 @@ pub fn note_call(name: &str) {
 
 pub(super) fn explain_count(shown: usize, on_machine: usize) {
     static TOLD: AtomicBool = AtomicBool::new(false);
-    if HAS_COUNTED.load(Relaxed) && shown < on_machine && !TOLD.swap(true, Relaxed) {
+    if !HAS_COUNTED.load(Relaxed) || shown >= on_machine {
+        return;
+    }
+    if !TOLD.swap(true, Relaxed) {
         sys::warn(format_args!(
             "the machine has {on_machine} cards, and this program gets {shown}, counted from 0; for more, name them in \
              CUDA_VISIBLE_DEVICES"
