@@ -45,11 +45,11 @@ pub fn enter() -> Outcome<Pass> {
 
 /// Begins a use of the driver that is not worth waking the process. Returns None while it is away, or about to be.
 pub fn glance() -> Option<Pass> {
-    if let Some(own) = own() {
-        own.calls.fetch_add(Whereabouts::GLANCE, SeqCst);
-    }
-    let pass = Pass { own: own(), counted: Whereabouts::GLANCE };
-    if own().is_some_and(|own| own.place.get() != Place::Card) {
+    // The whereabouts are read once, since another thread may join the tenant meanwhile.
+    let Some(own) = own() else { return Some(Pass { own: None, counted: 0 }) };
+    own.calls.fetch_add(Whereabouts::GLANCE, SeqCst);
+    let pass = Pass { own: Some(own), counted: Whereabouts::GLANCE };
+    if own.place.get() != Place::Card {
         return None;
     }
     Some(pass)
