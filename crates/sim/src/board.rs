@@ -1,7 +1,9 @@
 //! The file that holds the cards, beside the stand-in libraries.
 
 use crate::lock::Lock;
-use crate::{Card, DRIVERS, Descriptors, Driver, MpsListing, Nanos, SEATS, Simulated, namespaces, os};
+use crate::{
+    DRIVERS, Descriptors, Driver, MpsListing, Nanos, SEATS, Simulated, SimulatedCard, namespaces, os,
+};
 use std::fs::{File, OpenOptions};
 use std::path::{Path, PathBuf};
 use std::{io, mem, sync::OnceLock};
@@ -93,7 +95,7 @@ struct State {
     failed_calls: u64,
     reaped_at: Nanos,
     processes: [Process; SEATS],
-    cards: [Card; MAX_CARDS],
+    cards: [SimulatedCard; MAX_CARDS],
 }
 
 #[repr(C)]
@@ -202,7 +204,7 @@ impl Board {
     /// Those of the real cards, and of the instances of cards that are in MIG mode.
     pub fn places(&self) -> Vec<usize> {
         self.locked(|state| {
-            let is_shown = |card: &Card| {
+            let is_shown = |card: &SimulatedCard| {
                 card.instance().is_some_and(|own| state.cards[own.parent].condition.is_in_mig_mode)
             };
             let instances =
@@ -268,7 +270,7 @@ impl Board {
     }
 
     /// Runs `action` on a card as it is at this instant.
-    pub fn card<T>(&self, index: usize, action: impl FnOnce(&mut Card) -> T) -> T {
+    pub fn card<T>(&self, index: usize, action: impl FnOnce(&mut SimulatedCard) -> T) -> T {
         self.locked(|state| {
             let now = os::now();
             state.cards[index].timeline.advance(now);

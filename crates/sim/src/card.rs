@@ -60,7 +60,7 @@ struct Export {
 }
 
 #[repr(C)]
-pub struct Card {
+pub struct SimulatedCard {
     pub(crate) model: usize,
     pub(crate) index: usize,
     /// Ends its UUID.
@@ -83,7 +83,7 @@ pub struct Card {
     monitors: [u32; MOST_MONITORS],
 }
 
-impl Card {
+impl SimulatedCard {
     pub fn model(&self) -> &'static Model {
         self.instance().map_or(Model::numbered(self.model), |instance| instance.model())
     }

@@ -1,13 +1,13 @@
 //! Makes and destroys MIG instances, by the rules that NVIDIA documents.
 
-use crate::{Card, Division, Instance, MAX_CARDS, MOST_INSTANCES};
+use crate::{Division, Instance, MAX_CARDS, MOST_INSTANCES, SimulatedCard};
 
-fn is_in_use(card: &Card) -> bool {
+fn is_in_use(card: &SimulatedCard) -> bool {
     card.memory.iter().any(|process| process.contexts > 0)
 }
 
 /// Documented: the mode changes only while nothing has the card open, not even a monitor.
-fn check_mode_may_change(card: &Card) -> Result<(), String> {
+fn check_mode_may_change(card: &SimulatedCard) -> Result<(), String> {
     if !card.model().has_mig() {
         return Err("that card has no MIG; simulate an a100 or h100".into());
     }
@@ -24,7 +24,7 @@ fn check_mode_may_change(card: &Card) -> Result<(), String> {
 
 /// An instance stays as it is if the division still has its profile. `made` counts the instances ever made.
 pub fn divide(
-    cards: &mut [Card; MAX_CARDS],
+    cards: &mut [SimulatedCard; MAX_CARDS],
     real_count: usize,
     parent: usize,
     division: Option<Division>,
@@ -33,7 +33,7 @@ pub fn divide(
     if cards[parent].condition.is_in_mig_mode != division.is_some() {
         check_mode_may_change(&cards[parent])?;
     }
-    let is_own = |card: &Card| card.instance().is_some_and(|instance| instance.parent == parent);
+    let is_own = |card: &SimulatedCard| card.instance().is_some_and(|instance| instance.parent == parent);
     let mut wanted = Vec::from_iter(division.iter().flat_map(Division::profiles));
     let mut unwanted = Vec::new();
     for (place, card) in cards.iter().enumerate().filter(|(_, card)| is_own(card)) {

@@ -27,7 +27,7 @@ mod wiring;
 
 pub use behaviour::{Behaviour, FAMILY};
 pub use board::{BOARD_FILE, Board, CheckpointFault, Client, MAX_CARDS, Quirks};
-pub use card::{Card, ProcessMemory};
+pub use card::{ProcessMemory, SimulatedCard};
 pub use condition::Condition;
 pub use descriptors::Descriptors;
 pub use drivers::{DRIVERS, Driver, Simulated};

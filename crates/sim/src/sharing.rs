@@ -1,6 +1,6 @@
 //! Who may have a context on a card: its compute mode, and MPS.
 
-use crate::{Card, Client};
+use crate::{Client, SimulatedCard};
 use std::path::PathBuf;
 use std::str::FromStr;
 
@@ -70,7 +70,7 @@ pub fn mps_socket() -> PathBuf {
     PathBuf::from(folder).join("control")
 }
 
-impl Card {
+impl SimulatedCard {
     /// Documented: to an exclusive card, all clients of an MPS server count as that server. After a fault,
     /// newcomers are refused until all clients have left.
     pub fn open_context(&mut self, client: Client, server: Option<Client>) -> Result<(), NoContext> {

@@ -3,7 +3,7 @@
 use crate::ffi::{Error, Handle, Location, Outcome};
 use crate::{blocks, capture, contexts, engine, graphs, modules, mps, pools, regions, streams, vmm};
 use gpuslice_sim::memory_limits::{self, Lineage};
-use gpuslice_sim::{Board, Card, Client, Model, visible_cards};
+use gpuslice_sim::{Board, Client, Model, SimulatedCard, visible_cards};
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
@@ -24,7 +24,7 @@ pub struct Device {
 }
 
 impl Device {
-    pub fn card<T>(&self, action: impl FnOnce(&mut Card) -> T) -> T {
+    pub fn card<T>(&self, action: impl FnOnce(&mut SimulatedCard) -> T) -> T {
         self.board.card(self.index, action)
     }
 

@@ -1,7 +1,7 @@
 //! A process as a client of MPS.
 
 use crate::ffi::{Error, Outcome};
-use gpuslice_sim::{Card, Client, mps_socket};
+use gpuslice_sim::{Client, SimulatedCard, mps_socket};
 use std::io::{BufRead, BufReader, Write};
 use std::os::unix::net::UnixStream;
 
@@ -35,7 +35,7 @@ impl Connection {
     }
 }
 
-pub fn check_client(card: &Card, client: Client) -> Outcome {
+pub fn check_client(card: &SimulatedCard, client: Client) -> Outcome {
     let own = &card.memory[client];
     if own.mps.is_terminated {
         return Err(Error::MpsClientTerminated);

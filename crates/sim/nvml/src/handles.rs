@@ -1,7 +1,7 @@
 //! The library's start and end, and the cards that its handles stand for.
 
 use crate::types::*;
-use gpuslice_sim::{Board, Card};
+use gpuslice_sim::{Board, SimulatedCard};
 use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use std::time::Duration;
 
@@ -47,7 +47,7 @@ pub fn shut_down() -> Outcome {
     Ok(())
 }
 
-pub fn card<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> {
+pub fn card<T>(device: Device, read: impl FnOnce(&mut SimulatedCard) -> T) -> Outcome<T> {
     let (board, index) = (board()?, index(device)?);
     let real = board.card(index, |card| card.real_index());
     loop {
@@ -62,6 +62,6 @@ pub fn card<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> 
 }
 
 /// For a question that only a real card answers, and no MIG instance.
-pub fn real_card<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> {
+pub fn real_card<T>(device: Device, read: impl FnOnce(&mut SimulatedCard) -> T) -> Outcome<T> {
     card(device, |card| card.instance().is_none().then(|| read(card)))?.ok_or(INVALID_ARGUMENT)
 }

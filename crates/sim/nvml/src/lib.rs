@@ -9,7 +9,7 @@ mod processes;
 mod topology;
 mod types;
 
-use gpuslice_sim::{Board, Card, MOST_INSTANCES, Nanos, costing, now};
+use gpuslice_sim::{Board, MOST_INSTANCES, Nanos, SimulatedCard, costing, now};
 use handles::{board, card, index, initialize, open, real_card, shut_down};
 use memory_limits::{LimitsAnswer, LimitsOrder};
 use processes::{List, processes};
@@ -23,12 +23,12 @@ const UTILIZATION_COST: Duration = Duration::from_micros(1500);
 const RECOVERY_ACTION: u32 = 230;
 
 /// Documented: there are no such figures in MIG mode.
-fn utilization<T>(device: Device, read: impl FnOnce(&mut Card) -> T) -> Outcome<T> {
-    let is_in_mig_mode = |card: &Card| card.instance().is_some() || card.condition.is_in_mig_mode;
+fn utilization<T>(device: Device, read: impl FnOnce(&mut SimulatedCard) -> T) -> Outcome<T> {
+    let is_in_mig_mode = |card: &SimulatedCard| card.instance().is_some() || card.condition.is_in_mig_mode;
     card(device, |card| (!is_in_mig_mode(card)).then(|| read(card)))?.ok_or(NOT_SUPPORTED)
 }
 
-fn find(matches: impl Fn(&Card) -> bool) -> Outcome<Device> {
+fn find(matches: impl Fn(&SimulatedCard) -> bool) -> Outcome<Device> {
     let board = board()?;
     let index = board.places().into_iter().find(|&index| board.card(index, |card| matches(card)));
     let index = index.ok_or(NOT_FOUND)?;
@@ -36,12 +36,12 @@ fn find(matches: impl Fn(&Card) -> bool) -> Outcome<Device> {
     if board.card(index, |card| card.condition.is_lost) { Err(GPU_IS_LOST) } else { open(index) }
 }
 
-fn memory<T>(device: Device, read: impl FnOnce(&Card) -> T) -> Outcome<T> {
-    let read = |card: &mut Card| (!card.condition.shares_host_memory).then(|| read(card));
+fn memory<T>(device: Device, read: impl FnOnce(&SimulatedCard) -> T) -> Outcome<T> {
+    let read = |card: &mut SimulatedCard| (!card.condition.shares_host_memory).then(|| read(card));
     costing(MEMORY_COST, || card(device, read))?.ok_or(NOT_SUPPORTED)
 }
 
-fn bus_id(card: &Card) -> String {
+fn bus_id(card: &SimulatedCard) -> String {
     format!("00000000:{:02X}:00.0", card.pci_bus())
 }
 

@@ -2,7 +2,7 @@
 
 use crate::handles::card;
 use crate::types::*;
-use gpuslice_sim::Card;
+use gpuslice_sim::SimulatedCard;
 use gpuslice_sim::memory_limits::{Cgroup, MemoryLimit, cgroup_at};
 use std::ffi::c_char;
 
@@ -25,7 +25,7 @@ fn cgroup_named(path: Out<c_char>) -> Outcome<Cgroup> {
     cgroup_at(path.text()?.as_ref()).ok_or(OPERATING_SYSTEM)
 }
 
-fn check_supported(card: &Card) -> Outcome {
+fn check_supported(card: &SimulatedCard) -> Outcome {
     let is_in_mig_mode = card.instance().is_some() || card.condition.is_in_mig_mode;
     if is_in_mig_mode || card.condition.shares_host_memory { Err(NOT_SUPPORTED) } else { Ok(()) }
 }

@@ -2,7 +2,7 @@
 
 use crate::handles::{board, card};
 use crate::types::*;
-use gpuslice_sim::{Card, Client, MIB, MpsListing, Nanos, costing, now};
+use gpuslice_sim::{Client, MIB, MpsListing, Nanos, SimulatedCard, costing, now};
 
 /// Measured: NVML's figure for a process leaves out this much of each context.
 const UNATTRIBUTED: u64 = 5 * MIB;
@@ -21,7 +21,7 @@ struct Entry {
     mps_server: Option<Client>,
 }
 
-fn entries(card: &Card) -> Vec<Entry> {
+fn entries(card: &SimulatedCard) -> Vec<Entry> {
     let now = now();
     let present = card.memory.iter().enumerate().filter(|(_, process)| process.listed(now) > 0);
     let entries = present.map(|(client, process)| Entry {
