@@ -1,6 +1,6 @@
 //! What NVIDIA does not document about a card's timing, and a family of cards that spans it.
 
-use crate::Nanos;
+use crate::clock::Nanos;
 use std::{fmt, str::FromStr};
 
 const MICROS: f64 = 1000.0;

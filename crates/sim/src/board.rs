@@ -1,16 +1,19 @@
 //! The file that holds the cards, beside the stand-in libraries.
 
+use crate::capacity::{Client, MAX_CARDS, SEATS};
+use crate::card::SimulatedCard;
+use crate::clock::{self, Nanos};
+use crate::descriptors::Descriptors;
+use crate::drivers::{DRIVERS, Driver, Simulated};
 use crate::lock::Lock;
-use crate::{
-    DRIVERS, Descriptors, Driver, MpsListing, Nanos, SEATS, Simulated, SimulatedCard, namespaces, os,
-};
+use crate::mig::Division;
+use crate::sharing::MpsListing;
+use crate::{dividing, namespaces, os};
 use std::fs::{File, OpenOptions};
 use std::path::{Path, PathBuf};
 use std::{io, mem, sync::OnceLock};
 
 pub const BOARD_FILE: &str = "board";
-/// Real cards and their MIG instances together. The real ones come first.
-pub const MAX_CARDS: usize = 16;
 
 const REAP_PERIOD: Nanos = 10_000_000;
 /// Measured: a killed process's memory is free within 75 ms, well after its locks have fallen.
@@ -18,9 +21,6 @@ const REAP_PERIOD: Nanos = 10_000_000;
 const MEMORY_LINGERS: Nanos = 60_000_000;
 
 const HOST_MEMORY: u64 = 1 << 40;
-
-/// A process's place on the board.
-pub type Client = usize;
 
 #[repr(C)]
 #[derive(Clone, Copy)]
@@ -214,17 +214,11 @@ impl Board {
     }
 
     /// As `nvidia-smi mig` would. None switches MIG off.
-    pub fn divide(&self, index: usize, division: Option<crate::Division>) -> Result<(), String> {
+    pub fn divide(&self, index: usize, division: Option<Division>) -> Result<(), String> {
         self.refresh();
         self.locked(|state| {
-            self.reap(state, os::now());
-            crate::dividing::divide(
-                &mut state.cards,
-                state.card_count,
-                index,
-                division,
-                &mut state.instances_made,
-            )?;
+            self.reap(state, clock::now());
+            dividing::divide(&mut state.cards, state.card_count, index, division, &mut state.instances_made)?;
             let last = state.cards.iter().rposition(|card| card.instance().is_some());
             state.place_count = state.place_count.max(last.map_or(0, |last| last + 1));
             Ok(())
@@ -272,7 +266,7 @@ impl Board {
     /// Runs `action` on a card as it is at this instant.
     pub fn card<T>(&self, index: usize, action: impl FnOnce(&mut SimulatedCard) -> T) -> T {
         self.locked(|state| {
-            let now = os::now();
+            let now = clock::now();
             state.cards[index].timeline.advance(now);
             self.reap(state, now);
             action(&mut state.cards[index])
@@ -298,7 +292,7 @@ impl Board {
     pub fn join(&self) -> Option<Client> {
         let file = open(&self.path).ok()?;
         self.locked(|state| {
-            let now = os::now();
+            let now = clock::now();
             // A predecessor may have ended since the last look.
             state.reaped_at = 0;
             self.reap(state, now);
@@ -350,7 +344,7 @@ impl Board {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::MIB;
+    use crate::models::MIB;
 
     #[test]
     fn two_mappings_share_one_set_of_mixed_cards() {
@@ -374,7 +368,7 @@ mod tests {
         let mut ended = std::process::Command::new("true").spawn().unwrap();
         ended.wait().unwrap();
         board.locked(|state| {
-            state.reaped_at = os::now();
+            state.reaped_at = clock::now();
             state.processes[1] = Process {
                 pid: ended.id(),
                 thread: 0,

@@ -1,13 +1,17 @@
 //! One card's state. All-zero bytes are an idle, empty card.
 
+use crate::capacity::{Client, EXPORTS, SEATS};
+use crate::clock::Nanos;
+use crate::condition::Condition;
+use crate::descriptors::Descriptors;
 use crate::memory_limits::{Cgroup, Lineage, MemoryLimits};
 use crate::mig::Instance;
+use crate::models::Model;
 use crate::os::{self, raise};
-use crate::sharing::{ComputeMode, MpsTie};
+use crate::sharing::{ComputeMode, MpsTie, NoContext};
 use crate::timeline::Timeline;
-use crate::{Condition, Descriptors, Model, Nanos, SEATS, Wiring};
+use crate::wiring::Wiring;
 
-pub(crate) const EXPORTS: usize = 64;
 /// Reported: NVML lists a process for about a second after its checkpoint.
 const LISTED_AFTER_CHECKPOINT: Nanos = 1_000_000_000;
 const MOST_MONITORS: usize = 64;
@@ -240,5 +244,43 @@ impl SimulatedCard {
             (self.sampled_at, self.sampled_busy) = (now, self.timeline.busy_total());
         }
         (self.sampled_at, self.utilization.min(100) as u32)
+    }
+
+    /// Documented: to an exclusive card, all clients of an MPS server count as that server. After a fault,
+    /// newcomers are refused until all clients have left.
+    pub fn open_context(&mut self, client: Client, server: Option<Client>) -> Result<(), NoContext> {
+        let present = || self.memory.iter().enumerate().filter(|(_, process)| process.contexts > 0);
+        let owner = server.unwrap_or(client);
+        let has_others = present().any(|(other, process)| process.mps.server().unwrap_or(other) != owner);
+        let has_clients = present().any(|(_, process)| process.mps.is_client);
+        match self.compute_mode {
+            ComputeMode::Prohibited => return Err(NoContext::ComputeMode),
+            ComputeMode::Exclusive if has_others => return Err(NoContext::ComputeMode),
+            _ => {}
+        }
+        self.has_mps_fault &= has_clients;
+        if self.has_mps_fault && server.is_some() {
+            return Err(NoContext::MpsFault);
+        }
+        let own = &mut self.memory[client];
+        own.contexts += 1;
+        own.mps = MpsTie { is_client: server.is_some(), server: owner, ..own.mps };
+        Ok(())
+    }
+
+    /// For a process that has ended. Documented: a client with work outstanding can harm the others. Assumed: it does.
+    pub(crate) fn abandon_work(&mut self, client: Client) {
+        self.has_mps_fault |= self.memory[client].mps.is_client && self.timeline.backlog(client) > 0;
+        self.timeline.abandon(client);
+    }
+
+    /// Returns whether it was that server's client here.
+    pub fn terminate_client(&mut self, server: Client, client: Client) -> bool {
+        let is_its_client = self.memory[client].mps.server() == Some(server);
+        if is_its_client {
+            self.memory[client].mps.is_terminated = true;
+            self.timeline.abandon(client);
+        }
+        is_its_client
     }
 }

@@ -3,8 +3,9 @@
 //! As the driver's, each is an opening of a device node. It is known by a lock that it holds, which
 //! the kernel drops when its last copy is closed, in whichever process that is.
 
-use crate::card::EXPORTS;
-use crate::{DEVICE_STAND_IN, MAX_CARDS, os};
+use crate::capacity::{EXPORTS, MAX_CARDS};
+use crate::namespaces::DEVICE_STAND_IN;
+use crate::{clock, os};
 use std::fs::File;
 use std::os::fd::{IntoRawFd, RawFd};
 
@@ -22,7 +23,7 @@ fn device() -> Option<File> {
 
 impl Descriptors {
     pub(crate) fn apart() -> Self {
-        Self(os::now() as usize % (1 << 40) * MAX_CARDS * EXPORTS * OPENINGS)
+        Self(clock::now() as usize % (1 << 40) * MAX_CARDS * EXPORTS * OPENINGS)
     }
 
     fn bytes(self, card: usize, export: usize) -> std::ops::Range<usize> {

@@ -1,6 +1,8 @@
 //! Makes and destroys MIG instances, by the rules that NVIDIA documents.
 
-use crate::{Division, Instance, MAX_CARDS, MOST_INSTANCES, SimulatedCard};
+use crate::capacity::MAX_CARDS;
+use crate::card::SimulatedCard;
+use crate::mig::{Division, Instance, MOST_INSTANCES};
 
 fn is_in_use(card: &SimulatedCard) -> bool {
     card.memory.iter().any(|process| process.contexts > 0)

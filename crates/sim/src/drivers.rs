@@ -1,6 +1,11 @@
 //! The drivers that can be simulated, and how they differ.
 
-use crate::{Behaviour, ComputeMode, Division, Model, Wiring, interface};
+use crate::behaviour::Behaviour;
+use crate::interface;
+use crate::mig::Division;
+use crate::models::Model;
+use crate::sharing::ComputeMode;
+use crate::wiring::Wiring;
 use std::collections::BTreeSet;
 use std::str::FromStr;
 

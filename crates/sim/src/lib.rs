@@ -6,7 +6,10 @@
 mod behaviour;
 #[allow(unsafe_code)]
 mod board;
+mod capacity;
 mod card;
+#[allow(unsafe_code)]
+mod clock;
 mod condition;
 mod descriptors;
 mod dividing;
@@ -26,31 +29,17 @@ mod visible;
 mod wiring;
 
 pub use behaviour::{Behaviour, FAMILY};
-pub use board::{BOARD_FILE, Board, CheckpointFault, Client, MAX_CARDS, Quirks};
+pub use board::{BOARD_FILE, Board, CheckpointFault, Quirks};
+pub use capacity::{Client, MAX_CARDS};
 pub use card::{ProcessMemory, SimulatedCard};
+pub use clock::{Nanos, costing, now};
 pub use condition::Condition;
 pub use descriptors::Descriptors;
 pub use drivers::{DRIVERS, Driver, Simulated};
 pub use mig::{Division, Instance, MIG_MINORS_FILE, MOST_INSTANCES, mig_minors};
 pub use models::{MIB, Model, UnknownModel};
 pub use namespaces::DEVICE_STAND_IN;
-pub use os::now;
 pub use sharing::{ComputeMode, MPS_CONTROL, MPS_SERVER, MpsListing, NoContext, mps_socket};
 pub use timeline::Timeline;
 pub use visible::visible_cards;
 pub use wiring::Wiring;
-
-pub type Nanos = u64;
-
-/// How many processes can use the cards at once.
-const SEATS: usize = 512;
-
-/// Makes a call cost its caller what it was measured to cost.
-pub fn costing<T>(cost: Nanos, call: impl FnOnce() -> T) -> T {
-    let until = now() + cost;
-    let result = call();
-    while now() < until {
-        std::hint::spin_loop();
-    }
-    result
-}

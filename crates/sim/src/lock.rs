@@ -3,7 +3,8 @@
 //! A card goes on when a process is stopped or killed, so a holder that takes too long loses the lock.
 //! It may wake later and finish what it was doing. All that the lock guards must bear that.
 
-use crate::{Nanos, os};
+use crate::clock::Nanos;
+use crate::os;
 use std::sync::atomic::{AtomicU32, Ordering::SeqCst};
 
 const HELD: u32 = 1;

@@ -1,17 +1,10 @@
 //! The system calls behind the board.
 
-use crate::Nanos;
+use crate::clock::Nanos;
 use std::ffi::{CStr, OsStr, c_void};
 use std::os::{fd::AsRawFd, unix::ffi::OsStrExt};
 use std::sync::atomic::{AtomicU32, AtomicU64, Ordering};
 use std::{fs::File, io, mem, path::PathBuf, ptr};
-
-pub fn now() -> Nanos {
-    let mut time = libc::timespec { tv_sec: 0, tv_nsec: 0 };
-    // SAFETY: `time` is writable.
-    unsafe { libc::clock_gettime(libc::CLOCK_MONOTONIC, &mut time) };
-    time.tv_sec as u64 * 1_000_000_000 + time.tv_nsec as u64
-}
 
 /// The file of the library that this code is linked into.
 pub fn own_path() -> Option<PathBuf> {

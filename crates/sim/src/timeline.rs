@@ -1,7 +1,9 @@
 //! How a card divides its time between processes. Time is computed from the clock, not burned.
 
+use crate::behaviour::Behaviour;
+use crate::capacity::SEATS;
+use crate::clock::Nanos;
 use crate::os::raise;
-use crate::{Behaviour, Nanos, SEATS};
 use std::ops::Range;
 
 /// So many of the card's last spells of work are remembered, to date events by.

@@ -1,6 +1,6 @@
 //! Which cards a CUDA program finds.
 
-use crate::Board;
+use crate::board::Board;
 use crate::namespaces::{may_open, may_open_capability};
 
 fn is_reachable(board: &Board, place: usize) -> bool {
