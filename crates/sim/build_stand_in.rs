@@ -6,10 +6,23 @@ mod interface;
 use std::collections::BTreeSet;
 use std::{env, fs, path::Path};
 
-/// Every word that follows `fn` or `|`.
+/// The text of all files in a folder and its subfolders.
+fn source_in(folder: &Path) -> String {
+    let mut source = String::new();
+    for entry in fs::read_dir(folder).expect("a source folder") {
+        let path = entry.expect("a source folder's entry").path();
+        if path.is_dir() {
+            source += &source_in(&path);
+        } else {
+            source += &fs::read_to_string(path).expect("a source file");
+        }
+    }
+    source
+}
+
+/// Every word that follows `fn` or `|`, as the names in an `api!` do.
 fn declared() -> BTreeSet<String> {
-    let files = fs::read_dir("src").expect("the source folder").flatten();
-    let source: String = files.map(|file| fs::read_to_string(file.path()).expect("a source file")).collect();
+    let source = source_in(Path::new("src"));
     let words: Vec<&str> = source.split(|letter: char| letter.is_whitespace() || letter == '(').collect();
     words.windows(2).filter(|pair| ["fn", "|"].contains(&pair[0])).map(|pair| pair[1].into()).collect()
 }

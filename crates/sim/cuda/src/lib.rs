@@ -1,29 +1,15 @@
 //! A stand-in for `libcuda.so.1`. It runs no PTX: work takes time and memory takes room.
+//!
+//! The exports are in `calls`. They use `operations`, which work on the `driver`, which is made of the types in `state`.
 #![allow(unsafe_code, non_snake_case, clippy::too_many_arguments)]
 
-#[macro_use]
-mod ffi;
-
-mod arrays;
-mod blocks;
-mod capture;
-mod checkpoint;
-mod contexts;
-mod copies;
-mod devices;
+mod calls;
+mod device;
 mod driver;
-mod engine;
-mod functions;
-mod graphs;
-mod green;
-mod kernels;
-mod linking;
-mod modules;
+mod ffi;
 mod mps;
-mod pointers;
-mod pools;
-mod regions;
-mod streams;
-mod symbols;
-mod unmodelled;
-mod vmm;
+mod operations;
+mod process;
+mod process_state;
+mod ptx;
+mod state;

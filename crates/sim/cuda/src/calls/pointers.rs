@@ -1,8 +1,9 @@
 //! What the driver knows of an address.
 
-use crate::contexts;
 use crate::driver::driver;
 use crate::ffi::{Address, Error, Outcome, Ptr};
+use crate::process::devices;
+use crate::state::contexts;
 
 const CONTEXT: u32 = 1;
 const MEMORY_TYPE: u32 = 2;
@@ -52,7 +53,7 @@ api! {
     }
     // Documented: this one does not fail for an address that is not the driver's.
     fn cuPointerGetAttributes(count: u32, attributes: Ptr<u32>, values: Ptr<Ptr<u32>>, address: Address) {
-        crate::driver::devices()?;
+        devices()?;
         let facts = facts(address).unwrap_or_default();
         (0..count as usize).try_for_each(|index| give(&facts, attributes.at(index).get()?, values.at(index).get()?))
     }

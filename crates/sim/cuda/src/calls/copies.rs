@@ -1,8 +1,9 @@
 //! Copies and fills. Those on the card take its time; those over the bus take none.
 
 use crate::driver::driver;
-use crate::engine::{self, Effect, Op};
 use crate::ffi::{Address, Error, Handle, Outcome, Ptr};
+use crate::operations::engine;
+use crate::state::work::{Effect, Op};
 
 /// Assumed: a terabyte a second.
 const BYTES_PER_NANOSECOND: u64 = 1000;

@@ -1,11 +1,11 @@
 //! `cuGetProcAddress`, and the texts of errors.
 
-use crate::driver::release;
-use crate::ffi::{ERROR_TEXTS, Error, Export, Outcome, Ptr, is_per_thread, require};
-use crate::{
+use super::{
     arrays, blocks, capture, checkpoint, contexts, copies, devices, functions, graphs, green, kernels,
     linking, modules, pointers, pools, streams, unmodelled, vmm,
 };
+use crate::ffi::{ERROR_TEXTS, Error, Export, Outcome, Ptr, is_per_thread, require};
+use crate::process::release;
 use gpuslice_sim::{interface, notices};
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char};

@@ -1,7 +1,8 @@
 //! Finding and describing cards.
 
-use crate::driver::{self, Device, device};
+use crate::device::Device;
 use crate::ffi::{Error, Outcome, Ptr, require};
+use crate::process::{self, device};
 use std::ffi::c_char;
 
 /// By the numbers of `CUdevice_attribute`. A feature that is not simulated reads as absent.
@@ -39,10 +40,10 @@ fn attribute(device: &Device, number: u32) -> Outcome<u32> {
 api! {
     fn cuInit(flags: u32) {
         require(flags == 0)?;
-        driver::initialize()
+        process::initialize()
     }
     fn cuDeviceGetCount(count: Ptr<i32>) {
-        count.set(driver::devices()?.len() as i32)
+        count.set(process::devices()?.len() as i32)
     }
     fn cuDeviceGet(found: Ptr<i32>, ordinal: i32) {
         found.set(device(ordinal)?.ordinal as i32)

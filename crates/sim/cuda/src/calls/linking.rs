@@ -2,13 +2,9 @@
 
 use crate::driver::driver;
 use crate::ffi::{Handle, Outcome, Ptr};
+use crate::state::modules::Link;
 
 const PTX: u32 = 1;
-
-#[derive(Default)]
-pub struct Link {
-    image: Vec<u8>,
-}
 
 api! {
     fn cuLinkCreate | cuLinkCreate_v2(_count: u32, _options: usize, _values: usize, made: Ptr<Handle>) {

@@ -1,6 +1,7 @@
 //! Arrays take room and hold no data. Textures are only handles.
 
-use crate::driver::{PAGE, driver, round_up};
+use crate::device::{PAGE, round_up};
+use crate::driver::driver;
 use crate::ffi::{Error, Handle, Outcome, Ptr, require};
 
 #[repr(C)]

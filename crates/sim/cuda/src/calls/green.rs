@@ -1,14 +1,11 @@
 //! Green contexts. Documented: each holds its card's primary context. The division of the card is not simulated.
 
-use crate::contexts;
-use crate::driver::{device, driver};
+use crate::driver::driver;
 use crate::ffi::{Handle, Ptr, require};
-use crate::streams::{Kind, NON_BLOCKING};
-
-pub struct Green {
-    ordinal: i32,
-    primary: Handle,
-}
+use crate::operations::contexts;
+use crate::process::device;
+use crate::state::contexts::Green;
+use crate::state::streams::{Kind, NON_BLOCKING};
 
 api! {
     // A resource begins with its kind.

@@ -1,11 +1,14 @@
 //! Moves work from streams to the card, and applies its effects once the card has served it.
 
-use crate::driver::{Device, Driver, driver, driver_past_lock};
-use crate::ffi::{Address, Error, Handle, Outcome};
-use crate::graphs::Node;
+use crate::device::Device;
+use crate::driver::{Driver, driver, driver_past_lock};
+use crate::ffi::{Error, Handle, Outcome};
+use crate::state::graphs::Node;
+use crate::state::regions::Regions;
+use crate::state::work::{Effect, Effects, Fence, Op};
 use gpuslice_sim::{Nanos, now};
-use std::collections::{BTreeMap, VecDeque};
-use std::sync::{Arc, OnceLock};
+use std::collections::VecDeque;
+use std::sync::Arc;
 use std::thread::{self, Thread};
 use std::time::Duration;
 
@@ -15,56 +18,6 @@ const QUEUE_DEPTH: usize = 1024;
 const SPIN: Nanos = 120_000;
 const POLL: Nanos = 200_000;
 const EFFECT_PERIOD: Nanos = 1_000_000;
-
-/// A point in a stream.
-pub struct Fence {
-    device: &'static Device,
-    position: OnceLock<Nanos>,
-    pub timed: bool,
-    pub reached_at: OnceLock<Nanos>,
-}
-
-impl Fence {
-    pub fn on(device: &'static Device, timed: bool) -> Arc<Self> {
-        Arc::new(Self { device, position: OnceLock::new(), timed, reached_at: OnceLock::new() })
-    }
-}
-
-#[derive(Clone)]
-pub enum Effect {
-    None,
-    Count { total: Address, mirror: Address, rounds: u64 },
-    Fill { address: Address, bytes: u64, pattern: [u8; 4] },
-    Copy { to: Address, from: Address, bytes: u64, pageable: [bool; 2] },
-    Stamp(Arc<Fence>),
-}
-
-#[derive(Clone)]
-pub enum Op {
-    Work(Nanos, Effect),
-    Signal(Arc<Fence>),
-    Await(Arc<Fence>),
-    AwaitValue {
-        address: Address,
-        at_least: u32,
-    },
-    /// Holds up its stream until then.
-    Until(Nanos),
-    Call(extern "C" fn(usize), usize),
-}
-
-/// Each with its position in the card's queue, and in that order.
-type Effects = VecDeque<(Nanos, Effect)>;
-
-#[derive(Default)]
-pub struct Engine {
-    /// By ordinal.
-    effects: BTreeMap<usize, (&'static Device, Effects)>,
-    /// The last timed event in each hardware queue of each context.
-    holding_events: BTreeMap<(Handle, usize), Arc<Fence>>,
-    thread: Option<Thread>,
-    parked: bool,
-}
 
 fn insert(effects: &mut Effects, position: Nanos, effect: Effect) {
     let place = effects.partition_point(|(other, _)| *other <= position);
@@ -83,7 +36,7 @@ impl Driver {
         }
         match node {
             Node::Op(op) => self.push(stream, op)?,
-            Node::Allocate { .. } | Node::Free(_) => return self.run_memory_node(&node),
+            Node::Allocate { .. } | Node::Free(_) => return node.change_memory(&mut self.pools),
         }
         self.issue(stream)?;
         let has_chores = self.pending_effects() > 0 || !self.streams.get(stream)?.held.is_empty();
@@ -235,6 +188,15 @@ impl Driver {
         Ok(fence)
     }
 
+    /// Measured: a freed block's memory goes back at the next synchronisation.
+    fn release_freed_memory(&mut self) {
+        self.pools.table.0.retain(|_, pool| !pool.destroyed || pool.used > 0);
+        self.pools.table.0.values_mut().for_each(|pool| pool.trim(pool.threshold));
+        if self.is_idle() {
+            self.pools.retired.drain(..).for_each(|address| _ = self.regions.remove(address));
+        }
+    }
+
     fn due_call(&mut self) -> Option<(Handle, extern "C" fn(usize), usize)> {
         self.streams.0.iter().find_map(|(&handle, stream)| match stream.held.front()? {
             &Op::Call(function, data) if served(stream.device) >= stream.tail => {
@@ -245,7 +207,7 @@ impl Driver {
     }
 }
 
-fn apply(regions: &crate::regions::Regions, effect: Effect, position: Nanos) -> Outcome {
+fn apply(regions: &Regions, effect: Effect, position: Nanos) -> Outcome {
     match effect {
         Effect::None => Ok(()),
         Effect::Count { total, mirror, rounds } => {

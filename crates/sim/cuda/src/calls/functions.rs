@@ -2,7 +2,7 @@
 
 use crate::driver::driver;
 use crate::ffi::{Error, Handle, Outcome, Ptr, require};
-use crate::modules::Function;
+use crate::state::modules::Function;
 
 const MOST_THREADS: u32 = 0;
 const LOCAL_SIZE: u32 = 3;

@@ -1,6 +1,6 @@
 //! Addresses. Device memory is host memory that takes no room until it is written.
 
-use crate::driver::PAGE;
+use crate::device::PAGE;
 use crate::ffi::{Address, Error, Outcome, require};
 use std::{collections::BTreeMap, ptr};
 

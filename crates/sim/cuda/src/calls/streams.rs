@@ -1,100 +1,18 @@
 //! Streams and events.
 
-use crate::contexts;
-use crate::driver::{Device, Driver, driver};
-use crate::engine::{self, Fence, Op};
-use crate::ffi::{Address, Error, Handle, Outcome, PER_THREAD_FORM, Ptr, require};
-use crate::graphs::Node;
+use crate::driver::driver;
+use crate::ffi::{Address, Error, Handle, Outcome, Ptr, require};
+use crate::operations::engine;
+use crate::process::release;
+use crate::state::contexts;
+use crate::state::graphs::Node;
+use crate::state::streams::{Event, Kind, NON_BLOCKING};
+use crate::state::work::{Fence, Op};
 use gpuslice_sim::{Nanos, costing};
-use std::{collections::VecDeque, sync::Arc};
 
-const LEGACY: Handle = 1;
-const PER_THREAD: Handle = 2;
-pub const NON_BLOCKING: u32 = 1;
 const DISABLE_TIMING: u32 = 2;
 /// Measured.
 const QUERY_COST: Nanos = 1_400;
-
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
-    Legacy,
-    OfThread(libc::pthread_t),
-    Created {
-        blocking: bool,
-    },
-    /// Documented: its work runs on.
-    Destroyed,
-}
-
-pub struct Stream {
-    pub context: Handle,
-    pub device: &'static Device,
-    pub kind: Kind,
-    /// Its hardware queue, among those of its context.
-    pub queue: usize,
-    /// Not yet given to the card, because the first of them waits for something.
-    pub held: VecDeque<Op>,
-    /// Where its last work ends in the card's queue.
-    pub tail: Nanos,
-    pub capture: Option<Handle>,
-    pub green: Option<Handle>,
-}
-
-pub struct Event {
-    pub context: Handle,
-    timed: bool,
-    fence: Option<Arc<Fence>>,
-    capture: Option<Handle>,
-}
-
-impl Driver {
-    pub fn add_stream(&mut self, context: Handle, kind: Kind) -> Outcome<Handle> {
-        let device = self.contexts.get(context)?.device;
-        let queue = self.emptiest_queue(context);
-        Ok(self.streams.add(Stream {
-            context,
-            device,
-            kind,
-            queue,
-            held: VecDeque::new(),
-            tail: 0,
-            capture: None,
-            green: None,
-        }))
-    }
-
-    /// Documented: streams share hardware queues once there are more than the variable says, or than 8.
-    fn emptiest_queue(&self, context: Handle) -> usize {
-        let asked = std::env::var("CUDA_DEVICE_MAX_CONNECTIONS").ok().and_then(|count| count.parse().ok());
-        let mut users = vec![0; asked.unwrap_or(8usize).clamp(1, 32)];
-        for stream in self.streams.0.values().filter(|stream| stream.context == context) {
-            users[stream.queue] += 1;
-        }
-        (0..users.len()).min_by_key(|&queue| users[queue]).unwrap_or(0)
-    }
-
-    /// The stream that a caller's handle means, in this thread and this form of the call.
-    pub fn resolve(&mut self, handle: Handle) -> Outcome<Handle> {
-        let kind = match handle {
-            0 if !PER_THREAD_FORM.get() => Kind::Legacy,
-            LEGACY => Kind::Legacy,
-            // SAFETY: it takes nothing and cannot fail.
-            0 | PER_THREAD => Kind::OfThread(unsafe { libc::pthread_self() }),
-            _ if self.streams.get(handle)?.kind == Kind::Destroyed => return Err(Error::InvalidHandle),
-            _ => return Ok(handle),
-        };
-        let context = contexts::current();
-        let known =
-            self.streams.0.iter().find(|(_, stream)| stream.kind == kind && stream.context == context);
-        known.map(|(&handle, _)| handle).map_or_else(|| self.add_stream(context, kind), Ok)
-    }
-
-    fn event_fence(&mut self, event: Handle) -> Outcome<Option<Arc<Fence>>> {
-        self.refuse_during_capture()?;
-        let event = self.events.get(event)?;
-        if event.capture.is_some() { Err(Error::CapturedEvent) } else { Ok(event.fence.clone()) }
-    }
-}
 
 fn create(made: Ptr<Handle>, flags: u32) -> Outcome {
     made.set(
@@ -152,7 +70,7 @@ api! {
     fn cuStreamGetCtx | cuStreamGetCtx_ptsz(stream: Handle, context: Ptr<Handle>) {
         let mut driver = driver()?;
         let stream = driver.resolve(stream)?;
-        let stream = Some(driver.streams.get(stream)?).filter(|stream| stream.green.is_none() || !crate::driver::release().hides_green_streams());
+        let stream = Some(driver.streams.get(stream)?).filter(|stream| stream.green.is_none() || !release().hides_green_streams());
         context.set(stream.ok_or(Error::NotSupported)?.context)
     }
     fn cuStreamGetCtx_v2 | cuStreamGetCtx_v2_ptsz(stream: Handle, context: Ptr<Handle>, green: Ptr<Handle>) {

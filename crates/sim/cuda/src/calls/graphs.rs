@@ -1,33 +1,18 @@
 //! Graphs run their nodes in the order of adding. An executable graph is a copy.
 
-use crate::contexts;
-use crate::driver::{Device, Driver, device, device_at, driver, round_up};
-use crate::engine::{self, Op};
+use crate::device::round_up;
+use crate::driver::{Driver, driver};
 use crate::ffi::{Address, Error, Handle, MemoryProperties, Outcome, Ptr};
-use crate::kernels::Arguments;
-use crate::pools::Role;
+use crate::operations::engine;
+use crate::operations::kernels::Arguments;
+use crate::process::{device, device_at};
+use crate::state::contexts;
+use crate::state::graphs::{Graph, Node};
+use crate::state::pools::Role;
 use gpuslice_sim::costing;
 
 const USED_NOW: u32 = 0;
 const RESERVED_NOW: u32 = 2;
-
-#[derive(Clone)]
-pub enum Node {
-    Op(Op),
-    Allocate { device: &'static Device, address: Address, bytes: u64 },
-    Free(Address),
-}
-
-#[derive(Clone, Default)]
-pub struct Graph(Vec<Node>);
-
-impl Graph {
-    /// Captured events only order the nodes, which are in order already.
-    pub fn of(mut nodes: Vec<Node>) -> Self {
-        nodes.retain(|node| !matches!(node, Node::Op(Op::Signal(_) | Op::Await(_))));
-        Self(nodes)
-    }
-}
 
 /// `CUDA_MEM_ALLOC_NODE_PARAMS`.
 #[repr(C)]
@@ -53,39 +38,9 @@ struct KernelParameters {
 /// A node's handle is its graph's, and then its number from 1.
 const NODE_BITS: u32 = 24;
 
-impl Driver {
-    fn kernel_node(&mut self, given: Ptr<KernelParameters>) -> Outcome<Node> {
-        let KernelParameters { function, sides, arguments, .. } = given.get()?;
-        self.prepare_kernel(contexts::current(), function, sides, arguments).map(Node::Op)
-    }
-
-    pub fn run_memory_node(&mut self, node: &Node) -> Outcome {
-        match *node {
-            Node::Allocate { device, address, bytes } => {
-                let pool = self.pools.of(device, Role::Graphs)?;
-                self.pools.place(pool, address, bytes)
-            }
-            Node::Free(address) => self.free_pooled(address),
-            Node::Op(_) => Ok(()),
-        }
-    }
-
-    /// Documented: a graph's memory is taken at upload or launch, not when the graph is built.
-    fn upload(&mut self, graph: &Graph) -> Outcome {
-        let mut live = Vec::new();
-        for node in &graph.0 {
-            match *node {
-                Node::Allocate { device, address, bytes } => {
-                    live.push((address, bytes));
-                    let pool = self.pools.of(device, Role::Graphs)?;
-                    self.pools.table.get(pool)?.make_room(live.iter().map(|(_, bytes)| bytes).sum())?;
-                }
-                Node::Free(freed) => live.retain(|(address, _)| *address != freed),
-                Node::Op(_) => {}
-            }
-        }
-        Ok(())
-    }
+fn kernel_node(driver: &mut Driver, given: Ptr<KernelParameters>) -> Outcome<Node> {
+    let KernelParameters { function, sides, arguments, .. } = given.get()?;
+    driver.prepare_kernel(contexts::current(), function, sides, arguments).map(Node::Op)
 }
 
 fn instantiate(made: Ptr<Handle>, graph: Handle) -> Outcome {
@@ -117,7 +72,7 @@ api! {
         made: Ptr<Handle>, graph: Handle, _after: usize, _count: usize, given: Ptr<KernelParameters>,
     ) {
         let mut driver = driver()?;
-        let node = driver.kernel_node(given)?;
+        let node = kernel_node(&mut driver, given)?;
         let nodes = &mut driver.graphs.get(graph)?.0;
         nodes.push(node);
         made.set(graph << NODE_BITS | nodes.len())
@@ -126,7 +81,7 @@ api! {
         graph: Handle, node: Handle, given: Ptr<KernelParameters>,
     ) {
         let mut driver = driver()?;
-        let changed = driver.kernel_node(given)?;
+        let changed = kernel_node(&mut driver, given)?;
         let index = (node % (1 << NODE_BITS)).wrapping_sub(1);
         *driver.graphs.get(graph)?.0.get_mut(index).ok_or(Error::InvalidValue)? = changed;
         Ok(())
@@ -141,7 +96,7 @@ api! {
         let mut driver = driver()?;
         driver.resolve(stream)?;
         let graph = driver.graphs.get(graph)?.clone();
-        driver.upload(&graph)
+        graph.upload(&mut driver.pools)
     }
     fn cuGraphLaunch | cuGraphLaunch_ptsz(graph: Handle, stream: Handle) {
         // Assumed: as costly as one kernel's launch.
@@ -149,7 +104,7 @@ api! {
             engine::wait_for_queue_space()?;
             let mut driver = driver()?;
             let (stream, graph) = (driver.resolve(stream)?, driver.graphs.get(graph)?.clone());
-            driver.upload(&graph)?;
+            graph.upload(&mut driver.pools)?;
             graph.0.into_iter().try_for_each(|node| driver.enqueue(stream, node))
         })
     }

@@ -1,82 +1,10 @@
 //! Modules. PTX is only skimmed, for what takes memory; any other image holds every function.
 
-use crate::contexts;
-use crate::driver::{Driver, Holding, PAGE, Table, driver, round_up};
+use crate::driver::driver;
 use crate::ffi::{Address, Error, Handle, Outcome, Ptr};
+use crate::ptx::{argument_sizes, byte_arrays, globals};
+use crate::state::modules::{Function, Module};
 use std::ffi::c_char;
-
-pub struct Module {
-    context: Handle,
-    text: String,
-    /// None until it is loaded, which for a library is at its first use.
-    globals: Option<(Address, Holding)>,
-}
-
-#[derive(Clone)]
-pub struct Function {
-    pub module: Handle,
-    pub name: String,
-    pub local_bytes: u64,
-    pub uses_heap: bool,
-    /// Known only for PTX.
-    pub argument_sizes: Vec<u64>,
-    /// A library's kernel, which only launches take in the place of a function.
-    pub is_kernel: bool,
-    /// For the launches of CUDA 3.
-    pub block: [u32; 3],
-}
-
-#[derive(Default)]
-pub struct Modules {
-    modules: Table<Module>,
-    pub functions: Table<Function>,
-}
-
-impl Modules {
-    pub fn forget_context(&mut self, context: Handle) {
-        self.modules.0.retain(|_, module| module.context != context);
-        self.forget_orphans();
-    }
-
-    fn forget_orphans(&mut self) {
-        self.functions.0.retain(|_, function| self.modules.0.contains_key(&function.module));
-    }
-}
-
-/// Names and sizes from declarations such as `.global .align 8 .b8 table[1024];`.
-fn byte_arrays<'a>(ptx: &'a str, space: &'a str) -> impl Iterator<Item = (&'a str, u64)> {
-    ptx.split(';').filter(move |statement| statement.contains(space)).filter_map(|statement| {
-        let (name, size) = statement.rsplit_once(".b8 ")?.1.split_once('[')?;
-        Some((name, size.split(']').next()?.parse().ok()?))
-    })
-}
-
-fn globals(ptx: &str) -> impl Iterator<Item = (&str, u64)> {
-    byte_arrays(ptx, ".global .align").chain(byte_arrays(ptx, ".const .align"))
-}
-
-/// From a list such as `name(.param .u32 rounds, .param .u64 total)`.
-fn argument_sizes(entry: &str) -> Vec<u64> {
-    let bytes = |argument: &str| {
-        let bits =
-            argument.split_whitespace().next()?.trim_start_matches(|letter: char| !letter.is_ascii_digit());
-        Some(bits.parse::<u64>().ok()? / 8)
-    };
-    entry.split(')').next().unwrap_or_default().split(".param").skip(1).map_while(bytes).collect()
-}
-
-impl Driver {
-    pub fn load_module(&mut self, handle: Handle) -> Outcome {
-        let (device, module) = (self.contexts.current()?.device, self.modules.modules.get(handle)?);
-        if module.globals.is_none() {
-            let bytes = round_up(globals(&module.text).map(|(_, size)| size).sum(), PAGE)?;
-            let holding = device.hold(bytes)?;
-            (module.context, module.globals) =
-                (contexts::current(), Some((self.regions.add(bytes, false)?, holding)));
-        }
-        Ok(())
-    }
-}
 
 fn load(made: Ptr<Handle>, text: String) -> Outcome {
     let mut driver = driver()?;

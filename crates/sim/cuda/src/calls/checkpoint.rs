@@ -2,59 +2,18 @@
 //!
 //! *Reported* marks what users of NVIDIA's cuda-checkpoint have seen. The copy takes no real memory of the host.
 
-use crate::driver::{Device, Driver, devices, driver_past_lock};
+use crate::device::Device;
+use crate::driver::{Driver, driver, driver_past_lock};
 use crate::ffi::{Error, Handle, Outcome, Ptr, require};
+use crate::process::devices;
+use crate::process_state::{State, enter, state};
 use gpuslice_sim::{CheckpointFault, Nanos, ProcessMemory, now};
-use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
-use std::sync::{Condvar, Mutex, PoisonError};
 use std::{thread, time::Duration};
 
 /// Reported: 3 GB/s out, 3 to 8 GB/s in, and 0.2 s more for each.
 const BYTES_OUT_PER_NANOSECOND: u64 = 3;
 const BYTES_IN_PER_NANOSECOND: u64 = 5;
 const OVERHEAD: Nanos = 200_000_000;
-
-/// The numbers are those of `CUprocessState`.
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum State {
-    Running,
-    Locked,
-    Checkpointed,
-    Failed,
-}
-
-static STATE: Mutex<State> = Mutex::new(State::Running);
-static UNLOCKED: Condvar = Condvar::new();
-static IS_LOCKED: AtomicBool = AtomicBool::new(false);
-
-/// What the process has done that a checkpoint cannot carry.
-#[derive(Default)]
-pub struct Entanglements {
-    pub has_ipc_handle: bool,
-    has_multicast: bool,
-}
-
-fn state() -> State {
-    *STATE.lock().unwrap_or_else(PoisonError::into_inner)
-}
-
-fn enter(state: State) {
-    *STATE.lock().unwrap_or_else(PoisonError::into_inner) = state;
-    IS_LOCKED.store(state != State::Running, SeqCst);
-    if let Ok([first, ..]) = devices() {
-        first.board.set_locked(first.client, state != State::Running);
-    }
-    UNLOCKED.notify_all();
-}
-
-/// Documented: while a process is locked its calls block. Assumed: all of them do.
-#[inline]
-pub fn wait_while_locked() {
-    if IS_LOCKED.load(SeqCst) && devices().is_ok() {
-        let state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
-        drop(UNLOCKED.wait_while(state, |state| *state != State::Running));
-    }
-}
 
 fn expect(pid: i32, wanted: State) -> Outcome<&'static [Device]> {
     require(pid as u32 == std::process::id())?;
@@ -103,7 +62,7 @@ fn restore(devices: &'static [Device]) -> Outcome {
 
 api! {
     fn cuMulticastCreate(made: Ptr<Handle>, _properties: usize) {
-        crate::driver::driver()?.entanglements.has_multicast = true;
+        driver()?.entanglements.has_multicast = true;
         made.set(1)
     }
     // Documented: it waits for the work on the card, and gives up after the time limit.

@@ -1,44 +1,12 @@
 //! Virtual memory management. Contents follow the address, not the handle.
 
-use crate::driver::{Device, Holding, PAGE, Table, device_at, devices, driver};
+use crate::device::{Device, PAGE};
+use crate::driver::driver;
 use crate::ffi::{Address, Error, Handle, Location, MemoryProperties, Outcome, Ptr, require};
-use std::collections::BTreeMap;
+use crate::process::{device_at, devices};
+use crate::state::vmm::Physical;
 
 const FILE_DESCRIPTOR: u32 = 1;
-
-struct Physical {
-    /// None for memory of the host. It is empty once the memory is an export.
-    holding: Option<Holding>,
-    export: Option<usize>,
-    bytes: u64,
-    /// Documented: the handle, each retain and each mapping keep the memory alive.
-    references: u32,
-}
-
-impl Drop for Physical {
-    fn drop(&mut self) {
-        if let (Some(Holding { device, .. }), Some(id)) = (&self.holding, self.export) {
-            let descriptors = device.board.descriptors();
-            device.card(|card| card.let_go(id, device.client, descriptors));
-        }
-    }
-}
-
-#[derive(Default)]
-pub struct Vmm {
-    physical: Table<Physical>,
-    /// Address to size and handle.
-    mappings: BTreeMap<Address, (u64, Handle)>,
-    pub has_imports: bool,
-}
-
-impl Vmm {
-    fn release(&mut self, handle: Handle) -> Outcome {
-        let physical = self.physical.get(handle).map_err(|_| Error::InvalidValue)?;
-        physical.references -= 1;
-        if physical.references == 0 { self.physical.remove(handle).map(drop) } else { Ok(()) }
-    }
-}
 
 fn whole_pages(bytes: u64) -> Outcome {
     require(bytes > 0 && bytes.is_multiple_of(PAGE))
