@@ -30,11 +30,9 @@ fn declared() -> BTreeSet<String> {
 fn main() {
     println!("cargo::rerun-if-changed=src");
     let is_cuda = env::var("CARGO_PKG_NAME").is_ok_and(|name| name.ends_with("cuda"));
-    // As NVIDIA's do, the driver binds to itself whatever is preloaded, and NVML does not.
-    let (flags, public): (_, Vec<_>) = match is_cuda {
-        true => ("-soname,libcuda.so.1,-Bsymbolic", interface::cuda().collect()),
-        false => ("-soname,libnvidia-ml.so.1", interface::nvml().collect()),
-    };
+    // As with NVIDIA's libraries, the driver's calls to itself pass by anything that is preloaded, and NVML's do not.
+    let flags = if is_cuda { "-soname,libcuda.so.1,-Bsymbolic" } else { "-soname,libnvidia-ml.so.1" };
+    let public: Vec<_> = if is_cuda { interface::cuda().collect() } else { interface::nvml().collect() };
     println!("cargo::rustc-cdylib-link-arg=-Wl,{flags},-z,nodelete");
     let declared = declared();
     let missing = public.into_iter().filter(|(name, _)| !declared.contains(*name));

@@ -1,4 +1,4 @@
-//! What NVIDIA does not document about a card's timing, and a family of cards that spans it.
+//! The parts of a card's timing that NVIDIA does not document, and a family of cards that spans their likely values.
 
 use crate::clock::Nanos;
 use std::{fmt, str::FromStr};
@@ -23,7 +23,7 @@ pub const FAMILY: [(&str, &str); 14] = [
     ("uneven-kernels", "spread=4"),
 ];
 
-/// Plain numbers, since it lies in a shared file. Of those that say yes or no, zero is no.
+/// All fields are plain numbers, since they lie in a shared file. Where one says yes or no, zero is no.
 #[repr(C)]
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Behaviour {
@@ -37,9 +37,9 @@ pub struct Behaviour {
     pub preemption: Nanos,
     /// The least time from a launch to its kernel's start.
     pub start: Nanos,
-    /// What a timed event on an empty stream takes, beyond `event`.
+    /// The time that a timed event on an empty stream takes, beyond `event`.
     pub idle_event: Nanos,
-    /// Such an event waits until its context is on the card.
+    /// A timed event on an empty stream waits until its context is on the card.
     pub idle_event_waits: u64,
     /// A timed event waits for all streams of its hardware queue, and holds up their later work.
     pub event_holds_queue: u64,
@@ -66,7 +66,7 @@ impl Behaviour {
         spread: 1,
     };
 
-    /// Each with its key, its unit and its least value. Times are written in microseconds.
+    /// Returns each parameter's key, field, unit and least value. Times are written in microseconds.
     fn parameters(&mut self) -> [(&'static str, &mut u64, f64, f64); 10] {
         [
             ("event", &mut self.event, MICROS, 0.1),
@@ -128,8 +128,8 @@ impl FromStr for Behaviour {
 
 impl fmt::Display for Behaviour {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let mut own = *self;
-        let words = own.parameters().map(|(key, value, unit, _)| format!("{key}={}", *value as f64 / unit));
+        let mut copy = *self;
+        let words = copy.parameters().map(|(key, value, unit, _)| format!("{key}={}", *value as f64 / unit));
         f.write_str(&words.join("+"))
     }
 }

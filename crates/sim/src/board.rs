@@ -30,7 +30,7 @@ struct Process {
     thread: u32,
     pid_namespace: u64,
     seen_alive_at: Nanos,
-    /// From the lock for a checkpoint to the unlock.
+    /// The process is locked for a checkpoint, and not yet unlocked.
     is_locked: bool,
 }
 
@@ -56,9 +56,9 @@ pub struct Quirks {
     /// Checkpoints and restores are so many times as fast as reported.
     pub checkpoint_speedup: u32,
     pub checkpoint_fault: CheckpointFault,
-    /// NVML is part of a checkpoint. Whether its calls fail or block meanwhile is not documented.
+    /// NVML is part of a checkpoint. NVIDIA does not say whether its calls fail or block meanwhile.
     pub nvml_fails_while_locked: bool,
-    /// What the simulated host has for checkpoints, in place of `HOST_MEMORY`.
+    /// The bytes that the simulated host has for checkpoints, in place of `HOST_MEMORY`.
     pub host_memory: u64,
     /// The NVML call that fails, by `call_number`, and its error.
     pub failure: (u64, u32),
@@ -67,6 +67,7 @@ pub struct Quirks {
     pub ignores_memory_limits: bool,
 }
 
+/// A hash of the call's name, since the board holds only numbers.
 fn call_number(name: &str) -> u64 {
     name.bytes().fold(1, |number, byte| number.wrapping_mul(131).wrapping_add(byte.into()))
 }
@@ -85,7 +86,7 @@ impl Quirks {
 struct State {
     quirks: Quirks,
     driver: usize,
-    /// The one in which the board was made stands for the machine's.
+    /// The namespace in which the board was made. A process in any other counts as being in a container.
     pid_namespace: u64,
     descriptors: Descriptors,
     card_count: usize,
@@ -118,15 +119,26 @@ fn open(path: &Path) -> io::Result<File> {
     OpenOptions::new().read(true).write(true).open(path)
 }
 
+/// Locks the byte of `file` that stands for the first free seat. That lock shows others that this process lives.
+fn take_seat(processes: &[Process], file: &File) -> Option<Client> {
+    for (client, process) in processes.iter().enumerate() {
+        if process.pid == 0 && os::lock_for_life(file, client) {
+            return Some(client);
+        }
+    }
+    None
+}
+
 impl Board {
     /// Makes a board of up to `MAX_CARDS` cards at a path that nobody else uses yet.
     pub fn create(path: &Path, cards: &[Simulated], driver: &Driver) -> io::Result<Self> {
-        // Not sparse: a page that a full disk cannot supply later would kill the program.
+        // The file must not be sparse: a page that a full disk cannot supply later would kill the program.
         io::Write::write_all(&mut File::create_new(path)?, &vec![0; size_of::<Shared>()])?;
         let board = Self::open(path)?;
         board.locked(|state| {
             state.driver = DRIVERS.iter().position(|known| known == driver).unwrap_or(0);
-            (state.pid_namespace, state.descriptors) = (namespaces::own(), Descriptors::apart());
+            state.pid_namespace = namespaces::own();
+            state.descriptors = Descriptors::unused_range();
             state.card_count = cards.len().min(MAX_CARDS);
             state.place_count = state.card_count;
             for (index, (card, simulated)) in state.cards.iter_mut().zip(cards).enumerate() {
@@ -137,14 +149,16 @@ impl Board {
                 card.compute_mode = simulated.compute_mode;
             }
         });
-        for (index, card) in cards.iter().enumerate().filter(|(_, card)| card.division.profiles().count() > 0)
-        {
-            board.divide(index, Some(card.division)).map_err(io::Error::other)?;
+        for (index, card) in cards.iter().enumerate() {
+            if card.division.profiles().count() > 0 {
+                board.divide(index, Some(card.division)).map_err(io::Error::other)?;
+            }
         }
         Ok(board)
     }
 
-    /// Gives the cards UUIDs that another machine's do not have. It is FNV-1a, which no release of Rust changes.
+    /// Gives the cards UUIDs that another machine's do not have. The hash is FNV-1a, since Rust's own may change
+    /// between releases.
     pub fn name_machine(&self, name: &str) {
         let mix = |hash: u64, byte: u8| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3);
         let machine = name.bytes().fold(0xcbf2_9ce4_8422_2325, mix);
@@ -159,11 +173,14 @@ impl Board {
     /// The board in the folder of the calling library.
     pub fn beside_library() -> Option<&'static Self> {
         static BOARD: OnceLock<Board> = OnceLock::new();
-        // The path comes from the loader, whose lock a thread that waits for `BOARD` may hold.
-        BOARD.get().or_else(|| {
-            let board = Self::open(&os::own_path()?.with_file_name(BOARD_FILE)).ok()?;
-            Some(BOARD.get_or_init(|| board))
-        })
+        if let Some(board) = BOARD.get() {
+            return Some(board);
+        }
+        // The board is opened outside `get_or_init`. Finding its path takes the loader's lock, which a thread
+        // that waits for `BOARD` may hold.
+        let path = os::own_path()?.with_file_name(BOARD_FILE);
+        let board = Self::open(&path).ok()?;
+        Some(BOARD.get_or_init(|| board))
     }
 
     fn lock(&self) -> &Lock {
@@ -201,7 +218,7 @@ impl Board {
         self.locked(|state| state.card_count)
     }
 
-    /// Those of the real cards, and of the instances of cards that are in MIG mode.
+    /// Returns the places of the real cards, and of the instances of cards that are in MIG mode.
     pub fn places(&self) -> Vec<usize> {
         self.locked(|state| {
             let is_shown = |card: &SimulatedCard| {
@@ -213,7 +230,7 @@ impl Board {
         })
     }
 
-    /// As `nvidia-smi mig` would. None switches MIG off.
+    /// Divides a card as `nvidia-smi mig` would. A `division` of None switches MIG off.
     pub fn divide(&self, index: usize, division: Option<Division>) -> Result<(), String> {
         self.refresh();
         self.locked(|state| {
@@ -225,19 +242,19 @@ impl Board {
         })
     }
 
-    /// By the pid that the caller's namespace has for it.
+    /// `pid` is the process's number in the caller's namespace.
     pub fn client_with_pid(&self, pid: u32) -> Option<Client> {
         let processes = self.locked(|state| state.processes);
-        let is_it =
-            |own: &Process| own.pid != 0 && namespaces::translate(own.pid_namespace, own.pid) == Some(pid);
-        processes.iter().position(is_it)
+        processes.iter().position(|process| {
+            process.pid != 0 && namespaces::translate(process.pid_namespace, process.pid) == Some(pid)
+        })
     }
 
     pub fn note_failed_call(&self) {
         self.locked(|state| state.failed_calls += 1);
     }
 
-    /// Of the driver, in all processes. A debugger would report each.
+    /// Counts the driver's calls that have failed, in all processes. A debugger would report each.
     pub fn failed_calls(&self) -> u64 {
         self.locked(|state| state.failed_calls)
     }
@@ -248,13 +265,13 @@ impl Board {
 
     pub fn is_caller_locked(&self) -> bool {
         let pid = std::process::id();
-        let is_it = |process: &Process| {
+        let is_locked_caller = |process: &Process| {
             process.is_locked && process.pid == pid && process.pid_namespace == namespaces::own()
         };
-        self.locked(|state| state.processes.iter().any(is_it))
+        self.locked(|state| state.processes.iter().any(is_locked_caller))
     }
 
-    /// What the simulated host has left. None if checkpoints take more than it has.
+    /// Returns the bytes that the simulated host has left, or None if checkpoints take more than it has.
     pub fn host_free(&self) -> Option<u64> {
         self.locked(|state| {
             let all = state.cards[..state.place_count].iter().flat_map(|card| &card.memory);
@@ -296,12 +313,10 @@ impl Board {
             // A predecessor may have ended since the last look.
             state.reaped_at = 0;
             self.reap(state, now);
-            let client = (0..SEATS)
-                .find(|&client| state.processes[client].pid == 0 && os::lock_for_life(&file, client))?;
-            let (pid, thread) = (std::process::id(), os::thread_id());
+            let client = take_seat(&state.processes, &file)?;
             state.processes[client] = Process {
-                pid,
-                thread,
+                pid: std::process::id(),
+                thread: os::thread_id(),
                 pid_namespace: namespaces::own(),
                 seen_alive_at: now,
                 is_locked: false,
@@ -312,16 +327,18 @@ impl Board {
         })
     }
 
+    /// Drops the work of the processes that have ended, and frees their memory and seats.
     fn reap(&self, state: &mut State, now: Nanos) {
         if now.abs_diff(state.reaped_at) < REAP_PERIOD {
             return;
         }
         state.reaped_at = now;
         let Ok(file) = open(&self.path) else { return };
-        for (client, process) in
-            state.processes.iter_mut().enumerate().filter(|(_, process)| process.pid != 0)
-        {
-            // With the client's own lock held, nobody can take it meanwhile.
+        for (client, process) in state.processes.iter_mut().enumerate() {
+            if process.pid == 0 {
+                continue;
+            }
+            // Only an ended process's seat can be locked. While we hold that lock, no newcomer takes the seat.
             if !os::lock(&file, client) {
                 process.seen_alive_at = now;
                 continue;
@@ -335,9 +352,9 @@ impl Board {
             }
             os::unlock(&file, client);
         }
-        state.cards[..state.place_count]
-            .iter_mut()
-            .for_each(|card| card.drop_unused_exports(state.descriptors));
+        for card in &mut state.cards[..state.place_count] {
+            card.drop_unused_exports(state.descriptors);
+        }
     }
 }
 

@@ -1,8 +1,7 @@
 //! The sizes of the board's tables.
 
-/// Real cards and their MIG instances together. The real ones come first.
+/// How many real cards and MIG instances a board has room for. The real cards come first.
 pub const MAX_CARDS: usize = 16;
-
 /// How many processes can use the cards at once.
 pub const SEATS: usize = 512;
 /// How many pieces of exported memory a card can have at once.

@@ -22,7 +22,7 @@ const UTILIZATION_PERIOD: Nanos = 200_000_000;
 pub struct ProcessMemory {
     pub bytes: u64,
     pub contexts: u64,
-    /// Its checkpoint, from when the copying begins.
+    /// The size of the process's checkpoint. It counts from when the copying begins.
     pub on_host: u64,
     pub is_restoring: bool,
     listed_until: Nanos,
@@ -31,14 +31,15 @@ pub struct ProcessMemory {
 }
 
 impl ProcessMemory {
-    /// Each of these three returns the size of the copy.
+    /// Returns the size of the copy, as `end_checkpoint` and `begin_restore` do.
     pub fn begin_checkpoint(&mut self) -> u64 {
         self.on_host = self.bytes;
         self.on_host
     }
 
     pub fn end_checkpoint(&mut self, now: Nanos) -> u64 {
-        (self.bytes, self.listed_until) = (0, now + LISTED_AFTER_CHECKPOINT);
+        self.bytes = 0;
+        self.listed_until = now + LISTED_AFTER_CHECKPOINT;
         self.on_host
     }
 
@@ -47,7 +48,7 @@ impl ProcessMemory {
         self.on_host
     }
 
-    /// What NVML's list of processes goes by.
+    /// Returns the bytes that NVML's list of processes counts for this process.
     pub fn listed(&self, now: Nanos) -> u64 {
         if now < self.listed_until { self.bytes.max(self.on_host) } else { self.bytes }
     }
@@ -58,7 +59,7 @@ impl ProcessMemory {
 struct Export {
     bytes: u64,
     creator: usize,
-    /// The creator's, which pays for it to the end.
+    /// The creator's cgroups, which pay for the export as long as it lives.
     cgroups: Lineage,
     holders: [u8; SEATS],
 }
@@ -67,7 +68,7 @@ struct Export {
 pub struct SimulatedCard {
     pub(crate) model: usize,
     pub(crate) index: usize,
-    /// Ends its UUID.
+    /// A hash of the machine's name, which is mixed into the end of the card's UUID.
     pub(crate) machine: u64,
     pub wiring: Wiring,
     pub timeline: Timeline,
@@ -92,7 +93,7 @@ impl SimulatedCard {
         self.instance().map_or(Model::numbered(self.model), |instance| instance.model())
     }
 
-    /// None for a real card.
+    /// Returns None for a real card.
     pub fn instance(&self) -> Option<Instance> {
         self.instance.exists.then_some(self.instance)
     }
@@ -144,7 +145,7 @@ impl SimulatedCard {
         self.monitors.into_iter().filter(|&pid| pid != 0 && os::exists(pid))
     }
 
-    /// What counts against a cgroup's limit. From the kernel modules: an importer pays nothing.
+    /// Returns the bytes that count against a cgroup's limit. From the kernel modules: an importer pays nothing.
     pub fn used_by(&self, cgroup: Cgroup) -> u64 {
         let counts = |lineage| self.limits.nearest(lineage).is_some_and(|limit| limit.cgroup == cgroup);
         let processes = self.memory[..self.clients as usize].iter().map(|own| (own.cgroups, own.bytes));
@@ -152,11 +153,12 @@ impl SimulatedCard {
         processes.chain(exports).filter(|(lineage, _)| counts(*lineage)).map(|(_, bytes)| bytes).sum()
     }
 
-    /// The free and the total bytes. Documented: under a limit, they are what is left of it and the limit.
+    /// Returns the free and the total bytes. Documented: under a cgroup's limit, the total is that limit.
     pub fn room_for(&self, client: usize) -> (u64, u64) {
         match self.limits.nearest(self.memory[client].cgroups) {
             Some(limit) => {
-                (self.free().min(limit.hard.saturating_sub(self.used_by(limit.cgroup))), limit.hard)
+                let left_of_limit = limit.hard.saturating_sub(self.used_by(limit.cgroup));
+                (self.free().min(left_of_limit), limit.hard)
             }
             None => (self.free(), self.model().usable()),
         }
@@ -173,7 +175,8 @@ impl SimulatedCard {
 
     #[must_use]
     pub fn take(&mut self, client: usize, bytes: u64) -> bool {
-        let fits = bytes <= self.room_for(client).0;
+        let (free, _) = self.room_for(client);
+        let fits = bytes <= free;
         if fits {
             self.memory[client].bytes += bytes;
             raise(&mut self.clients, client as u64 + 1);
@@ -189,7 +192,9 @@ impl SimulatedCard {
     pub fn move_back(&mut self, client: usize) -> bool {
         let is_back = self.take(client, self.memory[client].on_host);
         self.memory[client].is_restoring = false;
-        self.memory[client].on_host *= u64::from(!is_back);
+        if is_back {
+            self.memory[client].on_host = 0;
+        }
         is_back
     }
 
@@ -209,16 +214,19 @@ impl SimulatedCard {
     /// Makes an export that `client` holds. The caller gives back the same bytes of its own.
     pub fn export(&mut self, client: usize, bytes: u64) -> Option<usize> {
         let id = self.exports.iter().position(|export| export.bytes == 0)?;
-        (self.exports[id].holders[client], self.exports[id].creator, self.exports[id].bytes) =
-            (1, client, bytes);
-        self.exports[id].cgroups = self.memory[client].cgroups;
+        let export = &mut self.exports[id];
+        export.holders[client] = 1;
+        export.creator = client;
+        export.bytes = bytes;
+        export.cgroups = self.memory[client].cgroups;
         Some(id)
     }
 
     /// Returns the export's size.
     pub fn import(&mut self, id: usize, client: usize) -> Option<u64> {
-        self.exports.get_mut(id).filter(|export| export.bytes > 0)?.holders[client] += 1;
-        Some(self.exports[id].bytes)
+        let export = self.exports.get_mut(id).filter(|export| export.bytes > 0)?;
+        export.holders[client] += 1;
+        Some(export.bytes)
     }
 
     pub fn let_go(&mut self, id: usize, client: usize, descriptors: Descriptors) {
@@ -241,7 +249,8 @@ impl SimulatedCard {
         let elapsed = now.saturating_sub(self.sampled_at);
         if elapsed >= UTILIZATION_PERIOD {
             self.utilization = (self.timeline.busy_total() - self.sampled_busy) * 100 / elapsed;
-            (self.sampled_at, self.sampled_busy) = (now, self.timeline.busy_total());
+            self.sampled_at = now;
+            self.sampled_busy = self.timeline.busy_total();
         }
         (self.sampled_at, self.utilization.min(100) as u32)
     }
@@ -268,13 +277,14 @@ impl SimulatedCard {
         Ok(())
     }
 
-    /// For a process that has ended. Documented: a client with work outstanding can harm the others. Assumed: it does.
+    /// Drops the work of a process that has ended. Documented: an MPS client that ends with work outstanding can
+    /// harm the other clients. Assumed: it always does.
     pub(crate) fn abandon_work(&mut self, client: Client) {
         self.has_mps_fault |= self.memory[client].mps.is_client && self.timeline.backlog(client) > 0;
         self.timeline.abandon(client);
     }
 
-    /// Returns whether it was that server's client here.
+    /// Returns whether `client` was a client of `server` on this card.
     pub fn terminate_client(&mut self, server: Client, client: Client) -> bool {
         let is_its_client = self.memory[client].mps.server() == Some(server);
         if is_its_client {

@@ -1,4 +1,4 @@
-//! What is wrong with a card. Only NVML shows it: programs run on.
+//! A card's faults. Only NVML shows them: programs run on.
 
 const KEPT_XIDS: usize = 16;
 
@@ -10,7 +10,7 @@ pub struct Condition {
     /// Every NVML call about the card blocks.
     pub hangs: bool,
     pub is_in_mig_mode: bool,
-    /// It has no memory of its own, as a GB10, and NVML gives no figure for that.
+    /// The card has no memory of its own, as a GB10, so NVML gives no figures for its memory.
     pub shares_host_memory: bool,
     pub xid_count: usize,
     xids: [u64; KEPT_XIDS],
@@ -25,7 +25,7 @@ impl Condition {
         self.xid_count += 1;
     }
 
-    /// Counted from the first that was ever raised.
+    /// `number` counts from the first Xid that the card ever raised.
     pub fn xid(&self, number: usize) -> Option<u64> {
         (number < self.xid_count).then(|| self.xids[number % KEPT_XIDS])
     }

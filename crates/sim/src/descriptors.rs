@@ -1,7 +1,7 @@
 //! Descriptors of exported memory. Documented: each keeps its memory alive.
 //!
-//! As the driver's, each is an opening of a device node. It is known by a lock that it holds, which
-//! the kernel drops when its last copy is closed, in whichever process that is.
+//! As with the real driver, each descriptor is an opening of a device node. The simulator knows a descriptor by a
+//! lock on one byte of that node. Linux drops the lock when the descriptor's last copy is closed, in any process.
 
 use crate::capacity::{EXPORTS, MAX_CARDS};
 use crate::namespaces::DEVICE_STAND_IN;
@@ -9,7 +9,7 @@ use crate::{clock, os};
 use std::fs::File;
 use std::os::fd::{IntoRawFd, RawFd};
 
-/// So many may be open for one export.
+/// How many descriptors may be open for one export.
 const OPENINGS: usize = 4;
 
 /// One board's range of bytes to lock.
@@ -22,7 +22,8 @@ fn device() -> Option<File> {
 }
 
 impl Descriptors {
-    pub(crate) fn apart() -> Self {
+    /// All boards lock bytes of the same node, so the clock picks a range that no other board has.
+    pub(crate) fn unused_range() -> Self {
         Self(clock::now() as usize % (1 << 40) * MAX_CARDS * EXPORTS * OPENINGS)
     }
 
@@ -33,16 +34,22 @@ impl Descriptors {
 
     pub fn open(self, card: usize, export: usize) -> Option<RawFd> {
         let file = device()?;
-        self.bytes(card, export).any(|byte| os::lock(&file, byte)).then(|| file.into_raw_fd())
+        for byte in self.bytes(card, export) {
+            if os::lock(&file, byte) {
+                return Some(file.into_raw_fd());
+            }
+        }
+        None
     }
 
     pub(crate) fn is_open(self, card: usize, export: usize) -> bool {
         device().is_some_and(|file| self.bytes(card, export).any(|byte| os::is_locked(&file, byte)))
     }
 
-    /// The export on `card` that a descriptor stands for. Its own lock is the one that it cannot see.
+    /// Finds the export on `card` that a descriptor stands for.
     pub fn export_of(self, card: usize, descriptor: RawFd) -> Option<usize> {
         let file = device()?;
+        // An opening sees every lock but its own.
         let is_own = |byte| os::is_locked(&file, byte) && !os::is_locked(&descriptor, byte);
         (0..EXPORTS).find(|&export| self.bytes(card, export).any(is_own))
     }

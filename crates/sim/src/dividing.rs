@@ -24,7 +24,8 @@ fn check_mode_may_change(card: &SimulatedCard) -> Result<(), String> {
     }
 }
 
-/// An instance stays as it is if the division still has its profile. `made` counts the instances ever made.
+/// Gives the card `parent` the instances of `division`. An existing instance stays as it is if the division
+/// still has its profile. `made` counts the instances ever made.
 pub fn divide(
     cards: &mut [SimulatedCard; MAX_CARDS],
     real_count: usize,
@@ -40,7 +41,9 @@ pub fn divide(
     let mut unwanted = Vec::new();
     for (place, card) in cards.iter().enumerate().filter(|(_, card)| is_own(card)) {
         match wanted.iter().position(|&profile| profile == card.instance.profile) {
-            Some(position) => _ = wanted.remove(position),
+            Some(position) => {
+                wanted.remove(position);
+            }
             None => unwanted.push(place),
         }
     }

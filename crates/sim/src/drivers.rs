@@ -17,7 +17,7 @@ pub struct Driver {
     pub cuda: i32,
 }
 
-/// The first is the measured one.
+/// The first driver is the one that was measured.
 pub static DRIVERS: [Driver; 7] = [
     Driver { branch: 580, version: "580.00.00", cuda: 13000 },
     Driver { branch: 615, version: "615.71.09", cuda: 13040 },
@@ -33,7 +33,8 @@ impl Driver {
         since <= self.cuda
     }
 
-    /// A stand-in library without the exports that this driver lacks: each gets a name that nobody asks for.
+    /// Returns a copy of a stand-in library in which the exports that this driver lacks are renamed, so that
+    /// nobody finds them.
     pub fn fit(&self, library: &[u8]) -> Vec<u8> {
         let later = interface::cuda().chain(interface::nvml()).filter(|(_, since)| !self.has(*since));
         let lacking: BTreeSet<&[u8]> = later.map(|(name, _)| name.as_bytes()).collect();
@@ -87,13 +88,23 @@ impl FromStr for Simulated {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let (text, words) = text.split_once('+').unwrap_or((text, ""));
-        let (profiles, words): (Vec<_>, Vec<_>) =
-            words.split('+').partition(|word| Division::looks_like_profile(word));
-        let (modes, timings): (Vec<_>, Vec<_>) =
-            words.into_iter().partition(|word| word.parse::<ComputeMode>().is_ok());
-        let (model, branch) =
-            text.split_once('@').map_or((text, None), |(model, branch)| (model, Some(branch)));
+        let (card, words) = text.split_once('+').unwrap_or((text, ""));
+        let mut profiles = Vec::new();
+        let mut timings = Vec::new();
+        let mut compute_mode = ComputeMode::default();
+        for word in words.split('+') {
+            if Division::looks_like_profile(word) {
+                profiles.push(word);
+            } else if let Ok(mode) = word.parse() {
+                compute_mode = mode;
+            } else {
+                timings.push(word);
+            }
+        }
+        let (model, branch) = match card.split_once('@') {
+            Some((model, branch)) => (model, Some(branch)),
+            None => (card, None),
+        };
         let driver = |branch: &str| {
             DRIVERS.iter().find(|driver| branch.trim().parse() == Ok(driver.branch)).ok_or_else(|| {
                 let branches = DRIVERS.each_ref().map(|driver| driver.branch.to_string());
@@ -103,7 +114,7 @@ impl FromStr for Simulated {
         let model = model.parse().map_err(|cause| format!("{cause}"))?;
         Ok(Self {
             model,
-            compute_mode: modes.last().and_then(|mode| mode.parse().ok()).unwrap_or_default(),
+            compute_mode,
             division: Division::of(model, &profiles)?,
             driver: branch.map(driver).transpose()?,
             behaviour: timings.join("+").parse()?,

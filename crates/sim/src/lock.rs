@@ -1,7 +1,7 @@
 //! A lock in shared memory that nobody can keep.
 //!
 //! A card goes on when a process is stopped or killed, so a holder that takes too long loses the lock.
-//! It may wake later and finish what it was doing. All that the lock guards must bear that.
+//! Such a holder may wake later and finish what it was doing. All that the lock guards must bear that.
 
 use crate::clock::Nanos;
 use crate::os;
@@ -11,7 +11,7 @@ const HELD: u32 = 1;
 const AWAITED: u32 = 2;
 /// The rest of the word counts the holders, which tells one from the next.
 const NEXT_HOLDER: u32 = 4;
-/// Thousands of times as long as a holder needs.
+/// A waiter takes the lock from its holder after this time, which is thousands of times what a holder needs.
 const PATIENCE: Nanos = 10_000_000;
 
 /// Zero is a free lock.
@@ -23,15 +23,26 @@ impl Lock {
     pub fn hold<T>(&self, action: impl FnOnce() -> T) -> T {
         let own = self.take();
         let result = action();
-        let release = |word| (word | AWAITED == own | AWAITED).then_some(word & !(HELD | AWAITED));
-        if self.0.fetch_update(SeqCst, SeqCst, release).is_ok_and(|word| word & AWAITED != 0) {
-            os::wake_one(&self.0);
-        }
+        self.release(own);
         result
     }
 
+    /// `own` is the word that `take` returned. A holder that has lost the lock leaves it alone.
+    fn release(&self, own: u32) {
+        let freed = |word| {
+            let is_still_own = word | AWAITED == own | AWAITED;
+            is_still_own.then_some(word & !(HELD | AWAITED))
+        };
+        let before = self.0.fetch_update(SeqCst, SeqCst, freed);
+        if before.is_ok_and(|word| word & AWAITED != 0) {
+            os::wake_one(&self.0);
+        }
+    }
+
     fn take(&self) -> u32 {
-        let (mut flags, mut overdue) = (HELD, None);
+        let mut flags = HELD;
+        // The word of a holder that has kept the lock for all of `PATIENCE`.
+        let mut overdue = None;
         loop {
             let word = self.0.load(SeqCst);
             let is_free = word & HELD == 0 || overdue == Some(word);
@@ -42,9 +53,10 @@ impl Lock {
             if is_free {
                 return next;
             }
-            // Others may be asleep too.
+            // Other waiters may be asleep too, so this one must wake the next when it releases the lock.
             flags |= AWAITED;
-            overdue = (!os::wait_for_change(&self.0, next, PATIENCE)).then_some(next);
+            let timed_out = !os::wait_for_change(&self.0, next, PATIENCE);
+            overdue = timed_out.then_some(next);
         }
     }
 }

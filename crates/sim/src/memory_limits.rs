@@ -14,13 +14,17 @@ pub type Cgroup = u64;
 pub type Lineage = [Cgroup; LEVELS];
 
 pub fn cgroup_at(folder: &Path) -> Option<Cgroup> {
-    folder.join("cgroup.procs").exists().then(|| fs::metadata(folder).ok())?.map(|folder| folder.ino())
+    if !folder.join("cgroup.procs").exists() {
+        return None;
+    }
+    Some(fs::metadata(folder).ok()?.ino())
 }
 
 pub fn own_lineage() -> Lineage {
     let find = || {
         let mounts = fs::read_to_string("/proc/self/mounts").ok()?;
-        let top = mounts.lines().find(|line| line.split(' ').nth(2) == Some("cgroup2"))?.split(' ').nth(1)?;
+        let mount = mounts.lines().find(|line| line.split(' ').nth(2) == Some("cgroup2"))?;
+        let top = mount.split(' ').nth(1)?;
         let places = fs::read_to_string("/proc/self/cgroup").ok()?;
         let own = Path::new(top).join(places.lines().find_map(|line| line.strip_prefix("0::/"))?);
         let mut cgroups = own.ancestors().filter_map(cgroup_at);
@@ -59,7 +63,7 @@ impl MemoryLimits {
         self.0.iter_mut().filter(|limit| limit.cgroup == cgroup).for_each(|limit| limit.cgroup = 0);
     }
 
-    /// Returns whether there was room for it.
+    /// Returns whether there was room for the limit.
     pub fn set(&mut self, new: MemoryLimit) -> bool {
         self.clear(new.cgroup);
         let Some(free) = self.0.iter_mut().find(|limit| limit.cgroup == 0) else { return false };

@@ -2,9 +2,9 @@
 
 use crate::models::{Model, model};
 
-/// A card has so many parts of its multiprocessors, and one more of its memory.
+/// A card's multiprocessors come in this many parts. Its memory comes in one part more.
 pub const MOST_INSTANCES: usize = 7;
-/// Beside the stand-in libraries, in place of `/proc/driver/nvidia-caps/mig-minors`.
+/// This file lies beside the stand-in libraries, in place of `/proc/driver/nvidia-caps/mig-minors`.
 pub const MIG_MINORS_FILE: &str = "mig-minors";
 
 /// Documented: each card has minor numbers for so many GPU instances, and each of those for so many compute instances.
@@ -16,7 +16,7 @@ const FIRST_MINOR: usize = 3;
 pub struct Profile {
     /// The key of the card's model.
     card: &'static str,
-    /// Its key is the profile's name.
+    /// The instance as a model of card, whose key is the profile's name.
     pub model: Model,
     compute_parts: usize,
     memory_parts: usize,
@@ -51,7 +51,7 @@ static PROFILES: &[Profile] = profiles! {
 pub struct Division([Option<usize>; MOST_INSTANCES]);
 
 impl Division {
-    /// Whether a word is meant as a profile's name, such as `1g.10gb`.
+    /// Says whether a word is meant as a profile's name, such as `1g.10gb`.
     pub fn looks_like_profile(word: &str) -> bool {
         word.to_lowercase().split_once("g.").is_some_and(|(parts, _)| parts.trim().parse::<u8>().is_ok())
     }
@@ -83,7 +83,7 @@ fn find_profile(card: &Model, name: &str) -> Result<usize, String> {
     })
 }
 
-/// Makes a place on the board an instance. All-zero bytes are a real card, or a free place.
+/// The facts that make a place on the board a MIG instance. All-zero bytes are a real card, or a free place.
 #[repr(C)]
 #[derive(Clone, Copy, Default)]
 pub struct Instance {
@@ -93,7 +93,7 @@ pub struct Instance {
     pub(crate) profile: usize,
     /// Its place in NVML's list of its card's instances.
     pub position: usize,
-    /// It differs for each instance that was ever made on the board.
+    /// A count of the instances made on the board, which gives each a new UUID.
     pub(crate) serial: u8,
 }
 

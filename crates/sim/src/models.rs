@@ -9,7 +9,7 @@ pub struct Model {
     pub key: &'static str,
     pub name: &'static str,
     pub total: u64,
-    /// What the driver keeps for itself.
+    /// The bytes that the driver keeps for itself.
     pub reserved: u64,
     pub context: u64,
     pub multiprocessors: u32,
@@ -34,8 +34,16 @@ pub(crate) const fn model(
     (multiprocessors, threads_per_multiprocessor): (u32, u32),
     capability: (u32, u32),
 ) -> Model {
-    let (total, reserved, context) = (total * MIB, reserved * MIB, context * MIB);
-    Model { key, name, total, reserved, context, multiprocessors, threads_per_multiprocessor, capability }
+    Model {
+        key,
+        name,
+        total: total * MIB,
+        reserved: reserved * MIB,
+        context: context * MIB,
+        multiprocessors,
+        threads_per_multiprocessor,
+        capability,
+    }
 }
 
 impl Model {

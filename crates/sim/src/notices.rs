@@ -1,4 +1,4 @@
-//! What the stand-in libraries tell a program's user.
+//! The lines that the stand-in libraries print for a program's user.
 
 use std::collections::BTreeSet;
 use std::io::{self, Write};
@@ -9,12 +9,16 @@ const VARIABLE: &str = "GPUSLICE_NAME_UNSUPPORTED";
 pub fn say_once(line: String) {
     static SAID: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
     // A fork may have caught the lock held.
-    if SAID.try_lock().is_ok_and(|mut said| said.insert(line.clone())) {
+    let Ok(mut said) = SAID.try_lock() else { return };
+    let is_new = said.insert(line.clone());
+    drop(said);
+    if is_new {
+        // A closed stderr must not harm the program.
         let _ = writeln!(io::stderr(), "gpuslice: {line}");
     }
 }
 
-/// Only on request, since monitors ask for much that they can do without.
+/// Names the function only if the user has asked for that, since monitors try many calls that they can do without.
 pub fn note_unmodelled(function: &str) {
     if std::env::var_os(VARIABLE).is_some_and(|value| !value.is_empty()) {
         say_once(format!("{function} is not simulated"));

@@ -11,8 +11,10 @@ pub fn own_path() -> Option<PathBuf> {
     // SAFETY: zero is a valid `Dl_info`, and on success its name is a C string of the loader's.
     unsafe {
         let mut info: libc::Dl_info = mem::zeroed();
-        (libc::dladdr(own_path as *const c_void, &mut info) != 0)
-            .then(|| OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
+        if libc::dladdr(own_path as *const c_void, &mut info) == 0 {
+            return None;
+        }
+        Some(OsStr::from_bytes(CStr::from_ptr(info.dli_fname).to_bytes()).into())
     }
 }
 
@@ -29,16 +31,23 @@ fn byte_lock(file: &impl AsRawFd, command: i32, kind: i32, byte: usize) -> Optio
     // SAFETY: zero is a valid `flock`, and both lock commands take a pointer to one.
     unsafe {
         let mut lock: libc::flock = mem::zeroed();
-        (lock.l_type, lock.l_start, lock.l_len) = (kind as _, byte as _, 1);
-        (libc::fcntl(file.as_raw_fd(), command, &mut lock) == 0).then_some(lock)
+        lock.l_type = kind as _;
+        lock.l_start = byte as _;
+        lock.l_len = 1;
+        let result = libc::fcntl(file.as_raw_fd(), command, &mut lock);
+        (result == 0).then_some(lock)
     }
 }
 
 /// Holds a lock on one byte until this process dies or calls `exec`.
 pub fn lock_for_life(file: &File, byte: usize) -> bool {
-    lock(file, byte)
-        // SAFETY: the advice applies to the mapping that was just made.
-        && map(file, 1).is_ok_and(|pin| unsafe { libc::madvise(pin, 1, libc::MADV_DONTFORK) } == 0)
+    if !lock(file, byte) {
+        return false;
+    }
+    // A mapping keeps the file's opening, and so the lock, even if the program closes the descriptor.
+    let Ok(pin) = map(file, 1) else { return false };
+    // SAFETY: the advice applies to the mapping that was just made.
+    unsafe { libc::madvise(pin, 1, libc::MADV_DONTFORK) == 0 }
 }
 
 pub fn lock(file: &File, byte: usize) -> bool {
@@ -49,18 +58,18 @@ pub fn unlock(file: &File, byte: usize) {
     byte_lock(file, libc::F_OFD_SETLK, libc::F_UNLCK, byte);
 }
 
-/// Whether another opening of the file holds a lock on the byte.
+/// Says whether another opening of the file holds a lock on the byte.
 pub fn is_locked(file: &impl AsRawFd, byte: usize) -> bool {
     let lock = byte_lock(file, libc::F_OFD_GETLK, libc::F_WRLCK, byte);
     lock.is_none_or(|lock| i32::from(lock.l_type) != libc::F_UNLCK)
 }
 
 pub fn thread_id() -> u32 {
-    // SAFETY: it takes nothing and cannot fail.
+    // SAFETY: the call takes nothing and cannot fail.
     unsafe { libc::syscall(libc::SYS_gettid) as u32 }
 }
 
-/// True for a zombie too.
+/// A zombie exists too.
 pub fn exists(pid: u32) -> bool {
     // SAFETY: signal zero is never delivered.
     unsafe {
@@ -68,7 +77,7 @@ pub fn exists(pid: u32) -> bool {
     }
 }
 
-/// Sleeps while `word` holds `value`, for less than a second. False if the time ran out.
+/// Sleeps while `word` holds `value`, for less than a second. Returns false if the time ran out.
 pub fn wait_for_change(word: &AtomicU32, value: u32, limit: Nanos) -> bool {
     let limit = libc::timespec { tv_sec: 0, tv_nsec: limit as _ };
     // SAFETY: the kernel only reads the word and the limit.
@@ -81,7 +90,7 @@ pub fn wake_one(word: &AtomicU32) {
     unsafe { libc::syscall(libc::SYS_futex, word.as_ptr(), libc::FUTEX_WAKE, 1) };
 }
 
-/// For a count that only grows. A process that has lost the board's lock must not set it back.
+/// Raises a count that only grows. With a plain store, a process that has lost the board's lock could set it back.
 pub fn raise(count: &mut u64, to: u64) {
     // SAFETY: the reference is valid and aligned.
     unsafe { AtomicU64::from_ptr(count) }.fetch_max(to, Ordering::Relaxed);

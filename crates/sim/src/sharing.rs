@@ -7,7 +7,7 @@ use std::str::FromStr;
 pub const MPS_CONTROL: &str = "nvidia-cuda-mps-control";
 pub const MPS_SERVER: &str = "nvidia-cuda-mps-server";
 
-/// With NVML's numbers.
+/// The numbers are NVML's.
 #[repr(u8)]
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum ComputeMode {
@@ -48,7 +48,7 @@ pub enum MpsListing {
 pub struct MpsTie {
     pub(crate) is_client: bool,
     pub(crate) server: Client,
-    /// By `terminate_client`.
+    /// The control daemon's `terminate_client` has ended this client.
     pub is_terminated: bool,
 }
 

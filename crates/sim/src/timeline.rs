@@ -22,8 +22,9 @@ struct Queue {
 #[derive(Clone, Copy)]
 struct Spell {
     client: usize,
-    /// The queue's `served` at its start, and how far the clock was ahead of that.
+    /// The queue's `served` at the spell's start.
     served: Nanos,
+    /// How far the clock was ahead of `served`.
     lag: Nanos,
 }
 
@@ -36,17 +37,17 @@ pub struct Timeline {
     clients: u64,
     busy_total: Nanos,
     pub behaviour: Behaviour,
-    /// It stands in for the kernels' data, where their times vary.
-    kernels: u64,
+    /// The state of a random generator. It stands in for the kernels' data, where their times vary.
+    random: u64,
     queues: [Queue; SEATS],
     spell_count: u64,
     spells: [Spell; SPELLS],
 }
 
 impl Timeline {
-    /// An idle card of its own.
+    /// Makes the timeline of an idle card that is on no board.
     pub fn new(behaviour: Behaviour) -> Box<Self> {
-        // SAFETY: it is made of integers, and too large for a stack.
+        // SAFETY: a timeline is made of integers. It is too large to be built on the stack.
         #[allow(unsafe_code)]
         let mut timeline = unsafe { Box::<Self>::new_zeroed().assume_init() };
         timeline.behaviour = behaviour;
@@ -56,7 +57,8 @@ impl Timeline {
     pub fn advance(&mut self, now: Nanos) {
         while self.clock < now {
             let Self { clock, current, switch_left, slice_left, busy_total, .. } = *self;
-            let (span, Queue { submitted, served }) = (now.saturating_sub(clock), self.queues[current]);
+            let span = now.saturating_sub(clock);
+            let Queue { submitted, served } = self.queues[current];
             let run = slice_left.min(submitted.saturating_sub(served)).min(span);
             if switch_left > 0 {
                 self.switch_left = switch_left.saturating_sub(span);
@@ -67,20 +69,24 @@ impl Timeline {
                 raise(&mut self.queues[current].served, served + run);
                 raise(&mut self.busy_total, busy_total + run);
                 raise(&mut self.clock, clock + run);
-            } else if !self.start_slice() {
-                raise(&mut self.clock, now);
+            } else {
+                let has_work = self.start_slice();
+                if !has_work {
+                    raise(&mut self.clock, now);
+                }
             }
         }
     }
 
-    /// The newest first.
+    /// The newest spell comes first.
     fn spells(&self) -> impl Iterator<Item = &Spell> {
         let count = self.spell_count as usize;
         (count.saturating_sub(SPELLS)..count).rev().map(|spell| &self.spells[spell % SPELLS])
     }
 
     fn note_spell(&mut self) {
-        let (client, served) = (self.current, self.served(self.current));
+        let client = self.current;
+        let served = self.served(client);
         let lag = self.clock.wrapping_sub(served);
         if self.spells().next().is_none_or(|last| (last.client, last.lag) != (client, lag)) {
             let count = self.spell_count;
@@ -89,7 +95,8 @@ impl Timeline {
         }
     }
 
-    /// Round robin. A context that runs dry gives up the rest of its slice.
+    /// Gives the card to the next process with work, and returns whether there is one. A context that runs dry
+    /// gives up the rest of its time slice.
     fn start_slice(&mut self) -> bool {
         let clients = self.clients as usize;
         let mut order = (1..=clients).map(|step| (self.current + step) % clients);
@@ -123,11 +130,11 @@ impl Timeline {
         (start.max(submitted)..last, end)
     }
 
-    /// Evenly between the shortest and the longest run.
+    /// Draws a kernel's time, evenly between its shortest and its longest run.
     fn vary(&mut self, mean: Nanos) -> Nanos {
-        self.kernels = self.kernels.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
+        self.random = self.random.wrapping_mul(0x5851_f42d_4c95_7f2d).wrapping_add(1);
         let shortest = 2 * mean / (self.behaviour.spread + 1);
-        shortest + (self.kernels >> 16) % (2 * (mean - shortest) + 1)
+        shortest + (self.random >> 16) % (2 * (mean - shortest) + 1)
     }
 
     /// The position of a timed event on a stream whose work ends at `tail`. The card writes the time,
@@ -140,11 +147,13 @@ impl Timeline {
         self.submit(client, self.behaviour.event)
     }
 
-    /// When `served` reached `position`. Documented: two events span all the time between them.
+    /// Returns the time at which `served` reached `position`. Documented: two events span all the time between them.
     pub fn reached_at(&self, client: usize, position: Nanos) -> Option<Nanos> {
-        let spell = || self.spells().find(|spell| spell.client == client && spell.served < position);
-        (self.served(client) >= position)
-            .then(|| spell().map_or(self.clock, |spell| position.wrapping_add(spell.lag)))
+        if self.served(client) < position {
+            return None;
+        }
+        let spell = self.spells().find(|spell| spell.client == client && spell.served < position);
+        Some(spell.map_or(self.clock, |spell| position.wrapping_add(spell.lag)))
     }
 
     pub fn served(&self, client: usize) -> Nanos {

@@ -10,8 +10,8 @@ fn is_reachable(board: &Board, place: usize) -> bool {
     }
 }
 
-/// By their places on the board. Documented: `CUDA_VISIBLE_DEVICES` takes indices and UUID prefixes, up to the first bad
-/// entry. A program that finds a MIG instance finds no whole card.
+/// Returns the cards' places on the board. Documented: `CUDA_VISIBLE_DEVICES` takes indices and UUID prefixes,
+/// up to the first bad entry. A program that finds a MIG instance finds no whole card.
 pub fn visible_cards(board: &Board) -> Vec<usize> {
     let reachable = Vec::from_iter(board.places().into_iter().filter(|&place| is_reachable(board, place)));
     let named = |entry: &str| match entry.parse::<usize>() {

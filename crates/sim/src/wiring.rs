@@ -1,6 +1,6 @@
 //! Where a card sits in its machine.
 
-/// All-zero bytes are a card of which NVML cannot tell that.
+/// All-zero bytes are a card whose wiring NVML cannot tell.
 #[repr(C)]
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Wiring {
@@ -8,6 +8,6 @@ pub struct Wiring {
     pub numa_node: u32,
     /// One bit for each card, by index, that is behind the same PCIe switch.
     pub same_switch: u32,
-    /// The same for those that NVLink reaches, directly or through an NVSwitch.
+    /// One bit for each card that NVLink reaches, directly or through an NVSwitch.
     pub by_nvlink: u32,
 }

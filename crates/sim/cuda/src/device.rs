@@ -13,7 +13,7 @@ pub struct Device {
     pub ordinal: usize,
     pub client: Client,
     pub model: &'static Model,
-    /// Those that this process may use.
+    /// The multiprocessors that this process may use.
     pub multiprocessors: u32,
     pub mps_server: Option<Client>,
     pub cgroups: Lineage,
@@ -46,8 +46,11 @@ impl Holding {
         let client = self.device.client;
         if bytes < self.bytes {
             self.device.card(|card| card.give_back(client, self.bytes - bytes));
-        } else if bytes > self.bytes && !self.device.card(|card| card.take(client, bytes - self.bytes)) {
-            return Err(Error::OutOfMemory);
+        } else if bytes > self.bytes {
+            let fits = self.device.card(|card| card.take(client, bytes - self.bytes));
+            if !fits {
+                return Err(Error::OutOfMemory);
+            }
         }
         self.bytes = bytes;
         Ok(())
@@ -56,6 +59,7 @@ impl Holding {
 
 impl Drop for Holding {
     fn drop(&mut self) {
+        // Only growing can fail.
         let _ = self.resize(0);
     }
 }

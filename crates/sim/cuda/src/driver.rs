@@ -31,17 +31,17 @@ pub struct Driver {
     pub captures: Table<Capture>,
     pub graphs: Table<Graph>,
     pub engine: Engine,
-    pub entanglements: Entanglements,
+    pub obstacles: Obstacles,
 }
 
-/// What the process has done that a checkpoint cannot carry.
+/// Things that the process has made, and that a checkpoint cannot carry.
 #[derive(Default)]
-pub struct Entanglements {
+pub struct Obstacles {
     pub has_ipc_handle: bool,
     pub has_multicast: bool,
 }
 
-/// A call that was under way when the process was locked gets no further.
+/// Locks the driver's state. A call that was under way when the process was locked for a checkpoint waits here.
 pub fn driver() -> Outcome<MutexGuard<'static, Driver>> {
     process_state::wait_while_locked();
     for device in devices()?.iter().filter(|device| device.mps_server.is_some()) {
@@ -50,6 +50,7 @@ pub fn driver() -> Outcome<MutexGuard<'static, Driver>> {
     driver_past_lock()
 }
 
+/// As `driver`, but also in a process that is locked for a checkpoint, or that MPS has cut off.
 pub fn driver_past_lock() -> Outcome<MutexGuard<'static, Driver>> {
     static DRIVER: LazyLock<Mutex<Driver>> = LazyLock::new(Mutex::default);
     // This fails before `cuInit`, and in a forked child, which may have caught the mutex held.

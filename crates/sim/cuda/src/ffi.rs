@@ -79,7 +79,7 @@ impl<T: Copy> Ptr<T> {
         Ok(unsafe { self.0.read_unaligned() })
     }
 
-    /// For a result that the caller may not want.
+    /// Writes a result, unless the caller has passed null to decline it.
     pub fn offer(self, value: T) -> Outcome {
         if self.is_null() { Ok(()) } else { self.set(value) }
     }
@@ -101,8 +101,11 @@ impl Ptr<c_char> {
 
     pub fn set_text(self, room: i32, text: &str) -> Outcome {
         require(room > 0)?;
-        let mut bytes = text.bytes().take(room as usize - 1).chain([0]).enumerate();
-        bytes.try_for_each(|(index, byte)| self.at(index).set(byte as c_char))
+        let bytes = text.bytes().take(room as usize - 1).chain([0]);
+        for (index, byte) in bytes.enumerate() {
+            self.at(index).set(byte as c_char)?;
+        }
+        Ok(())
     }
 }
 
@@ -114,7 +117,12 @@ pub struct Location {
     pub id: i32,
 }
 
-/// How `CUmemAllocationProp` and `CUmemPoolProps` both begin.
+impl Location {
+    pub const DEVICE: u32 = 1;
+    pub const HOST: u32 = 2;
+}
+
+/// The first fields of both `CUmemAllocationProp` and `CUmemPoolProps`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct MemoryProperties {
@@ -132,16 +140,23 @@ pub const fn is_per_thread(name: &str) -> bool {
     matches!(name.as_bytes(), [.., b'_', b'p', b't', b's', b'z'] | [.., b'_', b'p', b't', b'd', b's'])
 }
 
-/// The result of an export.
+/// Says whether a call works while the process is locked for a checkpoint.
+pub const fn is_checkpoint_call(name: &str) -> bool {
+    matches!(name.as_bytes(), [b'c', b'u', b'C', b'h', b'e', b'c', b'k', ..])
+}
+
+/// Returns the code that an export answers with, and counts a failure on the board.
 pub fn code_of(outcome: Outcome) -> i32 {
     let Err(error) = outcome else { return 0 };
-    if error != Error::NotReady {
-        Board::beside_library().inspect(|board| board.note_failed_call());
+    if error != Error::NotReady
+        && let Some(board) = Board::beside_library()
+    {
+        board.note_failed_call();
     }
     error as i32
 }
 
 thread_local! {
-    /// Whether the call in progress came in by a per-thread-stream form.
+    /// The call in progress came in by its form for per-thread default streams.
     pub static PER_THREAD_FORM: Cell<bool> = const { Cell::new(false) };
 }

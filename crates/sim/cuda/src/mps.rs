@@ -7,7 +7,7 @@ use std::os::unix::net::UnixStream;
 
 pub struct Connection {
     pub server: Client,
-    /// The server's, by their places on the board. A client finds no others.
+    /// The server's cards, by their places on the board. A client finds no others.
     pub cards: Vec<usize>,
     thread_percent: u32,
 }
@@ -15,12 +15,11 @@ pub struct Connection {
 /// Documented: a process that finds no control daemon silently runs without MPS.
 pub fn connect() -> Outcome<Option<Connection>> {
     let Ok(mut control) = UnixStream::connect(mps_socket()) else { return Ok(None) };
-    // SAFETY: it takes nothing and cannot fail.
+    // SAFETY: the call takes nothing and cannot fail.
     let uid = unsafe { libc::geteuid() };
+    writeln!(control, "connect {uid}").map_err(|_| Error::MpsConnectionFailed)?;
     let mut answer = String::new();
-    let asked =
-        writeln!(control, "connect {uid}").and_then(|()| BufReader::new(control).read_line(&mut answer));
-    asked.map_err(|_| Error::MpsConnectionFailed)?;
+    BufReader::new(control).read_line(&mut answer).map_err(|_| Error::MpsConnectionFailed)?;
     let mut numbers = answer.split_whitespace().map_while(|word| word.parse().ok());
     let server = numbers.next().ok_or(Error::MpsConnectionFailed)?;
     let percent =
@@ -31,7 +30,8 @@ pub fn connect() -> Outcome<Option<Connection>> {
 impl Connection {
     /// Documented: the limit is rounded down, and shows in the device's count of multiprocessors.
     pub fn multiprocessors(&self, all: u32) -> u32 {
-        (all * self.thread_percent.min(100) / 100).max(2) / 2 * 2
+        let allowed = all * self.thread_percent.min(100) / 100;
+        allowed.max(2) / 2 * 2
     }
 }
 

@@ -15,7 +15,7 @@ extern "C" fn note_fork() {
     FORKED.store(true, Relaxed);
 }
 
-/// Which driver this is. It can be asked before `cuInit`.
+/// Returns the release of NVIDIA's driver that is simulated. This works before `cuInit` too.
 pub fn release() -> &'static gpuslice_sim::Driver {
     Board::beside_library().map_or(&gpuslice_sim::DRIVERS[0], Board::driver)
 }
@@ -46,7 +46,9 @@ fn start(board: &'static Board) -> Outcome<Vec<Device>> {
 
 pub fn initialize() -> Outcome {
     let board = Board::beside_library().ok_or(Error::NoDevice)?;
-    DEVICES.get_or_init(|| start(board)).as_ref().map_err(|error| *error)?;
+    if let Err(error) = DEVICES.get_or_init(|| start(board)) {
+        return Err(*error);
+    }
     devices().map(drop)
 }
 
@@ -62,7 +64,7 @@ pub fn device(ordinal: i32) -> Outcome<&'static Device> {
     devices()?.get(ordinal as usize).ok_or(Error::InvalidDevice)
 }
 
-/// None for the host.
+/// Returns None for a location on the host.
 pub fn device_at(location: Location) -> Outcome<Option<&'static Device>> {
-    (location.kind == 1).then(|| device(location.id)).transpose()
+    if location.kind == Location::DEVICE { device(location.id).map(Some) } else { Ok(None) }
 }

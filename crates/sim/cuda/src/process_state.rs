@@ -35,6 +35,7 @@ pub fn enter(state: State) {
 pub fn wait_while_locked() {
     if IS_LOCKED.load(SeqCst) && devices().is_ok() {
         let state = STATE.lock().unwrap_or_else(PoisonError::into_inner);
+        // Only the wait matters, so the guard goes, poisoned or not.
         drop(UNLOCKED.wait_while(state, |state| *state != State::Running));
     }
 }

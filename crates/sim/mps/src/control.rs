@@ -13,13 +13,13 @@ const WATCH_PERIOD: Duration = Duration::from_millis(500);
 
 struct Server {
     process: Child,
-    /// What it tells its clients.
+    /// The line that each client gets: the server's seat on the board, and its cards.
     greeting: String,
 }
 
 struct Control {
     board: Board,
-    /// None where it serves all users.
+    /// This is None where the daemon serves all users.
     only_user: Option<u32>,
     server: Option<Server>,
 }
@@ -44,13 +44,17 @@ fn start_server() -> io::Result<Server> {
     let mut command = Command::new(env::current_exe()?.with_file_name(MPS_SERVER));
     let mut process = command.stdin(Stdio::piped()).stdout(Stdio::piped()).spawn()?;
     let mut greeting = String::new();
-    BufReader::new(process.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?).read_line(&mut greeting)?;
+    let output = process.stdout.take().ok_or(io::ErrorKind::BrokenPipe)?;
+    BufReader::new(output).read_line(&mut greeting)?;
     Ok(Server { process, greeting })
 }
 
 impl Control {
     fn running_server(&mut self) -> Option<&Server> {
-        self.server.take_if(|server| !matches!(server.process.try_wait(), Ok(None)));
+        let state = self.server.as_mut()?.process.try_wait();
+        if !matches!(state, Ok(None)) {
+            self.server = None;
+        }
         self.server.as_ref()
     }
 
@@ -59,6 +63,7 @@ impl Control {
             return None;
         }
         if self.running_server().is_none() {
+            // Without a server the client gets no greeting, and reports that it cannot connect.
             self.server = start_server().ok();
         }
         Some(self.server.as_ref()?.greeting.clone())
@@ -91,12 +96,12 @@ impl Control {
 pub fn run(board: Board, serves_all_users: bool) -> io::Result<()> {
     let socket = mps_socket();
     fs::create_dir_all(socket.parent().ok_or(io::ErrorKind::NotFound)?)?;
-    // An earlier daemon may have left it.
+    // An earlier daemon may have left its socket. If that cannot be removed, `bind` fails.
     let _ = fs::remove_file(&socket);
     let listener = UnixListener::bind(&socket)?;
     fs::set_permissions(&socket, PermissionsExt::from_mode(0o666))?;
     let own_user = fs::metadata(&socket)?.uid();
-    // Unlike NVIDIA's, it ends with its folder, so that no test leaves one behind.
+    // Unlike NVIDIA's, this daemon ends with its folder, so that no test leaves one behind.
     thread::spawn(|| {
         while mps_socket().exists() {
             thread::sleep(WATCH_PERIOD);
@@ -112,11 +117,12 @@ pub fn run(board: Board, serves_all_users: bool) -> io::Result<()> {
         if command.trim() == "quit" {
             break;
         }
+        let answer = control.answer(&command).unwrap_or_default();
         // The caller may have left.
-        let _ = caller.write_all(control.answer(&command).unwrap_or_default().as_bytes());
+        let _ = caller.write_all(answer.as_bytes());
     }
     if let Some(mut server) = control.server {
-        // This closes its stdin first.
+        // `wait` first closes the server's stdin, which makes it end.
         server.process.wait()?;
     }
     fs::remove_file(socket)

@@ -9,21 +9,25 @@ use std::io::{self, BufRead, Write};
 use std::os::unix::net::UnixStream;
 use std::process::ExitCode;
 
-/// Reported.
+/// Reported: the server holds this much of each card.
 const SERVER_MEMORY: u64 = 30 * MIB;
 
 fn board() -> io::Result<Board> {
     Board::open(&std::env::current_exe()?.with_file_name(BOARD_FILE))
 }
 
-/// Prints its place on the board and its cards, and holds those until the control daemon ends.
+/// Prints the server's seat on the board and its cards, and holds those cards until the control daemon ends.
 fn serve() -> io::Result<()> {
     let board = board()?;
     let own = board.join().ok_or(io::ErrorKind::OutOfMemory)?;
     let mut line = own.to_string();
     for place in visible_cards(&board) {
-        let is_open =
-            board.card(place, |card| card.open_context(own, None).is_ok() && card.take(own, SERVER_MEMORY));
+        let is_open = board.card(place, |card| {
+            if card.open_context(own, None).is_err() {
+                return false;
+            }
+            card.take(own, SERVER_MEMORY)
+        });
         if !is_open {
             return Err(io::ErrorKind::ResourceBusy.into());
         }

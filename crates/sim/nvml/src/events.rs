@@ -46,6 +46,7 @@ pub fn wait(set: usize, patience: Duration) -> Outcome<Event> {
                 return Ok(Event { device: *device, kind: XID, data: xid, instances: [u32::MAX; 2] });
             }
         }
-        std::thread::sleep(patience.checked_sub(began.elapsed()).ok_or(TIMEOUT)?.min(POLL));
+        let left = patience.checked_sub(began.elapsed()).ok_or(TIMEOUT)?;
+        std::thread::sleep(left.min(POLL));
     }
 }

@@ -41,14 +41,16 @@ pub fn shut_down() -> Outcome {
     let users =
         USERS.fetch_update(Relaxed, Relaxed, |users| users.checked_sub(1)).map_err(|_| UNINITIALIZED)?;
     if users == 1 {
-        (0..board.card_count())
-            .for_each(|index| board.card(index, |card| card.remove_monitor(std::process::id())));
+        for index in 0..board.card_count() {
+            board.card(index, |card| card.remove_monitor(std::process::id()));
+        }
     }
     Ok(())
 }
 
 pub fn card<T>(device: Device, read: impl FnOnce(&mut SimulatedCard) -> T) -> Outcome<T> {
-    let (board, index) = (board()?, index(device)?);
+    let board = board()?;
+    let index = index(device)?;
     let real = board.card(index, |card| card.real_index());
     loop {
         match board.card(real, |card| card.condition) {
@@ -61,7 +63,7 @@ pub fn card<T>(device: Device, read: impl FnOnce(&mut SimulatedCard) -> T) -> Ou
     Ok(board.card(index, read))
 }
 
-/// For a question that only a real card answers, and no MIG instance.
+/// As `card`, for a question that a MIG instance refuses.
 pub fn real_card<T>(device: Device, read: impl FnOnce(&mut SimulatedCard) -> T) -> Outcome<T> {
-    card(device, |card| card.instance().is_none().then(|| read(card)))?.ok_or(INVALID_ARGUMENT)
+    card(device, |card| if card.instance().is_some() { Err(INVALID_ARGUMENT) } else { Ok(read(card)) })?
 }

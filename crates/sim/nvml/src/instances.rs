@@ -12,7 +12,8 @@ pub fn at(parent: Device, position: u32) -> Outcome<Device> {
     if position as usize >= MOST_INSTANCES {
         return Err(INVALID_ARGUMENT);
     }
-    let (board, parent) = (board()?, index(parent)?);
+    let board = board()?;
+    let parent = index(parent)?;
     let is_meant = |own: Instance| own.parent == parent && own.position == position as usize;
     let found = board
         .places()

@@ -17,7 +17,7 @@ use std::ffi::{CStr, c_char};
 use std::time::{Duration, SystemTime};
 use types::*;
 
-/// Measured.
+/// Measured: the queries for memory and for utilization take their caller this long.
 const MEMORY_COST: Nanos = 10_000;
 const UTILIZATION_COST: Duration = Duration::from_micros(1500);
 const RECOVERY_ACTION: u32 = 230;
@@ -25,20 +25,22 @@ const RECOVERY_ACTION: u32 = 230;
 /// Documented: there are no such figures in MIG mode.
 fn utilization<T>(device: Device, read: impl FnOnce(&mut SimulatedCard) -> T) -> Outcome<T> {
     let is_in_mig_mode = |card: &SimulatedCard| card.instance().is_some() || card.condition.is_in_mig_mode;
-    card(device, |card| (!is_in_mig_mode(card)).then(|| read(card)))?.ok_or(NOT_SUPPORTED)
+    card(device, |card| if is_in_mig_mode(card) { Err(NOT_SUPPORTED) } else { Ok(read(card)) })?
 }
 
 fn find(matches: impl Fn(&SimulatedCard) -> bool) -> Outcome<Device> {
     let board = board()?;
     let index = board.places().into_iter().find(|&index| board.card(index, |card| matches(card)));
     let index = index.ok_or(NOT_FOUND)?;
-    // Documented.
+    // Documented: a lost card gives no handle.
     if board.card(index, |card| card.condition.is_lost) { Err(GPU_IS_LOST) } else { open(index) }
 }
 
 fn memory<T>(device: Device, read: impl FnOnce(&SimulatedCard) -> T) -> Outcome<T> {
-    let read = |card: &mut SimulatedCard| (!card.condition.shares_host_memory).then(|| read(card));
-    costing(MEMORY_COST, || card(device, read))?.ok_or(NOT_SUPPORTED)
+    let read = |card: &mut SimulatedCard| {
+        if card.condition.shares_host_memory { Err(NOT_SUPPORTED) } else { Ok(read(card)) }
+    };
+    costing(MEMORY_COST, || card(device, read))?
 }
 
 fn bus_id(card: &SimulatedCard) -> String {
@@ -65,7 +67,7 @@ fn refuse(call: &str) -> Outcome {
 
 fn unix_micros(time: Nanos) -> u64 {
     let unix_now = SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_micros() as u64;
-    // To the millisecond, so that a sample has the same time whenever it is read.
+    // The time is cut to the millisecond, so that a sample has the same time whenever it is read.
     (unix_now - now().saturating_sub(time) / 1000) / 1000 * 1000
 }
 
@@ -78,7 +80,10 @@ macro_rules! api {
         #[unsafe(no_mangle)]
         extern "C" fn $name($($argument: $type),*) -> Code {
             fn body($($argument: $type),*) -> Outcome $body
-            admit(stringify!($name)).and_then(|()| body($($argument),*)).err().unwrap_or(0)
+            if let Err(code) = admit(stringify!($name)) {
+                return code;
+            }
+            body($($argument),*).err().unwrap_or(0)
         }
     };
 }
@@ -125,12 +130,15 @@ api! {
     fn nvmlDeviceGetCount_v2(count: Out<u32>) {
         count.set(board()?.card_count() as u32)
     }
-    // As NVIDIA's does, it counts the cards that it can get a handle for, and finds that call through the loader.
+    // As NVIDIA's does, this version counts the cards that it can get a handle for, and finds that call
+    // through the loader.
     fn nvmlDeviceGetCount(count: Out<u32>) {
         let by_index = std::hint::black_box(nvmlDeviceGetHandleByIndex_v2 as extern "C" fn(u32, Out<Device>) -> Code);
         let cards = board()?.card_count() as u32;
-        if (0..cards).any(|number| by_index(number, Out::to(&mut 0)) != 0) {
-            return Err(UNKNOWN);
+        for number in 0..cards {
+            if by_index(number, Out::to(&mut 0)) != 0 {
+                return Err(UNKNOWN);
+            }
         }
         count.set(cards)
     }
@@ -150,7 +158,8 @@ api! {
     }
     fn nvmlDeviceGetIndex(device: Device, number: Out<u32>) {
         let index = index(device)?;
-        number.set(board()?.card(index, |card| card.instance()).map_or(index, |own| own.position) as u32)
+        let instance = board()?.card(index, |card| card.instance());
+        number.set(instance.map_or(index, |own| own.position) as u32)
     }
     fn nvmlDeviceGetMinorNumber(device: Device, number: Out<u32>) {
         let index = index(device)?;
@@ -185,14 +194,16 @@ api! {
         major.set(capability.0).and(minor.set(capability.1))
     }
     fn nvmlDeviceGetMigMode(device: Device, current: Out<u32>, pending: Out<u32>) {
-        let (has_mig, mode) = real_card(device, |card| (card.model().has_mig(), card.condition.is_in_mig_mode.into()))?;
-        if !has_mig {
+        let (model, condition) = real_card(device, |card| (card.model(), card.condition))?;
+        if !model.has_mig() {
             return Err(NOT_SUPPORTED);
         }
+        let mode = condition.is_in_mig_mode.into();
         current.set(mode).and(pending.set(mode))
     }
     fn nvmlDeviceGetMaxMigDeviceCount(device: Device, count: Out<u32>) {
-        count.set(if real_card(device, |card| card.condition.is_in_mig_mode)? { MOST_INSTANCES as u32 } else { 0 })
+        let is_in_mig_mode = real_card(device, |card| card.condition.is_in_mig_mode)?;
+        count.set(if is_in_mig_mode { MOST_INSTANCES as u32 } else { 0 })
     }
     fn nvmlDeviceGetMigDeviceHandleByIndex(device: Device, position: u32, found: Out<Device>) {
         found.set(instances::at(device, position)?)
@@ -207,7 +218,8 @@ api! {
         id.set(instances::of(device)?.id() as u32)
     }
     fn nvmlDeviceGetComputeInstanceId(device: Device, id: Out<u32>) {
-        instances::of(device).and_then(|_| id.set(0))
+        instances::of(device)?;
+        id.set(0)
     }
     fn nvmlDeviceGetComputeMode(device: Device, mode: Out<u32>) {
         mode.set(card(device, |card| card.compute_mode as u32)?)
@@ -237,13 +249,13 @@ api! {
         list.set_list(count, &processes(device, List::Compute)?)
     }
     fn nvmlDeviceGetComputeRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
-        processes::give_third(device, List::Compute, count, list)
+        processes::give_v3(device, List::Compute, count, list)
     }
     fn nvmlDeviceGetMPSComputeRunningProcesses_v2(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
         list.set_list(count, &processes(device, List::Mps)?)
     }
     fn nvmlDeviceGetMPSComputeRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
-        processes::give_third(device, List::Mps, count, list)
+        processes::give_v3(device, List::Mps, count, list)
     }
     fn nvmlDeviceGetGraphicsRunningProcesses | nvmlDeviceGetGraphicsRunningProcesses_v2
         | nvmlDeviceGetGraphicsRunningProcesses_v3(device: Device, count: Out<u32>, list: Out<ProcessInfo>) {
@@ -258,29 +270,42 @@ api! {
         std::thread::sleep(UTILIZATION_COST);
         let (sampled_at, percent, busy) = utilization(device, |card| {
             let (sampled_at, percent) = card.utilization(now());
-            (unix_micros(sampled_at), percent.min(99), (0..card.memory.len()).find(|&client| card.timeline.backlog(client) > 0))
+            let micros = unix_micros(sampled_at);
+            let busy = (0..card.memory.len()).find(|&client| card.timeline.backlog(client) > 0);
+            (micros, percent.min(99), busy)
         })?;
         let client = busy.filter(|_| sampled_at > since_micros).ok_or(NOT_FOUND)?;
-        list.set_list(count, &[Sample { pid: board()?.pid(client).ok_or(NOT_FOUND)?, micros: sampled_at, percents: [percent, 0, 0, 0] }])
+        let pid = board()?.pid(client).ok_or(NOT_FOUND)?;
+        list.set_list(count, &[Sample { pid, micros: sampled_at, percents: [percent, 0, 0, 0] }])
     }
-    // Assumed: both rise with the load.
+    // Assumed: the temperature and the power rise with the load.
     fn nvmlDeviceGetTemperature(device: Device, _sensor: u32, degrees: Out<u32>) {
-        degrees.set(35 + real_card(device, |card| card.utilization(now()).1)? * 2 / 5)
+        let (_, percent) = real_card(device, |card| card.utilization(now()))?;
+        degrees.set(35 + percent * 2 / 5)
     }
     fn nvmlDeviceGetPowerUsage(device: Device, milliwatts: Out<u32>) {
-        milliwatts.set(real_card(device, |card| card.model().multiprocessors * (400 + 13 * card.utilization(now()).1))?)
+        let power = real_card(device, |card| {
+            let (_, percent) = card.utilization(now());
+            card.model().multiprocessors * (400 + 13 * percent)
+        })?;
+        milliwatts.set(power)
     }
     fn nvmlDeviceGetFieldValues(device: Device, count: u32, fields: Out<FieldValue>) {
         let (needs_reset, is_geforce) = real_card(device, |card| (card.condition.needs_reset, card.model().is_geforce()))?;
         if is_geforce {
             return Err(NOT_SUPPORTED);
         }
-        (0..count as usize).map(|position| fields.at(position)).try_for_each(|field| {
-            field.set(field.get()?.with((field.get()?.id == RECOVERY_ACTION).then_some(needs_reset.into())))
-        })
+        for position in 0..count as usize {
+            let field = fields.at(position);
+            let asked = field.get()?;
+            let value = (asked.id == RECOVERY_ACTION).then_some(needs_reset.into());
+            field.set(asked.with(value))?;
+        }
+        Ok(())
     }
     fn nvmlEventSetCreate(set: Out<usize>) {
-        board().and_then(|_| set.set(events::create()))
+        board()?;
+        set.set(events::create())
     }
     fn nvmlDeviceRegisterEvents(device: Device, kinds: u64, set: usize) {
         events::register(set, device, kinds)

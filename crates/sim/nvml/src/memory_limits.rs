@@ -31,7 +31,7 @@ fn check_supported(card: &SimulatedCard) -> Outcome {
 }
 
 pub fn set(device: Device, LimitsOrder { cgroup, soft, hard }: LimitsOrder) -> Outcome {
-    // SAFETY: it takes nothing and cannot fail.
+    // SAFETY: the call takes nothing and cannot fail.
     if unsafe { libc::geteuid() } != 0 {
         return Err(NO_PERMISSION);
     }
@@ -46,7 +46,8 @@ pub fn set(device: Device, LimitsOrder { cgroup, soft, hard }: LimitsOrder) -> O
         if soft > hard || hard > card.model().total || hard < card.used_by(cgroup) {
             return Err(INVALID_ARGUMENT);
         }
-        if card.limits.set(MemoryLimit { cgroup, soft, hard }) { Ok(()) } else { Err(UNKNOWN) }
+        let had_room = card.limits.set(MemoryLimit { cgroup, soft, hard });
+        if had_room { Ok(()) } else { Err(UNKNOWN) }
     })?
 }
 

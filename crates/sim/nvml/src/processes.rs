@@ -6,7 +6,7 @@ use gpuslice_sim::{Client, MIB, MpsListing, Nanos, SimulatedCard, costing, now};
 
 /// Measured: NVML's figure for a process leaves out this much of each context.
 const UNATTRIBUTED: u64 = 5 * MIB;
-/// Measured.
+/// Measured: a list takes its caller this long.
 const COST: Nanos = 60_000;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -33,7 +33,8 @@ fn entries(card: &SimulatedCard) -> Vec<Entry> {
 }
 
 pub fn processes(device: Device, list: List) -> Outcome<Vec<ProcessInfo>> {
-    let (entries, board) = (costing(COST, || card(device, |card| entries(card)))?, board()?);
+    let entries = costing(COST, || card(device, |card| entries(card)))?;
+    let board = board()?;
     let quirks = board.quirks();
     let is_blind =
         quirks.no_process_memory || (board.driver().hides_memory_in_containers() && board.is_in_container());
@@ -57,13 +58,12 @@ pub fn processes(device: Device, list: List) -> Outcome<Vec<ProcessInfo>> {
     Ok(entries.iter().filter(is_listed).filter_map(describe).collect())
 }
 
-/// The third version's entries are wider on one driver.
-pub fn give_third(device: Device, which: List, count: Out<u32>, list: Out<ProcessInfo>) -> Outcome {
+/// Answers the `_v3` calls for a list, whose entries are wider on one driver.
+pub fn give_v3(device: Device, which: List, count: Out<u32>, list: Out<ProcessInfo>) -> Outcome {
     let all = processes(device, which)?;
     if board()?.driver().has_wide_process_entries() {
-        return list
-            .cast()
-            .set_list(count, &Vec::from_iter(all.into_iter().map(|process| WideProcessInfo(process, 0))));
+        let wide = Vec::from_iter(all.into_iter().map(|process| WideProcessInfo(process, 0)));
+        return list.cast().set_list(count, &wide);
     }
     list.set_list(count, &all)
 }

@@ -5,17 +5,17 @@ use crate::types::*;
 use gpuslice_sim::Wiring;
 use std::ffi::c_ulong;
 
-/// Of `nvmlGpuTopologyLevel_t`.
+/// Values of `nvmlGpuTopologyLevel_t`.
 const SINGLE_SWITCH: u32 = 10;
 const NUMA_NODE: u32 = 40;
 const SYSTEM: u32 = 50;
-/// Of `nvmlGpuP2PCapsIndex_t`.
+/// Values of `nvmlGpuP2PCapsIndex_t`.
 const NVLINK: u32 = 2;
 const LAST_CAPABILITY: u32 = 4;
-/// Of `nvmlGpuP2PStatus_t`.
+/// Values of `nvmlGpuP2PStatus_t`.
 const P2P_OK: u32 = 0;
 const P2P_NOT_SUPPORTED: u32 = 5;
-/// Of `nvmlAffinityScope_t`.
+/// A value of `nvmlAffinityScope_t`.
 const SOCKET_SCOPE: u32 = 1;
 
 fn wiring(device: Device) -> Outcome<Wiring> {
@@ -23,7 +23,8 @@ fn wiring(device: Device) -> Outcome<Wiring> {
 }
 
 fn known_wiring(device: Device) -> Outcome<Wiring> {
-    Some(wiring(device)?).filter(|wiring| wiring.is_known).ok_or(NOT_SUPPORTED)
+    let wiring = wiring(device)?;
+    if wiring.is_known { Ok(wiring) } else { Err(NOT_SUPPORTED) }
 }
 
 fn is_among(cards: u32, device: Device) -> Outcome<bool> {
@@ -54,6 +55,7 @@ pub fn memory_affinity(device: Device, words: u32, nodes: Out<c_ulong>, scope: u
     if words == 0 || scope > SOCKET_SCOPE {
         return Err(INVALID_ARGUMENT);
     }
+    // This refuses a null pointer.
     nodes.get()?;
     let node = known_wiring(device)?.numa_node;
     let bits = |word| if word == node / c_ulong::BITS { 1 << (node % c_ulong::BITS) } else { 0 };

@@ -24,7 +24,7 @@ pub const UNKNOWN: Code = 999;
 pub struct Out<T>(*mut T);
 
 impl<T: Copy> Out<T> {
-    /// For a call of NVML's own, which `value` outlasts.
+    /// Makes an argument for a call that NVML makes to itself. `value` must outlast that call.
     pub fn to(value: &mut T) -> Self {
         Self(value)
     }
@@ -34,7 +34,7 @@ impl<T: Copy> Out<T> {
         unsafe { self.0.as_ref() }.copied().ok_or(INVALID_ARGUMENT)
     }
 
-    /// In an array that the caller promises to be long enough.
+    /// Points to an element of an array that the caller promises to be long enough.
     pub fn at(self, position: usize) -> Self {
         Self(self.0.wrapping_add(position))
     }
@@ -60,7 +60,7 @@ impl<T: Copy> Out<T> {
         }
     }
 
-    /// `count` brings the room and takes back the length.
+    /// Reads the list's room from `count`, and writes its length there.
     pub fn set_list(self, count: Out<u32>, values: &[T]) -> Outcome {
         let room = count.get()?;
         count.set(values.len() as u32)?;
@@ -113,7 +113,7 @@ pub struct ShortProcessInfo {
     pub used: u64,
 }
 
-/// With the process's protected memory.
+/// The second field is the process's protected memory.
 #[repr(C)]
 #[derive(Clone, Copy)]
 pub struct WideProcessInfo(pub ProcessInfo, pub u64);

@@ -27,7 +27,8 @@ fn create<const DIMENSIONS: usize>(made: Ptr<Handle>, shape: Ptr<Shape<DIMENSION
     let bytes = (0..levels).map(level_bytes).fold(0, u64::saturating_add);
     let mut driver = driver()?;
     let context = driver.contexts.current()?;
-    made.set(context.arrays.add(context.device.hold(round_up(bytes, PAGE)?)?))
+    let holding = context.device.hold(round_up(bytes, PAGE)?)?;
+    made.set(context.arrays.add(holding))
 }
 
 fn destroy(array: Handle) -> Outcome {

@@ -45,9 +45,9 @@ api! {
     fn cuMemGetInfo_v2(free: Ptr<u64>, total: Ptr<u64>) {
         costing(6_600, || {
             let device = driver()?.contexts.current()?.device;
-            let room = device.card(|card| card.room_for(device.client));
-            let _ = (free.set(room.0), total.set(room.1));
-            Ok(())
+            let (free_bytes, total_bytes) = device.card(|card| card.room_for(device.client));
+            free.offer(free_bytes)?;
+            total.offer(total_bytes)
         })
     }
     fn cuMemHostAlloc(made: Ptr<Address>, bytes: u64, _flags: u32) {
@@ -69,9 +69,10 @@ api! {
     // Assumed: an importer takes no memory. Here it does not see the contents either.
     fn cuIpcGetMemHandle(made: Ptr<IpcHandle>, address: Address) {
         let mut driver = driver()?;
-        driver.entanglements.has_ipc_handle = true;
-        let bytes = driver.blocks.pages.get(&(address - address % PAGE)).and_then(|page| page.blocks.get(&address));
-        made.set(IpcHandle([*bytes.ok_or(Error::InvalidValue)?; 8]))
+        driver.obstacles.has_ipc_handle = true;
+        let page = driver.blocks.pages.get(&(address - address % PAGE)).ok_or(Error::InvalidValue)?;
+        let bytes = *page.blocks.get(&address).ok_or(Error::InvalidValue)?;
+        made.set(IpcHandle([bytes; 8]))
     }
     fn cuIpcOpenMemHandle_v2(made: Ptr<Address>, handle: IpcHandle, _flags: u32) {
         made.set(driver()?.regions.add(handle.0[0], false)?)

@@ -6,6 +6,11 @@ use crate::operations::capture::{RELAXED, THREAD_MODE, this_thread};
 use crate::state::graphs::{Capture, Graph};
 use crate::state::streams::Kind;
 
+/// Values of `CUstreamCaptureStatus`.
+const NOT_CAPTURING: u32 = 0;
+const ACTIVE: u32 = 1;
+const INVALIDATED: u32 = 2;
+
 api! {
     fn cuStreamBeginCapture_v2 | cuStreamBeginCapture_v2_ptsz(stream: Handle, mode: u32) {
         require(mode <= RELAXED)?;
@@ -30,8 +35,11 @@ api! {
         for stream in driver.streams.0.values_mut() {
             stream.capture.take_if(|capture| *capture == handle);
         }
-        made.set(if broken { 0 } else { driver.graphs.add(Graph::of(nodes)) })?;
-        if broken { Err(Error::CaptureInvalidated) } else { Ok(()) }
+        if broken {
+            made.set(0)?;
+            return Err(Error::CaptureInvalidated);
+        }
+        made.set(driver.graphs.add(Graph::of(nodes)))
     }
     fn cuStreamIsCapturing | cuStreamIsCapturing_ptsz(stream: Handle, status: Ptr<u32>) {
         let driver = &mut *driver()?;
@@ -39,8 +47,8 @@ api! {
         let stream = driver.streams.get(stream)?;
         match (stream.kind, stream.context, stream.capture) {
             (Kind::Legacy, context, _) if driver.capture_that_blocks_legacy(context).is_some() => Err(Error::CaptureImplicit),
-            (_, _, Some(capture)) => status.set(1 + u32::from(driver.captures.get(capture)?.broken)),
-            (_, _, None) => status.set(0),
+            (_, _, Some(capture)) => status.set(if driver.captures.get(capture)?.broken { INVALIDATED } else { ACTIVE }),
+            (_, _, None) => status.set(NOT_CAPTURING),
         }
     }
     fn cuThreadExchangeStreamCaptureMode(mode: Ptr<u32>) {

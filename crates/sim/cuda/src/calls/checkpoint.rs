@@ -17,11 +17,17 @@ const OVERHEAD: Nanos = 200_000_000;
 
 fn expect(pid: i32, wanted: State) -> Outcome<&'static [Device]> {
     require(pid as u32 == std::process::id())?;
-    devices().and_then(|devices| (state() == wanted).then_some(devices).ok_or(Error::IllegalState))
+    let devices = devices()?;
+    if state() == wanted { Ok(devices) } else { Err(Error::IllegalState) }
 }
 
+/// Changes the process's memory on each device, and adds up the bytes that `change` returns.
 fn on_each(devices: &[Device], change: impl Fn(&mut ProcessMemory) -> u64) -> u64 {
-    devices.iter().map(|device| device.card(|card| change(&mut card.memory[device.client]))).sum()
+    let mut bytes = 0;
+    for device in devices {
+        bytes += device.card(|card| change(&mut card.memory[device.client]));
+    }
+    bytes
 }
 
 fn copy(devices: &[Device], bytes: u64, bytes_per_nanosecond: u64) {
@@ -35,24 +41,32 @@ fn hang() -> ! {
     }
 }
 
-/// Reported: managed memory and `cuIpcGetMemHandle` make it fail, and multicast hangs it.
+/// Reported: managed memory and `cuIpcGetMemHandle` make a checkpoint fail, and multicast hangs it.
 fn check(driver: &Driver, fault: CheckpointFault) -> Outcome {
-    if driver.entanglements.has_multicast || fault == CheckpointFault::Hangs {
+    if driver.obstacles.has_multicast || fault == CheckpointFault::Hangs {
         hang();
     }
     let fails =
-        driver.entanglements.has_ipc_handle || driver.blocks.has_managed() || fault == CheckpointFault::Fails;
+        driver.obstacles.has_ipc_handle || driver.blocks.has_managed() || fault == CheckpointFault::Fails;
     if fails { Err(Error::NotSupported) } else { Ok(()) }
 }
 
-/// Reported: too little free memory gives 2, every retry 304, and the unlock 401. So does an imported handle.
+/// Reported: with too little free memory, a restore fails with error 2. Each retry then gives 304, and the unlock 401.
+/// An imported handle makes a restore fail for good too.
 fn restore(devices: &'static [Device]) -> Outcome {
     let fits = |device: &Device| device.card(|card| card.memory[device.client].on_host <= card.free());
-    devices.iter().all(fits).then_some(()).ok_or(Error::OutOfMemory)?;
-    copy(devices, on_each(devices, |memory| memory.begin_restore()), BYTES_IN_PER_NANOSECOND);
+    if !devices.iter().all(fits) {
+        return Err(Error::OutOfMemory);
+    }
+    let bytes = on_each(devices, |memory| memory.begin_restore());
+    copy(devices, bytes, BYTES_IN_PER_NANOSECOND);
     // Assumed: others can take the memory until the last moment.
-    let is_back = devices.iter().all(|device| device.card(|card| card.move_back(device.client)));
-    is_back.then_some(()).ok_or(Error::OutOfMemory)?;
+    for device in devices {
+        let is_back = device.card(|card| card.move_back(device.client));
+        if !is_back {
+            return Err(Error::OutOfMemory);
+        }
+    }
     let driver = driver_past_lock()?;
     if devices[0].board.quirks().checkpoint_fault == CheckpointFault::LosesData {
         driver.regions.wipe_cards();
@@ -62,13 +76,15 @@ fn restore(devices: &'static [Device]) -> Outcome {
 
 api! {
     fn cuMulticastCreate(made: Ptr<Handle>, _properties: usize) {
-        driver()?.entanglements.has_multicast = true;
+        driver()?.obstacles.has_multicast = true;
         made.set(1)
     }
-    // Documented: it waits for the work on the card, and gives up after the time limit.
+    // Documented: the lock waits for the work on the card, and gives up after the time limit.
     fn cuCheckpointProcessLock(pid: i32, arguments: Ptr<u32>) {
         expect(pid, State::Running)?;
-        let deadline = arguments.get().ok().filter(|millis| *millis > 0).map(|millis| now() + u64::from(millis) * 1_000_000);
+        // A null pointer means no time limit, as zero does.
+        let millis = arguments.get().unwrap_or(0);
+        let deadline = (millis > 0).then(|| now() + u64::from(millis) * 1_000_000);
         enter(State::Locked);
         while !driver_past_lock()?.has_finished() {
             if deadline.is_some_and(|deadline| now() > deadline) {
@@ -85,7 +101,7 @@ api! {
         let bytes = on_each(devices, |memory| memory.begin_checkpoint());
         // Reported: the copy is the process's own anonymous memory. So a host without room kills it.
         if devices[0].board.host_free().is_none() {
-            // SAFETY: it takes only a number.
+            // SAFETY: the call takes only a number.
             unsafe { libc::raise(libc::SIGKILL) };
         }
         copy(devices, bytes, BYTES_OUT_PER_NANOSECOND);
@@ -102,7 +118,9 @@ api! {
         outcome
     }
     fn cuCheckpointProcessUnlock(pid: i32, _arguments: usize) {
-        expect(pid, State::Locked).map(|_| enter(State::Running))
+        expect(pid, State::Locked)?;
+        enter(State::Running);
+        Ok(())
     }
     fn cuCheckpointProcessGetState(pid: i32, found: Ptr<u32>) {
         require(pid as u32 == std::process::id())?;

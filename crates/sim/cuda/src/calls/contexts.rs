@@ -18,6 +18,10 @@ fn create(made: Ptr<Handle>, ordinal: i32) -> Outcome {
     made.set(handle)
 }
 
+fn given_or_current(context: Handle) -> Handle {
+    if context == 0 { current() } else { context }
+}
+
 api! {
     fn cuCtxCreate_v2(made: Ptr<Handle>, _flags: u32, ordinal: i32) {
         create(made, ordinal)
@@ -62,7 +66,9 @@ api! {
         devices()?;
         change_stack(|stack| {
             stack.pop();
-            stack.extend((context != 0).then_some(context));
+            if context != 0 {
+                stack.push(context);
+            }
         })
     }
     // Assumed, since numba relies on it after its `close`: pushing a primary context that has ended revives it.
@@ -82,12 +88,13 @@ api! {
         ordinal.set(driver()?.contexts.current()?.device.ordinal as i32)
     }
     fn cuCtxGetDevice_v2(ordinal: Ptr<i32>, context: Handle) {
-        ordinal.set(driver()?.contexts.get(if context == 0 { current() } else { context })?.device.ordinal as i32)
+        ordinal.set(driver()?.contexts.get(given_or_current(context))?.device.ordinal as i32)
     }
-    // Documented for a card on which streams have no priorities.
+    // Documented: a card on which streams have no priorities gives zero for both.
     fn cuCtxGetStreamPriorityRange(least: Ptr<i32>, greatest: Ptr<i32>) {
         driver()?.contexts.current()?;
-        least.offer(0).and(greatest.offer(0))
+        least.offer(0)?;
+        greatest.offer(0)
     }
     // These change nothing that is simulated.
     fn cuCtxSetCacheConfig | cuProfilerStart | cuProfilerStop() {
@@ -97,7 +104,7 @@ api! {
         engine::synchronize_context(current())
     }
     fn cuCtxSynchronize_v2(context: Handle) {
-        engine::synchronize_context(if context == 0 { current() } else { context })
+        engine::synchronize_context(given_or_current(context))
     }
     fn cuCtxSetLimit(limit: u32, value: u64) {
         let mut driver = driver()?;

@@ -9,7 +9,7 @@ use crate::state::work::{Effect, Op};
 const BYTES_PER_NANOSECOND: u64 = 1000;
 
 fn fill(address: Address, bytes: u64, pattern: [u8; 4], stream: Handle) -> Outcome {
-    // Assumed, since Taichi relies on it: nothing may be filled at any address.
+    // Assumed, since Taichi relies on it: a fill of no bytes succeeds at any address.
     if bytes == 0 {
         return Ok(());
     }
@@ -19,14 +19,16 @@ fn fill(address: Address, bytes: u64, pattern: [u8; 4], stream: Handle) -> Outco
 
 /// Documented: a copy with ordinary host memory may wait for the stream.
 fn copy(to: Address, from: Address, bytes: u64, stream: Handle, waits: bool) -> Outcome {
-    let [to_known, from_known] = {
+    // For each end, this says whether it is pinned on the host. An end that the driver does not know is an error.
+    let [to_on_host, from_on_host] = {
         let regions = &driver()?.regions;
         [to, from].map(|address| regions.containing(address, bytes).map(|region| region.on_host))
     };
-    to_known.or(from_known)?;
-    let on_card = to_known == Ok(false) && from_known == Ok(false);
+    // The driver must know at least one end. The other may be ordinary host memory.
+    to_on_host.or(from_on_host)?;
+    let on_card = to_on_host == Ok(false) && from_on_host == Ok(false);
     let time = if on_card { bytes / BYTES_PER_NANOSECOND } else { 0 };
-    let pageable = [to_known.is_err(), from_known.is_err()];
+    let pageable = [to_on_host.is_err(), from_on_host.is_err()];
     engine::submit(stream, Op::Work(time, Effect::Copy { to, from, bytes, pageable }))?;
     if (waits && !on_card) || pageable.contains(&true) { engine::synchronize_stream(stream) } else { Ok(()) }
 }

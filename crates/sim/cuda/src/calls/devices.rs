@@ -5,7 +5,7 @@ use crate::ffi::{Error, Outcome, Ptr, require};
 use crate::process::{self, device};
 use std::ffi::c_char;
 
-/// By the numbers of `CUdevice_attribute`. A feature that is not simulated reads as absent.
+/// `number` is a value of `CUdevice_attribute`. A feature that is not simulated reads as absent.
 fn attribute(device: &Device, number: u32) -> Outcome<u32> {
     Ok(match number {
         1..=3 => 1024,
@@ -66,7 +66,9 @@ api! {
         major.set(capability.0).and(minor.set(capability.1))
     }
     fn cuDeviceCanAccessPeer(answer: Ptr<i32>, ordinal: i32, peer: i32) {
-        device(ordinal).and(device(peer)).and_then(|_| answer.set(0))
+        device(ordinal)?;
+        device(peer)?;
+        answer.set(0)
     }
     fn cuDeviceTotalMem_v2(bytes: Ptr<u64>, ordinal: i32) {
         bytes.set(device(ordinal)?.model.usable())

@@ -14,7 +14,7 @@ macro_rules! api {
         extern "C" fn $name($($argument: $type),*) -> i32 {
             fn body($($argument: $type),*) -> $crate::ffi::Outcome $body
             const IS_PER_THREAD: bool = $crate::ffi::is_per_thread(stringify!($name));
-            if const { !matches!(stringify!($name).as_bytes(), [b'c', b'u', b'C', b'h', b'e', b'c', b'k', ..]) } {
+            if const { !$crate::ffi::is_checkpoint_call(stringify!($name)) } {
                 $crate::process_state::wait_while_locked();
             }
             if IS_PER_THREAD {

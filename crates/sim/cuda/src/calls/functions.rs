@@ -15,7 +15,7 @@ enum Kind {
     Kernel,
 }
 
-/// Reported: a call for one kind refuses the other.
+/// Reported: a call for functions refuses a library's kernel, and the other way round.
 fn with<T>(kind: Kind, handle: Handle, action: impl FnOnce(&mut Function) -> Outcome<T>) -> Outcome<T> {
     let mut driver = driver()?;
     let function = driver.modules.functions.get(handle)?;
@@ -32,13 +32,15 @@ fn attribute(function: &Function, number: u32) -> u32 {
 }
 
 fn argument(function: &Function, index: usize, offset: Ptr<u64>, size: Ptr<u64>) -> Outcome {
-    let own = *function.argument_sizes.get(index).ok_or(Error::InvalidValue)?;
+    let own_size = *function.argument_sizes.get(index).ok_or(Error::InvalidValue)?;
+    // Each argument is aligned to its size.
     let end_of = |end: u64, size: &u64| end.next_multiple_of(*size) + size;
-    offset.set(function.argument_sizes[..=index].iter().fold(0, end_of) - own)?;
-    size.offer(own)
+    let end = function.argument_sizes[..=index].iter().fold(0, end_of);
+    offset.set(end - own_size)?;
+    size.offer(own_size)
 }
 
-/// How many blocks of this size a multiprocessor holds, and how many of those the card has.
+/// Returns how many blocks of this size a multiprocessor holds, and how many multiprocessors the card has.
 fn occupancy(function: Handle, block: u32) -> Outcome<(u32, u32)> {
     let mut driver = driver()?;
     driver.modules.functions.get(function)?;

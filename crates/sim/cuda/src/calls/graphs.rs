@@ -25,7 +25,7 @@ struct AllocationParameters {
     address: Address,
 }
 
-/// How both forms of `CUDA_KERNEL_NODE_PARAMS` begin.
+/// The first fields of both forms of `CUDA_KERNEL_NODE_PARAMS`.
 #[repr(C)]
 #[derive(Clone, Copy)]
 struct KernelParameters {
@@ -35,7 +35,7 @@ struct KernelParameters {
     arguments: Arguments,
 }
 
-/// A node's handle is its graph's, and then its number from 1.
+/// A node's handle has the node's number, from 1, in so many low bits. Its graph's handle is above those.
 const NODE_BITS: u32 = 24;
 
 fn kernel_node(driver: &mut Driver, given: Ptr<KernelParameters>) -> Outcome<Node> {
@@ -60,9 +60,11 @@ api! {
         driver()?.graphs.remove(graph).map(drop)
     }
     fn cuGraphAddMemAllocNode(made: Ptr<Handle>, graph: Handle, _after: usize, _count: usize, given: Ptr<AllocationParameters>) {
-        let (parameters, driver) = (given.get()?, &mut *driver()?);
+        let parameters = given.get()?;
+        let driver = &mut *driver()?;
         let device = device_at(parameters.properties.location)?.ok_or(Error::InvalidValue)?;
-        let (nodes, bytes) = (&mut driver.graphs.get(graph)?.0, round_up(parameters.bytes, 512)?);
+        let nodes = &mut driver.graphs.get(graph)?.0;
+        let bytes = round_up(parameters.bytes, 512)?;
         let address = driver.regions.add(bytes, false)?;
         nodes.push(Node::Allocate { device, address, bytes });
         given.set(AllocationParameters { address, ..parameters })?;
@@ -99,11 +101,12 @@ api! {
         graph.upload(&mut driver.pools)
     }
     fn cuGraphLaunch | cuGraphLaunch_ptsz(graph: Handle, stream: Handle) {
-        // Assumed: as costly as one kernel's launch.
+        // Assumed: a graph's launch costs as much as one kernel's.
         costing(4_200, || {
             engine::wait_for_queue_space()?;
             let mut driver = driver()?;
-            let (stream, graph) = (driver.resolve(stream)?, driver.graphs.get(graph)?.clone());
+            let stream = driver.resolve(stream)?;
+            let graph = driver.graphs.get(graph)?.clone();
             graph.upload(&mut driver.pools)?;
             graph.0.into_iter().try_for_each(|node| driver.enqueue(stream, node))
         })

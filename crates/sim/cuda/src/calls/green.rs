@@ -10,7 +10,8 @@ use crate::state::streams::{Kind, NON_BLOCKING};
 api! {
     // A resource begins with its kind.
     fn cuDeviceGetDevResource(ordinal: i32, resource: Ptr<u32>, kind: u32) {
-        device(ordinal).and_then(|_| resource.set(kind))
+        device(ordinal)?;
+        resource.set(kind)
     }
     fn cuDevResourceGenerateDesc(made: Ptr<Handle>, resources: Ptr<u32>, count: u32) {
         require(count > 0)?;

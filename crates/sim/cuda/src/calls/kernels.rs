@@ -8,7 +8,7 @@ use crate::state::graphs::Node;
 use crate::state::work::Op;
 use gpuslice_sim::{Nanos, costing};
 
-/// Measured.
+/// Measured: a launch takes its caller this long.
 const LAUNCH_COST: Nanos = 4_200;
 
 #[repr(C)]

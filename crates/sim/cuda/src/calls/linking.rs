@@ -1,4 +1,4 @@
-//! The driver's linker. Its image is its inputs one after the other, which is all that a module is skimmed for.
+//! The driver's linker. Its image is its inputs one after the other, which is enough since modules are only skimmed.
 
 use crate::driver::driver;
 use crate::ffi::{Handle, Outcome, Ptr};

@@ -9,7 +9,10 @@ use std::ffi::c_char;
 fn load(made: Ptr<Handle>, text: String) -> Outcome {
     let mut driver = driver()?;
     let module = driver.modules.modules.add(Module { context: 0, text, globals: None });
-    driver.load_module(module).inspect_err(|_| _ = driver.modules.modules.remove(module))?;
+    if let Err(error) = driver.load_module(module) {
+        driver.modules.modules.0.remove(&module);
+        return Err(error);
+    }
     made.set(module)
 }
 
@@ -17,15 +20,19 @@ fn unload(module: Handle) -> Outcome {
     let mut driver = driver()?;
     let module = driver.modules.modules.remove(module)?;
     driver.modules.forget_orphans();
-    module.globals.map_or(Ok(()), |(address, _)| driver.regions.remove(address))
+    match module.globals {
+        Some((address, _)) => driver.regions.remove(address),
+        None => Ok(()),
+    }
 }
 
 fn find_function(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>, is_kernel: bool) -> Outcome {
-    let (modules, name) = (&mut driver()?.modules, name.text()?);
+    let modules = &mut driver()?.modules;
+    let name = name.text()?;
     // Assumed, since Taichi asks at each launch: a function has one handle.
-    let is_it =
+    let is_sought =
         |known: &Function| known.module == module && known.name == name && known.is_kernel == is_kernel;
-    if let Some((&handle, _)) = modules.functions.0.iter().find(|(_, known)| is_it(known)) {
+    if let Some((&handle, _)) = modules.functions.0.iter().find(|(_, known)| is_sought(known)) {
         return found.set(handle);
     }
     let text = &modules.modules.get(module)?.text;
@@ -35,9 +42,15 @@ fn find_function(found: Ptr<Handle>, module: Handle, name: Ptr<c_char>, is_kerne
         body => body.unwrap_or_default(),
     };
     let local_bytes = byte_arrays(body, ".local .align").map(|(_, size)| size).sum();
-    let (uses_heap, argument_sizes) = (body.contains("malloc"), argument_sizes(body));
-    let function =
-        Function { module, name, local_bytes, uses_heap, argument_sizes, is_kernel, block: [256, 1, 1] };
+    let function = Function {
+        module,
+        name,
+        local_bytes,
+        uses_heap: body.contains("malloc"),
+        argument_sizes: argument_sizes(body),
+        is_kernel,
+        block: [256, 1, 1],
+    };
     found.set(modules.functions.add(function))
 }
 
@@ -82,13 +95,14 @@ api! {
         unload(library)
     }
     fn cuModuleGetGlobal_v2(found: Ptr<Address>, bytes: Ptr<u64>, module: Handle, name: Ptr<c_char>) {
-        let (mut driver, name) = (driver()?, name.text()?);
+        let mut driver = driver()?;
+        let name = name.text()?;
         let module = driver.modules.modules.get(module)?;
         let mut address = module.globals.as_ref().ok_or(Error::NotFound)?.0;
         for (global, size) in globals(&module.text) {
             if global == name {
-                let _ = (found.set(address), bytes.set(size));
-                return Ok(());
+                found.offer(address)?;
+                return bytes.offer(size);
             }
             address += size;
         }

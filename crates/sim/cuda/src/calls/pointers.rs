@@ -1,4 +1,4 @@
-//! What the driver knows of an address.
+//! Questions about an address.
 
 use crate::driver::driver;
 use crate::ffi::{Address, Error, Outcome, Ptr};
@@ -11,7 +11,7 @@ const DEVICE_POINTER: u32 = 3;
 const IS_MANAGED: u32 = 8;
 const DEVICE_ORDINAL: u32 = 9;
 
-/// All zero for an address that the driver does not know.
+/// All fields are zero for an address that the driver does not know.
 #[derive(Default)]
 struct Facts {
     context: usize,
@@ -51,14 +51,18 @@ api! {
     fn cuPointerGetAttribute(value: Ptr<u32>, attribute: u32, address: Address) {
         give(&facts(address)?, attribute, value)
     }
-    // Documented: this one does not fail for an address that is not the driver's.
+    // Documented: this form does not fail for an address that is not the driver's.
     fn cuPointerGetAttributes(count: u32, attributes: Ptr<u32>, values: Ptr<Ptr<u32>>, address: Address) {
         devices()?;
         let facts = facts(address).unwrap_or_default();
-        (0..count as usize).try_for_each(|index| give(&facts, attributes.at(index).get()?, values.at(index).get()?))
+        for index in 0..count as usize {
+            give(&facts, attributes.at(index).get()?, values.at(index).get()?)?;
+        }
+        Ok(())
     }
     fn cuMemGetAddressRange_v2(start: Ptr<Address>, bytes: Ptr<u64>, address: Address) {
         let block = driver()?.blocks.containing(address).ok_or(Error::NotFound)?;
-        start.offer(block.start).and(bytes.offer(block.bytes))
+        start.offer(block.start)?;
+        bytes.offer(block.bytes)
     }
 }

@@ -20,9 +20,18 @@ fn allocate(made: Ptr<Address>, bytes: u64, pool: Option<Handle>, stream: Handle
     }
     let bytes = round_up(bytes, 512)?;
     let address = driver.regions.add(bytes, false)?;
-    if !driver.capture(stream, || Node::Allocate { device, address, bytes })? {
-        let pool = pool.map_or_else(|| driver.pools.of(device, Role::Current), Ok)?;
-        driver.pools.place(pool, address, bytes).inspect_err(|_| _ = driver.regions.remove(address))?;
+    let is_captured = driver.capture(stream, || Node::Allocate { device, address, bytes })?;
+    if is_captured {
+        return made.set(address);
+    }
+    let pool = match pool {
+        Some(pool) => pool,
+        None => driver.pools.of(device, Role::Current)?,
+    };
+    if let Err(error) = driver.pools.place(pool, address, bytes) {
+        // The region was added above, so removing it cannot fail.
+        let _ = driver.regions.remove(address);
+        return Err(error);
     }
     made.set(address)
 }
@@ -37,7 +46,11 @@ api! {
     fn cuMemFreeAsync | cuMemFreeAsync_ptsz(address: Address, stream: Handle) {
         let mut driver = driver()?;
         let stream = driver.resolve(stream)?;
-        if address == 0 || driver.capture(stream, || Node::Free(address))? { Ok(()) } else { driver.free(address) }
+        if address == 0 {
+            return Ok(());
+        }
+        let is_captured = driver.capture(stream, || Node::Free(address))?;
+        if is_captured { Ok(()) } else { driver.free(address) }
     }
     fn cuDeviceGetDefaultMemPool(found: Ptr<Handle>, ordinal: i32) {
         found.set(driver()?.pools.of(device(ordinal)?, Role::Default)?)
@@ -52,16 +65,20 @@ api! {
         Ok(())
     }
     fn cuMemPoolCreate(made: Ptr<Handle>, properties: Ptr<MemoryProperties>) {
-        let reserve = device_at(properties.get()?.location)?.map(|device| device.hold(0)).transpose()?;
+        let reserve = match device_at(properties.get()?.location)? {
+            Some(device) => Some(device.hold(0)?),
+            None => None,
+        };
         made.set(driver()?.pools.table.add(Pool { reserve, ..Pool::default() }))
     }
     // Documented: a pool's memory stays until its last block is freed.
     fn cuMemPoolDestroy(handle: Handle) {
         let pools = &mut driver()?.pools;
-        require(!pools.roles.iter().any(|(&(_, role), &pool)| role == Role::Default && pool == handle))?;
+        require(!pools.has_role(handle, Role::Default))?;
         pools.roles.retain(|_, pool| *pool != handle);
         let pool = pools.table.get(handle)?;
-        (pool.destroyed, pool.threshold) = (true, 0);
+        pool.destroyed = true;
+        pool.threshold = 0;
         if pool.used == 0 { pools.table.remove(handle).map(drop) } else { Ok(()) }
     }
     fn cuMemPoolTrimTo(pool: Handle, keep: u64) {
@@ -78,7 +95,7 @@ api! {
     }
     fn cuMemPoolGetAttribute(pool: Handle, attribute: u32, value: Ptr<u64>) {
         let mut driver = driver()?;
-        // Reported by NVIDIA's own CCCL.
+        // Reported by NVIDIA's own CCCL: a capture forbids this call.
         driver.refuse_during_capture()?;
         let pool = driver.pools.table.get(pool)?;
         match attribute {

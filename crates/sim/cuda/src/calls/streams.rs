@@ -1,6 +1,6 @@
 //! Streams and events.
 
-use crate::driver::driver;
+use crate::driver::{Driver, driver};
 use crate::ffi::{Address, Error, Handle, Outcome, Ptr, require};
 use crate::operations::engine;
 use crate::process::release;
@@ -11,38 +11,44 @@ use crate::state::work::{Fence, Op};
 use gpuslice_sim::{Nanos, costing};
 
 const DISABLE_TIMING: u32 = 2;
-/// Measured.
+/// Measured: an event's query takes its caller this long.
 const QUERY_COST: Nanos = 1_400;
 
 fn create(made: Ptr<Handle>, flags: u32) -> Outcome {
-    made.set(
-        driver()?.add_stream(contexts::current(), Kind::Created { blocking: flags & NON_BLOCKING == 0 })?,
-    )
+    let kind = Kind::Created { blocking: flags & NON_BLOCKING == 0 };
+    made.set(driver()?.add_stream(contexts::current(), kind)?)
 }
 
 fn record(event: Handle, stream: Handle) -> Outcome {
     let driver = &mut *driver()?;
     let handle = driver.resolve(stream)?;
-    let (stream, event) = (driver.streams.get(handle)?, driver.events.get(event)?);
+    let stream = driver.streams.get(handle)?;
+    let event = driver.events.get(event)?;
     if stream.context != event.context {
         return Err(Error::InvalidHandle);
     }
     let fence = Fence::on(stream.device, event.timed);
-    (event.fence, event.capture) = (Some(fence.clone()), stream.capture);
+    event.fence = Some(fence.clone());
+    event.capture = stream.capture;
     driver.enqueue(handle, Node::Op(Op::Signal(fence)))
 }
 
+/// Returns the time at which a timed event was reached, in nanoseconds.
+fn time_of(driver: &mut Driver, event: Handle) -> Outcome<f64> {
+    let fence = driver.event_fence(event)?.filter(|fence| fence.timed).ok_or(Error::InvalidHandle)?;
+    if fence.reached_at.get().is_none() {
+        // Asking applies the effects that are due, which may date the fence.
+        driver.remaining(&fence);
+    }
+    fence.reached_at.get().map(|&time| time as f64).ok_or(Error::NotReady)
+}
+
 fn elapsed(start: Handle, end: Handle) -> Outcome<f32> {
-    // Assumed: as costly as a query.
+    // Assumed: this call costs as much as a query.
     costing(QUERY_COST, || {
         let mut driver = driver()?;
-        let [start, end] = [start, end].map(|event| {
-            let fence = driver.event_fence(event)?.filter(|fence| fence.timed).ok_or(Error::InvalidHandle)?;
-            if fence.reached_at.get().is_none() {
-                driver.remaining(&fence);
-            }
-            fence.reached_at.get().map(|&time| time as f64).ok_or(Error::NotReady)
-        });
+        let start = time_of(&mut driver, start);
+        let end = time_of(&mut driver, end);
         Ok(((end? - start?) / 1e6) as f32)
     })
 }
@@ -70,8 +76,11 @@ api! {
     fn cuStreamGetCtx | cuStreamGetCtx_ptsz(stream: Handle, context: Ptr<Handle>) {
         let mut driver = driver()?;
         let stream = driver.resolve(stream)?;
-        let stream = Some(driver.streams.get(stream)?).filter(|stream| stream.green.is_none() || !release().hides_green_streams());
-        context.set(stream.ok_or(Error::NotSupported)?.context)
+        let stream = driver.streams.get(stream)?;
+        if stream.green.is_some() && release().hides_green_streams() {
+            return Err(Error::NotSupported);
+        }
+        context.set(stream.context)
     }
     fn cuStreamGetCtx_v2 | cuStreamGetCtx_v2_ptsz(stream: Handle, context: Ptr<Handle>, green: Ptr<Handle>) {
         let mut driver = driver()?;
@@ -124,13 +133,14 @@ api! {
         driver()?.events.remove(event).map(drop)
     }
     fn cuEventRecord | cuEventRecord_ptsz(event: Handle, stream: Handle) {
-        // Assumed: as costly as a query.
+        // Assumed: a record costs as much as a query.
         costing(QUERY_COST, || record(event, stream))
     }
     fn cuEventQuery(event: Handle) {
         costing(QUERY_COST, || {
             let mut driver = driver()?;
-            ready(driver.event_fence(event)?.is_none_or(|fence| driver.remaining(&fence) == Some(0)))
+            let Some(fence) = driver.event_fence(event)? else { return Ok(()) };
+            ready(driver.remaining(&fence) == Some(0))
         })
     }
     fn cuEventSynchronize(event: Handle) {

@@ -44,7 +44,7 @@ struct Form {
     since: i32,
 }
 
-/// By the name without its suffixes.
+/// The forms of each function, by its name without suffixes.
 static FORMS: LazyLock<BTreeMap<&str, Vec<Form>>> = LazyLock::new(|| {
     let versions: BTreeMap<_, _> = interface::cuda().collect();
     let mut forms = BTreeMap::<_, Vec<_>>::new();
@@ -63,9 +63,9 @@ fn look_up(name: Ptr<c_char>, found: Ptr<usize>, version: i32, flags: u64) -> Ou
     let is_meant = |form: &&Form| {
         form.since <= version && (flags == PER_THREAD_DEFAULT_STREAM || !is_per_thread(form.export.name))
     };
-    let Some(form) =
-        known.clone().filter(is_meant).max_by_key(|form| (is_per_thread(form.export.name), form.since))
-    else {
+    let best =
+        known.clone().filter(is_meant).max_by_key(|form| (is_per_thread(form.export.name), form.since));
+    let Some(form) = best else {
         found.set(0)?;
         return Ok(if known.next().is_some() { VERSION_TOO_OLD } else { UNKNOWN_NAME });
     };
@@ -83,9 +83,9 @@ api! {
     }
     fn cuGetProcAddress_v2(name: Ptr<c_char>, found: Ptr<usize>, version: i32, flags: u64, status: Ptr<u32>) {
         let answer = look_up(name, found, version, flags)?;
-        if status.is_null() { Ok(()) } else { status.set(answer) }
+        status.offer(answer)
     }
-    // Some programs only try it, so the line must not alarm their users.
+    // Some programs only try this call, so the line must not alarm their users.
     fn cuGetExportTable(_table: usize, _id: usize) {
         let line = "simulated cards lack NVIDIA's private interface; if this program needs the CUDA runtime, \
                     as PyTorch and CuPy do, it takes a real card";

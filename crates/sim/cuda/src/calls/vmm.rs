@@ -7,6 +7,7 @@ use crate::process::{device_at, devices};
 use crate::state::vmm::Physical;
 
 const FILE_DESCRIPTOR: u32 = 1;
+const PINNED: u32 = 1;
 
 fn whole_pages(bytes: u64) -> Outcome {
     require(bytes > 0 && bytes.is_multiple_of(PAGE))
@@ -25,7 +26,10 @@ api! {
     }
     fn cuMemCreate(made: Ptr<Handle>, bytes: u64, properties: Ptr<MemoryProperties>, _flags: u64) {
         whole_pages(bytes)?;
-        let holding = device_at(properties.get()?.location)?.map(|device| device.hold(bytes)).transpose()?;
+        let holding = match device_at(properties.get()?.location)? {
+            Some(device) => Some(device.hold(bytes)?),
+            None => None,
+        };
         made.set(driver()?.vmm.physical.add(Physical { holding, export: None, bytes, references: 1 }))
     }
     fn cuMemExportToShareableHandle(made: Ptr<i32>, handle: Handle, kind: u32, _flags: u64) {
@@ -34,14 +38,21 @@ api! {
         let physical = driver.vmm.physical.get(handle)?;
         let holding = physical.holding.as_mut().ok_or(Error::NotSupported)?;
         let device = holding.device;
-        let id = physical.export.or_else(|| device.card(|card| card.export(device.client, physical.bytes))).ok_or(Error::OutOfMemory)?;
+        let id = match physical.export {
+            Some(id) => id,
+            None => device.card(|card| card.export(device.client, physical.bytes)).ok_or(Error::OutOfMemory)?,
+        };
         physical.export = Some(id);
         holding.resize(0)?;
-        made.set(device.board.descriptors().open(device.index, id).ok_or(Error::OutOfMemory)?)
+        let descriptor = device.board.descriptors().open(device.index, id).ok_or(Error::OutOfMemory)?;
+        made.set(descriptor)
     }
     fn cuMemImportFromShareableHandle(made: Ptr<Handle>, descriptor: usize, kind: u32) {
         require(kind == FILE_DESCRIPTOR)?;
-        let export_on = |device: &'static Device| Some((device.board.descriptors().export_of(device.index, descriptor as i32)?, device));
+        let export_on = |device: &'static Device| {
+            let id = device.board.descriptors().export_of(device.index, descriptor as i32)?;
+            Some((id, device))
+        };
         let (id, device) = devices()?.iter().find_map(export_on).ok_or(Error::InvalidValue)?;
         let bytes = device.card(|card| card.import(id, device.client)).ok_or(Error::InvalidValue)?;
         driver()?.vmm.has_imports = true;
@@ -49,8 +60,11 @@ api! {
     }
     fn cuMemGetAllocationPropertiesFromHandle(found: Ptr<MemoryProperties>, handle: Handle) {
         let device = driver()?.vmm.physical.get(handle)?.holding.as_ref().map(|holding| holding.device);
-        let location = device.map_or(Location { kind: 2, id: 0 }, |device| Location { kind: 1, id: device.ordinal as i32 });
-        found.set(MemoryProperties { kind: 1, handle_kinds: FILE_DESCRIPTOR, location })
+        let location = match device {
+            Some(device) => Location { kind: Location::DEVICE, id: device.ordinal as i32 },
+            None => Location { kind: Location::HOST, id: 0 },
+        };
+        found.set(MemoryProperties { kind: PINNED, handle_kinds: FILE_DESCRIPTOR, location })
     }
     fn cuMemRelease(handle: Handle) {
         driver()?.vmm.release(handle)

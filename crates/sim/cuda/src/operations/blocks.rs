@@ -12,7 +12,8 @@ const SMALL: u64 = 1 << 20;
 impl Driver {
     pub fn allocate(&mut self, bytes: u64, managed: bool) -> Outcome<Address> {
         self.refuse_during_capture()?;
-        let (context, device) = (contexts::current(), self.contexts.current()?.device);
+        let context = contexts::current();
+        let device = self.contexts.current()?.device;
         require(bytes > 0)?;
         let bytes = round_up(bytes, ALIGNMENT)?;
         let Blocks { pages, roomy } = &mut self.blocks;
@@ -21,7 +22,7 @@ impl Driver {
             roomy.iter().copied().filter(|start| bytes <= SMALL && alike(start)).collect();
         for start in shared {
             let page = pages.get_mut(&start).ok_or(Error::InvalidValue)?;
-            if let Some(address) = page.gap(start, bytes) {
+            if let Some(address) = page.find_gap(start, bytes) {
                 page.blocks.insert(address, bytes);
                 return Ok(address);
             }
@@ -32,15 +33,17 @@ impl Driver {
         let _holding = device.hold(if managed { 0 } else { length })?;
         let start = self.regions.add(length, false)?;
         pages.insert(start, Pages { context, _holding, managed, blocks: [(start, bytes)].into() });
-        roomy.extend((bytes <= SMALL).then_some(start));
+        if bytes <= SMALL {
+            roomy.insert(start);
+        }
         Ok(start)
     }
 
-    /// Any device allocation, whichever call made it.
+    /// Frees any device allocation, whichever call made it.
     pub fn free(&mut self, address: Address) -> Outcome {
         let start = address - address % PAGE;
         let Some(page) = self.blocks.pages.get_mut(&start) else { return self.pools.free(address) };
-        require(page.blocks.remove(&address).is_some())?;
+        page.blocks.remove(&address).ok_or(Error::InvalidValue)?;
         if page.blocks.is_empty() {
             self.release_pages(start);
         } else {
@@ -52,15 +55,15 @@ impl Driver {
     fn release_pages(&mut self, start: Address) {
         self.blocks.pages.remove(&start);
         self.blocks.roomy.remove(&start);
+        // The region is missing only if the program has freed it by another call.
         let _ = self.regions.remove(start);
     }
 
     pub fn free_blocks_of(&mut self, context: Handle) {
         let owned = self.blocks.pages.iter().filter(|(_, page)| page.context == context);
-        owned
-            .map(|(start, _)| *start)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|start| self.release_pages(start));
+        let starts: Vec<Address> = owned.map(|(start, _)| *start).collect();
+        for start in starts {
+            self.release_pages(start);
+        }
     }
 }

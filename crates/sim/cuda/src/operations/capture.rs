@@ -3,7 +3,7 @@
 use crate::driver::Driver;
 use crate::ffi::{Error, Handle, Outcome};
 use crate::state::graphs::Node;
-use crate::state::streams::Kind;
+use crate::state::streams::{Kind, Stream};
 use std::cell::Cell;
 
 const GLOBAL: u32 = 0;
@@ -14,18 +14,20 @@ thread_local! {
 }
 
 pub fn this_thread() -> libc::pthread_t {
-    // SAFETY: it takes nothing and cannot fail.
+    // SAFETY: the call takes nothing and cannot fail.
     unsafe { libc::pthread_self() }
 }
 
 impl Driver {
-    /// For the calls that the driver deems unsafe beside a capture, such as queries and allocations.
+    /// Fails a call that the driver deems unsafe beside a capture, such as a query or an allocation, and breaks
+    /// the captures that forbid it.
     pub fn refuse_during_capture(&mut self) -> Outcome {
         let mode = THREAD_MODE.get();
+        if mode == RELAXED {
+            return Ok(());
+        }
         let mut outcome = Ok(());
-        for capture in
-            self.captures.0.values_mut().filter(|capture| mode != RELAXED && capture.mode != RELAXED)
-        {
+        for capture in self.captures.0.values_mut().filter(|capture| capture.mode != RELAXED) {
             if capture.thread == this_thread() || (mode == GLOBAL && capture.mode == GLOBAL) {
                 capture.broken = true;
                 outcome = Err(Error::CaptureUnsupported);
@@ -60,8 +62,7 @@ impl Driver {
 
     /// Adds a node to the stream's capture, and says whether it has one.
     pub fn capture(&mut self, stream: Handle, node: impl FnOnce() -> Node) -> Outcome<bool> {
-        let stream = self.streams.get(stream)?;
-        let (context, kind, capture) = (stream.context, stream.kind, stream.capture);
+        let Stream { context, kind, capture, .. } = *self.streams.get(stream)?;
         if kind == Kind::Legacy
             && let Some(capture) = self.capture_that_blocks_legacy(context)
         {

@@ -10,10 +10,10 @@ impl Driver {
     pub fn destroy_context(&mut self, handle: Handle) {
         self.contexts.live.remove(&handle);
         let own = self.streams.0.iter().filter(|(_, stream)| stream.context == handle);
-        own.map(|(&stream, _)| stream)
-            .collect::<Vec<_>>()
-            .into_iter()
-            .for_each(|stream| self.abandon_capture(stream));
+        let streams: Vec<Handle> = own.map(|(&stream, _)| stream).collect();
+        for stream in streams {
+            self.abandon_capture(stream);
+        }
         self.streams.0.retain(|_, stream| stream.context != handle);
         self.events.0.retain(|_, event| event.context != handle);
         self.modules.forget_context(handle);
@@ -22,7 +22,8 @@ impl Driver {
 }
 
 pub fn retain_primary(ordinal: i32) -> Outcome<Handle> {
-    let (device, contexts) = (device(ordinal)?, &mut driver()?.contexts);
+    let device = device(ordinal)?;
+    let contexts = &mut driver()?.contexts;
     let handle = contexts.primary(device).handle;
     contexts.activate(handle, device)?;
     contexts.primary(device).retained += 1;

@@ -31,7 +31,8 @@ fn served(device: &Device) -> Nanos {
 impl Driver {
     /// Adds to a stream, or to the graph that it is being captured into.
     pub fn enqueue(&mut self, stream: Handle, node: Node) -> Outcome {
-        if self.capture(stream, || node.clone())? {
+        let is_captured = self.capture(stream, || node.clone())?;
+        if is_captured {
             return Ok(());
         }
         match node {
@@ -96,7 +97,7 @@ impl Driver {
     fn issue(&mut self, handle: Handle) -> Outcome {
         let stream = self.streams.get(handle)?;
         let device = stream.device;
-        let effects = &mut self.engine.effects.entry(device.ordinal).or_insert((device, VecDeque::new())).1;
+        let (_, effects) = self.engine.effects.entry(device.ordinal).or_insert((device, VecDeque::new()));
         while let Some(op) = stream.held.front() {
             match op {
                 Op::Work(time, effect) => {
@@ -110,7 +111,7 @@ impl Driver {
                             device.card(|card| card.timeline.submit_stamp(device.client, stream.tail));
                         insert(effects, stream.tail, Effect::Stamp(fence.clone()));
                     }
-                    let _ = fence.position.set(stream.tail);
+                    fence.position.get_or_init(|| stream.tail);
                 }
                 Op::Await(fence) => match fence.position.get() {
                     Some(&position) if fence.device.ordinal == device.ordinal => {
@@ -156,7 +157,8 @@ impl Driver {
         self.is_idle()
     }
 
-    /// Returns the least time until the next effect.
+    /// Applies the effects that are due, and issues the work that no longer waits. Returns the least time until
+    /// the next effect.
     fn catch_up(&mut self) -> Option<Nanos> {
         for (device, effects) in self.engine.effects.values_mut().filter(|(_, effects)| !effects.is_empty()) {
             let served = served(device);
@@ -165,7 +167,10 @@ impl Driver {
                 let _ = apply(&self.regions, effect, position);
             }
         }
-        self.held_streams().into_iter().for_each(|stream| _ = self.issue(stream));
+        for stream in self.held_streams() {
+            // `issue` fails only for a stream that does not exist.
+            let _ = self.issue(stream);
+        }
         let fronts =
             self.engine.effects.values().filter_map(|(device, effects)| Some((device, effects.front()?.0)));
         fronts.map(|(device, position)| position.saturating_sub(served(device))).min()
@@ -173,7 +178,7 @@ impl Driver {
 
     /// The least time until a fence is reached, if its stream has got that far.
     pub fn remaining(&mut self, fence: &Fence) -> Option<Nanos> {
-        // In this order, a fence that reads as reached has all its effects applied.
+        // The fence is read before catching up, so that one that reads as reached has all its effects applied.
         let remaining = fence.position.get().map(|position| position.saturating_sub(served(fence.device)));
         self.catch_up();
         remaining
@@ -193,10 +198,14 @@ impl Driver {
         self.pools.table.0.retain(|_, pool| !pool.destroyed || pool.used > 0);
         self.pools.table.0.values_mut().for_each(|pool| pool.trim(pool.threshold));
         if self.is_idle() {
-            self.pools.retired.drain(..).for_each(|address| _ = self.regions.remove(address));
+            for address in self.pools.retired.drain(..) {
+                // The region is missing only if the program has freed it by another call.
+                let _ = self.regions.remove(address);
+            }
         }
     }
 
+    /// Finds a host function whose stream has reached it. Returns the stream, the function and its argument.
     fn due_call(&mut self) -> Option<(Handle, extern "C" fn(usize), usize)> {
         self.streams.0.iter().find_map(|(&handle, stream)| match stream.held.front()? {
             &Op::Call(function, data) if served(stream.device) >= stream.tail => {
@@ -230,11 +239,12 @@ fn apply(regions: &Regions, effect: Effect, position: Nanos) -> Outcome {
     }
 }
 
-/// As a driver's own threads, it takes none of the program's signals.
+/// Starts the engine's thread. As a real driver's threads, it takes none of the program's signals.
 fn spawn() -> Thread {
     // SAFETY: the masks are initialised before use.
     unsafe {
-        let (mut all, mut before) = std::mem::zeroed();
+        let mut all = std::mem::zeroed();
+        let mut before = std::mem::zeroed();
         libc::sigfillset(&mut all);
         libc::pthread_sigmask(libc::SIG_SETMASK, &all, &mut before);
         // Reported: the names of the driver's threads begin so.
@@ -256,7 +266,10 @@ fn run() -> Outcome {
         drop(state);
         if let Some((stream, function, data)) = call {
             function(data);
-            let _ = driver_past_lock()?.streams.get(stream).map(|stream| stream.held.pop_front());
+            // The stream may have gone with its context meanwhile.
+            if let Ok(stream) = driver_past_lock()?.streams.get(stream) {
+                stream.held.pop_front();
+            }
         } else if let Some(pause) = pause {
             thread::park_timeout(Duration::from_nanos(pause));
         } else {
@@ -303,9 +316,10 @@ pub fn synchronize_context(context: Handle) -> Outcome {
     let mut state = driver()?;
     state.refuse_during_capture()?;
     let device = state.contexts.get(context)?.device;
-    // This one also covers streams that have been destroyed.
-    let mut fences = vec![Fence::on(device, false)];
-    let _ = fences[0].position.set(device.card(|card| card.timeline.submit(device.client, 0)));
+    // A fence at the end of the process's whole queue also covers streams that have been destroyed.
+    let whole_queue = Fence::on(device, false);
+    whole_queue.position.get_or_init(|| device.card(|card| card.timeline.submit(device.client, 0)));
+    let mut fences = vec![whole_queue];
     for stream in
         state.streams.0.values_mut().filter(|stream| stream.context == context && !stream.held.is_empty())
     {

@@ -1,14 +1,15 @@
-//! The work that a kernel is. A few kernels are known by name; the others cost time by their grid.
+//! Turns a kernel into work. A few kernels are known by name; the others cost time by their grid.
 
 use crate::driver::Driver;
 use crate::ffi::{Address, Handle, Outcome, Ptr, require};
 use crate::state::work::{Effect, Op};
 use gpuslice_sim::Nanos;
 
-/// Measured.
+/// Measured: the kernel `burn` runs at this speed.
 const ROUNDS_PER_MICROSECOND: u64 = 15;
-/// Assumed: the time for as many threads as the card holds at once, and the least that a kernel takes.
+/// Assumed: as many threads as the card holds at once take this long.
 const WAVE: Nanos = 50_000;
+/// Assumed: no kernel takes less.
 const SHORTEST: Nanos = 2_000;
 
 pub type Arguments = Ptr<Ptr<u8>>;
@@ -21,11 +22,12 @@ fn work(name: &str, arguments: Arguments, threads: u64, resident: u64) -> Outcom
     Ok(match name {
         "burn" => {
             let rounds = u64::from(argument::<u32>(arguments, 0)?);
-            let (total, mirror): (Address, Address) = (argument(arguments, 1)?, argument(arguments, 2)?);
+            let total: Address = argument(arguments, 1)?;
+            let mirror: Address = argument(arguments, 2)?;
             let effect = if total == 0 { Effect::None } else { Effect::Count { total, mirror, rounds } };
             Op::Work((rounds * 1000).div_ceil(ROUNDS_PER_MICROSECOND), effect)
         }
-        // A pair that depend on each other, as the kernels of a collective do.
+        // The next two kernels depend on each other, as the kernels of a collective do.
         "await_flag" => Op::AwaitValue { address: argument(arguments, 0)?, at_least: 1 },
         "set_flag" => {
             let pattern = 1u32.to_ne_bytes();
@@ -36,7 +38,7 @@ fn work(name: &str, arguments: Arguments, threads: u64, resident: u64) -> Outcom
 }
 
 impl Driver {
-    /// Loads a kernel, and gives what it needs of the context.
+    /// Loads a kernel, and grows the context's stack and heap for it. Returns its work.
     pub fn prepare_kernel(
         &mut self,
         context: Handle,

@@ -8,12 +8,14 @@ use crate::state::contexts;
 
 impl Driver {
     pub fn load_module(&mut self, handle: Handle) -> Outcome {
-        let (device, module) = (self.contexts.current()?.device, self.modules.modules.get(handle)?);
+        let device = self.contexts.current()?.device;
+        let module = self.modules.modules.get(handle)?;
         if module.globals.is_none() {
             let bytes = round_up(globals(&module.text).map(|(_, size)| size).sum(), PAGE)?;
             let holding = device.hold(bytes)?;
-            (module.context, module.globals) =
-                (contexts::current(), Some((self.regions.add(bytes, false)?, holding)));
+            let address = self.regions.add(bytes, false)?;
+            module.context = contexts::current();
+            module.globals = Some((address, holding));
         }
         Ok(())
     }

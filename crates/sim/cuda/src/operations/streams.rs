@@ -41,7 +41,7 @@ impl Driver {
         let kind = match handle {
             0 if !PER_THREAD_FORM.get() => Kind::Legacy,
             LEGACY => Kind::Legacy,
-            // SAFETY: it takes nothing and cannot fail.
+            // SAFETY: the call takes nothing and cannot fail.
             0 | PER_THREAD => Kind::OfThread(unsafe { libc::pthread_self() }),
             _ if self.streams.get(handle)?.kind == Kind::Destroyed => return Err(Error::InvalidHandle),
             _ => return Ok(handle),
@@ -49,7 +49,10 @@ impl Driver {
         let context = contexts::current();
         let known =
             self.streams.0.iter().find(|(_, stream)| stream.kind == kind && stream.context == context);
-        known.map(|(&handle, _)| handle).map_or_else(|| self.add_stream(context, kind), Ok)
+        match known {
+            Some((&handle, _)) => Ok(handle),
+            None => self.add_stream(context, kind),
+        }
     }
 
     pub fn event_fence(&mut self, event: Handle) -> Outcome<Option<Arc<Fence>>> {

@@ -10,7 +10,7 @@ pub struct Pages {
     pub context: Handle,
     pub _holding: Holding,
     pub managed: bool,
-    /// Address to size.
+    /// The size of each block, by its address.
     pub blocks: BTreeMap<Address, u64>,
 }
 
@@ -46,7 +46,8 @@ impl Blocks {
 }
 
 impl Pages {
-    pub fn gap(&self, start: Address, bytes: u64) -> Option<Address> {
+    /// Finds room for `bytes` in the shared page at `start`: behind the last block, or else in the first gap.
+    pub fn find_gap(&self, start: Address, bytes: u64) -> Option<Address> {
         let end = self.blocks.last_key_value().map_or(start, |(address, size)| address + size);
         if end + bytes <= start + PAGE {
             return Some(end);

@@ -6,9 +6,9 @@ use crate::ffi::{Error, Handle, Outcome};
 use gpuslice_sim::NoContext;
 use std::{cell::RefCell, collections::BTreeMap, time::Duration};
 
-/// Measured.
+/// Measured: making a context takes this long.
 const CREATION: Duration = Duration::from_millis(145);
-/// Documented defaults. The stack's is part of what a context costs.
+/// Documented: these are the default limits. The default stack is part of what a context costs.
 const DEFAULT_STACK: u64 = 1024;
 const DEFAULT_HEAP: u64 = 8 << 20;
 
@@ -49,7 +49,7 @@ impl Drop for Context {
 pub struct Contexts {
     pub live: BTreeMap<Handle, Context>,
     pub created: Table<()>,
-    /// By ordinal. The handle outlasts a reset.
+    /// Each device's primary context, by the device's ordinal. Its handle outlasts a reset.
     pub primaries: BTreeMap<usize, Primary>,
 }
 
@@ -62,7 +62,7 @@ thread_local! {
     static STACK: RefCell<Vec<Handle>> = const { RefCell::new(Vec::new()) };
 }
 
-/// Zero where there is none, as while the thread ends.
+/// Returns this thread's current context, or zero if there is none, as while the thread ends.
 pub fn current() -> Handle {
     STACK.try_with(|stack| stack.borrow().last().copied()).ok().flatten().unwrap_or(0)
 }
@@ -85,16 +85,24 @@ impl Contexts {
             return Ok(());
         }
         device.card(|card| card.memory[device.client].cgroups = device.cgroups);
-        let (_base, stack, heap) = (device.hold(device.model.context)?, device.hold(0)?, device.hold(0)?);
-        device.card(|card| card.open_context(device.client, device.mps_server)).map_err(
-            |cause| match cause {
-                NoContext::ComputeMode => Error::DeviceUnavailable,
-                NoContext::MpsFault => Error::MpsServerNotReady,
-            },
-        )?;
-        let (stack_per_thread, heap_limit, arrays) = (DEFAULT_STACK, DEFAULT_HEAP, Table::default());
-        self.live
-            .insert(handle, Context { device, _base, stack_per_thread, stack, heap_limit, heap, arrays });
+        let _base = device.hold(device.model.context)?;
+        let stack = device.hold(0)?;
+        let heap = device.hold(0)?;
+        let opened = device.card(|card| card.open_context(device.client, device.mps_server));
+        opened.map_err(|cause| match cause {
+            NoContext::ComputeMode => Error::DeviceUnavailable,
+            NoContext::MpsFault => Error::MpsServerNotReady,
+        })?;
+        let context = Context {
+            device,
+            _base,
+            stack_per_thread: DEFAULT_STACK,
+            stack,
+            heap_limit: DEFAULT_HEAP,
+            heap,
+            arrays: Table::default(),
+        };
+        self.live.insert(handle, context);
         if !device.board.quirks().instant_contexts {
             std::thread::sleep(CREATION);
         }

@@ -7,7 +7,7 @@ use crate::ffi::{Address, Handle};
 pub struct Module {
     pub context: Handle,
     pub text: String,
-    /// None until it is loaded, which for a library is at its first use.
+    /// This is None until the module is loaded. A library is loaded at its first use.
     pub globals: Option<(Address, Holding)>,
 }
 
@@ -17,11 +17,11 @@ pub struct Function {
     pub name: String,
     pub local_bytes: u64,
     pub uses_heap: bool,
-    /// Known only for PTX.
+    /// The sizes are known only for PTX.
     pub argument_sizes: Vec<u64>,
-    /// A library's kernel, which only launches take in the place of a function.
+    /// This is a library's kernel. Of the calls that take a function, only launches accept one.
     pub is_kernel: bool,
-    /// For the launches of CUDA 3.
+    /// The block's shape, which the launches of CUDA 3 set in a call of its own.
     pub block: [u32; 3],
 }
 

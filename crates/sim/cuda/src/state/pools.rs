@@ -5,12 +5,12 @@ use crate::device::{Device, Holding, round_up};
 use crate::ffi::{Address, Error, Handle, Outcome, require};
 use std::collections::BTreeMap;
 
-/// Measured.
+/// Measured: a pool grows in steps of this size.
 const GROWTH: u64 = 32 << 20;
 
 #[derive(Default)]
 pub struct Pool {
-    /// None in a pool of host memory.
+    /// A pool of host memory has no reserve.
     pub reserve: Option<Holding>,
     pub used: u64,
     pub threshold: u64,
@@ -29,7 +29,10 @@ impl Pool {
 
     pub fn trim(&mut self, keep: u64) {
         let kept = keep.min(self.reserved()).max(self.used).next_multiple_of(GROWTH);
-        let _ = self.reserve.as_mut().map(|reserve| reserve.resize(kept));
+        if let Some(reserve) = &mut self.reserve {
+            // The reserve only shrinks here, which cannot fail.
+            let _ = reserve.resize(kept);
+        }
     }
 }
 
@@ -45,9 +48,9 @@ pub enum Role {
 pub struct Pools {
     pub table: Table<Pool>,
     pub roles: BTreeMap<(usize, Role), Handle>,
-    /// Address to pool and size.
+    /// The pool and the size of each block, by its address.
     live: BTreeMap<Address, (Handle, u64)>,
-    /// Freed, but queued work may still use the address.
+    /// The addresses of freed blocks, which queued work may still use.
     pub retired: Vec<Address>,
 }
 
@@ -66,6 +69,10 @@ impl Pools {
         Ok(handle)
     }
 
+    pub fn has_role(&self, handle: Handle, wanted: Role) -> bool {
+        self.roles.iter().any(|(&(_, role), &pool)| role == wanted && pool == handle)
+    }
+
     pub fn place(&mut self, handle: Handle, address: Address, bytes: u64) -> Outcome {
         require(!self.live.contains_key(&address))?;
         let pool = self.table.get(handle)?;
@@ -80,7 +87,7 @@ impl Pools {
         let pool = self.table.get(handle)?;
         pool.used -= bytes;
         // A graph uses the same address at every launch.
-        if !self.roles.iter().any(|(&(_, role), &pool)| role == Role::Graphs && pool == handle) {
+        if !self.has_role(handle, Role::Graphs) {
             self.retired.push(address);
         }
         Ok(())

@@ -61,8 +61,10 @@ impl Regions {
     }
 
     pub fn wipe_cards(&self) {
-        let on_cards = self.0.iter().filter(|(_, region)| !region.on_host);
-        on_cards.for_each(|(&address, region)| _ = self.fill(address, region.bytes, [0; 4]));
+        for (&address, region) in self.0.iter().filter(|(_, region)| !region.on_host) {
+            // `fill` refuses only a range that lies in no region.
+            let _ = self.fill(address, region.bytes, [0; 4]);
+        }
     }
 
     /// Fills with a pattern of four bytes. Zeroing whole pages hands them back to the system.
@@ -73,7 +75,9 @@ impl Regions {
         // SAFETY: the range is within a live private mapping.
         unsafe {
             libc::madvise(address as *mut _, dropped as usize, libc::MADV_DONTNEED);
-            (dropped..bytes).for_each(|at| ((address + at) as *mut u8).write(pattern[at as usize % 4]));
+            for offset in dropped..bytes {
+                ((address + offset) as *mut u8).write(pattern[offset as usize % 4]);
+            }
         }
         Ok(())
     }

@@ -15,7 +15,7 @@ pub enum Kind {
     Created {
         blocking: bool,
     },
-    /// Documented: its work runs on.
+    /// Documented: a destroyed stream's work runs on.
     Destroyed,
 }
 
@@ -25,7 +25,7 @@ pub struct Stream {
     pub kind: Kind,
     /// Its hardware queue, among those of its context.
     pub queue: usize,
-    /// Not yet given to the card, because the first of them waits for something.
+    /// The work that the card has not been given yet, because its first part waits for something.
     pub held: VecDeque<Op>,
     /// Where its last work ends in the card's queue.
     pub tail: Nanos,

@@ -6,7 +6,7 @@ use crate::ffi::{Address, Error, Handle, Outcome};
 use std::collections::BTreeMap;
 
 pub struct Physical {
-    /// None for memory of the host. It is empty once the memory is an export.
+    /// Memory of the host has no holding. An export has an empty one, since the card counts exports apart.
     pub holding: Option<Holding>,
     pub export: Option<usize>,
     pub bytes: u64,
@@ -26,7 +26,7 @@ impl Drop for Physical {
 #[derive(Default)]
 pub struct Vmm {
     pub physical: Table<Physical>,
-    /// Address to size and handle.
+    /// The size and the handle of each mapping, by its address.
     pub mappings: BTreeMap<Address, (u64, Handle)>,
     pub has_imports: bool,
 }

@@ -39,17 +39,17 @@ pub enum Op {
         address: Address,
         at_least: u32,
     },
-    /// Holds up its stream until then.
+    /// Holds up its stream until this time.
     Until(Nanos),
     Call(extern "C" fn(usize), usize),
 }
 
-/// Each with its position in the card's queue, and in that order.
+/// Effects with their positions in the card's queue, in the order of those positions.
 pub type Effects = VecDeque<(Nanos, Effect)>;
 
 #[derive(Default)]
 pub struct Engine {
-    /// By ordinal.
+    /// The effects still to come on each device, by its ordinal.
     pub effects: BTreeMap<usize, (&'static Device, Effects)>,
     /// The last timed event in each hardware queue of each context.
     pub holding_events: BTreeMap<(Handle, usize), Arc<Fence>>,
