@@ -6,7 +6,7 @@ use gpuslice_bench::bench::{Extras, Plan, measure};
 use gpuslice_bench::stage::Stage;
 use std::path::Path;
 
-/// Shorter than the benchmark's own, since time on a card is scarce.
+/// Trials are shorter than the benchmark's own, since time on a card is scarce.
 const SECONDS: u64 = 3;
 
 /// The plots go to `page`.
@@ -20,7 +20,8 @@ pub fn record(stage: &Stage, extras: &Extras, page: &Path, report: &mut Report) 
         if let Some(error) = trial.own_error() {
             report.check(&trial.title, || Err(anyhow::anyhow!("{error}")))?;
         }
-        for (figure, own) in trial.figures.iter().filter_map(|figure| Some((figure, figure.own()?))) {
+        for figure in &trial.figures {
+            let Some(own) = figure.own() else { continue };
             report.figure(&trial.title, &figure.to_string(), &figure.target, own.met)?;
         }
         results.save(page).map(drop)

@@ -16,7 +16,7 @@ Answer = dict[str, Any]
 
 
 def refuses(allocate: Callable[[], object], error: type[BaseException], words: str) -> bool | None:
-    """Whether asking for the whole quota gives the framework's own error. Not tried on the bare card."""
+    """Says whether asking for the whole quota gives the framework's own error. Returns None on the bare card."""
     if not IN_SLICE:
         return None
     try:
@@ -116,7 +116,9 @@ def torch_compiled() -> Answer:
 def torch_graphs() -> Answer:
     import torch
 
-    model, batch, graph = small_model(), torch.ones(64, 512, device="cuda"), torch.cuda.CUDAGraph()
+    model = small_model()
+    batch = torch.ones(64, 512, device="cuda")
+    graph = torch.cuda.CUDAGraph()
     with torch.no_grad():
         model(batch)
         with torch.cuda.graph(graph):
@@ -152,14 +154,17 @@ def torch_nccl() -> Answer:
 
 
 def ctypes_nccl() -> Answer:
-    """As vLLM uses NCCL. PyTorch only brings the library and the buffers."""
+    """Calls NCCL through ctypes, as vLLM does. PyTorch only brings the library and the buffers."""
     import torch
 
     source = torch.arange(MIB, dtype=torch.float32, device="cuda")
     target = torch.zeros_like(source)
-    nccl, communicator = ctypes.CDLL("libnccl.so.2"), ctypes.c_void_p()
+    nccl = ctypes.CDLL("libnccl.so.2")
+    communicator = ctypes.c_void_p()
     ends = [ctypes.c_void_p(buffer.data_ptr()) for buffer in (source, target)]
-    float32, add = 7, 0
+    # These are NCCL's numbers for the type and the operation.
+    float32 = 7
+    add = 0
     codes = [
         nccl.ncclCommInitAll(ctypes.byref(communicator), 1, None),
         nccl.ncclAllReduce(*ends, ctypes.c_size_t(MIB), float32, add, communicator, None),

@@ -13,7 +13,7 @@ const QUOTA_MIB: usize = 4096;
 /// vLLM's default needs ten times what a context takes.
 const SERVER_MIB: usize = 7168;
 const LIMIT: Duration = Duration::from_secs(60);
-/// So many run at once, each beside its bare twin, to keep the whole run short.
+/// So many cases run at once, each beside its bare twin, to keep the whole run short.
 const LARGEST_WAVE: usize = 4;
 
 /// A function of the script, and how PyTorch's allocator is set for it.
@@ -59,7 +59,7 @@ impl Runner<'_> {
     }
 }
 
-/// What does not work on the bare card says nothing about a slice.
+/// A case that does not work on the bare card says nothing about a slice.
 fn verdict(bare: Result<Value>, sliced: impl FnOnce() -> Result<Value>) -> Result<String> {
     match bare {
         Err(error) => Ok(format!("{NOT_OURS}: {error:#}")),
@@ -83,7 +83,8 @@ fn judge(bare: &Value, sliced: &Value) -> Result<String> {
     ensure!(sliced["refused"] == true, "it did not get its own out-of-memory error past the quota");
     let mut note = "the same results, and its own out-of-memory error".to_string();
     for (name, counts) in sliced["launches"].as_object().into_iter().flatten() {
-        let (kernels, gated) = (counts["kernels"].as_u64(), counts["gated"].as_u64());
+        let kernels = counts["kernels"].as_u64();
+        let gated = counts["gated"].as_u64();
         ensure!(
             kernels > Some(0) && gated >= kernels,
             "{name}: of the kernels that the profiler saw, not all passed the gate: {counts}"
@@ -93,18 +94,19 @@ fn judge(bare: &Value, sliced: &Value) -> Result<String> {
     Ok(note)
 }
 
-/// Each must size its cache as it would alone, and be able to fill it.
+/// Each server must size its cache as it would alone, and be able to fill it.
 fn two_servers(runner: &Runner) -> Result<String> {
     let bare = runner.bare(("torch_graphs", "")).and_then(|mut bare| bare.answer::<Value>(LIMIT));
-    if !bare.as_ref().is_ok_and(|bare| bare["missing"].is_null()) || runner.stage.free_mib() < 2 * SERVER_MIB
-    {
+    let has_torch = bare.is_ok_and(|bare| bare["missing"].is_null());
+    if !has_torch || runner.stage.free_mib() < 2 * SERVER_MIB {
         return Ok(format!("{SKIPPED}, as it needs a working PyTorch and {} MiB", 2 * SERVER_MIB));
     }
     runner.stage.settle()?;
     let start = || runner.sliced(("llm_server", ""), SERVER_MIB);
     let [first, second]: [Result<Value>; 2] =
         [start()?, start()?].each_mut().map(|server| server.answer(LIMIT));
-    let (first, second) = (first?, second?);
+    let first = first?;
+    let second = second?;
     let (a, b) =
         first["cache_mib"].as_u64().zip(second["cache_mib"].as_u64()).context("a server gave no size")?;
     ensure!(
@@ -131,18 +133,23 @@ pub fn record(stage: &Stage, python: &Path, report: &mut Report) -> Result<()> {
     }
     let runner = Runner { stage, python, script: tempfile::Builder::new().suffix(".py").tempfile()? };
     std::fs::write(&runner.script, SCRIPT)?;
-    for wave in CASES.chunks((stage.free_mib() / (2 * QUOTA_MIB)).clamp(1, LARGEST_WAVE)) {
+    let wave_size = (stage.free_mib() / (2 * QUOTA_MIB)).clamp(1, LARGEST_WAVE);
+    for wave in CASES.chunks(wave_size) {
         stage.settle()?;
         let pairs: Vec<_> =
             wave.iter().map(|&case| (runner.sliced(case, QUOTA_MIB), runner.bare(case))).collect();
         for ((case, allocator), (sliced, bare)) in wave.iter().zip(pairs) {
             let verdict = verdict(bare.and_then(|mut bare| bare.answer(LIMIT)), || sliced?.answer(LIMIT));
-            let is_sound =
-                verdict.as_ref().is_ok_and(|note| !note.starts_with(NOT_OURS)) || !deadline::has_passed();
+            // Once the deadline has passed, a failure may be only for lack of time.
+            let went_well = verdict.as_ref().is_ok_and(|note| !note.starts_with(NOT_OURS));
+            let is_sound = went_well || !deadline::has_passed();
             report.record(format!("{case} {allocator}").trim(), is_sound.then_some(verdict))?;
         }
     }
-    report.check("two LLM servers", || stage.settle().and_then(|()| two_servers(&runner)))
+    report.check("two LLM servers", || {
+        stage.settle()?;
+        two_servers(&runner)
+    })
 }
 
 #[cfg(test)]

@@ -96,12 +96,13 @@ impl Probe {
 /// The last part ends so long before the budget does, which leaves time to clear up.
 const MARGIN: Duration = Duration::from_secs(4);
 
-/// For a call that hangs where no deadline reaches. The report is whole at any time, and the children end with us.
+/// Ends the process at `end`, in case a call hangs where no deadline reaches. The report is whole at any time, and
+/// the children end with us.
 fn end_at(end: Instant) {
     std::thread::spawn(move || {
         std::thread::sleep(end.saturating_duration_since(Instant::now()));
         eprintln!("gpuslice: the time is up in the midst of a step; the report has all that came before it");
-        // SAFETY: it ends the process without the exit handlers, which may hang too.
+        // SAFETY: the call ends the process without the exit handlers, which may hang too.
         #[allow(unsafe_code)]
         unsafe {
             nix::libc::_exit(1)

@@ -1,4 +1,4 @@
-//! What the driver offers beyond a plain card: compute modes, its own memory limit, MPS and MIG.
+//! Checks what the driver offers beyond a plain card: compute modes, its own memory limit, MPS and MIG.
 
 use crate::report::{Report, SKIPPED};
 use anyhow::{Context, Result, ensure};
@@ -6,8 +6,9 @@ use gpuslice_admin::api::{Card, StatusResponse, StopRequest};
 use gpuslice_bench::{deadline, process::Process, stage::Stage};
 use gpuslice_daemon::{NVML_FILE, cgroup_beside_this_process};
 use nix::unistd::geteuid;
+use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
-use std::{fs, path::Path, process::Command};
+use std::{fs, process::Command};
 
 const METHOD: &str = "It changes no mode and makes no MIG instance, so it tries what the machine has.";
 const QUOTA_MIB: usize = 2048;
@@ -41,7 +42,7 @@ fn probe_on(stage: &Stage, card: &Card, options: &[&str], words: &[&str]) -> Com
     command
 }
 
-/// Such a slice must get a quarter of its quota, and not twice that quota.
+/// A slice on `card` must be granted a quarter of its quota, and be refused twice its quota.
 fn check_quota(stage: &Stage, card: &Card) -> Result<()> {
     let gets = |mib: usize| {
         await_status(stage, "the last tenant's end", |status| status.tenants.is_empty())?;
@@ -58,9 +59,8 @@ fn compute_modes(stage: &Stage) -> Result<String> {
         format!("card {}: {}{}", card.index, card.compute_mode, lacks.concat())
     };
     let status = stage.client()?.status()?;
-    for card in
-        status.cards.iter().filter(|card| card.compute_mode == "exclusive" && card.mps_runs_all.is_none())
-    {
+    let takes_one_tenant = |card: &&Card| card.compute_mode == "exclusive" && card.mps_runs_all.is_none();
+    for card in status.cards.iter().filter(takes_one_tenant) {
         let mut first = Process::start(&mut probe_on(stage, card, &[], &["hold", "1"]))?;
         ensure!(first.first_line::<bool>()?, "card {} refused its first tenant", card.index);
         let second = probe_on(stage, card, &[], &["start"]).output()?;
@@ -70,13 +70,22 @@ fn compute_modes(stage: &Stage) -> Result<String> {
     Ok(Vec::from_iter(status.cards.iter().map(describe)).join("; "))
 }
 
+/// Returns None where the machine or the user cannot have one.
+fn make_cgroup() -> Option<PathBuf> {
+    let cgroup = cgroup_beside_this_process(&format!("selftest-{}", std::process::id()))?;
+    if !geteuid().is_root() {
+        return None;
+    }
+    fs::create_dir(&cgroup).ok()?;
+    Some(cgroup)
+}
+
 fn driver_limit(stage: &Stage) -> Result<String> {
     let branch = stage.status.driver_version.split('.').next().and_then(|branch| branch.parse::<u32>().ok());
     if branch < Some(615) {
         return Ok(format!("{SKIPPED}, as it came with driver 615"));
     }
-    let cgroup = cgroup_beside_this_process(&format!("selftest-{}", std::process::id()));
-    let Some(cgroup) = cgroup.filter(|cgroup| geteuid().is_root() && fs::create_dir(cgroup).is_ok()) else {
+    let Some(cgroup) = make_cgroup() else {
         return Ok(format!("{SKIPPED}, as it needs root and a cgroup of version 2"));
     };
     let nvml = Path::new(stage.status.simulator.as_deref().unwrap_or_default()).join(NVML_FILE);
@@ -85,14 +94,15 @@ fn driver_limit(stage: &Stage) -> Result<String> {
     trial.arg(nvml).arg(&stage.card.uuid).arg(&cgroup);
     let outcome = Process::start(&mut trial).and_then(|mut trial| trial.finish(PATIENCE));
     fs::remove_dir(&cgroup)?;
-    outcome
-        .map(|_| "a program without the shim is held to its limit, and gets more once that is raised".into())
+    outcome?;
+    Ok("a program without the shim is held to its limit, and gets more once that is raised".into())
 }
 
 /// One client is stopped in the midst of its work, and the other must go on.
 fn check_ending(stage: &Stage) -> Result<()> {
     let puppet = |name| Process::start(&mut probe_on(stage, &stage.card, &["--name", name], &["puppet"]));
-    let (mut stays, mut goes) = (puppet("stays")?, puppet("goes")?);
+    let mut stays = puppet("stays")?;
+    let mut goes = puppet("goes")?;
     stays.ask::<(bool, u64)>("launch", PATIENCE)?;
     goes.ask::<(bool, u64)>("launch", PATIENCE)?;
     goes.tell("churn")?;
@@ -113,7 +123,8 @@ fn under_parallel(stage: &Stage) -> Result<String> {
         Process::start(&mut probe_on(stage, &stage.card, options, &["multiprocessors"]))?
             .answer::<u32>(PATIENCE)
     };
-    let (all, quarter) = (count(&[])?, count(&["--core=25"])?);
+    let all = count(&[])?;
+    let quarter = count(&["--core=25"])?;
     ensure!(quarter * 3 <= all, "a share of 25 has {quarter} of {all} multiprocessors");
     check_quota(stage, &stage.card)?;
     check_ending(stage)?;

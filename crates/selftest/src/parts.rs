@@ -20,7 +20,7 @@ impl Part {
         format!("{self:?}").to_lowercase()
     }
 
-    /// For a part that sleeps through its measurements, and so cannot stop at a deadline.
+    /// A part that sleeps through its measurements cannot stop at a deadline, so it starts only with this much time.
     pub fn least_time(self) -> Duration {
         Duration::from_secs(match self {
             Self::Facts => 15,
@@ -29,10 +29,10 @@ impl Part {
         })
     }
 
-    /// Of eight minutes, the seconds that the parts before it must leave it.
+    /// Returns the seconds that earlier parts must leave to this one, out of a budget of eight minutes.
     fn reserve(self) -> u32 {
         match self {
-            // It only prints what the daemon has read.
+            // This part only prints what the daemon has read.
             Self::Links => 0,
             Self::Frameworks => 155,
             Self::Suspension => 80,
@@ -45,13 +45,15 @@ impl Part {
     }
 }
 
-/// What the first of the `remaining` parts may take of the time that is `left`: all that is not kept for the others.
+/// Returns the time that the first of the `remaining` parts may take: all that is `left` and not kept for the others.
 pub fn allowance(remaining: &[Part], left: Duration) -> Duration {
     let reserve =
         |parts: &[Part]| Duration::from_secs(parts.iter().map(|part| u64::from(part.reserve())).sum());
     let all = reserve(remaining);
     let kept = reserve(&remaining[1..]);
-    left - kept.mul_f64(left.div_duration_f64(all).min(1.0)).min(left)
+    // Where too little time is left for all reserves, each shrinks in proportion.
+    let scale = left.div_duration_f64(all).min(1.0);
+    left - kept.mul_f64(scale).min(left)
 }
 
 #[cfg(test)]

@@ -4,10 +4,10 @@ use regex::{Captures, Regex, escape};
 use std::{net::Ipv6Addr, sync::LazyLock};
 
 static CARD_ID: LazyLock<Regex> = LazyLock::new(|| pattern(r"(GPU|MIG)-[0-9a-f][0-9a-f-]{7,}"));
-/// All but the last part, which says what kind of file it is. A folder's name may have two words.
+/// Matches a path without its last part, which says what kind of file it is. A folder's name may have two words.
 static FOLDERS: LazyLock<Regex> =
     LazyLock::new(|| pattern(r#"(^|[^\w/.%)])(/[^/\s"':,\]]+( [^/\s"':,\d][^/\s"':,]*)?)+/"#));
-/// Within quotes it may have any number.
+/// Within quotes, a folder's name may have any number of words.
 static QUOTED_FOLDERS: LazyLock<Regex> = LazyLock::new(|| pattern(r#"(["'`])/[^"'`\n]*/"#));
 static IPV4: LazyLock<Regex> = LazyLock::new(|| pattern(r"\b\d{1,3}(\.\d{1,3}){3}\b"));
 static WORD_WITH_COLONS: LazyLock<Regex> = LazyLock::new(|| pattern(r"\w*(::?\w+){2,}|\w*::\w+"));
@@ -17,20 +17,20 @@ fn pattern(text: &str) -> Regex {
 }
 
 pub struct Scrubber {
-    /// Each as a whole word, with what takes its place.
+    /// Patterns for the host's and the user's names as whole words, each with the word that takes its place.
     names: Vec<(Regex, &'static str)>,
 }
 
 impl Scrubber {
     fn without(host: &str, user: &str) -> Self {
-        // That a run was root's says nothing about anybody, and helps to read it.
-        let names =
-            [(host, "HOST"), (user, "USER")].into_iter().filter(|(name, _)| !["", "root"].contains(name));
-        Self {
-            names: names
-                .map(|(name, stand_in)| (pattern(&format!(r"\b{}\b", escape(name))), stand_in))
-                .collect(),
+        let mut names = Vec::new();
+        for (name, stand_in) in [(host, "HOST"), (user, "USER")] {
+            // The name root gives nobody away, and helps to read the report.
+            if !["", "root"].contains(&name) {
+                names.push((pattern(&format!(r"\b{}\b", escape(name))), stand_in));
+            }
         }
+        Self { names }
     }
 
     pub fn for_this_machine() -> Self {

@@ -12,13 +12,29 @@ pub fn hold(mib: usize) -> Result<()> {
     Ok(std::io::read_to_string(std::io::stdin()).map(drop)?)
 }
 
+/// The child lives for a second. If it outlives its parent, it keeps the parent's memory alive.
+fn fork_lingering_child() -> Result<()> {
+    // SAFETY: the child only waits for its alarm.
+    if let ForkResult::Parent { .. } = unsafe { fork() }? {
+        return Ok(());
+    }
+    for stream in 0..3 {
+        // The child must not keep its parent's pipes open. One that is closed already is as good.
+        let _ = nix::unistd::close(stream);
+    }
+    nix::unistd::alarm::set(1);
+    loop {
+        pause();
+    }
+}
+
 struct Puppet {
     gpu: Gpu,
     taken: Vec<Undo>,
 }
 
 impl Puppet {
-    /// Returns whether it was granted.
+    /// Returns whether the memory was granted.
     fn take(&mut self, route: &str) -> Result<bool> {
         let route = ROUTES.iter().find(|known| known.name == route).context("no such route")?;
         match (route.take)(&self.gpu) {
@@ -31,7 +47,18 @@ impl Puppet {
 
     fn undo(&mut self, pick: usize) -> Result<()> {
         let Some(index) = pick.checked_rem(self.taken.len()) else { return Ok(()) };
-        Ok(self.taken.swap_remove(index)()?)
+        let undo = self.taken.swap_remove(index);
+        Ok(undo()?)
+    }
+
+    /// Takes memory, works and gives memory back, until the process is ended.
+    fn churn(&mut self) -> Result<()> {
+        for route in ["plain", "odd_sizes", "stream_ordered", "vmm_released", "array"].iter().cycle() {
+            self.take(route)?;
+            self.gpu.burn(2, 10, None)?;
+            self.undo(0)?;
+        }
+        Ok(())
     }
 
     fn obey(&mut self, command: &str) -> Result<bool> {
@@ -39,22 +66,13 @@ impl Puppet {
             ("take", route) => return self.take(route),
             ("undo", pick) => self.undo(pick.parse()?)?,
             ("fail", _) => return Ok(gpu::allocate(1 << 50).is_ok() || gpu::allocate(0).is_ok()),
-            ("launch", _) => self.gpu.burn(1, 10, None).and_then(|()| self.gpu.synchronize())?,
-            // The child outlives the parent for a while, and keeps its memory alive.
-            // SAFETY: the child only waits for its alarm.
-            ("fork", _) if matches!(unsafe { fork() }?, ForkResult::Child) => {
-                (0..3).for_each(|stream| _ = nix::unistd::close(stream));
-                nix::unistd::alarm::set(1);
-                loop {
-                    pause();
-                }
+            ("launch", _) => {
+                self.gpu.burn(1, 10, None)?;
+                self.gpu.synchronize()?;
             }
-            ("churn", _) => (0..).try_for_each(|round: usize| {
-                self.take(["plain", "odd_sizes", "stream_ordered", "vmm_released", "array"][round % 5])?;
-                self.gpu.burn(2, 10, None)?;
-                self.undo(0)
-            })?,
-            ("fork" | "look", _) => {}
+            ("fork", _) => fork_lingering_child()?,
+            ("churn", _) => self.churn()?,
+            ("look", _) => {}
             _ => bail!("no such command"),
         }
         Ok(true)
@@ -64,5 +82,10 @@ impl Puppet {
 /// Answers each line of stdin with whether it succeeded and the MiB that are free.
 pub fn run() -> Result<()> {
     let mut puppet = Puppet { gpu: Gpu::open()?, taken: Vec::new() };
-    std::io::stdin().lines().try_for_each(|line| report(&(puppet.obey(&line?)?, gpu::memory_info()?.0 / MIB)))
+    for line in std::io::stdin().lines() {
+        let went_well = puppet.obey(&line?)?;
+        let (free, _) = gpu::memory_info()?;
+        report(&(went_well, free / MIB))?;
+    }
+    Ok(())
 }

@@ -8,9 +8,9 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::{fs, time::Instant};
 
-/// How the note of a check that did not run begins.
+/// The note of a check that did not run begins with this.
 pub const SKIPPED: &str = "skipped";
-/// How that of one begins which fails on the bare card too.
+/// The note of a check that fails on the bare card too begins with this.
 pub const NOT_OURS: &str = "fails without the shim too";
 const OUT_OF_TIME: &str = "not finished, as the time for this part was up";
 
@@ -49,6 +49,11 @@ impl Tally {
     }
 }
 
+fn show(text: &str) {
+    // A closed terminal or pipe must not end the run, since the file gets the same text.
+    let _ = io::stdout().write_all(text.as_bytes());
+}
+
 pub struct Report {
     path: PathBuf,
     title: String,
@@ -61,7 +66,7 @@ pub struct Report {
 impl Report {
     pub fn create(path: &Path, stage: &Stage, began: Instant) -> Result<Self> {
         let title = format!("# gpuslice {} on {}", stage.status.version, stage.hardware());
-        let _ = writeln!(io::stdout(), "{title}");
+        show(&format!("{title}\n"));
         let scrubber = Scrubber::for_this_machine();
         let mut report =
             Self { path: path.into(), title, body: String::new(), scrubber, began, tally: Tally::default() };
@@ -83,7 +88,7 @@ impl Report {
 
     fn add(&mut self, lines: &str) -> Result<()> {
         let lines = self.scrubber.scrub(lines) + "\n";
-        let _ = io::stdout().write_all(lines.as_bytes());
+        show(&lines);
         self.body += &lines;
         self.save(false).map(drop)
     }
@@ -105,13 +110,18 @@ impl Report {
         self.add(&format!("| {} |", cells.join(" | ")))
     }
 
-    /// Runs a check, unless the time is up. One that the deadline has ended says nothing.
+    /// Runs a check, unless the time is up. A failure after the deadline counts only as a lack of time.
     pub fn check(&mut self, name: &str, run: impl FnOnce() -> Result<String>) -> Result<()> {
-        let result = (!deadline::has_passed()).then(run);
-        self.record(name, result.filter(|result| result.is_ok() || !deadline::has_passed()))
+        if deadline::has_passed() {
+            return self.record(name, None);
+        }
+        match run() {
+            Err(_) if deadline::has_passed() => self.record(name, None),
+            result => self.record(name, Some(result)),
+        }
     }
 
-    /// None for a check that had no time.
+    /// `result` is None for a check that had no time.
     pub fn record(&mut self, name: &str, result: Option<Result<String>>) -> Result<()> {
         let tally = &mut self.tally;
         let text = match result {
@@ -154,10 +164,12 @@ impl Report {
         let mut text = Vec::new();
         let written = write(&mut text);
         self.add(&format!("\n## {title}\n\n```\n{}```", String::from_utf8_lossy(&text)))?;
-        written.inspect(|()| self.tally.passed += 1)
+        written?;
+        self.tally.passed += 1;
+        Ok(())
     }
 
-    /// For a part that could not go on. The others still run: time on a card is scarce.
+    /// Records a part that could not go on. The others still run: time on a card is scarce.
     pub fn abandon(&mut self, part: &str, error: anyhow::Error) -> Result<()> {
         if deadline::has_passed() || error.is::<OutOfTime>() {
             self.tally.out_of_time += 1;
@@ -169,7 +181,8 @@ impl Report {
 
     /// Returns the number of failures.
     pub fn finish(self) -> Result<usize> {
-        let _ = writeln!(io::stdout(), "\n{}", self.save(true)?);
+        let verdict = self.save(true)?;
+        show(&format!("\n{verdict}\n"));
         Ok(self.tally.failed.len())
     }
 }

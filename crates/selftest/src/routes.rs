@@ -49,21 +49,33 @@ fn freeing(address: CUdeviceptr) -> Undo {
 }
 
 fn freeing_on(&Gpu { stream, .. }: &Gpu, address: CUdeviceptr) -> Undo {
-    undo(move || cu!(cuMemFreeAsync(address, stream)).and_then(|()| cu!(cuStreamSynchronize(stream))))
+    undo(move || {
+        cu!(cuMemFreeAsync(address, stream))?;
+        cu!(cuStreamSynchronize(stream))
+    })
 }
 
-/// All of `count` small takes, or none.
+/// Returns `undo` for later if `outcome` is a success, and runs it at once if not.
+fn undo_on_failure(outcome: Outcome, undo: Undo) -> Outcome<Undo> {
+    if let Err(failure) = outcome {
+        undo()?;
+        return Err(failure);
+    }
+    Ok(undo)
+}
+
+/// Takes memory `count` times. If one of those fails, it gives back the others.
 fn several(count: usize, take: impl Fn() -> Outcome<Undo>) -> Outcome<Undo> {
     let mut taken = Vec::new();
-    let outcome = (0..count).try_for_each(|_| take().map(|undo| taken.push(undo)));
+    let outcome = (0..count).try_for_each(|_| {
+        taken.push(take()?);
+        Ok(())
+    });
     let undo_all = undo(|| taken.into_iter().try_for_each(|undo| undo()));
-    match outcome {
-        Ok(()) => Ok(undo_all),
-        Err(failure) => undo_all().and(Err(failure)),
-    }
+    undo_on_failure(outcome, undo_all)
 }
 
-/// The driver rounds each up to 2 MiB.
+/// The driver rounds each block up to 2 MiB.
 fn odd_sizes(_: &Gpu) -> Outcome<Undo> {
     several(PIECE / (2 * MIB), || gpu::allocate(MIB + 4096).map(freeing))
 }
@@ -111,17 +123,19 @@ fn pool_that_keeps(gpu: &Gpu) -> Outcome<Undo> {
             .map(|made| freeing_on(gpu, made))
     };
     let live = take()?;
-    let undo_all = undo(move || live().and_then(|()| cu!(cuMemPoolDestroy(pool))));
-    match take().and_then(|undo| undo()) {
-        Ok(()) => Ok(undo_all),
-        Err(failure) => undo_all().and(Err(failure)),
-    }
+    let undo_all = undo(move || {
+        live()?;
+        cu!(cuMemPoolDestroy(pool))
+    });
+    let kept = take().and_then(|free| free());
+    undo_on_failure(kept, undo_all)
 }
 
 fn pool_destroyed(gpu: &Gpu) -> Outcome<Undo> {
     let pool = keeping_pool()?;
     let block = cu!(made => cuMemAllocFromPoolAsync(made, PIECE, pool, gpu.stream));
-    cu!(cuMemPoolDestroy(pool)).and(block).map(|block| freeing_on(gpu, block))
+    cu!(cuMemPoolDestroy(pool))?;
+    Ok(freeing_on(gpu, block?))
 }
 
 fn new_handle() -> Outcome<CUmemGenericAllocationHandle> {
@@ -165,6 +179,12 @@ pub fn array(_: &Gpu) -> Outcome<Undo> {
     cu!(made => cuArrayCreate_v2(made, &shape)).map(|array| undo(move || cu!(cuArrayDestroy(array))))
 }
 
+/// Makes and destroys an array. The shim cannot know an array's size, so it measures the process's memory.
+pub fn make_shim_measure(gpu: &Gpu) -> Outcome {
+    let destroy = array(gpu)?;
+    destroy()
+}
+
 fn array_3d(_: &Gpu) -> Outcome<Undo> {
     cu!(made => cuArray3DCreate_v2(made, &CUBE)).map(|array| undo(move || cu!(cuArrayDestroy(array))))
 }
@@ -177,9 +197,13 @@ fn mipmap(_: &Gpu) -> Outcome<Undo> {
 /// The graph's block outlives its launch.
 fn run_graph(gpu: &Gpu, graph: CUgraphExec, block: CUdeviceptr) -> Outcome<Undo> {
     let launched = cu!(cuGraphLaunch(graph, gpu.stream)).and_then(|()| gpu.synchronize());
-    cu!(cuGraphExecDestroy(graph)).and(launched)?;
+    cu!(cuGraphExecDestroy(graph))?;
+    launched?;
     let free = freeing_on(gpu, block);
-    Ok(undo(move || free().and_then(|()| cu!(cuDeviceGraphMemTrim(0)))))
+    Ok(undo(move || {
+        free()?;
+        cu!(cuDeviceGraphMemTrim(0))
+    }))
 }
 
 fn graph_node(gpu: &Gpu) -> Outcome<Undo> {
@@ -213,10 +237,7 @@ pub fn global_table(bytes: usize) -> String {
 fn with_module(ptx: &str, use_it: impl FnOnce(CUmodule) -> Outcome) -> Outcome<Undo> {
     let module = cu!(made => cuModuleLoadData(made, ptx.as_ptr().cast()))?;
     let unload = undo(move || cu!(cuModuleUnload(module)));
-    match use_it(module) {
-        Ok(()) => Ok(unload),
-        Err(failure) => unload().and(Err(failure)),
-    }
+    undo_on_failure(use_it(module), unload)
 }
 
 fn module_globals(_: &Gpu) -> Outcome<Undo> {
@@ -225,7 +246,7 @@ fn module_globals(_: &Gpu) -> Outcome<Undo> {
     })
 }
 
-/// The stack of each thread now, and with a piece more in all.
+/// Returns each thread's stack size now, and the size at which all stacks together take `PIECE` more.
 fn stack_sizes() -> Outcome<(usize, usize)> {
     use CUdevice_attribute::*;
     let threads = gpu::attribute(CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)?
@@ -240,7 +261,8 @@ fn set_stack(size: usize) -> Outcome {
 
 fn stack_limit(_: &Gpu) -> Outcome<Undo> {
     let (before, larger) = stack_sizes()?;
-    set_stack(larger).map(|()| undo(move || set_stack(before)))
+    set_stack(larger)?;
+    Ok(undo(move || set_stack(before)))
 }
 
 /// Launches the kernel `run` of a module once, with a pointer for its result.
@@ -248,14 +270,19 @@ pub fn run_once(gpu: &Gpu, ptx: &str) -> Outcome<Undo> {
     let result = gpu::allocate(8)?;
     let module = with_module(ptx, |module| {
         let kernel = cu!(found => cuModuleGetFunction(found, module, c"run".as_ptr()))?;
-        gpu::launch(kernel, 1, gpu.stream, &mut [gpu::argument(&result)]).and_then(|()| gpu.synchronize())
+        gpu::launch(kernel, 1, gpu.stream, &mut [gpu::argument(&result)])?;
+        gpu.synchronize()
     });
-    cu!(cuMemFree_v2(result)).and(module)
+    cu!(cuMemFree_v2(result))?;
+    module
 }
 
 /// One launch of a kernel with a large local array makes the driver reserve it for every thread.
 fn local_memory(gpu: &Gpu) -> Outcome<Undo> {
     let (before, larger) = stack_sizes()?;
     let unload = run_once(gpu, &ptx(&format!(include_str!("local_array.ptx"), larger)))?;
-    Ok(undo(move || unload().and_then(|()| set_stack(before))))
+    Ok(undo(move || {
+        unload()?;
+        set_stack(before)
+    }))
 }

@@ -16,7 +16,7 @@ const QUOTA_MIB: usize = 4096;
 const DATA_MIB: u64 = 1024;
 const LIMIT: Duration = Duration::from_secs(20);
 const TORCH: &str = include_str!("suspension.py");
-/// As a container has them: its own pids, and no other card's device.
+/// This script hides the device nodes of all cards but one, as a container does, and then runs its arguments.
 const ONE_CARD: &str = r#"for node in /dev/nvidia[0-9]*; do
   [ ! -e "$node" ] || [ "$node" = "/dev/nvidia$0" ] || mount --bind /dev/null "$node"
 done; exec "$@""#;
@@ -34,7 +34,7 @@ impl<'a> Notebook<'a> {
         Ok(Self { stage, process })
     }
 
-    /// Our own, behind the words of `prefix`.
+    /// Starts `gpuslice worker notebook`, behind the words of `prefix`.
     fn own(stage: &'a Stage, program: &Path, prefix: &[&str]) -> Result<Self> {
         Self::start(stage, |command| {
             command.args(prefix).arg(program).args(["worker", "notebook", &DATA_MIB.to_string()])
@@ -42,13 +42,9 @@ impl<'a> Notebook<'a> {
     }
 
     fn shown(&self) -> Result<Suspension> {
-        self.stage
-            .client()?
-            .status()?
-            .tenants
-            .pop()
-            .and_then(|tenant| tenant.suspension)
-            .context("it is not suspendable")
+        let mut status = self.stage.client()?.status()?;
+        let tenant = status.tenants.pop();
+        tenant.and_then(|tenant| tenant.suspension).context("it is not suspendable")
     }
 
     fn tell(&mut self, line: &str) -> Result<()> {
@@ -59,21 +55,21 @@ impl<'a> Notebook<'a> {
 
     fn suspend(&self) -> Result<()> {
         let client = self.stage.client()?;
-        let (asker, (answer, outcome)) = (client.clone(), mpsc::channel());
-        thread::spawn(move || answer.send(asker.suspend(NAME)).is_ok());
+        let asker = client.clone();
+        let (answer, outcome) = mpsc::channel();
+        thread::spawn(move || {
+            let suspended = asker.suspend(NAME);
+            // Nobody listens once the wait below has run out.
+            let _ = answer.send(suspended);
+        });
         outcome
             .recv_timeout(LIMIT.min(deadline::time_left()))
             .context("its move to the host did not end")??;
         let began = Instant::now();
         let used = || {
-            anyhow::Ok(
-                client
-                    .status()?
-                    .cards
-                    .iter()
-                    .find(|card| card.uuid == self.stage.card.uuid)
-                    .and_then(|card| card.memory_used_bytes),
-            )
+            let status = client.status()?;
+            let card = status.cards.iter().find(|card| card.uuid == self.stage.card.uuid);
+            anyhow::Ok(card.and_then(|card| card.memory_used_bytes))
         };
         while used()?.unwrap_or(u64::MAX) > self.stage.card.memory_foreign_bytes + (64 << 20) {
             ensure!(!deadline::is_over(began, LIMIT), "its memory has not left the card");
@@ -82,13 +78,14 @@ impl<'a> Notebook<'a> {
         Ok(())
     }
 
-    /// Suspends it, and has `call` wake it.
+    /// Suspends the notebook, and has `call` wake it.
     fn cycle(mut self, call: &str) -> Result<String> {
         self.suspend()?;
         self.tell("free")?;
         let polling =
             if self.shown()?.state == "suspended" { "" } else { "; asking for free memory wakes it" };
-        self.tell(call).and_then(|()| self.tell("work"))?;
+        self.tell(call)?;
+        self.tell("work")?;
         let Suspension { moves_out, moves_in, .. } = self.shown()?;
         let [out, back] = [moves_out, moves_in].map(|moves| moves.unwrap_or_default().last_seconds);
         Ok(format!("out in {out:.2} s, and back in {back:.2} s{polling}"))
@@ -107,22 +104,24 @@ fn host_charge(stage: &Stage) -> Result<String> {
     };
     let before = own_mib()?;
     notebook.suspend()?;
-    let (grown, counted) = (own_mib()?.saturating_sub(before), notebook.shown()?.memory_on_host_bytes >> 20);
+    let grown = own_mib()?.saturating_sub(before);
+    let counted = notebook.shown()?.memory_on_host_bytes >> 20;
     ensure!(grown <= counted + 128, "the process grew by {grown} MiB, and room is kept for only {counted}");
     Ok(format!("the process grew by {grown} MiB, for {counted} MiB on the card"))
 }
 
-/// The shim answers the first kind by itself, and must wake the process for the second.
+/// The shim answers a monitor's questions by itself, and must wake the process for others, such as the card's name.
 fn nvml_answers(stage: &Stage) -> Result<String> {
     let mut notebook = Notebook::own(stage, &stage.program, &[])?;
     notebook.suspend()?;
     notebook.tell("monitor")?;
     ensure!(notebook.shown()?.state == "suspended", "asking for memory and utilisation woke it");
     notebook.tell("name")?;
-    notebook.tell("work").map(|()| String::new())
+    notebook.tell("work")?;
+    Ok(String::new())
 }
 
-/// A child process then asks NVML whether the card has room.
+/// With no daemon to ask, the shim has a child process ask NVML whether the card has room.
 fn without_daemon(stage: &Stage) -> Result<String> {
     let mut notebook = Notebook::own(stage, &stage.program, &[])?;
     notebook.suspend()?;
@@ -137,51 +136,46 @@ fn stays_resident(stage: &Stage) -> Result<String> {
     let mut notebook = Notebook::own(stage, &stage.program, &[])?;
     notebook.tell("managed")?;
     ensure!(stage.client()?.suspend(NAME).is_err(), "it was suspended");
-    notebook.tell("work").map(|()| String::new())
+    notebook.tell("work")?;
+    Ok(String::new())
 }
 
-fn can(words: &[&str]) -> bool {
-    Process::start(Command::new(words[0]).args(&words[1..]))
-        .and_then(|mut process| process.finish(LIMIT))
-        .is_ok()
+fn can_run(words: &[&str]) -> bool {
+    let Ok(mut process) = Process::start(Command::new(words[0]).args(&words[1..])) else { return false };
+    process.finish(LIMIT).is_ok()
 }
 
 fn without_root(stage: &Stage) -> Result<String> {
     let prefix = ["setpriv", "--reuid=65534", "--regid=65534", "--clear-groups"];
-    if !nix::unistd::geteuid().is_root() || !can(&[&prefix[..], &["true"]].concat()) {
+    if !nix::unistd::geteuid().is_root() || !can_run(&[&prefix[..], &["true"]].concat()) {
         return Ok(format!("{SKIPPED}, as it takes root and setpriv to become another user"));
     }
     // That user may not be able to reach this binary, or the daemon's folder.
     let folder = stage.folder()?;
     let program = folder.path().join("gpuslice");
     fs::copy(&stage.program, &program)?;
-    folder
-        .path()
-        .ancestors()
-        .take(2)
-        .try_for_each(|path| fs::set_permissions(path, PermissionsExt::from_mode(0o755)))?;
+    for path in folder.path().ancestors().take(2) {
+        fs::set_permissions(path, PermissionsExt::from_mode(0o755))?;
+    }
     Notebook::own(stage, &program, &prefix)?.cycle("work")
 }
 
 fn in_container(stage: &Stage) -> Result<String> {
     let unshare = ["unshare", "--pid", "--fork", "--kill-child", "--mount-proc"];
-    if !can(&[&unshare[..], &["true"]].concat()) {
+    if !can_run(&[&unshare[..], &["true"]].concat()) {
         return Ok(format!("{SKIPPED}, as it takes root and unshare to make namespaces"));
     }
     let minor = match stage.status.simulated {
         true => stage.card.index,
         false => nvml_wrapper::Nvml::init()?.device_by_uuid(&*stage.card.uuid)?.minor_number()?,
     };
-    Notebook::own(
-        stage,
-        &stage.program,
-        &[&unshare[..], &["sh", "-c", ONE_CARD, &minor.to_string()]].concat(),
-    )?
-    .cycle("work")
+    let minor = minor.to_string();
+    let prefix = [&unshare[..], &["sh", "-c", ONE_CARD, &minor]].concat();
+    Notebook::own(stage, &stage.program, &prefix)?.cycle("work")
 }
 
 fn with_torch(stage: &Stage, python: &Path, allocator: &str, words: &[&str]) -> Result<String> {
-    if stage.status.simulated || !can(&[&python.to_string_lossy(), "-c", "import torch"]) {
+    if stage.status.simulated || !can_run(&[&python.to_string_lossy(), "-c", "import torch"]) {
         return Ok(format!("{SKIPPED}, as it needs a real card, and PyTorch in --python"));
     }
     Notebook::start(stage, |command| {
@@ -214,6 +208,6 @@ pub fn record(stage: &Stage, python: &Path, report: &mut Report) -> Result<()> {
     report.check("PyTorch with expandable segments", || {
         with_torch(stage, python, "expandable_segments:True", &[])
     })?;
-    // Last, since it rests on a guess about where the driver blocks.
+    // This check runs last, since it rests on a guess about where the driver blocks.
     report.check("a call past the shim", || woken_by("past"))
 }

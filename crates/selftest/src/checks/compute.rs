@@ -32,15 +32,15 @@ checks![
 const LEGACY: sys::CUstream = null_mut();
 const PER_THREAD: sys::CUstream = std::ptr::without_provenance_mut(2);
 
-/// How many launches the shim has gated in this process.
+/// Returns how many launches the shim has gated in this process.
 fn gated() -> Result<u64> {
     if !is_in_slice() {
         return Ok(0);
     }
+    let program = libloading::os::unix::Library::this();
     // SAFETY: this is the type of the shim's export.
-    Ok(unsafe {
-        libloading::os::unix::Library::this().get::<extern "C" fn() -> u64>(b"gpuslice_gated_launches")
-    }?())
+    let gated_launches = unsafe { program.get::<extern "C" fn() -> u64>(b"gpuslice_gated_launches") }?;
+    Ok(gated_launches())
 }
 
 fn expect_gated(name: &str, count: u64, work: impl FnOnce() -> Outcome) -> Result<()> {
@@ -56,15 +56,19 @@ fn expect_gated(name: &str, count: u64, work: impl FnOnce() -> Outcome) -> Resul
 
 fn expect_done(tally: Tally, count: u32, micros: u32) -> Result<()> {
     cu!(cuCtxSynchronize())?;
-    let (done, due) = (tally.seen.load(SeqCst), u64::from(count * Burn::rounds(micros)));
+    let done = tally.seen.load(SeqCst);
+    let due = u64::from(count * Burn::rounds(micros));
     ensure!(done == due, "{done} rounds were done, not {due}");
     Ok(())
 }
 
 #[allow(non_snake_case)]
 fn every_launch_path_passes_the_gate(gpu: &Gpu) -> Result<()> {
-    let (burn, stream, block) = (Burn::new(5, None), gpu.stream, gpu::allocate(2 * MIB)?);
-    let (other, mut arguments) = (block + MIB as u64, burn.arguments());
+    let burn = Burn::new(5, None);
+    let stream = gpu.stream;
+    let block = gpu::allocate(2 * MIB)?;
+    let other = block + MIB as u64;
+    let mut arguments = burn.arguments();
     let arguments = arguments.as_mut_ptr();
     let [gridDimX, gridDimY, gridDimZ, blockDimX, blockDimY, blockDimZ] = [1; 6];
     let configuration = sys::CUlaunchConfig {
@@ -81,7 +85,10 @@ fn every_launch_path_passes_the_gate(gpu: &Gpu) -> Result<()> {
     };
     let host = cu!(host => cuMemHostAlloc(host, MIB, 0))? as sys::CUdeviceptr;
     let mut graph = null_mut();
-    expect_gated("into a capture", 0, || gpu.capture(|| gpu.burn(3, 5, None)).map(|made| graph = made))?;
+    expect_gated("into a capture", 0, || {
+        graph = gpu.capture(|| gpu.burn(3, 5, None))?;
+        Ok(())
+    })?;
     expect_gated("graph", 1, || cu!(cuGraphLaunch(graph, stream)))?;
     for stream in [stream, LEGACY, PER_THREAD] {
         expect_gated("plain", 1, || gpu.burn_on(stream, 1, 5, None))?;
@@ -92,7 +99,8 @@ fn every_launch_path_passes_the_gate(gpu: &Gpu) -> Result<()> {
         cu!(cuLaunchCooperativeKernel(gpu.burn, 1, 1, 1, 32, 1, 1, 0, stream, arguments))
     })?;
     expect_gated("fills", 2, || {
-        cu!(cuMemsetD8_v2(block, 1, MIB)).and_then(|()| cu!(cuMemsetD32Async(other, 2, 64, stream)))
+        cu!(cuMemsetD8_v2(block, 1, MIB))?;
+        cu!(cuMemsetD32Async(other, 2, 64, stream))
     })?;
     expect_gated("copy on the card", 1, || cu!(cuMemcpyDtoDAsync_v2(other, block, MIB, stream)))?;
     expect_gated("unified copy on the card", 1, || cu!(cuMemcpyAsync(other, block, MIB, stream)))?;
@@ -104,30 +112,26 @@ fn every_launch_path_passes_the_gate(gpu: &Gpu) -> Result<()> {
 fn every_lookup_leads_to_the_gate(gpu: &Gpu) -> Result<()> {
     type LookUp = unsafe extern "C" fn(*const c_char, *mut Option<Launch>, i32, u64, *mut u32) -> i32;
     let newest = cu!(version => cuDriverGetVersion(version))?;
-    let asks: Vec<_> =
-        [(11030, 0), (11030, 2), (12000, 1), (12000, 2)].into_iter().filter(|ask| ask.0 <= newest).collect();
+    // Each pair is a CUDA version, and the flags that choose the default stream.
+    let mut asks = vec![(11030, 0), (11030, 2), (12000, 1), (12000, 2)];
+    asks.retain(|&(version, _)| version <= newest);
     let burn = Burn::new(5, None);
     // SAFETY: the types are the driver's; the first form of the lookup ignores the last argument.
     unsafe {
         let by_name = |name: &CStr| sys::culib().get::<Launch>(name.to_bytes()).map(|symbol| *symbol);
         let mut launches = vec![by_name(c"cuLaunchKernel")?, by_name(c"cuLaunchKernel_ptsz")?];
         for &(version, flags) in &asks {
-            let (mut form, mut found) = (None, None);
-            sys::culib().get::<LookUp>(b"cuGetProcAddress")?(
-                c"cuGetProcAddress".as_ptr(),
-                &mut form,
-                version,
-                0,
-                null_mut(),
-            );
-            std::mem::transmute::<Launch, LookUp>(form.context("the lookup does not find itself")?)(
-                c"cuLaunchKernel".as_ptr(),
-                &mut found,
-                version,
-                flags,
-                null_mut(),
-            );
-            launches.extend(found);
+            // The exported lookup first finds its own form for that version, which then finds the launch.
+            let exported = sys::culib().get::<LookUp>(b"cuGetProcAddress")?;
+            let mut form = None;
+            exported(c"cuGetProcAddress".as_ptr(), &mut form, version, 0, null_mut());
+            let form = form.context("the lookup does not find itself")?;
+            let look_up = std::mem::transmute::<Launch, LookUp>(form);
+            let mut found = None;
+            look_up(c"cuLaunchKernel".as_ptr(), &mut found, version, flags, null_mut());
+            if let Some(launch) = found {
+                launches.push(launch);
+            }
         }
         ensure!(launches.len() == 2 + asks.len(), "a lookup found nothing");
         for (number, launch) in launches.into_iter().enumerate() {
@@ -140,7 +144,7 @@ fn every_lookup_leads_to_the_gate(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-/// After any such `dlopen`, even the C library's own `dlsym` must give the hook.
+/// After any `dlopen` with `RTLD_DEEPBIND`, even the C library's own `dlsym` must give the hook.
 fn a_deep_binding_leads_to_the_gate(gpu: &Gpu) -> Result<()> {
     let burn = Burn::new(5, None);
     // SAFETY: the C library is loaded already, and `Launch` is the driver's type.
@@ -167,7 +171,8 @@ fn allocating_does_not_disturb_a_capture(gpu: &Gpu) -> Result<()> {
 
 /// In global mode, a query from any thread would break the capture, unless that thread opts out.
 fn a_capture_is_not_disturbed(gpu: &Gpu) -> Result<()> {
-    let (tally, done) = (gpu.tally()?, AtomicBool::new(false));
+    let tally = gpu.tally()?;
+    let done = AtomicBool::new(false);
     thread::scope(|scope| {
         let neighbour = scope.spawn(|| {
             cu!(cuCtxSetCurrent(gpu.context))?;
@@ -194,6 +199,7 @@ fn a_capture_is_not_disturbed(gpu: &Gpu) -> Result<()> {
 fn a_host_function_may_need_the_launchers_lock(gpu: &Gpu) -> Result<()> {
     static LOCK: Mutex<()> = Mutex::new(());
     unsafe extern "C" fn take_lock(_: *mut c_void) {
+        // Only the wait matters, so the guard goes, poisoned or not.
         drop(LOCK.lock());
     }
     let tally = gpu.tally()?;
@@ -210,15 +216,20 @@ fn a_host_function_may_need_the_launchers_lock(gpu: &Gpu) -> Result<()> {
 
 fn new_flag() -> Outcome<sys::CUdeviceptr> {
     let flag = gpu::allocate(4)?;
-    cu!(cuMemsetD32_v2(flag, 0, 1)).and_then(|()| cu!(cuCtxSynchronize())).map(|()| flag)
+    cu!(cuMemsetD32_v2(flag, 0, 1))?;
+    cu!(cuCtxSynchronize())?;
+    Ok(flag)
 }
 
 /// Puts work behind `wait`, and only then, long after the gate has closed, sets the flag.
 fn released_late(gpu: &Gpu, wait: impl FnOnce(sys::CUdeviceptr) -> Outcome) -> Result<()> {
-    let (tally, other, set_flag) = (gpu.tally()?, gpu::new_stream()?, gpu.kernel(c"set_flag")?);
+    let tally = gpu.tally()?;
+    let other = gpu::new_stream()?;
+    let set_flag = gpu.kernel(c"set_flag")?;
     let set = |flag| gpu::launch(set_flag, 1, other, &mut [argument(&flag)]);
     // A kernel's first launch loads it, which waits for the card.
-    set(new_flag()?).and_then(|()| gpu.burn(1, 100, Some(tally)))?;
+    set(new_flag()?)?;
+    gpu.burn(1, 100, Some(tally))?;
     let flag = new_flag()?;
     wait(flag)?;
     gpu.burn(3, 100, Some(tally))?;
@@ -234,7 +245,8 @@ fn a_kernel_may_wait_for_one_not_yet_launched(gpu: &Gpu) -> Result<()> {
 
 /// So many streams share hardware queues, in which a timed event of the shim's would hold up the later kernel.
 fn a_kernel_may_wait_for_one_on_any_of_forty_streams(gpu: &Gpu) -> Result<()> {
-    let (await_flag, set_flag) = (gpu.kernel(c"await_flag")?, gpu.kernel(c"set_flag")?);
+    let await_flag = gpu.kernel(c"await_flag")?;
+    let set_flag = gpu.kernel(c"set_flag")?;
     let streams = (0..40).map(|_| gpu::new_stream()).collect::<Outcome<Vec<_>>>()?;
     // A kernel's first launch loads it, which waits for the card.
     gpu::launch(set_flag, 1, gpu.stream, &mut [argument(&new_flag()?)])?;
@@ -257,7 +269,8 @@ fn streams_and_threads_come_and_go(gpu: &Gpu) -> Result<()> {
         cu!(cuCtxSetCurrent(gpu.context))?;
         for _ in 0..25 {
             let stream = gpu::new_stream()?;
-            gpu.burn_on(stream, 3, 20, None).and_then(|()| cu!(cuStreamDestroy_v2(stream)))?;
+            gpu.burn_on(stream, 3, 20, None)?;
+            cu!(cuStreamDestroy_v2(stream))?;
             gpu.burn_on(PER_THREAD, 2, 20, Some(tally))?;
         }
         Outcome::Ok(())
@@ -269,7 +282,7 @@ fn streams_and_threads_come_and_go(gpu: &Gpu) -> Result<()> {
     tallies.into_iter().try_for_each(|tally| expect_done(tally, 50, 20))
 }
 
-/// The shim marks such a stream with events of the primary context.
+/// The shim marks a green context's stream with events of the primary context.
 fn a_green_contexts_stream_passes_the_gate(gpu: &Gpu) -> Result<()> {
     let mut processors = std::mem::MaybeUninit::zeroed();
     cu!(cuDeviceGetDevResource(0, processors.as_mut_ptr(), sys::CUdevResourceType::CU_DEV_RESOURCE_TYPE_SM))?;
@@ -277,13 +290,16 @@ fn a_green_contexts_stream_passes_the_gate(gpu: &Gpu) -> Result<()> {
     let green = cu!(made => cuGreenCtxCreate(made, resources, 0, 1))?;
     let stream = cu!(made => cuGreenCtxStreamCreate(made, green, 1, 0))?;
     expect_gated("green", 20, || gpu.burn_on(stream, 20, 100, None))?;
-    cu!(cuEventRecord(cu!(event => cuEventCreate(event, 0))?, stream))?;
-    cu!(cuStreamSynchronize(stream)).and_then(|()| cu!(cuStreamDestroy_v2(stream)))?;
+    let event = cu!(event => cuEventCreate(event, 0))?;
+    cu!(cuEventRecord(event, stream))?;
+    cu!(cuStreamSynchronize(stream))?;
+    cu!(cuStreamDestroy_v2(stream))?;
     cu!(cuGreenCtxDestroy(green))?;
     expect_gated("after it", 1, || gpu.burn(1, 100, None))
 }
 
 fn the_driver_gives_the_sizes_of_arguments(gpu: &Gpu) -> Result<()> {
+    // This call's error shows a driver that is too old. Below, an error only ends the list.
     cu!(size => cuFuncGetParamInfo(gpu.burn, 0, &mut 0, size))?;
     let size = |index| cu!(size => cuFuncGetParamInfo(gpu.burn, index, &mut 0, size)).ok();
     let sizes: Vec<usize> = (0..9).map_while(size).collect();
@@ -293,12 +309,15 @@ fn the_driver_gives_the_sizes_of_arguments(gpu: &Gpu) -> Result<()> {
 
 /// The meter reads events in any order, and from a thread of its own.
 fn events_on_two_streams_share_a_clock(gpu: &Gpu) -> Result<()> {
-    let (first, second) = (cu!(event => cuEventCreate(event, 0))?, cu!(event => cuEventCreate(event, 0))?);
-    cu!(cuEventRecord(first, gpu::new_stream()?)).and_then(|()| cu!(cuEventSynchronize(first)))?;
-    gpu.burn(1, 2000, None)
-        .and_then(|()| cu!(cuEventRecord(second, gpu.stream)))
-        .and_then(|()| gpu.synchronize())?;
-    let (forth, back) = (gpu::millis_between(first, second)?, gpu::millis_between(second, first)?);
+    let first = cu!(event => cuEventCreate(event, 0))?;
+    let second = cu!(event => cuEventCreate(event, 0))?;
+    cu!(cuEventRecord(first, gpu::new_stream()?))?;
+    cu!(cuEventSynchronize(first))?;
+    gpu.burn(1, 2000, None)?;
+    cu!(cuEventRecord(second, gpu.stream))?;
+    gpu.synchronize()?;
+    let forth = gpu::millis_between(first, second)?;
+    let back = gpu::millis_between(second, first)?;
     ensure!(forth > 0.0 && (forth + back).abs() < 0.002, "{forth} ms one way, and {back} ms the other");
     Ok(())
 }

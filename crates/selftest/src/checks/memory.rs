@@ -37,7 +37,9 @@ fn is_out_of_memory<T>(outcome: &Outcome<T>) -> bool {
 
 /// Takes memory by one route until it is refused, gives all back, and does both again.
 pub fn quota_holds(gpu: &Gpu, route: &Route, used_before: usize) -> Result<()> {
-    let (free_at_start, mut peak, mut counts) = (free()?, 0, Vec::new());
+    let free_at_start = free()?;
+    let mut peak = 0;
+    let mut counts = Vec::new();
     for _ in 0..2 {
         let mut taken = Vec::new();
         while is_in_slice() || taken.is_empty() {
@@ -61,13 +63,15 @@ pub fn quota_holds(gpu: &Gpu, route: &Route, used_before: usize) -> Result<()> {
         );
     }
     promised!(counts[0] > 0 && counts[0] == counts[1], "the two rounds got {counts:?} pieces");
-    gpu.burn(1, 10, None).and_then(|()| gpu.synchronize())?;
+    gpu.burn(1, 10, None)?;
+    gpu.synchronize()?;
     print!("at most {} of {} MiB on the card", peak / MIB, QUOTA / MIB);
     Ok(())
 }
 
 fn the_card_looks_like_the_slice(_: &Gpu) -> Result<()> {
-    let (free, total) = (free()?, gpu::memory_info()?.1);
+    let free = free()?;
+    let total = gpu::memory_info()?.1;
     promised!(
         total == QUOTA && cu!(bytes => cuDeviceTotalMem_v2(bytes, 0))? == QUOTA,
         "the total is {total}"
@@ -92,15 +96,17 @@ fn vllm_starts_with_the_setting_that_the_manual_gives(_: &Gpu) -> Result<()> {
 }
 
 fn small_blocks_are_charged_by_the_page(_: &Gpu) -> Result<()> {
-    let (free_before, used_before) = (free()?, used_on_card()?);
+    let free_before = free()?;
+    let used_before = used_on_card()?;
     let blocks = (0..400).map(|_| gpu::allocate(MIB / 2)).collect::<Outcome<Vec<_>>>()?;
-    // The survivors keep every page alive.
-    blocks
-        .iter()
-        .enumerate()
-        .filter(|(index, _)| index % 4 != 0)
-        .try_for_each(|(_, &block)| cu!(cuMemFree_v2(block)))?;
-    let (charged, taken) = (free_before - free()?, used_on_card()? - used_before);
+    // Every fourth block stays, which keeps every page alive.
+    for (index, &block) in blocks.iter().enumerate() {
+        if index % 4 != 0 {
+            cu!(cuMemFree_v2(block))?;
+        }
+    }
+    let charged = free_before - free()?;
+    let taken = used_on_card()? - used_before;
     promised!(charged.abs_diff(taken) <= 2 * MIB, "{charged} bytes are charged for {taken}");
     gpu::allocate(free()? / (2 * MIB) * (2 * MIB))?;
     gpu::allocate(MIB / 2)?;
@@ -109,15 +115,12 @@ fn small_blocks_are_charged_by_the_page(_: &Gpu) -> Result<()> {
 }
 
 fn failed_calls_cost_nothing(_: &Gpu) -> Result<()> {
-    let (before, block) = (free()?, gpu::allocate(64 * MIB)?);
-    ensure!(
-        is_out_of_memory(&gpu::allocate(usize::MAX - 100)) && gpu::allocate(0).is_err(),
-        "a bad size was granted"
-    );
-    ensure!(
-        cu!(cuMemAllocManaged(&mut 0, 64 * MIB, 99)).is_err() && cu!(cuMemFree_v2(block + 512)).is_err(),
-        "a bad call passed"
-    );
+    let before = free()?;
+    let block = gpu::allocate(64 * MIB)?;
+    ensure!(is_out_of_memory(&gpu::allocate(usize::MAX - 100)), "a bad size was granted");
+    ensure!(gpu::allocate(0).is_err(), "a bad size was granted");
+    ensure!(cu!(cuMemAllocManaged(&mut 0, 64 * MIB, 99)).is_err(), "a bad call passed");
+    ensure!(cu!(cuMemFree_v2(block + 512)).is_err(), "a bad call passed");
     promised!(free()? == before - 64 * MIB, "failed calls changed the ledger");
     cu!(cuMemFree_v2(block))?;
     promised!(cu!(cuMemFree_v2(block)).is_err() && free()? == before, "a second free changed the ledger");
@@ -138,7 +141,8 @@ fn stream_ordered_loops_are_never_refused(gpu: &Gpu) -> Result<()> {
 }
 
 fn host_memory_is_charged_to_no_card(_: &Gpu) -> Result<()> {
-    let (before, mut properties) = (free()?, routes::handle_properties());
+    let before = free()?;
+    let mut properties = routes::handle_properties();
     properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_HOST_NUMA;
     if cu!(version => cuDriverGetVersion(version))? >= 12020 {
         cu!(made => cuMemCreate(made, 64 * MIB, &properties, 0))?;
@@ -150,9 +154,10 @@ fn host_memory_is_charged_to_no_card(_: &Gpu) -> Result<()> {
 
 fn siblings_share_one_quota(gpu: &Gpu) -> Result<()> {
     let before = free()?;
-    // What a pool has given back must be there for the sibling.
+    // The memory that a pool has given back must be there for the sibling.
     let block = cu!(made => cuMemAllocAsync(made, before / 4 * 3, gpu.stream))?;
-    cu!(cuMemFreeAsync(block, gpu.stream)).and_then(|()| gpu.synchronize())?;
+    cu!(cuMemFreeAsync(block, gpu.stream))?;
+    gpu.synchronize()?;
     let sibling = start_holder(256)?;
     let wanted = before - 128 * MIB;
     promised!(
@@ -171,7 +176,8 @@ fn a_reset_refunds_the_context(gpu: &Gpu) -> Result<()> {
     cu!(cuDevicePrimaryCtxReset_v2(0))?;
     let gpu = Gpu::open()?;
     promised!(free()?.abs_diff(before) <= 8 * MIB, "{} MiB are free, not {}", free()? / MIB, before / MIB);
-    Ok(gpu.burn(20, 200, None).and_then(|()| gpu.synchronize())?)
+    gpu.burn(20, 200, None)?;
+    Ok(gpu.synchronize()?)
 }
 
 fn a_forked_child_holds_nothing(gpu: &Gpu) -> Result<()> {
@@ -192,10 +198,12 @@ fn a_forked_child_holds_nothing(gpu: &Gpu) -> Result<()> {
 }
 
 fn what_a_forked_child_keeps_of_its_dead_parent_is_charged(_: &Gpu) -> Result<()> {
-    let (free_before, used_before) = (free()?, used_on_card()?);
+    let free_before = free()?;
+    let used_before = used_on_card()?;
     let mut parent = Process::start(Command::new(std::env::current_exe()?).args(["probe", "puppet"]))?;
     for command in ["take plain", "fork"] {
-        ensure!(parent.ask::<(bool, u64)>(command, Duration::from_secs(10))?.0, "{command:?} failed");
+        let (went_well, _) = parent.ask::<(bool, u64)>(command, Duration::from_secs(10))?;
+        ensure!(went_well, "{command:?} failed");
     }
     drop(parent);
     std::thread::sleep(Duration::from_millis(300));
@@ -230,16 +238,23 @@ fn the_heap_is_charged_from_its_limit_on(gpu: &Gpu) -> Result<()> {
 
 fn a_library_is_charged_when_it_is_loaded_late(_: &Gpu) -> Result<()> {
     let load = |bytes| {
-        let (ptx, none) = (routes::global_table(bytes), std::ptr::null_mut::<u8>());
+        let ptx = routes::global_table(bytes);
+        let none = std::ptr::null_mut::<u8>();
         let library = cu!(made => cuLibraryLoadData(made, ptx.as_ptr().cast(), none.cast(), none.cast(), 0, none.cast(), none.cast(), 0))?;
         // Frameworks try again after running out of memory.
         let get = || cu!(found => cuLibraryGetModule(found, library));
-        let used = get().or_else(|_| get()).map(|_| library);
-        used.inspect_err(|_| _ = cu!(cuLibraryUnload(library)))
+        if let Err(failure) = get().or_else(|_| get()) {
+            // The failure to load is the one that the check is about.
+            let _ = cu!(cuLibraryUnload(library));
+            return Err(failure);
+        }
+        Ok(library)
     };
-    let (before, used_before) = (free()?, used_on_card()?);
+    let before = free()?;
+    let used_before = used_on_card()?;
     let library = load(256 * MIB)?;
-    let (charged, taken) = (before - free()?, used_on_card()? - used_before);
+    let charged = before - free()?;
+    let taken = used_on_card()? - used_before;
     promised!(charged.abs_diff(taken) <= 4 * MIB, "{charged} bytes are charged for {taken}");
     promised!(taken < 256 * MIB || is_out_of_memory(&load(before)), "a library past the quota was loaded");
     cu!(cuLibraryUnload(library))?;
@@ -251,29 +266,42 @@ fn racing_threads_are_never_refused_what_fits(gpu: &Gpu) -> Result<()> {
     let quarter = free()? / 4 / (2 * MIB) * (2 * MIB);
     let race = |bytes: usize| {
         cu!(cuCtxSetCurrent(gpu.context))?;
-        (0..300).try_for_each(|_| gpu::allocate(bytes).and_then(|block| cu!(cuMemFree_v2(block))))
+        for _ in 0..300 {
+            let block = gpu::allocate(bytes)?;
+            cu!(cuMemFree_v2(block))?;
+        }
+        Outcome::Ok(())
     };
     std::thread::scope(|scope| {
-        // One more keeps asking for what can never fit.
-        scope.spawn(|| (0..300).for_each(|_| _ = race(QUOTA)));
+        scope.spawn(|| {
+            for _ in 0..300 {
+                // This thread keeps asking for what can never fit, so its refusals are expected.
+                let _ = race(QUOTA);
+            }
+        });
         let racers: Vec<_> = (0..4).map(|_| scope.spawn(|| race(quarter))).collect();
         Ok(racers.into_iter().try_for_each(|racer| racer.join().expect("it does not panic"))?)
     })
 }
 
 fn other_threads_do_not_disturb_the_charge(gpu: &Gpu) -> Result<()> {
-    let (before, done) = (free()?, AtomicBool::new(false));
+    let before = free()?;
+    let done = AtomicBool::new(false);
     let churn = || {
         cu!(cuCtxSetCurrent(gpu.context))?;
         while !done.load(Relaxed) {
-            gpu::allocate(PIECE).and_then(|block| cu!(cuMemFree_v2(block)))?;
+            let block = gpu::allocate(PIECE)?;
+            cu!(cuMemFree_v2(block))?;
         }
         Outcome::Ok(())
     };
+    let free_after_measuring = || {
+        routes::make_shim_measure(gpu)?;
+        free()
+    };
     let frees = std::thread::scope(|scope| {
         scope.spawn(churn);
-        let frees: Outcome<Vec<_>> =
-            (0..200).map(|_| routes::array(gpu).and_then(|undo| undo()).and_then(|()| free())).collect();
+        let frees: Outcome<Vec<_>> = (0..200).map(|_| free_after_measuring()).collect();
         done.store(true, Relaxed);
         frees
     })?;
@@ -288,8 +316,10 @@ fn other_threads_do_not_disturb_the_charge(gpu: &Gpu) -> Result<()> {
 }
 
 fn nvml_agrees_with_cuda(_: &Gpu) -> Result<()> {
-    let (nvml, sibling) = (Nvml::init()?, start_holder(100)?);
-    let (card, (free, total)) = (nvml.device_by_index(0)?, gpu::memory_info()?);
+    let nvml = Nvml::init()?;
+    let sibling = start_holder(100)?;
+    let card = nvml.device_by_index(0)?;
+    let (free, total) = gpu::memory_info()?;
     promised!(
         nvml.device_count()? == 1 && card.index()? == 0 && nvml.device_by_index(1).is_err(),
         "other cards show"

@@ -37,17 +37,20 @@ pub fn run_here(name: &str) -> Result<()> {
         return memory::quota_holds(&Gpu::open()?, route, before);
     }
     let (_, check) = all().find(|check| check.0 == name).context("no such check")?;
-    if gpu::if_present(check(&Gpu::open()?))?.is_none() {
+    let outcome = check(&Gpu::open()?);
+    if gpu::if_present(outcome)?.is_none() {
         print!("{SKIPPED}, as this driver is too old to have the calls");
     }
     Ok(())
 }
 
 /// `probe` is our own program, with or without a slice around it.
-fn run_behind(stage: &Stage, mut probe: Command, name: &str) -> Result<String> {
+fn run_in_child(stage: &Stage, mut probe: Command, name: &str) -> Result<String> {
     stage.settle()?;
     let plain_name = name.strip_prefix(ONE_QUEUE_PREFIX);
-    probe.envs(plain_name.map(|_| ("CUDA_DEVICE_MAX_CONNECTIONS", "1")));
+    if plain_name.is_some() {
+        probe.env("CUDA_DEVICE_MAX_CONNECTIONS", "1");
+    }
     probe.args(["probe", "check", plain_name.unwrap_or(name)]);
     Ok(Process::start(&mut probe)?.finish(LIMIT)?.trim().into())
 }
@@ -64,10 +67,10 @@ fn blame(in_slice: anyhow::Error, bare: Result<String>) -> Result<String> {
 }
 
 fn judge(stage: &Stage, name: &str) -> Option<Result<String>> {
-    match run_behind(stage, stage.own_in_slice(QUOTA_MIB, Some(50), &[]), name) {
+    match run_in_child(stage, stage.own_in_slice(QUOTA_MIB, Some(50), &[]), name) {
         Ok(note) => Some(Ok(note)),
         Err(_) if deadline::has_passed() => None,
-        Err(error) => Some(blame(error, run_behind(stage, stage.own_bare(&[]), name))),
+        Err(error) => Some(blame(error, run_in_child(stage, stage.own_bare(&[]), name))),
     }
 }
 
@@ -78,7 +81,8 @@ pub fn record(stage: &Stage, report: &mut Report) -> Result<()> {
     report.check("what nvidia-smi lists beside another tenant", || tools::nvidia_smi(stage))?;
     let with_one_queue = WITH_ONE_QUEUE.map(|name| format!("{ONE_QUEUE_PREFIX}{name}"));
     for name in with_one_queue.into_iter().chain(names()) {
-        report.record(&name, (!deadline::has_passed()).then(|| judge(stage, &name)).flatten())?;
+        let result = if deadline::has_passed() { None } else { judge(stage, &name) };
+        report.record(&name, result)?;
     }
     Ok(())
 }

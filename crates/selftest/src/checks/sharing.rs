@@ -20,7 +20,8 @@ checks![
 const DESCRIPTOR: CUmemAllocationHandleType =
     CUmemAllocationHandleType::CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR;
 
-/// The other process. It reads what to open: a descriptor's number, the bytes of an IPC handle, or nothing.
+/// Runs in the other process. Each line of stdin says what to open: a descriptor's number, the bytes of an
+/// IPC handle, or nothing.
 pub fn import() -> Result<()> {
     let gpu = Gpu::open()?;
     report(&true)?;
@@ -31,7 +32,8 @@ pub fn import() -> Result<()> {
                 let handle =
                     cu!(made => cuMemImportFromShareableHandle(made, descriptor as usize as _, DESCRIPTOR))?;
                 let range = cu!(made => cuMemAddressReserve(made, PIECE, 0, 0, 0))?;
-                cu!(cuMemMap(range, PIECE, 0, handle, 0)).and_then(|()| cu!(cuMemRelease(handle)))?;
+                cu!(cuMemMap(range, PIECE, 0, handle, 0))?;
+                cu!(cuMemRelease(handle))?;
                 nix::unistd::close(descriptor)?;
             }
             ref bytes => {
@@ -39,8 +41,7 @@ pub fn import() -> Result<()> {
                 cu!(made => cuIpcOpenMemHandle_v2(made, handle, 1))?;
             }
         }
-        // An array makes the shim measure this process.
-        routes::array(&gpu).and_then(|undo| undo())?;
+        routes::make_shim_measure(&gpu)?;
         report(&true)?;
     }
     Ok(())
@@ -59,7 +60,8 @@ fn share(what: &[i32]) -> Result<(Process, usize)> {
 
 fn an_ipc_block_is_charged_once(_: &Gpu) -> Result<()> {
     let block = gpu::allocate(PIECE)?;
-    share(&cu!(made => cuIpcGetMemHandle(made, block))?.reserved.map(i32::from)).map(drop)
+    let handle = cu!(made => cuIpcGetMemHandle(made, block))?;
+    share(&handle.reserved.map(i32::from)).map(drop)
 }
 
 /// A new piece of memory, and a descriptor of it that children inherit.
@@ -68,18 +70,19 @@ fn export() -> Result<(CUmemGenericAllocationHandle, i32)> {
     let handle = cu!(made => cuMemCreate(made, PIECE, &properties, 0))?;
     let descriptor: i32 =
         cu!(made => cuMemExportToShareableHandle(<*mut i32>::cast(made), handle, DESCRIPTOR, 0))?;
-    // SAFETY: it only lets the descriptor pass to the child.
+    // SAFETY: the call only lets the descriptor pass to the child.
     unsafe { nix::libc::fcntl(descriptor, nix::libc::F_SETFD, 0) };
     Ok((handle, descriptor))
 }
 
 fn memory_that_only_a_descriptor_keeps_is_charged(gpu: &Gpu) -> Result<()> {
-    let (at_start, (handle, descriptor)) = (free()?, export()?);
+    let at_start = free()?;
+    let (handle, descriptor) = export()?;
     let keeper = Process::start(&mut Command::new("cat"))?;
     let on_card = used_on_card()?;
     nix::unistd::close(descriptor)?;
     cu!(cuMemRelease(handle))?;
-    routes::array(gpu).and_then(|undo| undo())?;
+    routes::make_shim_measure(gpu)?;
     ensure!(used_on_card()? + PIECE / 2 > on_card, "the descriptor does not keep the memory");
     promised!(
         (at_start - free()?).abs_diff(PIECE) <= 4 * MIB,
@@ -91,7 +94,7 @@ fn memory_that_only_a_descriptor_keeps_is_charged(gpu: &Gpu) -> Result<()> {
     Ok(())
 }
 
-/// NVML then shows the memory as the importer's own.
+/// Once the exporter has let go, NVML shows the memory as the importer's own.
 fn an_importer_that_outlasts_its_exporter_is_charged_once(_: &Gpu) -> Result<()> {
     let (handle, descriptor) = export()?;
     let (mut importer, shared) = share(&[descriptor])?;
@@ -108,7 +111,8 @@ fn an_importer_that_outlasts_its_exporter_is_charged_once(_: &Gpu) -> Result<()>
 }
 
 fn an_exported_handle_is_charged_once_and_until_its_last_mapping(_: &Gpu) -> Result<()> {
-    let (at_start, (handle, descriptor)) = (free()?, export()?);
+    let at_start = free()?;
+    let (handle, descriptor) = export()?;
     let (importer, shared) = share(&[descriptor])?;
     let on_card = used_on_card()?;
     nix::unistd::close(descriptor)?;

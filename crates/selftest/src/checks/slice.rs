@@ -1,4 +1,4 @@
-//! What all checks have to hand.
+//! The slice in which checks run, and the helpers that they all use.
 
 use anyhow::Result;
 use gpuslice_bench::gpu::{self, Gpu, MIB, Outcome};
@@ -19,12 +19,12 @@ macro_rules! checks {
 }
 pub(super) use checks;
 
-/// False while a check that has failed is run again on the bare card.
+/// This is false while a check that has failed is run again on the bare card.
 pub fn is_in_slice() -> bool {
     std::env::var_os("GPUSLICE_TENANT").is_some()
 }
 
-/// As `ensure`, for what only a slice promises. On the bare card, just the check's calls and its other claims count.
+/// As `ensure`, for something that only a slice promises. On the bare card the condition is not even evaluated.
 macro_rules! promised {
     ($condition:expr, $($message:tt)*) => {
         anyhow::ensure!(!super::slice::is_in_slice() || $condition, $($message)*)
@@ -32,17 +32,23 @@ macro_rules! promised {
 }
 pub(super) use promised;
 
-/// On the bare card it is no more than a slice would have, so that a check takes no more there.
+/// Returns the free memory. On the bare card, that is cut to what a slice would have, so that a check takes
+/// no more there.
 pub fn free() -> Outcome<usize> {
     Ok(gpu::memory_info()?.0.min(QUOTA))
 }
 
-/// The truth that the ledger is held against. It assumes that nothing else on the card changes.
+/// Asks NVML past the shim for the card's use, to compare the ledger with. Checks assume that nothing else
+/// on the card changes.
 pub fn used_on_card() -> Result<usize> {
+    type MemoryQuery = unsafe extern "C" fn(usize, *mut [usize; 3]) -> i32;
     static NVML: OnceLock<Nvml> = OnceLock::new();
     let nvml = match NVML.get() {
         Some(nvml) => nvml,
-        None => Nvml::init().map(|nvml| NVML.get_or_init(|| nvml))?,
+        None => {
+            let nvml = Nvml::init()?;
+            NVML.get_or_init(|| nvml)
+        }
     };
     // Outside a slice the card is named by its UUID, and inside one it is the first.
     let card =
@@ -50,10 +56,8 @@ pub fn used_on_card() -> Result<usize> {
     let mut memory = [0; 3];
     // SAFETY: this is the query's type; it writes the total, the free and the used.
     let code = unsafe {
-        past_shim::<unsafe extern "C" fn(usize, *mut [usize; 3]) -> i32>(c"nvmlDeviceGetMemoryInfo")?(
-            card.handle() as usize,
-            &mut memory,
-        )
+        let query = past_shim::<MemoryQuery>(c"nvmlDeviceGetMemoryInfo")?;
+        query(card.handle() as usize, &mut memory)
     };
     anyhow::ensure!(code == 0, "NVML gave error {code}");
     Ok(memory[2])

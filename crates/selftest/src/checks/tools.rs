@@ -1,4 +1,4 @@
-//! What NVIDIA's own tools show inside a slice.
+//! Checks what NVIDIA's own tools show inside a slice.
 
 use super::slice::QUOTA_MIB;
 use crate::report::SKIPPED;
@@ -8,7 +8,7 @@ use std::time::Duration;
 
 const LIMIT: Duration = Duration::from_secs(15);
 
-/// It takes its list of processes from a private part of NVML, so that is only recorded.
+/// `nvidia-smi` takes its list of processes from a private part of NVML, so that list is recorded and not judged.
 pub fn nvidia_smi(stage: &Stage) -> Result<String> {
     if stage.status.simulated || Process::start(stage.bare("nvidia-smi").arg("--help")).is_err() {
         return Ok(format!("{SKIPPED}, as it needs a real card and nvidia-smi"));

@@ -1,7 +1,7 @@
 //! A card's timing, as a line of the simulator's family.
 
 use super::neighbour::Neighbour;
-use anyhow::{Context, Result};
+use anyhow::{Result, bail};
 use gpuslice_bench::cu;
 use gpuslice_bench::gpu::{self, Burn, Gpu, Outcome, argument, sys};
 use gpuslice_bench::workers::launch_cost::median;
@@ -11,7 +11,7 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 const SAMPLES: usize = 101;
-/// More than a context has hardware queues.
+/// This is more streams than a context has hardware queues.
 const MANY_STREAMS: usize = 40;
 
 /// A word in host memory that the card can read.
@@ -25,7 +25,8 @@ pub fn mapped_word() -> Outcome<(&'static AtomicU32, sys::CUdeviceptr)> {
 
 fn record_event(stream: sys::CUstream) -> Outcome<sys::CUevent> {
     let event = cu!(event => cuEventCreate(event, 0))?;
-    cu!(cuEventRecord(event, stream)).map(|()| event)
+    cu!(cuEventRecord(event, stream))?;
+    Ok(event)
 }
 
 fn nanos_between(start: sys::CUevent, end: sys::CUevent) -> Outcome<f64> {
@@ -36,12 +37,15 @@ fn median_of(mut sample: impl FnMut(u64) -> Outcome<f64>) -> Outcome<f64> {
     Ok(median((0..SAMPLES as u64).map(&mut sample).collect::<Outcome<_>>()?))
 }
 
-/// What a pair of events shows for `work`, behind a kernel of `ahead` microseconds if there is one.
+/// Returns the nanoseconds that a pair of events shows for `work`, behind a kernel of `ahead` microseconds
+/// if there is one.
 fn between_events(gpu: &Gpu, ahead: Option<u32>, work: impl Fn() -> Outcome) -> Outcome<f64> {
     let start = cu!(event => cuEventCreate(event, 0))?;
     let end = cu!(event => cuEventCreate(event, 0))?;
     median_of(|_| {
-        ahead.map_or(Ok(()), |micros| gpu.burn(1, micros, None))?;
+        if let Some(micros) = ahead {
+            gpu.burn(1, micros, None)?;
+        }
         cu!(cuEventRecord(start, gpu.stream))?;
         work()?;
         cu!(cuEventRecord(end, gpu.stream))?;
@@ -50,7 +54,7 @@ fn between_events(gpu: &Gpu, ahead: Option<u32>, work: impl Fn() -> Outcome) -> 
     })
 }
 
-/// From the call that records an event on an empty stream until the host sees it reached.
+/// Returns the nanoseconds from the call that records an event on an empty stream until the host sees it reached.
 fn idle_event(gpu: &Gpu, flags: sys::CUevent_flags) -> Outcome<f64> {
     let event = cu!(event => cuEventCreate(event, flags as u32))?;
     median_of(|number| {
@@ -62,9 +66,12 @@ fn idle_event(gpu: &Gpu, flags: sys::CUevent_flags) -> Outcome<f64> {
     })
 }
 
-/// Beside a busy context: for how long this one is on the card, and for how long off it.
+/// Returns for how long this context is on the card at a time, and for how long off it. Another must be busy meanwhile.
 fn on_and_off(gpu: &Gpu) -> Result<(f64, f64)> {
-    let step = |_| gpu.burn(1, 100, None).and_then(|()| record_event(gpu.stream));
+    let step = |_| {
+        gpu.burn(1, 100, None)?;
+        record_event(gpu.stream)
+    };
     // The first kernel keeps the card busy while the others are queued.
     gpu.burn(1, 20_000, None)?;
     let events = (0..400).map(step).collect::<Outcome<Vec<_>>>()?;
@@ -72,8 +79,7 @@ fn on_and_off(gpu: &Gpu) -> Result<(f64, f64)> {
     let spans = events.windows(2).map(|pair| nanos_between(pair[0], pair[1])).collect::<Outcome<Vec<_>>>()?;
     let usual = median(spans.clone());
     let breaks: Vec<usize> = (0..spans.len()).filter(|&number| spans[number] > 2.0 * usual).collect();
-    let (first, last) =
-        breaks.first().zip(breaks.last()).filter(|(a, b)| a < b).context("it was not switched out")?;
+    let [first, .., last] = breaks[..] else { bail!("it was not switched out") };
     let on = (last - first) as f64 * usual / (breaks.len() - 1) as f64;
     Ok((on, median(breaks.iter().map(|&number| spans[number] - usual).collect())))
 }
@@ -90,7 +96,7 @@ fn runs_side_by_side(gpu: &Gpu) -> Outcome<bool> {
     Ok(nanos_between(start, ends[1])? < 1.5 * nanos_between(start, ends[0])?)
 }
 
-/// Whether some stream's kernel waits for a timed event that lies behind a waiting kernel of another.
+/// Says whether some stream's kernel waits for a timed event that lies behind a waiting kernel of another.
 fn event_holds_queue(gpu: &Gpu) -> Outcome<bool> {
     let (flag, address) = mapped_word()?;
     let await_flag = gpu.kernel(c"await_flag")?;
@@ -106,7 +112,7 @@ fn event_holds_queue(gpu: &Gpu) -> Outcome<bool> {
     Ok(is_held)
 }
 
-/// `spread` stays as it is, since it describes programs.
+/// Measures every parameter but `spread`, which describes programs and not the card.
 pub fn measure(gpu: &Gpu) -> Result<Behaviour> {
     use sys::CUevent_flags::{CU_EVENT_DEFAULT, CU_EVENT_DISABLE_TIMING};
     let kernel = || gpu.burn(1, 50, None);
@@ -123,8 +129,11 @@ pub fn measure(gpu: &Gpu) -> Result<Behaviour> {
     let idle_waits = idle_event(gpu, CU_EVENT_DEFAULT)? > idle_alone + on / 10.0;
     let (kept, visits) = neighbour.beside(|| {
         gpu.burn(1, 0, None)?;
-        gpu.synchronize().map(|()| sleep(Duration::from_micros(500)))
+        gpu.synchronize()?;
+        sleep(Duration::from_micros(500));
+        Ok(())
     })?;
+    // Each of our visits to the card costs the neighbour a preemption and a switch back.
     let visit = (1.0 - kept) * 1e9 / visits;
 
     let rounded = |nanos: f64, to: Nanos| (nanos.max(0.0) / to as f64).round() as Nanos * to;

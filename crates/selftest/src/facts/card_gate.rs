@@ -13,22 +13,27 @@ use std::time::{Duration, Instant};
 
 const SAMPLES: u32 = 101;
 
-/// Work waits in its stream until a word in host memory has reached a value.
+/// Holds work in its stream until a word in host memory has reached a value. Returns the microseconds from
+/// that word's change to the work's end.
 fn gate_opening(gpu: &Gpu) -> Result<f64> {
     let (word, address) = mapped_word()?;
     let open = |ticket| {
-        cu!(cuStreamWaitValue32_v2(gpu.stream, address, ticket, 0)).and_then(|()| gpu.burn(1, 0, None))?;
+        cu!(cuStreamWaitValue32_v2(gpu.stream, address, ticket, 0))?;
+        gpu.burn(1, 0, None)?;
         sleep(Duration::from_millis(1));
         let began = Instant::now();
         word.store(ticket, SeqCst);
-        gpu.synchronize().map(|()| began.elapsed().as_secs_f64() * 1e6)
+        gpu.synchronize()?;
+        Outcome::Ok(began.elapsed().as_secs_f64() * 1e6)
     };
     Ok(median((1..=SAMPLES).map(open).collect::<Outcome<_>>()?))
 }
 
+/// Returns the part of its speed that the neighbour keeps while our work waits on the card.
 fn beside_waiting(gpu: &Gpu, neighbour: &mut Neighbour) -> Result<f64> {
     let (word, address) = mapped_word()?;
-    cu!(cuStreamWaitValue32_v2(gpu.stream, address, 1, 0)).and_then(|()| gpu.burn(1, 0, None))?;
+    cu!(cuStreamWaitValue32_v2(gpu.stream, address, 1, 0))?;
+    gpu.burn(1, 0, None)?;
     let kept = neighbour.beside(|| {
         sleep(SPAN);
         Ok(())

@@ -19,7 +19,7 @@ const ALLOCATE: c_ulong = 0x462b;
 const CONTROL: c_ulong = 0xc020_462a;
 const SUBDEVICE: u32 = 0x2080;
 const CHANNEL_GROUP: u32 = 0xa06c;
-/// The class of a channel ends so on every generation of card.
+/// The class of a channel has this low byte on every generation of card.
 const CHANNEL: u32 = 0x6f;
 const DISABLE_CHANNELS: u32 = 0x2080_110b;
 const SET_TIMESLICE: u32 = 0xa06c_0103;
@@ -68,35 +68,31 @@ unsafe extern "C" fn watching_ioctl(descriptor: c_int, request: c_ulong, argumen
     result
 }
 
-/// Points libcuda's import of `ioctl` at ours. It must come before `cuInit`.
+/// Points libcuda's import of `ioctl` at ours. Call this before `cuInit`.
 fn watch_allocations() -> Result<()> {
     // SAFETY: the address is only looked up, and `dladdr` fills in the structure when it succeeds.
     let (path, base) = unsafe {
         let mut library: libc::Dl_info = std::mem::zeroed();
-        ensure!(
-            libc::dladdr(*sys::culib().get::<*const c_void>(b"cuInit")?, &mut library) != 0,
-            "libcuda is not loaded"
-        );
+        let symbol = *sys::culib().get::<*const c_void>(b"cuInit")?;
+        let is_found = libc::dladdr(symbol, &mut library) != 0;
+        ensure!(is_found, "libcuda is not loaded");
         (CStr::from_ptr(library.dli_fname).to_str()?, library.dli_fbase as usize)
     };
     let bytes = std::fs::read(path)?;
     let file = object::File::parse(&*bytes)?;
     let symbols = file.dynamic_symbol_table().context("libcuda has no symbols")?;
-    let is_ioctl = |target| matches!(target, RelocationTarget::Symbol(index) if symbols.symbol_by_index(index).is_ok_and(|symbol| symbol.name() == Ok("ioctl")));
-    for (offset, _) in file
-        .dynamic_relocations()
-        .into_iter()
-        .flatten()
-        .filter(|(_, relocation)| is_ioctl(relocation.target()))
-    {
+    let is_ioctl = |target| {
+        let RelocationTarget::Symbol(index) = target else { return false };
+        symbols.symbol_by_index(index).is_ok_and(|symbol| symbol.name() == Ok("ioctl"))
+    };
+    let relocations = file.dynamic_relocations().into_iter().flatten();
+    for (offset, _) in relocations.filter(|(_, relocation)| is_ioctl(relocation.target())) {
         let slot = base + offset as usize;
         // SAFETY: the slot is where the loader put the address of `ioctl`, and no thread is in the library yet.
         unsafe {
             let page = slot & !(libc::sysconf(libc::_SC_PAGESIZE) as usize - 1);
-            ensure!(
-                libc::mprotect(page as *mut c_void, 1, libc::PROT_READ | libc::PROT_WRITE) == 0,
-                "libcuda's imports are sealed"
-            );
+            let result = libc::mprotect(page as *mut c_void, 1, libc::PROT_READ | libc::PROT_WRITE);
+            ensure!(result == 0, "libcuda's imports are sealed");
             (slot as *mut usize).write(watching_ioctl as *const () as usize);
         }
     }
@@ -109,7 +105,8 @@ fn allocated(is_wanted: impl Fn(&Allocation) -> bool) -> Vec<Allocation> {
 
 fn control<T>(object: Allocation, command: u32, parameters: &mut T) -> Result<()> {
     let Allocation { descriptor, client, handle, .. } = object;
-    let (parameters, size) = (std::ptr::from_mut(parameters).cast(), size_of::<T>() as u32);
+    let parameters = std::ptr::from_mut(parameters).cast();
+    let size = size_of::<T>() as u32;
     let mut call = Control { client, handle, command, flags: 0, parameters, size, status: 0 };
     // SAFETY: the kernel driver checks the size against the command, and touches only these two structures.
     let result = unsafe { libc::ioctl(descriptor, CONTROL as _, &raw mut call) };
@@ -120,11 +117,11 @@ fn control<T>(object: Allocation, command: u32, parameters: &mut T) -> Result<()
 fn pause(gpu: &Gpu) -> Result<String> {
     let channels = allocated(|object| object.class > 0xa000 && object.class & 0xff == CHANNEL);
     let client = channels.last().context("no channel was seen: there is no kernel driver")?.client;
-    let subdevice = *allocated(|object| object.class == SUBDEVICE && object.client == client)
-        .last()
-        .context("no subdevice was seen")?;
+    let subdevices = allocated(|object| object.class == SUBDEVICE && object.client == client);
+    let subdevice = *subdevices.last().context("no subdevice was seen")?;
     let set = |disable| {
-        let (began, clients) = (Instant::now(), [client; MOST_CHANNELS]);
+        let began = Instant::now();
+        let clients = [client; MOST_CHANNELS];
         let mut list = DisableChannels {
             disable,
             count: 0,
@@ -134,12 +131,13 @@ fn pause(gpu: &Gpu) -> Result<String> {
             clients,
             channels: [0; _],
         };
-        for (entry, channel) in
-            list.channels.iter_mut().zip(channels.iter().filter(|channel| channel.client == client))
-        {
-            (*entry, list.count) = (channel.handle, list.count + 1);
+        let own_channels = channels.iter().filter(|channel| channel.client == client);
+        for (entry, channel) in list.channels.iter_mut().zip(own_channels) {
+            *entry = channel.handle;
+            list.count += 1;
         }
-        control(subdevice, DISABLE_CHANNELS, &mut list).map(|()| began.elapsed().as_micros())
+        control(subdevice, DISABLE_CHANNELS, &mut list)?;
+        anyhow::Ok(began.elapsed().as_micros())
     };
     let tally = gpu.tally()?;
     gpu.burn(1, 100_000, Some(tally))?;
@@ -156,12 +154,14 @@ fn longer_slice(gpu: &Gpu) -> Result<String> {
     let groups = allocated(|object| object.class == CHANNEL_GROUP);
     ensure!(!groups.is_empty(), "no channel group was seen: there is no kernel driver");
     groups.into_iter().try_for_each(|group| control(group, SET_TIMESLICE, &mut (3 * 2048u64)))?;
-    let (kept, _) =
-        Neighbour::start()?.beside(|| gpu.burn(5, 20_000, None).and_then(|()| gpu.synchronize()))?;
+    let (kept, _) = Neighbour::start()?.beside(|| {
+        gpu.burn(5, 20_000, None)?;
+        gpu.synchronize()
+    })?;
     Ok(format!("{:.1}", kept * 100.0))
 }
 
-/// In a process of its own, which has not yet initialised the driver.
+/// This needs a process of its own, which has not yet initialised the driver.
 pub fn measure_here() -> Result<Vec<Fact>> {
     watch_allocations()?;
     let gpu = Gpu::open()?;

@@ -1,4 +1,4 @@
-//! What the bare card does, beside what the simulator was built from.
+//! Measures the bare card, and shows the results beside those that the simulator was built from.
 
 mod behaviour;
 mod card_gate;
@@ -36,9 +36,13 @@ fn micros_per_call<E>(
     let mut batch = || {
         between();
         let began = Instant::now();
-        (0..count).try_for_each(|_| call()).map(|()| began.elapsed().as_secs_f64() * 1e6 / f64::from(count))
+        for _ in 0..count {
+            call()?;
+        }
+        Ok(began.elapsed().as_secs_f64() * 1e6 / f64::from(count))
     };
-    Ok(format!("{:.1}", median((0..21).map(|_| batch()).collect::<Result<_, _>>()?)))
+    let batches = (0..21).map(|_| batch()).collect::<Result<_, E>>()?;
+    Ok(format!("{:.1}", median(batches)))
 }
 
 /// The MiB by which `change` raises the card's use.
@@ -55,55 +59,53 @@ fn memory(gpu: &Gpu, card: &Device) -> Result<Vec<Fact>> {
     let (small_freed, ()) =
         growth(card, || Ok(blocks.iter().try_for_each(|&block| cu!(cuMemFree_v2(block)))?))?;
     let (pooled, block) = growth(card, || Ok(cu!(block => cuMemAllocAsync(block, MIB, gpu.stream))?))?;
+    let (_, total) = gpu::memory_info()?;
+    let (odd, _) = growth(card, || Ok(gpu::allocate(MIB + 4096)?))?;
+    let (pooled_freed, ()) = growth(card, || Ok(cu!(cuMemFreeAsync(block, gpu.stream))?))?;
+    let (synchronized, ()) = growth(card, || Ok(gpu.synchronize()?))?;
+    let too_much = code(gpu::allocate(1 << 42));
+    let nothing = code(gpu::allocate(0));
     Ok(vec![
-        fact("Total by `cuMemGetInfo`, MiB", gpu::memory_info()?.1 / MIB, "143155"),
+        fact("Total by `cuMemGetInfo`, MiB", total / MIB, "143155"),
         fact("Eight blocks of 512 KiB, then freed, MiB", format!("{small}, {small_freed}"), "4, -4"),
-        fact("A block of 1 MiB + 4 KiB, MiB", growth(card, || Ok(gpu::allocate(MIB + 4096)?))?.0, "2"),
+        fact("A block of 1 MiB + 4 KiB, MiB", odd, "2"),
         fact("The default pool's first step, MiB", pooled, "32"),
-        fact("Its block freed, MiB", growth(card, || Ok(cu!(cuMemFreeAsync(block, gpu.stream))?))?.0, "0"),
-        fact("And synchronised, MiB", growth(card, || Ok(gpu.synchronize()?))?.0, "-32"),
-        fact(
-            "Errors for too much and for nothing",
-            format!("{}, {}", code(gpu::allocate(1 << 42)), code(gpu::allocate(0))),
-            "2, 1",
-        ),
+        fact("Its block freed, MiB", pooled_freed, "0"),
+        fact("And synchronised, MiB", synchronized, "-32"),
+        fact("Errors for too much and for nothing", format!("{too_much}, {nothing}"), "2, 1"),
     ])
 }
 
 fn look_up(name: &CStr, version: i32) -> String {
-    let (mut found, mut status) = (std::ptr::dangling_mut(), 9u32);
+    let mut found = std::ptr::dangling_mut();
+    let mut status = 9u32;
     let outcome = cu!(cuGetProcAddress_v2(name.as_ptr(), &mut found, version, 0, (&raw mut status).cast()));
     let pointer = if found.is_null() { "null" } else { "not null" };
-    outcome.map_or_else(
-        |failure| {
-            if failure.code == gpu::ABSENT { failure.to_string() } else { format!("error {}", failure.code) }
-        },
-        |()| format!("{pointer}, status {status}"),
-    )
+    match outcome {
+        Ok(()) => format!("{pointer}, status {status}"),
+        Err(failure) if failure.code == gpu::ABSENT => failure.to_string(),
+        Err(failure) => format!("error {}", failure.code),
+    }
 }
 
 fn times(gpu: &Gpu, card: &Device) -> Result<Vec<Fact>> {
     let event = cu!(event => cuEventCreate(event, sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32))?;
-    let (burn, drain) = (gpu::Burn::new(0, None), || _ = gpu.synchronize());
+    let burn = gpu::Burn::new(0, None);
+    // The wait only empties the stream between batches. A broken context shows in the calls that are timed.
+    let drain = || _ = gpu.synchronize();
+    let launch = micros_per_call(400, || gpu::launch(gpu.burn, 1, gpu.stream, &mut burn.arguments()), drain)?;
+    let record = micros_per_call(200, || cu!(cuEventRecord(event, gpu.stream)), drain)?;
+    let query = micros_per_call(400, || cu!(cuEventQuery(event)), drain)?;
+    let cuda_memory = micros_per_call(20, || gpu::memory_info().map(drop), drain)?;
+    let nvml_memory = micros_per_call(5, || memory_of(card).map(drop), drain)?;
+    let nvml_processes = micros_per_call(5, || running_processes(card).map(drop), drain)?;
     Ok(vec![
-        fact(
-            "A launch, us",
-            micros_per_call(400, || gpu::launch(gpu.burn, 1, gpu.stream, &mut burn.arguments()), drain)?,
-            "4.2",
-        ),
-        fact(
-            "An event record, us",
-            micros_per_call(200, || cu!(cuEventRecord(event, gpu.stream)), drain)?,
-            UNMEASURED,
-        ),
-        fact("An event query, us", micros_per_call(400, || cu!(cuEventQuery(event)), drain)?, "1.4"),
-        fact("`cuMemGetInfo`, us", micros_per_call(20, || gpu::memory_info().map(drop), drain)?, "6.6"),
-        fact("NVML's memory query, us", micros_per_call(5, || memory_of(card).map(drop), drain)?, "10"),
-        fact(
-            "NVML's list of processes, us",
-            micros_per_call(5, || running_processes(card).map(drop), drain)?,
-            "46 to 89",
-        ),
+        fact("A launch, us", launch, "4.2"),
+        fact("An event record, us", record, UNMEASURED),
+        fact("An event query, us", query, "1.4"),
+        fact("`cuMemGetInfo`, us", cuda_memory, "6.6"),
+        fact("NVML's memory query, us", nvml_memory, "10"),
+        fact("NVML's list of processes, us", nvml_processes, "46 to 89"),
     ])
 }
 
@@ -118,7 +120,7 @@ pub fn measure_here() -> Result<Vec<Fact>> {
     let listed = running_processes(&card)?.into_iter().find(|(pid, _)| *pid as u32 == std::process::id());
     let own = listed.map_or("not listed".into(), |(_, bytes)| (bytes >> 20).to_string());
     let gpu = Gpu::open()?;
-    let start = vec![
+    let mut facts = vec![
         fact(
             "Card and reserve by NVML, MiB",
             format!("{}, {}", whole.total >> 20, whole.reserved >> 20),
@@ -132,7 +134,9 @@ pub fn measure_here() -> Result<Vec<Fact>> {
         fact("Looking up too old a version", look_up(c"cuMemAllocAsync", 10000), "null, status 2"),
         fact("Looking up too new a version", look_up(c"cuInit", 99000), "error 1"),
     ];
-    let mut facts = [start, memory(&gpu, &card)?, times(&gpu, &card)?, card_gate::measure(&gpu)?].concat();
+    facts.extend(memory(&gpu, &card)?);
+    facts.extend(times(&gpu, &card)?);
+    facts.extend(card_gate::measure(&gpu)?);
     facts.push(fact("Its line in the simulator's family", behaviour::measure(&gpu)?, UNMEASURED));
     facts.push(fact(
         "Until a killed process's memory is free, ms",
@@ -143,7 +147,7 @@ pub fn measure_here() -> Result<Vec<Fact>> {
     Ok(facts)
 }
 
-/// What programs rely on although NVIDIA does not document it. It ends the context.
+/// Tries calls that programs rely on although NVIDIA does not document them. This resets the context.
 fn after_the_context(gpu: &Gpu) -> Result<Vec<Fact>> {
     let code = |outcome: Outcome| outcome.err().map_or(0, |failure| failure.code);
     let empty_fill = code(cu!(cuMemsetD8_v2(0, 0, 0)));
@@ -190,7 +194,7 @@ pub fn record(stage: &Stage, report: &mut Report) -> Result<()> {
         format!("{:.1} + {:.1}", both[0], both[1]),
         "equal, 89 to 90 in all",
     ));
-    // Last, and apart, so that nothing else is lost if an undocumented call goes wrong.
+    // These run last, and in a process of their own, so that nothing else is lost if an undocumented call goes wrong.
     let tried = Process::start(&mut stage.own_bare(&["probe", "controls"]))?.answer(Duration::from_secs(30));
     facts.extend(
         tried.unwrap_or_else(|error| vec![fact("Experiments with the driver's controls", error, UNMEASURED)]),

@@ -26,9 +26,11 @@ impl Neighbour {
         Ok(Self { alone: running.rate(since)?, running })
     }
 
-    /// The part of its speed that it keeps while `step` is repeated, and the steps in a second.
+    /// Repeats `step` for `SPAN`. Returns the part of its speed that the neighbour keeps, and the steps per second.
     pub fn beside(&mut self, mut step: impl FnMut() -> Outcome) -> Result<(f64, f64)> {
-        let (since, began, mut steps) = (now(), Instant::now(), 0.0);
+        let since = now();
+        let began = Instant::now();
+        let mut steps = 0.0;
         while began.elapsed() < SPAN {
             step()?;
             steps += 1.0;
