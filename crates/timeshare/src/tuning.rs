@@ -23,8 +23,13 @@ pub const HIGH_RESERVE: Nanos = 25 * MILLIS;
 pub const LONGEST_BURST: Nanos = 1000 * MILLIS;
 /// A slice that was kept from the card catches up on no more than this much income.
 pub const ARREARS: Nanos = 2000 * MILLIS;
-/// A kernel that ran for a day must not shut its slice out for a week.
-pub const DEEPEST_DEBT: Nanos = 15_000 * MILLIS;
+/// A slice's first debt above this is cut down to it, so that one long wait or one stuck kernel does not shut the
+/// slice out for hours. Later debts are due in full, or a program of very long kernels would pass its share.
+pub const FIRST_DEBT_LIMIT: Nanos = 15_000 * MILLIS;
+/// Queued work counts for at most this long, when credit is judged for the time at which the card is next free.
+pub const LONGEST_FORECAST: Nanos = 15_000 * MILLIS;
+/// A day. Tenants write their own charges, so no charge or debt counts for more, and sums cannot overflow.
+pub const LARGEST_CHARGE: Nanos = 86_400_000 * MILLIS;
 
 // Turns
 

@@ -3,7 +3,7 @@
 use super::credit::TokenBucket;
 use super::crowding::Visits;
 use super::policy::Terms;
-use crate::tuning::{DEEPEST_DEBT, DRAIN_LIMIT, LATELY, LEAD, LOOK, REST};
+use crate::tuning::{DRAIN_LIMIT, LATELY, LEAD, LONGEST_FORECAST, LOOK, REST};
 use gpuslice_abi::Nanos;
 
 /// A slice's state, as its files show it at one step.
@@ -29,7 +29,8 @@ pub struct Observed {
 
 impl Observed {
     pub fn queued(&self, at: Nanos) -> i64 {
-        self.ends_at.filter(|_| self.busy).map_or(0, |end| end.saturating_sub(at).min(DEEPEST_DEBT)) as i64
+        self.ends_at.filter(|_| self.busy).map_or(0, |end| end.saturating_sub(at).min(LONGEST_FORECAST))
+            as i64
     }
 }
 

@@ -19,6 +19,17 @@ pub(super) struct TokenBucket {
     /// For how long the slice has wanted the card or been in debt since it last saved.
     burst: Nanos,
     has_been_settled: bool,
+    write_off: WriteOff,
+}
+
+/// The state of a slice's one write-off of debt above `FIRST_DEBT_LIMIT`.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+enum WriteOff {
+    #[default]
+    Unused,
+    /// The kernel that caused the debt may still be running, and adding to it.
+    UnderWay,
+    Used,
 }
 
 fn scale(value: i64, times: Rate, over: Rate) -> i64 {
@@ -83,7 +94,8 @@ impl TokenBucket {
         let elapsed = if self.has_been_settled { elapsed } else { 0 };
         self.has_been_settled = true;
         let income = self.income(elapsed);
-        self.credit = self.credit.saturating_add(income).saturating_sub(spent).max(-(DEEPEST_DEBT as i64));
+        self.credit = self.credit.saturating_add(income).saturating_sub(spent);
+        self.limit_debt();
         // Arrears fade rather than vanish: a short pause between two steps must not cost them.
         let unused = (self.credit - self.reserve()).clamp(0, income + elapsed as i64);
         if !self.wants_card && !self.is_awaited && unused > 0 {
@@ -94,6 +106,19 @@ impl TokenBucket {
         }
         if self.burst > LONGEST_BURST {
             self.savings = 0;
+        }
+    }
+
+    fn limit_debt(&mut self) {
+        let first_limit = FIRST_DEBT_LIMIT as i64;
+        if self.write_off == WriteOff::Used {
+            self.credit = self.credit.max(-(LARGEST_CHARGE as i64));
+        } else if self.credit < -first_limit {
+            self.credit = -first_limit;
+            self.write_off = WriteOff::UnderWay;
+        } else if self.write_off == WriteOff::UnderWay && self.credit > -first_limit / 2 {
+            // Half of the debt is paid, so that kernel adds no more to it.
+            self.write_off = WriteOff::Used;
         }
     }
 

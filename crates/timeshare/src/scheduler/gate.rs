@@ -3,7 +3,7 @@
 use super::arbiter::GateOrder;
 use super::contender::Observed;
 use super::files::{Files, Gauge};
-use crate::tuning::{DEEPEST_DEBT, LATELY, LINGER};
+use crate::tuning::{LARGEST_CHARGE, LATELY, LINGER};
 use core::sync::atomic::Ordering::{Relaxed, Release};
 use gpuslice_abi::{Nanos, SliceLimits};
 
@@ -59,7 +59,7 @@ impl<F: Files> Gate<F> {
                 is_coupled: usage.is_coupled(now, LATELY),
                 ends_at: (!is_late).then_some(ends_at),
                 asked_at: usage.waiting_at(self.slice, now),
-                spent: spent.clamp(-(DEEPEST_DEBT as i64), DEEPEST_DEBT as i64),
+                spent: spent.clamp(-(LARGEST_CHARGE as i64), LARGEST_CHARGE as i64),
                 arrivals: new_arrivals,
             }
         });
@@ -78,7 +78,7 @@ impl<F: Files> Gate<F> {
         let span = now.saturating_sub(self.seen_at);
         self.seen_at = now;
         let queued = self.seen.ends_at.filter(|_| self.seen.busy).map_or(0, |end| end.saturating_sub(now));
-        self.ahead = (self.ahead + self.seen.spent).clamp(-(LATELY as i64), DEEPEST_DEBT as i64);
+        self.ahead = (self.ahead + self.seen.spent).clamp(-(LATELY as i64), LARGEST_CHARGE as i64);
         let used = (self.ahead.saturating_sub_unsigned(queued).max(0) as Nanos).min(span);
         self.ahead -= used as i64;
         self.used += used;

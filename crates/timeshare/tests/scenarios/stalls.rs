@@ -117,6 +117,17 @@ fn debt_has_an_end() {
 }
 
 #[test]
+fn kernels_of_a_minute_are_held_to_the_share() {
+    on_every_card(|card| {
+        let program = repeating([vec![kernel_on(0, 60 * SECOND), SYNC]]);
+        let mut simulation = Simulation::new(card.with_even_kernels(), &[tenant(50, program)]);
+        // The first kernel's debt is written off in part.
+        simulation.run(90 * SECOND);
+        card.assert_near(&simulation.run(240 * SECOND), &[50.0], 2.0);
+    });
+}
+
+#[test]
 fn no_long_queue_of_untimed_kernels_builds_up_behind_a_wait() {
     on_every_card(|card| {
         for wait in [launch(0, 1, Command::Work(300 * MILLIS)), Step::HostCopy(0, 300 * MILLIS)] {
