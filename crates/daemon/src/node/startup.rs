@@ -36,6 +36,7 @@ pub struct Surroundings {
     pub directory: Directory,
     /// Rings when a tenant's process ends while jobs wait.
     pub exits: Arc<Notify>,
+    pub async_runtime: tokio::runtime::Handle,
     pub growth: Rings,
     /// Only the machine's own daemon gives jobs cgroups.
     pub makes_cgroups: bool,
@@ -157,7 +158,7 @@ pub fn start(settings: &Settings, around: Surroundings) -> Result<Node, Error> {
     let mut node = Node {
         books: Books::new(settings.config.clone(), table, earlier_shares(history)),
         holds: Holds { leases: CardLeases::new(scope), notes },
-        exits: ExitWatch::start(exits).on("start a thread for", storage.state.path())?,
+        exits: ExitWatch::new(exits, around.async_runtime),
         choices: Default::default(),
         life: Life { role: settings.role, is_closing: false },
         tenants,

@@ -10,6 +10,8 @@ use serde::{Deserialize, Serialize};
 use std::io;
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::MetadataExt;
+use tokio::io::{Interest, unix::AsyncFd};
+use tokio::runtime::Handle;
 
 /// A pid together with its start time, since pids are reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,6 +108,14 @@ impl ProcessId {
     /// A descriptor that can be read once it has ended.
     pub fn open(&self) -> Option<OwnedFd> {
         pidfd_open(rustix::process::Pid::from_raw(self.pid)?, PidfdFlags::empty()).ok()
+    }
+
+    /// As `open`, for a task of this runtime that awaits the process's end.
+    pub fn open_in(&self, runtime: &Handle) -> Option<AsyncFd<OwnedFd>> {
+        let pidfd = self.open()?;
+        let _entered = runtime.enter();
+        // SAFETY: an `OwnedFd` keeps its one descriptor open until it is dropped.
+        unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.ok()
     }
 
     /// None unless it is known to run.

@@ -2,44 +2,57 @@
 
 use crate::os::processes::ProcessId;
 use crate::os::startup::descriptor_limit;
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
-use std::os::fd::OwnedFd;
 use std::sync::Arc;
+use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio::task::JoinHandle;
+
+/// The watch takes at most one in this many of the daemon's descriptors.
+const DESCRIPTORS_PER_WATCHED: usize = 8;
 
 pub struct ExitWatch {
-    epoll: Arc<Epoll>,
-    watched: Vec<(ProcessId, OwnedFd)>,
+    ended: Arc<Notify>,
+    /// The watch belongs to the node's thread, which is outside this runtime.
+    runtime: Handle,
+    /// A process stays in the list after its end, so that the end is told only once.
+    watched: Vec<Watched>,
+}
+
+struct Watched {
+    process: ProcessId,
+    task: JoinHandle<()>,
+}
+
+impl Drop for Watched {
+    fn drop(&mut self) {
+        self.task.abort();
+    }
 }
 
 impl ExitWatch {
-    pub fn start(ended: Arc<Notify>) -> std::io::Result<Self> {
-        let epoll = Arc::new(Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
-        let own = Self { epoll: epoll.clone(), watched: Vec::new() };
-        let run = move || loop {
-            let _ = epoll.wait(&mut [EpollEvent::empty(); 16], EpollTimeout::NONE);
-            ended.notify_one();
-        };
-        std::thread::Builder::new().name("exits".into()).spawn(run).map(|_| own)
+    pub fn new(ended: Arc<Notify>, runtime: Handle) -> Self {
+        Self { ended, runtime, watched: Vec::new() }
     }
 
-    /// Watches these and no others. None is watched before Linux 5.3, or where descriptors are short.
+    /// Watches these processes and no others. None is watched before Linux 5.3, or where descriptors are short.
     pub fn watch(&mut self, mut processes: Vec<ProcessId>) {
-        if !processes.is_empty() && processes.len() * 8 > descriptor_limit() {
+        if !processes.is_empty() && processes.len() * DESCRIPTORS_PER_WATCHED > descriptor_limit() {
             processes.clear();
         }
-        self.watched.retain(|(process, _)| processes.contains(process));
-        processes.retain(|process| self.watched.iter().all(|(watched, _)| watched != process));
-        for (process, descriptor) in
-            processes.into_iter().filter_map(|process| Some((process, process.open()?)))
-        {
-            if self
-                .epoll
-                .add(&descriptor, EpollEvent::new(EpollFlags::EPOLLIN | EpollFlags::EPOLLONESHOT, 0))
-                .is_ok()
-            {
-                self.watched.push((process, descriptor));
+        self.watched.retain(|watched| processes.contains(&watched.process));
+        for process in processes {
+            if self.watched.iter().any(|watched| watched.process == process) {
+                continue;
             }
+            let Some(pidfd) = process.open_in(&self.runtime) else { continue };
+            let ended = self.ended.clone();
+            let task = self.runtime.spawn(async move {
+                // The wait fails only as the runtime shuts down.
+                if pidfd.readable().await.is_ok() {
+                    ended.notify_one();
+                }
+            });
+            self.watched.push(Watched { process, task });
         }
     }
 }

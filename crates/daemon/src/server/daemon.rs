@@ -216,6 +216,7 @@ impl Daemon {
             notices: Notices::default(),
             directory: Directory::load(&home)?,
             exits: exits.clone(),
+            async_runtime: tokio::runtime::Handle::current(),
             growth: Default::default(),
             makes_cgroups: is_roots(&home) && settings.role != Role::Kubernetes,
         };
