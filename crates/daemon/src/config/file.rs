@@ -17,11 +17,11 @@ use std::{fmt::Display, fs, io::ErrorKind, net::SocketAddr, str::FromStr};
 pub const SYSTEM_FILE: &str = "/etc/gpuslice/config.toml";
 pub const METRICS_ADDRESS: SocketAddr =
     SocketAddr::new(std::net::IpAddr::V4(std::net::Ipv4Addr::LOCALHOST), 2112);
-/// In the state folder: the last text that had no mistake.
+/// This file in the state folder keeps the last settings that had no mistake.
 const LAST_GOOD: &str = "last-good-config.toml";
 const LARGEST_FILE: u64 = 1 << 20;
 
-/// A value as on the command line, with or without quotes.
+/// Reads a value as the command line would give it, whether or not the file has it in quotes.
 fn text<'de, D: Deserializer<'de>>(value: D) -> Result<String, D::Error> {
     Ok(match toml::Value::deserialize(value)? {
         toml::Value::String(text) => text,
@@ -42,13 +42,9 @@ fn switch<'de, D: Deserializer<'de>>(value: D) -> Result<Option<bool>, D::Error>
 }
 
 fn count<'de, D: Deserializer<'de>>(value: D) -> Result<Option<u32>, D::Error> {
-    text(value)?
-        .trim()
-        .trim_end_matches('%')
-        .trim_end()
-        .parse()
-        .map(Some)
-        .map_err(|_| D::Error::custom("give a whole number"))
+    let given = text(value)?;
+    let digits = given.trim().trim_end_matches('%').trim_end();
+    digits.parse().map(Some).map_err(|_| D::Error::custom("give a whole number"))
 }
 
 fn amount<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Bytes>, D::Error> {
@@ -60,7 +56,7 @@ fn amount<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Bytes>, D::Error
     }
 }
 
-/// `none` lifts what a less particular section sets, and is the longest.
+/// `none` is read as the longest time, so that it lifts a limit that a more general section sets.
 fn span<'de, D: Deserializer<'de>>(value: D) -> Result<Option<Duration>, D::Error> {
     // In lower case, `M` is minutes and not months.
     match text(value)?.trim().to_lowercase().as_str() {
@@ -114,7 +110,7 @@ fn address<'de, D: Deserializer<'de>>(value: D) -> Result<Option<SocketAddr>, D:
     }
 }
 
-/// What is left out comes from a less particular section.
+/// One section's rules. A rule that it leaves out comes from a more general section.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct UserRules {
@@ -128,7 +124,7 @@ pub struct UserRules {
     pub max_core: Option<u32>,
     #[serde(alias = "max-slices", deserialize_with = "count")]
     pub max_slices: Option<u32>,
-    /// These three are for all whom the section covers, together.
+    /// The three totals limit the sum over all users whom the section covers.
     #[serde(alias = "total-memory", deserialize_with = "amount")]
     pub total_memory: Option<Bytes>,
     #[serde(alias = "total-core", deserialize_with = "count")]
@@ -137,7 +133,7 @@ pub struct UserRules {
     pub total_slices: Option<u32>,
     #[serde(alias = "high-priority", deserialize_with = "switch")]
     pub high_priority: Option<bool>,
-    /// For slices that do not say.
+    /// This is the default for slices whose request does not say.
     #[serde(deserialize_with = "switch")]
     pub suspendable: Option<bool>,
     /// How far a slice of `gpuslice auto` may grow.
@@ -185,7 +181,7 @@ pub struct Config {
     #[serde(deserialize_with = "cards")]
     pub simulate: Vec<Simulation>,
     pub everyone: UserRules,
-    /// Both by name or number.
+    /// The keys of `group` and `user` are names or numbers.
     #[serde(alias = "groups")]
     pub group: BTreeMap<String, UserRules>,
     #[serde(alias = "users")]
@@ -194,14 +190,12 @@ pub struct Config {
 
 fn parse(text: &str, path: &Path) -> Result<Config, Error> {
     toml::from_str(text).map_err(|error| {
-        let before = text.get(..error.span().map_or(0, |span| span.start)).unwrap_or(text);
-        let number = before.matches('\n').count();
-        let (line, cause) =
-            (text.lines().nth(number).unwrap_or_default().trim(), error.message().replace('\n', "; "));
-        Error::BadSettings(
-            format!("{}, line {} ({line:.80}): {cause}", path.display(), number + 1)
-                .replace(char::is_control, "?"),
-        )
+        let offset = error.span().map_or(0, |span| span.start);
+        let index = text.get(..offset).unwrap_or(text).matches('\n').count();
+        let line = text.lines().nth(index).unwrap_or_default().trim();
+        let cause = error.message().replace('\n', "; ");
+        let message = format!("{}, line {} ({line:.80}): {cause}", path.display(), index + 1);
+        Error::BadSettings(message.replace(char::is_control, "?"))
     })
 }
 
@@ -209,7 +203,7 @@ fn parse(text: &str, path: &Path) -> Result<Config, Error> {
 #[derive(Debug, Clone)]
 pub struct ConfigSource {
     home: Home,
-    /// As the command line names it.
+    /// The file that the command line names, if it names one.
     path: Option<PathBuf>,
     /// The command line's options, which go before the file's.
     options: Config,
@@ -231,12 +225,11 @@ impl ConfigSource {
         &self.home
     }
 
-    /// Only the machine's own daemon reads the system's file, and it needs none.
+    /// Returns the file's settings and its text.
+    /// Only the machine's own daemon reads the system's file, which may be missing.
     fn read(&self) -> Result<(Config, Option<String>), Error> {
-        let Some(path) = self.path.as_deref().or(self.home.is_system().then_some(SYSTEM_FILE.as_ref()))
-        else {
-            return Ok(Default::default());
-        };
+        let system_file = self.home.is_system().then_some(Path::new(SYSTEM_FILE));
+        let Some(path) = self.path.as_deref().or(system_file) else { return Ok((Config::default(), None)) };
         match fs::metadata(path) {
             Err(cause) if cause.kind() == ErrorKind::NotFound && self.path.is_none() => {
                 Ok((Config::default(), Some(String::new())))
@@ -258,7 +251,7 @@ impl ConfigSource {
             placement: given.placement.or(file.placement),
             overbook: given.overbook.or(file.overbook),
             on_violation: given.on_violation.or(file.on_violation),
-            // A bare `--metrics` only switches them on.
+            // A bare `--metrics` only switches the metrics on, so the file's address goes before the default one.
             metrics: given
                 .metrics
                 .filter(|address| *address != METRICS_ADDRESS)
@@ -272,12 +265,14 @@ impl ConfigSource {
         }
     }
 
-    /// For a daemon that runs, and has settings to keep.
+    /// Reads the settings for a running daemon. It fails on a mistake, and the daemon keeps those that it has.
     pub fn reload(&self) -> Result<Loaded, Error> {
-        self.read().map(|(file, text)| Loaded { config: self.with_options(file), problem: None, text })
+        let (file, text) = self.read()?;
+        Ok(Loaded { config: self.with_options(file), problem: None, text })
     }
 
-    /// For a start. Tenants need their daemon even while the file has a mistake.
+    /// Reads the settings for a start.
+    /// The last good ones stand in for a file with a mistake, since tenants need their daemon.
     pub fn load(&self) -> Result<Loaded, Error> {
         self.reload().or_else(|mistake| {
             let path = self.home.path().join(LAST_GOOD);
@@ -288,6 +283,7 @@ impl ConfigSource {
         })
     }
 
+    /// Saves the file's text as the last good settings.
     pub(crate) fn keep(&self, loaded: &Loaded, writer: &Writer) {
         if let Some(text) = loaded.text.clone() {
             let path = self.home.path().join(LAST_GOOD);

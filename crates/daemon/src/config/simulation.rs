@@ -1,4 +1,4 @@
-//! What `--simulate` names: cards, or a file that describes a machine with its links.
+//! Reads the value of `--simulate`: cards, or a file that describes a machine with its links.
 
 use crate::error::{Error, OnPath};
 use gpuslice_sim::{MAX_CARDS, Simulated, Wiring};
@@ -9,7 +9,7 @@ use std::{fs::File, str::FromStr};
 
 const LONGEST_FILE: u64 = 1 << 20;
 
-/// One entry of the list.
+/// One entry of the list that `--simulate` takes.
 #[derive(Debug, Clone)]
 pub enum Simulation {
     Card(Box<Simulated>),
@@ -23,7 +23,7 @@ impl FromStr for Simulation {
         if !text.trim().ends_with(".toml") {
             return text.parse().map(Box::new).map(Self::Card);
         }
-        // A daemon that detaches leaves its folder.
+        // The path is made absolute, since a daemon that detaches leaves its working folder.
         std::path::absolute(text.trim()).map(Self::Machine).map_err(|cause| cause.to_string())
     }
 }
@@ -41,7 +41,7 @@ struct Machine {
     numa_nodes: Vec<Vec<usize>>,
 }
 
-/// One bit for each other card that is in a group with this one.
+/// Returns a mask with one bit for each other card that is in a group with this one.
 fn companions(groups: &[Vec<usize>], card: usize) -> u32 {
     let members = groups.iter().filter(|group| group.contains(&card)).flatten();
     members.filter(|&&other| other != card).fold(0, |bits, other| bits | 1 << other)

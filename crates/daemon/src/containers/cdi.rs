@@ -4,7 +4,8 @@ use super::driver::Driver;
 use super::edits::{Mount, PRELOAD_LIST};
 use crate::error::{Error, OnPath};
 use crate::os::acl::let_read;
-use crate::state::{files::write_for_this_boot, shim::hash};
+use crate::state::files::{remove_leftover, write_for_this_boot};
+use crate::state::shim::hash;
 use gpuslice_abi::DEVICE_VARIABLE_PREFIX;
 use nix::unistd::geteuid;
 use serde_json::json;
@@ -13,10 +14,10 @@ use std::path::{Path, PathBuf};
 
 pub const CDI_FOLDER: &str = "/var/run/cdi";
 const KIND: &str = "gpuslice.io/slice";
-/// In the tenant's folder: what its containers get as `/etc/ld.so.preload`.
+/// A tenant's containers get this file of its folder as `/etc/ld.so.preload`.
 const LIST_FILE: &str = "preload";
 
-/// As a runtime is given it.
+/// The device's full name, as a container runtime is given it.
 pub fn qualified(device: &str) -> String {
     format!("{KIND}={device}")
 }
@@ -34,7 +35,7 @@ pub(crate) struct Specs {
     pub folder: PathBuf,
     pub host_root: PathBuf,
     pub host_driver: Option<PathBuf>,
-    /// Where the driver is not the machine's.
+    /// The simulated driver's folder. It is None where the driver is the machine's.
     pub drivers_folder: Option<PathBuf>,
 }
 
@@ -47,15 +48,15 @@ impl Specs {
         &self,
         Spec { device, owner, tenant, device_nodes, shim, without_shim }: Spec,
     ) -> Result<(), Error> {
-        let driver = self
-            .drivers_folder
-            .as_deref()
-            .map(Driver::simulated)
-            .or_else(|| Driver::find_from(&self.host_root, self.host_driver.as_deref()));
-        let driver =
-            driver.ok_or_else(|| Error::NoDriver("its files are in none of the usual folders".into()))?;
-        let (mut edits, list) = (driver.edits(device_nodes.into_iter().collect()), tenant.join(LIST_FILE));
-        write_for_this_boot(&list, if without_shim { "" } else { PRELOAD_LIST }.as_bytes(), 0o644)?;
+        let driver = match &self.drivers_folder {
+            Some(folder) => Driver::simulated(folder),
+            None => Driver::find_from(&self.host_root, self.host_driver.as_deref())
+                .ok_or_else(|| Error::NoDriver("its files are in none of the usual folders".into()))?,
+        };
+        let mut edits = driver.edits(device_nodes.into_iter().collect());
+        let list = tenant.join(LIST_FILE);
+        let preloaded = if without_shim { "" } else { PRELOAD_LIST };
+        write_for_this_boot(&list, preloaded.as_bytes(), 0o644)?;
         let empty = tenant.join("empty");
         fs::create_dir_all(&empty).on("create", &empty)?;
         edits.mounts.push(Driver::compat_mask(&empty));
@@ -64,14 +65,16 @@ impl Specs {
         edits.env.push(format!("{DEVICE_VARIABLE_PREFIX}{}={device}", hash(&[device.as_bytes()])));
         let spec = json!({"cdiVersion": "0.5.0", "kind": KIND, "devices": [{"name": device, "containerEdits": edits}]});
         let path = self.path(device);
-        // It names the tenant's folder, which is a secret.
+        // The spec is private, since it names the tenant's folder, which is a secret.
         fs::create_dir_all(&self.folder)
             .on("create", &self.folder)
             .and_then(|()| write_for_this_boot(&path, format!("{spec:#}\n").as_bytes(), 0o600))
             .map_err(|cause| Error::NoSpec(cause.into()))?;
-        if ![0, geteuid().as_raw()].contains(&owner)
-            && let Err(cause) = let_read(&path, owner)
-        {
+        let owner_can_read = [0, geteuid().as_raw()].contains(&owner);
+        if owner_can_read {
+            return Ok(());
+        }
+        if let Err(cause) = let_read(&path, owner) {
             tracing::warn!(
                 "user {owner} cannot be given {path:?}, so only root's containers can use it: {cause}"
             );
@@ -80,7 +83,7 @@ impl Specs {
     }
 
     pub fn remove(&self, device: &str) {
-        let _ = fs::remove_file(self.path(device));
+        remove_leftover(&self.path(device));
     }
 
     pub fn is_device(tenant: &Path) -> bool {

@@ -7,7 +7,7 @@ use std::env::consts::ARCH;
 use std::fs;
 use std::path::{Path, PathBuf};
 
-/// The GPU Operator's, GKE's, CCE's two, Talos's, and the host's own.
+/// The driver may be installed under these roots: the GPU Operator's, GKE's, CCE's two, Talos's, and the host's own.
 const ROOTS: [&str; 6] = [
     "run/nvidia/driver",
     "home/kubernetes/bin/nvidia",
@@ -16,11 +16,11 @@ const ROOTS: [&str; 6] = [
     "usr/local/glibc",
     "",
 ];
-/// Within the driver's root. Talos has its programs outside it.
+/// The driver's programs are in these folders of its root. Talos has them outside it, hence the absolute path.
 const PROGRAM_FOLDERS: [&str; 3] = ["usr/bin", "bin", "/usr/local/bin"];
 const NVML_PREFIX: &str = "libnvidia-ml.so.";
-/// What computing, monitoring, video and graphics need, each with the number in its soname. A device plugin
-/// cannot see which of these an image asks for, so it gets all.
+/// The libraries for computing, monitoring, video and graphics, each with the number in its soname. A device plugin
+/// cannot see which of these an image asks for, so each container gets all.
 const LIBRARIES: [(&str, Option<u32>); 31] = [
     ("EGL_nvidia", Some(0)),
     ("GLESv1_CM_nvidia", Some(1)),
@@ -54,11 +54,12 @@ const LIBRARIES: [(&str, Option<u32>); 31] = [
     ("nvidia-tls", None),
     ("nvoptix", Some(1)),
 ];
-/// These do not carry the driver's version.
+/// These libraries do not have the driver's version in their names.
 const OTHER_LIBRARIES: [&str; 3] = ["libnvidia-nvvm70.so.4", "libnvidia-api.so.1", "libnvidia-egl-gbm.so.1"];
 const PROGRAMS: [&str; 4] =
     ["nvidia-smi", "nvidia-debugdump", "nvidia-cuda-mps-control", "nvidia-cuda-mps-server"];
-/// By which the loaders of Vulkan, EGL, OpenCL and OptiX find the driver: the folder in a container, and the path in it.
+/// The loaders of Vulkan, EGL, OpenCL and OptiX find the driver by these files.
+/// Each is given as a folder in a container, and the path in that folder.
 const SETTINGS: [(&str, &str); 5] = [
     ("/etc", "vulkan/icd.d/nvidia_icd.json"),
     ("/etc", "vulkan/implicit_layer.d/nvidia_layers.json"),
@@ -71,12 +72,12 @@ const SHARED_DEVICES: [&str; 4] = ["nvidiactl", "nvidia-uvm", "nvidia-uvm-tools"
 /// Paths are the host's, except the two of NVML.
 #[derive(Debug, Clone)]
 pub struct Driver {
-    /// It names the driver's place and version, so a container's mounts are good while it stays the same.
+    /// This path names the driver's place and version, so a container's mounts are good while it stays the same.
     pub nvml: PathBuf,
-    /// The same with its links followed, to be loaded.
+    /// The same path with its links followed, so that it can be loaded.
     pub nvml_file: PathBuf,
     pub mounts: Vec<Mount>,
-    /// None where the cards are simulated.
+    /// Simulated cards have no such folder.
     devices: Option<DeviceFolder>,
 }
 
@@ -86,13 +87,14 @@ struct DeviceFolder {
     here: PathBuf,
 }
 
-/// In the folders that Debian's and Red Hat's loaders search, so that no variable or cache is needed.
+/// Mounts a file in the folders that Debian's and Red Hat's loaders search, so that no variable or cache is needed.
 fn beside_libraries(name: &str, file: &Path, read_only: bool) -> [Mount; 2] {
     [format!("/usr/lib/{ARCH}-linux-gnu/{name}"), format!("/usr/lib64/{name}")]
         .map(|path| Mount::new(path, file, read_only))
 }
 
-/// An old driver's files may be left over, so the soname's link, or else the highest, decides.
+/// The version of the driver whose NVML is in this folder. An old driver's files may be left over, so the soname's link
+/// decides, or else the highest version.
 fn version_in(host: &Path, folder: &Path) -> Option<String> {
     let here = resolve(host, folder)?;
     let version_of = |name: &std::ffi::OsStr| {
@@ -102,14 +104,100 @@ fn version_in(host: &Path, folder: &Path) -> Option<String> {
         |version: &String| resolve(host, &folder.join(format!("{NVML_PREFIX}{version}"))).is_some();
     let linked =
         resolve(host, &folder.join("libnvidia-ml.so.1")).and_then(|target| version_of(target.file_name()?));
-    linked.filter(is_there).or_else(|| {
-        fs::read_dir(here)
-            .ok()?
-            .flatten()
-            .filter_map(|entry| version_of(&entry.file_name()))
-            .filter(is_there)
-            .max()
-    })
+    if let Some(version) = linked.filter(is_there) {
+        return Some(version);
+    }
+    let entries = fs::read_dir(here).ok()?.flatten();
+    entries.filter_map(|entry| version_of(&entry.file_name())).filter(is_there).max()
+}
+
+/// Where a driver is installed.
+/// `root` and `libraries` are relative to the host's root, which is mounted here at `host`.
+struct Installation<'a> {
+    host: &'a Path,
+    root: &'a Path,
+    libraries: PathBuf,
+    version: String,
+}
+
+impl<'a> Installation<'a> {
+    /// Takes the first folder that has NVML, trying `first` before the usual ones.
+    fn find(host: &'a Path, first: Option<&'a Path>) -> Option<Self> {
+        let mut places = Vec::new();
+        if let Some(folder) = first {
+            let folder = folder.strip_prefix("/").unwrap_or(folder);
+            let root = folder.parent().unwrap_or(folder);
+            places.push((root, folder.to_path_buf()));
+        }
+        let multiarch = format!("usr/lib/{ARCH}-linux-gnu");
+        // The last folder is Bottlerocket's.
+        let folders = [
+            "lib64",
+            &multiarch,
+            &format!("{multiarch}/nvidia/current"),
+            "usr/lib64",
+            "usr/lib",
+            "usr/lib/nvidia/tesla",
+        ];
+        for root in ROOTS.map(Path::new) {
+            places.extend(folders.map(|folder| (root, root.join(folder))));
+        }
+        places.into_iter().find_map(|(root, libraries)| {
+            let version = version_in(host, &libraries)?;
+            Some(Self { host, root, libraries, version })
+        })
+    }
+
+    /// Returns the path as the host spells it, or None if nothing is there.
+    fn on_host(&self, path: PathBuf) -> Option<PathBuf> {
+        resolve(self.host, &path)?;
+        Some(Path::new("/").join(path))
+    }
+
+    fn library_mounts(&self) -> Vec<Mount> {
+        let mut mounts = Vec::new();
+        for (stem, soname) in LIBRARIES {
+            let full_name = format!("lib{stem}.so.{}", self.version);
+            let Some(file) = self.on_host(self.libraries.join(&full_name)) else { continue };
+            mounts.extend(beside_libraries(&full_name, &file, true));
+            if let Some(number) = soname {
+                mounts.extend(beside_libraries(&format!("lib{stem}.so.{number}"), &file, true));
+            }
+            // Some programs ask for libcuda without a version.
+            if stem == "cuda" {
+                mounts.extend(beside_libraries("libcuda.so", &file, true));
+            }
+        }
+        for name in OTHER_LIBRARIES {
+            if let Some(file) = self.on_host(self.libraries.join(name)) {
+                mounts.extend(beside_libraries(name, &file, true));
+            }
+        }
+        mounts
+    }
+
+    /// Mounts the file `name` in the container's folder `target`, from the first of the `sources` that has it.
+    fn mount_from(&self, sources: &[&str], target: &str, name: &str) -> Option<Mount> {
+        let file = sources.iter().find_map(|source| self.on_host(self.root.join(source).join(name)))?;
+        Some(Mount::new(format!("{target}/{name}"), &file, true))
+    }
+
+    fn mounts(&self) -> Vec<Mount> {
+        let programs = PROGRAMS.iter().filter_map(|name| self.mount_from(&PROGRAM_FOLDERS, "/usr/bin", name));
+        let settings = SETTINGS
+            .iter()
+            .filter_map(|(target, name)| self.mount_from(&["etc", "usr/share", ""], target, name));
+        self.library_mounts().into_iter().chain(programs).chain(settings).collect()
+    }
+
+    fn device_folder(&self) -> DeviceFolder {
+        let has_own_devices = self.on_host(self.root.join("dev/nvidiactl")).is_some();
+        let folder = if has_own_devices { self.root.join("dev") } else { "dev".into() };
+        DeviceFolder {
+            here: resolve(self.host, &folder).unwrap_or(self.host.join(&folder)),
+            on_host: Path::new("/").join(folder),
+        }
+    }
 }
 
 impl Driver {
@@ -123,67 +211,13 @@ impl Driver {
 
     /// `first` is a folder of the host's that may hold NVML, and goes before the usual ones.
     pub fn find_from(host: &Path, first: Option<&Path>) -> Option<Self> {
-        let multiarch = format!("usr/lib/{ARCH}-linux-gnu");
-        // The last is Bottlerocket's.
-        let folders = [
-            "lib64",
-            &multiarch,
-            &format!("{multiarch}/nvidia/current"),
-            "usr/lib64",
-            "usr/lib",
-            "usr/lib/nvidia/tesla",
-        ];
-        let usual = ROOTS.iter().flat_map(|root| {
-            folders.iter().map(move |folder| (Path::new(root), Path::new(root).join(folder)))
-        });
-        let first = first.map(|folder| folder.strip_prefix("/").unwrap_or(folder));
-        let places = first
-            .map(|folder| (folder.parent().unwrap_or(folder), folder.to_path_buf()))
-            .into_iter()
-            .chain(usual);
-        let (root, folder, version) = places
-            .into_iter()
-            .find_map(|(root, folder)| version_in(host, &folder).map(|version| (root, folder, version)))?;
-        let on_host = |path: PathBuf| resolve(host, &path).map(|_| Path::new("/").join(path));
-        let mut mounts = Vec::new();
-        for (stem, soname) in LIBRARIES {
-            let Some(file) = on_host(folder.join(format!("lib{stem}.so.{version}"))) else { continue };
-            // Some programs ask for libcuda without a version.
-            let endings = [
-                Some(format!(".{version}")),
-                soname.map(|number| format!(".{number}")),
-                (stem == "cuda").then(String::new),
-            ];
-            mounts.extend(
-                endings
-                    .iter()
-                    .flatten()
-                    .flat_map(|ending| beside_libraries(&format!("lib{stem}.so{ending}"), &file, true)),
-            );
-        }
-        let nvml = folder.join(format!("{NVML_PREFIX}{version}"));
-        for name in OTHER_LIBRARIES {
-            mounts.extend(
-                on_host(folder.join(name)).iter().flat_map(|file| beside_libraries(name, file, true)),
-            );
-        }
-        let mut mount_first = |sources: &[&str], target: &str, name: &str| {
-            let file = sources.iter().find_map(|source| on_host(root.join(source).join(name)));
-            mounts.extend(file.map(|file| Mount::new(format!("{target}/{name}"), &file, true)));
-        };
-        PROGRAMS.iter().for_each(|name| mount_first(&PROGRAM_FOLDERS, "/usr/bin", name));
-        SETTINGS.iter().for_each(|(target, name)| mount_first(&["etc", "usr/share", ""], target, name));
-        let devices =
-            if on_host(root.join("dev/nvidiactl")).is_some() { root.join("dev") } else { "dev".into() };
-        let devices = DeviceFolder {
-            here: resolve(host, &devices).unwrap_or(host.join(&devices)),
-            on_host: Path::new("/").join(devices),
-        };
+        let found = Installation::find(host, first)?;
+        let nvml = found.libraries.join(format!("{NVML_PREFIX}{}", found.version));
         Some(Self {
+            mounts: found.mounts(),
+            devices: Some(found.device_folder()),
             nvml: host.join(&nvml),
             nvml_file: resolve(host, &nvml)?,
-            mounts,
-            devices: Some(devices),
         })
     }
 
@@ -201,7 +235,7 @@ impl Driver {
         Mount::new("/usr/local/cuda/compat", empty, true)
     }
 
-    /// What gives a container this driver, and the cards that have these nodes in `/dev`.
+    /// The edits that give a container this driver, and the cards that have these nodes in `/dev`.
     pub fn edits(&self, device_nodes: BTreeSet<String>) -> Edits {
         let names = device_nodes.into_iter().chain(self.shared_devices().map(String::from));
         let node = |name: String| DeviceNode {
@@ -216,7 +250,7 @@ impl Driver {
         self.devices.is_none()
     }
 
-    /// As it is mounted here.
+    /// The folder of the driver's device nodes, as it is mounted here.
     pub fn device_folder(&self) -> Option<&Path> {
         Some(&self.devices.as_ref()?.here)
     }
@@ -225,7 +259,7 @@ impl Driver {
         self.devices.as_ref().map_or(gpuslice_sim::DEVICE_STAND_IN.into(), |folder| folder.on_host.join(name))
     }
 
-    /// Those that all cards share, as far as the node has them now.
+    /// The device nodes that all cards share, as far as the machine has them now.
     pub fn shared_devices(&self) -> impl Iterator<Item = &'static str> {
         SHARED_DEVICES
             .into_iter()

@@ -1,4 +1,4 @@
-//! What is added to a container so that it has a slice, in the form of a CDI spec.
+//! The edits that give a container a slice, in the form of a CDI spec.
 
 use gpuslice_abi::{CONTAINER_FOLDER, USAGE_FILE};
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use std::path::Path;
 
 /// The content of a container's `/etc/ld.so.preload`.
 pub const PRELOAD_LIST: &str = "/run/gpuslice/libgpuslice.so\n";
-/// Images say "all", which NVIDIA's toolkit would obey if it is the runtime.
+/// Images set this variable to "all", which NVIDIA's toolkit would obey if it is the runtime.
 pub const VISIBLE_DEVICES: &str = "NVIDIA_VISIBLE_DEVICES";
 
 #[derive(Debug, Clone, Serialize, Deserialize)]
@@ -20,7 +20,8 @@ pub struct Mount {
 /// The host's root, writable. The path means the same in the agent's pod and on the host, which share their pids.
 pub const HOST_ROOT: &str = "/proc/1/root";
 
-/// The agent may reach a folder through the host's first process, and a runtime cannot mount from there.
+/// Spells a path as the host does.
+/// The agent may reach a folder through `HOST_ROOT`, and a runtime cannot mount from there.
 pub fn for_runtime(path: &Path) -> std::path::PathBuf {
     path.strip_prefix(HOST_ROOT).map_or(path.into(), |rest| Path::new("/").join(rest))
 }

@@ -3,24 +3,32 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-/// As many as the kernel follows.
+/// The kernel follows as many links in one path.
 const MOST_LINKS: u32 = 40;
 
-/// Where `path` leads if `root` is taken for `/`, as a path below `root`. None where nothing is there.
+/// Follows `path` as if `root` were `/`. Returns a path below `root`, or None where nothing is there.
 pub fn resolve(root: &Path, path: &Path) -> Option<PathBuf> {
-    let (mut done, mut rest, mut links) = (PathBuf::new(), path.to_path_buf(), 0);
+    let mut done = PathBuf::new();
+    let mut rest = path.to_path_buf();
+    let mut links = 0;
     loop {
         let mut parts = rest.components();
         let Some(part) = parts.next() else { return Some(root.join(done)) };
         let mut after = parts.as_path().to_path_buf();
         match part {
             Component::RootDir => done.clear(),
-            Component::ParentDir => _ = done.pop(),
+            Component::ParentDir => {
+                // At the root there is nothing to pop, so `..` stays inside it.
+                done.pop();
+            }
             Component::Normal(name) => {
                 let here = root.join(&done).join(name);
                 if fs::symlink_metadata(&here).ok()?.is_symlink() {
                     links += 1;
-                    after = fs::read_link(here).ok().filter(|_| links <= MOST_LINKS)?.join(after);
+                    if links > MOST_LINKS {
+                        return None;
+                    }
+                    after = fs::read_link(here).ok()?.join(after);
                 } else {
                     done.push(name);
                 }

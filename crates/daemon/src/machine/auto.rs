@@ -2,7 +2,7 @@
 
 use super::{checks::load_failure, empty_library};
 use crate::error::{Error, OnPath};
-use crate::state::files::{set_mode, write_atomically};
+use crate::state::files::{remove_leftover, set_mode, write_atomically};
 use crate::state::shim::is_shim;
 use gpuslice_abi::{AUTO_SHIM, AUTO_SHIM_ALIASES};
 use gpuslice_admin::{Client, Home};
@@ -11,7 +11,8 @@ use std::path::{Path, PathBuf};
 use std::{fs, io::ErrorKind};
 
 const PRELOAD_LIST: &str = "/etc/ld.so.preload";
-/// The loader fills in its platform, so a 32-bit program is given a library that it can load.
+/// The shim's entry in the preload list.
+/// The loader fills in `$PLATFORM`, so a 32-bit program gets a library that it can load.
 const ENTRY: &str = if cfg!(target_arch = "x86_64") {
     "/usr/lib/gpuslice/$PLATFORM/libgpuslice-auto.so"
 } else {
@@ -35,7 +36,7 @@ fn read_list() -> Result<String, Error> {
     }
 }
 
-/// The list as it was before we were added.
+/// Returns the preload list without gpuslice's entries.
 fn without_ours(list: &str) -> String {
     let without = |list: String, ours: &str| {
         list.split_inclusive('\n')
@@ -43,12 +44,14 @@ fn without_ours(list: &str) -> String {
             .map(|line| line.replace(ours, ""))
             .collect()
     };
-    [ENTRY, &AUTO_SHIM.to_string_lossy()].into_iter().fold(list.into(), without)
+    let without_entry: String = without(list.into(), ENTRY);
+    without(without_entry, &AUTO_SHIM.to_string_lossy())
 }
 
 pub fn is_on() -> bool {
     let list = read_list().unwrap_or_default();
-    list.lines().any(|line| line.split('#').next().is_some_and(|entries| without_ours(entries) != entries))
+    let mut without_comments = list.lines().filter_map(|line| line.split('#').next());
+    without_comments.any(|entries| without_ours(entries) != entries)
 }
 
 fn make_folder_of(file: &Path) -> Result<(), Error> {
@@ -84,7 +87,7 @@ fn enter_in_list() -> Result<(), Error> {
     write_atomically(PRELOAD_LIST.as_ref(), format!("{others}{gap}{ENTRY}\n").as_bytes(), 0o644)
 }
 
-/// Programs that are running are not changed, but all that they start from now on is. Returns what root should know.
+/// Puts the shim into every program that starts from now on. Returns a warning for root, if there is one.
 pub fn switch_on() -> Result<Option<&'static str>, Error> {
     if !nix::unistd::geteuid().is_root() {
         return Err(Error::NotRoot("switch this on"));
@@ -101,37 +104,45 @@ pub fn switch_off() -> Result<(), Error> {
     if !nix::unistd::geteuid().is_root() {
         return Err(Error::NotRoot("switch this off"));
     }
-    let (list, path) = (read_list()?, Path::new(PRELOAD_LIST));
+    let list = read_list()?;
+    let path = Path::new(PRELOAD_LIST);
     match without_ours(&list) {
         others if others == list => {}
         others if others.trim().is_empty() => fs::remove_file(path).on("remove", path)?,
         others => write_atomically(path, others.as_bytes(), 0o644)?,
     }
-    // Programs that have it loaded see that it is gone, and ask for no slice.
+    // Programs that have loaded the shim see that its file is gone, and ask for no slice.
     for file in aliases().into_iter().chain(OF_32_BITS.map(PathBuf::from)).chain([shim()]) {
-        // The file may never have been made, and its folder may hold others.
-        let _ = fs::remove_file(&file);
-        let _ = file.parent().map(fs::remove_dir);
+        remove_leftover(&file);
+        if let Some(folder) = file.parent() {
+            // The folder stays while it has other files.
+            let _ = fs::remove_dir(folder);
+        }
     }
     Ok(())
 }
 
-/// Cheap enough for every round. `switch_off` empties the list first, so it is not undone.
+/// Puts back a removed shim, cheaply enough for every round.
+/// This does not undo `switch_off`, which clears the list first.
 pub(crate) fn put_back() {
     if !is_installed() {
         refresh();
     }
 }
 
-/// After an upgrade, or where the file was removed.
+fn mend() -> Result<(), Error> {
+    if !is_shim(&shim()) || !is_installed() {
+        install()?;
+    }
+    if read_list()?.contains(ENTRY) { Ok(()) } else { enter_in_list() }
+}
+
+/// While `auto` is on, writes the shim anew if it is another version's or was removed.
 pub(crate) fn refresh() {
-    let mend = || {
-        if !is_shim(&shim()) || !is_installed() {
-            install()?;
-        }
-        if read_list()?.contains(ENTRY) { Ok(()) } else { enter_in_list() }
-    };
-    if is_on() {
-        let _ = mend().inspect_err(|cause| tracing::warn!("{cause}"));
+    if !is_on() {
+        return;
+    }
+    if let Err(cause) = mend() {
+        tracing::warn!("{cause}");
     }
 }

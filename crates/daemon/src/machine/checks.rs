@@ -1,4 +1,4 @@
-//! What `gpuslice doctor` looks at on any machine.
+//! The checks that `gpuslice doctor` makes on any machine.
 
 use crate::gpu::cards::{Cards, least_context};
 use crate::gpu::driver::DriverSite;
@@ -8,7 +8,7 @@ use gpuslice_admin::{Check, Client, Home};
 use gpuslice_allocation::Bytes;
 use std::{fs, path::Path, process::Command};
 
-/// Enough for two tenants and a shim.
+/// This is enough for two tenants and a shim.
 const LEAST_SPACE: Bytes = Bytes::mib(2);
 
 pub fn check_cards(status: &StatusResponse) -> Vec<Check> {
@@ -20,7 +20,7 @@ pub fn check_cards(status: &StatusResponse) -> Vec<Check> {
     [driver].into_iter().chain(status.remarks()).collect()
 }
 
-/// `folder` is the host's `/dev`. With `opens`, the caller must be able to use them too.
+/// `folder` is the host's `/dev`. With `opens`, the caller must also be able to open each node.
 pub fn check_device_nodes(folder: &Path, minors: impl Iterator<Item = u32>, opens: bool) -> Check {
     let names = ["nvidiactl".into(), "nvidia-uvm".into()]
         .into_iter()
@@ -83,16 +83,13 @@ pub fn check_space(home: &Home) -> Check {
     }
 }
 
-/// The smallest tenant there is, from its admission to the driver's start.
+/// Runs the smallest possible tenant, from its admission to the driver's start.
 fn check_run(home: &Home, status: &StatusResponse) -> Check {
     let least = status.cards.iter().map(|card| least_context(&card.name)).min().unwrap_or_default();
     let run = |program: std::path::PathBuf| {
         let mut command = Command::new(&program);
-        command.env(Home::VARIABLE, home.path()).args([
-            "run",
-            &format!("--memory={}Mi", (least.0 >> 20) + 1),
-            "--",
-        ]);
+        command.env(Home::VARIABLE, home.path());
+        command.args(["run", &format!("--memory={}Mi", (least.0 >> 20) + 1), "--"]);
         command.arg(&program).args(["probe", "start"]).output()
     };
     let fix = "no new tenant starts until that is mended";
@@ -109,7 +106,7 @@ fn check_run(home: &Home, status: &StatusResponse) -> Check {
     }
 }
 
-/// For a machine without Kubernetes. Also gives the daemon's status, if one runs.
+/// Checks a machine without Kubernetes. Also returns the daemon's status, if one runs.
 pub fn check_machine(home: &Home) -> (Vec<Check>, Option<StatusResponse>) {
     let status = Client::connect(home).and_then(|client| {
         Client::flush_history(home);
@@ -121,12 +118,12 @@ pub fn check_machine(home: &Home) -> (Vec<Check>, Option<StatusResponse>) {
         let left_out = status.iter().flat_map(|status| &status.left_out).map(|card| card.index);
         match Cards::discover(&DriverSite::of_machine(None), left_out.collect()) {
             Ok(cards) => {
-                checks.extend(status.is_err().then(|| Check::passed("driver", cards.driver_version())));
-                checks.push(check_device_nodes(
-                    "/dev".as_ref(),
-                    cards.list().iter().map(|card| card.minor),
-                    true,
-                ));
+                // A daemon's status has reported the driver already.
+                if status.is_err() {
+                    checks.push(Check::passed("driver", cards.driver_version()));
+                }
+                let minors = cards.list().iter().map(|card| card.minor);
+                checks.push(check_device_nodes("/dev".as_ref(), minors, true));
             }
             Err(cause) => checks.push(Check::failed("driver", cause, "`nvidia-smi` must work for this user")),
         }

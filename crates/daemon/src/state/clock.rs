@@ -1,6 +1,6 @@
 //! The clock for durations: time limits, ages, the queue and the amounts in the history.
 //!
-//! It shows the date as the boot's first daemon found it, and goes on from there whatever the wall clock does.
+//! The clock starts from the date that the boot's first daemon found, and goes on whatever the wall clock does.
 
 use super::files::read_stored;
 use crate::error::Error;
@@ -26,7 +26,7 @@ fn booted_by_wall_clock() -> u64 {
     wall_clock().saturating_sub(since_boot())
 }
 
-/// For before the first reading.
+/// Takes the boot's date from an earlier daemon, or stores it for the next. Call this before the clock is first read.
 pub fn take_over(home: &Home, boot_id: &str) -> Result<(), Error> {
     let path = home.path().join(FILE);
     if let Some(stored) = read_stored::<Stored>(&path)?.filter(|stored| stored.boot_id == boot_id) {
@@ -35,17 +35,21 @@ pub fn take_over(home: &Home, boot_id: &str) -> Result<(), Error> {
     }
     let booted_at = *BOOTED_AT.get_or_init(booted_by_wall_clock);
     let stored = Stored { version: FORMAT_VERSION, boot_id: boot_id.into(), booted_at };
-    // It matters only until the next boot, and a full disk must not keep the daemon from its tenants.
-    let _ = serde_json::to_vec(&stored).map(|json| std::fs::write(path, json));
+    if let Ok(json) = serde_json::to_vec(&stored) {
+        // The file matters only until the next boot, and a full disk must not keep the daemon from its tenants.
+        let _ = std::fs::write(path, json);
+    }
     Ok(())
 }
 
-/// In milliseconds.
+/// Reads the clock, in milliseconds.
 pub fn steady() -> u64 {
     BOOTED_AT.get_or_init(booted_by_wall_clock) + since_boot()
 }
 
 /// The date of an earlier reading by today's wall clock, in seconds since 1970.
 pub fn date_of(time: u64) -> i64 {
-    (wall_clock().saturating_sub(steady().saturating_sub(time)) / 1000) as i64
+    let wall_now = wall_clock();
+    let age = steady().saturating_sub(time);
+    (wall_now.saturating_sub(age) / 1000) as i64
 }

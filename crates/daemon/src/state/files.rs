@@ -13,9 +13,20 @@ pub fn set_mode(path: &Path, mode: u32) -> Result<(), Error> {
     fs::set_permissions(path, Permissions::from_mode(mode)).on("set the mode of", path)
 }
 
+/// Removes a file that is no longer needed.
+/// A failure is not reported: mostly the file was never there, and one that stays is not worth failing for.
+pub fn remove_leftover(path: &Path) {
+    let _ = fs::remove_file(path);
+}
+
+/// As `remove_leftover`, for a folder with all that is in it.
+pub fn remove_leftover_folder(path: &Path) {
+    let _ = fs::remove_dir_all(path);
+}
+
 fn draft_of(path: &Path, bytes: &[u8], mode: u32) -> Result<NamedTempFile, Error> {
     let mut draft = NamedTempFile::new_in(path.parent().unwrap_or(path)).on("write", path)?;
-    // By its descriptor, since the folder may be another user's.
+    // The mode is set through the descriptor, since the folder may be another user's, who could swap the file.
     draft.as_file().set_permissions(Permissions::from_mode(mode)).on("write", path)?;
     draft.write_all(bytes).on("write", path)?;
     Ok(draft)
@@ -30,7 +41,8 @@ pub fn write_atomically(path: &Path, bytes: &[u8], mode: u32) -> Result<(), Erro
 
 /// As `write_atomically`, for a file that is of no use after a reboot. It does not wait for the disk.
 pub fn write_for_this_boot(path: &Path, bytes: &[u8], mode: u32) -> Result<(), Error> {
-    draft_of(path, bytes, mode)?.persist(path).map(drop).on("write", path)
+    let draft = draft_of(path, bytes, mode)?;
+    draft.persist(path).map(drop).on("write", path)
 }
 
 pub fn store_for_this_boot(path: &Path, value: &impl Serialize, mode: u32) -> Result<(), Error> {
@@ -56,7 +68,7 @@ pub fn remove_durably(path: &Path) -> Result<(), Error> {
     }
 }
 
-/// None for a file that is missing or damaged. The format's number is read first, as a newer file may have any shape.
+/// Returns None for a missing or damaged file. The format's number is read first, as a newer file may have any shape.
 pub fn read_stored<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error> {
     let bytes = match fs::read(path) {
         Err(cause) if cause.kind() == ErrorKind::NotFound => return Ok(None),
@@ -66,6 +78,11 @@ pub fn read_stored<T: DeserializeOwned>(path: &Path) -> Result<Option<T>, Error>
     if json.as_ref().is_ok_and(|json| json["version"].as_u64() > Some(FORMAT_VERSION.into())) {
         return Err(Error::NewerState(path.into()));
     }
-    let stored = json.and_then(serde_json::from_value);
-    Ok(stored.inspect_err(|cause| tracing::warn!("{path:?} is damaged: {cause}")).ok())
+    match json.and_then(serde_json::from_value) {
+        Ok(stored) => Ok(Some(stored)),
+        Err(cause) => {
+            tracing::warn!("{path:?} is damaged: {cause}");
+            Ok(None)
+        }
+    }
 }

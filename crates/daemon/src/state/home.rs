@@ -1,6 +1,6 @@
 //! The daemon's hold on its state folder.
 
-use super::files::set_mode;
+use super::files::{remove_leftover, remove_leftover_folder, set_mode};
 use super::storage::{OWNER_FILE, QUEUE, RUNTIME_LINK, TENANTS};
 use crate::error::{Error, OnPath};
 use gpuslice_abi::AUTO_SOCKET;
@@ -35,15 +35,20 @@ const FILES: [&str; 16] = [
     "daemon.log",
 ];
 
-/// Removes what a daemon keeps there, and nothing else.
+/// Removes what a daemon keeps in its state folder and runtime folder, and nothing else.
 pub fn clear_home(home: &Home) {
+    let runtime = home.path().join(RUNTIME_LINK);
     for folder in RUNTIME_FOLDERS {
-        let _ = fs::remove_dir_all(home.path().join(RUNTIME_LINK).join(folder));
-        let _ = fs::remove_dir_all(home.path().join(folder));
+        remove_leftover_folder(&runtime.join(folder));
+        remove_leftover_folder(&home.path().join(folder));
     }
-    let _ = fs::remove_file(home.path().join(RUNTIME_LINK).join(OWNER_FILE));
-    FOLDERS.iter().for_each(|folder| _ = fs::remove_dir_all(home.path().join(folder)));
-    FILES.iter().for_each(|file| _ = fs::remove_file(home.path().join(file)));
+    remove_leftover(&runtime.join(OWNER_FILE));
+    for folder in FOLDERS {
+        remove_leftover_folder(&home.path().join(folder));
+    }
+    for file in FILES {
+        remove_leftover(&home.path().join(file));
+    }
 }
 
 /// Once root has set the machine up, no other user's daemon gives out its cards.
@@ -52,7 +57,8 @@ pub fn check_no_system_daemon(own: &Home) -> Result<(), Error> {
     if is_barred { Err(Error::RootsMachine) } else { Ok(()) }
 }
 
-/// The lease outlasts the folder's removal, and the file lock reaches into other network namespaces.
+/// The folder is held in two ways: the lease outlasts its removal,
+/// and the file lock reaches into other network namespaces.
 pub struct HomeLock {
     home: Home,
     lease: Lease,
@@ -62,7 +68,7 @@ pub struct HomeLock {
 }
 
 struct LockedFiles {
-    /// It holds the daemon's pid.
+    /// The lock file, which has the daemon's pid in it.
     lock: File,
     folder: File,
 }
@@ -75,10 +81,10 @@ impl LockedFiles {
             Err(Errno::EAGAIN | Errno::EACCES) => return Err(Error::AlreadyRunning(home.path().into())),
             locked => locked.on("lock", &path)?,
         }
-        // A full disk must not keep the daemon from its tenants.
+        // The pid is left out on a full disk, which must not keep the daemon from its tenants.
         let _ = lock.set_len(0).and_then(|()| writeln!(&lock, "{}", std::process::id()));
         let folder = File::open(home.path()).on("open", home.path())?;
-        // systemd-tmpfiles spares a folder that has this lock.
+        // systemd-tmpfiles spares a folder that has this lock. The daemon works without it too.
         let _ = folder.try_lock_shared();
         Ok(Self { lock, folder })
     }
@@ -89,7 +95,7 @@ impl HomeLock {
     pub fn take(home: &Home) -> Result<Self, Error> {
         let path = home.path();
         home.create()?;
-        // The loader would only warn, and the program would run with no limit.
+        // Of a shim on a noexec mount the loader would only warn, and the program would run with no limit.
         if statvfs(path).on("inspect", path)?.flags().contains(FsFlags::ST_NOEXEC) {
             return Err(home.unfit("it is mounted noexec, so the shim could not be loaded from it").into());
         }
@@ -104,7 +110,7 @@ impl HomeLock {
         leads_to(&self.home.path().join(LOCK), &self.files.lock)
     }
 
-    /// Whether the folder still has the lock and the socket.
+    /// Tells whether the folder still has the lock and the socket. It also clears the lease's queue of callers.
     pub fn is_intact(&self) -> bool {
         self.lease.dismiss_callers();
         self.has_lock_file() && self.home.path().join(SOCKET).exists()
@@ -126,7 +132,8 @@ impl HomeLock {
 impl Drop for HomeLock {
     fn drop(&mut self) {
         if self.has_lock_file() {
-            [SOCKET, AUTO_SOCKET].iter().for_each(|name| _ = fs::remove_file(self.home.path().join(name)));
+            remove_leftover(&self.home.path().join(SOCKET));
+            remove_leftover(&self.home.path().join(AUTO_SOCKET));
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Writes out the shim that the binary carries, under a name that holds its hash.
 
-use super::files::write_atomically;
+use super::files::{remove_leftover, write_atomically};
 use crate::error::Error;
 use gpuslice_abi::{SHIM_FOLDERS, SHIM_PREFIX};
 use gpuslice_admin::Home;
@@ -25,8 +25,8 @@ pub fn is_shim(path: &Path) -> bool {
     fs::read(path).is_ok_and(|bytes| bytes == SHIM)
 }
 
-/// Also puts back a name that was removed or damaged: the loader would skip it with only a warning.
-/// It changes nothing on the disk while both names are right.
+/// Writes the shim under its name and its spare name, where either is missing or damaged: the loader would skip such a
+/// file with only a warning. Nothing changes on the disk while both are right.
 pub fn install_shim(home: &Home) -> Result<PathBuf, Error> {
     let path = shim_path(home);
     if !is_shim(&path) {
@@ -35,9 +35,9 @@ pub fn install_shim(home: &Home) -> Result<PathBuf, Error> {
     }
     let spare = spare_path(&path);
     if identity(&spare) != identity(&path) {
-        // One name is enough for a start.
+        // One name is enough for a start, so a failure to make the spare one is ignored.
         let _ = home.subfolder(SHIM_FOLDERS[1]);
-        let _ = fs::remove_file(&spare);
+        remove_leftover(&spare);
         let _ = fs::hard_link(&path, &spare);
     }
     Ok(path)
@@ -53,7 +53,7 @@ fn shims_in(folder: PathBuf) -> impl Iterator<Item = PathBuf> {
 /// The files that running tenants preload.
 pub struct Shims {
     home: Home,
-    /// Those that were there at the start, which may be of other versions.
+    /// The shims that were there at the daemon's start, which may be of other versions.
     earlier: Vec<PathBuf>,
 }
 
@@ -63,14 +63,16 @@ impl Shims {
         Self { home, earlier }
     }
 
-    /// Without `thoroughly`, it looks only whether this version's names are there.
+    /// Puts back the shims that were removed.
+    /// Without `thoroughly`, it acts only if a name of this version's is missing.
     pub fn put_back(&self, thoroughly: bool) {
         let own = shim_path(&self.home);
         if !thoroughly && own.exists() && spare_path(&own).exists() {
             return;
         }
+        // Each failure here is ignored, since a later round tries again.
         let Ok(shim) = install_shim(&self.home) else { return };
-        // This version's stands in for one that is lost: the files that they share have one format.
+        // This version's shim can stand in for a lost one, since all versions share files of one format.
         for lost in self.earlier.iter().filter(|path| !path.exists()) {
             let _ = fs::hard_link(&shim, lost);
         }

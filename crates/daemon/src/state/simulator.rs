@@ -1,6 +1,6 @@
 //! Writes out the simulated driver that the binary carries.
 
-use super::files::{set_mode, write_atomically};
+use super::files::{remove_leftover, remove_leftover_folder, set_mode, write_atomically};
 use super::shim::hash;
 use crate::error::{Error, OnPath};
 use crate::gpu::driver::{CUDA_FILE, DriverSite, NVML_FILE};
@@ -13,6 +13,7 @@ use gpuslice_sim::{
 };
 use procfs::process::{MMapPath, Process};
 use std::fs::{self, File};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -29,7 +30,7 @@ fn write_driver(folder: &Path, driver: &Driver) -> Result<(), Error> {
         let plain = folder.join(name.trim_end_matches(".1"));
         if !plain.exists() {
             write_atomically(&folder.join(name), &driver.fit(bytes), 0o555)?;
-            let _ = fs::remove_file(&plain);
+            remove_leftover(&plain);
             symlink(name, plain).on("create a link in", folder)?;
             set_mode(folder, 0o755)?;
         }
@@ -48,12 +49,12 @@ fn write_driver(folder: &Path, driver: &Driver) -> Result<(), Error> {
 
 /// Gives a file that has been removed a name again, for as long as this process has it open.
 fn link_to_open_file(path: &Path, file: &File) -> Result<(), Error> {
-    let (_, descriptor) = (fs::remove_file(path), std::os::fd::AsRawFd::as_raw_fd(file));
-    std::os::unix::fs::symlink(format!("/proc/{}/fd/{descriptor}", std::process::id()), path)
-        .on("create", path)
+    remove_leftover(path);
+    let target = format!("/proc/{}/fd/{}", std::process::id(), file.as_raw_fd());
+    symlink(target, path).on("create", path)
 }
 
-/// Ends the name of a folder whose cards have their node's name in their UUIDs.
+/// This suffix marks a folder whose cards have their node's name in their UUIDs.
 const OWN_UUIDS: &str = "-own";
 
 /// Stored pods and tenants name their cards by UUID, so cards keep those that they were made with.
@@ -62,8 +63,10 @@ fn has_cards_with_common_uuids(parent: &Path) -> bool {
     names.any(|name| name.to_str().is_some_and(|name| !name.starts_with('.') && !name.ends_with(OWN_UUIDS)))
 }
 
-/// Simulated cards have the same UUIDs on every board of a machine, so their board's folder tells them apart. It is empty
-/// for real cards. Only once NVML has started, since a daemon may have been given the simulator as its driver.
+/// Returns the folder of the simulator's board, or an empty string for real cards.
+/// Simulated cards have the same UUIDs on every board of a machine, so that folder tells them apart.
+///
+/// Call this only once NVML has started, since a daemon may have been given the simulator as its driver.
 pub fn scope_of_uuids() -> String {
     let maps = Process::myself().and_then(|own| own.maps()).into_iter().flatten();
     let mut folders = maps.filter_map(|map| match map.pathname {
@@ -103,12 +106,14 @@ impl Simulator {
         let folder = parent.join(if node_name.is_some() { name + OWN_UUIDS } else { name });
         let board = folder.join(BOARD_FILE);
         if !folder.join(boot_id).exists() || !board.exists() {
-            let _ = fs::remove_dir_all(&folder);
+            remove_leftover_folder(&folder);
             let draft = tempfile::tempdir_in(&parent).on("create a folder in", &parent)?;
             fs::write(draft.path().join(boot_id), "").on("write in", &parent)?;
             write_driver(draft.path(), driver)?;
             let made = Board::create(&draft.path().join(BOARD_FILE), cards, driver).on("create", &board)?;
-            node_name.inspect(|name| made.name_machine(name));
+            if let Some(name) = node_name {
+                made.name_machine(name);
+            }
             set_mode(&draft.path().join(BOARD_FILE), 0o666)?;
             fs::rename(draft.keep(), &folder).on("create", &folder)?;
         }

@@ -1,7 +1,8 @@
-//! Where a daemon's files are: lasting ones in the state folder, and tenants' files in the runtime folder.
+//! A daemon's lasting files are in the state folder, and its tenants' files in the runtime folder.
 //!
 //! Programs write to their tenant's files at each launch. On a disk, such a write can wait for the journal.
 
+use super::files::remove_leftover;
 use super::writer::Writer;
 use crate::error::{Error, OnPath};
 use gpuslice_admin::{Home, files::lock};
@@ -11,20 +12,20 @@ use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 use std::{io::Write, sync::Arc};
 
-/// For root's daemon.
+/// The runtime folder of root's daemon.
 pub const RUNTIME_FOLDER: &str = "/run/gpuslice";
-/// In the state folder: a link to the runtime folder, where that is another.
+/// This link in the state folder leads to the runtime folder, where the two differ.
 pub const RUNTIME_LINK: &str = "runtime";
-/// In the runtime folder. It names the state folder, and that one's daemon locks it.
+/// This file in the runtime folder names the state folder, whose daemon locks the file.
 pub const OWNER_FILE: &str = "state-folder";
 pub const TENANTS: &str = "tenants";
 pub const QUEUE: &str = "queue";
 
 #[derive(Clone)]
 pub struct Storage {
-    /// Once the daemon serves, it is changed through `writer`, unless files in it must be put back.
+    /// Once the daemon serves, the state folder is changed only through `writer`, except to put back removed files.
     pub state: Home,
-    /// It may be the state folder.
+    /// The runtime folder may be the state folder itself.
     pub runtime: Home,
     pub writer: Writer,
     _runtime_lock: Option<Arc<File>>,
@@ -35,7 +36,7 @@ fn is_in_use(runtime: &Path) -> bool {
     has_entries(TENANTS) || has_entries(QUEUE)
 }
 
-/// What is in a runtime folder gets taken over or removed, so it must be this state folder's.
+/// Locks the runtime folder. Its content gets taken over or removed, so it must belong to this state folder.
 fn hold(runtime: &Home, state: &Home, is_linked: bool) -> Result<File, Error> {
     runtime.create()?;
     runtime.check_owner(geteuid().as_raw())?;
@@ -48,7 +49,7 @@ fn hold(runtime: &Home, state: &Home, is_linked: bool) -> Result<File, Error> {
     }
     let mut file = File::options().create(true).append(true).open(&path).on("create", &path)?;
     lock(&file).map_err(|_| taken())?;
-    // A full folder must not keep the daemon from its tenants.
+    // The name is left out in a full folder, which must not keep the daemon from its tenants.
     let _ = file.set_len(0).and_then(|()| file.write_all(name));
     Ok(file)
 }
@@ -66,7 +67,7 @@ impl Storage {
             );
         }
         let is_apart = runtime.path() != state.path();
-        let lock = is_apart.then(|| hold(&runtime, &state, earlier.is_some())).transpose()?;
+        let lock = if is_apart { Some(hold(&runtime, &state, earlier.is_some())?) } else { None };
         let writer = Writer::start().on("start a thread for", state.path())?;
         let own = Self { state, runtime, writer, _runtime_lock: lock.map(Arc::new) };
         own.note_runtime_folder()?;
@@ -79,11 +80,15 @@ impl Storage {
         if fs::read_link(&link).ok().as_deref() == target {
             return Ok(());
         }
-        let _ = fs::remove_file(&link);
-        target.map_or(Ok(()), |target| symlink(target, &link)).on("create", &link)
+        remove_leftover(&link);
+        if let Some(target) = target {
+            symlink(target, &link).on("create", &link)?;
+        }
+        Ok(())
     }
 
-    /// The runtime folder's, and the state folder's that an earlier daemon may have used.
+    /// Returns the runtime folder's subfolder of this name, and also the state folder's,
+    /// which an earlier daemon may have used.
     pub fn subfolders(&self, name: &str) -> Result<Vec<PathBuf>, Error> {
         let own = self.runtime.subfolder(name)?;
         let earlier = Some(self.state.path().join(name)).filter(|path| *path != own && path.is_dir());

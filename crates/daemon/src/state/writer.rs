@@ -21,15 +21,18 @@ enum Task {
     Tell(oneshot::Sender<Failures>),
 }
 
-/// The thread ends with the last of these.
+/// A handle to the writing thread, which ends when the last handle is dropped.
 #[derive(Clone)]
 pub struct Writer(mpsc::Sender<Task>);
 
-/// Keeps the changes that fail.
+/// Makes the pending changes. Those that fail stay pending.
 fn carry_out(pending: &mut BTreeMap<PathBuf, Change>) -> Failures {
-    let outcomes = pending.iter().map(|(path, change)| (path, change(path)));
-    let failures: Failures =
-        outcomes.filter_map(|(path, outcome)| Some((path.clone(), outcome.err()?.to_string()))).collect();
+    let mut failures = Failures::new();
+    for (path, change) in pending.iter() {
+        if let Err(cause) = change(path) {
+            failures.insert(path.clone(), cause.to_string());
+        }
+    }
     pending.retain(|path, _| failures.contains_key(path));
     failures
 }
@@ -39,19 +42,30 @@ fn run(inbox: mpsc::Receiver<Task>) {
     loop {
         let was_failing = !pending.is_empty();
         let first = match inbox.recv_timeout(if was_failing { RETRY } else { Duration::MAX }) {
+            Ok(task) => Some(task),
+            Err(RecvTimeoutError::Timeout) => None,
             Err(RecvTimeoutError::Disconnected) => return,
-            first => first.ok(),
         };
         let mut callers = Vec::new();
         for task in first.into_iter().chain(inbox.try_iter()) {
             match task {
-                Task::Change(path, change) => drop(pending.insert(path, change)),
+                Task::Change(path, change) => {
+                    pending.insert(path, change);
+                }
                 Task::Tell(caller) => callers.push(caller),
             }
         }
         let failures = carry_out(&mut pending);
-        failures.values().filter(|_| !was_failing).for_each(|cause| tracing::error!("{cause}"));
-        callers.into_iter().for_each(|caller| _ = caller.send(failures.clone()));
+        // A disk that stays full would otherwise be logged at each retry.
+        if !was_failing {
+            for cause in failures.values() {
+                tracing::error!("{cause}");
+            }
+        }
+        for caller in callers {
+            // The send fails only if the caller has stopped waiting.
+            let _ = caller.send(failures.clone());
+        }
     }
 }
 
@@ -62,9 +76,14 @@ impl Writer {
         Ok(Self(tasks))
     }
 
-    /// It is tried until it works, or until a later change of the same file takes its place.
+    fn send(&self, task: Task) {
+        // The thread lasts as long as any handle does.
+        let _ = self.0.send(task);
+    }
+
+    /// The change is tried until it works, or until a later change of the same file takes its place.
     pub fn change(&self, path: PathBuf, change: impl Fn(&Path) -> Result<(), Error> + Send + 'static) {
-        let _ = self.0.send(Task::Change(path, Box::new(change)));
+        self.send(Task::Change(path, Box::new(change)));
     }
 
     pub fn store_for_good(&self, path: PathBuf, value: impl Serialize + Send + 'static, mode: u32) {
@@ -78,11 +97,11 @@ impl Writer {
     /// Returns once each change so far has been made, or has failed.
     pub async fn until_done(&self) -> Failures {
         let (caller, answer) = oneshot::channel();
-        let _ = self.0.send(Task::Tell(caller));
+        self.send(Task::Tell(caller));
         answer.await.unwrap_or_default()
     }
 
-    /// As `until_done`. It fails with the cause if the change of this file has.
+    /// Waits as `until_done` does. Returns the cause if the change of this file has failed.
     pub async fn until_changed(&self, path: &Path) -> Result<(), String> {
         self.until_done().await.remove(path).map_or(Ok(()), Err)
     }
