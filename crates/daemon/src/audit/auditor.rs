@@ -22,15 +22,15 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-/// Two samples, and so a charge, fall within a second.
+/// The time between rounds. A charge needs two samples, and so comes within a second.
 pub const PERIOD: Duration = Duration::from_millis(300);
 const SECOND: Nanos = 1000 * MILLIS;
 const MOST_ENDED_SHOWN: usize = 8;
 
-/// What the audit keeps of a card between rounds.
+/// The audit's state for one card, kept between rounds.
 #[derive(Default)]
 struct CardAudit {
-    /// As the arbiter was last told.
+    /// The count that the arbiter was last told.
     unpaced_processes: Option<u32>,
     needs_samples: bool,
     sampled_at: Nanos,
@@ -42,9 +42,9 @@ pub struct Auditor {
     notices: Notices,
     signals: Signals,
     known: GpuProcesses,
-    /// By folder.
+    /// The key is the tenant's folder.
     tenants: BTreeMap<PathBuf, TenantAudit>,
-    /// By index.
+    /// The key is the card's index.
     cards: BTreeMap<u32, CardAudit>,
     last_round: Option<Nanos>,
 }
@@ -68,12 +68,12 @@ impl Auditor {
         &self.known
     }
 
-    /// None before the tenant's first round.
+    /// Returns None before the tenant's first round.
     pub fn of(&self, tenant: &Tenant) -> Option<&TenantAudit> {
         self.tenants.get(tenant.path())
     }
 
-    /// The pids of its processes that use a card without the shim.
+    /// The pids of the tenant's processes that use a card without the shim.
     pub fn bypassing(&self, tenant: &Tenant) -> Vec<i32> {
         self.known
             .of_tenant(tenant.path())
@@ -86,8 +86,8 @@ impl Auditor {
     pub fn busy_time(&self, tenant: &Tenant, slice: usize, card: u32) -> Nanos {
         let timed =
             if tenant.record().without_shim { 0 } else { tenant.folder().gauges[slice].busy.load(Relaxed) };
-        timed
-            + self.of(tenant).and_then(|audit| audit.observed.get(&card)).map_or(0, |observed| observed.busy)
+        let observed = self.of(tenant).and_then(|audit| audit.observed.get(&card));
+        timed + observed.map_or(0, |observed| observed.busy)
     }
 
     pub fn set_on_violation(&mut self, on_violation: OnViolation) {
@@ -95,10 +95,11 @@ impl Auditor {
     }
 
     pub fn forget(&mut self, ended: &Tenant) {
-        self.tenants.remove(ended.path()).unwrap_or_default().tell_of_refusals(ended, &self.notices);
+        let mut audit = self.tenants.remove(ended.path()).unwrap_or_default();
+        audit.tell_of_refusals(ended, &self.notices);
     }
 
-    /// Where new samples of a card are wanted: NVML's time of the last one.
+    /// Returns NVML's time of the card's last sample if newer ones are wanted, and otherwise None.
     pub fn wants_samples_since(&self, card: u32) -> Option<u64> {
         let audit = self.cards.get(&card)?;
         (audit.needs_samples && now() - audit.sampled_at > SECOND).then_some(audit.samples.newest)
@@ -110,7 +111,7 @@ impl Auditor {
         audit.sampled_at = now();
     }
 
-    /// Each round needs a survey of its own.
+    /// Runs one round, which needs a survey of its own.
     pub fn run(
         &mut self,
         survey: &Survey,
@@ -120,41 +121,41 @@ impl Auditor {
         directory: &Directory,
     ) {
         if tenants.is_empty() {
-            return self.known = GpuProcesses::default();
+            self.known = GpuProcesses::default();
+            return;
         }
         self.known.update(&survey.processes, tenants);
         let now = now();
-        let span = (now - self.last_round.replace(now).unwrap_or(now)).min(SECOND);
-        let mut short = Vec::new();
+        let span = (now - self.last_round.unwrap_or(now)).min(SECOND);
+        self.last_round = Some(now);
         for tenant in tenants.iter() {
             let Some(before) = survey.ledger_of(tenant) else { continue };
             let audit = self.tenants.entry(tenant.path().into()).or_default();
             audit.compare(tenant, before, cards, &survey.processes, &self.known, &self.notices);
             self.check_shim(tenant);
         }
-        for (card, booked) in cards.list().iter().zip(table.cards()) {
+        let mut cards_short_of_memory = Vec::new();
+        for (card, in_table) in cards.list().iter().zip(table.cards()) {
             let listed = survey.processes_on(card.index);
             let outside = || listed.iter().filter(|process| self.known.get(process.pid).is_none());
-            let booked = booked.load.booked.memory.min(card.bookable);
+            let booked = in_table.load.booked.memory.min(card.bookable);
             let wanted: Bytes = outside().map(|process| process.memory).chain([booked]).sum();
-            short.extend((wanted > card.bookable).then(|| (&card.uuid, describe(outside(), directory))));
+            if wanted > card.bookable {
+                cards_short_of_memory.push((&card.uuid, describe(outside(), directory)));
+            }
             let busy_percent = cards.probe(card).reading().0.busy_percent;
             self.count_unpaced(card, listed, tenants, busy_percent.unwrap_or(0));
             if let Some(busy_percent) = busy_percent {
                 self.check_time(card, listed, tenants, busy_percent, span);
             }
-            self.enforce(
-                card,
-                listed,
-                tenants,
-                booked,
-                Bytes(card.bookable.0 + HEADROOM.0).saturating_sub(wanted),
-            );
+            let unpromised = Bytes(card.bookable.0 + HEADROOM.0).saturating_sub(wanted);
+            self.enforce(card, listed, tenants, booked, unpromised);
         }
         for tenant in tenants.iter() {
-            let outsiders = short.iter().find(|(uuid, _)| tenant.record().slice_on(uuid).is_some());
             let audit = self.tenants.entry(tenant.path().into()).or_default();
-            audit.tell_of_outsiders(tenant, outsiders.map_or(&[], |(_, outsiders)| outsiders));
+            let short_card =
+                cards_short_of_memory.iter().find(|(uuid, _)| tenant.record().slice_on(uuid).is_some());
+            audit.tell_of_outsiders(tenant, short_card.map_or(&[], |(_, outsiders)| outsiders));
         }
     }
 
@@ -166,15 +167,15 @@ impl Auditor {
             let message = format!("uses a card past the shim, in the host's process {}", process.id.pid);
             self.notices.of_tenant(tenant.record(), "GPUShimBypassed", message);
         }
-        // A lost record may have exempted it.
+        // A salvaged tenant is spared, since its lost record may have let it run without the shim.
         if self.on_violation == OnViolation::End && !tenant.record().is_salvaged {
-            self.bypassing(tenant)
-                .into_iter()
-                .for_each(|pid| self.end(tenant, pid, "it used a card without the shim"));
+            for pid in self.bypassing(tenant) {
+                self.end(tenant, pid, "it used a card without the shim");
+            }
         }
     }
 
-    /// Tells the arbiter of the processes that share a card's time without being paced, and how busy it is.
+    /// Tells the arbiter how many processes share a card's time without being paced, and how busy the card is.
     fn count_unpaced(
         &mut self,
         card: &DriverCard,
@@ -182,10 +183,8 @@ impl Auditor {
         tenants: &Tenants,
         busy_percent: u32,
     ) {
-        let count = listed
-            .iter()
-            .filter(|process| !self.known.get(process.pid).is_some_and(|own| own.has_slot))
-            .count() as u32;
+        let is_paced = |pid| self.known.get(pid).is_some_and(|own| own.has_slot);
+        let count = listed.iter().filter(|process| !is_paced(process.pid)).count() as u32;
         let before = self.cards.entry(card.index).or_default().unpaced_processes.replace(count);
         if count > 0 || before != Some(0) {
             tenants.arbiter().set_outsiders(card.index, count, busy_percent);
@@ -204,7 +203,8 @@ impl Auditor {
         let present =
             tenants.iter().filter_map(|tenant| Some((tenant, tenant.record().slice_on(&card.uuid)?.0)));
         let time_of = |(tenant, slice): (&Tenant, usize)| {
-            let (limits, is_timed) = (&tenant.folder().limits, !tenant.record().without_shim);
+            let limits = &tenant.folder().limits;
+            let is_timed = !tenant.record().without_shim;
             SliceTime {
                 pids: pids.iter().copied().filter(|&pid| self.known.belongs_to(pid, tenant.path())).collect(),
                 charge: (is_timed && limits.is_paced(slice))
@@ -215,15 +215,17 @@ impl Auditor {
         let audit = self.cards.entry(card.index).or_default();
         audit.needs_samples = time.needs_samples();
         for ((tenant, _), slice) in present.zip(&time.slices) {
-            let observed =
-                self.tenants.entry(tenant.path().into()).or_default().observed.entry(card.index).or_default();
-            if time.observe(slice, &audit.samples.busy, span, observed) {
+            let tenant_audit = self.tenants.entry(tenant.path().into()).or_default();
+            let observed = tenant_audit.observed.entry(card.index).or_default();
+            let has_just_been_caught = time.observe(slice, &audit.samples.busy, span, observed);
+            if has_just_been_caught {
                 let message = format!("computes past the gate on card {}", card.index);
                 self.notices.of_tenant(tenant.record(), "GPUShimBypassed", message);
             }
         }
     }
 
+    /// Ends processes of the tenants that are over their quota on this card, as far as `on_violation` says so.
     fn enforce(
         &mut self,
         card: &DriverCard,
@@ -238,7 +240,7 @@ impl Auditor {
             return;
         }
         let use_of = |tenant: &Tenant| {
-            // One that has been ended is about to give its memory back.
+            // A process that has ended is left out, since its memory is about to come back.
             let holder = |&CardProcess { pid, memory }: &CardProcess| {
                 let own =
                     self.known.get(pid).filter(|own| own.tenant == tenant.path() && !own.id.has_ended())?;
@@ -268,12 +270,12 @@ impl Auditor {
     }
 
     fn end(&mut self, tenant: &Tenant, pid: i32, reason: &str) {
-        let (record, ended) =
-            (tenant.record(), &mut self.tenants.entry(tenant.path().into()).or_default().ended_pids);
-        let Some(process) = self.known.get(pid).filter(|process| process.id.answers_to(geteuid().as_raw()))
-        else {
+        let record = tenant.record();
+        let ended = &mut self.tenants.entry(tenant.path().into()).or_default().ended_pids;
+        let Some(process) = self.known.get(pid) else { return };
+        if !process.id.answers_to(geteuid().as_raw()) {
             return;
-        };
+        }
         if !ended.contains(&pid) {
             ended.push(pid);
             ended.drain(..ended.len().saturating_sub(MOST_ENDED_SHOWN));

@@ -1,8 +1,9 @@
-//! What successive samples say about one slice. No I/O.
+//! Draws conclusions about one slice from successive samples. No I/O.
 
 /// A tenant may be over its quota for this many samples, about two seconds, while a call is undone.
 const GRACE: u32 = 7;
 
+/// A slice may pass its quota by this much.
 /// A kernel's code is loaded at its first launch, when it is too late to refuse.
 pub const TOLERANCE: u64 = 16 << 20;
 
@@ -11,16 +12,16 @@ pub const TOLERANCE: u64 = 16 << 20;
 pub struct Sample {
     /// The sum over the tenant's processes that NVML gave a figure for.
     pub on_card: u64,
-    /// What the ledger had on the card just before NVML was asked.
+    /// The bytes that the ledger had on the card just before NVML was asked.
     pub explained: u64,
-    /// What it was granted while NVML was asked, though it may all have been freed again.
+    /// The bytes that the slice was granted while NVML was asked, though they may all have been freed again.
     pub granted_meanwhile: u64,
     pub quota: u64,
-    /// Why there is no figure, where the ledger says that there should be one.
+    /// The reason why NVML has no figure, where the ledger says that there should be one.
     pub blind: Option<&'static str>,
 }
 
-/// Nothing counts until two samples in a row have shown it: processes start and end in between.
+/// A finding counts only once two samples in a row have shown it, since processes start and end between samples.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Findings {
     last: Sample,
@@ -41,7 +42,8 @@ impl Findings {
         let before = std::mem::replace(&mut self.last, sample);
         let correction = sample.excess().min(before.excess());
         self.unchecked = before.blind.and(sample.blind);
-        // Only NVML can condemn: the ledger also holds estimates, and memory that other tenants own.
+        // Only NVML's figure can put a slice over its quota: the ledger also holds estimates,
+        // and memory that other tenants own.
         let is_over = sample.on_card > sample.quota.saturating_add(TOLERANCE);
         self.samples_over_quota = if is_over { self.samples_over_quota.saturating_add(1) } else { 0 };
         correction
@@ -51,13 +53,16 @@ impl Findings {
         self.samples_over_quota > GRACE
     }
 
-    /// True for one sample, when the grace runs out.
+    /// Is true for only one sample, when the grace runs out.
     pub fn has_just_gone_over(&self) -> bool {
         self.samples_over_quota == GRACE + 1
     }
 
-    pub fn has_just_turned_persistent(&mut self, is_persistent: bool) -> bool {
-        !std::mem::replace(&mut self.was_persistent, is_persistent) && is_persistent
+    /// Notes whether the slice runs a kernel that does not end. Returns whether that has just begun.
+    pub fn note_persistence(&mut self, is_persistent: bool) -> bool {
+        let has_just_begun = is_persistent && !self.was_persistent;
+        self.was_persistent = is_persistent;
+        has_just_begun
     }
 
     pub fn unchecked(&self) -> Option<&'static str> {

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 /// A process can `exec` between two samples, so each is looked at afresh once in this many.
 const ROUNDS_PER_LOOK: u32 = 256;
 
-/// What NVML lists, by card. A card for which it gives no list is left out.
+/// The processes that NVML lists, by the card's index. A card for which it gives no list is left out.
 pub type ProcessLists = BTreeMap<u32, Vec<CardProcess>>;
 
 /// A process that NVML lists, confirmed to be a tenant's.
@@ -18,7 +18,8 @@ pub struct TenantProcess {
     pub id: ProcessId,
     pub tenant: PathBuf,
     pub has_slot: bool,
-    /// How many samples it has been in without a slot. One means little: it may be in `exec` or ending.
+    /// The number of samples that have shown the process without a slot.
+    /// One means little: it may be in `exec` or ending.
     strikes: u32,
 }
 
@@ -37,13 +38,16 @@ fn identify(pid: i32, tenants: &mut Tenants) -> io::Result<Option<TenantProcess>
     let Some(id) = ProcessId::find(pid)? else { return Ok(None) };
     let marks = Marks::of(id)?.ok_or(io::ErrorKind::TimedOut)?;
     let has_slot = marks.has_slot;
-    let tenant = if marks.has_driver { tenants.identify(id, marks) } else { None };
+    if !marks.has_driver {
+        return Ok(None);
+    }
+    let tenant = tenants.identify(id, marks);
     Ok(tenant.map(|tenant| TenantProcess { id, tenant, has_slot, strikes: 0 }))
 }
 
 #[derive(Default)]
 pub struct GpuProcesses {
-    /// By pid, for as long as NVML lists it. None for a process that is no tenant's.
+    /// Each pid is here for as long as NVML lists it. The value is None for a process that is no tenant's.
     known: BTreeMap<i32, Option<TenantProcess>>,
     rounds: u32,
 }
@@ -68,15 +72,21 @@ impl GpuProcesses {
         for pid in BTreeSet::from_iter(lists.values().flatten().map(|process| process.pid)) {
             let is_due = self.rounds.wrapping_add(pid as u32).is_multiple_of(ROUNDS_PER_LOOK);
             let identified = match earlier.remove(&pid) {
-                Some(Some(known)) if !known.has_slot && !known.lacks_shim() => identify(pid, tenants)
-                    .map(|again| Some(TenantProcess { strikes: known.strikes, ..again? })),
+                // One strike does not tell yet whether the process lacks the shim.
+                Some(Some(known)) if !known.has_slot && !known.lacks_shim() => {
+                    let keep_strikes = |again| TenantProcess { strikes: known.strikes, ..again };
+                    identify(pid, tenants).map(|again| again.map(keep_strikes))
+                }
                 Some(settled) if !is_due || settled.as_ref().is_some_and(TenantProcess::lacks_shim) => {
                     Ok(settled)
                 }
+                // If the new look fails, the earlier answer stands.
                 Some(settled) => identify(pid, tenants).or(Ok(settled)),
                 None => identify(pid, tenants),
             };
-            self.known.extend(identified.map(|process| (pid, process)));
+            if let Ok(process) = identified {
+                self.known.insert(pid, process);
+            }
         }
         for process in self.known.values_mut().flatten().filter(|process| !process.has_slot) {
             process.strikes = process.strikes.saturating_add(1);

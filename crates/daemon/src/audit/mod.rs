@@ -1,4 +1,4 @@
-//! Holds the ledgers against NVML, which also sees what never passed the shim.
+//! Compares the ledgers with NVML, which also sees what never passed the shim.
 
 pub mod auditor;
 pub mod findings;

@@ -12,7 +12,7 @@ use gpuslice_allocation::Bytes;
 use procfs::process::Process;
 use std::collections::HashSet;
 
-/// The largest first. Only the command's name is given: its arguments may hold secrets.
+/// Lists the processes, the largest first. Only a command's name is given, since its arguments may hold secrets.
 pub fn describe<'a>(
     processes: impl Iterator<Item = &'a CardProcess>,
     directory: &Directory,
@@ -27,23 +27,23 @@ pub fn describe<'a>(
     outsiders
 }
 
-/// What no booking covers on one card.
+/// The memory and the processes on one card that no booking covers.
 pub struct Foreign {
     pub memory: Bytes,
     pub processes: Vec<CardProcess>,
 }
 
 impl Foreign {
-    /// Whether some of it is about to come free: a process's memory outlasts it.
+    /// Tells whether some of the memory is about to come free, as it belongs to a process that has ended.
     pub fn lingers(&self) -> bool {
         self.processes.iter().any(|process| matches!(ProcessId::find(process.pid), Ok(None)))
     }
 }
 
-/// For each card, in their order.
+/// Returns one entry for each card, in the order of `cards`.
 pub fn measure(survey: &Survey, cards: &Cards, tenants: &Tenants, known: &GpuProcesses) -> Vec<Foreign> {
     let ledgers = tenants.iter().filter_map(|tenant| survey.ledger_of(tenant));
-    let own: HashSet<i32> = ledgers.flat_map(|ledger| &ledger.pids).copied().collect();
+    let pids_in_ledgers: HashSet<i32> = ledgers.flat_map(|ledger| &ledger.pids).copied().collect();
     let of_card = |card: &DriverCard| {
         let slices =
             || tenants.iter().filter_map(|tenant| Some((tenant, tenant.record().slice_on(&card.uuid)?)));
@@ -55,25 +55,20 @@ pub fn measure(survey: &Survey, cards: &Cards, tenants: &Tenants, known: &GpuPro
             let settled = known.get(pid).filter(|process| process.has_slot || process.lacks_shim());
             settled.is_some_and(|process| slices().any(|(tenant, _)| tenant.path() == process.tenant))
         };
-        // Two estimates, since NVML's pids may be another namespace's and a ledger lags a new context.
         let mut processes = survey.processes_on(card.index).to_vec();
-        processes.retain(|process| !own.contains(&process.pid) && !is_charged(process.pid));
+        processes.retain(|process| !pids_in_ledgers.contains(&process.pid) && !is_charged(process.pid));
         let servers = survey.mps.get(&card.index).map_or(&[][..], |mps| &mps.servers);
         // The server's figure may include its clients' memory, so only what no ledger explains is foreign.
-        let of_server = servers.first().map_or(Bytes(0), |server| server.memory.min(MPS_SERVER_ROOM));
-        processes.extend(
-            servers
-                .iter()
-                .map(|server| CardProcess { memory: server.memory.saturating_sub(of_server), ..*server }),
-        );
-        processes.retain(|process| {
-            process.memory > Bytes(0) || servers.iter().all(|server| server.pid != process.pid)
-        });
-        let unexplained = survey.used_on(card.index).saturating_sub(on_ledgers).saturating_sub(of_server);
-        Foreign {
-            memory: unexplained.min(processes.iter().map(|process| process.memory).sum()).whole_mib(),
-            processes,
+        let server_room = servers.first().map_or(Bytes(0), |server| server.memory.min(MPS_SERVER_ROOM));
+        for server in servers {
+            processes.push(CardProcess { memory: server.memory.saturating_sub(server_room), ..*server });
         }
+        let is_server = |pid| servers.iter().any(|server| server.pid == pid);
+        processes.retain(|process| process.memory > Bytes(0) || !is_server(process.pid));
+        // Either estimate can be too high: a ledger lags a new context, and NVML's pids may be another namespace's.
+        let by_ledgers = survey.used_on(card.index).saturating_sub(on_ledgers).saturating_sub(server_room);
+        let by_processes: Bytes = processes.iter().map(|process| process.memory).sum();
+        Foreign { memory: by_ledgers.min(by_processes).whole_mib(), processes }
     };
     cards.list().iter().map(of_card).collect()
 }

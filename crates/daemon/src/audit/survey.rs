@@ -17,10 +17,10 @@ use std::time::{Duration, Instant};
 /// A card that hangs is waited for this long, once.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// By the tenant's folder.
+/// The key is the tenant's folder.
 type Ledgers = BTreeMap<PathBuf, Ledger>;
 
-/// Cards are given by index.
+/// A survey that has been begun. Each question is paired with its card's index.
 pub struct Questions {
     ledgers: Ledgers,
     cards: Vec<(u32, Pending<Sighting>)>,
@@ -38,29 +38,28 @@ pub struct Survey {
     ledgers: Ledgers,
     pub processes: ProcessLists,
     used: BTreeMap<u32, Bytes>,
-    /// Both only for the cards that have answered.
+    /// `modes` and `mps` have only the cards that have answered.
     pub modes: BTreeMap<u32, Mode>,
     pub mps: BTreeMap<u32, Mps>,
 }
 
 impl Questions {
-    /// `samples_since` says for each card whether its samples are wanted. Only `thoroughly` does it ask which cards there are.
+    /// Reads the ledgers, and sends each card its question. `samples_since` says for a card whether its samples are
+    /// wanted. With `thoroughly`, it also asks whether cards or MIG instances have come or gone.
     pub fn put(
         cards: &Cards,
         tenants: &Tenants,
         thoroughly: bool,
         samples_since: impl Fn(u32) -> Option<u64>,
     ) -> Self {
-        // First, since a line takes one question at a time.
+        // These questions go first, since a card's line drops a question while it has another.
         let descriptions = if thoroughly { cards.ask_changeable() } else { Vec::new() };
         let ledgers = tenants.iter().map(|tenant| (tenant.path().into(), Ledger::read(tenant))).collect();
         let mut sent = Vec::new();
         for card in cards.list() {
             let since = samples_since(card.index);
-            sent.push((
-                card.index,
-                cards.probe(card).line.send(move |device| Ok(Sighting::of(device, since))),
-            ));
+            let pending = cards.probe(card).line.send(move |device| Ok(Sighting::of(device, since)));
+            sent.push((card.index, pending));
         }
         Self { ledgers, cards: sent, descriptions }
     }
@@ -69,10 +68,13 @@ impl Questions {
         let deadline = Instant::now() + PATIENCE;
         let mut answers = Answers { ledgers: self.ledgers, cards: Vec::new(), descriptions: Vec::new() };
         for (index, pending) in self.cards {
-            answers.cards.push((index, pending.answer_by(deadline).await.unwrap_or_default()));
+            // A card that does not answer gets an empty sighting. Its health is watched elsewhere.
+            let sighting = pending.answer_by(deadline).await.unwrap_or_default();
+            answers.cards.push((index, sighting));
         }
         for (index, pending) in self.descriptions {
-            answers.descriptions.push((index, pending.answer_by(deadline).await));
+            let description = pending.answer_by(deadline).await;
+            answers.descriptions.push((index, description));
         }
         answers
     }
@@ -84,7 +86,8 @@ impl Answers {
     }
 
     pub fn into_survey(self, tenants: &Tenants) -> Survey {
-        // Once the thread that opened the driver has ended, only a ledger can tell whose it was.
+        // NVML may list a process by the thread that opened the driver.
+        // Once that has ended, only a ledger knows its process.
         let describe = |(id, bytes)| CardProcess {
             pid: process_of(id).or_else(|| tenants.by_opener(id)).unwrap_or(id),
             memory: Bytes(bytes),
@@ -92,7 +95,9 @@ impl Answers {
         let mut survey = Survey { ledgers: self.ledgers, ..Survey::default() };
         for (index, Sighting { used, listed, mps_servers, mps_clients, compute_mode, .. }) in self.cards {
             survey.used.insert(index, used);
-            survey.modes.extend(compute_mode.map(|mode| (index, mode.into())));
+            if let Some(mode) = compute_mode {
+                survey.modes.insert(index, mode.into());
+            }
             let Some(listed) = listed else { continue };
             survey.processes.insert(index, listed.into_iter().map(describe).collect());
             let servers = mps_servers.into_iter().map(describe).collect();
@@ -104,7 +109,7 @@ impl Answers {
 }
 
 impl Survey {
-    /// As it was just before NVML was asked. None for a tenant that has come since.
+    /// Returns the ledger as it was just before NVML was asked, or None for a tenant that has come since.
     pub fn ledger_of(&self, tenant: &Tenant) -> Option<&Ledger> {
         self.ledgers.get(tenant.path())
     }

@@ -2,15 +2,16 @@
 
 use gpuslice_abi::Nanos;
 
-/// In percent of the card. Less may be switches, or two clocks that differ.
+/// Uncharged time is suspicious from this percentage of the card. Less may be switches, or two clocks that differ.
 const SUSPICIOUS: u32 = 30;
-/// About three seconds. NVML's figure and the charges are each up to a second old.
+/// A slice must be suspect in so many rounds in a row, about three seconds.
+/// NVML's figure and the charges are each up to a second old.
 const STRIKES: u32 = 10;
 
-/// What NVML has shown of one slice's time.
+/// One slice's time, as NVML has shown it.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Observed {
-    /// While it was not timed.
+    /// `busy` and `idle` count only the time in which the shim did not time the slice.
     pub busy: Nanos,
     pub idle: Nanos,
     unexplained: u32,
@@ -18,7 +19,7 @@ pub struct Observed {
 }
 
 impl Observed {
-    /// The percentage of the card that it takes past the gate.
+    /// The percentage of the card that the slice takes past the gate, once that is certain.
     pub fn ungated(&self) -> Option<u32> {
         (self.strikes >= STRIKES).then_some(self.unexplained)
     }
@@ -29,17 +30,17 @@ impl Observed {
 fn part_of(busy: u32, own: &[i32], pids: &[i32], samples: &[(i32, u32)]) -> u32 {
     let sampled =
         |pids: &[i32]| samples.iter().filter(|(pid, _)| pids.contains(pid)).map(|(_, percent)| percent).sum();
-    let (own, all): (u32, u32) = match sampled(pids) {
+    let (own_weight, all_weight): (u32, u32) = match sampled(pids) {
         0 => (own.len() as u32, pids.len() as u32),
         all => (sampled(own), all),
     };
-    busy * own / all.max(1)
+    busy * own_weight / all_weight.max(1)
 }
 
 /// One slice at the moment of a sample.
 pub struct SliceTime {
     pub pids: Vec<i32>,
-    /// In thousandths of the card. None for a slice that is not timed.
+    /// The slice's recent charge, in thousandths of the card. A slice that is not timed has None.
     pub charge: Option<u32>,
 }
 
@@ -51,9 +52,10 @@ pub struct CardTime {
 }
 
 impl CardTime {
+    /// The percentage of the card that was busy, and that no slice was charged for.
     fn unexplained(&self) -> u32 {
-        self.busy_percent
-            .saturating_sub(self.slices.iter().filter_map(|slice| slice.charge).sum::<u32>() / 10)
+        let charged_thousandths: u32 = self.slices.iter().filter_map(|slice| slice.charge).sum();
+        self.busy_percent.saturating_sub(charged_thousandths / 10)
     }
 
     fn is_suspicious(&self) -> bool {
@@ -66,7 +68,8 @@ impl CardTime {
             || (self.pids.len() > 1 && self.slices.iter().any(|slice| slice.charge.is_none()))
     }
 
-    /// Adds the last `span` to what is known of a slice. Returns whether it has just been found to pass the gate.
+    /// Adds the last `span` to what is known of a slice.
+    /// Returns whether the slice has just been found to bypass the gate.
     pub fn observe(
         &self,
         slice: &SliceTime,
@@ -76,10 +79,13 @@ impl CardTime {
     ) -> bool {
         let SliceTime { pids: own, charge } = slice;
         if charge.is_none() {
-            let used = span * u64::from(part_of(self.busy_percent, own, &self.pids, samples).min(100)) / 100;
-            (observed.busy, observed.idle) = (observed.busy + used, observed.idle + span - used);
+            let percent = part_of(self.busy_percent, own, &self.pids, samples).min(100);
+            let used = span * u64::from(percent) / 100;
+            observed.busy += used;
+            observed.idle += span - used;
         }
-        // NVML may put a neighbour's time down to it, but not if it has launched nothing.
+        // NVML may put a neighbour's time down to this slice,
+        // unless the slice has launched nothing or has no neighbour.
         let is_beyond_doubt = *charge == Some(0) || (charge.is_some() && own.len() == self.pids.len());
         let sampled = samples.iter().filter(|(pid, _)| own.contains(pid)).map(|(_, percent)| *percent).max();
         let beyond_charge = sampled.unwrap_or(0).saturating_sub(charge.unwrap_or(0) / 10);

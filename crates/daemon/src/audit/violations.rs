@@ -33,13 +33,13 @@ pub struct Holder {
     pub lacks_shim: bool,
 }
 
-/// A tenant on one card. It has a quota of zero where it has no slice.
+/// A tenant's use of one card. The quota is zero where the tenant has no slice.
 #[derive(Debug, Clone)]
 pub struct TenantUse {
     pub quota: u64,
-    /// Only processes that are confirmed to be its own.
+    /// The list has only processes that are confirmed to be the tenant's own.
     pub holders: Vec<Holder>,
-    /// It has been over its quota for longer than any call takes to be undone.
+    /// The tenant has been over its quota for longer than any call takes to be undone.
     pub is_over_quota: bool,
 }
 
@@ -60,12 +60,15 @@ pub fn victims(booked: u64, unpromised: u64, mut tenants: Vec<TenantUse>) -> Vec
         let Some(worst) = tenants.iter_mut().filter(is_guilty).max_by_key(|tenant| tenant.excess()) else {
             break;
         };
-        // Those without the shim go first. Of each kind it is the smallest that is enough, or else the largest.
+        // The next victim is sorted last. Processes without the shim are ended before the others.
+        // Within each kind, it is the smallest that covers the excess, or else the largest.
         let excess = worst.excess();
         worst
             .holders
             .sort_by_key(|holder| (holder.lacks_shim, holder.bytes.min(excess), Reverse(holder.bytes)));
-        victims.extend(worst.holders.pop().map(|holder| holder.pid));
+        if let Some(victim) = worst.holders.pop() {
+            victims.push(victim.pid);
+        }
     }
     victims
 }

@@ -23,18 +23,18 @@ const WAKING_PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Clone, Copy)]
 pub struct CardProcess {
     pub pid: i32,
-    /// Zero where NVML has no figure.
+    /// The memory is zero where NVML has no figure.
     pub memory: Bytes,
 }
 
 pub struct Cards {
     library: Arc<Library>,
     machine: Machine,
-    /// By index: those of all real cards, and of the instances in `list`.
+    /// The probes of all real cards and of the instances in `list`, by index.
     probes: BTreeMap<u32, Probe>,
     driver_version: String,
     list: Vec<DriverCard>,
-    /// The reason, by the real card's index.
+    /// For each real card that offers nothing, its index and the reason.
     left_out: BTreeMap<u32, String>,
     pub topology: TopologyReader,
 }
@@ -46,14 +46,14 @@ pub struct Changes {
     pub gone: Vec<DriverCard>,
 }
 
-/// Whether or not it can be used.
+/// Tells whether the machine has NVIDIA's driver, even one that cannot be used.
 pub fn has_driver() -> bool {
     std::path::Path::new("/dev/nvidiactl").exists()
         || !matches!(start_nvml(NVML_FILE.into()), Err(NvmlError::LibloadingError(_)))
 }
 
-/// No CUDA context is smaller on a card of this name. The large figure is from an H200, which has the
-/// same multiprocessors as that H100.
+/// The least memory that a CUDA context takes on a card of this name. The large figure is from an H200, which has the
+/// same multiprocessors as the H100 80GB HBM3.
 pub fn least_context(name: &str) -> Bytes {
     let is_large = (name.contains("H200") || name.contains("H100 80GB HBM3")) && !name.contains(" MIG ");
     Bytes::mib(if is_large { 500 } else { 64 })
@@ -61,13 +61,13 @@ pub fn least_context(name: &str) -> Bytes {
 
 /// The UUIDs of the cards that this process can see, which a device cgroup numbers from 0.
 pub fn visible_uuids(driver_folder: Option<&str>) -> Option<Vec<String>> {
-    let (nvml, count, _) =
-        start_nvml(PathBuf::from(driver_folder.unwrap_or_default()).join(NVML_FILE)).ok()?;
+    let path = PathBuf::from(driver_folder.unwrap_or_default()).join(NVML_FILE);
+    let (nvml, count, _) = start_nvml(path).ok()?;
     (0..count).map(|index| nvml.device_by_index(index).ok()?.uuid().ok()).collect()
 }
 
 impl Cards {
-    /// It does not open the real cards that are `released`.
+    /// Starts NVML and finds the cards. The real cards that are `released` are not opened.
     pub fn discover(driver: &DriverSite, released: BTreeSet<u32>) -> Result<Self, Error> {
         let (nvml, count, driver_version) = start_nvml(driver.nvml.clone()).map_err(|cause| match cause {
             NvmlError::Timeout => Error::DriverHangs(START_PATIENCE.as_secs()),
@@ -75,11 +75,14 @@ impl Cards {
             cause => Error::NoDriver(cause.to_string()),
         })?;
         let library = Arc::new(Library::new(driver.nvml.clone(), nvml, released));
-        let start_probe = |card| Ok((card, Probe::start(&library, Address { card, instance: None })?));
-        let probes = (0..count).map(start_probe).collect::<std::io::Result<_>>();
         let no_thread = |cause| Error::NoDriver(format!("no thread for it: {cause}"));
+        let mut probes = BTreeMap::new();
+        for card in 0..count {
+            let probe = Probe::start(&library, Address { card, instance: None }).map_err(no_thread)?;
+            probes.insert(card, probe);
+        }
         let mut cards = Self {
-            probes: probes.map_err(no_thread)?,
+            probes,
             machine: Machine { real_cards: count, mig_minors: driver.mig_minors() },
             driver_version,
             list: Vec::new(),
@@ -104,7 +107,7 @@ impl Cards {
         Error::NoCards(reasons.chain(advice).collect())
     }
 
-    /// Side by side, so that cards that hang are waited for once.
+    /// Asks all cards for their descriptions at the same time, so that cards that hang are waited for only once.
     fn wake(&self) -> Vec<(u32, Result<Description, NvmlError>)> {
         let ask = |(&index, probe): (&u32, &Probe)| {
             let machine = self.machine.clone();
@@ -129,6 +132,7 @@ impl Cards {
         (0..self.machine.real_cards).filter(|&index| !is_plain(index)).map(ask).collect()
     }
 
+    /// Updates the list from real cards' answers.
     /// A card that has offered something, and now does not answer, stays as it is.
     pub fn take_in(&mut self, answers: Vec<(u32, Result<Description, NvmlError>)>) -> Changes {
         let released = self.library.released();
@@ -136,7 +140,11 @@ impl Cards {
         for (real, answer) in answers.into_iter().filter(|(real, _)| !released.contains(real)) {
             match answer {
                 Ok(description) => self.replace(real, description, &mut changes),
-                Err(cause) => _ = self.left_out.entry(real).and_modify(|reason| *reason = in_words(&cause)),
+                Err(cause) => {
+                    if let Some(reason) = self.left_out.get_mut(&real) {
+                        *reason = in_words(&cause);
+                    }
+                }
             }
         }
         if !changes.come.is_empty() {
@@ -185,7 +193,8 @@ impl Cards {
         Ok(())
     }
 
-    /// Lets go of these real cards. The others come back with the next thorough survey.
+    /// Lets go of exactly these real cards.
+    /// Any that was released before and is not now comes back with the next thorough survey.
     pub fn release(&mut self, real_cards: BTreeSet<u32>) -> Changes {
         let mut changes = Changes::default();
         for &real in real_cards.range(..self.machine.real_cards) {
@@ -203,12 +212,12 @@ impl Cards {
         self.machine.real_cards
     }
 
-    /// Whether every real card is listed, and whole.
+    /// Tells whether every real card is listed, and whole.
     pub fn are_all_plain(&self) -> bool {
         self.left_out.is_empty() && self.list.iter().all(|card| card.parent().is_none())
     }
 
-    /// A list of cards, with up to `most` of its instances in the place of each real card that is in MIG mode.
+    /// Rewrites a list of cards: each real card in MIG mode is replaced by up to `most` of its instances.
     pub fn with_instances(&self, list: &str, most: usize) -> String {
         let spell_out = |entry: &str| {
             let instances = self.list.iter().filter(|card| card.is_part_of(entry)).take(most);
@@ -227,7 +236,7 @@ impl Cards {
         }
     }
 
-    /// By index.
+    /// The cards are sorted by index.
     pub fn list(&self) -> &[DriverCard] {
         &self.list
     }
@@ -248,10 +257,10 @@ impl Cards {
         self.list.iter().find(|card| card.uuid == uuid)
     }
 
-    /// By index or UUID. With no `names`, all.
+    /// Finds cards by index or UUID. With no `names`, it returns all.
     pub fn named(&self, names: &[String]) -> Result<Vec<&DriverCard>, Error> {
-        if let Some(unknown) = names.iter().find(|name| !self.list.iter().any(|card| card.is_named_in(name)))
-        {
+        let is_known = |name: &str| self.list.iter().any(|card| card.is_named_in(name));
+        if let Some(unknown) = names.iter().find(|name| !is_known(name)) {
             return Err(Error::NoSuchCard(unknown.clone()));
         }
         Ok(self.list.iter().filter(|card| names.is_empty() || card.is_named_in(&names.join(","))).collect())

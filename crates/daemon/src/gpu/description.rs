@@ -1,4 +1,4 @@
-//! What a real card offers: itself, its MIG instances, or nothing.
+//! Describes what a real card offers: itself, its MIG instances, or nothing.
 
 use super::library::Address;
 use super::reading::{is_in_mig_mode, memory_of, optional};
@@ -9,7 +9,7 @@ use gpuslice_allocation::Bytes;
 use nvml_wrapper::{Device, error::NvmlError};
 use std::path::PathBuf;
 
-/// Left unbooked for what is charged only after the driver has taken it.
+/// This much of a card stays unbooked, for memory that is charged only after the driver has taken it.
 pub const HEADROOM: Bytes = Bytes::mib(64);
 /// Each real card has so many numbers for its instances, which come after those of the real cards.
 const INSTANCES_PER_CARD: u32 = 7;
@@ -22,31 +22,31 @@ pub struct DriverCard {
     pub index: u32,
     pub address: Address,
     pub uuid: String,
-    /// That of the real card.
+    /// A MIG instance has its real card's UUID here.
     pub real_uuid: String,
     pub name: String,
-    /// That of the real card.
+    /// The minor number of the real card's device node.
     pub minor: u32,
-    /// What a container needs of `/dev` for this card alone.
+    /// The nodes in `/dev` that a container needs for this card alone.
     pub device_nodes: Vec<String>,
     pub has_mig: bool,
     pub total: Bytes,
     pub bookable: Bytes,
-    /// For a shim that cannot measure its context. It errs on the high side.
+    /// The size of a context, for a shim that cannot measure its own. It errs on the high side.
     pub context_estimate: Bytes,
 }
 
 /// The cards, or why there are none.
 pub type Description = Result<Vec<DriverCard>, &'static str>;
 
-/// What a description needs to know of the machine.
+/// The facts about the machine that a description needs.
 #[derive(Clone)]
 pub struct Machine {
     pub real_cards: u32,
     pub mig_minors: PathBuf,
 }
 
-/// Where a card is named in a list that is written as `CUDA_VISIBLE_DEVICES` is.
+/// The position of a card in a list that is written as `CUDA_VISIBLE_DEVICES` is.
 pub fn place_in(list: &str, index: u32, uuid: &str) -> Option<usize> {
     list.split(',').map(str::trim).position(|entry| entry.parse() == Ok(index) || abbreviates(entry, uuid))
 }
@@ -57,11 +57,12 @@ impl DriverCard {
         self.address.instance.as_ref().map(|_| self.address.card)
     }
 
+    /// Tells whether this is a MIG instance whose real card is in the list.
     pub fn is_part_of(&self, list: &str) -> bool {
         self.parent().is_some_and(|parent| place_in(list, parent, &self.real_uuid).is_some())
     }
 
-    /// By its own name, or by its real card's.
+    /// Tells whether the list names this card, or its real card.
     pub fn is_named_in(&self, list: &str) -> bool {
         place_in(list, self.index, &self.uuid).is_some() || self.is_part_of(list)
     }
@@ -74,7 +75,7 @@ fn sizes_of(device: &Device) -> Result<(Bytes, Bytes), NvmlError> {
     Ok((Bytes(memory.total), usable.saturating_sub(HEADROOM).whole_mib()))
 }
 
-/// With no sizes, which a card in MIG mode tells only to root.
+/// Describes a real card without its sizes, which a card in MIG mode tells only to root.
 fn outline(index: u32, device: &Device) -> Result<DriverCard, NvmlError> {
     let context_mib = match device.cuda_compute_capability()?.major {
         ..=7 => 384,
@@ -124,10 +125,10 @@ fn instances_of(real: &DriverCard, device: &Device, machine: &Machine) -> Result
         if index >= u64::BITS {
             return Ok(Err(UNNUMBERED));
         }
-        let outer = format!("gpu{}/gi{gpu_instance}", real.minor);
-        let inner = format!("{outer}/ci{compute_instance}");
-        let (Some(outer), Some(inner)) = (capability_node(&minors, &outer), capability_node(&minors, &inner))
-        else {
+        let gpu_capability = format!("gpu{}/gi{gpu_instance}", real.minor);
+        let compute_capability = format!("{gpu_capability}/ci{compute_instance}");
+        let Some(gpu_node) = capability_node(&minors, &gpu_capability) else { return Ok(Err(WITHOUT_NODES)) };
+        let Some(compute_node) = capability_node(&minors, &compute_capability) else {
             return Ok(Err(WITHOUT_NODES));
         };
         let uuid = instance.uuid()?;
@@ -137,7 +138,7 @@ fn instances_of(real: &DriverCard, device: &Device, machine: &Machine) -> Result
             address: Address { card: real.index, instance: Some((position, uuid.clone())) },
             uuid,
             name: instance.name()?,
-            device_nodes: [real.device_nodes.clone(), vec![outer, inner]].concat(),
+            device_nodes: [real.device_nodes.clone(), vec![gpu_node, compute_node]].concat(),
             total,
             bookable,
             ..real.clone()

@@ -1,4 +1,4 @@
-//! Which driver the daemon works with. To the node, the simulator is one in a folder of its own.
+//! Says where the daemon's driver is. To the node, the simulator is just a driver in a folder of its own.
 
 use procfs::Current;
 use std::path::PathBuf;
@@ -7,16 +7,16 @@ use std::sync::Arc;
 pub const NVML_FILE: &str = "libnvidia-ml.so.1";
 pub const CUDA_FILE: &str = "libcuda.so.1";
 
-/// In bytes.
+/// Returns the host's free memory, in bytes.
 pub type FreeHostMemory = Arc<dyn Fn() -> Option<u64> + Send + Sync>;
 
 #[derive(Clone)]
 pub struct DriverSite {
-    /// Only the file's name, where the loader finds it.
+    /// The path of NVML, or only the file's name where the loader finds it.
     pub nvml: PathBuf,
-    /// For a driver that is not the machine's: the folder that programs must be given.
+    /// The folder that programs must be given, if the driver is not the machine's.
     pub own_folder: Option<PathBuf>,
-    /// What suspended processes can be copied to.
+    /// Tells how much room the host has for the memory of suspended processes.
     pub free_host_memory: FreeHostMemory,
 }
 
@@ -34,7 +34,7 @@ impl DriverSite {
         self.own_folder.as_deref().unwrap_or("/proc/driver/nvidia-caps".as_ref()).join("mig-minors")
     }
 
-    /// One of the driver's programs. The machine's are found by `PATH`.
+    /// The path of one of the driver's programs. The machine's driver has them on `PATH`.
     pub fn program(&self, name: &str) -> PathBuf {
         self.own_folder.clone().unwrap_or_default().join(name)
     }

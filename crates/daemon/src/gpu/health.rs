@@ -1,9 +1,9 @@
-//! Whether a card is in service, from its Xids and what the driver says of it. No I/O and no clock.
+//! Decides whether a card is in service, from its Xids and what the driver says of it. No I/O and no clock.
 
 use serde::{Deserialize, Serialize};
 use std::time::Duration;
 
-/// NVIDIA's catalogue, its device plugin or xGPU blames the program for these.
+/// NVIDIA's catalogue, its device plugin or xGPU blames the program for these Xids.
 const OF_APPLICATIONS: [u64; 9] = [8, 11, 13, 31, 43, 45, 68, 109, 137];
 /// Memory errors that the card has corrected or contained.
 const CONTAINED: [u64; 3] = [63, 92, 94];
@@ -27,12 +27,12 @@ pub fn blame(xid: u64) -> Blame {
     }
 }
 
-/// What the driver says of a card now.
+/// A card's state, as the driver gives it now.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub enum Sign {
     #[default]
     Well,
-    /// Only a reset clears it. It keeps a card out that has had a fault, but takes none out.
+    /// Only a reset clears damage. It keeps a card out of service after an Xid, but takes none out by itself.
     Damaged,
     Unfit(String),
 }
@@ -57,15 +57,17 @@ impl Health {
             let is_relapse = now < self.quarantined_until + LONGEST_QUARANTINE;
             let longer = if is_relapse { self.quarantine * 4 } else { Duration::ZERO };
             self.quarantine = longer.clamp(FIRST_QUARANTINE, LONGEST_QUARANTINE);
+            self.xid = Some(xid);
         }
-        self.xid.get_or_insert(xid);
         self.quarantined_until = now + self.quarantine;
     }
 
     /// `sign` is as old as `silence`. Returns whether the card has left service or come back.
     pub fn update(&mut self, sign: &Sign, silence: Duration, now: Duration) -> bool {
         let is_silent = silence >= LONGEST_SILENCE;
-        self.xid.take_if(|_| now >= self.quarantined_until && *sign == Sign::Well && !is_silent);
+        if now >= self.quarantined_until && *sign == Sign::Well && !is_silent {
+            self.xid = None;
+        }
         let fault = match (self.xid, sign) {
             (Some(xid), Sign::Unfit(why)) => Some(format!("Xid {xid}, and {why}")),
             (Some(xid), Sign::Damaged) => Some(format!("Xid {xid}, and it needs a reset")),
@@ -73,7 +75,9 @@ impl Health {
             (None, Sign::Unfit(why)) => Some(why.clone()),
             (None, _) => is_silent.then(|| "NVML does not answer for it".into()),
         };
-        std::mem::replace(&mut self.fault, fault).is_some() != self.fault.is_some()
+        let has_turned = fault.is_some() != self.fault.is_some();
+        self.fault = fault;
+        has_turned
     }
 
     pub fn fault(&self) -> Option<&str> {

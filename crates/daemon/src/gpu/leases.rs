@@ -5,9 +5,9 @@ use gpuslice_admin::lease::Lease;
 use std::collections::{BTreeMap, BTreeSet};
 
 pub struct CardLeases {
-    /// With a UUID, it names a card on this machine.
+    /// The scope and a UUID together name a card on this machine.
     scope: String,
-    /// By UUID.
+    /// The key is the card's UUID.
     held: BTreeMap<String, Lease>,
 }
 
@@ -24,24 +24,33 @@ impl CardLeases {
         lease_address(&[self.scope.as_bytes(), uuid.as_bytes()])
     }
 
-    /// Returns whether this daemon now holds it.
+    /// Tries to take the card's lease. Returns whether this daemon now holds it.
     pub fn take(&mut self, uuid: &str) -> bool {
-        if !self.held.contains_key(uuid) {
-            let lease = Lease::take(&self.address(uuid)).ok().flatten();
-            self.held.extend(lease.map(|lease| (uuid.into(), lease)));
+        if self.holds(uuid) {
+            return true;
         }
-        self.held.contains_key(uuid)
+        // An error counts as another daemon's hold, so that no card is booked twice.
+        let Ok(Some(lease)) = Lease::take(&self.address(uuid)) else { return false };
+        self.held.insert(uuid.into(), lease);
+        true
     }
 
-    /// Holds these where it can, and no others.
+    /// Holds the leases of these cards where it can, and no others.
     pub fn follow(&mut self, in_use: BTreeSet<&str>) {
         self.held.retain(|uuid, _| in_use.contains(&**uuid));
-        self.held.values().for_each(Lease::dismiss_callers);
-        in_use.into_iter().for_each(|uuid| _ = self.take(uuid));
+        for lease in self.held.values() {
+            lease.dismiss_callers();
+        }
+        for uuid in in_use {
+            self.take(uuid);
+        }
     }
 
     /// The user of the other daemon that holds the card, if one does.
     pub fn other_holder(&self, uuid: &str) -> Option<u32> {
-        (!self.held.contains_key(uuid)).then(|| Lease::holder(&self.address(uuid)))?
+        if self.holds(uuid) {
+            return None;
+        }
+        Lease::holder(&self.address(uuid))
     }
 }

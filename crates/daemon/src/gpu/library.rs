@@ -1,4 +1,5 @@
-//! NVML, as all of the daemon's threads share it. It closes a card only when it is shut down, so it can be started anew.
+//! NVML, as all of the daemon's threads share it.
+//! NVML closes a card only at its shutdown, so releasing one takes a restart.
 
 use nvml_wrapper::{Device, Nvml, error::NvmlError};
 use parking_lot::{Mutex, RwLock};
@@ -14,18 +15,18 @@ pub const START_PATIENCE: Duration = Duration::from_secs(30);
 const RESTART_PATIENCE: Duration = Duration::from_secs(3);
 const RESTART_PAUSE: Duration = Duration::from_secs(5);
 
-/// Where NVML has a card or a MIG instance.
+/// The way to find a card or a MIG instance in NVML.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Address {
     /// NVML's index of the real card.
     pub card: u32,
-    /// The place in its card's list, and the UUID.
+    /// A MIG instance's place in its card's list, and its UUID.
     pub instance: Option<(u32, String)>,
 }
 
 pub struct Library {
     path: PathBuf,
-    /// None between a shutdown and the next start that succeeds.
+    /// This is None between a shutdown and the next start that succeeds.
     nvml: RwLock<Option<Nvml>>,
     /// The real cards that must not be opened.
     released: Mutex<BTreeSet<u32>>,
@@ -33,28 +34,35 @@ pub struct Library {
     needs_restart: AtomicBool,
 }
 
-/// NVML for the time of some calls.
+/// A hold on NVML for some calls, during which it is not restarted.
 #[derive(Clone, Copy)]
 pub struct Session<'a> {
     nvml: &'a Nvml,
     library: &'a Library,
 }
 
-/// On a thread of its own, since a wedged driver never returns. Gives the number of cards and the version too.
+/// Starts NVML on a thread of its own, since a wedged driver never returns. Also returns the number of cards and the
+/// driver's version.
 pub fn start_nvml(path: PathBuf) -> Result<(Nvml, u32, String), NvmlError> {
-    /// An attempt that hangs keeps it, so later ones start no further thread.
+    /// An attempt that hangs keeps this lock, so later ones start no further thread.
     static STARTING: Mutex<()> = Mutex::new(());
-    drop(STARTING.try_lock_for(START_PATIENCE).ok_or(NvmlError::Timeout)?);
+    let is_free = STARTING.try_lock_for(START_PATIENCE).is_some();
+    if !is_free {
+        return Err(NvmlError::Timeout);
+    }
     let (reply, answer) = mpsc::channel();
     let start = move || {
         let _alone = STARTING.lock();
         let nvml = Nvml::builder().lib_path(path.as_os_str()).init()?;
-        let (count, version) = (nvml.device_count()?, nvml.sys_driver_version()?);
+        let count = nvml.device_count()?;
+        let version = nvml.sys_driver_version()?;
         Ok((nvml, count, version))
     };
-    thread::Builder::new()
-        .spawn(move || _ = reply.send(start()))
-        .map_err(|_| NvmlError::InsufficientMemory)?;
+    let run = move || {
+        // The send fails only if the caller has stopped waiting.
+        let _ = reply.send(start());
+    };
+    thread::Builder::new().spawn(run).map_err(|_| NvmlError::InsufficientMemory)?;
     answer.recv_timeout(START_PATIENCE).unwrap_or(Err(NvmlError::Timeout))
 }
 
@@ -87,12 +95,16 @@ impl Library {
         self.released.lock().clone()
     }
 
-    /// It returns at once. The cards are closed when `needs_restart` is false again.
+    /// Sets the cards that are released, and returns at once. They are closed when `needs_restart` is false again.
     pub fn release(self: &Arc<Self>, cards: BTreeSet<u32>) {
         let mut released = self.released.lock();
         let has_new = !cards.is_subset(&released);
         *released = cards;
-        if !has_new || self.needs_restart.swap(true, SeqCst) {
+        if !has_new {
+            return;
+        }
+        let is_restarting = self.needs_restart.swap(true, SeqCst);
+        if is_restarting {
             return;
         }
         let library = self.clone();
@@ -108,7 +120,7 @@ impl Library {
         }
     }
 
-    /// Documented: a new NVML opens only the cards whose handles it is asked for.
+    /// NVIDIA documents that a new NVML opens only the cards whose handles it is asked for.
     fn restart(&self) -> Result<(), NvmlError> {
         let mut nvml = self.nvml.try_write_for(RESTART_PATIENCE).ok_or(NvmlError::Timeout)?;
         *nvml = None;
@@ -133,7 +145,7 @@ impl<'a> Session<'a> {
     pub fn device(self, address: &Address) -> Result<Device<'a>, NvmlError> {
         let card = self.real_card(address.card)?;
         let Some((position, uuid)) = &address.instance else { return Ok(card) };
-        // Documented: another instance may have taken its place.
+        // NVIDIA documents that another instance may have taken this one's place.
         let instance = card.mig_device_by_index(*position)?;
         if instance.uuid()? == *uuid { Ok(instance) } else { Err(NvmlError::NotFound) }
     }

@@ -15,7 +15,7 @@ struct Stored {
     version: u32,
     /// A reboot resets the cards, and the clock of their quarantines.
     boot_id: String,
-    /// By UUID.
+    /// The key is the card's UUID.
     cards: BTreeMap<String, Health>,
 }
 
@@ -24,9 +24,9 @@ pub struct HealthMonitor {
     writer: Writer,
     state: Stored,
     is_saved: bool,
-    /// By card: how often each Xid has been raised.
+    /// For each card's index, how often each Xid has been raised.
     xids: BTreeMap<u32, BTreeMap<u64, u64>>,
-    /// By card, as it was last logged.
+    /// For each card's index, the figures that could not be read at the last check, and so have been logged.
     unwatched: BTreeMap<u32, Vec<String>>,
 }
 
@@ -49,7 +49,7 @@ impl HealthMonitor {
         })
     }
 
-    /// Why the card is out of service, if it is.
+    /// The reason why the card is out of service, if it is.
     pub fn fault(&self, card: &DriverCard) -> Option<&str> {
         self.state.cards.get(&card.uuid)?.fault()
     }
@@ -64,11 +64,12 @@ impl HealthMonitor {
 
     /// Returns the cards that have just left service, with the reason.
     pub fn check<'a>(&mut self, cards: &'a Cards, notices: &Notices) -> Vec<(&'a DriverCard, String)> {
-        let lost = cards
-            .list()
-            .iter()
-            .filter_map(|card| Some((card, self.check_card(cards, card, notices)?)))
-            .collect();
+        let mut lost = Vec::new();
+        for card in cards.list() {
+            if let Some(fault) = self.check_card(cards, card, notices) {
+                lost.push((card, fault));
+            }
+        }
         if !self.is_saved {
             self.writer.store_for_this_boot(self.path.clone(), self.state.clone());
             self.is_saved = true;
@@ -76,9 +77,13 @@ impl HealthMonitor {
         lost
     }
 
+    /// Returns the fault if the card has just left service.
     fn check_card(&mut self, cards: &Cards, card: &DriverCard, notices: &Notices) -> Option<String> {
-        let (index, probe, now) = (card.index, cards.probe(card), Duration::from_nanos(now()));
-        let (xids, (reading, silence)) = (probe.take_xids(), probe.reading());
+        let index = card.index;
+        let probe = cards.probe(card);
+        let now = Duration::from_nanos(now());
+        let xids = probe.take_xids();
+        let (reading, silence) = probe.reading();
         let health = self.state.cards.entry(card.uuid.clone()).or_default();
         let before = health.clone();
         for xid in xids {
@@ -108,8 +113,12 @@ impl HealthMonitor {
             );
         }
         let has_turned = health.update(&reading.sign, silence, now);
-        self.is_saved &= *health == before;
-        has_turned.then_some(())?;
+        if *health != before {
+            self.is_saved = false;
+        }
+        if !has_turned {
+            return None;
+        }
         match health.fault() {
             Some(fault) => notices.of_node(
                 "GPUFault",

@@ -3,7 +3,7 @@
 //! Each daemon leaves a note that all users can read. It names the cards in use, and the processes that they are for.
 
 use crate::os::processes::ProcessId;
-use crate::state::files::{set_mode, store_for_this_boot};
+use crate::state::files::{remove_leftover, set_mode, store_for_this_boot};
 use crate::state::{shim::hash, writer::Writer};
 use gpuslice_admin::Home;
 use nix::{libc, unistd::geteuid};
@@ -16,28 +16,28 @@ use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 const FOLDER: &str = "/tmp/gpuslice-cards";
-/// A cleaner may have removed the note.
+/// The note is written again this often, since a cleaner of `/tmp` may have removed it.
 const RENEWAL: Duration = Duration::from_secs(5);
 const LARGEST_FILE: u64 = 1 << 20;
 
-/// Why a card is in use.
+/// The reasons why a card is in use.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct CardUse {
-    /// It is for as long as one of these runs.
+    /// The card is in use for as long as one of these processes runs.
     pub processes: Vec<ProcessId>,
-    /// It is even without them, for a slice that `create` has made.
+    /// The card has a slice that `create` has made, and so is in use even without processes.
     pub lasts: bool,
 }
 
 #[derive(Clone, Serialize, Deserialize)]
 struct Note {
     boot_id: String,
-    /// By UUID.
+    /// The key is the card's UUID.
     cards: BTreeMap<String, CardUse>,
 }
 
 pub struct CardNotes {
-    /// The files for this machine's cards start with it.
+    /// The names of all notes about this machine's cards start with this prefix.
     prefix: String,
     own_file: PathBuf,
     own: Note,
@@ -47,26 +47,28 @@ pub struct CardNotes {
 
 fn store(path: &Path, note: &Note) {
     if note.cards.is_empty() {
-        let _ = fs::remove_file(path);
+        remove_leftover(path);
         return;
     }
+    // Where `/tmp` is closed or full, any of these steps can fail. Only the leases then protect the cards.
     if fs::create_dir(FOLDER).is_ok() {
         let _ = set_mode(FOLDER.as_ref(), 0o1777);
     }
-    // Where `/tmp` is closed or full, only the leases protect the cards.
     let _ = store_for_this_boot(path, note, 0o644);
 }
 
-/// With its owner. Any user may have put anything there.
+/// Returns the note and its owner's uid. Any user may have put anything at that path.
 fn read(path: &Path) -> Option<(Note, u32)> {
     let file =
         File::options().read(true).custom_flags(libc::O_NOFOLLOW | libc::O_NONBLOCK).open(path).ok()?;
     let owner = file.metadata().ok().filter(fs::Metadata::is_file)?.uid();
-    Some((serde_json::from_reader(BufReader::new(file.take(LARGEST_FILE))).ok()?, owner))
+    let note = serde_json::from_reader(BufReader::new(file.take(LARGEST_FILE))).ok()?;
+    Some((note, owner))
 }
 
 impl CardUse {
-    /// A user's idle slice does not keep a card from root.
+    /// Tells whether the use in `owner`'s note keeps `reader`'s daemon off the card.
+    /// A user's idle slice does not stop root.
     fn goes_on(&self, owner: u32, reader: u32) -> bool {
         let has_say = owner == 0 || reader != 0;
         (self.lasts && has_say) || self.processes.iter().any(|process| process.answers_to(owner))
@@ -82,7 +84,7 @@ impl CardNotes {
             prefix,
             own: Note { boot_id, cards: BTreeMap::new() },
             written_at: None,
-            // The state folder's writer may hang.
+            // The notes have a writer of their own, since the state folder's may hang.
             writer: Writer::start()?,
         })
     }

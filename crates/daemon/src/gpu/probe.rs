@@ -51,26 +51,46 @@ fn subscribe<'a>(session: Session<'a>, address: &Address) -> Result<EventSet<'a>
     card.register_events(EventTypes::CRITICAL_XID_ERROR, set).map_err(|failed| failed.error)
 }
 
+/// Waits for up to one period. Returns None if no Xid comes.
+fn await_xid(events: &EventSet) -> Result<Option<u64>, NvmlError> {
+    let event = match events.wait(READING_PERIOD.as_millis() as u32) {
+        Err(NvmlError::Timeout) => return Ok(None),
+        waited => waited?,
+    };
+    Ok(event.event_data.map(|xid| match xid {
+        XidError::Value(number) => number,
+        XidError::Unknown => UNKNOWN_XID,
+    }))
+}
+
 /// Reads the card once a period, until the probe has gone or NVML is to be started anew.
 fn watch(library: &Library, session: Session, address: &Address, latest: &Weak<Mutex<Latest>>) {
-    let (mut events, mut waited) = (None, Ok(()));
+    let mut events = None;
+    let mut failed_wait = None;
     while let Some(latest) = latest.upgrade() {
-        let subscription = events.take().map_or_else(|| subscribe(session, address), Ok);
+        let subscription = match events.take() {
+            Some(events) => Ok(events),
+            None => subscribe(session, address),
+        };
         let mut reading = read(session, address).unwrap_or_else(|cause| Reading::unfit(&cause));
         events = reading.note("Xids", subscription);
-        reading.note("Xids", std::mem::replace(&mut waited, Ok(())));
+        if let Some(cause) = failed_wait.take() {
+            reading.note::<()>("Xids", Err(cause));
+        }
         latest.lock().set(reading);
-        match events.as_ref().map(|events| events.wait(READING_PERIOD.as_millis() as u32)) {
-            Some(Ok(event)) => latest.lock().xids.extend(event.event_data.map(|xid| match xid {
-                XidError::Value(number) => number,
-                XidError::Unknown => UNKNOWN_XID,
-            })),
-            Some(Err(NvmlError::Timeout)) => {}
-            // A subscription may not outlast the card's loss.
-            failed => {
-                (events, waited) = (None, failed.map_or(Ok(()), |failed| failed.map(drop)));
-                thread::sleep(READING_PERIOD);
-            }
+        // The wait for an Xid is also the pause between two readings.
+        match &events {
+            None => thread::sleep(READING_PERIOD),
+            Some(subscribed) => match await_xid(subscribed) {
+                Ok(Some(xid)) => latest.lock().xids.push(xid),
+                Ok(None) => {}
+                // A subscription may not outlast the card's loss, so it is made anew.
+                Err(cause) => {
+                    events = None;
+                    failed_wait = Some(cause);
+                    thread::sleep(READING_PERIOD);
+                }
+            },
         }
         if library.needs_restart() {
             return;
@@ -84,7 +104,7 @@ fn watch_over_restarts(library: &Library, address: &Address, latest: &Weak<Mutex
             watch(library, session, address, latest);
             Ok(())
         });
-        // Without NVML its readings grow old, which takes the card out of service.
+        // Without NVML the card's last reading grows old, which takes the card out of service.
         if watched.is_err() {
             thread::sleep(READING_PERIOD);
         }
@@ -94,13 +114,15 @@ fn watch_over_restarts(library: &Library, address: &Address, latest: &Weak<Mutex
 impl Line {
     fn start(library: Arc<Library>, address: Address) -> io::Result<Self> {
         let (questions, inbox) = mpsc::channel::<Question>();
-        thread::Builder::new()
-            .name(format!("nvml-{}", address.card))
-            .spawn(move || inbox.iter().for_each(|question| question(&library, &address)))?;
+        thread::Builder::new().name(format!("nvml-{}", address.card)).spawn(move || {
+            for question in inbox {
+                question(&library, &address);
+            }
+        })?;
         Ok(Self { questions, is_busy: Arc::default() })
     }
 
-    /// `reply` is called on the line's thread.
+    /// Puts a question behind the earlier ones. `reply` is called on the line's thread.
     fn enqueue<T>(
         &self,
         question: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
@@ -112,14 +134,15 @@ impl Line {
         }));
     }
 
-    /// As `enqueue`, but `reply` is dropped at once while an earlier question still hangs.
-    fn put<T>(
+    /// Works as `enqueue` does, but drops the question and `reply` while an earlier question is unanswered.
+    fn enqueue_unless_busy<T>(
         &self,
         question: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
         reply: impl FnOnce(Result<T, NvmlError>) + Send + 'static,
     ) {
         let is_busy = self.is_busy.clone();
-        if is_busy.swap(true, SeqCst) {
+        let was_busy = is_busy.swap(true, SeqCst);
+        if was_busy {
             return;
         }
         self.enqueue(question, move |outcome| {
@@ -128,34 +151,38 @@ impl Line {
         });
     }
 
-    /// As `send`, for a change that must not be lost. It waits behind the earlier ones.
+    /// Sends a change that must not be lost. Unlike a question from `send`, it waits behind the earlier ones.
     pub fn order<T: Send + 'static>(
         &self,
         change: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
     ) -> Pending<T> {
-        let (reply, answer) = oneshot::channel();
-        self.enqueue(change, move |outcome| _ = reply.send(outcome));
-        Pending(answer)
+        let (reply, pending) = Pending::new();
+        self.enqueue(change, reply);
+        pending
     }
 
+    /// Blocks until the answer comes, or `patience` runs out. On a busy line it times out at once.
     pub fn ask<T: Send + 'static>(
         &self,
         patience: Duration,
         question: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
     ) -> Result<T, NvmlError> {
         let (reply, answer) = mpsc::channel();
-        self.put(question, move |outcome| _ = reply.send(outcome));
+        self.enqueue_unless_busy(question, move |outcome| {
+            // The send fails only if the caller has stopped waiting.
+            let _ = reply.send(outcome);
+        });
         answer.recv_timeout(patience).unwrap_or(Err(NvmlError::Timeout))
     }
 
-    /// As `ask`, for a thread that must not wait.
+    /// Asks as `ask` does, but returns at once, for a thread that must not block.
     pub fn send<T: Send + 'static>(
         &self,
         question: impl FnOnce(&Device) -> Result<T, NvmlError> + Send + 'static,
     ) -> Pending<T> {
-        let (reply, answer) = oneshot::channel();
-        self.put(question, move |outcome| _ = reply.send(outcome));
-        Pending(answer)
+        let (reply, pending) = Pending::new();
+        self.enqueue_unless_busy(question, reply);
+        pending
     }
 }
 
@@ -163,9 +190,22 @@ impl Line {
 pub struct Pending<T>(oneshot::Receiver<Result<T, NvmlError>>);
 
 impl<T> Pending<T> {
+    /// Also returns the function that gives the answer.
+    fn new() -> (impl FnOnce(Result<T, NvmlError>), Self) {
+        let (sender, answer) = oneshot::channel();
+        let reply = move |outcome| {
+            // The send fails only if the caller has stopped waiting.
+            let _ = sender.send(outcome);
+        };
+        (reply, Self(answer))
+    }
+
     pub async fn answer_by(self, deadline: Instant) -> Result<T, NvmlError> {
-        let answer = tokio::time::timeout_at(deadline.into(), self.0).await;
-        answer.ok().and_then(Result::ok).unwrap_or(Err(NvmlError::Timeout))
+        match tokio::time::timeout_at(deadline.into(), self.0).await {
+            Ok(Ok(answer)) => answer,
+            // A question that a busy line has dropped counts as a timeout too.
+            Ok(Err(_)) | Err(_) => Err(NvmlError::Timeout),
+        }
     }
 }
 
@@ -178,25 +218,29 @@ impl Probe {
             xids: Vec::new(),
         };
         let latest = Arc::new(Mutex::new(latest));
-        let (for_watch, watched, own) = (library.clone(), Arc::downgrade(&latest), address.clone());
-        thread::Builder::new()
-            .name(format!("health-{}", address.card))
-            .spawn(move || watch_over_restarts(&for_watch, &own, &watched))?;
+        let watch = {
+            let library = library.clone();
+            let address = address.clone();
+            let latest = Arc::downgrade(&latest);
+            move || watch_over_restarts(&library, &address, &latest)
+        };
+        thread::Builder::new().name(format!("health-{}", address.card)).spawn(watch)?;
         let line = Line::start(library.clone(), address.clone())?;
         Ok(Self { library: library.clone(), address, line, latest })
     }
 
-    /// For another thread, whose questions would otherwise collide with these.
+    /// Opens a line for another thread, whose questions would otherwise find the first line busy.
     pub fn second_line(&self) -> io::Result<Line> {
         Line::start(self.library.clone(), self.address.clone())
     }
 
-    /// For a card that comes back from MIG mode or a release. What was read of it meanwhile says nothing of its health.
+    /// Forgets the reading of a card that comes back from MIG mode or a release,
+    /// since it says nothing of the card's health.
     pub fn forget_reading(&self) {
         self.latest.lock().set(Reading { sign: Sign::Damaged, ..Reading::default() });
     }
 
-    /// With its age.
+    /// Returns the latest reading, and its age.
     pub fn reading(&self) -> (Reading, Duration) {
         let latest = self.latest.lock();
         (latest.reading.clone(), latest.read_at.elapsed())

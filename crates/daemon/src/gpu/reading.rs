@@ -9,7 +9,7 @@ use nvml_wrapper::enums::device::SampleValue;
 use nvml_wrapper::structs::device::FieldId;
 use nvml_wrapper::{Device, error::NvmlError};
 
-/// Fields of `nvml.h`. A card or driver that lacks one counts as well.
+/// These are field ids from `nvml.h`. A card whose driver lacks one counts as healthy.
 const UNCORRECTED_ERRORS: u32 = 4;
 const RETIREMENT_PENDING: u32 = 31;
 const REMAPPING_PENDING: u32 = 144;
@@ -24,9 +24,9 @@ pub struct Reading {
     pub busy_percent: Option<u32>,
     pub celsius: Option<u32>,
     pub milliwatts: Option<u32>,
-    /// What could not be read, and why.
+    /// A sentence for each figure that could not be read, with the reason.
     pub unwatched: Vec<String>,
-    /// What the card does not have, as a GeForce may not.
+    /// The figures that the card does not have at all, as a GeForce may not.
     pub unsupported: Vec<&'static str>,
 }
 
@@ -39,12 +39,12 @@ pub struct Memory {
 /// Drivers before 510 have only the first query, and leave their reserve out of its total.
 pub fn memory_of(device: &Device) -> Result<Memory, NvmlError> {
     match device.memory_info() {
+        Ok(memory) => Ok(Memory { total: memory.total, reserved: memory.reserved, used: memory.used }),
         Err(NvmlError::FailedToLoadSymbol(_)) => {
-            memory_by_first_query(device).map(|(total, used)| Memory { total, reserved: 0, used })
+            let (total, used) = memory_by_first_query(device)?;
+            Ok(Memory { total, reserved: 0, used })
         }
-        memory => {
-            memory.map(|memory| Memory { total: memory.total, reserved: memory.reserved, used: memory.used })
-        }
+        Err(cause) => Err(cause),
     }
 }
 
@@ -52,7 +52,7 @@ pub fn is_in_mig_mode(device: &Device) -> Result<bool, NvmlError> {
     optional(device.mig_mode()).map(|mode| mode.is_some_and(|mode| mode.current != 0))
 }
 
-/// For what a card or its driver may simply not have.
+/// Turns the errors by which a card or its driver says "I do not have that" into None.
 pub fn optional<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlError> {
     match answer {
         Err(NvmlError::NotSupported | NvmlError::FailedToLoadSymbol(_) | NvmlError::FunctionNotFound) => {
@@ -63,6 +63,7 @@ pub fn optional<T>(answer: Result<T, NvmlError>) -> Result<Option<T>, NvmlError>
 }
 
 impl Reading {
+    /// Returns the answer's value, or else lists `what` as unsupported or unwatched.
     pub fn note<T>(&mut self, what: &'static str, answer: Result<T, NvmlError>) -> Option<T> {
         match optional(answer) {
             Ok(Some(value)) => return Some(value),
@@ -90,22 +91,27 @@ fn sign_of(device: &Device, reading: &mut Reading) -> Sign {
         .filter(|sample| is_set(&sample.value))
         .map(|sample| sample.field.0)
         .collect();
-    match () {
-        () if set.contains(&REMAPPING_FAILED) => Sign::Unfit("it has failed to remap its memory".into()),
-        () if set.contains(&RECOVERY_ACTION) => Sign::Unfit("the driver asks for a reset".into()),
-        () if set.is_empty() => Sign::Well,
-        () => Sign::Damaged,
+    if set.contains(&REMAPPING_FAILED) {
+        Sign::Unfit("it has failed to remap its memory".into())
+    } else if set.contains(&RECOVERY_ACTION) {
+        Sign::Unfit("the driver asks for a reset".into())
+    } else if set.is_empty() {
+        Sign::Well
+    } else {
+        Sign::Damaged
     }
 }
 
-/// A MIG instance is as well as its card is, and has no utilisation.
+/// A MIG instance has the health of its real card, and no figure for utilisation.
 pub fn read(session: Session, address: &Address) -> Result<Reading, NvmlError> {
-    let (card, own) = (session.real_card(address.card)?, session.device(address)?);
-    // A card that cannot tell even this is not well.
+    let card = session.real_card(address.card)?;
+    let own = session.device(address)?;
+    // A card that cannot even tell its memory is unfit, so this error is passed on.
     let mut reading = Reading { used_bytes: Some(memory_of(&own)?.used), ..Reading::default() };
     reading.sign = sign_of(&card, &mut reading);
     if address.instance.is_none() {
-        if reading.note("MIG mode", is_in_mig_mode(&card)) == Some(true) {
+        let mig_mode = reading.note("MIG mode", is_in_mig_mode(&card));
+        if mig_mode == Some(true) {
             reading.sign = Sign::Unfit(IN_MIG_MODE.into());
         }
         reading.busy_percent = reading.note("utilisation", card.utilization_rates()).map(|rates| rates.gpu);
@@ -114,6 +120,7 @@ pub fn read(session: Session, address: &Address) -> Result<Reading, NvmlError> {
     }
     reading.celsius =
         reading.note("temperature", optional(card.temperature(TemperatureSensor::Gpu))).flatten();
+    // Surveys read these three for themselves. Here they are read only so that a failure is reported.
     reading.note("processes", running_processes(&own));
     reading.note("clients of MPS", optional(mps_clients(&own)));
     reading.note("compute mode", optional(card.compute_mode()));

@@ -32,7 +32,7 @@ impl fmt::Display for Mode {
     }
 }
 
-/// What one survey has shown of MPS on a card.
+/// The servers and clients of MPS that one survey has shown on a card.
 #[derive(Clone, Default)]
 pub struct Mps {
     pub servers: Vec<CardProcess>,
@@ -44,7 +44,8 @@ impl Mps {
         !self.servers.is_empty() || !self.clients.is_empty()
     }
 
-    /// Whether these processes all run side by side. Otherwise the driver divides the time, and shares need turns.
+    /// Tells whether these processes all run side by side.
+    /// Otherwise the driver divides the time, and shares need turns.
     pub fn runs_all(&self, mut pids: impl Iterator<Item = i32>) -> bool {
         self.runs() && self.servers.len() <= 1 && pids.all(|pid| self.clients.contains(&pid))
     }
@@ -53,7 +54,7 @@ impl Mps {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Sharing {
     pub mode: Mode,
-    /// None where no MPS runs.
+    /// The last answer of `Mps::runs_all`, or None where no MPS runs.
     pub mps_runs_all: Option<bool>,
 }
 

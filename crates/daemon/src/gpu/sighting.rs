@@ -1,4 +1,4 @@
-//! What NVML shows on one card at one moment. It is read on the card's own thread.
+//! A sighting is what NVML shows on one card at one moment. It is read on the card's own thread.
 
 use super::reading::memory_of;
 use crate::os::nvml::{mps_clients, running_processes};
@@ -8,13 +8,13 @@ use nvml_wrapper::{Device, enum_wrappers::device::ComputeMode};
 
 #[derive(Default)]
 pub struct Sighting {
-    /// What programs hold, the driver's reserve left out.
+    /// The memory that programs hold, without the driver's reserve.
     pub used: Bytes,
-    /// Each with its bytes. Older drivers list a process under the thread that opened the driver.
+    /// Each process's id and bytes. Older drivers list a process under the thread that opened the driver.
     pub listed: Option<Vec<(i32, u64)>>,
-    /// Those that `listed` leaves out.
+    /// The MPS servers' ids and bytes. `listed` leaves them out.
     pub mps_servers: Vec<(i32, u64)>,
-    /// Those of `listed` that are clients of MPS.
+    /// The ids in `listed` that are clients of MPS.
     pub mps_clients: Vec<i32>,
     pub compute_mode: Option<ComputeMode>,
     pub samples: Option<Samples>,
@@ -22,7 +22,7 @@ pub struct Sighting {
 
 #[derive(Default)]
 pub struct Samples {
-    /// NVML's own time for the newest of them.
+    /// NVML's own time for the newest sample.
     pub newest: u64,
     /// Each pid with its percentage of the card's time.
     pub busy: Vec<(i32, u32)>,
@@ -40,7 +40,7 @@ fn samples(device: &Device, since: u64) -> Samples {
 }
 
 impl Sighting {
-    /// Samples are dear, so they are read only if a time is given.
+    /// Samples take NVML long, so they are read only if `samples_since` is given.
     pub fn of(device: &Device, samples_since: Option<u64>) -> Self {
         let mut listed = running_processes(device).ok();
         let clients = mps_clients(device).unwrap_or_default();
@@ -48,7 +48,7 @@ impl Sighting {
         if let Some(listed) = &mut listed {
             // Drivers differ in whether a client is in both lists.
             listed.retain(|(pid, _)| clients.iter().all(|(client, _)| client != pid));
-            mps_servers.extend(listed.extract_if(.., |(pid, _)| is_mps_server(*pid)));
+            mps_servers = listed.extract_if(.., |(pid, _)| is_mps_server(*pid)).collect();
             listed.extend(&clients);
         }
         Self {

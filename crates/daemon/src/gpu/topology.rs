@@ -4,17 +4,17 @@ use crate::os::pci::BusPlace;
 use gpuslice_allocation::{Link, Links};
 use std::collections::{BTreeMap, BTreeSet};
 
-/// What is absent is not known.
+/// One card's place in the machine. A missing value or link is unknown.
 #[derive(Debug, Clone, Default)]
 pub struct Position {
     pub numa_node: Option<u32>,
-    /// What the kernel has at the card's address.
+    /// The card's place on the PCI bus, as the kernel has it.
     pub on_bus: Option<BusPlace>,
-    /// By the other card's UUID.
+    /// The key is the other card's UUID.
     pub links: BTreeMap<String, Link>,
 }
 
-/// By UUID, so it stays true while the list of cards changes.
+/// The key is the card's UUID, so the topology stays true while the list of cards changes.
 #[derive(Debug, Clone, Default)]
 pub struct Topology(pub BTreeMap<String, Position>);
 
@@ -39,13 +39,13 @@ impl Topology {
         cards.iter().filter_map(|&(index, other)| Some((index, self.link(uuid, other)?))).collect()
     }
 
-    /// For each card. All are empty where any cards are as good together as any others.
+    /// Returns each card's links. Where all pairs are linked alike, placement has nothing to go by, and all are empty.
     pub fn links_for_placement(&self, cards: &[Named]) -> Vec<Links> {
         let mut kinds = BTreeSet::new();
         for (place, (_, uuid)) in cards.iter().enumerate() {
-            kinds.extend(
-                cards[..place].iter().map(|(_, other)| self.link(uuid, other).unwrap_or(Link::System)),
-            );
+            for (_, other) in &cards[..place] {
+                kinds.insert(self.link(uuid, other).unwrap_or(Link::System));
+            }
         }
         if kinds.len() < 2 {
             return vec![Links::default(); cards.len()];

@@ -14,15 +14,18 @@ use std::{io, thread, time::Duration};
 
 /// `NVML_AFFINITY_SCOPE_NODE`.
 const NODE_SCOPE: u32 = 0;
-/// Linux has no more.
+/// Linux allows no more nodes than this.
 const MOST_NUMA_NODES: u32 = 1024;
 
-/// None unless it is a single one. `nvmlDeviceGetNumaNodeId` is no use here: it is for cards that are NUMA nodes.
+/// The card's NUMA node, if it is near exactly one. `nvmlDeviceGetNumaNodeId` is no use here: it is for cards that are
+/// NUMA nodes themselves.
 fn numa_node(device: &Device) -> Option<u32> {
     let words = device.memory_affinity((MOST_NUMA_NODES / c_ulong::BITS) as usize, NODE_SCOPE).ok()?;
     let is_near = |node: &u32| words[(node / c_ulong::BITS) as usize] >> (node % c_ulong::BITS) & 1 == 1;
     let mut nodes = (0..MOST_NUMA_NODES).filter(is_near);
-    nodes.next().filter(|_| nodes.next().is_none())
+    let first = nodes.next()?;
+    let is_only_one = nodes.next().is_none();
+    is_only_one.then_some(first)
 }
 
 fn link(device: &Device, peer: Device) -> Result<Link, NvmlError> {
@@ -59,7 +62,7 @@ fn read(session: Session, cards: &[(u32, String)]) -> Topology {
 
 #[derive(Default)]
 struct Latest {
-    /// None until the first reading.
+    /// The topology is None until the first reading.
     topology: Mutex<Option<Arc<Topology>>>,
     has_come: Condvar,
 }
@@ -84,8 +87,10 @@ impl TopologyReader {
         Ok(Self { requests, latest })
     }
 
-    /// For a list of cards that has changed. It returns at once, and the last reading stands until this one is done.
+    /// Starts a new reading for a changed list of cards, and returns at once.
+    /// The last reading stands until this one is done.
     pub fn read_again(&self, cards: Vec<(u32, String)>) {
+        // The thread lasts as long as the reader does.
         let _ = self.requests.send(cards);
     }
 

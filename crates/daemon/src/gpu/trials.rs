@@ -15,20 +15,20 @@ use std::{io, path::PathBuf, thread};
 /// The driver's calls can hang.
 const LONGEST_TRIAL: Duration = Duration::from_secs(15);
 
-/// A card that is full after a restart has no room for another trial.
+/// The cards that have passed are stored, since one that is full after a restart has no room for another trial.
 #[derive(Clone, Default, Serialize, Deserialize)]
 struct Stored {
     version: u32,
-    /// The boot and the driver.
+    /// The boot's id and the driver's version, under which the cards have passed.
     valid_for: String,
-    /// By UUID.
+    /// The UUIDs of the cards that have passed.
     proven: BTreeSet<String>,
 }
 
 /// The child says on its stderr why it has failed.
 pub struct Trial {
     pub child: Child,
-    /// It is dropped once the child has ended.
+    /// The files or cgroup that the child needs. They are dropped once the child has ended.
     pub _belongings: Box<dyn Any>,
 }
 
@@ -46,17 +46,17 @@ struct Failure {
 }
 
 pub struct Trials {
-    /// Such as "a trial move".
+    /// The trial's name in messages, such as "a trial move".
     name: &'static str,
     path: PathBuf,
     writer: Writer,
     stored: Stored,
-    /// By UUID.
+    /// The key is the card's UUID.
     failures: BTreeMap<String, Failure>,
     under_way: Vec<Attempt>,
 }
 
-/// What a trial takes of a card at most.
+/// The most memory that a trial takes on a card.
 pub fn room_for(card: &DriverCard) -> Bytes {
     Bytes(card.context_estimate.0 + HEADROOM.0)
 }
@@ -70,14 +70,17 @@ impl Attempt {
 fn verdict(mut trial: Child) -> io::Result<Result<(), String>> {
     if trial.try_wait()?.is_none() {
         trial.kill()?;
-        // One that hangs in the driver may never end.
+        // A child that hangs in the driver may never end, so another thread waits for it.
         thread::Builder::new().spawn(move || trial.wait())?;
         return Ok(Err(format!("it did not end within {} s", LONGEST_TRIAL.as_secs())));
     }
     let output = trial.wait_with_output()?;
-    let said =
-        String::from_utf8_lossy(&output.stderr).lines().last().map(|line| line.replace("gpuslice: ", ""));
-    Ok(if output.status.success() { Ok(()) } else { Err(said.unwrap_or(output.status.to_string())) })
+    if output.status.success() {
+        return Ok(Ok(()));
+    }
+    let stderr = String::from_utf8_lossy(&output.stderr);
+    let last_line = stderr.lines().last().map(|line| line.replace("gpuslice: ", ""));
+    Ok(Err(last_line.unwrap_or(output.status.to_string())))
 }
 
 impl Trials {
@@ -114,7 +117,7 @@ impl Trials {
         self.failures.clear();
     }
 
-    /// Nothing may be admitted meanwhile, so that the trials take nobody's memory.
+    /// Nothing may be admitted while a trial is under way, so that it takes nobody's memory.
     pub fn is_under_way(&self) -> bool {
         !self.under_way.is_empty()
     }
@@ -131,7 +134,7 @@ impl Trials {
         self.failures.insert(card.uuid.clone(), Failure { reason: reason.into(), is_put_off: true });
     }
 
-    /// For a card whose verdict counts again, after it was put off.
+    /// Forgets that the card's trial was put off. A real failure stays.
     pub fn resume(&mut self, card: &DriverCard) {
         self.failures.retain(|uuid, failure| *uuid != card.uuid || !failure.is_put_off);
     }

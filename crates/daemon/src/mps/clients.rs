@@ -17,9 +17,9 @@ use std::sync::Arc;
 
 #[derive(Default)]
 struct Clients {
-    /// By each client's pid, those of the servers on its cards.
+    /// For each client's pid, the pids of the servers on its cards.
     servers: BTreeMap<i32, Vec<i32>>,
-    /// Those for which MPS is being asked.
+    /// The pids of the clients whose work MPS is being asked to end.
     ending: BTreeSet<i32>,
 }
 
@@ -33,7 +33,7 @@ fn terminate_client(program: &Path, server: i32, client: i32) -> Result<(), Stri
     let process = Process::new(server).map_err(|cause| cause.to_string())?;
     let named = process.environ().ok().and_then(|mut all| all.remove(OsStr::new(control::variable())));
     let mut command = control::command(program, named.unwrap_or(USUAL_MPS_FOLDER.into()).as_ref());
-    // A control daemon obeys its own user, who has also chosen that folder.
+    // The command runs as the server's user: a control daemon obeys its own user, who has also chosen that folder.
     if geteuid().is_root() {
         let status = process.status().map_err(|cause| cause.to_string())?;
         command.uid(status.ruid).gid(status.rgid);
@@ -49,7 +49,7 @@ impl Signals {
         Self { control_program, clients: Arc::default() }
     }
 
-    /// For after each survey.
+    /// Notes which processes are clients of which servers. Call this after each survey.
     pub fn follow<'a>(&self, cards: impl Iterator<Item = &'a Mps>) {
         let mut servers = BTreeMap::<_, Vec<_>>::new();
         for mps in cards {
@@ -60,14 +60,16 @@ impl Signals {
         self.clients.lock().servers = servers;
     }
 
-    /// It does not wait. A program that handles the signal keeps its card, to save its work.
+    /// Sends the signal without waiting. MPS ends a client's work only if the signal is fatal to it,
+    /// so that a program with a handler can still save its work.
     pub fn send(&self, process: ProcessId, signal: Signal) {
         let mut clients = self.clients.lock();
         let servers = clients.servers.get(&process.pid).cloned().unwrap_or_default();
         if servers.is_empty() || !dies_of(process.pid, signal) {
             return process.signal(signal);
         }
-        if !clients.ending.insert(process.pid) {
+        let is_first_request = clients.ending.insert(process.pid);
+        if !is_first_request {
             return;
         }
         let own = self.clone();
@@ -76,7 +78,8 @@ impl Signals {
             process.signal(signal);
             own.clients.lock().ending.remove(&process.pid);
         };
-        if std::thread::Builder::new().name("mps-client".into()).spawn(end).is_err() {
+        let started = std::thread::Builder::new().name("mps-client".into()).spawn(end);
+        if started.is_err() {
             process.signal(signal);
             clients.ending.remove(&process.pid);
         }

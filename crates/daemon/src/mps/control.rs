@@ -16,7 +16,7 @@ pub fn variable() -> &'static str {
     MPS_VARIABLE.to_str().expect("it is ASCII")
 }
 
-/// For the control daemon whose sockets are in `folder`.
+/// Prepares a command for the control daemon whose sockets are in `folder`.
 pub fn command(program: &Path, folder: &Path) -> Command {
     let mut command = Command::new(program);
     leave_slice(&mut command);
@@ -27,8 +27,10 @@ pub fn command(program: &Path, folder: &Path) -> Command {
 fn run_with(command: &mut Command, line: &str, output: &File) -> io::Result<bool> {
     command.stdin(Stdio::piped()).stdout(output.try_clone()?).stderr(output.try_clone()?);
     let mut child = command.spawn()?;
-    // A program that reads nothing may have ended already.
-    let _ = child.stdin.take().map(|mut stdin| stdin.write_all(line.as_bytes()));
+    if let Some(mut stdin) = child.stdin.take() {
+        // A program that reads nothing may have ended already.
+        let _ = stdin.write_all(line.as_bytes());
+    }
     let began = Instant::now();
     while began.elapsed() < PATIENCE {
         if let Some(status) = child.try_wait()? {
@@ -36,18 +38,20 @@ fn run_with(command: &mut Command, line: &str, output: &File) -> io::Result<bool
         }
         thread::sleep(POLL);
     }
-    child.kill().and_then(|()| child.wait())?;
+    child.kill()?;
+    child.wait()?;
     Err(io::ErrorKind::TimedOut.into())
 }
 
-/// Gives it `line` on its stdin, and returns what it prints.
+/// Runs the command with `line` on its stdin, and returns what it prints.
 pub fn run(command: &mut Command, line: &str) -> Result<String, String> {
     let mut said = String::new();
-    // A file, since a daemon that it starts would keep a pipe open.
+    // The output goes to a file, since a daemon that the command starts would keep a pipe open.
     let outcome = tempfile::tempfile().and_then(|mut output| {
         let has_succeeded = run_with(command, line, &output)?;
         output.rewind()?;
-        output.read_to_string(&mut said).map(|_| has_succeeded)
+        output.read_to_string(&mut said)?;
+        Ok(has_succeeded)
     });
     match outcome {
         Ok(true) => Ok(said.trim().into()),

@@ -27,7 +27,7 @@ fn start(program: &Path, folder: &Path, card_uuid: &str) -> Outcome {
     made.map_err(|cause| format!("cannot create {folder:?}: {cause}"))?;
     let mut command = control::command(program, folder);
     command.arg("-d").env("CUDA_VISIBLE_DEVICES", card_uuid).env("CUDA_MPS_LOG_DIRECTORY", folder);
-    // Otherwise each user's jobs would wait until another user's have all ended.
+    // Without this option, each user's jobs would wait until another user's have all ended.
     if geteuid().is_root() {
         command.arg("--multiuser-server");
     }
@@ -37,7 +37,7 @@ fn start(program: &Path, folder: &Path, card_uuid: &str) -> Outcome {
 fn stop_all_but(program: &Path, parent: &Path, wanted: &BTreeSet<String>) {
     for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
         if !wanted.contains(&*entry.file_name().to_string_lossy()) {
-            // It fails where none runs any more.
+            // The command fails where the control daemon has ended already.
             let _ = control::run(&mut control::command(program, &entry.path()), "quit\n");
             if let Err(cause) = fs::remove_dir_all(entry.path()) {
                 tracing::warn!("cannot remove {:?}: {cause}", entry.path());
@@ -51,8 +51,11 @@ fn follow(program: &Path, runtime: &Home, wanted: &BTreeSet<String>) -> Outcome 
     let mut outcome = Ok(());
     for card_uuid in wanted {
         let folder = runtime.subfolder(FOLDER).map_err(|cause| cause.to_string())?.join(card_uuid);
-        if control::run(&mut control::command(program, &folder), "get_server_list\n").is_err() {
-            outcome = outcome.and(start(program, &folder, card_uuid));
+        let is_running = control::run(&mut control::command(program, &folder), "get_server_list\n").is_ok();
+        if !is_running {
+            let started = start(program, &folder, card_uuid);
+            // Every card is tried, and the first failure is reported.
+            outcome = outcome.and(started);
         }
     }
     outcome
@@ -79,12 +82,12 @@ impl Keeper {
         Ok(own)
     }
 
-    /// Where the card's clients find their control daemon.
+    /// The folder in which the card's clients find their control daemon.
     pub fn folder(&self, card_uuid: &str) -> PathBuf {
         self.runtime.path().join(FOLDER).join(card_uuid)
     }
 
-    /// Starts those of these cards that do not run, and ends all others.
+    /// Starts a control daemon for each of these cards that has none, and ends those of all other cards.
     pub fn follow(&self, card_uuids: BTreeSet<String>) -> oneshot::Receiver<Outcome> {
         let (reply, outcome) = oneshot::channel();
         // The thread lasts as long as the keeper does.
