@@ -1,4 +1,4 @@
-//! Who booked and used what, kept in SQLite.
+//! Keeps in SQLite who has booked and used what.
 
 pub mod place;
 pub(crate) mod recorder;

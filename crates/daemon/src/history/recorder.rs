@@ -20,44 +20,60 @@ use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use tokio::sync::oneshot;
 
-/// In milliseconds, as all times here. It is the most that a crash loses.
+/// A crash loses at most this much of the history. All times in this file are in milliseconds.
 const FLUSH_PERIOD: u64 = 30_000;
 
 const SAMPLE_PERIOD: u64 = 800;
 
 struct Meter {
-    /// The folder's name is a secret, so this is its hash.
+    /// The hash of the tenant's folder, whose name is a secret.
     id: String,
     first_seen: u64,
     sampled_at: u64,
     active_at: u64,
-    /// Of each slice, at the last sample.
+    /// Each slice's busy time at the last sample.
     busy: Vec<Nanos>,
 }
 
 pub struct Recorder {
     store: Store,
     began: u64,
-    /// By the tenant's folder.
+    /// The key is the tenant's folder.
     meters: BTreeMap<PathBuf, Meter>,
     batch: Batch,
     flush_due: u64,
-    /// By user, since the daemon started.
+    /// Each uid's use since the daemon started.
     totals: BTreeMap<u32, Sums>,
     workloads: workloads::Totals,
     whole_cards_sampled_at: u64,
 }
 
-/// What users have booked before this daemon started.
+/// Reads from the history what users had booked before this daemon started.
 pub fn earlier_shares(home: &Home) -> FairShare {
-    let earlier = recent_weights(home).inspect_err(|cause| tracing::warn!("{cause}")).unwrap_or_default();
+    let earlier = recent_weights(home).unwrap_or_else(|cause| {
+        tracing::warn!("{cause}");
+        Vec::new()
+    });
     let now = clock::steady();
+    // The history has the wall clock's dates, and the queue goes by the steady clock.
     let steady_ahead = now as i64 / 1000 - clock::date_of(now);
     let mut shares = FairShare::default();
     for (uid, seconds, hour) in earlier {
         shares.charge(uid, seconds, (hour + steady_ahead) as f64);
     }
     shares
+}
+
+/// Returns the bytes that a slice holds now, with the audit's correction, and the most that it has held.
+fn held_and_peak(tenant: &Tenant, slice: usize, card: &DriverCard) -> (u64, u64) {
+    let folder = tenant.folder();
+    folder.live_usage(|usage| {
+        let unseen = folder.limits.slices[slice].correction(usage.slices[slice].found.load(Relaxed));
+        let held = usage.held(slice).saturating_add(unseen);
+        let peak = if tenant.record().started_at.is_some() { usage.peak(slice) } else { 0 };
+        // The tenant writes both figures, so neither is believed beyond the card's size.
+        (held.min(card.total.0), peak.min(card.total.0))
+    })
 }
 
 impl Recorder {
@@ -76,7 +92,7 @@ impl Recorder {
         })
     }
 
-    /// Why the last write failed, if it did.
+    /// The reason why the last write failed, if it did.
     pub fn problem(&self) -> Option<String> {
         self.store.problem()
     }
@@ -89,13 +105,16 @@ impl Recorder {
         self.workloads.list()
     }
 
-    /// Its age and for how long it has been idle, in seconds.
+    /// Returns the tenant's age and for how long it has been idle, both in seconds.
     pub fn times_of(&self, tenant: &Tenant) -> (u64, u64) {
-        let (meter, started) = (self.meters.get(tenant.path()), tenant.record().started_at);
         let since = |time: Option<u64>| time.map_or(0, |time| clock::steady().saturating_sub(time) / 1000);
-        (since(started.or(meter.map(|meter| meter.first_seen))), since(meter.map(|meter| meter.active_at)))
+        let meter = self.meters.get(tenant.path());
+        let started_at = tenant.record().started_at.or(meter.map(|meter| meter.first_seen));
+        let active_at = meter.map(|meter| meter.active_at);
+        (since(started_at), since(active_at))
     }
 
+    /// Records the tenant's use since its last sample.
     /// Returns the card-seconds that count for its user's place in the queue.
     pub fn sample(
         &mut self,
@@ -104,7 +123,9 @@ impl Recorder {
         auditor: &Auditor,
         directory: &Directory,
     ) -> f64 {
-        let (record, folder, now) = (tenant.record(), tenant.folder(), clock::steady());
+        let record = tenant.record();
+        let folder = tenant.folder();
+        let now = clock::steady();
         // An earlier daemon has counted the wait of a tenant that it started.
         let is_new = !self.meters.contains_key(tenant.path()) && record.started_at >= Some(self.began);
         let meter = self.meters.entry(tenant.path().into()).or_insert_with(|| {
@@ -118,26 +139,23 @@ impl Recorder {
                 busy: vec![0; record.slices.len()],
             }
         });
-        let seconds = now.saturating_sub(std::mem::replace(&mut meter.sampled_at, now)) as f64 / 1e3;
+        let seconds = now.saturating_sub(meter.sampled_at) as f64 / 1e3;
+        meter.sampled_at = now;
         let mut weighted_seconds = 0.0;
         let mut of_workload = Vec::new();
         for (slice, booked) in record.slices.iter().enumerate() {
             let Some(card) = cards.with_uuid(&booked.card_uuid) else { continue };
             let busy = auditor.busy_time(tenant, slice, card.index);
-            let worked = busy.saturating_sub(std::mem::replace(&mut meter.busy[slice], busy));
-            meter.active_at = if worked > 0 { now } else { meter.active_at };
-            let (held, peak) = folder.live_usage(|usage| {
-                let unseen = folder.limits.slices[slice].correction(usage.slices[slice].found.load(Relaxed));
-                // The tenant writes both, so neither may be more than the card has.
-                (
-                    usage.held(slice).saturating_add(unseen).min(card.total.0),
-                    record.started_at.map_or(0, |_| usage.peak(slice).min(card.total.0)),
-                )
-            });
+            let worked = busy.saturating_sub(meter.busy[slice]);
+            meter.busy[slice] = busy;
+            if worked > 0 {
+                meter.active_at = now;
+            }
+            let (held, peak) = held_and_peak(tenant, slice, card);
             let granted = folder.gauges[slice].rate.load(Relaxed) as f64 / 1e6;
+            let part_booked = record.core.map_or(granted, |core| f64::from(core.percent()) / 100.0);
             let sums = Sums {
-                booked_card_seconds: seconds
-                    * record.core.map_or(granted, |core| f64::from(core.percent()) / 100.0),
+                booked_card_seconds: seconds * part_booked,
                 used_card_seconds: worked as f64 / 1e9,
                 booked_byte_seconds: seconds * booked.memory.0 as f64,
                 used_byte_seconds: seconds * held as f64,
@@ -147,19 +165,21 @@ impl Recorder {
             };
             self.totals.entry(record.uid).or_default().add(sums);
             weighted_seconds += sums.weighted_seconds;
-            of_workload.extend(record.kind.container().map(|container| Workload {
-                // A privileged container has a tenant even for whole cards.
-                whole: booked.memory >= card.bookable.whole_mib(),
-                occupied_card_seconds: sums.weighted_seconds,
-                booked_card_seconds: sums.booked_card_seconds,
-                used_card_seconds: sums.used_card_seconds,
-                booked_byte_seconds: sums.booked_byte_seconds,
-                used_byte_seconds: sums.used_byte_seconds,
-                memory_quota_bytes: booked.memory.0,
-                memory_peak_bytes: sums.peak_bytes,
-                refused: folder.live_usage(|usage| usage.slices[slice].refusals.load(Relaxed) > 0),
-                ..workloads::blank(container, &record.command, &card.name)
-            }));
+            if let Some(container) = record.kind.container() {
+                of_workload.push(Workload {
+                    // A privileged container has a tenant even for whole cards.
+                    whole: booked.memory >= card.bookable.whole_mib(),
+                    occupied_card_seconds: sums.weighted_seconds,
+                    booked_card_seconds: sums.booked_card_seconds,
+                    used_card_seconds: sums.used_card_seconds,
+                    booked_byte_seconds: sums.booked_byte_seconds,
+                    used_byte_seconds: sums.used_byte_seconds,
+                    memory_quota_bytes: booked.memory.0,
+                    memory_peak_bytes: sums.peak_bytes,
+                    refused: folder.live_usage(|usage| usage.slices[slice].refusals.load(Relaxed) > 0),
+                    ..workloads::blank(container, &record.command, &card.name)
+                });
+            }
             let entry = Entry {
                 tenant: record.name.to_string(),
                 uid: record.uid,
@@ -174,7 +194,9 @@ impl Recorder {
             };
             self.batch.add(format!("{}/{slice}", meter.id), entry);
         }
-        of_workload.into_iter().for_each(|more| self.add_workload(more, now));
+        for more in of_workload {
+            self.add_workload(more, now);
+        }
         weighted_seconds
     }
 
@@ -213,7 +235,7 @@ impl Recorder {
         oldest.is_none_or(|time| clock::steady() >= time + SAMPLE_PERIOD)
     }
 
-    /// After its last sample. What has ended is written within a second or two.
+    /// Forgets a tenant after its last sample, and has its use written within a second or two.
     pub fn forget(&mut self, ended: &Tenant) {
         self.meters.remove(ended.path());
         self.flush_due = self.flush_due.min(clock::steady() + 1000);

@@ -16,14 +16,14 @@ const GIB: f64 = (1 << 30) as f64;
 pub enum Grouping {
     User,
     Card,
-    /// In UTC. A line's `started` is its day's beginning.
+    /// Days are in UTC. A line's `started` is its day's beginning.
     Day,
-    /// One line for each slice, the latest first.
+    /// Each slice gets a line, the latest first.
     Tenant,
 }
 
 pub struct Query {
-    /// Both in seconds since 1970.
+    /// `since` and `until` are in seconds since 1970.
     pub since: i64,
     pub until: i64,
     pub by: Grouping,
@@ -31,14 +31,14 @@ pub struct Query {
     pub most_lines: u32,
 }
 
-/// What the grouping does not have is None.
+/// One line of a report. A field that the grouping does not have is None.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct Line {
     pub user: Option<String>,
     pub card: Option<u32>,
     pub tenant: Option<String>,
     pub command: Option<String>,
-    /// Both in seconds since 1970.
+    /// `started` and `last_seen` are in seconds since 1970.
     pub started: Option<i64>,
     pub last_seen: Option<i64>,
     pub card_hours_booked: f64,
@@ -46,12 +46,12 @@ pub struct Line {
     pub gib_hours_booked: f64,
     pub gib_hours_used: f64,
     pub memory_quota_bytes: Option<i64>,
-    /// Of any one slice.
+    /// The highest peak of any one slice.
     pub memory_peak_bytes: i64,
-    /// None for a slice that began before this was kept.
+    /// This is None for a slice that began before version 2 of the history.
     pub card_hours_occupied: Option<f64>,
     pub hours_waited: f64,
-    /// These two are for the caller to fill in.
+    /// The caller fills in `group` and `percent_of_capacity`.
     pub group: Option<String>,
     pub percent_of_capacity: Option<f64>,
 }
@@ -89,42 +89,50 @@ fn line(row: &Row) -> rusqlite::Result<Line> {
     })
 }
 
-/// For SQLite's URIs.
+/// Escapes a path for one of SQLite's URIs.
 fn escaped(path: &Path) -> String {
     path.as_os_str().as_encoded_bytes().iter().map(|byte| format!("%{byte:02x}")).collect()
 }
 
-/// Nothing where there is no history yet.
+/// Runs a query on the history. Returns no rows where there is no history yet.
 fn read<T>(
     home: &Home,
     query: impl FnOnce(&Connection) -> rusqlite::Result<Vec<T>>,
 ) -> Result<Vec<T>, Error> {
     let path = home.path().join(FILE);
-    if std::fs::metadata(&path)
-        .map_or_else(|cause| cause.kind() == std::io::ErrorKind::NotFound, |file| file.len() == 0)
-    {
+    let is_blank = match std::fs::metadata(&path) {
+        Ok(file) => file.len() == 0,
+        Err(cause) => cause.kind() == std::io::ErrorKind::NotFound,
+    };
+    if is_blank {
         return Ok(Vec::new());
     }
-    // A user who may not write needs the log's files to be there. Where they are not, there is no log to read.
+    // SQLite needs the log's files, and a user who may not write cannot make them.
+    // Where they are missing, there is no log to read, and `immutable` makes SQLite do without.
     let lacks_log = !side_files(&path)[0].exists() && access(home.path(), AccessFlags::W_OK).is_err();
     let name = if lacks_log { format!("file:{}?immutable=1", escaped(&path)).into() } else { path.clone() };
-    // SQLite opens it for reading where that is all it may do. Writing lets it undo what a crash left half done.
+    // SQLite falls back to reading where it may not write. Writing lets it undo what a crash left half done.
     let opened = open(&name, OpenFlags::SQLITE_OPEN_READ_WRITE | OpenFlags::SQLITE_OPEN_URI);
     let answer = opened.and_then(|database| query(&database));
     answer.map_err(|cause| Error::History(path, cause))
 }
 
-/// The start of the shortest span that is still kept of that time.
+/// Rounds a time down to the start of its minute, hour or day: the shortest of those that the history still keeps.
 fn rounded(time: i64, now: i64) -> i64 {
     let kept = [(MINUTE, MINUTES_KEPT), (HOUR, DETAIL_KEPT)];
     let width = kept.iter().find(|(width, kept)| now - time < kept - width).map_or(DAY, |(width, _)| *width);
     time.max(0) / width * width
 }
 
-/// The fewest spans that cover the times once: each run as its width, start and end. `widths` has the longest first.
+/// Covers the period exactly once with the fewest spans. Returns runs of equal spans, each as its width, start and end.
+/// `widths` has the longest first.
 fn cover(from: i64, to: i64, widths: &[i64]) -> Vec<[i64; 3]> {
-    let Some((&width, shorter)) = widths.split_first().filter(|_| from < to) else { return Vec::new() };
-    let (first, last) = ((from + width - 1) / width * width, to / width * width);
+    if from >= to {
+        return Vec::new();
+    }
+    let Some((&width, shorter)) = widths.split_first() else { return Vec::new() };
+    let first = (from + width - 1) / width * width;
+    let last = to / width * width;
     if first >= last {
         return cover(from, to, shorter);
     }
@@ -134,9 +142,9 @@ fn cover(from: i64, to: i64, widths: &[i64]) -> Vec<[i64; 3]> {
 fn select(Query { since, until, by, user, .. }: &Query, version: u32) -> String {
     const SUMS: &str = "booked_card_seconds, used_card_seconds, booked_byte_seconds, used_byte_seconds";
     let of_user = if user.is_some() { "user = ?1" } else { "?1 IS NULL" };
-    // Only a daemon migrates the file.
-    let (slices_weight, waited) =
-        if version < 2 { ("NULL", "0") } else { ("weighted_seconds", "waited_seconds") };
+    // Only a daemon migrates the file, so a reader may find one without the columns of version 2.
+    let slices_weight = if version < 2 { "NULL" } else { "weighted_seconds" };
+    let waited = if version < 2 { "0" } else { "waited_seconds" };
     let (key, shown) = match by {
         Grouping::User => ("user", "user, NULL, NULL, NULL, NULL"),
         Grouping::Card => ("card", "NULL, card, NULL, NULL, NULL"),
@@ -153,6 +161,7 @@ fn select(Query { since, until, by, user, .. }: &Query, version: u32) -> String 
     let spans = runs.map(|[width, from, to]| {
         format!("SELECT * FROM spans WHERE width = {width} AND start >= {from} AND start < {to}")
     });
+    // The last query selects nothing. It keeps the statement valid for an empty period.
     let spans = Vec::from_iter(spans.chain(["SELECT * FROM spans WHERE false".into()])).join(" UNION ALL ");
     let sums = Vec::from_iter(
         SUMS.split(", ").chain(["weighted_seconds", waited]).map(|sum| format!("total({sum})")),
@@ -166,10 +175,8 @@ fn select(Query { since, until, by, user, .. }: &Query, version: u32) -> String 
 pub fn report(home: &Home, query: &Query) -> Result<Vec<Line>, Error> {
     read(home, |database| {
         let version = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
-        database
-            .prepare(&select(query, version))?
-            .query_map(params![query.user, query.most_lines], line)?
-            .collect()
+        let mut statement = database.prepare(&select(query, version))?;
+        statement.query_map(params![query.user, query.most_lines], line)?.collect()
     })
 }
 

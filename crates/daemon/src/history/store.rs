@@ -7,7 +7,7 @@
 
 use super::spans::{DAY, HOUR, MINUTE};
 use super::workloads;
-use crate::state::files::set_mode;
+use crate::state::files::{remove_leftover, set_mode};
 use parking_lot::Mutex;
 use rusqlite::{Connection, ErrorCode, OpenFlags, OptionalExtension, config::DbConfig, params};
 use serde::Serialize;
@@ -19,7 +19,7 @@ use tokio::sync::oneshot;
 
 pub const FILE: &str = "history.db";
 pub const MINUTES_KEPT: i64 = 2 * DAY;
-/// For hours and for slices. Days are kept for ever.
+/// The rows of hours and of slices are kept this long. Those of days are kept for ever.
 pub const DETAIL_KEPT: i64 = 400 * DAY;
 /// While the disk is full, this many slices' use waits in memory.
 const MOST_UNWRITTEN: usize = 100_000;
@@ -39,7 +39,7 @@ const SCHEMA: &str = "
         booked_card_seconds REAL, used_card_seconds REAL, booked_byte_seconds REAL, used_byte_seconds REAL,
         weighted_seconds REAL, PRIMARY KEY (width, start, uid, card)) WITHOUT ROWID;";
 
-/// Slices from before it have no `weighted_seconds`.
+/// Slices from before version 2 have no `weighted_seconds`.
 const TO_VERSION_2: &str = "
     ALTER TABLE slices ADD weighted_seconds REAL;
     ALTER TABLE slices ADD waited_seconds REAL DEFAULT 0;
@@ -62,9 +62,9 @@ pub struct Sums {
     pub used_card_seconds: f64,
     pub booked_byte_seconds: f64,
     pub used_byte_seconds: f64,
-    /// Of the part of a card that it has kept from others. It counts for its user's place in the queue.
+    /// The time, weighted by the part of a card that was kept from others. It counts for the user's place in the queue.
     pub weighted_seconds: f64,
-    /// In the queue.
+    /// The time spent waiting in the queue.
     pub waited_seconds: f64,
     pub peak_bytes: u64,
 }
@@ -97,26 +97,28 @@ pub struct Entry {
 
 #[derive(Default)]
 pub struct Batch {
-    /// By the slice's id.
+    /// The key is the slice's id.
     slices: BTreeMap<String, Entry>,
     pub workloads: workloads::Unwritten,
 }
 
 impl Batch {
     pub fn add(&mut self, id: String, mut entry: Entry) {
-        self.slices.remove(&id).inspect(|earlier| entry.sums.add(earlier.sums));
+        if let Some(earlier) = self.slices.remove(&id) {
+            entry.sums.add(earlier.sums);
+        }
         if self.slices.len() < MOST_UNWRITTEN {
             self.slices.insert(id, entry);
         }
     }
 }
 
-/// The log, and its index.
+/// The paths of SQLite's write-ahead log, and of the log's index.
 pub fn side_files(path: &Path) -> [PathBuf; 2] {
     ["db-wal", "db-shm"].map(|extension| path.with_extension(extension))
 }
 
-/// It leaves the side files in place when it is closed, since readers who may not write cannot make them.
+/// The connection leaves the side files in place when it is closed, since readers who may not write cannot make them.
 pub fn open(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
     let database = Connection::open_with_flags(path, flags)?;
     database.set_db_config(DbConfig::SQLITE_DBCONFIG_NO_CKPT_ON_CLOSE, true)?;
@@ -129,17 +131,20 @@ fn open_to_write(path: &Path) -> rusqlite::Result<Connection> {
     let mut database = open(path, OpenFlags::default())?;
     let version: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
     match version {
-        // The side files get the same mode.
-        0 => _ = set_mode(path, 0o644),
+        0 => {
+            // The side files get the same mode. A failure only keeps other users from reading the history.
+            let _ = set_mode(path, 0o644);
+        }
         1..=VERSION => {}
         _ => return Err(rusqlite::Error::InvalidColumnName("it is from a newer gpuslice".into())),
     }
     database.pragma_update(None, "journal_mode", "wal")?;
     if version < VERSION {
         let change = database.transaction()?;
-        [SCHEMA, TO_VERSION_2, workloads::SCHEMA][version as usize..]
-            .iter()
-            .try_for_each(|step| change.execute_batch(step))?;
+        let steps = [SCHEMA, TO_VERSION_2, workloads::SCHEMA];
+        for step in &steps[version as usize..] {
+            change.execute_batch(step)?;
+        }
         change.pragma_update(None, "user_version", VERSION)?;
         change.commit()?;
     }
@@ -148,6 +153,7 @@ fn open_to_write(path: &Path) -> rusqlite::Result<Connection> {
 
 /// Adds another history to the one at `path`, unless that has all of it already.
 pub fn merge(other: &Path, path: &Path) -> rusqlite::Result<()> {
+    // Opening the other history migrates it, so that both have the same columns.
     drop(open_to_write(other)?);
     let mut database = open_to_write(path)?;
     database.execute("ATTACH ? AS other", [other.to_string_lossy()])?;
@@ -174,13 +180,14 @@ fn write(path: &Path, batch: &Batch, cards: u32) -> rusqlite::Result<()> {
     let change = database.transaction()?;
     add(&change, &batch.slices)?;
     batch.workloads.write(&change)?;
-    (0..cards)
-        .try_for_each(|card| change.execute("INSERT OR IGNORE INTO cards VALUES (?)", [card]).map(drop))?;
+    for card in 0..cards {
+        change.execute("INSERT OR IGNORE INTO cards VALUES (?)", [card])?;
+    }
     if let Some(now) = batch.slices.values().map(|entry| entry.last_seen).max() {
         prune(&change, now)?;
     }
     change.commit()?;
-    // The batch is safe. Beside a reader, the log is emptied another time.
+    // The batch is safe now. Emptying the log fails at once beside a reader, and is then left to a later write.
     let _ = database.busy_timeout(Duration::ZERO);
     let _ = database.pragma_update(None, "wal_checkpoint", "truncate");
     Ok(())
@@ -196,39 +203,29 @@ fn add(change: &Connection, entries: &BTreeMap<String, Entry>) -> rusqlite::Resu
          ON CONFLICT DO UPDATE SET {ADD_SUMS}"
     ))?;
     for (id, Entry { tenant, uid, user, card, command, started, last_seen, quota_bytes, sums }) in entries {
-        let [quota, peak] = [*quota_bytes, sums.peak_bytes].map(|bytes| bytes as i64);
-        let [a, b, c, d, e, f] = [
+        let quota = *quota_bytes as i64;
+        let peak = sums.peak_bytes as i64;
+        let sum_columns = params![
             sums.booked_card_seconds,
             sums.used_card_seconds,
             sums.booked_byte_seconds,
             sums.used_byte_seconds,
             sums.weighted_seconds,
-            sums.waited_seconds,
+            sums.waited_seconds
         ];
-        of_slice.execute(params![
-            id, tenant, uid, user, card, command, started, last_seen, quota, peak, a, b, c, d, e, f
-        ])?;
+        let slice_columns = params![id, tenant, uid, user, card, command, started, last_seen, quota, peak];
+        of_slice.execute(&*[slice_columns, sum_columns].concat())?;
         for width in [MINUTE, HOUR, DAY] {
-            of_span.execute(params![
-                width,
-                last_seen / width * width,
-                uid,
-                user,
-                card,
-                peak,
-                a,
-                b,
-                c,
-                d,
-                e,
-                f
-            ])?;
+            let start = last_seen / width * width;
+            let span_columns = params![width, start, uid, user, card, peak];
+            of_span.execute(&*[span_columns, sum_columns].concat())?;
         }
     }
     Ok(())
 }
 
-/// The wall clock may be wrong, so a row is old only if as many days with use have come after it.
+/// Deletes old rows.
+/// The wall clock may be wrong, so a row is only as old as the number of days with use that came after it.
 fn prune(change: &Connection, now: i64) -> rusqlite::Result<()> {
     let oldest_kept = |kept: i64| -> rusqlite::Result<i64> {
         let sql = "SELECT DISTINCT start FROM spans WHERE width = ? ORDER BY start DESC LIMIT 1 OFFSET ?";
@@ -236,7 +233,8 @@ fn prune(change: &Connection, now: i64) -> rusqlite::Result<()> {
         Ok(day.unwrap_or(0).min(now - kept))
     };
     let oldest_detail = oldest_kept(DETAIL_KEPT)?;
-    for (width, oldest) in [(MINUTE, oldest_kept(MINUTES_KEPT)?), (HOUR, oldest_detail)] {
+    let oldest_minute = oldest_kept(MINUTES_KEPT)?;
+    for (width, oldest) in [(MINUTE, oldest_minute), (HOUR, oldest_detail)] {
         change.execute("DELETE FROM spans WHERE width = ? AND start < ?", [width, oldest])?;
     }
     change.execute("DELETE FROM workloads WHERE start < ?", [oldest_detail])?;
@@ -246,8 +244,15 @@ fn prune(change: &Connection, now: i64) -> rusqlite::Result<()> {
 fn put_aside(path: &Path, cause: &rusqlite::Error) {
     let aside = path.with_extension(format!("damaged-{}", crate::os::sync::wall_clock()));
     tracing::warn!("{path:?} is damaged, and is moved to {aside:?}: {cause}");
+    // If the file stays, the next write finds it damaged and tries again.
     let _ = std::fs::rename(path, aside);
-    side_files(path).iter().for_each(|file| _ = std::fs::remove_file(file));
+    for file in side_files(path) {
+        remove_leftover(&file);
+    }
+}
+
+fn is_damage(cause: &rusqlite::Error) -> bool {
+    matches!(cause.sqlite_error_code(), Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt))
 }
 
 pub struct Store {
@@ -263,32 +268,30 @@ impl Store {
         let run = move || {
             let mut unwritten = Batch::default();
             for (batch, done) in inbox {
-                batch.slices.into_iter().for_each(|(id, entry)| unwritten.add(id, entry));
+                for (id, entry) in batch.slices {
+                    unwritten.add(id, entry);
+                }
                 unwritten.workloads.extend(batch.workloads);
                 match write(&path, &unwritten, cards) {
                     Ok(()) => {
                         unwritten = Batch::default();
                         *problem.lock() = None;
                     }
-                    Err(cause)
-                        if matches!(
-                            cause.sqlite_error_code(),
-                            Some(ErrorCode::NotADatabase | ErrorCode::DatabaseCorrupt)
-                        ) =>
-                    {
-                        put_aside(&path, &cause)
-                    }
+                    Err(cause) if is_damage(&cause) => put_aside(&path, &cause),
                     Err(cause) => {
                         let words = format!("cannot write {path:?}: {cause}");
-                        if problem.lock().replace(words.clone()).is_none() {
+                        let earlier = problem.lock().replace(words.clone());
+                        if earlier.is_none() {
                             tracing::warn!("{words}");
                         }
                     }
                 }
+                // Most batches have nobody who waits for them.
                 let _ = done.send(());
             }
         };
-        std::thread::Builder::new().name("history".into()).spawn(run).map(|_| own)
+        std::thread::Builder::new().name("history".into()).spawn(run)?;
+        Ok(own)
     }
 
     pub fn problem(&self) -> Option<String> {
@@ -298,6 +301,7 @@ impl Store {
     /// The answer comes once the batch is written, or is kept to be tried again.
     pub fn write(&self, batch: Batch) -> oneshot::Receiver<()> {
         let (done, answer) = oneshot::channel();
+        // The thread lasts as long as the store does.
         let _ = self.batches.send((batch, done));
         answer
     }

@@ -1,11 +1,11 @@
-//! What Kubernetes workloads have had: in memory for the metrics, and by the hour in `history.db`.
+//! Sums up the use of Kubernetes workloads: in memory for the metrics, and by the hour in `history.db`.
 
 use super::spans::HOUR;
 use gpuslice_admin::api::{Container, Workload, WorkloadKey};
 use rusqlite::{Connection, params};
 use std::collections::BTreeMap;
 
-/// In milliseconds. Prometheus has so long to read the last figures of a workload that has left.
+/// Prometheus has so many milliseconds to read the last figures of a workload that has left.
 const AFTERLIFE: u64 = 15 * 60 * 1000;
 
 pub const SCHEMA: &str = "
@@ -15,7 +15,7 @@ pub const SCHEMA: &str = "
         quota INTEGER, peak INTEGER, refused INTEGER,
         PRIMARY KEY (start, namespace, name, container, model, whole)) WITHOUT ROWID;";
 
-/// With no use yet. `name` is empty for a pod that an older release started.
+/// Returns a workload with no use yet. `name` is empty for a pod that an older release started.
 pub fn blank(container: &Container, name: &str, model: &str) -> Workload {
     Workload {
         namespace: container.namespace.clone(),
@@ -27,17 +27,18 @@ pub fn blank(container: &Container, name: &str, model: &str) -> Workload {
     }
 }
 
-/// Each with the time of its last use.
+/// Each workload's total, with the time of its last use.
 #[derive(Default)]
 pub struct Totals(BTreeMap<WorkloadKey, (Workload, u64)>);
 
 impl Totals {
     pub fn add(&mut self, more: &Workload, now: u64) {
-        let add = |(total, used_at): &mut (Workload, u64)| {
+        if let Some((total, used_at)) = self.0.get_mut(&more.key()) {
             total.add(more);
             *used_at = now;
-        };
-        self.0.entry(more.key()).and_modify(add).or_insert_with(|| (more.clone(), now));
+        } else {
+            self.0.insert(more.key(), (more.clone(), now));
+        }
     }
 
     pub fn forget_old(&mut self, now: u64) {
@@ -56,11 +57,14 @@ pub struct Unwritten(BTreeMap<(i64, WorkloadKey), Workload>);
 impl Unwritten {
     /// `time` is in seconds since 1970.
     pub fn add(&mut self, time: i64, more: Workload) {
-        self.0.entry((time / HOUR * HOUR, more.key())).and_modify(|sum| sum.add(&more)).or_insert(more);
+        let hour = time / HOUR * HOUR;
+        self.0.entry((hour, more.key())).and_modify(|sum| sum.add(&more)).or_insert(more);
     }
 
     pub fn extend(&mut self, more: Self) {
-        more.0.into_iter().for_each(|((start, _), workload)| self.add(start, workload));
+        for ((start, _), workload) in more.0 {
+            self.add(start, workload);
+        }
     }
 
     pub fn is_empty(&self) -> bool {

@@ -1,9 +1,11 @@
-//! Lets one more user read a file, or pass through a folder. Its owner could change it, and its group may have others in it.
+//! Lets one more user read a file, or pass through a folder, with an access control list.
+//!
+//! Modes are not enough: as its owner the user could change the file, and the user's group may have others in it.
 
 use rustix::fs::{XattrFlags, setxattr};
 use std::{io, path::Path};
 
-/// From the kernel's `posix_acl.h` and `posix_acl_xattr.h`.
+/// These values are from the kernel's `posix_acl.h` and `posix_acl_xattr.h`.
 const VERSION: u32 = 2;
 const OWNER: u16 = 0x01;
 const USER: u16 = 0x02;
@@ -22,10 +24,12 @@ pub fn let_enter(folder: &Path, uid: u32) -> io::Result<()> {
     allow(folder, READ | WRITE | ENTER, uid, ENTER)
 }
 
-/// Nobody else but the owner then has any right to it.
-fn allow(path: &Path, owners: u16, uid: u32, users: u16) -> io::Result<()> {
+/// Afterwards, only the owner and the user `uid` have any right to the path.
+fn allow(path: &Path, owner_rights: u16, uid: u32, user_rights: u16) -> io::Result<()> {
     let mut list = VERSION.to_le_bytes().to_vec();
-    for (kind, rights) in [(OWNER, owners), (USER, users), (GROUP, 0), (MASK, users), (OTHERS, 0)] {
+    for (kind, rights) in
+        [(OWNER, owner_rights), (USER, user_rights), (GROUP, 0), (MASK, user_rights), (OTHERS, 0)]
+    {
         let id = if kind == USER { uid } else { u32::MAX };
         list.extend(kind.to_le_bytes());
         list.extend(rights.to_le_bytes());

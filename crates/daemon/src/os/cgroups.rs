@@ -1,6 +1,6 @@
 //! Gives a job a cgroup, in which its processes stay whatever their user, parent or environment.
 //!
-//! It lies beneath the job's own and has no controllers, so the job's limits go on as before.
+//! The new cgroup lies beneath the job's own and has no controllers, so the job's limits go on as before.
 
 use procfs::process::Process;
 use std::fs::{self, DirBuilder};
@@ -9,7 +9,7 @@ use std::os::unix::fs::{DirBuilderExt, symlink};
 use std::path::{Path, PathBuf};
 
 const PREFIX: &str = "gpuslice-";
-/// In a tenant's folder: a link to each of its cgroups, for the next daemon too.
+/// This subfolder of a tenant's folder has a link to each of its cgroups, so that the next daemon finds them too.
 const LINKS: &str = "cgroups";
 /// Programs read these in their own cgroup to size their heaps and pools, and would find none in ours.
 const LIMITS: [&str; 4] = ["memory.max", "memory.high", "cpu.max", "cpuset.cpus"];
@@ -23,7 +23,7 @@ fn may_have_child(path: &Path, read: impl Fn(&str) -> String) -> bool {
     (is_unit || path.as_os_str().is_empty()) && !LIMITS.iter().any(is_set) && !passes_controllers_on
 }
 
-/// Where the hierarchy is mounted, and a process's place in it.
+/// Returns where the hierarchy is mounted, and the process's place in it.
 fn locate(pid: i32) -> Option<(PathBuf, PathBuf)> {
     let mounts = Process::myself().ok()?.mountinfo().ok()?;
     let top = mounts.into_iter().find(|mount| mount.fs_type == "cgroup2" && mount.root == "/")?.mount_point;
@@ -38,10 +38,10 @@ fn is_tenants(place: &Path) -> bool {
     place.file_name().is_some_and(|name| name.to_string_lossy().starts_with(PREFIX))
 }
 
-/// None where a process is to stay as it is.
+/// The cgroup beneath which a process gets its new one. Returns None if the process is to stay where it is.
 fn parent_for(pid: i32) -> Option<PathBuf> {
     let (top, mut place) = locate(pid)?;
-    // A nested job's lies beside the outer one's, which may end first.
+    // A nested job's cgroup lies beside the outer job's, which may end first.
     if is_tenants(&place) {
         place.pop();
     }
@@ -49,32 +49,43 @@ fn parent_for(pid: i32) -> Option<PathBuf> {
     may_have_child(&place, |name| fs::read_to_string(parent.join(name)).unwrap_or_default()).then_some(parent)
 }
 
-/// For a daemon that a job has started. It would keep that job's slice, and be stopped with it.
+/// Moves the daemon out of the cgroup of a job that started it. It would keep that job's slice, and be stopped with it.
 pub fn leave() {
     let pid = std::process::id();
     if let Some((top, place)) = locate(pid as i32).filter(|(_, place)| is_tenants(place)) {
+        // A daemon that cannot leave can still serve.
         let _ = fs::write(top.join(place).with_file_name("cgroup.procs"), pid.to_string());
     }
 }
 
-/// A place for a cgroup of the daemon's own. None where it may make none.
+/// Returns a path for a cgroup of the daemon's own, or None where it may make none.
 pub fn beside_daemon(name: &str) -> Option<PathBuf> {
     Some(parent_for(std::process::id() as i32)?.join(format!("{PREFIX}{name}")))
 }
 
-/// The kernel takes some milliseconds for it. `id` stands for the tenant, and is no secret.
+/// Moves a process into the tenant's cgroup, which takes the kernel some milliseconds.
+/// `id` stands for the tenant, and is no secret.
 pub fn enter(pid: i32, tenant: &Path, id: &str) -> io::Result<()> {
     let Some(parent) = parent_for(pid) else { return Ok(()) };
     let cgroup = parent.join(format!("{PREFIX}{id}"));
     if !cgroup.exists() {
         let links = tenant.join(LINKS);
-        // The first one makes it. If the tenant has ended, the link fails too.
+        // The folder may be there from an earlier cgroup.
+        // After any other failure, such as the tenant's end, the link fails too.
         let _ = DirBuilder::new().mode(0o700).create(&links);
         let link = links.join(uuid::Uuid::new_v4().simple().to_string());
         fs::create_dir_all(&cgroup)?;
-        symlink(&cgroup, link).inspect_err(|_| _ = fs::remove_dir(&cgroup))?;
+        if let Err(cause) = symlink(&cgroup, link) {
+            remove_if_empty(&cgroup);
+            return Err(cause);
+        }
     }
     fs::write(cgroup.join("cgroup.procs"), pid.to_string())
+}
+
+fn remove_if_empty(cgroup: &Path) {
+    // The kernel refuses while the cgroup has processes, and systemd may have removed it already.
+    let _ = fs::remove_dir(cgroup);
 }
 
 fn links_of(tenant: &Path) -> impl Iterator<Item = PathBuf> + use<> {
@@ -86,8 +97,11 @@ pub fn pids(tenant: &Path) -> Vec<i32> {
     for link in links_of(tenant) {
         match fs::read_to_string(link.join("cgroup.procs")) {
             Ok(list) => pids.extend(list.lines().filter_map(|pid| pid.parse::<i32>().ok())),
-            // systemd has removed it with its unit.
-            Err(cause) if cause.kind() == io::ErrorKind::NotFound => _ = fs::remove_file(link),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => {
+                // systemd has removed the cgroup with its unit. A link that stays is tried again at the next call.
+                let _ = fs::remove_file(link);
+            }
+            // The processes of an unreadable cgroup can still be found by their marks and ancestors.
             Err(_) => {}
         }
     }
@@ -98,12 +112,14 @@ pub fn of_tenant(tenant: &Path) -> Vec<PathBuf> {
     links_of(tenant).filter_map(|link| fs::read_link(link).ok()).collect()
 }
 
-/// When it is dropped, it removes those of its cgroups that are empty.
+/// Dropping this removes those of its cgroups that are empty.
 pub struct Removal(pub Vec<PathBuf>);
 
 impl Drop for Removal {
     fn drop(&mut self) {
-        self.0.iter().for_each(|cgroup| _ = fs::remove_dir(cgroup));
+        for cgroup in &self.0 {
+            remove_if_empty(cgroup);
+        }
     }
 }
 

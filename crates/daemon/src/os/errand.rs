@@ -8,10 +8,10 @@ use std::{io, thread, time::Duration};
 
 const LOOK: Duration = Duration::from_millis(20);
 
-/// It has a thread of its own, which is left behind if it hangs.
+/// An errand has a thread of its own, which is left behind if it hangs.
 pub struct Errand<T> {
     outcome: mpsc::Receiver<T>,
-    /// Zero until it has started.
+    /// The thread's id, which is zero until the thread has started.
     thread: Arc<AtomicI32>,
 }
 
@@ -22,6 +22,7 @@ impl<T: Send + 'static> Errand<T> {
         let thread = own.thread.clone();
         thread::Builder::new().name("errand".into()).spawn(move || {
             thread.store(gettid().as_raw(), Relaxed);
+            // The send fails only if the caller has dropped the errand.
             let _ = reply.send(work());
         })?;
         Ok(own)
@@ -32,19 +33,21 @@ impl<T: Send + 'static> Errand<T> {
         thread != 0 && !Process::new(thread).and_then(|own| own.stat()).is_ok_and(|stat| stat.state == 'R')
     }
 
-    /// Gives up once the thread is found asleep twice. One that only lacks a CPU is waited for.
+    /// Gives up once the thread is found asleep twice. A thread that only lacks a CPU is waited for.
     pub fn wait(&self) -> Option<T> {
         let mut times_asleep = 0;
         while times_asleep < 2 {
             if let Ok(outcome) = self.outcome.recv_timeout(LOOK) {
                 return Some(outcome);
             }
-            times_asleep += u32::from(self.is_asleep());
+            if self.is_asleep() {
+                times_asleep += 1;
+            }
         }
         self.outcome()
     }
 
-    /// Does not wait.
+    /// Takes the outcome if the work is done, without waiting.
     pub fn outcome(&self) -> Option<T> {
         self.outcome.try_recv().ok()
     }

@@ -1,4 +1,4 @@
-//! How a process was started, and beside which others, from `/proc`. All of it may block.
+//! Reads from `/proc` how a process was started, and beside which others. Any call here may block.
 
 use super::processes::{ProcessId, arguments};
 use super::sync::since_boot;
@@ -23,7 +23,7 @@ const SERVICES: [&str; 5] =
 const MOST_WRAPPERS: usize = 3;
 /// More processes than this are a sweep.
 const MOST_RELATIVES: usize = 128;
-/// In milliseconds. A loop starts its commands within this time, and a person seldom does.
+/// A loop starts its commands within so many milliseconds, and a person seldom does.
 const ONE_GO: u64 = 3000;
 
 /// A process as it was at its start.
@@ -33,7 +33,7 @@ pub struct Started {
     pub label: String,
     pub process_group: i32,
     pub visible: Option<String>,
-    /// Its rank and the number of ranks on this machine, where a launcher has said that there are several.
+    /// The process's rank and the number of ranks on this machine, where a launcher has said that there are several.
     pub rank: Option<(usize, usize)>,
 }
 
@@ -41,10 +41,11 @@ pub struct Started {
 #[derive(Debug, Clone)]
 pub struct Launch {
     pub launcher: ProcessId,
-    /// With the one that was asked about, so at least two.
+    /// The peers include the process that was asked about, so there are at least two.
     pub peers: Vec<Started>,
 }
 
+/// Tells whether the process is one of NVIDIA's services.
 /// A user could give any program such a name, so its file must be root's.
 pub fn is_service(pid: i32) -> bool {
     let link = format!("/proc/{pid}/exe");
@@ -69,7 +70,7 @@ impl Started {
         })
     }
 
-    /// In milliseconds since the boot.
+    /// The process's start, in milliseconds since the boot.
     fn time(&self) -> u64 {
         self.id.started * 1000 / procfs::ticks_per_second()
     }
@@ -78,7 +79,7 @@ impl Started {
         since_boot().saturating_sub(self.time())
     }
 
-    /// Without a launcher's variables, they must run the same program, from one script or in one go. That leaves out
+    /// Without a launcher's variables, peers must run the same program, from one script or in one go. That leaves out
     /// commands that are typed one by one, and notebooks' kernels.
     fn is_peer_of(&self, other: &Self, launchers_group: i32) -> bool {
         if let Some((own, _)) = self.rank {
@@ -89,16 +90,21 @@ impl Started {
     }
 }
 
-/// Children at a depth of 1, and so on.
+/// Returns the children for a `depth` of 1, the grandchildren for 2, and so on.
+/// Returns None if a generation is too large.
 fn descendants(ancestor: ProcessId, depth: usize) -> Option<Vec<ProcessId>> {
-    (0..depth).try_fold(vec![ancestor], |parents, _| {
-        Some(Vec::from_iter(parents.iter().flat_map(ProcessId::children)))
-            .filter(|all| all.len() <= MOST_RELATIVES)
-    })
+    let mut generation = vec![ancestor];
+    for _ in 0..depth {
+        generation = generation.iter().flat_map(ProcessId::children).collect();
+        if generation.len() > MOST_RELATIVES {
+            return None;
+        }
+    }
+    Some(generation)
 }
 
 impl Launch {
-    /// Of the nearest ancestor under which it has peers, as far as those are its user's.
+    /// Finds the nearest ancestor under which the process has peers. Only its own user's processes count.
     pub fn of(own: &Started) -> Option<Self> {
         let user = own.id.user();
         let ancestors = own.id.lineage().enumerate().skip(1).take(MOST_WRAPPERS + 1);

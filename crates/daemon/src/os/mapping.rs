@@ -12,10 +12,20 @@ use std::{ffi::c_void, fs::File, io, num::NonZeroUsize, ops::Deref, ptr, ptr::No
 const LENGTH: NonZeroUsize = NonZeroUsize::new(size_of::<Limits>()).unwrap();
 const ACCESS: ProtFlags = ProtFlags::PROT_READ.union(ProtFlags::PROT_WRITE);
 
-/// The address of each mapping, for the signal handler. Zero where there is none.
+/// The address of each mapping, for the signal handler. A free entry is zero.
 static MAPPED: [AtomicUsize; 4096] = [const { AtomicUsize::new(0) }; _];
 
-/// Puts a blank page in the place of a `limits` file that has lost its own. Any other fault stays fatal.
+/// Replaces the first entry of `MAPPED` that is `old`. Returns false if there is none.
+fn replace_mapped(old: usize, new: usize) -> bool {
+    for entry in &MAPPED {
+        if entry.compare_exchange(old, new, SeqCst, SeqCst).is_ok() {
+            return true;
+        }
+    }
+    false
+}
+
+/// Puts blank memory in the place of a `limits` file that has been cut short. Any other fault stays fatal.
 extern "C" fn on_bus_error(_: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
     // SAFETY: the kernel describes the fault, the page is one of ours, and both calls are safe in a handler.
     unsafe {
@@ -23,9 +33,13 @@ extern "C" fn on_bus_error(_: i32, info: *mut libc::siginfo_t, _: *mut c_void) {
         let mut starts = MAPPED.iter().map(|start| start.load(SeqCst));
         let own = starts.find(|&start| start != 0 && (start..start + LENGTH.get()).contains(&fault));
         let flags = libc::MAP_PRIVATE | libc::MAP_ANONYMOUS | libc::MAP_FIXED;
-        if own.is_none_or(|start| {
-            libc::mmap(start as _, LENGTH.get(), ACCESS.bits(), flags, -1, 0) == libc::MAP_FAILED
-        }) {
+        let is_mended = match own {
+            Some(start) => {
+                libc::mmap(start as _, LENGTH.get(), ACCESS.bits(), flags, -1, 0) != libc::MAP_FAILED
+            }
+            None => false,
+        };
+        if !is_mended {
             libc::signal(libc::SIGBUS, libc::SIG_DFL);
         }
     }
@@ -45,13 +59,13 @@ impl MappedLimits {
         HANDLER.call_once(|| {
             let action =
                 SigAction::new(SigHandler::SigAction(on_bus_error), SaFlags::empty(), SigSet::empty());
+            // The call fails only for a signal that cannot be caught.
             // SAFETY: the handler makes only system calls and atomic loads.
             let _ = unsafe { sigaction(Signal::SIGBUS, &action) };
         });
         // SAFETY: a new mapping at an address of the kernel's choosing disturbs nothing.
         let own = Self(unsafe { mmap(None, LENGTH, ACCESS, MapFlags::MAP_SHARED, file, 0) }?.cast());
-        let is_noted =
-            MAPPED.iter().any(|free| free.compare_exchange(0, own.0.addr().get(), SeqCst, SeqCst).is_ok());
+        let is_noted = replace_mapped(0, own.0.addr().get());
         if is_noted { Ok(own) } else { Err(io::Error::other("the daemon has too many tenants")) }
     }
 
@@ -73,7 +87,8 @@ impl Deref for MappedLimits {
 
 impl Drop for MappedLimits {
     fn drop(&mut self) {
-        MAPPED.iter().any(|noted| noted.compare_exchange(self.0.addr().get(), 0, SeqCst, SeqCst).is_ok());
+        replace_mapped(self.0.addr().get(), 0);
+        // Unmapping fails only for a range that is not valid.
         // SAFETY: no reference outlives `self`.
         let _ = unsafe { munmap(self.0.cast(), LENGTH.get()) };
     }
@@ -83,10 +98,11 @@ impl Drop for MappedLimits {
 pub fn read_usage(file: &File, usage: &mut Usage, slots: usize) -> io::Result<()> {
     let length = Usage::slot_offset(slots).min(size_of::<Usage>());
     // SAFETY: the borrow is exclusive, any bytes are a valid `Usage`, and the slice is only written.
-    file.read_exact_at(unsafe { slice::from_raw_parts_mut(ptr::from_mut(usage).cast(), length) }, 0)
+    let bytes = unsafe { slice::from_raw_parts_mut(ptr::from_mut(usage).cast(), length) };
+    file.read_exact_at(bytes, 0)
 }
 
-/// Copies the first of a suspendable tenant's `processes`.
+/// Copies the whereabouts of a suspendable tenant's first processes, as many as `processes` has room for.
 pub fn read_whereabouts(file: &File, processes: &mut [Whereabouts]) -> io::Result<()> {
     // SAFETY: as in `read_usage`.
     let bytes = unsafe { slice::from_raw_parts_mut(processes.as_mut_ptr().cast(), size_of_val(processes)) };

@@ -1,4 +1,5 @@
-//! What a process's own memory and mounts say of it. While it hangs in a file system, reading them can hang too.
+//! A process's marks are what its own memory and mounts say of it.
+//! While it hangs in a file system, reading them can hang too.
 
 use super::errand::Errand;
 use super::processes::{ProcessId, found};
@@ -20,21 +21,21 @@ pub struct Marks {
     pub folder: Option<PathBuf>,
     /// The identity of the tenant's folder that is mounted in its container.
     pub mounted: Option<(u64, u64)>,
-    /// It holds a slot in the ledger.
+    /// The process holds a slot in the ledger.
     pub has_slot: bool,
     pub has_driver: bool,
-    /// Its environment leads to an MPS control daemon.
+    /// The process's environment leads to an MPS control daemon.
     pub reaches_mps: bool,
 }
 
 struct Reading {
     process: ProcessId,
     began: Instant,
-    /// With the time at which it was done.
+    /// The errand gives the marks, and the time at which it was done.
     errand: Errand<(io::Result<Marks>, Instant)>,
 }
 
-/// So that a process that hangs costs one thread, and is waited for once.
+/// The readings that hang are kept here, so that a process that hangs costs one thread, and is waited for only once.
 static UNFINISHED: Mutex<Vec<Reading>> = Mutex::new(Vec::new());
 
 /// Once the main thread has ended, only the others show the process's memory.
@@ -45,7 +46,8 @@ fn live_thread(pid: i32) -> io::Result<Option<Process>> {
     }
     let mut threads = found(process.tasks())?.into_iter().flatten().flatten();
     let thread = threads.find(|thread| thread.stat().is_ok_and(|stat| stat.state != 'Z'));
-    thread.map_or(Ok(None), |thread| found(Process::new(thread.tid)))
+    let Some(thread) = thread else { return Ok(None) };
+    found(Process::new(thread.tid))
 }
 
 fn read(pid: i32) -> io::Result<Marks> {
@@ -55,6 +57,7 @@ fn read(pid: i32) -> io::Result<Marks> {
         let MMapPath::Path(path) = map.pathname else { continue };
         let name =
             path.file_name().and_then(OsStr::to_str).unwrap_or_default().trim_end_matches(" (deleted)");
+        // The shim marks its process with mappings of the tenant's files that cannot be read.
         let is_pin = !map.perms.contains(MMPermissions::READ);
         marks.has_driver |=
             name.starts_with("libcuda.so") || path.to_string_lossy().starts_with("/dev/nvidia");
@@ -76,7 +79,7 @@ fn read(pid: i32) -> io::Result<Marks> {
 }
 
 impl Marks {
-    /// None while they are still being read. A later call gets them.
+    /// Returns None while the marks are still being read. A later call gets them.
     pub fn of(process: ProcessId) -> io::Result<Option<Self>> {
         let mut unfinished = UNFINISHED.lock();
         unfinished.retain(|reading| reading.process.may_be_running());
@@ -88,14 +91,14 @@ impl Marks {
             }
         }
         let errand = Errand::start(move || (read(process.pid), Instant::now()))?;
-        let outcome = errand.wait();
-        if outcome.is_none() {
+        let Some((marks, _)) = errand.wait() else {
             unfinished.push(Reading { process, began: Instant::now(), errand });
-        }
-        outcome.map(|(marks, _)| marks).transpose()
+            return Ok(None);
+        };
+        marks.map(Some)
     }
 
-    /// Whether nothing should wait any longer for this process's marks.
+    /// Tells whether this process's marks have taken so long that nothing should wait for them any more.
     pub fn are_overdue(process: ProcessId) -> bool {
         UNFINISHED
             .lock()

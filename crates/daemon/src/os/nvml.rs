@@ -18,7 +18,7 @@ pub fn memory_by_first_query(device: &Device) -> Result<(u64, u64), NvmlError> {
     }
 }
 
-/// Those of a MIG device's GPU instance and compute instance.
+/// The ids of a MIG device's GPU instance and compute instance.
 pub fn instance_ids(instance: &Device) -> Result<(u32, u32), NvmlError> {
     let library = instance.nvml().lib();
     let of_gpu = nvml_sym(library.nvmlDeviceGetGpuInstanceId.as_ref())?;
@@ -32,13 +32,16 @@ pub fn instance_ids(instance: &Device) -> Result<(u32, u32), NvmlError> {
     Ok(ids)
 }
 
-/// Each one's pid and bytes. NVML's wrapper would misread a driver with wide entries, and overrun its list.
+/// Lists each process's pid and bytes. NVML's wrapper would misread a driver with wide entries, and overrun its list.
 fn processes(device: &Device, of_mps: bool) -> Result<Vec<(i32, u64)>, NvmlError> {
     const MOST: usize = 1024;
     static VERSION: OnceLock<String> = OnceLock::new();
     let version = match VERSION.get() {
         Some(version) => version,
-        None => device.nvml().sys_driver_version().map(|version| VERSION.get_or_init(|| version))?,
+        None => {
+            let version = device.nvml().sys_driver_version()?;
+            VERSION.get_or_init(|| version)
+        }
     };
     let library = device.nvml().lib();
     let [third, second] = match of_mps {
@@ -53,15 +56,13 @@ fn processes(device: &Device, of_mps: bool) -> Result<Vec<(i32, u64)>, NvmlError
     };
     let query = nvml_sym(third.as_ref().or(second.as_ref()))?;
     let words = if gpuslice_abi::has_wide_process_entries(version) { 4 } else { 3 };
-    let (mut count, mut list) = (MOST as u32, vec![0u64; MOST * 4]);
+    let mut count = MOST as u32;
+    let mut list = vec![0u64; MOST * 4];
     // SAFETY: the handle is a live device's, and the list has room for entries of either size.
     nvml_try(unsafe { query(device.handle(), &mut count, list.as_mut_ptr().cast()) })?;
-    let not_available = |bytes| if bytes == u64::MAX { 0 } else { bytes };
-    Ok(list
-        .chunks(words)
-        .take(count as usize)
-        .map(|entry| (entry[0] as i32, not_available(entry[1])))
-        .collect())
+    let zero_if_unknown = |bytes| if bytes == u64::MAX { 0 } else { bytes };
+    let entries = list.chunks(words).take(count as usize);
+    Ok(entries.map(|entry| (entry[0] as i32, zero_if_unknown(entry[1]))).collect())
 }
 
 pub fn running_processes(device: &Device) -> Result<Vec<(i32, u64)>, NvmlError> {
@@ -91,7 +92,7 @@ pub struct LimitCalls {
 }
 
 impl LimitCalls {
-    /// None where that NVML lacks them.
+    /// Returns None where this NVML lacks the calls.
     pub fn find(nvml: &Path) -> Option<Self> {
         // SAFETY: it is NVIDIA's library or our stand-in, and these are the functions' types in `nvml.h`.
         unsafe {

@@ -1,4 +1,4 @@
-//! Where the kernel has a PCI device. Kubernetes defines its standard attributes of a device by this.
+//! Finds where the kernel has a PCI device. Kubernetes defines its standard attributes of a device by this.
 
 use std::{fs, path::Path};
 

@@ -20,7 +20,8 @@ pub struct ProcessId {
     pub started: u64,
 }
 
-/// None for a process that has ended or is closed to us. An error, such as a lack of descriptors, says nothing of it.
+/// Gives None for a process that has ended or is closed to us.
+/// An error, such as a lack of descriptors, says nothing about the process, and is passed on.
 pub(super) fn found<T>(answer: ProcResult<T>) -> io::Result<Option<T>> {
     match answer {
         Err(ProcError::Io(cause, _))
@@ -36,13 +37,11 @@ pub fn boot_id() -> io::Result<String> {
     procfs::sys::kernel::random::boot_id().map_err(io::Error::other)
 }
 
-/// False for any other thread than a process's first, and for an id that nothing has.
+/// Tells whether the id is a process's. It is not for any thread but a process's first, nor if nothing has it.
 fn is_process(id: i32) -> bool {
     // SAFETY: signal zero is never delivered.
-    unsafe {
-        libc::syscall(libc::SYS_tgkill, id, id, 0) == 0
-            || nix::errno::Errno::last() == nix::errno::Errno::EPERM
-    }
+    let outcome = unsafe { libc::syscall(libc::SYS_tgkill, id, id, 0) };
+    outcome == 0 || nix::errno::Errno::last() == nix::errno::Errno::EPERM
 }
 
 /// The process that a live thread belongs to.
@@ -53,12 +52,12 @@ pub fn process_of(thread: i32) -> Option<i32> {
     Some(Process::new(thread).ok()?.status().ok()?.tgid)
 }
 
-/// It may block.
+/// Reading another process's arguments may block.
 pub fn arguments(pid: i32) -> Vec<String> {
     Process::new(pid).and_then(|process| process.cmdline()).unwrap_or_default()
 }
 
-/// A user could give any program that name, so its file must be root's or the daemon's user's.
+/// A user could give any program the server's name, so its file must belong to root or the daemon's user.
 pub fn is_mps_server(pid: i32) -> bool {
     let link = format!("/proc/{pid}/exe");
     let has_name = |file: std::path::PathBuf| {
@@ -68,24 +67,27 @@ pub fn is_mps_server(pid: i32) -> bool {
     std::fs::read_link(&link).is_ok_and(has_name) && std::fs::metadata(&link).is_ok_and(is_trusted)
 }
 
-/// Whether the signal would end it at once.
+/// Tells whether the signal would end the process at once.
 pub fn dies_of(pid: i32, signal: Signal) -> bool {
     let Ok(status) = Process::new(pid).and_then(|process| process.status()) else { return true };
-    (status.sigcgt | status.sigign | status.sigblk) >> (signal as i32 - 1) & 1 == 0
+    let caught_ignored_or_blocked = status.sigcgt | status.sigign | status.sigblk;
+    let bit = 1 << (signal as i32 - 1);
+    caught_ignored_or_blocked & bit == 0
 }
 
-/// As by Ctrl-Z.
+/// Tells whether the process is stopped, as by Ctrl-Z.
 pub fn is_stopped(pid: i32) -> bool {
     Process::new(pid).and_then(|process| process.stat()).is_ok_and(|stat| stat.state == 'T')
 }
 
 impl ProcessId {
-    /// For a container, whose processes are not ours to start.
+    /// A container has this as its first process, since gpuslice does not start its processes.
     pub const NONE: Self = Self { pid: 0, started: 0 };
 
-    /// None once it has ended, even if its parent has not collected it.
+    /// Returns None once the process has ended, even if its parent has not collected it.
     pub fn find(pid: i32) -> io::Result<Option<Self>> {
-        found(Process::new(pid))?.as_ref().map_or(Ok(None), Self::of)
+        let Some(process) = found(Process::new(pid))? else { return Ok(None) };
+        Self::of(&process)
     }
 
     fn of(process: &Process) -> io::Result<Option<Self>> {
@@ -95,22 +97,22 @@ impl ProcessId {
         Ok(running.map(|stat| Self { pid: stat.pid, started: stat.starttime }))
     }
 
-    /// False where that cannot be told.
+    /// Returns false where `/proc` cannot be read.
     pub fn has_ended(&self) -> bool {
         Self::find(self.pid).is_ok_and(|now| now != Some(*self))
     }
 
-    /// Far cheaper than `has_ended`, but fooled by a zombie or a reused pid.
+    /// This is far cheaper than `has_ended`, but is fooled by a zombie or a reused pid.
     pub fn may_be_running(&self) -> bool {
         kill(Pid::from_raw(self.pid), None) != Err(nix::errno::Errno::ESRCH)
     }
 
-    /// A descriptor that can be read once it has ended.
+    /// Opens a pidfd, which becomes readable once the process has ended. Returns None before Linux 5.3.
     pub fn open(&self) -> Option<OwnedFd> {
         pidfd_open(rustix::process::Pid::from_raw(self.pid)?, PidfdFlags::empty()).ok()
     }
 
-    /// As `open`, for a task of this runtime that awaits the process's end.
+    /// Opens a pidfd with which a task of this runtime can await the process's end.
     pub fn open_in(&self, runtime: &Handle) -> Option<AsyncFd<OwnedFd>> {
         let pidfd = self.open()?;
         let _entered = runtime.enter();
@@ -118,30 +120,36 @@ impl ProcessId {
         unsafe { AsyncFd::register_with_interest(pidfd, Interest::READABLE) }.ok()
     }
 
-    /// None unless it is known to run.
+    /// Returns the process's real uid, or None unless it is known to run.
     pub fn user(&self) -> Option<u32> {
         let process = Process::new(self.pid).ok()?;
-        Some(process.status().ok()?.ruid).filter(|_| Self::of(&process).ok().flatten() == Some(*self))
+        let uid = process.status().ok()?.ruid;
+        let is_same_process = Self::of(&process).is_ok_and(|now| now == Some(*self));
+        is_same_process.then_some(uid)
     }
 
-    /// Whether it runs, and the user `owner` could signal it.
+    /// Tells whether the process runs, and the user `owner` could signal it.
     pub fn answers_to(&self, owner: u32) -> bool {
         self.user().is_some_and(|user| owner == 0 || user == owner)
     }
 
-    /// With a descriptor, which takes Linux 5.3, it cannot reach a later process with the same pid.
+    /// The signal goes through a pidfd, so that it cannot reach a later process with the same pid. Before Linux 5.3, it
+    /// goes by the pid.
     pub fn signal(&self, signal: Signal) {
+        // The pidfd is opened before the check, so that both are about the same process.
         let descriptor = self.open();
         if !Self::find(self.pid).is_ok_and(|now| now == Some(*self)) {
             return;
         }
+        // A process that has just ended, or may not be signalled, is left alone.
+        // Callers look for themselves whether it ends.
         match descriptor.zip(rustix::process::Signal::from_named_raw(signal as i32)) {
             Some((descriptor, signal)) => _ = pidfd_send_signal(descriptor, signal),
             None => _ = kill(Pid::from_raw(self.pid), signal),
         }
     }
 
-    /// Those of all its threads.
+    /// Returns the children of all the process's threads.
     pub fn children(&self) -> Vec<Self> {
         let threads =
             Process::new(self.pid).and_then(|process| process.tasks()).into_iter().flatten().flatten();
@@ -149,10 +157,11 @@ impl ProcessId {
         pids.filter_map(|pid| Self::find(pid as i32).ok()?).collect()
     }
 
-    /// Itself, its parent and so on.
+    /// Yields the process itself, then its parent, and so on.
     pub fn lineage(self) -> impl Iterator<Item = Self> {
         std::iter::successors(Some(self), |child| {
-            Self::find(Process::new(child.pid).ok()?.stat().ok()?.ppid).ok()?
+            let parent = Process::new(child.pid).ok()?.stat().ok()?.ppid;
+            Self::find(parent).ok()?
         })
     }
 }

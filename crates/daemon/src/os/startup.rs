@@ -1,4 +1,4 @@
-//! What a process inherits from the one that started it.
+//! Deals with the limits, descriptors and signals that a process inherits from the one that started it.
 
 use nix::libc;
 use nix::sched::{CpuSet, sched_setaffinity};
@@ -11,14 +11,26 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 
-/// What systemd gives a service as its hard limit.
+/// systemd gives a service this hard limit on descriptors.
 const USUAL_DESCRIPTORS: u64 = 512 << 10;
 const USUAL_STACK: u64 = 8 << 20;
 
-/// As far as this user may.
+/// Sets the first of the `choices` that this user may set.
+/// Each is a soft and a hard limit, given the present hard limit.
+/// If none is allowed, the daemon works with the limit that it has inherited.
+fn set_limit<const N: usize>(kind: Resource, choices: impl FnOnce(u64) -> [(u64, u64); N]) {
+    let Ok((_, present_hard)) = getrlimit(kind) else { return };
+    for (soft, hard) in choices(present_hard) {
+        let outcome = setrlimit(kind, soft, hard);
+        if outcome.is_ok() {
+            return;
+        }
+    }
+}
+
+/// Raises the soft limit on descriptors to the hard one.
 pub fn raise_descriptor_limit() {
-    let _ = getrlimit(Resource::RLIMIT_NOFILE)
-        .and_then(|(_, hard)| setrlimit(Resource::RLIMIT_NOFILE, hard, hard));
+    set_limit(Resource::RLIMIT_NOFILE, |hard| [(hard, hard)]);
 }
 
 pub fn descriptor_limit() -> usize {
@@ -29,20 +41,21 @@ pub fn descriptor_limit() -> usize {
 fn shed_job_settings() {
     use Resource::*;
     let mut cpus = CpuSet::new();
-    (0..CpuSet::count()).for_each(|cpu| _ = cpus.set(cpu));
-    // The daemon also works with the processors and the signal mask that it has inherited.
+    for cpu in 0..CpuSet::count() {
+        // Setting fails only for a number beyond the count.
+        let _ = cpus.set(cpu);
+    }
+    // If these two fail, the daemon works with the processors and the signal mask that it has inherited.
     let _ = sched_setaffinity(Pid::this(), &cpus);
     let _ = SigSet::empty().thread_set_mask();
-    let unlimited =
-        [RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE, RLIMIT_NPROC].map(|kind| (kind, RLIM_INFINITY));
-    for (kind, wanted) in unlimited.into_iter().chain([(RLIMIT_NOFILE, USUAL_DESCRIPTORS)]) {
-        let Ok((_, hard)) = getrlimit(kind) else { continue };
-        let _ = setrlimit(kind, wanted.max(hard), wanted.max(hard)).or_else(|_| setrlimit(kind, hard, hard));
+    for kind in [RLIMIT_AS, RLIMIT_CPU, RLIMIT_DATA, RLIMIT_FSIZE, RLIMIT_NPROC] {
+        set_limit(kind, |hard| [(RLIM_INFINITY, RLIM_INFINITY), (hard, hard)]);
     }
-    let _ = getrlimit(RLIMIT_STACK).and_then(|(_, hard)| {
-        setrlimit(RLIMIT_STACK, USUAL_STACK, RLIM_INFINITY)
-            .or_else(|_| setrlimit(RLIMIT_STACK, hard.min(USUAL_STACK), hard))
+    set_limit(RLIMIT_NOFILE, |hard| {
+        let wanted = USUAL_DESCRIPTORS.max(hard);
+        [(wanted, wanted), (hard, hard)]
     });
+    set_limit(RLIMIT_STACK, |hard| [(USUAL_STACK, RLIM_INFINITY), (hard.min(USUAL_STACK), hard)]);
     const IOPRIO_WHO_PROCESS: i32 = 1;
     // SAFETY: the calls take only numbers, and zero is a valid `sched_param`.
     unsafe {
@@ -51,12 +64,14 @@ fn shed_job_settings() {
         libc::syscall(libc::SYS_ioprio_set, IOPRIO_WHO_PROCESS, 0, 0);
     }
     umask(Mode::from_bits_truncate(0o022));
+    // A user other than root may not be allowed to lower the score.
     let _ = std::fs::write("/proc/self/oom_score_adj", "0");
 }
 
-/// What only root can win back, each with more being better.
+/// The process's hard limits and its priority, which only root can win back. For each figure, more is better.
 fn privileges(process: Process) -> Option<Vec<u64>> {
-    let (limits, stat) = (process.limits().ok()?, process.stat().ok()?);
+    let limits = process.limits().ok()?;
+    let stat = process.stat().ok()?;
     let hard = [
         limits.max_address_space,
         limits.max_cpu_time,
@@ -72,14 +87,16 @@ fn privileges(process: Process) -> Option<Vec<u64>> {
     Some(hard.into_iter().chain([priority]).collect())
 }
 
-/// Whether a daemon that this process started would be better off than we are, and worse off in nothing.
+/// Tells whether a daemon started by the process `pid` would be better off than this one in something,
+/// and worse in nothing.
 pub fn is_better_placed(pid: i32) -> bool {
-    let [own, other] = [Process::myself(), Process::new(pid)].map(|process| privileges(process.ok()?));
-    own.zip(other)
-        .is_some_and(|(own, other)| own != other && own.iter().zip(&other).all(|(own, other)| other >= own))
+    let privileges_of = |process: procfs::ProcResult<Process>| privileges(process.ok()?);
+    let Some(own) = privileges_of(Process::myself()) else { return false };
+    let Some(other) = privileges_of(Process::new(pid)) else { return false };
+    own != other && own.iter().zip(&other).all(|(own, other)| other >= own)
 }
 
-/// Forks a child in a session of its own, and returns true in it. Only before any thread is started.
+/// Forks a child in a session of its own, and returns true in the child. Call this only before any thread is started.
 pub fn detach() -> nix::Result<bool> {
     // SAFETY: the process has one thread, so the child may do anything.
     if unsafe { nix::unistd::fork() }?.is_parent() {
@@ -88,13 +105,8 @@ pub fn detach() -> nix::Result<bool> {
     nix::unistd::setsid()?;
     shed_job_settings();
     // An inherited pipe or lock would stay open for as long as the daemon runs.
-    let inherited: Vec<i32> = procfs::process::Process::myself()
-        .and_then(|own| own.fd())
-        .into_iter()
-        .flatten()
-        .flatten()
-        .map(|entry| entry.fd)
-        .collect();
+    let entries = Process::myself().and_then(|own| own.fd()).into_iter().flatten().flatten();
+    let inherited: Vec<i32> = entries.map(|entry| entry.fd).collect();
     for descriptor in inherited.into_iter().filter(|&descriptor| descriptor > 2) {
         // SAFETY: nothing in this process owns a descriptor yet.
         unsafe { libc::close(descriptor) };
@@ -110,8 +122,8 @@ static SIGPIPE_WAS_IGNORED: AtomicBool = AtomicBool::new(false);
 static NOTE_SIGPIPE: extern "C" fn() = {
     extern "C" fn note() {
         // SAFETY: no handler is installed, and Rust is about to do the same.
-        SIGPIPE_WAS_IGNORED
-            .store(unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) } == libc::SIG_IGN, Relaxed);
+        let inherited = unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
+        SIGPIPE_WAS_IGNORED.store(inherited == libc::SIG_IGN, Relaxed);
     }
     note
 };

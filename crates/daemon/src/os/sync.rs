@@ -11,13 +11,13 @@ pub fn now() -> Nanos {
         .map_or(0, |time| std::time::Duration::from(time).as_nanos() as Nanos)
 }
 
-/// In milliseconds, with the time for which the machine slept.
+/// The milliseconds since the boot, including the time for which the machine slept.
 pub fn since_boot() -> u64 {
     clock_gettime(ClockId::CLOCK_BOOTTIME)
         .map_or(0, |time| std::time::Duration::from(time).as_millis() as u64)
 }
 
-/// Milliseconds since 1970. It can jump, so it is only for dates.
+/// The milliseconds since 1970. This clock can jump, so it is only for dates.
 pub fn wall_clock() -> u64 {
     std::time::UNIX_EPOCH.elapsed().map_or(0, |time| time.as_millis() as u64)
 }

@@ -9,12 +9,13 @@ const WORDS: usize = 2 << 20;
 /// Tenants have no privileges, so the trial must work without them.
 pub fn drop_capabilities() {
     const VERSION_3: u32 = 0x2008_0522;
-    let (header, none) = ([VERSION_3, 0], [0u32; 6]);
-    // SAFETY: the kernel only reads the two, which have the layouts of that version.
-    unsafe { libc::syscall(libc::SYS_capset, header.as_ptr(), none.as_ptr()) };
+    let header = [VERSION_3, 0];
+    let no_capabilities = [0u32; 6];
+    // SAFETY: the kernel only reads the two arrays, which have the layouts of that version.
+    unsafe { libc::syscall(libc::SYS_capset, header.as_ptr(), no_capabilities.as_ptr()) };
 }
 
-/// For good, since the shim's threads use it to the end.
+/// Loads a library and never unloads it, since the shim's threads use it until the process ends.
 pub fn load(path: &Path) -> Result<&'static Library, String> {
     // SAFETY: it is one of NVIDIA's libraries, or our stand-in.
     let library = unsafe { Library::new(path) }.map_err(|_| format!("{path:?} cannot be loaded"))?;
@@ -36,7 +37,7 @@ pub fn initialize(driver: &Library) -> Result<(), String> {
     call!(driver.cuInit(0 => u32))
 }
 
-/// On the first card.
+/// Opens a context on the first card.
 pub fn open_context(driver: &Library) -> Result<(), String> {
     let mut context = 0;
     call!(driver.cuDevicePrimaryCtxRetain(&mut context => *mut usize, 0 => i32))?;

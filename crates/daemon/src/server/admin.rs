@@ -21,7 +21,7 @@ const RETRY: Duration = Duration::from_millis(20);
 /// A process's memory outlasts it. A script's next `run` should not be refused for that.
 const MEMORY_PATIENCE: Duration = Duration::from_secs(2);
 
-/// Less than a client waits for an answer.
+/// This is less than the time for which a client waits for an answer.
 const MOVE_PATIENCE: Duration = Duration::from_secs(20);
 
 pub struct AdminService {
@@ -34,9 +34,11 @@ impl AdminService {
         request: tonic::Request<api::MoveRequest>,
         direction: Direction,
     ) -> Result<Response<api::MoveResponse>, Status> {
-        let ((caller, _call), deadline) = (caller(&request)?, Instant::now() + MOVE_PATIENCE);
+        let (caller, _call) = caller(&request)?;
+        let deadline = Instant::now() + MOVE_PATIENCE;
         let give = move |node: &mut Node| Order::give(node, &request.get_ref().name, direction, caller);
         let (order, taken) = self.node.call(give).await?;
+        // After a timeout, the loop below reports how far the move has come.
         let _ = timeout_at(deadline, taken).await;
         loop {
             let order = order.clone();
@@ -58,10 +60,12 @@ impl AdminService {
         let owner = application.owner.take().filter(|_| tenure == Tenure::UntilDeleted);
         let owner = self.node.directory().uid_of(owner).await?;
         application.owner = owner.map(|uid| uid.to_string());
-        self.node.directory().await_news(owner.filter(|_| caller.is_operator).unwrap_or(caller.uid)).await;
+        let booked_for = owner.filter(|_| caller.is_operator).unwrap_or(caller.uid);
+        self.node.directory().await_news(booked_for).await;
         let deadline = Instant::now() + MEMORY_PATIENCE;
         let response = loop {
-            let (application, patient) = (application.clone(), Instant::now() < deadline);
+            let application = application.clone();
+            let patient = Instant::now() < deadline;
             let admit = move |node: &mut Node| jobs::admit(node, &application, caller, tenure, &[], patient);
             match self.node.call_to_book(admit).await? {
                 Some(response) => break response,
@@ -79,18 +83,20 @@ impl AdminService {
         Ok(Response::new(response))
     }
 
-    /// Without one, the job's processes are known by their marks and ancestors.
+    /// Moves the caller into the tenant's cgroup, and sets the driver's memory limit on that.
     async fn give_cgroup(&self, caller: Caller, folder: String) {
         if !self.node.makes_cgroups() || caller.pid <= 0 {
             return;
         }
         let tenant = PathBuf::from(&folder);
+        // A failure is ignored: without a cgroup, the job's processes are known by their marks and ancestors.
         ask(move || cgroups::enter(caller.pid, folder.as_ref(), &hash(&[folder.as_bytes()]))).await;
         let limit = move |node: &mut Node| {
             node.tenants.note_cgroups(&tenant);
             node.limit_in_driver(&tenant)
         };
-        await_limits(self.node.call(limit).await).await;
+        let calls = self.node.call(limit).await;
+        await_limits(calls).await;
     }
 
     /// Returns once NVML has closed the cards that are released, and has found those that are not.
@@ -104,10 +110,11 @@ impl AdminService {
     }
 }
 
-/// With what keeps the connection open until the call is answered.
+/// Returns the caller, and a guard that keeps the connection open until the call is answered.
 fn caller<T>(request: &tonic::Request<T>) -> Result<(Caller, impl Send + use<T>), Error> {
     let peer = request.extensions().get::<Peer>().ok_or(Error::UnseenCaller)?;
-    Ok((peer.caller().ok_or(Error::UnseenCaller)?, peer.begin_call()))
+    let caller = peer.caller().ok_or(Error::UnseenCaller)?;
+    Ok((caller, peer.begin_call()))
 }
 
 impl From<Error> for Status {
@@ -195,7 +202,7 @@ impl api::admin_server::Admin for AdminService {
             let removed = node.until_record_has_changed(&path).await.map_err(Error::NotDeleted);
             node.call(move |node| stopping::finish_deletion(node, &path, removed)).await
         };
-        // It is carried through even if the caller leaves.
+        // The deletion is a task of its own, so that it is carried through even if the caller leaves.
         tokio::spawn(delete).await.map_err(|_| Error::Closing)??;
         Ok(Response::new(api::DeleteResponse {}))
     }
@@ -210,7 +217,8 @@ impl api::admin_server::Admin for AdminService {
         let paths = self.node.call(move |node| stopping::begin(node, request.get_ref(), uid, caller)).await?;
         loop {
             let paths = paths.clone();
-            if self.node.call(move |node| stopping::is_done(node, &paths)).await? {
+            let is_done = self.node.call(move |node| stopping::is_done(node, &paths)).await?;
+            if is_done {
                 return Ok(Response::new(api::StopResponse {}));
             }
             sleep(RETRY).await;
@@ -247,7 +255,8 @@ impl api::admin_server::Admin for AdminService {
             let notice = resizing::resize(node, &name, change, caller)?;
             let tenant = node.authorize(&name, caller)?;
             let lasting = tenant.is_kept().then(|| tenant.path().to_owned());
-            Ok::<_, Error>((notice, lasting, node.limit_tenant_in_driver(tenant)))
+            let limits = node.limit_tenant_in_driver(tenant);
+            Ok::<_, Error>((notice, lasting, limits))
         };
         let (notice, lasting, limits) = self.node.call_to_book(resize).await?;
         await_limits(limits).await;
@@ -275,8 +284,8 @@ impl api::admin_server::Admin for AdminService {
         &self,
         request: tonic::Request<api::SetPolicyRequest>,
     ) -> Result<Response<api::SetPolicyResponse>, Status> {
-        let ((caller, _call), policy) =
-            (caller(&request)?, request.get_ref().policy.parse().map_err(Error::UnknownPolicy)?);
+        let (caller, _call) = caller(&request)?;
+        let policy = request.get_ref().policy.parse().map_err(Error::UnknownPolicy)?;
         if !caller.is_operator {
             return Err(Error::NotOperator("change a card's policy").into());
         }
@@ -284,11 +293,12 @@ impl api::admin_server::Admin for AdminService {
             operation::choose_policy(node, policy, &request.get_ref().cards, caller.uid)
         };
         let earlier = self.node.call(choose).await?;
-        if let Err(cause) = self.node.follow_mps().await
+        let followed = self.node.follow_mps().await;
+        if let Err(cause) = followed
             && policy == Policy::Parallel
         {
             self.node.call(move |node| operation::restore_policies(node, &earlier, caller.uid)).await;
-            // This ends what has started, and any failure is the same again.
+            // This ends the control daemons that did start. A failure here would only repeat the first.
             let _ = self.node.follow_mps().await;
             return Err(cause.into());
         }

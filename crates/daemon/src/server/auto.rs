@@ -1,4 +1,4 @@
-//! Serves `auto.sock`, where the shim asks for a slice. It is too small a guest to speak gRPC.
+//! Serves `auto.sock`, where the shim asks for a slice. The shim must stay small, so it speaks no gRPC.
 
 use super::connections::Connection;
 use super::handle::NodeHandle;
@@ -21,9 +21,10 @@ const QUIET: u64 = 1000;
 const LONGEST_LAUNCH: Duration = Duration::from_secs(10);
 const LAUNCH_POLL: Duration = Duration::from_millis(50);
 
-/// A quick rank gets here before its launcher has started the others.
+/// Waits until the launcher has started all of the process's peers, since a quick rank gets here before that.
 async fn whole_launch(node: &NodeHandle, own: &Started) -> Option<Launch> {
-    let (process, began) = (own.id, Instant::now());
+    let process = own.id;
+    let began = Instant::now();
     loop {
         let asked = own.clone();
         let launch = ask(move || Launch::of(&asked)).await?;
@@ -33,21 +34,29 @@ async fn whole_launch(node: &NodeHandle, own: &Started) -> Option<Launch> {
             None => peers.chain([own]).all(|peer| peer.age_in_millis() >= QUIET),
         };
         let waited = began.elapsed().max(Duration::from_millis(own.age_in_millis()));
-        if is_whole
-            || waited >= LONGEST_LAUNCH
-            || node.call(move |node| node.choices.has_settled(process)).await
-        {
+        if is_whole || waited >= LONGEST_LAUNCH {
+            return launch;
+        }
+        let has_settled = node.call(move |node| node.choices.has_settled(process)).await;
+        if has_settled {
             return launch;
         }
         tokio::time::sleep(LAUNCH_POLL).await;
     }
 }
 
-/// Both are as `gpuslice_abi::AUTO_SOCKET` describes them.
+/// Returns the text before the first `separator`, and the text after it if there is a separator.
+fn split_off(text: &str, separator: char) -> (&str, Option<String>) {
+    match text.split_once(separator) {
+        Some((first, rest)) => (first, Some(rest.into())),
+        None => (text, None),
+    }
+}
+
+/// The verb and the answer are as `gpuslice_abi::AUTO_SOCKET` describes them.
 async fn answer(node: &NodeHandle, mut applicant: Applicant, verb: &str) -> Result<String, Error> {
     node.directory().await_news(applicant.caller.uid).await;
-    let (verb, shown) =
-        verb.split_once(' ').map_or((verb, None), |(verb, shown)| (verb, Some(shown.to_string())));
+    let (verb, shown) = split_off(verb, ' ');
     let is_looking = verb == "look";
     let may_have_peers = !is_looking && (applicant.visible.is_some() || applicant.process.rank.is_some());
     let launch = if may_have_peers { whole_launch(node, &applicant.process).await } else { None };
@@ -71,23 +80,24 @@ async fn answer(node: &NodeHandle, mut applicant: Applicant, verb: &str) -> Resu
     node.call_to_book(enrol).await
 }
 
-/// With no answer, the shim asks again.
+/// Answers one question. Where the connection closes with no answer, the shim asks again.
 pub async fn serve(node: NodeHandle, mut connection: Connection<UnixStream>) -> Option<()> {
-    let (peer, mut question) = (connection.connect_info(), String::new());
+    let peer = connection.connect_info();
+    let mut question = String::new();
     (&mut connection).take(LONGEST_QUESTION).read_to_string(&mut question).await.ok()?;
-    let (caller, _call) = (peer.caller()?, peer.begin_call());
-    let (verb, visible) =
-        question.split_once('\n').map_or((&*question, None), |(verb, list)| (verb, Some(list.into())));
+    let caller = peer.caller()?;
+    let _call = peer.begin_call();
+    let (verb, visible) = split_off(&question, '\n');
     let read = move || {
-        let process = Started::read(ProcessId::find(caller.pid).ok()??)?;
-        Some((
-            Applicant { caller, process, arguments: processes::arguments(caller.pid), visible },
-            is_service(caller.pid),
-        ))
+        let id = ProcessId::find(caller.pid).ok()??;
+        let process = Started::read(id)?;
+        let applicant = Applicant { caller, process, arguments: processes::arguments(caller.pid), visible };
+        Some((applicant, is_service(caller.pid)))
     };
     let reply = match ask(read).await? {
         None if caller.pid > 0 => return None,
         None => Err(Error::UnseenCaller),
+        // NVIDIA's own services get no slice.
         Some((_, true)) => Ok("aside".into()),
         Some((applicant, _)) if verb == "leave" => {
             node.call(move |node| jobs::leave_queue(node, caller.uid, applicant.process.id)).await;

@@ -16,7 +16,7 @@ use tonic::transport::server::Connected;
 
 const MOST_CONNECTIONS: usize = 256;
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
-/// While all places are taken, and other callers may be waiting for one.
+/// This shorter limit holds while all places are taken, since other callers may be waiting for one.
 const LONGEST_SILENCE_WHEN_FULL: Duration = Duration::from_millis(400);
 const CHECK_PERIOD: Duration = Duration::from_millis(100);
 
@@ -27,9 +27,10 @@ pub struct LimitedListener<L> {
 }
 
 impl<L> LimitedListener<L> {
-    /// It may take a thirty-second of the descriptors.
+    /// The connections may take a thirty-second of the daemon's descriptors.
     pub fn new(inner: L) -> Self {
-        Self { inner, places: Semaphore::new((descriptor_limit() / 32).clamp(2, MOST_CONNECTIONS)).into() }
+        let most = (descriptor_limit() / 32).clamp(2, MOST_CONNECTIONS);
+        Self { inner, places: Semaphore::new(most).into() }
     }
 }
 
@@ -39,7 +40,8 @@ impl<L: Listener> Listener for LimitedListener<L> {
 
     async fn accept(&mut self) -> (Self::Io, L::Addr) {
         let place = self.places.clone().acquire_owned().await.expect("the semaphore is never closed");
-        let ((stream, address), mut checks) = (self.inner.accept().await, interval(CHECK_PERIOD));
+        let (stream, address) = self.inner.accept().await;
+        let mut checks = interval(CHECK_PERIOD);
         checks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         (Connection { stream, place, checks, active_at: Instant::now(), calls: Arc::default() }, address)
     }
@@ -73,7 +75,7 @@ impl Peer {
         Some(Caller { uid, pid: credentials.pid().unwrap_or(0), is_operator })
     }
 
-    /// The connection does not count as silent while the answer is kept.
+    /// Returns a guard for one call. The connection does not count as silent until the guard is dropped.
     pub fn begin_call(&self) -> impl Send + use<> {
         self.calls.upgrade()
     }
@@ -90,7 +92,10 @@ impl Connected for Connection<UnixStream> {
 impl<S> Connection<S> {
     /// Turns a wait that has lasted too long into an error.
     fn watch<T>(&mut self, context: &mut Context, outcome: Poll<io::Result<T>>) -> Poll<io::Result<T>> {
-        while outcome.is_pending() && self.checks.poll_tick(context).is_ready() {}
+        if outcome.is_pending() {
+            // Polling until no tick is due has the task woken at the next one, even if the stream stays silent.
+            while self.checks.poll_tick(context).is_ready() {}
+        }
         if outcome.is_ready() || Arc::strong_count(&self.calls) > 1 {
             self.active_at = Instant::now();
         }

@@ -1,7 +1,7 @@
-//! The daemon's life, from claiming its folder to its end.
+//! The daemon's life, from taking its state folder to its end.
 
 use super::admin::AdminService;
-use super::connections::LimitedListener;
+use super::connections::{Connection, LimitedListener};
 use super::handle::NodeHandle;
 use super::{auto, growth};
 use crate::audit::auditor::PERIOD;
@@ -15,9 +15,10 @@ use crate::node::settings::{Role, Settings};
 use crate::node::{coordinator::Node, jobs, rounds, startup::Surroundings};
 use crate::notices::Notices;
 use crate::os::{cgroups, processes::boot_id, startup::raise_descriptor_limit};
+use crate::state::files::{remove_leftover, set_mode};
 use crate::state::home::{HomeLock, check_no_system_daemon};
 use crate::state::storage::{RUNTIME_FOLDER, Storage};
-use crate::state::{clock, files::set_mode, simulator::Simulator};
+use crate::state::{clock, simulator::Simulator};
 use axum::serve::Listener;
 use gpuslice_abi::AUTO_SOCKET;
 use gpuslice_admin::Home;
@@ -25,9 +26,10 @@ use gpuslice_admin::api::admin_server::AdminServer;
 use gpuslice_admin::api::metrics;
 use gpuslice_admin::home::{LAST_SEEN, SOCKET};
 use nix::unistd::{AccessFlags, access, geteuid};
+use std::convert::Infallible;
 use std::sync::Arc;
 use std::{fs, io, net::SocketAddr, path::Path, time::Duration};
-use tokio::net::UnixListener;
+use tokio::net::{UnixListener, UnixStream};
 use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
@@ -38,7 +40,7 @@ use tokio_stream::wrappers::ReceiverStream;
 const ROUNDS_PER_THOROUGH_LOOK: u32 = 16;
 const LONGEST_IDLE: Duration = Duration::from_secs(60);
 const LAST_FLUSH: Duration = Duration::from_secs(2);
-/// A process's memory outlasts it for a moment.
+/// A process's memory outlasts it for a moment, and is looked for this often meanwhile.
 const MEMORY_POLL: Duration = Duration::from_millis(5);
 const LARGEST_REQUEST: usize = 64 << 10;
 const MOST_CALLS_PER_CONNECTION: u32 = 64;
@@ -50,8 +52,8 @@ fn is_roots(home: &Home) -> bool {
 /// Runs until SIGTERM or SIGINT. Tenants outlive it, and the next daemon takes them over.
 #[tokio::main(flavor = "current_thread")]
 pub async fn serve(source: ConfigSource, loaded: Loaded, role: Role) -> Result<(), Error> {
-    let (mut ended, hangups) =
-        (std::pin::pin!(until_signal()), signal(SignalKind::hangup()).expect("the runtime takes signals"));
+    let mut ended = std::pin::pin!(until_signal());
+    let hangups = signal(SignalKind::hangup()).expect("the runtime takes signals");
     let mut settings = Settings { config: loaded.config.clone(), role, ..Settings::default() };
     if is_roots(source.home()) && access("/run", AccessFlags::W_OK).is_ok() {
         settings.config.runtime_folder.get_or_insert(RUNTIME_FOLDER.into());
@@ -71,6 +73,7 @@ pub async fn serve(source: ConfigSource, loaded: Loaded, role: Role) -> Result<(
         () = ended => Ok(()),
     };
     let flush = async { tokio::join!(node.flush_history(), node.writer().until_done()) };
+    // A disk that hangs must not keep the daemon from ending.
     let _ = tokio::time::timeout(LAST_FLUSH, flush).await;
     outcome
 }
@@ -82,18 +85,19 @@ async fn follow_settings(
     mut hangups: tokio::signal::unix::Signal,
     node: &NodeHandle,
 ) {
-    let fixed = |config: &Config| {
+    let needing_restart = |config: &Config| {
         format!(
             "{:?}",
             (config.metrics, &config.cdi_folder, &config.runtime_folder, config.log_json, &config.simulate)
         )
     };
-    let (at_start, mut loaded) = (fixed(&first.config), Ok::<_, Error>(first));
+    let at_start = needing_restart(&first.config);
+    let mut loaded = Ok::<_, Error>(first);
     loop {
         let (config, problem) = match loaded {
             Ok(loaded) => {
                 source.keep(&loaded, node.writer());
-                if fixed(&loaded.config) != at_start {
+                if needing_restart(&loaded.config) != at_start {
                     tracing::warn!(
                         "metrics, cdi_folder, runtime_folder, log_json and simulate change only with a restart"
                     );
@@ -105,7 +109,8 @@ async fn follow_settings(
         let problem = problem.map(|problem| format!("the last good settings stay, since {problem}"));
         let to_check = config.clone().filter(|_| problem.is_none());
         node.call(|node| rounds::configure(node, config, problem)).await;
-        if let Some(unknown) = directory::ask(move || unknown_name(&to_check?)).await.flatten() {
+        let unknown = directory::ask(move || unknown_name(&to_check?)).await.flatten();
+        if let Some(unknown) = unknown {
             let problem = format!("the settings file is in force, but {unknown}");
             node.call(|node| rounds::configure(node, None, Some(problem))).await;
         }
@@ -126,7 +131,8 @@ async fn follow_exits(node: &NodeHandle, exits: &Notify) {
                 node.reap();
                 jobs::serve_queue(node)
             };
-            if !node.call(serve).await || began.elapsed() >= PERIOD {
+            let memory_lingers = node.call(serve).await;
+            if !memory_lingers || began.elapsed() >= PERIOD {
                 break;
             }
             sleep(MEMORY_POLL).await;
@@ -145,19 +151,16 @@ async fn serve_metrics(address: Option<SocketAddr>, node: NodeHandle) -> Result<
     let serve = async {
         let listener = tokio::net::TcpListener::bind(address).await?;
         tracing::info!("metrics are at http://{}/metrics", listener.local_addr()?);
-        axum::serve(
-            LimitedListener::new(listener),
-            axum::Router::new().route("/metrics", axum::routing::get(page)),
-        )
-        .await
+        let router = axum::Router::new().route("/metrics", axum::routing::get(page));
+        axum::serve(LimitedListener::new(listener), router).await
     };
     serve.await.map_err(|cause| Error::Listen(address, cause))
 }
 
 /// Takes SIGTERM and SIGINT from now on.
 pub fn until_signal() -> impl Future<Output = ()> {
-    let [mut terminate, mut interrupt] = [SignalKind::terminate(), SignalKind::interrupt()]
-        .map(|kind| signal(kind).expect("the runtime takes signals"));
+    let mut terminate = signal(SignalKind::terminate()).expect("the runtime takes signals");
+    let mut interrupt = signal(SignalKind::interrupt()).expect("the runtime takes signals");
     async move {
         tokio::select! {
             _ = terminate.recv() => {}
@@ -171,11 +174,12 @@ struct Listeners {
     auto: UnixListener,
 }
 
-/// Once this has returned, whoever started an on-demand daemon sees its stderr close, and knows that it is ready.
+/// Opens the sockets. An on-demand daemon then moves its stderr to a log.
+/// Its starter sees that stderr close, and so knows that the daemon is ready.
 fn open_to_callers(home: &Home, role: Role) -> Result<Listeners, Error> {
     let listen = |name| {
         let socket = home.socket(name).on("open", home.path())?;
-        let _ = fs::remove_file(&socket.path);
+        remove_leftover(Path::new(&socket.path));
         let listener = UnixListener::bind(&socket.path).on("listen in", home.path())?;
         set_mode(Path::new(&socket.path), 0o666).map(|()| listener)
     };
@@ -185,6 +189,33 @@ fn open_to_callers(home: &Home, role: Role) -> Result<Listeners, Error> {
         nix::unistd::dup2_stderr(fs::File::create(&log).on("create", &log)?).on("log to", &log)?;
     }
     Ok(listeners)
+}
+
+/// Accepts callers on both sockets, for good. Those of the admin socket are passed on through `accepted`.
+/// `new_listeners` brings the sockets of a state folder that has been put back.
+async fn accept_callers(
+    node: &NodeHandle,
+    listeners: Listeners,
+    mut new_listeners: mpsc::Receiver<Listeners>,
+    accepted: mpsc::Sender<io::Result<Connection<UnixStream>>>,
+) -> Infallible {
+    let mut admin = LimitedListener::new(listeners.admin);
+    let mut auto = LimitedListener::new(listeners.auto);
+    loop {
+        tokio::select! {
+            (caller, _) = admin.accept() => {
+                // The send fails only once the server has ended, which ends the daemon.
+                let _ = accepted.send(Ok(caller)).await;
+            }
+            (caller, _) = auto.accept() => {
+                tokio::spawn(auto::serve(node.clone(), caller));
+            }
+            Some(new) = new_listeners.recv() => {
+                admin.inner = new.admin;
+                auto.inner = new.auto;
+            }
+        }
+    }
 }
 
 pub struct Daemon {
@@ -204,15 +235,20 @@ impl Daemon {
         let boot_id = boot_id().on("read the boot's id for", home.path())?;
         clock::take_over(&home, &boot_id)?;
         let simulator = match &simulated_cards(&settings.config.simulate)?[..] {
-            [] => check_no_system_daemon(&home).map(|()| None)?,
+            [] => {
+                check_no_system_daemon(&home)?;
+                None
+            }
             cards => Some(Simulator::install(&home, cards, &boot_id, settings.node_name.as_deref())?),
         };
-        let of_machine = || Ok(DriverSite::of_machine(settings.nvml.clone()));
         let exits = Arc::new(Notify::new());
         let around = Surroundings {
             boot_id,
             storage: Storage::open(home.clone(), settings.config.runtime_folder.as_deref())?,
-            driver: simulator.as_ref().map_or_else(of_machine, Simulator::site)?,
+            driver: match &simulator {
+                Some(simulator) => simulator.site()?,
+                None => DriverSite::of_machine(settings.nvml.clone()),
+            },
             notices: Notices::default(),
             directory: Directory::load(&home)?,
             exits: exits.clone(),
@@ -237,17 +273,9 @@ impl Daemon {
     pub async fn run(self) -> Result<(), Error> {
         let Self { listeners, exits, mut housekeeper } = self;
         let node = housekeeper.node.clone();
-        let ((accepted, callers), (renewed, mut new_listeners)) = (mpsc::channel(1), mpsc::channel(1));
-        let accept = async {
-            let [mut admin, mut auto] = [listeners.admin, listeners.auto].map(LimitedListener::new);
-            loop {
-                tokio::select! {
-                    (caller, _) = admin.accept() => drop(accepted.send(io::Result::Ok(caller)).await),
-                    (caller, _) = auto.accept() => drop(tokio::spawn(auto::serve(node.clone(), caller))),
-                    Some(Listeners { admin: new_admin, auto: new_auto }) = new_listeners.recv() => (admin.inner, auto.inner) = (new_admin, new_auto),
-                }
-            }
-        };
+        let (accepted, callers) = mpsc::channel(1);
+        let (renewed, new_listeners) = mpsc::channel(1);
+        let accept = accept_callers(&node, listeners, new_listeners, accepted);
         let admin =
             AdminServer::new(AdminService { node: node.clone() }).max_decoding_message_size(LARGEST_REQUEST);
         let server = tonic::transport::Server::builder().max_concurrent_streams(MOST_CALLS_PER_CONNECTION);
@@ -256,7 +284,7 @@ impl Daemon {
             failed = server.serve_with_incoming(admin, ReceiverStream::new(callers)) => {
                 failed.map_err(io::Error::other).on("serve in", home.path())
             }
-            never = accept => never,
+            never = accept => match never {},
             () = follow_exits(&node, &exits) => Ok(()),
             () = growth::serve(&node) => Ok(()),
             () = housekeeper.run(renewed) => Ok(()),
@@ -273,14 +301,15 @@ struct Housekeeper {
 }
 
 impl Housekeeper {
-    /// So that a `run` waits for this daemon's restart, and starts none with other settings.
+    /// Notes this daemon in the state folder, so that a `run` waits for its restart,
+    /// and starts none with other settings.
     fn announce(&self) {
         if self.role != Role::OnDemand {
             self.home.note_daemon();
         }
     }
 
-    /// As `announce`, without waiting for the disk.
+    /// Does what `announce` does, without waiting for the disk.
     fn announce_again(&self) {
         if self.role != Role::OnDemand {
             let home = self.home.clone();
@@ -292,13 +321,19 @@ impl Housekeeper {
     }
 
     fn put_back_simulator(&self) {
-        let _ = self.simulator.as_ref().map(|simulator| simulator.put_back(&self.home));
+        if let Some(simulator) = &self.simulator {
+            // The next thorough round tries again.
+            let _ = simulator.put_back(&self.home);
+        }
     }
 
-    /// From then on nobody is admitted. Returns whether the daemon is to end, for this or another reason.
-    async fn close_if(&self, may_end_when_idle: bool) -> bool {
+    /// Closes an idle node to new tenants if `may_end`.
+    /// Returns whether the daemon is to end, for this or another reason.
+    async fn close_if_idle(&self, may_end: bool) -> bool {
         let close = move |node: &mut Node| {
-            node.life.is_closing |= may_end_when_idle && node.is_idle();
+            if may_end && node.is_idle() {
+                node.life.is_closing = true;
+            }
             node.life.is_closing
         };
         self.node.call(close).await
@@ -315,16 +350,23 @@ impl Housekeeper {
                 crate::machine::auto::put_back();
             }
             let is_intact = self.lock.is_intact();
-            let may_end = self.role == Role::OnDemand && (!is_intact || idle_since.elapsed() >= LONGEST_IDLE);
-            if self.role == Role::OnDemand && self.close_if(may_end).await {
-                return;
+            if self.role == Role::OnDemand {
+                let may_end = !is_intact || idle_since.elapsed() >= LONGEST_IDLE;
+                let is_closing = self.close_if_idle(may_end).await;
+                if is_closing {
+                    return;
+                }
             }
             if !is_intact {
                 match self.put_back().await {
-                    Ok(listener) => _ = renewed.send(listener).await,
+                    Ok(listeners) => {
+                        // The receiver lasts as long as the daemon runs.
+                        let _ = renewed.send(listeners).await;
+                    }
                     Err(cause) if thoroughly => {
                         tracing::warn!("the state folder cannot be put back: {cause}")
                     }
+                    // Each round tries again, and only the thorough ones warn.
                     Err(_) => {}
                 }
             }
@@ -336,7 +378,8 @@ impl Housekeeper {
             if !is_idle {
                 idle_since = Instant::now();
             }
-            // A slow card holds up the next audit, and nothing else.
+            // Only one audit runs at a time, as a task of its own.
+            // So a slow card holds up the next audit, and nothing else.
             audits.try_join_next();
             if audits.is_empty() && (thoroughly || !is_idle) {
                 audits.spawn(audit(self.node.clone(), thoroughly));
@@ -353,8 +396,9 @@ impl Housekeeper {
         self.put_back_simulator();
         self.node.call(rounds::put_back_files).await;
         self.announce();
-        open_to_callers(&self.home, self.role)
-            .inspect(|_| tracing::warn!("the state folder was removed, and is put back"))
+        let listeners = open_to_callers(&self.home, self.role)?;
+        tracing::warn!("the state folder was removed, and is put back");
+        Ok(listeners)
     }
 }
 

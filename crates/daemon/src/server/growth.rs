@@ -7,7 +7,7 @@ use crate::tenants::rings::Rings;
 use gpuslice_admin::api::Container;
 use std::path::PathBuf;
 
-/// The tenant's wish, once the driver's limit allows it.
+/// Reads the tenant's wish, and raises the driver's limit to allow it. Returns None if the tenant needs no more.
 async fn prepare(node: &NodeHandle, tenant: PathBuf) -> Option<Wish> {
     let raise = move |node: &mut Node| {
         let wish = Wish::of(node, &tenant)?;
@@ -32,29 +32,41 @@ async fn answer_thoroughly(node: &NodeHandle, tenant: PathBuf) {
     node.call_to_book(answer).await;
 }
 
-/// Returns false where it cannot grow at once.
+/// Returns false if the slice cannot grow at once, so that the wish is still open.
 async fn answer_at_once(node: &NodeHandle, tenant: PathBuf) -> bool {
     let Some(wish) = prepare(node, tenant).await else { return true };
-    node.call(move |node| !node.is_proving_cards() && wish.grant(node).is_ok()).await
+    let grant = move |node: &mut Node| {
+        if node.is_proving_cards() {
+            return false;
+        }
+        // The cause of a refusal is dropped, since `answer_thoroughly` tries again and gives its own.
+        wish.grant(node).is_ok()
+    };
+    node.call(grant).await
 }
 
-/// Those that cannot grow at once are passed on, so that they hold up nobody.
+/// Answers wishes as they come. One that cannot be granted at once goes to a second loop, so that it holds up nobody.
 pub async fn serve(node: &NodeHandle) {
     let doubtful = Rings::default();
     let at_once = async {
         loop {
             let tenant = node.rings().next().await;
             let path = tenant.clone();
-            if node.call(move |node| growth::is_a_pods(node, &path)).await {
+            let is_a_pods = node.call(move |node| growth::is_a_pods(node, &path)).await;
+            if is_a_pods {
                 node.pods_rings().add(&tenant);
-            } else if !answer_at_once(node, tenant.clone()).await {
+                continue;
+            }
+            let is_answered = answer_at_once(node, tenant.clone()).await;
+            if !is_answered {
                 doubtful.add(&tenant);
             }
         }
     };
     let thoroughly = async {
         loop {
-            answer_thoroughly(node, doubtful.next().await).await;
+            let tenant = doubtful.next().await;
+            answer_thoroughly(node, tenant).await;
         }
     };
     tokio::join!(at_once, thoroughly);
@@ -64,8 +76,8 @@ impl NodeHandle {
     pub async fn next_wish(&self) -> PodsWish {
         loop {
             let tenant = self.pods_rings().next().await;
-            if let Some(wish) = self.call_to_book(move |node| Wish::of(node, &tenant)?.for_agent(node)).await
-            {
+            let wish = self.call_to_book(move |node| Wish::of(node, &tenant)?.for_agent(node)).await;
+            if let Some(wish) = wish {
                 return wish;
             }
         }
@@ -76,7 +88,8 @@ impl NodeHandle {
         self.call(|node| growth::of_pods(node)).await
     }
 
-    /// The cause of a refusal goes on from "as".
+    /// Grants or refuses a pod's wish.
+    /// The shim prints a refusal's cause after the word "as", so it must read on from there.
     pub async fn answer_wish(&self, PodsWish { wish, .. }: PodsWish, verdict: Result<(), String>) {
         let answer = move |node: &mut Node| {
             if let Err(cause) = verdict.clone().and_then(|()| wish.grant(node)) {

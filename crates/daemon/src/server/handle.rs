@@ -23,7 +23,7 @@ const TRIAL_POLL: Duration = Duration::from_millis(10);
 /// After this, `status` goes by the last survey.
 const STATUS_PATIENCE: Duration = Duration::from_millis(500);
 
-/// For the driver's memory limits. After this, the caller goes on without them.
+/// A caller waits this long for the driver's memory limits, and then goes on without them.
 const LIMIT_PATIENCE: Duration = Duration::from_secs(1);
 
 pub(crate) async fn await_limits(calls: Vec<Pending<()>>) {
@@ -37,14 +37,19 @@ pub(crate) async fn await_limits(calls: Vec<Pending<()>>) {
 
 type Job = Box<dyn FnOnce(&mut Node) + Send>;
 
+fn reply_to<T>(caller: oneshot::Sender<T>, answer: T) {
+    // The send fails only if the caller has left.
+    let _ = caller.send(answer);
+}
+
 /// The node lasts as long as any handle does.
 #[derive(Clone)]
 pub struct NodeHandle {
     jobs: mpsc::Sender<Job>,
     around: Arc<Surroundings>,
-    /// When the last survey began. It is locked during one.
+    /// The time at which the last survey began. Its lock is held during a survey.
     surveyed_at: Arc<Mutex<Instant>>,
-    /// For the agent, which knows the namespaces' quotas.
+    /// Pods' wishes for growth wait here for the agent, which knows the namespaces' quotas.
     pods_rings: Rings,
 }
 
@@ -62,15 +67,17 @@ impl NodeHandle {
         let settings = settings.clone();
         let run = move || match startup::start(&settings, around) {
             Ok(mut node) => {
-                let _ = report.send(Ok(()));
-                queue.iter().for_each(|job| job(&mut node));
+                reply_to(report, Ok(()));
+                for job in queue {
+                    job(&mut node);
+                }
             }
-            Err(cause) => _ = report.send(Err(cause)),
+            Err(cause) => reply_to(report, Err(cause)),
         };
         let thread = std::thread::Builder::new().name("node".into()).spawn(run);
         thread.on("start a thread for", own.around.storage.state.path())?;
         started.await.expect("the node does not panic")?;
-        // The keeper logs a failure, and tries again.
+        // The keeper of MPS logs a failure, and tries again.
         let _ = own.follow_mps().await;
         let prove = |node: &mut Node| {
             node.refresh_cards();
@@ -109,38 +116,49 @@ impl NodeHandle {
         &self.around.storage.writer
     }
 
-    /// Waits for the lasting record of the tenant in this folder. It fails with the cause.
+    /// Waits until the lasting record of the tenant in this folder is written or removed.
+    /// Returns the cause if that fails.
     pub(crate) async fn until_record_has_changed(&self, tenant: &Path) -> Result<(), String> {
         self.writer().until_changed(&LastingRecords(self.around.storage.clone()).path(tenant)).await
     }
 
-    /// Calls run one at a time, in order. One that waits takes no thread, and is skipped if its caller has left.
+    fn send(&self, job: impl FnOnce(&mut Node) + Send + 'static) {
+        // The node's thread lasts as long as any handle does.
+        let _ = self.jobs.send(Box::new(job));
+    }
+
+    /// Runs `job` on the node's thread. Calls run one at a time, in order.
+    /// A call that waits takes no thread, and is skipped if its caller has left.
     pub(crate) async fn call<T: Send + 'static>(
         &self,
         job: impl FnOnce(&mut Node) -> T + Send + 'static,
     ) -> T {
         let (reply, answer) = oneshot::channel();
-        let _ = self.jobs.send(Box::new(move |node| {
+        self.send(move |node| {
             if !reply.is_closed() {
-                let _ = reply.send(job(node));
+                let answer = job(node);
+                reply_to(reply, answer);
             }
-        }));
+        });
         answer.await.expect("the node does not panic")
     }
 
-    /// The next call finds a survey that began after this one did. Callers that wait together share it.
+    /// Afterwards, the node has a survey that began after this call did. Callers that wait together share one survey.
     pub(crate) async fn survey(&self, thoroughly: bool) {
-        let (own, asked_at) = (self.clone(), Instant::now());
+        let own = self.clone();
+        let asked_at = Instant::now();
         let survey = async move {
             let mut surveyed_at = own.surveyed_at.lock().await;
             if *surveyed_at > asked_at && !thoroughly {
                 return;
             }
             *surveyed_at = Instant::now();
-            let answers = own.call(move |node| rounds::begin_survey(node, thoroughly)).await.answers().await;
-            let _ = own.jobs.send(Box::new(|node| rounds::finish_survey(node, answers)));
+            let questions = own.call(move |node| rounds::begin_survey(node, thoroughly)).await;
+            let answers = questions.answers().await;
+            own.send(|node| rounds::finish_survey(node, answers));
         };
-        // A caller that leaves must not take it from the others.
+        // The survey is a task of its own, so that a caller that leaves does not take it from the others.
+        // The task fails only as the daemon ends.
         let _ = tokio::spawn(survey).await;
     }
 
@@ -150,7 +168,7 @@ impl NodeHandle {
         }
     }
 
-    /// For a call that may book memory. It needs a new survey, and no trial move on the cards.
+    /// Runs a job that may book memory. Such a job needs a new survey, and must not run while a trial is on the cards.
     pub(crate) async fn call_to_book<T: Send + 'static>(
         &self,
         mut job: impl FnOnce(&mut Node) -> T + Send + 'static,
@@ -158,27 +176,32 @@ impl NodeHandle {
         loop {
             self.until_proven().await;
             self.survey(false).await;
-            match self.call(|node| if node.is_proving_cards() { Err(job) } else { Ok(job(node)) }).await {
+            let run_or_hand_back =
+                |node: &mut Node| if node.is_proving_cards() { Err(job) } else { Ok(job(node)) };
+            match self.call(run_or_hand_back).await {
                 Ok(answer) => return answer,
                 Err(put_off) => job = put_off,
             }
         }
     }
 
-    /// On a full disk the pods' annotations still hold their cards, and containers must still start.
+    /// Books, and waits until the pods are stored. A failure to store is ignored:
+    /// the pods' annotations still hold their cards, and containers must start even on a full disk.
     async fn call_for_pods<T: Send + 'static>(&self, job: impl FnOnce(&mut Node) -> T + Send + 'static) -> T {
         let answer = self.call_to_book(job).await;
         self.writer().until_done().await;
         answer
     }
 
-    /// For the agent's own files, since limits wait while its thread does. On a full disk it is tried again later.
+    /// Stores one of the agent's own files through the writer, since limits would wait while the agent's thread waited
+    /// for the disk. On a full disk, the writer tries again later.
     pub async fn store(&self, path: PathBuf, value: impl Serialize + Send + 'static) {
         self.writer().store_for_good(path, value, 0o600);
         self.writer().until_done().await;
     }
 
     pub async fn status(&self) -> StatusResponse {
+        // After a timeout, the status goes by the last survey.
         let _ = timeout(STATUS_PATIENCE, self.survey(false)).await;
         self.call(status::status).await
     }
@@ -189,7 +212,9 @@ impl NodeHandle {
             node.sample();
             node.watch.recorder.flush()
         };
-        let _ = self.call(flush).await.await;
+        let written = self.call(flush).await;
+        // The wait fails only if the history's thread has ended, and then nothing is left to wait for.
+        let _ = written.await;
     }
 
     pub fn notices(&self) -> broadcast::Receiver<Notice> {
@@ -202,20 +227,23 @@ impl NodeHandle {
         self.call_to_book(orchestration::inventory).await
     }
 
-    /// Pods are given by UID. Also returns why each of those that are refused is.
+    /// Pods are given by UID. Returns the reason for each pod that is refused, and the inventory afterwards.
     pub async fn admit_pods(
         &self,
         pods: Vec<(String, Allocation, Arrival)>,
     ) -> (BTreeMap<String, String>, Inventory) {
-        self.call_for_pods(|node| (orchestration::admit_pods(node, pods), orchestration::inventory(node)))
-            .await
+        let admit = |node: &mut Node| {
+            let refusals = orchestration::admit_pods(node, pods);
+            (refusals, orchestration::inventory(node))
+        };
+        self.call_for_pods(admit).await
     }
 
     pub async fn open_container(&self, request: ContainerRequest) -> Result<TenantFiles, Error> {
         self.call(|node| orchestration::open_container(node, request)).await
     }
 
-    /// False where the container has not started yet.
+    /// Returns false if the container has not started yet.
     pub async fn resize_container(&self, container: Container, new: Placed) -> Result<bool, Error> {
         self.call_for_pods(move |node| orchestration::resize_container(node, container, &new)).await
     }
