@@ -16,7 +16,7 @@ use tower::ServiceExt;
 const POLL: Duration = Duration::from_millis(5);
 const DEADLINE: Duration = Duration::from_secs(30);
 
-/// What the server does with a request in place of serving it at once.
+/// The server's reaction to a request, in place of serving it at once.
 #[derive(Clone, Copy)]
 pub enum Fault {
     Status(u16),
@@ -25,13 +25,14 @@ pub enum Fault {
 
 #[derive(Default)]
 struct Stored {
-    /// By plural and name.
+    /// The objects by plural and name.
     objects: BTreeMap<(String, String), Value>,
-    /// Each with its plural. An event's position is its resource version.
+    /// The watch events, each with its plural. An event's position is its resource version.
     events: Vec<(String, Value)>,
-    /// Each as `METHOD PATH`, with its body.
+    /// The requests so far, each as `METHOD PATH` and its body.
     requests: Vec<(String, Value)>,
-    /// Each with the text that a request's `METHOD PATH` must contain, and how often it is still to happen.
+    /// Each fault, with the text that a request's `METHOD PATH` must contain, and how often it is still to
+    /// happen.
     faults: Vec<(String, Fault, usize)>,
 }
 
@@ -48,7 +49,7 @@ fn status(code: u16) -> Response {
 }
 
 impl MockApi {
-    /// Its default namespace is `system`.
+    /// A client whose default namespace is `system`.
     pub fn client(&self) -> kube::Client {
         kube::Client::new(Router::new().fallback(serve).with_state(self.clone()), "system")
     }
@@ -84,7 +85,7 @@ impl MockApi {
         self.0.lock().objects.get(&(plural.into(), name.into())).cloned()
     }
 
-    /// For the next `times` requests whose `METHOD PATH` contains `text`.
+    /// Applies `fault` to the next `times` requests whose `METHOD PATH` contains `text`.
     pub fn inject(&self, text: &str, fault: Fault, times: usize) {
         self.0.lock().faults.push((text.into(), fault, times));
     }
@@ -104,9 +105,19 @@ impl MockApi {
             .collect()
     }
 
+    /// Uses up one occurrence of the first fault that applies to the request `line`.
+    fn take_fault(&self, line: &str) -> Option<Fault> {
+        let mut stored = self.0.lock();
+        let (_, fault, left) =
+            stored.faults.iter_mut().find(|(text, _, left)| line.contains(text) && *left > 0)?;
+        *left -= 1;
+        Some(*fault)
+    }
+
     fn watch(self, plural: String, since: usize) -> Response {
         let lines = futures_util::stream::unfold(since, move |mut next| {
-            let (api, plural) = (self.clone(), plural.clone());
+            let api = self.clone();
+            let plural = plural.clone();
             async move {
                 loop {
                     let event = api.0.lock().events.get(next).cloned();
@@ -124,7 +135,8 @@ impl MockApi {
     }
 
     fn list(&self, plural: &str, selector: Option<&str>) -> Response {
-        let (stored, label) = (self.0.lock(), selector.and_then(|selector| selector.split_once("%3D")));
+        let stored = self.0.lock();
+        let label = selector.and_then(|selector| selector.split_once("%3D"));
         let is_selected =
             |object: &&Value| label.is_none_or(|(name, value)| object["metadata"]["labels"][name] == value);
         let items: Vec<_> = stored
@@ -146,25 +158,26 @@ impl MockApi {
     }
 }
 
+/// A body that is empty, or is no JSON, reads as null.
+async fn json_of(body: Body) -> Value {
+    let bytes = to_bytes(body, usize::MAX).await.unwrap_or_default();
+    serde_json::from_slice(&bytes).unwrap_or_default()
+}
+
 async fn serve(State(api): State<MockApi>, request: Request) -> Response {
     let (head, body) = request.into_parts();
-    let body: Value =
-        serde_json::from_slice(&to_bytes(body, usize::MAX).await.unwrap_or_default()).unwrap_or_default();
+    let body = json_of(body).await;
     let line = format!("{} {}", head.method, head.uri.path());
     api.0.lock().requests.push((line.clone(), body.clone()));
-    let fault = api.0.lock().faults.iter_mut().find(|(text, _, left)| line.contains(text) && *left > 0).map(
-        |(_, fault, left)| {
-            *left -= 1;
-            *fault
-        },
-    );
-    match fault {
+    match api.take_fault(&line) {
         Some(Fault::Status(code)) => return status(code),
         Some(Fault::Delay(delay)) => sleep(delay).await,
         None => {}
     }
     let parts: Vec<&str> = head.uri.path().split('/').skip(1).collect();
-    let rest = match parts.get(if parts[0] == "api" { 2 } else { 3 }..).unwrap_or_default() {
+    // A path begins with `api/VERSION` or `apis/GROUP/VERSION`.
+    let prefix_length = if parts[0] == "api" { 2 } else { 3 };
+    let rest = match parts.get(prefix_length..).unwrap_or_default() {
         ["namespaces", _, within @ ..] if !within.is_empty() => within,
         rest => rest,
     };
@@ -204,9 +217,5 @@ pub async fn call(routes: &Router, request: axum::http::request::Builder, body: 
         .expect("a valid request");
     let Ok(response) = timeout(DEADLINE, routes.clone().oneshot(request)).await.expect("the server answers");
     let code = response.status().as_u16();
-    (
-        code,
-        serde_json::from_slice(&to_bytes(response.into_body(), usize::MAX).await.unwrap_or_default())
-            .unwrap_or_default(),
-    )
+    (code, json_of(response.into_body()).await)
 }
