@@ -1,4 +1,4 @@
-//! What one pod costs the extender: filter and score over every node, with the JSON both ways.
+//! Measures the extender's time for one pod: filter and score over every node, with the JSON both ways.
 
 use gpuslice_control_plane::cache::SchedulerCache;
 use gpuslice_control_plane::decisions::{Candidate, Packing, Question};
@@ -70,11 +70,10 @@ fn main() {
         };
         let mut millis: Vec<f64> = (0..PODS).map(time).collect();
         millis.sort_by(f64::total_cmp);
-        let (p50, p99, status) = (
-            millis[PODS / 2],
-            millis[PODS * 99 / 100],
-            std::fs::read_to_string("/proc/self/status").unwrap(),
-        );
+        let p50 = millis[PODS / 2];
+        let p99 = millis[PODS * 99 / 100];
+        let first_p50 = *first.get_or_insert(p50);
+        let status = std::fs::read_to_string("/proc/self/status").unwrap();
         let peak: f64 = status
             .lines()
             .find_map(|line| line.strip_prefix("VmHWM:")?.trim_end_matches("kB").trim().parse().ok())
@@ -82,7 +81,7 @@ fn main() {
         println!(
             "{nodes} nodes, {} slices: p50 {p50:.2} ms ({:.1}x), p99 {p99:.2} ms, {:.0} MiB at most",
             nodes * SLICES_PER_NODE,
-            p50 / *first.get_or_insert(p50),
+            p50 / first_p50,
             peak / 1024.0
         );
     }

@@ -22,7 +22,7 @@ struct Node {
     memory_mib: u32,
     gpu: usize,
     model: String,
-    /// Thousandths, by card.
+    /// The free thousandths of each card.
     #[serde(skip)]
     free: Vec<u32>,
 }
@@ -75,22 +75,24 @@ impl Node {
         (0..self.gpu).filter(move |&card| is_wanted && self.free[card] >= pod.gpu_milli)
     }
 
-    /// As that paper scores it, against its largest node.
+    /// The score as the paper has it, relative to the largest node of the trace.
     fn best_fit_score(&self, pod: &Pod) -> u32 {
         let cpu = f64::from(self.cpu_milli - pod.cpu_milli) / 128_000.0;
         let gpu = f64::from(self.free.iter().sum::<u32>() - pod.thousandths()) / 8000.0;
         (100.0 * (1.0 - cpu.midpoint(gpu))) as u32
     }
 
-    /// It also checks the extender's choice, by other means than the extender's.
+    /// Books the pod. This also checks the extender's choice, by other means than the extender's.
     fn take(&mut self, pod: &Pod, cards: &[usize]) {
         assert!(
             cards.len() == pod.num_gpu
                 && cards.iter().all(|card| self.cards_for(pod).any(|own| own == *card))
         );
-        (self.cpu_milli, self.memory_mib) =
-            (self.cpu_milli - pod.cpu_milli, self.memory_mib - pod.memory_mib);
-        cards.iter().for_each(|&card| self.free[card] -= pod.gpu_milli);
+        self.cpu_milli -= pod.cpu_milli;
+        self.memory_mib -= pod.memory_mib;
+        for &card in cards {
+            self.free[card] -= pod.gpu_milli;
+        }
     }
 }
 
@@ -151,7 +153,8 @@ impl Cluster<'_> {
         };
         if pod.num_gpu == 0 {
             let least_allocated = |(number, node): (usize, &Node)| {
-                let (cpu, memory) = (node.cpu_milli - pod.cpu_milli, node.memory_mib - pod.memory_mib);
+                let cpu = node.cpu_milli - pod.cpu_milli;
+                let memory = node.memory_mib - pod.memory_mib;
                 (
                     number,
                     cpu * 50 / self.empty[number].cpu_milli + memory * 50 / self.empty[number].memory_mib,
@@ -181,14 +184,19 @@ impl Cluster<'_> {
 }
 
 fn arrivals<'a>(pods: &'a [Pod], asked: u32, rng: &mut Rng) -> Vec<&'a Pod> {
-    let (mut all, mut total) = (Vec::from_iter(pods), 0);
+    let mut all = Vec::from_iter(pods);
     rng.shuffle(&mut all);
     let copies = std::iter::repeat_with(|| &pods[rng.usize(..pods.len())]);
-    let is_due = |pod: &&Pod| {
+    let mut arrived = Vec::new();
+    let mut total = 0;
+    for pod in all.into_iter().chain(copies) {
         total += pod.thousandths();
-        total <= asked
-    };
-    all.into_iter().chain(copies).take_while(is_due).collect()
+        if total > asked {
+            break;
+        }
+        arrived.push(pod);
+    }
+    arrived
 }
 
 /// Returns the percentage of the GPUs that is allocated in the end.
@@ -201,7 +209,8 @@ fn replay(nodes: &[Node], pods: &[Pod], method: Method, seed: u64) -> f64 {
         cache: cache_of(nodes),
         rng: Rng::with_seed(seed),
     };
-    let (capacity, mut allocated) = (nodes.iter().flat_map(|node| &node.free).sum::<u32>(), 0);
+    let capacity: u32 = nodes.iter().flat_map(|node| &node.free).sum();
+    let mut allocated = 0;
     for (uid, pod) in
         arrivals(pods, capacity / 100 * ARRIVED_PERCENT, &mut cluster.rng).into_iter().enumerate()
     {
@@ -232,7 +241,9 @@ fn main() -> Result<()> {
     };
     let seeds: u64 = words.next().map_or(Ok(10), |seeds| seeds.parse()).context("the number of seeds")?;
     let mut nodes: Vec<Node> = read(&Path::new(&folder).join("openb_node_list_gpu_node.csv"))?;
-    nodes.iter_mut().for_each(|node| node.free = vec![WHOLE; node.gpu]);
+    for node in &mut nodes {
+        node.free = vec![WHOLE; node.gpu];
+    }
     for list in [words.next().unwrap_or("default".into())].into_iter().chain(words) {
         let pods: Vec<Pod> = read(&Path::new(&folder).join(format!("openb_pod_list_{list}.csv")))?;
         ensure!(pods.iter().any(|pod| pod.thousandths() > 0), "no pod of {list} asks for a GPU");

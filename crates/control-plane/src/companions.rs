@@ -1,4 +1,4 @@
-//! Keeps a quota in blocks beside each quota on `gpuslice.io/memory`. Every replica does, to the same effect.
+//! Keeps a quota in blocks beside each quota on `gpuslice.io/memory`. All replicas do so, and write the same.
 
 use gpuslice_kubernetes::watch::{self, Update};
 use gpuslice_kubernetes::{Allowance, companion_of, names::COMPANION, names::SCHEDULER};
@@ -10,14 +10,14 @@ use std::{collections::HashMap, time::Duration};
 use tokio::sync::Notify;
 
 const RETRY: Duration = Duration::from_secs(5);
-/// Each new pod changes its quotas' status.
+/// The least time between two rounds. Each new pod changes its quotas' status, which calls for a round.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(200);
 
 fn is_companion(quota: &ResourceQuota) -> bool {
     quota.labels().contains_key(COMPANION)
 }
 
-/// The API server stores 1000 as `1k`, so the amounts are read.
+/// The API server stores 1000 as `1k`, so the amounts are compared as numbers.
 fn is_same(stored: &ResourceQuota, wanted: &ResourceQuota) -> bool {
     let meaning = |quota: &ResourceQuota| {
         let selector = quota.spec.as_ref().and_then(|spec| spec.scope_selector.clone());
@@ -26,7 +26,7 @@ fn is_same(stored: &ResourceQuota, wanted: &ResourceQuota) -> bool {
     meaning(stored) == meaning(wanted)
 }
 
-/// Returns whether all is as it should be.
+/// Makes, updates and deletes the companions. Returns whether every write succeeded.
 async fn reconcile(client: &Client, quotas: &Store<ResourceQuota>) -> bool {
     let api_of = |quota: &ResourceQuota| {
         Api::<ResourceQuota>::namespaced(client.clone(), &quota.namespace().unwrap_or_default())
@@ -39,8 +39,11 @@ async fn reconcile(client: &Client, quotas: &Store<ResourceQuota>) -> bool {
     for stored in all.iter().filter(|quota| is_companion(quota)) {
         let owners =
             wanted.get(&ObjectRef::from_obj(&**stored)).map(|companion| companion.owner_references());
-        if owners != Some(stored.owner_references()) {
-            failures.extend(api_of(stored).delete(&stored.name_any(), &Default::default()).await.err());
+        if owners == Some(stored.owner_references()) {
+            continue;
+        }
+        if let Err(cause) = api_of(stored).delete(&stored.name_any(), &Default::default()).await {
+            failures.push(cause);
         }
     }
     for (key, companion) in &wanted {
@@ -51,19 +54,24 @@ async fn reconcile(client: &Client, quotas: &Store<ResourceQuota>) -> bool {
             Some(stored) if is_same(&stored, companion) => {}
             _ => {
                 let options = PatchParams::apply(SCHEDULER).force();
-                failures.extend(
-                    api_of(companion).patch(&key.name, &options, &Patch::Apply(companion)).await.err(),
-                );
+                if let Err(cause) =
+                    api_of(companion).patch(&key.name, &options, &Patch::Apply(companion)).await
+                {
+                    failures.push(cause);
+                }
             }
         }
     }
-    failures.iter().for_each(|cause| tracing::warn!("cannot keep a quota in blocks: {cause}"));
+    for cause in &failures {
+        tracing::warn!("cannot keep a quota in blocks: {cause}");
+    }
     failures.is_empty()
 }
 
 /// Never returns.
 pub async fn serve(client: Client) {
-    let (mut writer, changed) = (Writer::default(), Notify::new());
+    let mut writer = Writer::default();
+    let changed = Notify::new();
     let quotas = writer.as_reader();
     let keep = |quota: &ResourceQuota| Some(ResourceQuota { status: None, ..quota.clone() });
     let note = |_: Update<ResourceQuota>| changed.notify_one();

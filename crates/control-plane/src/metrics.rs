@@ -1,4 +1,4 @@
-//! What Prometheus reads of one replica. Only the leader's extender is called.
+//! One replica's metrics for Prometheus. Only the leader's extender is called.
 
 use prometheus::{Histogram, HistogramOpts, IntCounterVec, IntGauge, Opts, Registry, TextEncoder};
 
@@ -25,8 +25,9 @@ fn registered<T: prometheus::core::Collector + Clone + 'static>(
     registry: &Registry,
     made: prometheus::Result<T>,
 ) -> T {
-    let checked = made.and_then(|metric| registry.register(Box::new(metric.clone())).map(|()| metric));
-    checked.expect("the names are constants")
+    let metric = made.expect("the names are constants");
+    registry.register(Box::new(metric.clone())).expect("the names are constants");
+    metric
 }
 
 impl Default for Metrics {
@@ -35,7 +36,10 @@ impl Default for Metrics {
         let gauge = |name, help| registered(&registry, IntGauge::new(name, help));
         let outcomes = |name, help| {
             let counters = registered(&registry, IntCounterVec::new(Opts::new(name, help), &["result"]));
-            Outcomes::NAMES.iter().for_each(|result| counters.with_label_values(&[result]).reset());
+            // Each result gets its counter now, so that it is listed before it first happens.
+            for result in Outcomes::NAMES {
+                counters.with_label_values(&[result]).reset();
+            }
             Outcomes(counters)
         };
         let filter =

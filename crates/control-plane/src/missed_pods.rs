@@ -1,4 +1,4 @@
-//! Tells each pod that the webhook has missed what to do.
+//! Records an event with advice on each pod that the webhook has missed.
 
 use crate::state::ControlPlane;
 use crate::webhook::{lookups::Lookups, missed};
@@ -7,7 +7,7 @@ use std::time::Duration;
 
 pub const PERIOD: Duration = Duration::from_secs(2);
 
-/// Never returns. Every replica tells, since such pods come just when none may lead.
+/// Never returns. Every replica records these events, since pods are missed just when there may be no leader.
 pub async fn serve(plane: &ControlPlane, period: Duration) {
     loop {
         tokio::time::sleep(period).await;

@@ -12,7 +12,8 @@ use std::{net::SocketAddr, sync::Arc, time::Duration};
 /// An update brings two objects, and the API server takes none above 3 MiB.
 const LARGEST_BODY: usize = 7 << 20;
 const CERTIFICATE_CHECK: Duration = Duration::from_secs(10);
-/// A pod is told to end before the Service has dropped it, and a call that then failed would let a pod past.
+/// Our pod is told to end before the Service has dropped it. A call that failed meanwhile would let a pod
+/// past the webhook.
 const SERVICE_LAG: Duration = Duration::from_secs(10);
 /// The API server gives up on a call after so long.
 const LONGEST_CALL: Duration = Duration::from_secs(5);
@@ -43,7 +44,8 @@ async fn identity(plane: &ControlPlane) -> Identity {
 
 async fn metrics(State(plane): State<Arc<ControlPlane>>) -> ([(&'static str, &'static str); 1], String) {
     let booked_pods = plane.cache.lock().pod_count();
-    ([("content-type", prometheus::TEXT_FORMAT)], plane.metrics.page(booked_pods, plane.candidate_count()))
+    let page = plane.metrics.page(booked_pods, plane.candidate_count());
+    ([("content-type", prometheus::TEXT_FORMAT)], page)
 }
 
 async fn serve_webhook(
@@ -59,7 +61,9 @@ async fn serve_webhook(
     let renew = async {
         loop {
             tokio::time::sleep(CERTIFICATE_CHECK).await;
-            if std::mem::replace(&mut current, identity(&plane).await) != current {
+            let stored = identity(&plane).await;
+            if stored != current {
+                current = stored;
                 tls.reload_from_pem(current.certificate.clone(), current.key.clone()).await?;
             }
         }
@@ -70,11 +74,12 @@ async fn serve_webhook(
     }
 }
 
-/// It keeps nothing, so it may be ended at any moment.
+/// Runs one replica. A replica stores nothing of its own, so it may be ended at any moment.
 #[tokio::main]
 pub async fn run(options: Options, ended: impl AsyncFnOnce()) -> Result<()> {
     let mut config = kube::Config::infer().await.context("cannot reach the cluster")?;
-    // A disruption budget refuses with 429, and our callers do not wait long.
+    // A disruption budget refuses with 429. The client must not retry that, since our callers do not wait
+    // long.
     config.default_retry = false;
     let client = kube::Client::try_from(config)?;
     let plane = Arc::new(ControlPlane::new(client, options.placement));
@@ -82,10 +87,11 @@ pub async fn run(options: Options, ended: impl AsyncFnOnce()) -> Result<()> {
         let listener = tokio::net::TcpListener::bind(address)
             .await
             .with_context(|| format!("cannot listen on {address}"))?;
-        Ok(axum::serve(listener, routes.layer(DefaultBodyLimit::max(LARGEST_BODY)).with_state(plane.clone()))
-            .await?)
+        let routes = routes.layer(DefaultBodyLimit::max(LARGEST_BODY)).with_state(plane.clone());
+        Ok(axum::serve(listener, routes).await?)
     };
-    let (own_pod, webhook) = (own_pod(), Handle::new());
+    let own_pod = own_pod();
+    let webhook = Handle::new();
     let wind_down = async {
         ended().await;
         tokio::time::sleep(SERVICE_LAG).await;

@@ -27,17 +27,17 @@ use tokio::sync::{Notify, watch::Sender};
 /// Another scheduler cannot have led and lost the lease again in so short a pause.
 const SHORTEST_TERM: Duration = Duration::from_secs(1);
 const HOUSEKEEPING: Duration = Duration::from_secs(30);
-/// Fewer candidates than this wait for the housekeeping to be looked through.
+/// While the candidates are few, only the housekeeping sweeps them.
 const FEW_CANDIDATES: usize = 512;
 
-/// What has been listed.
+/// Which kinds of object have been listed in full.
 #[derive(Default)]
 struct Listed {
     nodes: bool,
     quotas: bool,
     webhooks: bool,
     budgets: bool,
-    /// The term for which the pods were.
+    /// The term for which the pods were last listed.
     pods: Option<u64>,
 }
 
@@ -54,21 +54,23 @@ pub struct ControlPlane {
     pub cache: Mutex<SchedulerCache>,
     pub pools: Mutex<Option<Pools>>,
     candidates: Mutex<Candidates>,
-    /// Of the pods that are bound, are ours to schedule, or may have been missed by the webhook.
+    /// The pods that are bound, are ours to schedule, or may have been missed by the webhook.
     live_pods: Store<Identity>,
     live_pods_writer: tokio::sync::Mutex<Writer<Identity>>,
     /// Why each waiting pod was last said to wait, by UID.
     explained: Mutex<HashMap<String, String>>,
     pub(crate) waiting: Waiting,
     pub(crate) suspects: Suspects,
+    /// Signals that a pod's cards have been released.
     pub released: Notify,
     pub(crate) watch_lag: Mutex<WatchLag>,
-    /// The filter has passed no node for a pod.
+    /// Signals that the filter has passed no node for a pod.
     pub refused: Notify,
     pub metrics: Metrics,
     listed: Sender<Listed>,
     /// Counts the times that the lease has changed hands.
     term: Sender<u64>,
+    /// When `take_over` was last called, and who held the lease then.
     last_call: Mutex<Option<(Instant, String)>>,
 }
 
@@ -91,16 +93,16 @@ pub fn own_pod() -> Option<String> {
     std::env::var("HOSTNAME").ok()
 }
 
-/// A scheduler holds the lease under its pod's name, followed by `_` and an id.
+/// Whether this replica's scheduler holds the lease. Where that cannot be told, the answer is yes.
 pub async fn is_leader(client: Client) -> bool {
     let holder = lease(client).await.ok().and_then(|lease| lease.holder_identity);
+    // A scheduler holds the lease under its pod's name, followed by `_` and an id.
     holder.zip(own_pod()).is_none_or(|(holder, own)| holder.split('_').next() == Some(&own))
 }
 
 impl ControlPlane {
     pub fn new(client: Client, packing: Packing) -> Self {
-        let (writer, explained) = (Writer::default(), Mutex::default());
-        let (live_pods, live_pods_writer) = (writer.as_reader(), writer.into());
+        let writer = Writer::default();
         Self {
             waiting: Waiting::default(),
             suspects: Suspects::default(),
@@ -109,9 +111,9 @@ impl ControlPlane {
             cache: Default::default(),
             pools: Default::default(),
             candidates: Default::default(),
-            live_pods,
-            live_pods_writer,
-            explained,
+            live_pods: writer.as_reader(),
+            live_pods_writer: writer.into(),
+            explained: Default::default(),
             released: Default::default(),
             watch_lag: Mutex::default(),
             refused: Default::default(),
@@ -130,8 +132,8 @@ impl ControlPlane {
         }
     }
 
-    /// A pod's deletion may come before its filter call, and then nothing else would drop it. One that is
-    /// dropped too early is read again at its bind.
+    /// Drops the candidates whose pods are gone. A pod's deletion may come before its filter call, and then
+    /// nothing else would drop it. A candidate that is dropped too early is read again at its bind.
     fn sweep(&self, candidates: &mut Candidates) {
         candidates.by_uid.retain(|uid, candidate| {
             let (namespace, name) = candidate.name.split_once('/').unwrap_or_default();
@@ -166,15 +168,18 @@ impl ControlPlane {
         let last_call = self.last_call.lock().clone();
         let holder = match last_call {
             Some((at, holder)) if at.elapsed() < SHORTEST_TERM => holder,
-            _ => lease(self.client.clone())
-                .await
-                .map(|lease| json!([lease.holder_identity, lease.acquire_time]).to_string())?,
+            _ => {
+                let lease = lease(self.client.clone()).await?;
+                json!([lease.holder_identity, lease.acquire_time]).to_string()
+            }
         };
         // The term moves on under the lock, so that no other call sees the new holder with the old term.
         self.term.send_if_modified(|term| {
             let earlier = self.last_call.lock().replace((Instant::now(), holder.clone()));
             let is_new = earlier.is_none_or(|(_, earlier)| earlier != holder);
-            *term += u64::from(is_new);
+            if is_new {
+                *term += 1;
+            }
             is_new
         });
         let term = *self.term.borrow();
@@ -191,7 +196,8 @@ impl ControlPlane {
             self.explain(pod);
             return self.waiting.note(pod);
         }
-        let (uid, Some(spec)) = (pod.uid().unwrap_or_default(), &pod.spec) else { return };
+        let Some(spec) = &pod.spec else { return };
+        let uid = pod.uid().unwrap_or_default();
         self.waiting.forget(&uid);
         let Some(node) = &spec.node_name else { return };
         self.take_candidate(&uid);
@@ -206,28 +212,29 @@ impl ControlPlane {
         self.take_candidate(uid);
         self.waiting.forget(uid);
         self.suspects.forget(uid);
-        let (mut cache, now) = (self.cache.lock(), Instant::now());
+        let mut cache = self.cache.lock();
+        let now = Instant::now();
         cache.forget_agent(uid, now);
         cache.anti_affinities.forget(uid);
         cache.budgets.forget(uid);
         cache.note_departure(uid, now);
-        if cache.release(uid) {
+        let had_cards = cache.release(uid);
+        if had_cards {
             self.released.notify_waiters();
         }
     }
 
-    /// The scheduler's own event has no numbers where a node's totals have run out.
+    /// Records an event that says why the pod waits. The scheduler's own event has no numbers where a node's
+    /// totals have run out.
     fn explain(&self, pod: &Pod) {
         let Some(message) = why_it_waits(pod, &self.cache.lock()) else { return };
-        if self.explained.lock().insert(pod.uid().unwrap_or_default(), message.clone()).as_ref()
-            == Some(&message)
-        {
+        let earlier = self.explained.lock().insert(pod.uid().unwrap_or_default(), message.clone());
+        if earlier.as_ref() == Some(&message) {
             return;
         }
-        let about = events::about(pod);
-        let (client, report) =
-            (self.client.clone(), Report { about, is_warning: true, reason: "NoCardFits", message });
-        // Every replica arrives at this, and one event is enough.
+        let client = self.client.clone();
+        let report = Report { about: events::about(pod), is_warning: true, reason: "NoCardFits", message };
+        // Every replica comes to the same explanation, and one event is enough.
         tokio::spawn(async move {
             if is_leader(client.clone()).await {
                 events::record(client, report).await;
@@ -237,7 +244,8 @@ impl ControlPlane {
 
     /// Lists the pods anew for each term.
     async fn follow_pods(&self) {
-        let (mut terms, mut writer) = (self.term.subscribe(), self.live_pods_writer.lock().await);
+        let mut terms = self.term.subscribe();
+        let mut writer = self.live_pods_writer.lock().await;
         let keep = |pod: &Pod| {
             let is_bound = pod.spec.as_ref().is_some_and(|spec| spec.node_name.is_some());
             (is_bound || is_ours_to_schedule(pod) || is_suspect(pod)).then(|| Identity::of(pod))
@@ -267,11 +275,16 @@ impl ControlPlane {
     fn note_quota(&self, update: Update<ResourceQuota>) {
         match update {
             Update::Applied(quota) => {
-                let (uid, quotas) = (quota.uid().unwrap_or_default(), &mut self.cache.lock().quotas);
-                quotas.remove(&uid);
-                quotas.extend(Allowance::of(quota).map(|allowance| (uid, allowance)));
+                let uid = quota.uid().unwrap_or_default();
+                let mut cache = self.cache.lock();
+                cache.quotas.remove(&uid);
+                if let Some(allowance) = Allowance::of(quota) {
+                    cache.quotas.insert(uid, allowance);
+                }
             }
-            Update::Deleted(quota) => _ = self.cache.lock().quotas.remove(&*quota.uid),
+            Update::Deleted(quota) => {
+                self.cache.lock().quotas.remove(&*quota.uid);
+            }
             Update::Listed => self.listed.send_modify(|listed| listed.quotas = true),
         }
     }
@@ -282,10 +295,10 @@ impl ControlPlane {
                 self.cache.lock().hami_webhooks.insert(configuration.name_any());
             }
             Update::Applied(configuration) => {
-                _ = self.cache.lock().hami_webhooks.remove(&configuration.name_any())
+                self.cache.lock().hami_webhooks.remove(&configuration.name_any());
             }
             Update::Deleted(configuration) => {
-                _ = self.cache.lock().hami_webhooks.remove(&*configuration.name)
+                self.cache.lock().hami_webhooks.remove(&*configuration.name);
             }
             Update::Listed => self.listed.send_modify(|listed| listed.webhooks = true),
         }

@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{Container, PodSpec};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Each container with its field, init containers first.
+/// The pod's containers, init containers first. Each comes with the name of its list and its index there.
 pub fn containers(spec: &PodSpec) -> impl Iterator<Item = (&'static str, usize, &Container)> {
     let lists = [
         ("initContainers", spec.init_containers.as_deref().unwrap_or_default()),
@@ -27,12 +27,13 @@ fn powers_of(suffix: &str) -> Option<(u32, i32)> {
     }
 }
 
-/// A Kubernetes quantity, in thousandths. As there, it is rounded up, and one that is too large is capped.
+/// Reads a Kubernetes quantity, in thousandths. As in Kubernetes, the result is rounded up, and capped if
+/// it is too large.
 pub fn thousandths(text: &str) -> Option<u64> {
     let text = text.trim();
     let text = text.strip_prefix('+').unwrap_or(text);
-    let (number, suffix) =
-        text.split_at(text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len()));
+    let suffix_start = text.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(text.len());
+    let (number, suffix) = text.split_at(suffix_start);
     let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
     let digits: u128 = format!("{whole}{fraction}").parse().ok()?;
     let (twos, tens) = powers_of(suffix)?;
@@ -43,7 +44,7 @@ pub fn thousandths(text: &str) -> Option<u64> {
     Some(value.try_into().unwrap_or(u64::MAX))
 }
 
-/// In thousandths.
+/// The amount of `resource` that the container names, in thousandths.
 pub fn named(container: &Container, resource: &str) -> Result<Option<u64>, String> {
     let Some(resources) = &container.resources else { return Ok(None) };
     let read = |list: &Option<BTreeMap<String, Quantity>>| {
@@ -59,12 +60,12 @@ pub fn named(container: &Container, resource: &str) -> Result<Option<u64>, Strin
     }
 }
 
-/// In whole units, and zero where the container does not name the resource.
+/// The amount of `resource` in whole units. It is zero where the container names no valid amount.
 pub fn count(container: &Container, resource: &str) -> u64 {
     named(container, resource).ok().flatten().unwrap_or(0) / 1000
 }
 
-/// Whether any container asks for some of any of them.
+/// Whether any container asks for one of the `resources`. An invalid amount counts as asking.
 pub fn names_any(spec: &PodSpec, resources: &[&str]) -> bool {
     let names = |container, resource| !matches!(named(container, resource), Ok(None | Some(0)));
     containers(spec).any(|(.., container)| resources.iter().any(|resource| names(container, resource)))
@@ -81,7 +82,7 @@ fn amount_in(list: Option<&BTreeMap<String, Quantity>>, resource: &str) -> Optio
     thousandths(&list?.get(resource)?.0)
 }
 
-/// In bytes: the container's own limit or its pod's, whichever is lower.
+/// The container's limit on RAM or its pod's, whichever is lower, in bytes.
 pub fn ram_limit(spec: &PodSpec, container: &Container) -> Option<u64> {
     let levels = container.resources.iter().chain(&spec.resources);
     levels.filter_map(|resources| Some(amount_in(resources.limits.as_ref(), "memory")? / 1000)).min()
@@ -96,14 +97,16 @@ pub fn peak_request(spec: &PodSpec, resource: &str) -> u64 {
 }
 
 fn peak_of_containers(spec: &PodSpec, resource: &str) -> u64 {
-    let (mut lasting, mut peak) = (0u64, 0);
+    // Sidecars and main containers keep running, so their requests add up. Other init containers end in turn.
+    let mut lasting = 0u64;
+    let mut peak = 0;
     for (list, _, container) in containers(spec) {
         let lists = container.resources.iter().flat_map(|resources| [&resources.requests, &resources.limits]);
         let own = lists.flatten().find_map(|list| thousandths(&list.get(resource)?.0));
-        let with_it = lasting.saturating_add(own.unwrap_or(0));
-        peak = with_it.max(peak);
+        let while_running = lasting.saturating_add(own.unwrap_or(0));
+        peak = while_running.max(peak);
         if list == "containers" || container.restart_policy.as_deref() == Some("Always") {
-            lasting = with_it;
+            lasting = while_running;
         }
     }
     peak

@@ -1,4 +1,4 @@
-//! What a pod asks for, whatever its dialect.
+//! A pod's request for cards, whatever its dialect.
 
 use crate::amounts::{containers, count, named, named_profiles, names_any, ram_limit};
 use crate::annotations::annotation;
@@ -13,7 +13,7 @@ use k8s_openapi::api::core::v1::{Container, PodSpec};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::fmt;
 
-/// What the shim wants free in a cgroup, beside the copy of a suspended slice.
+/// The RAM that the shim wants free in a cgroup, beside the copy of a suspended slice.
 const RAM_RESERVE: Bytes = Bytes::mib(128);
 
 /// One container's request.
@@ -55,14 +55,16 @@ impl fmt::Display for Need {
         if self.hardware == Hardware::Instance {
             return write!(f, " on a MIG instance of its own");
         }
-        self.want.core().map_or(Ok(()), |core| write!(f, " and {core} of the time"))?;
+        if let Some(core) = self.want.core() {
+            write!(f, " and {core} of the time")?;
+        }
         if self.cards > 1 { write!(f, " on each of {} cards", self.cards) } else { Ok(()) }
     }
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Demand {
-    /// In the order in which the kubelet admits them.
+    /// The containers' requests, in the order in which the kubelet admits them.
     pub needs: Vec<Need>,
     pub priority: Priority,
     pub suspendable: bool,
@@ -71,19 +73,26 @@ pub struct Demand {
     pub filters: Filters,
 }
 
+/// Whether the annotation `name` asks to spread or to pack. None where it asks for neither.
 fn spread_by(metadata: &ObjectMeta, name: &str) -> Result<Option<bool>, BadRequest> {
-    let mut ways = annotation(metadata, name).into_iter().flat_map(|list| list.split(','));
-    ways.try_fold(None, |chosen, way| match &*way.trim().to_lowercase() {
-        "spread" => Ok(Some(true)),
-        "binpack" => Ok(Some(false)),
-        // HAMi's other ways: an unused card, and two about links between cards, which always count here.
-        "mutex" if name != PLACEMENT => Ok(Some(true)),
-        "topology-aware" | "numa" if name != PLACEMENT => Ok(chosen),
-        _ => Err(BadRequest::in_annotation(name, "give binpack or spread")),
-    })
+    let Some(ways) = annotation(metadata, name) else { return Ok(None) };
+    let mut spread = None;
+    for way in ways.split(',') {
+        match &*way.trim().to_lowercase() {
+            "spread" => spread = Some(true),
+            "binpack" => spread = Some(false),
+            // With this word, HAMi asks for an unused card.
+            "mutex" if name != PLACEMENT => spread = Some(true),
+            // With these, HAMi asks to heed the links between cards, which gpuslice always does.
+            "topology-aware" | "numa" if name != PLACEMENT => {}
+            _ => return Err(BadRequest::in_annotation(name, "give binpack or spread")),
+        }
+    }
+    Ok(spread)
 }
 
-/// `asked` is what the container asks for in other ways. A problem comes with its resource.
+/// The container's request for whole MIG instances, if it has one. `asked` is its request in any other
+/// dialect. An error has the resource at fault, and the advice.
 fn from_profiles(
     container: &Container,
     asked: Option<Asked>,
@@ -120,7 +129,7 @@ fn on_hardware(asked: Asked, is_isolated: bool) -> Result<(Asked, Hardware), Bad
 fn priority_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Priority, BadRequest> {
     match annotation(metadata, PRIORITY) {
         Some(text) => text.parse().map_err(|problem| BadRequest::in_annotation(PRIORITY, problem)),
-        // HAMi's high is 0.
+        // In HAMi, the priority 0 is the high one.
         None if containers(spec).any(|(.., container)| named(container, HAMI_PRIORITY) == Ok(Some(0))) => {
             Ok(Priority::High)
         }
@@ -133,21 +142,22 @@ fn is_suspendable(metadata: &ObjectMeta) -> Result<bool, BadRequest> {
     text.parse().map_err(|_| BadRequest::in_annotation(SUSPENDABLE, "give \"true\" or \"false\""))
 }
 
-fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadRequest> {
-    let split = metadata
-        .labels
-        .as_ref()
-        .and_then(|labels| labels.get(CARD_COUNT))
-        .map(|text| text.parse::<CardCount>());
-    let split = split.transpose().map_err(|problem| BadRequest {
+/// The number of cards over which the pod's label splits each container's totals.
+fn card_count_of(metadata: &ObjectMeta) -> Result<Option<CardCount>, BadRequest> {
+    let label = metadata.labels.as_ref().and_then(|labels| labels.get(CARD_COUNT));
+    label.map(|text| text.parse::<CardCount>()).transpose().map_err(|problem| BadRequest {
         field: format!("metadata.labels[{CARD_COUNT}]"),
         problem: problem.to_string(),
-    })?;
+    })
+}
+
+fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadRequest> {
+    let split = card_count_of(metadata)?;
     let conversions = annotation(metadata, CONVERTED).map(serde_json::from_str::<Conversions>).transpose();
     let conversions = conversions
         .map_err(|_| BadRequest::in_annotation(CONVERTED, "gpuslice sets this; remove it"))?
         .unwrap_or_default();
-    // Anyone may change an annotation later, so it has no say once it has been converted.
+    // Anyone may change KAI's annotations later, so they are ignored once the webhook has converted them.
     let annotated = if conversions.is_empty() { from_annotations(metadata, spec)? } else { None };
     let is_isolated = asks_isolation(metadata)?;
     let mut needs = Vec::new();
@@ -177,7 +187,8 @@ fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadReque
             None => asked.map(|asked| on_hardware(asked, is_isolated)).transpose()?,
             of_profile => of_profile,
         };
-        needs.extend(asked.map(|(Asked { want, cards, dialect }, hardware)| Need {
+        let Some((Asked { want, cards, dialect }, hardware)) = asked else { continue };
+        needs.push(Need {
             container: container.name.clone(),
             role,
             want,
@@ -186,13 +197,13 @@ fn needs_of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Need>, BadReque
             dialect,
             charged_blocks: count(container, BLOCKS),
             ram_limit: ram_limit(spec, container).map(Bytes),
-        }));
+        });
     }
     Ok(needs)
 }
 
 impl Demand {
-    /// None for a pod that asks for no GPU, whatever its other annotations say.
+    /// Returns None for a pod that asks for no GPU, whatever its other annotations say.
     pub fn of(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Option<Self>, BadRequest> {
         let resources =
             [&[GPUS, BLOCKS, CORES, MEMORY, HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES][..], &VGPU_RESOURCES];
@@ -213,13 +224,13 @@ impl Demand {
         Ok(Some(demand).filter(|demand| !demand.needs.is_empty()))
     }
 
-    /// Whether it asks as in KAI.
+    /// Whether the pod asks for a GPU through annotations, as in KAI.
     pub fn is_annotated(metadata: &ObjectMeta) -> bool {
         [KAI_FRACTION, KAI_MEMORY].iter().any(|name| annotation(metadata, name).is_some())
             || kai_annotations(metadata).next().is_some()
     }
 
-    /// For a slice of this size.
+    /// Whether the pod wants the container's slice to be suspendable, and a slice of this size can be.
     pub fn wishes_suspendable(&self, need: &Need, slice: Bytes) -> bool {
         self.suspendable && need.cards == 1 && !need.want.is_exclusive() && need.has_ram_for(slice)
     }

@@ -23,27 +23,29 @@ pub enum Dialect {
     Volcano,
     /// A size with its unit.
     Sized,
-    /// Another, which the webhook has written in xGPU's resources.
+    /// A request in another dialect, which the webhook has rewritten into xGPU's resources.
     Converted,
 }
 
-/// What the webhook wrote into a container's resources. It counts only while they still say so.
+/// The amounts that the webhook wrote into a container's resources. A conversion counts only while the
+/// resources still have these amounts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct Conversion {
-    /// What was asked of each card. With neither, the resources only serve a quota.
+    /// The size that was asked of each card is in this field or in `mib`. With neither, the resources
+    /// only serve a quota.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub thousandths: Option<u64>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mib: Option<u64>,
-    /// Where there are several.
+    /// The number of cards, where there are several.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub cards: Option<u32>,
     pub blocks: u64,
     pub cores: u64,
 }
 
-/// By container.
+/// The conversions by container name.
 pub type Conversions = BTreeMap<String, Conversion>;
 
 #[derive(Debug, Clone, Copy)]
@@ -53,7 +55,7 @@ pub struct Asked {
     pub dialect: Dialect,
 }
 
-/// The resource that it lies in, and what to do.
+/// The resource at fault, and the advice for the user.
 type Problem = (&'static str, String);
 
 fn slice(size: Size, core: u64, cards: u32, dialect: Dialect) -> Asked {
@@ -77,10 +79,8 @@ fn whole_number(container: &Container, resource: &'static str) -> Result<Option<
 impl Conversion {
     fn asked(self) -> Option<Asked> {
         let cards = CardCount::try_from(self.cards.unwrap_or(1)).ok()?.get();
-        let (size, core) = (
-            self.mib.map(Size::Mib).or(self.thousandths.map(Size::Thousandths))?,
-            self.cores / u64::from(cards),
-        );
+        let size = self.mib.map(Size::Mib).or(self.thousandths.map(Size::Thousandths))?;
+        let core = self.cores / u64::from(cards);
         let is_sound = match size {
             Size::Mib(mib) => {
                 (1..=MOST_MIB).contains(&mib) && mib.div_ceil(BLOCK_MIB) * u64::from(cards) <= self.blocks
@@ -91,7 +91,7 @@ impl Conversion {
     }
 }
 
-/// Both numbers are totals.
+/// Reads a request in xGPU's resources. `blocks` and `cores` are totals over all cards.
 fn in_xgpu(blocks: u64, cores: u64, split: Option<CardCount>) -> Result<Asked, Problem> {
     let cards = u64::from(split.map_or(1, CardCount::get));
     let uneven = [(BLOCKS, blocks), (CORES, cores)].into_iter().find(|(_, total)| total % cards != 0);
@@ -115,7 +115,7 @@ fn in_xgpu(blocks: u64, cores: u64, split: Option<CardCount>) -> Result<Asked, P
     }
 }
 
-/// As in xGPU, both are totals.
+/// Reads a request for a size with its unit. As in xGPU, `bytes` and `cores` are totals over all cards.
 fn in_bytes(bytes: u64, cores: u64, split: Option<CardCount>) -> Result<Asked, Problem> {
     let cards = split.map_or(1, CardCount::get);
     match bytes.div_ceil(u64::from(cards) << 20) {
@@ -141,58 +141,65 @@ fn in_nvidia(thousandths: u64) -> Result<Asked, Problem> {
     }
 }
 
-/// HAMi's and Volcano's. `names` are those of the count, the MiB, the percentage of memory and the cores.
+/// Reads a request in HAMi's or Volcano's resources, whose amounts are per card. `names` are the resources
+/// for the count, the MiB, the percentage of memory and the cores.
 fn per_card(
     container: &Container,
     names: [&'static str; 4],
     dialect: Dialect,
 ) -> Result<Option<Asked>, Problem> {
+    let [count_name, mib_name, percent_name, cores_name] = names;
     let [count, mib, percent, cores] = names.map(|resource| whole_number(container, resource));
-    let (count, cores) = (count?.unwrap_or(1), cores?);
+    let count = count?.unwrap_or(1);
+    let cores = cores?;
     let size = match (mib?.unwrap_or(0), percent?.unwrap_or(0)) {
         (0, 0) => Size::Thousandths(1000),
         (0, percent @ ..=100) => Size::Thousandths(percent * 10),
-        (0, _) => return Err((names[2], "give a percentage up to 100".into())),
+        (0, _) => return Err((percent_name, "give a percentage up to 100".into())),
         (mib @ ..=MOST_MIB, _) => Size::Mib(mib),
         _ => {
-            return Err((names[1], "no card is that large; give MiB with no unit, such as 4096".into()));
+            return Err((mib_name, "no card is that large; give MiB with no unit, such as 4096".into()));
         }
     };
     // In HAMi, all of the memory takes the card unless cores are given.
     let takes_card = dialect == Dialect::Hami && size == Size::Thousandths(1000);
-    match (u32::try_from(count).unwrap_or(u32::MAX), cores.unwrap_or(if takes_card { 100 } else { 0 })) {
-        (0, _) => Ok(None),
-        (_, cores @ 101..) => Err((names[3], format!("{cores} is more than 100; it counts for each card"))),
-        (cards, cores) => match CardCount::try_from(cards) {
-            Ok(_) => Ok(Some(slice(size, cores, cards, dialect))),
-            Err(problem) => Err((names[0], problem.to_string())),
-        },
+    let cores = cores.unwrap_or(if takes_card { 100 } else { 0 });
+    let cards = u32::try_from(count).unwrap_or(u32::MAX);
+    if cards == 0 {
+        return Ok(None);
     }
+    if cores > 100 {
+        return Err((cores_name, format!("{cores} is more than 100; it counts for each card")));
+    }
+    CardCount::try_from(cards).map_err(|problem| (count_name, problem.to_string()))?;
+    Ok(Some(slice(size, cores, cards, dialect)))
 }
 
+/// Reads the container's request from its resources, in whichever dialect they are.
 pub fn from_resources(
     container: &Container,
     split: Option<CardCount>,
     converted: Option<&Conversion>,
 ) -> Result<Option<Asked>, Problem> {
-    let totals =
-        (whole_number(container, BLOCKS)?.unwrap_or(0), whole_number(container, CORES)?.unwrap_or(0));
+    let blocks = whole_number(container, BLOCKS)?.unwrap_or(0);
+    let cores = whole_number(container, CORES)?.unwrap_or(0);
     let converted =
-        converted.filter(|converted| totals.0 > 0 && (converted.blocks, converted.cores) == totals);
+        converted.filter(|converted| blocks > 0 && converted.blocks == blocks && converted.cores == cores);
     let gpus = named(container, GPUS).map_err(|problem| (GPUS, problem))?.unwrap_or(0);
     let first_of = |resources: &[&'static str]| {
         resources.iter().copied().find(|resource| named(container, resource) != Ok(None))
     };
-    let (hami, volcano) = (first_of(&[HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES]), first_of(&VGPU_RESOURCES));
+    let hami = first_of(&[HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES]);
+    let volcano = first_of(&VGPU_RESOURCES);
     let bytes = named(container, MEMORY).map_err(|problem| (MEMORY, problem))?.unwrap_or(0) / 1000;
-    let is_xgpu = converted.is_none() && (totals.0 > 0 || (totals.1 > 0 && bytes == 0));
-    let xgpu = is_xgpu.then_some(if totals.0 > 0 { BLOCKS } else { CORES });
-    let spoken: Vec<&str> =
-        [hami.or((gpus > 0).then_some(GPUS)), volcano, xgpu, (bytes > 0).then_some(MEMORY)]
-            .into_iter()
-            .flatten()
-            .collect();
-    match spoken[..] {
+    let is_xgpu = converted.is_none() && (blocks > 0 || (cores > 0 && bytes == 0));
+    let xgpu = is_xgpu.then_some(if blocks > 0 { BLOCKS } else { CORES });
+    // HAMi's dialect has `nvidia.com/gpu` as its count, so those two are one way of asking.
+    let hami_or_nvidia = hami.or((gpus > 0).then_some(GPUS));
+    let sized = (bytes > 0).then_some(MEMORY);
+    let one_resource_per_dialect: Vec<&str> =
+        [hami_or_nvidia, volcano, xgpu, sized].into_iter().flatten().collect();
+    match one_resource_per_dialect[..] {
         [first, second, ..] => Err((first, format!("it cannot go with {second}; keep one way of asking"))),
         // The blocks of a container with whole MIG instances only serve a quota.
         [] if !named_profiles(container).is_empty() => Ok(None),
@@ -203,8 +210,8 @@ pub fn from_resources(
                 .ok_or((BLOCKS, format!("it disagrees with {CONVERTED}; remove that"))),
             None => Ok(None),
         },
-        _ if xgpu.is_some() => in_xgpu(totals.0, totals.1, split).map(Some),
-        _ if bytes > 0 => in_bytes(bytes, totals.1, split).map(Some),
+        _ if is_xgpu => in_xgpu(blocks, cores, split).map(Some),
+        _ if bytes > 0 => in_bytes(bytes, cores, split).map(Some),
         [resource] if split.is_some() && converted.is_none() => Err((
             resource,
             format!("it cannot go with the label {CARD_COUNT}; remove that, or ask in {BLOCKS}"),
@@ -222,13 +229,14 @@ fn kai_cards(metadata: &ObjectMeta) -> Result<CardCount, BadRequest> {
     cards.map_err(|problem| BadRequest::in_annotation(KAI_CARDS, problem))
 }
 
-/// KAI's annotations for one container.
+/// Reads the request in KAI's annotations for one container.
 pub fn from_request(metadata: &ObjectMeta, container: &str) -> Result<Option<Asked>, BadRequest> {
     let Some(bytes) = kai_request(metadata, container)? else { return Ok(None) };
     Ok(Some(slice(Size::Mib(bytes.0 >> 20), 0, kai_cards(metadata)?.get(), Dialect::Kai)))
 }
 
-/// KAI's and Run:ai's for the pod, with the name of the container that they are for.
+/// Reads the request in KAI's and Run:ai's annotations for the whole pod. It comes with the name of the
+/// container that it is for.
 pub fn from_annotations<'a>(
     metadata: &ObjectMeta,
     spec: &'a PodSpec,

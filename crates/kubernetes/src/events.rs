@@ -5,7 +5,7 @@ use k8s_openapi::api::core::v1::{ObjectReference, Pod};
 use kube::runtime::events::{Event, EventType, Recorder};
 use kube::{Client, ResourceExt};
 
-/// The API server refuses a longer one.
+/// The API server refuses a longer message.
 const LONGEST_MESSAGE: usize = 1024;
 
 pub fn pod(namespace: String, name: String, uid: String) -> ObjectReference {
@@ -16,7 +16,7 @@ pub fn about(stored: &Pod) -> ObjectReference {
     pod(stored.namespace().unwrap_or_default(), stored.name_any(), stored.uid().unwrap_or_default())
 }
 
-/// Its name stands for its UID, as in the kubelet's events.
+/// A node's name stands for its UID, as in the kubelet's events.
 pub fn node(name: String) -> ObjectReference {
     ObjectReference { uid: Some(name.clone()), ..named("Node", name) }
 }
@@ -37,13 +37,14 @@ pub struct Report {
     pub message: String,
 }
 
-/// One that cannot be recorded is logged.
+/// Records the event, and logs a failure.
 pub async fn record(client: Client, Report { about, is_warning, reason, mut message }: Report) {
     message.truncate(message.floor_char_boundary(LONGEST_MESSAGE));
     let type_ = if is_warning { EventType::Warning } else { EventType::Normal };
     let event =
         Event { type_, reason: reason.into(), note: Some(message), action: reason.into(), secondary: None };
-    // A new recorder each time: one that has seen this reason would count the event and drop its message.
+    // Each event gets a new recorder. One that has seen this reason would count the event and drop its
+    // message.
     if let Err(cause) = Recorder::new(client, SCHEDULER.into()).publish(&event, &about).await {
         tracing::warn!("cannot record the event {reason}: {cause}");
     }

@@ -6,9 +6,9 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 enum Match {
-    /// So that "A10" does not take an A100.
+    /// An entry must match whole words of the model, so that "A10" does not take an A100.
     ModelWords,
-    /// As in HAMi and Volcano, where it does.
+    /// An entry may match any part of the model, as in HAMi and Volcano.
     ModelPart,
     Uuid,
 }
@@ -58,7 +58,7 @@ impl Filters {
         self.0.iter().all(|Filter { entries, by, excludes }| {
             let matches = |entry: &String| match by {
                 Match::ModelWords => format!(" {} ", plain(model)).contains(&format!(" {entry} ")),
-                // Both put the maker's name first.
+                // HAMi and Volcano put the maker's name before the model.
                 Match::ModelPart => format!("nvidia {}", plain(model)).contains(entry),
                 Match::Uuid => plain(uuid) == *entry,
             };

@@ -16,7 +16,7 @@ pub fn kai_annotations(metadata: &ObjectMeta) -> impl Iterator<Item = (&str, &st
     })
 }
 
-/// It is a quantity of Kubernetes, in which `G` is decimal.
+/// Reads one of KAI's sizes for a container. The size is a Kubernetes quantity, in which `G` is decimal.
 fn kai_amount(metadata: &ObjectMeta, container: &str, ending: &str) -> Result<Option<Bytes>, BadRequest> {
     let name = format!("{KAI_OF_CONTAINER}{container}{ending}");
     let Some(text) = annotation(metadata, &name) else { return Ok(None) };
@@ -37,12 +37,12 @@ pub fn pods_memory_limit(metadata: &ObjectMeta) -> Result<Option<Memory>, BadReq
     limit.map_err(|problem| BadRequest::in_annotation(MEMORY_LIMIT, problem))
 }
 
-/// The container's own goes before the pod's.
+/// How far the container's slice may grow. The container's own limit overrides the pod's.
 pub fn memory_limit(metadata: &ObjectMeta, container: &str) -> Result<Option<Memory>, BadRequest> {
     Ok(kai_amount(metadata, container, KAI_LIMIT)?.map(Memory::Amount).or(pods_memory_limit(metadata)?))
 }
 
-/// For a new pod or template.
+/// Checks the annotations for requests and limits of a new pod or template.
 pub fn check_limits(metadata: &ObjectMeta, spec: &PodSpec) -> Result<(), BadRequest> {
     pods_memory_limit(metadata)?;
     for (name, named) in kai_annotations(metadata) {

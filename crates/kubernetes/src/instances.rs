@@ -6,7 +6,7 @@ use crate::request::{BadRequest, Size, Want};
 use gpuslice_allocation::Card;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
-/// What a container can be put on.
+/// The kind of card that a container can be put on.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Hardware {
     RealCard,
@@ -18,7 +18,8 @@ pub enum Hardware {
 }
 
 impl Hardware {
-    /// A part of "a card" means a real one, and a process can use no other card beside an instance.
+    /// The hardware for a request that is not isolated. Only a size in MiB on one card can go to an instance:
+    /// a fraction means that of a real card, and a process can use no other card beside an instance.
     pub fn for_plain(want: Want, cards: u32) -> Self {
         match want {
             Want::Slice { size: Size::Mib(_), .. } if cards == 1 => Self::CardOrInstance,
@@ -36,7 +37,7 @@ impl Hardware {
     }
 }
 
-/// From a model such as "NVIDIA H100 80GB HBM3 MIG 1g.10gb".
+/// The MIG profile in a model's name, such as "1g.10gb" in "NVIDIA H100 80GB HBM3 MIG 1g.10gb".
 pub fn profile_of(model: &str) -> Option<&str> {
     model.split_once("MIG ").map(|(_, profile)| profile.trim())
 }

@@ -1,4 +1,5 @@
-//! What the node agent and the control plane agree on. All is pure but `watch` and `events`.
+//! The requests, names and reports that the node agent and the control plane share. Only `watch` and `events`
+//! do I/O.
 
 mod amounts;
 mod annotations;

@@ -7,9 +7,10 @@ use serde::{Deserialize, Serialize};
 const LETTERS: [(char, Link); 3] = [('V', Link::NvLink), ('P', Link::PcieSwitch), ('N', Link::NumaNode)];
 const SLOWEST: char = '.';
 
-/// A row for each card of the report, with a letter for each. It is empty where links make no difference.
+/// A row for each card of the node's report, with a letter for its link to each card. The table is empty
+/// where links make no difference.
 ///
-/// The report has no indices, so both go by a card's position in it.
+/// The report has no indices, so rows and letters go by a card's position in the report.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LinkTable(Vec<String>);
 
@@ -27,7 +28,8 @@ impl LinkTable {
         if !has_links(loads()) {
             return Self::default();
         }
-        Self(loads().map(|own| loads().map(|other| letter_of(own.links.to(other.index))).collect()).collect())
+        let row = |own: &Card| loads().map(|other| letter_of(own.load.links.to(other.index))).collect();
+        Self(cards.iter().map(row).collect())
     }
 
     pub fn is_empty(&self) -> bool {

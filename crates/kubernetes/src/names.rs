@@ -12,7 +12,7 @@ pub const GPUS: &str = "nvidia.com/gpu";
 pub const MIG_PREFIX: &str = "nvidia.com/mig-";
 /// A size with its unit, such as 4Gi. The webhook turns it into blocks.
 pub const MEMORY: &str = "gpuslice.io/memory";
-/// Lets the scheduler itself see that a node's slots have run out, which is when it preempts.
+/// A count of slots. With it the scheduler itself sees that a node's slots have run out, and so preempts.
 pub const SLICES: &str = "gpuslice.io/slices";
 
 /// HAMi's resources, all per card, and the label by which its webhook passes a pod or a namespace over.
@@ -22,7 +22,7 @@ pub const HAMI_CORES: &str = "nvidia.com/gpucores";
 pub const HAMI_PRIORITY: &str = "nvidia.com/priority";
 pub const HAMI_RESOURCES: [&str; 4] = [HAMI_MEMORY, HAMI_PERCENT, HAMI_CORES, HAMI_PRIORITY];
 pub const HAMI_WEBHOOK: &str = "hami.io/webhook";
-/// It stays on a node after HAMi has left.
+/// The annotation by which HAMi registers a node. It stays on the node after HAMi has left.
 pub const HAMI_REGISTER: &str = "hami.io/node-nvidia-register";
 
 /// Volcano's resources, all per card.
@@ -31,7 +31,7 @@ pub const VGPU_MEMORY: &str = "volcano.sh/vgpu-memory";
 pub const VGPU_PERCENT: &str = "volcano.sh/vgpu-memory-percentage";
 pub const VGPU_CORES: &str = "volcano.sh/vgpu-cores";
 pub const VGPU_RESOURCES: [&str; 4] = [VGPU_COUNT, VGPU_MEMORY, VGPU_PERCENT, VGPU_CORES];
-/// What a node tells Volcano.
+/// The annotations by which a node tells Volcano of its cards.
 pub const VGPU_REGISTER: &str = "volcano.sh/node-vgpu-register";
 pub const VGPU_HANDSHAKE: &str = "volcano.sh/node-vgpu-handshake";
 
@@ -43,7 +43,8 @@ pub const KAI_FRACTION: &str = "gpu-fraction";
 pub const KAI_MEMORY: &str = "gpu-memory";
 pub const KAI_CARDS: &str = "gpu-fraction-num-devices";
 pub const KAI_CONTAINER: &str = "gpu-fraction-container-name";
-/// Between these stands a container's name.
+/// An annotation for one container is named with this prefix, the container's name, and one of the endings
+/// below.
 pub const KAI_OF_CONTAINER: &str = "nvidia.com/container.";
 pub const KAI_REQUEST: &str = ".gpu-memory.request";
 pub const KAI_LIMIT: &str = ".gpu-memory.limit";
@@ -52,7 +53,7 @@ pub const KAI_LIMIT: &str = ".gpu-memory.limit";
 pub const MEMORY_LIMIT: &str = "gpuslice.io/memory-limit";
 pub const RESIZE: &str = "gpuslice.io/resize";
 pub const PRIORITY: &str = "gpuslice.io/priority";
-/// As a namespace's label, it is the default for its pods.
+/// As a namespace's label, this name sets the default for the namespace's pods.
 pub const SUSPENDABLE: &str = "gpuslice.io/suspendable";
 pub const ISOLATED: &str = "gpuslice.io/isolated";
 pub const CUDA_COMPAT: &str = "gpuslice.io/cuda-compat";
@@ -75,11 +76,12 @@ pub const RELEASE_CARDS: &str = "gpuslice.io/release-cards";
 /// The label in which NVIDIA's MIG manager says what it is doing.
 pub const MIG_MANAGER_STATE: &str = "nvidia.com/mig.config.state";
 
-/// On a template whose fractions have left `nvidia.com/gpu: 0` behind. Those of the first release have not.
+/// Marks a template whose fractions have left `nvidia.com/gpu: 0` behind. Templates that the first release
+/// converted have neither that key nor this mark.
 pub const MARKED: &str = "gpuslice.io/marked";
-/// On a pod that its node has counted against the quota, where the API server could not.
+/// Marks a pod that its node has counted against the quota, where the API server could not.
 pub const COUNTED: &str = "gpuslice.io/counted";
-/// On a pod whose slices have grown: by how many blocks.
+/// The number of blocks by which a pod's slices have grown.
 pub const GROWN: &str = "gpuslice.io/grown-blocks";
 
 /// Annotations that gpuslice sets: two on pods, and one on nodes.
@@ -91,7 +93,8 @@ pub const NODE_REPORT: &str = "gpuslice.io/node";
 pub const KEEP_NODE: [&str; 2] =
     ["cluster-autoscaler.kubernetes.io/scale-down-disabled", "karpenter.sh/do-not-disrupt"];
 
-/// On each agent's own pod: the key to its pages that name pods, and the header in which it is given.
+/// The annotation on an agent's pod that holds the key to the agent's pages, and the header that carries the
+/// key.
 pub const ACCESS_KEY: &str = "gpuslice.io/access-key";
 pub const ACCESS_KEY_HEADER: &str = "x-gpuslice-key";
 

@@ -1,15 +1,21 @@
-//! What an operator allows in a namespace.
+//! The permissions and defaults that an operator sets on a namespace.
 
 use crate::names;
 use crate::request::BadRequest;
 use k8s_openapi::api::core::v1::Namespace;
 use kube::ResourceExt;
 
+fn is_label_true(namespace: &Namespace, label: &str) -> bool {
+    namespace.labels().get(label).is_some_and(|value| value.eq_ignore_ascii_case("true"))
+}
+
 fn allows(namespace: &Namespace, label: &str, what: &str, annotation: &str) -> Result<(), BadRequest> {
-    let is_allowed = namespace.labels().get(label).is_some_and(|value| value.eq_ignore_ascii_case("true"));
+    if is_label_true(namespace, label) {
+        return Ok(());
+    }
     let fix =
         format!("{what} needs an operator's `kubectl label namespace {} {label}=true`", namespace.name_any());
-    is_allowed.then_some(()).ok_or_else(|| BadRequest::in_annotation(annotation, fix))
+    Err(BadRequest::in_annotation(annotation, fix))
 }
 
 pub fn allows_high_priority(namespace: &Namespace) -> Result<(), BadRequest> {
@@ -21,14 +27,14 @@ pub fn allows_resizing(namespace: &Namespace) -> Result<(), BadRequest> {
 }
 
 pub fn defaults_to_suspendable(namespace: &Namespace) -> bool {
-    allows(namespace, names::SUSPENDABLE, "", "").is_ok()
+    is_label_true(namespace, names::SUSPENDABLE)
 }
 
 /// Whether the namespace's annotation names the pod. A name that ends in `*` is a prefix.
 pub fn runs_without_shim(namespace: &Namespace, pod: &str) -> bool {
-    let mut names =
-        namespace.annotations().get(names::WITHOUT_SHIM).into_iter().flat_map(|list| list.split([',', '\n']));
-    names.any(|name| {
-        name.trim().strip_suffix('*').map_or(name.trim() == pod, |prefix| pod.starts_with(prefix))
+    let Some(list) = namespace.annotations().get(names::WITHOUT_SHIM) else { return false };
+    list.split([',', '\n']).map(str::trim).any(|name| match name.strip_suffix('*') {
+        Some(prefix) => pod.starts_with(prefix),
+        None => name == pod,
     })
 }

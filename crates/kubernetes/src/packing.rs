@@ -13,7 +13,7 @@ use std::{cmp::Reverse, fmt};
 
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Preferences<'a> {
-    /// For a pod that does not say.
+    /// Whether to spread a pod that has no wish of its own.
     pub spread: bool,
     /// No card may give a container more than its resources name, since a quota counts those.
     pub within_charge: bool,
@@ -21,17 +21,26 @@ pub struct Preferences<'a> {
     pub suggested: Option<&'a Placement>,
 }
 
-/// Cards are given by their position.
+/// One card's memory for one container.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+struct Grant {
+    /// The position of the container's need in the demand.
+    need: usize,
+    /// The position of the card on its node.
+    card: usize,
+    memory: Bytes,
+}
+
+/// How a pod fits on a node.
 pub struct Fit {
-    /// The need, the card and the memory.
-    grants: Vec<(usize, usize, Bytes)>,
-    /// From 0 to 1: how well the node suits the pod's way of packing.
+    grants: Vec<Grant>,
+    /// How well the node suits the pod's way of packing, from 0 to 1.
     pub score: f64,
     /// How much more is then booked than there is, on the fullest of the pod's cards.
     pub overbooked: Bytes,
-    /// By how many kinds of link its cards fall short of the best that the node has for so many.
+    /// By how many kinds of link the pod's cards fall short of the node's best set of as many cards.
     pub link_shortfall: u8,
-    /// The cards that pass the pod's filters, with the pod booked.
+    /// The position and load of each card that passes the pod's filters, with the pod booked.
     pub loads: Vec<(usize, CardLoad)>,
 }
 
@@ -41,13 +50,13 @@ pub enum Shortage<'a> {
     TooFewCards(&'a Need, usize),
     TooSmall(&'a Need, Bytes),
     Uncharged(&'a Need),
-    /// With the roomiest of the cards that did not do.
+    /// The cards that suit have no room. The load is that of the roomiest.
     Full(&'a Need, CardLoad),
 }
 
 impl Shortage<'_> {
     /// Whether other pods' leaving could help.
-    pub fn may_pass(&self) -> bool {
+    pub fn is_temporary(&self) -> bool {
         matches!(self, Self::Full(..))
     }
 }
@@ -100,7 +109,7 @@ fn is_suspendable_on(demand: &Demand, need: &Need, load: &CardLoad) -> bool {
     load.overbook.is_some() && demand.wishes_suspendable(need, memory_on(need, load))
 }
 
-/// What would not fit on the card at once, with `more` booked.
+/// How much memory would not fit on the card at once, with `more` booked.
 fn excess(load: &CardLoad, more: Bytes) -> Bytes {
     Bytes(load.booked.memory.0 + load.foreign.0 + more.0).saturating_sub(load.bookable)
 }
@@ -110,6 +119,7 @@ fn has_room(need: &Need, suspendable: bool, load: &CardLoad) -> bool {
         && load.is_open_to(occupancy_of(need))
 }
 
+/// By how many kinds of link the `chosen` cards fall short of the best set of as many among `loads`.
 fn link_shortfall(chosen: &[&CardLoad], loads: &[(usize, CardLoad)]) -> u8 {
     if chosen.len() < 2 {
         return 0;
@@ -120,12 +130,14 @@ fn link_shortfall(chosen: &[&CardLoad], loads: &[(usize, CardLoad)]) -> u8 {
     (best.weakest as u8).saturating_sub(own.weakest as u8)
 }
 
+/// One attempt to fit a pod. In its methods, `number` is the position of a need in the demand, and `loads`
+/// has the position and load of each card that passes the pod's filters.
 struct Packer<'a, 'b> {
     demand: &'a Demand,
     cards: &'b [Card],
     preferences: Preferences<'b>,
     spread: bool,
-    grants: Vec<(usize, usize, Bytes)>,
+    grants: Vec<Grant>,
     link_shortfall: u8,
 }
 
@@ -135,22 +147,31 @@ impl<'a> Packer<'a, '_> {
             || need.want.size().blocks_on(load.bookable) * u64::from(need.cards) <= need.charged_blocks
     }
 
+    fn has_granted(&self, number: usize, card: usize) -> bool {
+        self.grants.iter().any(|grant| grant.need == number && grant.card == card)
+    }
+
+    fn uses_card(&self, card: usize) -> bool {
+        self.grants.iter().any(|grant| grant.card == card)
+    }
+
+    /// Whether the card can be the need's next one.
     fn is_open(&self, number: usize, (card, load): &(usize, CardLoad)) -> bool {
         let need = &self.demand.needs[number];
         has_room(need, is_suspendable_on(self.demand, need, load), load)
             && need.hardware.includes(&self.cards[*card])
             && self.is_charged_for(need, load)
-            && !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card))
+            && !self.has_granted(number, *card)
     }
 
-    /// What speaks against a card, before its links or its fullness do.
+    /// Ranks a card for the need, the best lowest. Links and fullness only decide between equal ranks.
     fn drawback(&self, need: &Need, (card, load): &(usize, CardLoad)) -> impl Ord + Copy + use<> {
         let suggested =
             self.preferences.suggested.and_then(|placement| placement.of_container(&need.container));
         let is_suggested = suggested
             .is_some_and(|placed| placed.cards.iter().any(|grant| grant.uuid == self.cards[*card].uuid));
         // An init container costs nothing on a card that its pod has anyway.
-        let is_shared = need.role == Role::Init && self.grants.iter().any(|grant| grant.1 == *card);
+        let is_shared = need.role == Role::Init && self.uses_card(*card);
         // A plain slice takes an instance last, and an isolated one takes the smallest.
         let instance_size = match need.hardware {
             Hardware::Instance => load.bookable,
@@ -166,7 +187,7 @@ impl<'a> Packer<'a, '_> {
         )
     }
 
-    /// The indices of the best-linked cards that have room. None where too few have.
+    /// The indices of the best-linked cards that have room, or None where too few have room.
     fn choose_by_links(&mut self, number: usize, loads: &[(usize, CardLoad)]) -> Option<Vec<u32>> {
         let need = &self.demand.needs[number];
         let empty = EmptyCards::among(loads.iter().map(|(_, load)| load));
@@ -181,8 +202,8 @@ impl<'a> Packer<'a, '_> {
         Some(chosen.iter().map(|load| load.index).collect())
     }
 
-    /// `loads` are those of the cards that pass the filters, each with its position.
-    fn place(&mut self, number: usize, loads: &mut [(usize, CardLoad)]) -> Result<(), usize> {
+    /// Chooses the need's cards, and books them in `loads`.
+    fn place(&mut self, number: usize, loads: &mut [(usize, CardLoad)]) -> Result<(), Shortage<'a>> {
         let need = &self.demand.needs[number];
         let is_linked = has_links(loads.iter().map(|(_, load)| load));
         let chosen = if is_linked { self.choose_by_links(number, loads) } else { None };
@@ -195,9 +216,11 @@ impl<'a> Packer<'a, '_> {
                 let free = entry.1.free().0 as i64;
                 (self.drawback(need, entry), if self.spread { -free } else { free })
             };
-            let (card, load) = loads.iter_mut().filter(is_open).min_by_key(rank).ok_or(number)?;
+            let Some((card, load)) = loads.iter_mut().filter(is_open).min_by_key(rank) else {
+                return Err(self.shortage(number, loads));
+            };
             let memory = memory_on(need, load);
-            self.grants.push((number, *card, memory));
+            self.grants.push(Grant { need: number, card: *card, memory });
             let is_suspendable = is_suspendable_on(self.demand, need, load);
             load.add(
                 occupancy_of(need),
@@ -207,13 +230,13 @@ impl<'a> Packer<'a, '_> {
         Ok(())
     }
 
+    /// Says why the need got too few cards.
     fn shortage(&self, number: usize, loads: &[(usize, CardLoad)]) -> Shortage<'a> {
         let need = &self.demand.needs[number];
         let of_kind = || loads.iter().filter(|(card, _)| need.hardware.includes(&self.cards[*card]));
         let large = || of_kind().filter(|(_, load)| memory_on(need, load) <= load.bookable);
         let suited = || large().filter(|(_, load)| self.is_charged_for(need, load));
-        let unused = suited()
-            .filter(|(card, _)| !self.grants.iter().any(|grant| (grant.0, grant.1) == (number, *card)));
+        let unused = suited().filter(|(card, _)| !self.has_granted(number, *card));
         let roomiest = unused.map(|(_, load)| *load).max_by_key(|load| {
             (load.slots_free() > 0 && load.is_open_to(Occupancy::Pods), load.free(), load.core_free())
         });
@@ -230,24 +253,22 @@ impl<'a> Packer<'a, '_> {
     fn place_all(&mut self, role: Role, loads: &mut [(usize, CardLoad)]) -> Result<(), Shortage<'a>> {
         let mut numbers: Vec<usize> =
             (0..self.demand.needs.len()).filter(|&number| self.demand.needs[number].role == role).collect();
-        // The largest first, as small ones fill the gaps.
-        let largest = || {
+        // The largest need goes first, since small ones fill the gaps.
+        let largest_card = || {
             loads
                 .iter()
                 .map(|(_, load)| *load)
                 .max_by_key(|load| load.bookable)
                 .unwrap_or(CardLoad::empty(0, Bytes(0)))
         };
-        numbers.sort_by_key(|&number| Reverse(memory_on(&self.demand.needs[number], &largest())));
+        numbers.sort_by_key(|&number| Reverse(memory_on(&self.demand.needs[number], &largest_card())));
         for number in numbers {
-            let mut own;
-            let loads = if role == Role::Init {
-                own = loads.to_vec();
-                &mut own[..]
+            if role == Role::Init {
+                // Init containers run one at a time, so each is booked on its own copy of the loads.
+                self.place(number, &mut loads.to_vec())?;
             } else {
-                &mut *loads
-            };
-            self.place(number, loads).map_err(|number| self.shortage(number, loads))?;
+                self.place(number, loads)?;
+            }
         }
         Ok(())
     }
@@ -261,14 +282,16 @@ impl<'a> Packer<'a, '_> {
         let mut loads = Vec::with_capacity(self.cards.len());
         loads.extend(accepted.map(|(position, card)| (position, card.load)));
         self.place_all(Role::Sidecar, &mut loads)?;
+        // Init containers run beside the sidecars, and end before the main containers start.
         let has_init = self.demand.needs.iter().any(|need| need.role == Role::Init);
         let mut before_main = if has_init { loads.clone() } else { Vec::new() };
         self.place_all(Role::Main, &mut loads)?;
         self.place_all(Role::Init, &mut before_main)?;
         let used = |(_, load): &(usize, CardLoad)| 1.0 - load.free().0 as f64 / load.bookable.0.max(1) as f64;
-        let is_chosen = |(card, _): &&(usize, CardLoad)| self.grants.iter().any(|grant| grant.1 == *card);
-        let of_card = loads.iter().filter(is_chosen).map(used).fold(0.0, f64::max);
-        let fullness = of_card.midpoint(loads.iter().map(used).sum::<f64>() / loads.len() as f64);
+        let is_chosen = |(card, _): &&(usize, CardLoad)| self.uses_card(*card);
+        let of_fullest_card = loads.iter().filter(is_chosen).map(used).fold(0.0, f64::max);
+        let of_node = loads.iter().map(used).sum::<f64>() / loads.len() as f64;
+        let fullness = of_fullest_card.midpoint(of_node);
         let spread = self.demand.spread_nodes.unwrap_or(self.preferences.spread);
         let score = if spread { 1.0 - fullness } else { fullness };
         let overbooked = loads.iter().filter(is_chosen).map(|(_, load)| excess(load, Bytes(0))).max();
@@ -297,25 +320,27 @@ pub fn fit<'a>(demand: &'a Demand, cards: &[Card], preferences: Preferences) -> 
     let spread = demand.spread_cards.unwrap_or(preferences.spread);
     // With several containers, the first one's preference can leave no room for the next.
     let has_other_way = demand.needs.len() > 1 && (spread || preferences.suggested.is_some());
-    pack(spread, preferences.suggested)
-        .or_else(|shortage| if has_other_way { pack(false, None) } else { Err(shortage) })
+    match pack(spread, preferences.suggested) {
+        Err(_) if has_other_way => pack(false, None),
+        outcome => outcome,
+    }
 }
 
 impl Fit {
-    /// For the same demand and cards that it was made from.
+    /// The fit as a placement. `demand` and `cards` must be those that the fit was made from.
     pub fn placement(&self, demand: &Demand, cards: &[Card]) -> Placement {
         let place = |(number, need): (usize, &Need)| {
-            let mut own: Vec<_> = self.grants.iter().filter(|grant| grant.0 == number).collect();
+            let mut own: Vec<_> = self.grants.iter().filter(|grant| grant.need == number).collect();
             own.sort();
-            let grant = |&(_, card, memory): &(usize, usize, Bytes)| CardGrant {
-                uuid: cards[card].uuid.clone(),
-                mib: (memory.0 >> 20) as u32,
+            let card_grant = |grant: &Grant| CardGrant {
+                uuid: cards[grant.card].uuid.clone(),
+                mib: (grant.memory.0 >> 20) as u32,
             };
             Placed {
                 container: need.container.clone(),
                 role: need.role,
-                suspendable: own.iter().all(|grant| is_suspendable_on(demand, need, &cards[grant.1].load)),
-                cards: own.into_iter().map(grant).collect(),
+                suspendable: own.iter().all(|grant| is_suspendable_on(demand, need, &cards[grant.card].load)),
+                cards: own.into_iter().map(card_grant).collect(),
                 core: need.want.core(),
                 whole: need.want == Want::Whole,
             }

@@ -33,7 +33,8 @@ impl Cloud {
         (Self::Karpenter, "karpenter.sh/nodepool"),
     ];
 
-    /// The cluster autoscaler takes a node that has one of these for unready until it offers `nvidia.com/gpu`.
+    /// Whether the node has a cloud's label for GPU nodes. The cluster autoscaler takes such a node for
+    /// unready until it offers `nvidia.com/gpu`.
     pub fn marks_as_gpu_node(labels: &Labels) -> bool {
         let marks = [
             "cloud.google.com/gke-accelerator",
@@ -58,7 +59,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Without a selector, it has the nodes of the cloud's pool of the same name.
+/// A pool without a selector has the nodes of the cloud's pool of the same name.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
 pub struct Pool {
@@ -68,7 +69,7 @@ pub struct Pool {
     #[serde(skip_serializing_if = "is_default")]
     pub match_expressions: Vec<LabelSelectorRequirement>,
     pub virtualization: bool,
-    /// Its slices go to claims, in place of resources.
+    /// Whether the pool's slices go to claims, in place of resources.
     #[serde(skip_serializing_if = "is_default")]
     pub dra: bool,
     #[serde(skip_serializing_if = "is_default")]
@@ -101,14 +102,14 @@ impl Pool {
         self.selector().is_ok_and(|selector| selector.matches(labels))
     }
 
-    /// Differs for settings that a node would act on differently.
+    /// A text that changes with each setting that a node acts on.
     pub fn fingerprint(&self) -> String {
         let Self { virtualization, dra, policy, slices_per_card, driver_version, overbook, .. } = self;
         serde_json::json!([virtualization, dra, policy, slices_per_card, driver_version, overbook])
             .to_string()
     }
 
-    /// What its nodes are to offer.
+    /// The state that the pool's nodes are to be in.
     pub fn state(&self) -> State {
         match (self.virtualization, self.dra) {
             (false, _) => State::Whole,
@@ -137,15 +138,13 @@ impl Pool {
         if !(1..=63).contains(&self.name.len()) || !self.name.chars().all(is_plain) {
             return Err(self.fault("name: give up to 63 letters, digits, '-', '_' or '.'"));
         }
-        if !self
-            .driver_version
-            .iter()
-            .flat_map(|version| version.split('.'))
-            .all(|part| part.parse::<u32>().is_ok())
-        {
+        let mut version_parts = self.driver_version.iter().flat_map(|version| version.split('.'));
+        if !version_parts.all(|part| part.parse::<u32>().is_ok()) {
             return Err(self.fault("driverVersion: give numbers such as 570 or 570.86.15"));
         }
-        self.selector().and(self.rules()).map(drop)
+        self.selector()?;
+        self.rules()?;
+        Ok(())
     }
 }
 
@@ -157,16 +156,18 @@ struct Chart {
     driver_version: Option<String>,
 }
 
-/// A change by command. It lapses when the chart's entry changes, which is then the later choice.
+/// A change that a command has made to a pool. It lapses when the chart's entry for the pool changes, since
+/// that is then the later choice.
 #[derive(Serialize, Deserialize)]
 struct Change {
+    /// The chart's entry at the time of the command.
     chart: Option<Pool>,
     pool: Pool,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Pools {
-    /// A node belongs to the first that has it.
+    /// A node belongs to the first pool that selects it.
     pub list: Vec<Pool>,
     default_driver: Option<String>,
     in_chart: Vec<Pool>,
@@ -179,7 +180,7 @@ pub struct Pools {
 impl Pools {
     pub const LEAVING_KEY: &str = "uninstalling";
 
-    /// From the ConfigMap's data.
+    /// Reads the pools from the ConfigMap's data.
     pub fn read(data: &BTreeMap<String, String>) -> Result<Self, BadPool> {
         let unreadable = |key: &str, cause| BadPool(format!("{key}: {cause}"));
         let chart = data
@@ -211,13 +212,13 @@ impl Pools {
         })
     }
 
-    /// The entries of changes that have lapsed, with their pools' names. Left there, each would come back to life
-    /// with the chart's old entry.
+    /// The keys of the changes that have lapsed, each with its pool's name. If such a change stayed in the
+    /// ConfigMap, it would apply again when the chart's old entry came back.
     pub fn lapsed<'a>(&self, data: &'a BTreeMap<String, String>) -> Vec<(&'a String, String)> {
         let lapsed = |(key, text): (&'a String, &String)| {
             let Change { chart, pool } = serde_json::from_str(text).ok()?;
-            (chart.as_ref() != self.in_chart.iter().find(|own| own.name == pool.name))
-                .then_some((key, pool.name))
+            let in_chart_now = self.in_chart.iter().find(|own| own.name == pool.name);
+            (chart.as_ref() != in_chart_now).then_some((key, pool.name))
         };
         data.iter().filter(|(key, _)| key.starts_with(CHANGE_PREFIX)).filter_map(lapsed).collect()
     }
@@ -230,10 +231,8 @@ impl Pools {
     /// The ConfigMap's entry that puts `pool` in force.
     pub fn entry_for(&self, pool: Pool) -> Result<(String, String), BadPool> {
         pool.check()?;
-        let (key, chart) = (
-            format!("{CHANGE_PREFIX}{}", pool.name),
-            self.in_chart.iter().find(|old| old.name == pool.name).cloned(),
-        );
+        let key = format!("{CHANGE_PREFIX}{}", pool.name);
+        let chart = self.in_chart.iter().find(|old| old.name == pool.name).cloned();
         Ok((key, serde_json::to_string(&Change { chart, pool }).expect("it is plain data")))
     }
 

@@ -1,13 +1,13 @@
-//! What a `ResourceQuota` cannot see by itself: the part of a pod that its resources do not name.
+//! Counts what a `ResourceQuota` cannot see by itself: the part of a pod that its resources do not name.
 
 use crate::amounts::{containers, count, peak_request, thousandths};
 use crate::annotations::placement_of;
-use crate::demand::Demand;
+use crate::demand::{Demand, Need};
 use crate::growth::blocks_grown;
 use crate::names::{BLOCK_MIB, BLOCKS, CORES, DRA_DRIVER, RESIZE};
-use crate::resizing::resizes;
+use crate::resizing::{Resize, resizes};
 use gpuslice_allocation::{Bytes, Placed, Placement, Role};
-use k8s_openapi::api::core::v1::{Pod, PodSpec, ResourceQuota, ScopedResourceSelectorRequirement};
+use k8s_openapi::api::core::v1::{Container, Pod, PodSpec, ResourceQuota, ScopedResourceSelectorRequirement};
 use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClaim};
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use kube::ResourceExt;
@@ -15,7 +15,7 @@ use std::collections::BTreeMap;
 
 const CHARGED: [&str; 2] = [BLOCKS, CORES];
 
-/// Blocks and cores.
+/// A number of blocks and a number of cores, in that order.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Charge(pub [u64; 2]);
 
@@ -28,12 +28,13 @@ impl std::iter::Sum for Charge {
 }
 
 impl Charge {
-    /// At its peak, as Kubernetes counts it.
+    /// The charge that the pod's resources name at its peak, as Kubernetes counts it.
     pub fn named_by(spec: &PodSpec) -> Self {
         Self(CHARGED.map(|resource| peak_request(spec, resource) / 1000))
     }
 
-    /// Of a claim's slices. Where the cluster has no consumable capacity, each has a whole `card`.
+    /// The charge for a claim's slices. Where the cluster has no consumable capacity, each slice is a whole
+    /// card of the size `card`.
     pub fn of_claim(claim: &ResourceClaim, card: Bytes) -> Self {
         let results = claim
             .status
@@ -42,55 +43,61 @@ impl Charge {
         let of_result = |result: &DeviceRequestAllocationResult| {
             let consumed =
                 |name: &str| Some(thousandths(&result.consumed_capacity.as_ref()?.get(name)?.0)? / 1000);
-            let blocks = |bytes: u64| bytes.div_ceil(BLOCK_MIB << 20);
-            Self(consumed("memory").map_or([(card.0 >> 20) / BLOCK_MIB, 100], |bytes| {
-                [blocks(bytes), consumed("compute").unwrap_or(0)]
-            }))
+            match consumed("memory") {
+                Some(bytes) => Self([bytes.div_ceil(BLOCK_MIB << 20), consumed("compute").unwrap_or(0)]),
+                None => Self([(card.0 >> 20) / BLOCK_MIB, 100]),
+            }
         };
         results.into_iter().flatten().filter(|result| result.driver == DRA_DRIVER).map(of_result).sum()
     }
 
-    /// What a pod has, or asks for, beyond its resources. A resize counts at once, so that two on
-    /// different nodes see each other.
+    /// The charge for a container's cards.
+    fn of_placed(placed: &Placed) -> Self {
+        let blocks_in = |mib: u64| if placed.whole { mib / BLOCK_MIB } else { mib.div_ceil(BLOCK_MIB) };
+        let blocks = placed.cards.iter().map(|grant| blocks_in(grant.mib.into())).sum();
+        let core = if placed.whole { 100 } else { placed.core.map_or(0, |core| core.percent().into()) };
+        Self([blocks, core * placed.cards.len() as u64])
+    }
+
+    /// The charge for the amounts that a resize names, over all of the container's cards.
+    fn of_resize(resize: &Resize, need: &Need) -> Self {
+        let blocks = resize.mib.unwrap_or(0).div_ceil(BLOCK_MIB);
+        let core: u64 = resize.core.flatten().map_or(0, |core| core.percent().into());
+        let cards = u64::from(need.cards);
+        Self([blocks * cards, core * cards])
+    }
+
+    /// The charge for what a pod has, or asks for, beyond its resources. A resize counts as soon as it is
+    /// asked for, so that two resizes on different nodes see each other.
     pub fn growth_of(pod: &Pod) -> Self {
         Self::beyond_resources(pod, placement_of(&pod.metadata).as_ref())
     }
 
-    /// As `growth_of`, by a placement that its annotation may not show yet.
+    /// Like `growth_of`, for a placement that the pod's annotation may not show yet.
     pub fn beyond_resources(pod: &Pod, placement: Option<&Placement>) -> Self {
         let Some(spec) = &pod.spec else { return Self::default() };
         let demand = pod.annotations().get(RESIZE).and_then(|_| Demand::of(&pod.metadata, spec).ok()?);
         let resizes =
             demand.as_ref().and_then(|demand| resizes(&pod.metadata, demand).ok()).unwrap_or_default();
-        let of_container = |(.., container): (_, _, &k8s_openapi::api::core::v1::Container)| {
-            let placed = placement.iter().filter_map(|placement| placement.of_container(&container.name));
+        let of_container = |container: &Container| {
+            let placed = placement.and_then(|placement| placement.of_container(&container.name));
             let is_counted = |placed: &&Placed| placed.role != Role::Init || count(container, BLOCKS) == 0;
-            let placed = placed.filter(is_counted).map(|placed| {
-                let blocks = |mib: u64| if placed.whole { mib / BLOCK_MIB } else { mib.div_ceil(BLOCK_MIB) };
-                let core =
-                    if placed.whole { 100 } else { placed.core.map_or(0, |core| core.percent().into()) };
-                [
-                    placed.cards.iter().map(|grant| blocks(grant.mib.into())).sum(),
-                    core * placed.cards.len() as u64,
-                ]
-            });
+            let Self(held) = placed.filter(is_counted).map(Self::of_placed).unwrap_or_default();
             let need = demand.as_ref().and_then(|demand| demand.need_of(&container.name));
-            let requested = resizes.get(&container.name).zip(need).map(|(resize, need)| {
-                let each = [
-                    resize.mib.unwrap_or(0).div_ceil(BLOCK_MIB),
-                    resize.core.flatten().map_or(0, |core| core.percent().into()),
-                ];
-                each.map(|amount| amount * u64::from(need.cards))
-            });
-            let most =
-                |kind: usize| placed.clone().chain(requested).map(|amounts| amounts[kind]).max().unwrap_or(0);
-            Self([0, 1].map(|kind| most(kind).saturating_sub(count(container, CHARGED[kind]))))
+            let Self(requested) = match (resizes.get(&container.name), need) {
+                (Some(resize), Some(need)) => Self::of_resize(resize, need),
+                _ => Self::default(),
+            };
+            let beyond =
+                |kind: usize| held[kind].max(requested[kind]).saturating_sub(count(container, CHARGED[kind]));
+            Self([0, 1].map(beyond))
         };
-        containers(spec).map(of_container).chain([Self([blocks_grown(&pod.metadata), 0])]).sum()
+        let grown = Self([blocks_grown(&pod.metadata), 0]);
+        containers(spec).map(|(.., container)| of_container(container)).chain([grown]).sum()
     }
 }
 
-/// What a quota's scopes look at in a pod.
+/// The traits of a pod that a quota's scopes look at.
 #[derive(Debug, Clone, Default)]
 pub struct Kind {
     priority_class: Option<String>,
@@ -113,7 +120,7 @@ pub struct Allowance {
     name: String,
     scopes: Vec<ScopedResourceSelectorRequirement>,
     hard: [Option<u64>; 2],
-    /// As the API server has counted.
+    /// The use that the API server has counted.
     pub used: Charge,
 }
 
@@ -123,8 +130,8 @@ impl Allowance {
             CHARGED
                 .map(|resource| Some(thousandths(&amounts?.get(&format!("requests.{resource}"))?.0)? / 1000))
         };
-        let (spec, used) =
-            (quota.spec.clone()?, read(quota.status.as_ref().and_then(|status| status.used.as_ref())));
+        let spec = quota.spec.clone()?;
+        let used = read(quota.status.as_ref().and_then(|status| status.used.as_ref()));
         let plain = |scope_name| ScopedResourceSelectorRequirement {
             scope_name,
             operator: "Exists".into(),
@@ -150,12 +157,12 @@ impl Allowance {
         self.hard[1]
     }
 
-    /// Whether it covers only some of its namespace's pods.
+    /// Whether the quota covers only some of its namespace's pods.
     pub fn has_scopes(&self) -> bool {
         !self.scopes.is_empty()
     }
 
-    /// None where it does not limit cores.
+    /// Returns None where the quota does not limit cores.
     pub fn cores_left(&self) -> Option<u64> {
         Some(self.hard[1]?.saturating_sub(self.used.0[1]))
     }
@@ -175,21 +182,29 @@ impl Allowance {
         })
     }
 
-    /// `others` is what the namespace's other pods have, beyond `counted`.
+    /// Checks that a pod of this `kind` may have what is `asked`. The quota's use is `counted`, plus the
+    /// charges of those `others` that it covers.
     pub fn check(
         &self,
         (kind, asked): (&Kind, Charge),
         counted: Charge,
         others: &[(Kind, Charge)],
     ) -> Result<(), String> {
+        if !self.covers(kind) {
+            return Ok(());
+        }
         let covered = others.iter().filter(|(kind, _)| self.covers(kind)).map(|(_, charge)| *charge);
         let Charge(used) = covered.chain([counted]).sum();
-        (0..CHARGED.len()).try_for_each(|at| match self.hard[at].filter(|_| self.covers(kind)) {
-            Some(hard) if asked.0[at] > hard.saturating_sub(used[at]) => Err(format!(
-                "exceeded quota {}: {} more of {} are asked for, and {} of {hard} are in use, with growth, claims and whole cards",
-                self.name, asked.0[at], CHARGED[at], used[at]
-            )),
-            _ => Ok(()),
-        })
+        for (at, resource) in CHARGED.into_iter().enumerate() {
+            if let Some(hard) = self.hard[at]
+                && asked.0[at] > hard.saturating_sub(used[at])
+            {
+                return Err(format!(
+                    "exceeded quota {}: {} more of {resource} are asked for, and {} of {hard} are in use, with growth, claims and whole cards",
+                    self.name, asked.0[at], used[at]
+                ));
+            }
+        }
+        Ok(())
     }
 }

@@ -15,7 +15,7 @@ fn resource_of(key: &str) -> &str {
     key.strip_prefix("requests.").or(key.strip_prefix("limits.")).unwrap_or(key)
 }
 
-/// For a quota on `gpuslice.io/memory`: the same in blocks, which the API server can count.
+/// Restates a quota on `gpuslice.io/memory` as one in blocks, which the API server can count.
 pub fn companion_of(quota: &ResourceQuota) -> Option<ResourceQuota> {
     let sizes = limits_of(quota).filter(|(key, _)| resource_of(key) == MEMORY);
     let bytes = sizes.filter_map(|(_, size)| thousandths(&size.0)).min()? / 1000;
@@ -32,12 +32,13 @@ pub fn companion_of(quota: &ResourceQuota) -> Option<ResourceQuota> {
     Some(ResourceQuota { metadata, spec: Some(spec), status: None })
 }
 
-/// What is wrong with each of the quota's limits that slices would get past.
+/// Describes each of the quota's limits that slices would get past.
 pub fn uncounted_limits(quota: &ResourceQuota) -> Vec<String> {
     let in_blocks = format!("requests.{BLOCKS}");
     let limits_memory = limits_of(quota).any(|(key, _)| *key == in_blocks || resource_of(key) == MEMORY);
     let problem = |(key, size): (&String, &Quantity)| {
-        let (resource, is_request) = (resource_of(key), key.starts_with("requests."));
+        let resource = resource_of(key);
+        let is_request = key.starts_with("requests.");
         let is_rewritten = HAMI_RESOURCES.contains(&resource) || VGPU_RESOURCES.contains(&resource);
         let problem = match resource {
             MEMORY

@@ -1,4 +1,4 @@
-//! What a node tells the cluster about its cards. It is stored in the node's annotation.
+//! A node's report on its cards, which is stored in the node's annotation.
 
 use crate::annotations::ANNOTATION_VERSION;
 use crate::link_table::LinkTable;
@@ -11,12 +11,14 @@ use serde_json::{Map, Value, json};
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum State {
-    /// It offers nothing, and its notes say why.
+    /// The node offers nothing, and its report's notes say why.
     #[default]
     Waiting,
+    /// The node offers whole cards.
     Whole,
+    /// The node offers slices, through resources.
     Slices,
-    /// Slices, through DRA.
+    /// The node offers slices, through DRA.
     Claims,
 }
 
@@ -30,22 +32,23 @@ pub struct CardReport {
     pub taken_mib: u32,
     pub taken_core: u32,
     pub taken_slices: u32,
-    /// Zero while it takes no pod of ours.
+    /// This is zero while the card takes no pod of ours.
     pub most_slices: u32,
     pub faulty: bool,
-    /// Only where it is not shared as usual.
+    /// This is set only where the card is not shared as usual.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub access: Option<Access>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub serves_claims: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub overbook: Option<Factor>,
-    /// In MiB, beside `taken_mib`: the suspendable slices, the largest of them, and what cannot move out.
+    /// Three amounts in MiB, beside `taken_mib`: the suspendable slices, the largest of them, and the memory
+    /// that cannot move out.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub suspendable_mib: Option<[u32; 3]>,
 }
 
-/// Up by less than a quarter, so that each allocation of an outside program does not rewrite the node.
+/// Rounds up by less than a quarter, so that each allocation of an outside program does not rewrite the node.
 fn coarse(bytes: Bytes) -> Bytes {
     Bytes(bytes.0.next_multiple_of((bytes.0.next_power_of_two() / 8).max(1)))
 }
@@ -53,18 +56,18 @@ fn coarse(bytes: Bytes) -> Bytes {
 impl From<Card> for CardReport {
     fn from(Card { uuid, model, load }: Card) -> Self {
         let Amount { suspendable, largest_suspendable, .. } = load.booked;
-        // In whole GiB, so that each allocation does not rewrite the node.
+        // This is rounded up to whole GiB, so that each allocation does not rewrite the node.
         let immovable = Bytes(load.immovable.0.next_multiple_of(1 << 30));
         let suspendable_mib =
             [suspendable, largest_suspendable, immovable].map(|bytes| (bytes.0 >> 20) as u32);
+        let taken = (load.booked.resident().0 + coarse(load.foreign).0).min(load.bookable.0);
         Self {
             uuid,
             overbook: load.overbook,
             suspendable_mib: Some(suspendable_mib).filter(|mib| *mib != [0; 3]),
             model,
             bookable_mib: (load.bookable.0 >> 20) as u32,
-            taken_mib: ((load.booked.resident().0 + coarse(load.foreign).0).min(load.bookable.0) >> 20)
-                as u32,
+            taken_mib: (taken >> 20) as u32,
             taken_core: load.booked.core,
             taken_slices: load.booked.slices,
             most_slices: if load.is_open_to(Occupancy::Pods) { load.most_slices() } else { 0 },
@@ -80,10 +83,10 @@ impl From<Card> for CardReport {
 pub struct NodeReport {
     pub version: u32,
     pub pool: String,
-    /// The pool's settings that it has acted on.
+    /// The fingerprint of the pool's settings that the node has acted on.
     pub settings: String,
     pub state: State,
-    /// Its agent is being replaced, and the kubelet would fail a pod that came now.
+    /// The node's agent is being replaced, and the kubelet would fail a pod that came now.
     pub paused: bool,
     /// Volcano's annotations and resources on the node are ours.
     pub volcano: bool,
@@ -96,7 +99,7 @@ pub struct NodeReport {
     pub links: LinkTable,
     /// The node's labels that are ours to change and remove.
     pub own_labels: Vec<String>,
-    /// The same for the annotations that keep autoscalers off.
+    /// The node's annotations against autoscalers that are ours to change and remove.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub own_annotations: Vec<String>,
 }

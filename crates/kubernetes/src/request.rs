@@ -1,9 +1,9 @@
-//! What one container wants of a card, and what can be wrong with that.
+//! The size and share that a container wants of a card, and the error for a bad request.
 
 use crate::names::BLOCK_MIB;
 use gpuslice_allocation::{Bytes, Share};
 
-/// The field, and what to do about it.
+/// The field at fault, and the advice for the user.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{field}: {problem}")]
 pub struct BadRequest {
@@ -37,7 +37,7 @@ impl Size {
     }
 }
 
-/// Of each card.
+/// A container's request for each of its cards.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Want {
     Slice { size: Size, core: Option<Share> },

@@ -9,10 +9,11 @@ use gpuslice_allocation::{Memory, Role, Share};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 use std::collections::BTreeMap;
 
-/// Of each card. What is left out is as the resources say.
+/// A container's new size and share on each of its cards. A field that is None stays as the resources say.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Resize {
     pub mib: Option<u64>,
+    /// `Some(None)` takes the share away.
     pub core: Option<Option<Share>>,
 }
 
@@ -22,7 +23,7 @@ impl Need {
     }
 }
 
-/// By container.
+/// Reads the pod's annotation for resizing. The result is by container name.
 pub fn resizes(metadata: &ObjectMeta, demand: &Demand) -> Result<BTreeMap<String, Resize>, BadRequest> {
     let refuse = |problem: &str| BadRequest::in_annotation(RESIZE, problem);
     let unreadable = || {
@@ -32,8 +33,9 @@ pub fn resizes(metadata: &ObjectMeta, demand: &Demand) -> Result<BTreeMap<String
     };
     let names: Vec<&str> =
         demand.needs.iter().filter(|need| need.may_be_resized()).map(|need| &*need.container).collect();
-    let (mut resizes, mut container) =
-        (BTreeMap::<String, Resize>::new(), names.first().copied().filter(|_| names.len() == 1));
+    let mut resizes = BTreeMap::<String, Resize>::new();
+    // A pod with a single resizable container need not name it.
+    let mut container = if names.len() == 1 { Some(names[0]) } else { None };
     let settings = annotation(metadata, RESIZE).unwrap_or_default().split([',', ';', '\n']);
     for setting in settings.filter(|setting| !setting.trim().is_empty()) {
         if names.is_empty() {
@@ -42,12 +44,13 @@ pub fn resizes(metadata: &ObjectMeta, demand: &Demand) -> Result<BTreeMap<String
             ));
         }
         let (key, value) = setting.split_once('=').ok_or_else(unreadable)?;
-        let (key, value) = (key.trim().to_lowercase(), value.trim());
+        let key = key.trim().to_lowercase();
+        let value = value.trim();
         if key == "container" {
             container = names.iter().copied().find(|name| *name == value);
-            container.ok_or_else(|| {
-                refuse(&format!("{value:?} has no slice; name one of {}", names.join(", ")))
-            })?;
+            if container.is_none() {
+                return Err(refuse(&format!("{value:?} has no slice; name one of {}", names.join(", "))));
+            }
             continue;
         }
         let resize = resizes.entry(container.ok_or_else(unreadable)?.into()).or_default();
@@ -58,8 +61,8 @@ pub fn resizes(metadata: &ObjectMeta, demand: &Demand) -> Result<BTreeMap<String
             },
             "core" if value.eq_ignore_ascii_case("none") => resize.core = Some(None),
             "core" => {
-                resize.core =
-                    Some(Some(value.parse().map_err(|_| refuse("give a core from 1 to 100, or none"))?))
+                let core = value.parse().map_err(|_| refuse("give a core from 1 to 100, or none"))?;
+                resize.core = Some(Some(core));
             }
             _ => return Err(unreadable()),
         }

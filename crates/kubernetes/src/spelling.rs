@@ -21,19 +21,16 @@ const TYPED_ANNOTATIONS: [&str; 11] = [
     ISOLATED,
 ];
 const TYPED_RESOURCES: [&str; 3] = [MEMORY, BLOCKS, CORES];
-/// Volcano's older plugin has these.
+/// Volcano's older plugin offers these resources, so they are no misspellings.
 const OTHERS_RESOURCES: [&str; 2] = ["volcano.sh/gpu-memory", "volcano.sh/gpu-number"];
 
 fn nearest(typed: &str, known: &[&'static str]) -> &'static str {
-    let likeness = |name: &&str| {
-        let [typed, name] = [typed, name]
-            .map(|text| text.rsplit('/').next().unwrap_or(text).to_lowercase().replace("gpu-", ""));
-        (strsim::jaro_winkler(&typed, &name) * 1000.0) as u32
-    };
+    let stem = |name: &str| name.rsplit('/').next().unwrap_or(name).to_lowercase().replace("gpu-", "");
+    let likeness = |name: &&str| (strsim::jaro_winkler(&stem(typed), &stem(name)) * 1000.0) as u32;
     known.iter().copied().max_by_key(likeness).unwrap_or_default()
 }
 
-/// Refuses what is under our prefix. For other prefixes, which are not ours to rule, it returns warnings.
+/// Refuses unknown names under our prefix. Other prefixes are not ours to rule, so they only get warnings.
 pub fn check_spelling(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<String>, BadRequest> {
     let mut warnings = Vec::new();
     for name in metadata.annotations.iter().flat_map(|all| all.keys()).map(String::as_str) {

@@ -22,7 +22,8 @@ pub struct Identity {
 
 impl Identity {
     pub fn of(object: &impl Lookup) -> Self {
-        let (name, uid) = (object.name().unwrap_or_default(), object.uid().unwrap_or_default());
+        let name = object.name().unwrap_or_default();
+        let uid = object.uid().unwrap_or_default();
         Self { namespace: object.namespace().map(Box::from), name: name.into(), uid: uid.into() }
     }
 
@@ -49,9 +50,9 @@ impl Lookup for Identity {
 
 pub enum Update<'a, K> {
     Applied(&'a K),
-    /// Also for a stored object that went, or gave way to a namesake, while no watch ran.
+    /// This also comes for a stored object that was deleted, or replaced by a namesake, while no watch ran.
     Deleted(Identity),
-    /// All that exists has been told of.
+    /// Every object that exists has now been passed on.
     Listed,
 }
 
@@ -59,8 +60,9 @@ fn random_part(span: Duration) -> Duration {
     span.mul_f64(fastrand::f64())
 }
 
-/// Never returns. `keep` gives what the reflector's store is to hold of an object, if anything. Each list
-/// but the first comes at a random time within `spread`, or all nodes would ask a restarted API server at once.
+/// Passes each change to `take`, and never returns. `keep` gives the part of an object that the reflector's
+/// store is to hold, if any. Each list but the first comes at a random time within `spread`, or all nodes
+/// would ask a restarted API server at once.
 pub async fn reflect<K, S>(
     api: Api<K>,
     fields: &str,
@@ -72,8 +74,8 @@ pub async fn reflect<K, S>(
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
     S: Lookup<DynamicType = ()> + Clone + 'static,
 {
-    let (store, mut events) =
-        (writer.as_reader(), pin!(watcher(api, watcher::Config::default().fields(fields)).default_backoff()));
+    let store = writer.as_reader();
+    let mut events = pin!(watcher(api, watcher::Config::default().fields(fields)).default_backoff());
     let mut has_listed = false;
     while let Some(event) = events.next().await {
         match &event {
@@ -84,8 +86,8 @@ pub async fn reflect<K, S>(
                 writer.apply_watcher_event(&Event::Init);
             }
             Ok(Event::InitApply(object) | Event::Apply(object)) => {
-                if let Some(old) =
-                    store.get(&Identity::of(object).key()).filter(|old| old.uid() != Lookup::uid(object))
+                if let Some(old) = store.get(&Identity::of(object).key())
+                    && old.uid() != Lookup::uid(object)
                 {
                     writer.apply_watcher_event(&Event::Delete(S::clone(&old)));
                     take(Update::Deleted(Identity::of(&*old)));
@@ -94,7 +96,8 @@ pub async fn reflect<K, S>(
                     if matches!(event, Ok(Event::InitApply(_))) {
                         writer.apply_watcher_event(&Event::InitApply(kept.clone()));
                     }
-                    // At once, even in a list: that may break off, and the next must know what was told of.
+                    // The object is stored at once, even in a list. The list may break off, and the next one
+                    // must know which objects were passed on.
                     writer.apply_watcher_event(&Event::Apply(kept));
                 }
                 take(Update::Applied(object));
@@ -102,18 +105,18 @@ pub async fn reflect<K, S>(
             Ok(Event::InitDone) => {
                 let before = store.state();
                 writer.apply_watcher_event(&Event::InitDone);
-                let gone = before
-                    .iter()
-                    .map(|old| Identity::of(&**old))
-                    .filter(|old| store.get(&old.key()).is_none());
-                gone.for_each(|old| take(Update::Deleted(old)));
+                for old in before.iter().map(|old| Identity::of(&**old)) {
+                    if store.get(&old.key()).is_none() {
+                        take(Update::Deleted(old));
+                    }
+                }
                 has_listed = true;
                 take(Update::Listed);
             }
             Ok(Event::Delete(object)) => {
-                store
-                    .get(&Identity::of(object).key())
-                    .inspect(|old| writer.apply_watcher_event(&Event::Delete(S::clone(old))));
+                if let Some(old) = store.get(&Identity::of(object).key()) {
+                    writer.apply_watcher_event(&Event::Delete(S::clone(&old)));
+                }
                 take(Update::Deleted(Identity::of(object)));
             }
             Err(cause) => tracing::warn!("cannot watch {}: {cause}", <K as Resource>::plural(&())),
@@ -121,7 +124,7 @@ pub async fn reflect<K, S>(
     }
 }
 
-/// As `reflect`, for a caller that keeps what it needs by itself.
+/// Like `reflect`, for a caller that keeps what it needs by itself.
 pub async fn follow<K>(api: Api<K>, fields: &str, take: impl FnMut(Update<K>))
 where
     K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug + Send + 'static,
@@ -130,7 +133,7 @@ where
         .await
 }
 
-/// Gives each good setting. A bad one is logged and passed over.
+/// Passes each valid version of the pools to `take`. An invalid one is logged and passed over.
 pub async fn follow_pools(client: Client, mut take: impl FnMut(Pools)) {
     let read = |update: Update<ConfigMap>| {
         if let Update::Applied(map) = update {
@@ -157,7 +160,9 @@ mod tests {
 
     #[tokio::test]
     async fn only_the_first_list_comes_at_once() {
-        let (api, prompt_lists, spread_lists) = (MockApi::default(), Cell::new(0), Cell::new(0));
+        let api = MockApi::default();
+        let prompt_lists = Cell::new(0);
+        let spread_lists = Cell::new(0);
         let count_lists = async |spread: Duration, lists: &Cell<u32>| {
             let count = |update: Update<ConfigMap>| {
                 lists.set(lists.get() + u32::from(matches!(update, Update::Listed)))

@@ -3,7 +3,8 @@
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-/// In minutes. A Job whose name only ends in a number, such as a date, is far from that.
+/// The most minutes between a CronJob's due time and its pod's creation. A Job whose name only happens to end
+/// in a number, such as a date, is much further off.
 const LONGEST_CRON_DELAY: u64 = 31 * 24 * 60;
 
 /// A CronJob names its Jobs by the minute since 1970 at which they were due.
@@ -17,7 +18,7 @@ fn deployment_of<'a>(replica_set: &'a str, pod: &Pod) -> Option<&'a str> {
     replica_set.strip_suffix(pod.labels().get("pod-template-hash")?.as_str())?.strip_suffix('-')
 }
 
-/// As kubectl would name it, such as `deployment/web`.
+/// The pod's workload as kubectl would name it, such as `deployment/web`.
 pub fn workload_of(pod: &Pod) -> String {
     let Some(owner) = pod.owner_references().iter().find(|owner| owner.controller == Some(true)) else {
         return format!("pod/{}", pod.name_any());

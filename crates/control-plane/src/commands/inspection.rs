@@ -9,6 +9,7 @@ use gpuslice_admin::api::StatusResponse;
 use gpuslice_kubernetes::{NodeReport, Pools, State, names::*, uncounted_limits, watch::LIVE_PODS};
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Event, Node, Pod, ResourceQuota};
+use k8s_openapi::jiff::Timestamp;
 use kube::api::{ListParams, LogParams, PostParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
@@ -16,22 +17,23 @@ use std::collections::BTreeMap;
 
 const LOG_LINES: i64 = 500;
 const MOST_PODS_NAMED: usize = 10;
-/// A leader renews its lease every two seconds. The rest allows for this machine's clock.
+/// The age in seconds at which a lease counts as lost. A leader renews its lease every two seconds, and the
+/// rest allows for this machine's clock.
 const OLDEST_LEASE: i64 = 60;
 
-/// By node.
+/// Each node's status, or why there is none, by node.
 pub type Statuses = BTreeMap<String, Result<StatusResponse, String>>;
-/// By node, with the cluster's own under the empty name.
+/// The checks by node, with the cluster's own under the empty name.
 pub type Checks = BTreeMap<String, Vec<Check>>;
 
 pub struct ClusterStatus {
-    /// It takes rights in all namespaces, which the rest does not.
+    /// The overview can fail by itself, since it takes rights in all namespaces.
     pub overview: Result<Overview>,
     pub nodes: Statuses,
 }
 
 impl Installation {
-    /// Those of the nodes that are in a pool.
+    /// The nodes that are in a pool. If the pools cannot be read, those that have a report count.
     fn members_among(&self, mut nodes: Vec<Node>) -> Vec<Node> {
         match self.read_pools() {
             Ok(pools) => nodes.retain(|node| pools.of_node(node.labels()).is_some()),
@@ -46,10 +48,12 @@ impl Installation {
         page: &str,
     ) -> Result<BTreeMap<String, Result<T, String>>> {
         let mut answers = self.ask_agents(page).await?;
-        let answer = |node: &Node| {
-            (node.name_any(), answers.remove(&node.name_any()).unwrap_or(Err("no agent runs there".into())))
-        };
-        Ok(members.iter().map(answer).collect())
+        let mut of_members = BTreeMap::new();
+        for name in members.iter().map(Node::name_any) {
+            let answer = answers.remove(&name).unwrap_or(Err("no agent runs there".into()));
+            of_members.insert(name, answer);
+        }
+        Ok(of_members)
     }
 
     async fn status(&self) -> Result<ClusterStatus> {
@@ -60,27 +64,24 @@ impl Installation {
     }
 
     async fn check_webhook(&self, pools: &Pools) -> Result<Check> {
-        match [State::Slices, State::Claims].map(|state| pools.any_offers(state)) {
-            [false, false] => {
-                return Ok(Check::failed("pools", "none is enabled", "run `gpuslice pool enable NAME`"));
-            }
-            [false, true] => return Ok(Check::passed("webhook", "claims do not need it")),
-            _ => {}
+        if !pools.any_offers(State::Slices) {
+            return Ok(if pools.any_offers(State::Claims) {
+                Check::passed("webhook", "claims do not need it")
+            } else {
+                Check::failed("pools", "none is enabled", "run `gpuslice pool enable NAME`")
+            });
         }
         let container = json!({"name": "main", "image": "none", "resources": {"limits": {BLOCKS: "1"}}});
         let pod: Pod = serde_json::from_value(
             json!({"metadata": {"name": "gpuslice-doctor"}, "spec": {"containers": [container]}}),
         )?;
         let fix = "let the API server reach port 10250 of the gpuslice-control pods; on a private cluster that takes a firewall rule";
-        Ok(match self.pod_api().create(&PostParams { dry_run: true, ..Default::default() }, &pod).await {
-            Ok(pod)
-                if pod
-                    .spec
-                    .as_ref()
-                    .is_some_and(|spec| spec.scheduler_name.as_deref() == Some(SCHEDULER)) =>
-            {
-                Check::passed("webhook", "it takes a trial pod")
-            }
+        let has_our_scheduler = |pod: &Pod| {
+            pod.spec.as_ref().is_some_and(|spec| spec.scheduler_name.as_deref() == Some(SCHEDULER))
+        };
+        let trial = self.pod_api().create(&PostParams { dry_run: true, ..Default::default() }, &pod).await;
+        Ok(match trial {
+            Ok(pod) if has_our_scheduler(&pod) => Check::passed("webhook", "it takes a trial pod"),
             Ok(_) => Check::failed("webhook", "a trial pod passed it by", fix),
             Err(cause) => Check::failed(
                 "webhook",
@@ -91,42 +92,29 @@ impl Installation {
     }
 
     async fn check_scheduler(&self) -> Result<Check> {
-        let lease = Api::<Lease>::namespaced(self.client.clone(), &self.namespace)
-            .get(LEASE)
-            .await?
-            .spec
-            .unwrap_or_default();
-        let age =
-            lease.renew_time.map(|time| k8s_openapi::jiff::Timestamp::now().as_second() - time.0.as_second());
-        Ok(
-            match lease
-                .holder_identity
-                .filter(|holder| !holder.is_empty() && age.is_some_and(|age| age < OLDEST_LEASE))
-            {
-                Some(holder) => Check::passed(
-                    "scheduler",
-                    format!("{} leads", holder.split('_').next().unwrap_or_default()),
-                ),
-                None => Check::failed(
-                    "scheduler",
-                    "none leads",
-                    format!(
-                        "see `kubectl -n {} logs deployment/gpuslice-control -c scheduler`",
-                        self.namespace
-                    ),
-                ),
-            },
-        )
+        let leases = Api::<Lease>::namespaced(self.client.clone(), &self.namespace);
+        let lease = leases.get(LEASE).await?.spec.unwrap_or_default();
+        let age = lease.renew_time.map(|time| Timestamp::now().as_second() - time.0.as_second());
+        let holder = lease.holder_identity.unwrap_or_default();
+        if !holder.is_empty() && age.is_some_and(|age| age < OLDEST_LEASE) {
+            let pod = holder.split('_').next().unwrap_or_default();
+            return Ok(Check::passed("scheduler", format!("{pod} leads")));
+        }
+        let fix =
+            format!("see `kubectl -n {} logs deployment/gpuslice-control -c scheduler`", self.namespace);
+        Ok(Check::failed("scheduler", "none leads", fix))
     }
 
-    /// The lease does not tell, since a scheduler can hold it beside a dead extender.
+    /// Checks the control pods' containers. The lease does not show their health, since a scheduler can hold
+    /// it beside a dead extender.
     async fn check_replicas(&self) -> Result<Vec<Check>> {
         let mut checks = Vec::new();
         for pod in self.pods("control").await?.iter().filter(|pod| pod.metadata.deletion_timestamp.is_none())
         {
             let containers = pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten());
             for container in containers.filter(|container| !container.ready) {
-                let (name, pod) = (&container.name, pod.name_any());
+                let name = &container.name;
+                let pod = pod.name_any();
                 let fix = format!("see `kubectl -n {} logs {pod} -c {name}`", self.namespace);
                 checks.push(Check::failed("control", format!("container {name} of {pod} is not ready"), fix));
             }
@@ -134,7 +122,7 @@ impl Installation {
         Ok(checks)
     }
 
-    /// Why there is no agent at all, where the DaemonSet has said so.
+    /// Reports why there is no agent at all, where the DaemonSet has said so.
     async fn check_daemon_set(&self) -> Result<Vec<Check>> {
         if !self.pods("node").await?.is_empty() {
             return Ok(Vec::new());
@@ -162,7 +150,8 @@ impl Installation {
     async fn check_quotas(&self) -> Result<Vec<Check>> {
         let mut checks = Vec::new();
         for quota in self.list::<ResourceQuota>("").await? {
-            let (namespace, name) = (quota.namespace().unwrap_or_default(), quota.name_any());
+            let namespace = quota.namespace().unwrap_or_default();
+            let name = quota.name_any();
             for problem in uncounted_limits(&quota) {
                 let fix = format!("run `kubectl -n {namespace} edit quota {name}`");
                 checks.push(Check::failed("quotas", format!("in {namespace}/{name}, {problem}"), fix));
@@ -182,80 +171,78 @@ impl Installation {
         };
         let mut own = vec![first, self.check_scheduler().await?];
         own.extend(self.check_replicas().await?);
-        // These take rights that the user may not have.
-        for (part, checks) in [
-            ("agents", self.check_daemon_set().await),
-            ("pods", self.check_missed_pods().await),
-            ("quotas", self.check_quotas().await),
-        ] {
-            own.extend(
-                checks.unwrap_or_else(|cause| vec![Check::passed(part, format!("not checked: {cause}"))]),
-            );
-        }
-        let own = (String::new(), own);
-        Ok(self.ask_members(members, "checks").await?.into_iter().map(of_node).chain([own]).collect())
+        // These checks take rights that the user may not have, so an error is no failure.
+        let or_not_checked = |part, checks: Result<Vec<Check>>| {
+            checks.unwrap_or_else(|cause| vec![Check::passed(part, format!("not checked: {cause}"))])
+        };
+        own.extend(or_not_checked("agents", self.check_daemon_set().await));
+        own.extend(or_not_checked("pods", self.check_missed_pods().await));
+        own.extend(or_not_checked("quotas", self.check_quotas().await));
+        let answers = self.ask_members(members, "checks").await?;
+        let mut checks: Checks = answers.into_iter().map(of_node).collect();
+        checks.insert(String::new(), own);
+        Ok(checks)
     }
 
-    /// No pod's spec or environment, and no Secret.
-    async fn evidence(&self, members: &[Node]) -> Result<Value> {
-        let mut logs = BTreeMap::new();
+    /// The last lines of a container's log, or the error in their place.
+    async fn log_of(&self, pod: &str, container: &str, previous: bool) -> Vec<String> {
+        let options = LogParams {
+            container: Some(container.into()),
+            tail_lines: Some(LOG_LINES),
+            previous,
+            ..Default::default()
+        };
+        let log = self.pod_api().logs(pod, &options).await.unwrap_or_else(|cause| cause.to_string());
+        log.lines().map(String::from).collect()
+    }
+
+    /// The logs of the members' agents and of the control pods, by `POD/CONTAINER`.
+    async fn logs(&self, members: &[Node]) -> Result<BTreeMap<String, Vec<String>>> {
         let is_on_member = |pod: &Pod| {
             members
                 .iter()
                 .any(|node| pod.spec.as_ref().is_some_and(|spec| spec.node_name == node.metadata.name))
         };
-        for pod in
-            self.pods("node").await?.into_iter().filter(is_on_member).chain(self.pods("control").await?)
-        {
+        let agents = self.pods("node").await?.into_iter().filter(is_on_member);
+        let control_pods = self.pods("control").await?;
+        let mut logs = BTreeMap::new();
+        for pod in agents.chain(control_pods) {
+            let pod_name = pod.name_any();
             for status in pod.status.iter().flat_map(|status| status.container_statuses.iter().flatten()) {
-                for previous in
-                    [false, true].into_iter().filter(|previous| !previous || status.restart_count > 0)
-                {
-                    let options = LogParams {
-                        container: Some(status.name.clone()),
-                        tail_lines: Some(LOG_LINES),
-                        previous,
-                        ..Default::default()
-                    };
-                    let log = self
-                        .pod_api()
-                        .logs(&pod.name_any(), &options)
-                        .await
-                        .unwrap_or_else(|cause| cause.to_string());
-                    let name = format!(
-                        "{}/{}{}",
-                        pod.name_any(),
-                        status.name,
-                        if previous { " (previous)" } else { "" }
-                    );
-                    logs.insert(name, log.lines().map(String::from).collect::<Vec<_>>());
+                let container = &status.name;
+                let current = self.log_of(&pod_name, container, false).await;
+                logs.insert(format!("{pod_name}/{container}"), current);
+                if status.restart_count > 0 {
+                    let previous = self.log_of(&pod_name, container, true).await;
+                    logs.insert(format!("{pod_name}/{container} (previous)"), previous);
                 }
             }
         }
+        Ok(logs)
+    }
+
+    /// Gathers the evidence for a bug report. It must have no pod's spec or environment, and no Secret.
+    async fn evidence(&self, members: &[Node]) -> Result<Value> {
+        let logs = self.logs(members).await?;
         let events = Api::<Event>::all(self.client.clone())
             .list(&ListParams::default().fields(&format!("source={SCHEDULER}")))
             .await?;
         let event = |event: &Event| {
-            json!([
-                event
-                    .event_time
-                    .as_ref()
-                    .map(|time| time.0)
-                    .or(event.last_timestamp.as_ref().map(|time| time.0)),
-                event.involved_object.name,
-                event.reason,
-                event.message
-            ])
+            let event_time = event.event_time.as_ref().map(|time| time.0);
+            let time = event_time.or(event.last_timestamp.as_ref().map(|time| time.0));
+            json!([time, event.involved_object.name, event.reason, event.message])
         };
         let node = |node: &Node| {
             let status = node.status.clone().unwrap_or_default();
             json!({"name": node.name_any(), "labels": node.labels(), "report": NodeReport::of(&node.metadata), "system": status.node_info, "allocatable": status.allocatable})
         };
+        let version = self.client.apiserver_version().await?.git_version;
+        let statuses = self.ask_members::<StatusResponse>(members, "status").await?;
         Ok(json!({
-            "kubernetes": self.client.apiserver_version().await?.git_version,
+            "kubernetes": version,
             "pools": self.pools.data,
             "nodes": members.iter().map(node).collect::<Vec<_>>(),
-            "status": self.ask_members::<StatusResponse>(members, "status").await?,
+            "status": statuses,
             "events": events.iter().filter(|event| event.reason.as_deref() != Some("Scheduled")).map(event).collect::<Vec<_>>(),
             "logs": logs,
         }))

@@ -4,7 +4,7 @@ use crate::scheduler::agents::PORT as AGENT_PORT;
 use crate::webhook::lookups::Lookups;
 use crate::webhook::missed::{is_suspect, was_missed};
 use crate::webhook::ownership::has_hamis_webhook;
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 use futures_util::{StreamExt, stream};
 use gpuslice_kubernetes::names::{ACCESS_KEY, ACCESS_KEY_HEADER, POOLS};
 use gpuslice_kubernetes::{BadPool, Pools};
@@ -23,14 +23,15 @@ pub struct Installation {
 }
 
 impl Installation {
-    /// Without a `namespace`, it is looked for in all.
+    /// Finds the chart in the `namespace`, or without one in any namespace.
     pub async fn find(namespace: Option<&str>) -> Result<Self> {
         let client = Client::try_default()
             .await
             .map_err(|cause| anyhow!("cannot reach a cluster; check KUBECONFIG ({cause})"))?;
-        let maps = namespace.map_or(Api::<ConfigMap>::all(client.clone()), |namespace| {
-            Api::namespaced(client.clone(), namespace)
-        });
+        let maps = match namespace {
+            Some(namespace) => Api::<ConfigMap>::namespaced(client.clone(), namespace),
+            None => Api::all(client.clone()),
+        };
         let listed = maps.list(&ListParams::default().fields(&format!("metadata.name={POOLS}"))).await;
         match &listed.map_err(|cause| anyhow!("cannot look for the chart: {cause}"))?.items[..] {
             [pools] => {
@@ -45,7 +46,7 @@ impl Installation {
         Pools::read(&self.pools.data.clone().unwrap_or_default())
     }
 
-    /// In all namespaces.
+    /// Lists the objects in all namespaces that match the field selector.
     pub async fn list<K>(&self, fields: &str) -> Result<Vec<K>>
     where
         K: Resource<DynamicType = ()> + Clone + DeserializeOwned + Debug,
@@ -54,7 +55,7 @@ impl Installation {
         Ok(listed.map_err(|cause| anyhow!("cannot list the cluster's {}: {cause}", K::plural(&())))?.items)
     }
 
-    /// Those of the pods that the webhook has missed.
+    /// The pods that the webhook has missed.
     pub async fn missed_among<'a>(&self, pods: &'a [Pod]) -> Result<Vec<&'a Pod>> {
         if !pods.iter().any(is_suspect) {
             return Ok(Vec::new());
@@ -69,13 +70,10 @@ impl Installation {
         Api::namespaced(self.client.clone(), &self.namespace)
     }
 
-    /// `part` is `node` or `control`.
+    /// The chart's own pods. `part` is `node` or `control`.
     pub async fn pods(&self, part: &str) -> Result<Vec<Pod>> {
-        Ok(self
-            .pod_api()
-            .list(&ListParams::default().labels(&format!("app.kubernetes.io/name=gpuslice-{part}")))
-            .await?
-            .items)
+        let of_part = ListParams::default().labels(&format!("app.kubernetes.io/name=gpuslice-{part}"));
+        Ok(self.pod_api().list(&of_part).await?.items)
     }
 
     async fn ask<T: DeserializeOwned>(&self, agent: &Pod, page: &str) -> Result<T> {
@@ -85,18 +83,17 @@ impl Installation {
             agent.name_any()
         );
         let key = agent.annotations().get(ACCESS_KEY).map_or("", String::as_str);
-        let answer = tokio::time::timeout(
-            PATIENCE,
-            self.client
-                .request(axum::http::Request::get(path).header(ACCESS_KEY_HEADER, key).body(Vec::new())?),
-        );
-        answer.await.ok().context("its agent does not answer")?.map_err(|cause| match cause {
+        let request = axum::http::Request::get(path).header(ACCESS_KEY_HEADER, key).body(Vec::new())?;
+        let Ok(answer) = tokio::time::timeout(PATIENCE, self.client.request(request)).await else {
+            bail!("its agent does not answer");
+        };
+        answer.map_err(|cause| match cause {
             kube::Error::Api(status) => anyhow!(status.message),
             cause => cause.into(),
         })
     }
 
-    /// Each node's page or the reason why there is none, through the API server.
+    /// Asks each node's agent for a page, through the API server. Returns the page or the failure, by node.
     pub async fn ask_agents<T: DeserializeOwned>(
         &self,
         page: &str,
@@ -105,12 +102,9 @@ impl Installation {
             let answer = self.ask(&agent, page).await.map_err(|cause| cause.to_string());
             Some((agent.spec?.node_name?, answer))
         };
-        Ok(stream::iter(self.pods("node").await?)
-            .map(ask)
-            .buffer_unordered(AT_ONCE)
-            .filter_map(async |answer| answer)
-            .collect()
-            .await)
+        let agents = self.pods("node").await?;
+        let answers = stream::iter(agents).map(ask).buffer_unordered(AT_ONCE);
+        Ok(answers.filter_map(async |answer| answer).collect().await)
     }
 }
 

@@ -1,4 +1,4 @@
-//! What operators run against a cluster: `pool`, `status`, `doctor`, and the step before an uninstall.
+//! The operators' commands for a cluster: `pool`, `status`, `doctor`, and the step before an uninstall.
 
 pub mod inspection;
 pub mod installation;

@@ -20,7 +20,7 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 
 const MOST_WAITING_SHOWN: usize = 20;
 
-/// Of some cards.
+/// The sums over some cards.
 #[derive(Debug, Default, Serialize)]
 pub struct Totals {
     pub cards: u32,
@@ -30,10 +30,10 @@ pub struct Totals {
     pub bookable: Bytes,
     #[serde(rename = "memory_booked_bytes")]
     pub booked: Bytes,
-    /// In percent of one card.
+    /// The booked shares, in percent of one card.
     #[serde(rename = "core_booked_percent")]
     pub cores_booked: u32,
-    /// That a new pod could have.
+    /// The largest slice that a new pod could have.
     #[serde(rename = "largest_slice_bytes")]
     pub largest_slice: Bytes,
 }
@@ -45,7 +45,7 @@ pub struct Team {
     pub memory: Bytes,
     #[serde(rename = "core_booked_percent")]
     pub cores: u64,
-    /// The least of the quotas that cover all of its pods.
+    /// The least of the quotas that cover all of the team's pods.
     #[serde(rename = "memory_quota_bytes")]
     pub most_memory: Option<Bytes>,
     #[serde(rename = "core_quota_percent")]
@@ -58,7 +58,7 @@ pub struct WaitingPod {
     pub request: String,
     pub waited_seconds: u64,
     pub reason: String,
-    /// Empty where none would help.
+    /// The moves that would make room. The list is empty where none would help.
     #[serde(serialize_with = "serialize_moves")]
     pub moves: Vec<Move>,
 }
@@ -67,14 +67,14 @@ pub struct WaitingPod {
 pub struct Overview {
     pub models: BTreeMap<String, Totals>,
     pub nodes: BTreeMap<String, Totals>,
-    /// Their cards are in no total.
+    /// The cards of these nodes are in no total.
     pub nodes_down: Vec<String>,
-    /// By namespace.
+    /// Each namespace is a team.
     pub teams: BTreeMap<String, Team>,
-    /// Those that have waited longest.
+    /// The pods that have waited longest.
     pub waiting: Vec<WaitingPod>,
     pub waiting_count: usize,
-    /// Why the teams and the waiting pods are without claims.
+    /// Why the claims could not be listed. The teams and the waiting pods are then without claims.
     pub claims_error: Option<String>,
 }
 
@@ -82,11 +82,11 @@ fn serialize_moves<S: Serializer>(moves: &[Move], serializer: S) -> Result<S::Ok
     serializer.collect_seq(moves.iter().map(|one| json!({"pod": one.pod, "to_node": one.to_node})))
 }
 
-/// By namespace and name.
+/// Our claims, by namespace and name.
 #[derive(Default)]
 struct Claims(HashMap<(Option<String>, String), ResourceClaim>);
 
-/// Those that the pod names, and those that were made for it from templates.
+/// The claims that the pod names, and those that were made for it from templates.
 fn claim_names(pod: &Pod) -> impl Iterator<Item = &String> {
     let named = pod.spec.iter().flat_map(|spec| spec.resource_claims.iter().flatten());
     let made = pod.status.iter().flat_map(|status| status.resource_claim_statuses.iter().flatten());
@@ -94,7 +94,7 @@ fn claim_names(pod: &Pod) -> impl Iterator<Item = &String> {
     named.chain(made.filter_map(|claim| claim.resource_claim_name.as_ref()))
 }
 
-/// An administrator's own class shows as ours only in the allocation.
+/// Whether the claim is for our driver. With an administrator's own class, only the allocation shows that.
 fn is_ours(claim: &ResourceClaim) -> bool {
     let requests = claim.spec.devices.iter().flat_map(|devices| devices.requests.iter().flatten());
     let mut classes = requests.flat_map(|request| {
@@ -157,7 +157,8 @@ fn teams(pods: &[Pod], claims: &Claims, cache: &SchedulerCache) -> BTreeMap<Stri
     // Pods may share a claim.
     let mut counted = HashSet::new();
     for (pod, node) in bound(pods) {
-        let (placement, own_claims) = (booked_placement(pod), claims.of(pod));
+        let placement = booked_placement(pod);
+        let own_claims = claims.of(pod);
         if placement.is_none() && own_claims.is_empty() {
             continue;
         }
@@ -170,7 +171,8 @@ fn teams(pods: &[Pod], claims: &Claims, cache: &SchedulerCache) -> BTreeMap<Stri
         let cards = cache.node(node).into_iter().flat_map(|node| &node.cards);
         let whole_card = cards.map(|card| card.load.bookable).max().unwrap_or_default();
         for claim in own_claims {
-            if counted.insert(claim.uid()) {
+            let is_new = counted.insert(claim.uid());
+            if is_new {
                 team.add_charge(Charge::of_claim(claim, whole_card));
             }
         }
@@ -187,7 +189,7 @@ fn node_of(pod: &Pod) -> Option<&String> {
     pod.spec.as_ref()?.node_name.as_ref()
 }
 
-/// Each with its node.
+/// The pods that are bound, each with its node.
 fn bound(pods: &[Pod]) -> impl Iterator<Item = (&Pod, &String)> {
     pods.iter().filter_map(|pod| Some((pod, node_of(pod)?)))
 }
@@ -228,13 +230,17 @@ fn describe(
 impl Overview {
     fn of(nodes: &[Node], pods: &[Pod], quotas: &[ResourceQuota], claims: &Claims, missed: &[&Pod]) -> Self {
         let mut cache = SchedulerCache::default();
-        nodes.iter().for_each(|node| cache.note_node(node));
+        for node in nodes {
+            cache.note_node(node);
+        }
         cache.quotas.extend(quotas.iter().filter_map(|quota| quota.uid().zip(Allowance::of(quota))));
         for (pod, node) in bound(pods) {
             cache.note_bound_pod(pod, node);
         }
         let mut overview = Self { teams: teams(pods, claims, &cache), ..Self::default() };
-        nodes.iter().for_each(|node| overview.add_node(node, &cache));
+        for node in nodes {
+            overview.add_node(node, &cache);
+        }
         let asks = |pod: &Pod| demand_of(pod).is_some() || !claims.of(pod).is_empty();
         let mut waiting = Vec::from_iter(pods.iter().filter(|pod| node_of(pod).is_none() && asks(pod)));
         waiting.sort_by_key(|pod| pod.creation_timestamp());
@@ -296,7 +302,7 @@ mod tests {
     use gpuslice_mock_api::{Fault, MockApi};
     use serde_json::Value;
 
-    /// With memory, it is allocated.
+    /// A claim with `memory` is allocated.
     fn put_claim(api: &MockApi, name: &str, driver: &str, memory: Option<&str>) {
         let devices = json!({"requests": [{"name": "gpu", "exactly": {"deviceClassName": driver}}]});
         let consumed = json!({"memory": memory, "compute": "25"});

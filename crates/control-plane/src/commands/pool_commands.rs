@@ -14,7 +14,7 @@ use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-/// For the nodes to report the change.
+/// How long the nodes get to report a change.
 const PATIENCE: Duration = Duration::from_secs(15);
 
 #[derive(Debug, clap::Subcommand)]
@@ -68,19 +68,30 @@ fn label(text: &str) -> Result<(String, String), &'static str> {
     let (name, value) = text.split_once('=').ok_or("write a label as KEY=VALUE")?;
     let is_plain = |part: &str| part.trim().chars().all(|c| c.is_ascii_alphanumeric() || "-_./".contains(c));
     let is_valid = !name.trim().is_empty() && is_plain(name) && is_plain(value);
-    is_valid
-        .then(|| (name.trim().into(), value.trim().into()))
-        .ok_or("write a label as KEY=VALUE; for other selectors, use the chart's values")
+    if !is_valid {
+        return Err("write a label as KEY=VALUE; for other selectors, use the chart's values");
+    }
+    Ok((name.trim().into(), value.trim().into()))
 }
 
+/// The pool's nodes, each with its report if that is for this pool.
 fn members<'a>(pools: &Pools, name: &str, nodes: &'a [Node]) -> Vec<(&'a Node, Option<NodeReport>)> {
     let own = nodes.iter().filter(|node| pools.of_node(node.labels()).is_some_and(|pool| pool.name == name));
     own.map(|node| (node, NodeReport::of(&node.metadata).filter(|report| report.pool == name))).collect()
 }
 
+fn why_without_nodes(pool: &Pool, pools: &Pools, nodes: &[Node]) -> String {
+    let matching = nodes.iter().find(|node| pool.has(node.labels()));
+    match matching.and_then(|node| pools.of_node(node.labels())) {
+        Some(first) => format!("its nodes belong to pool {}, which comes first", first.name),
+        None => "no node matches it now; compare with `kubectl get nodes --show-labels`".into(),
+    }
+}
+
 fn describe(pools: &Pools, shown: &[&Pool], nodes: &[Node]) -> Result<String> {
-    let (mut table, mut notes) = (Table::new(), BTreeMap::<String, Vec<String>>::new());
-    let mut of_pools = String::new();
+    let mut table = Table::new();
+    let mut pool_notes = String::new();
+    let mut nodes_by_note = BTreeMap::<String, Vec<String>>::new();
     table.load_style(NOTHING).set_header([
         "POOL",
         "VIRTUALIZATION",
@@ -92,19 +103,20 @@ fn describe(pools: &Pools, shown: &[&Pool], nodes: &[Node]) -> Result<String> {
         "CARDS",
     ]);
     for pool in shown {
-        let (members, rules) = (members(pools, &pool.name, nodes), pool.rules()?);
+        let members = members(pools, &pool.name, nodes);
+        let rules = pool.rules()?;
         let ready = members
             .iter()
             .filter_map(|(node, report)| report.as_ref().filter(|_| is_ready(node)))
             .filter(|report| report.state == pool.state() && !report.paused);
+        let virtualization = match pool.state() {
+            State::Claims => "on, for claims",
+            State::Slices => "on",
+            _ => "off",
+        };
         table.add_row([
             pool.name.clone(),
-            match pool.state() {
-                State::Claims => "on, for claims",
-                State::Slices => "on",
-                _ => "off",
-            }
-            .into(),
+            virtualization.into(),
             rules.policy.to_string(),
             rules.most_slices.to_string(),
             pool.overbook.unwrap_or_default().to_string(),
@@ -113,36 +125,31 @@ fn describe(pools: &Pools, shown: &[&Pool], nodes: &[Node]) -> Result<String> {
             ready.map(|report| report.cards.len()).sum::<usize>().to_string(),
         ]);
         if members.is_empty() {
-            let why = match nodes
-                .iter()
-                .find(|node| pool.has(node.labels()))
-                .and_then(|node| pools.of_node(node.labels()))
-            {
-                Some(first) => format!("its nodes belong to pool {}, which comes first", first.name),
-                None => "no node matches it now; compare with `kubectl get nodes --show-labels`".into(),
-            };
-            of_pools += &format!("\n ! pool {}: {why}", pool.name);
+            pool_notes += &format!("\n ! pool {}: {}", pool.name, why_without_nodes(pool, pools, nodes));
         }
         if pools.overrides_chart(pool) {
-            of_pools += &format!(
+            pool_notes += &format!(
                 "\n ! pool {}: a command has changed it, and holds until its entry in the chart's values changes",
                 pool.name
             );
         }
         for (node, report) in members {
-            let own = match report {
+            let notes = match report {
                 _ if !is_ready(node) => vec!["the node is not ready".into()],
                 Some(report) => report.notes,
                 None => vec!["no word yet; is the gpuslice-node pod running there?".into()],
             };
-            own.into_iter().for_each(|note| notes.entry(note).or_default().push(node.name_any()));
+            for note in notes {
+                nodes_by_note.entry(note).or_default().push(node.name_any());
+            }
         }
     }
     let line = |(note, nodes): (&String, &Vec<String>)| {
         let more = if nodes.len() > 1 { format!(" and {} more", nodes.len() - 1) } else { String::new() };
         format!("\n ! {}{more}: {}", nodes[0], note.replace(char::is_control, "?"))
     };
-    Ok(table.trim_fmt() + &of_pools + &notes.iter().map(line).collect::<String>())
+    let node_notes: String = nodes_by_note.iter().map(line).collect();
+    Ok(table.trim_fmt() + &pool_notes + &node_notes)
 }
 
 fn choices(pools: &Pools, nodes: &[Node]) -> String {
@@ -166,7 +173,8 @@ fn changed(action: Action, pools: &Pools, nodes: &[Node]) -> Result<Pool> {
                 choices(pools, nodes)
             );
             if !selector.is_empty() {
-                (pool.node_selector, pool.match_expressions) = (selector.into_iter().collect(), Vec::new());
+                pool.node_selector = selector.into_iter().collect();
+                pool.match_expressions = Vec::new();
             }
             Ok(Pool {
                 virtualization: true,
@@ -191,14 +199,15 @@ impl PoolCommand {
     /// Returns what to print.
     #[tokio::main(flavor = "current_thread")]
     pub async fn run(self) -> Result<String> {
-        let Installation { client, namespace, pools: map } =
-            match (Installation::find(self.namespace.as_deref()).await, &self.action) {
-                (Err(cause), Action::Template(template)) => return template.without_cluster().ok_or(cause),
-                (found, _) => found?,
-            };
+        let found = Installation::find(self.namespace.as_deref()).await;
+        let Installation { client, namespace, pools: map } = match (found, &self.action) {
+            (Err(cause), Action::Template(template)) => return template.without_cluster().ok_or(cause),
+            (found, _) => found?,
+        };
         let list_nodes =
             async || anyhow::Ok(Api::<Node>::all(client.clone()).list(&Default::default()).await?.items);
-        let (pools, mut nodes) = (Pools::read(&map.data.clone().unwrap_or_default())?, list_nodes().await?);
+        let pools = Pools::read(&map.data.clone().unwrap_or_default())?;
+        let mut nodes = list_nodes().await?;
         let store = async |key: String, entry: Option<String>| {
             let patch =
                 json!({"metadata": {"resourceVersion": map.resource_version()}, "data": {key: entry}});
@@ -233,7 +242,8 @@ impl PoolCommand {
         };
         let (key, entry) = pools.entry_for(pool.clone())?;
         let map = store(key, Some(entry)).await?;
-        let (pools, began) = (Pools::read(&map.data.unwrap_or_default())?, Instant::now());
+        let pools = Pools::read(&map.data.unwrap_or_default())?;
+        let began = Instant::now();
         let has_followed = |(node, report): &(&Node, Option<NodeReport>)| {
             !is_ready(node) || report.as_ref().is_some_and(|report| report.settings == pool.fingerprint())
         };

@@ -22,11 +22,11 @@ pub struct Template {
     card_memory: Option<Bytes>,
 }
 
-/// It goes into a command.
+/// The name goes into a printed command, so it may have no character that a shell would read.
 fn plain_name(text: &str) -> Result<String, &'static str> {
     let is_plain = text.starts_with(|c: char| c.is_ascii_alphanumeric())
         && text.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
-    is_plain.then(|| text.into()).ok_or("give letters, digits, '-', '_' or '.'")
+    if is_plain { Ok(text.into()) } else { Err("give letters, digits, '-', '_' or '.'") }
 }
 
 fn amount(text: &str) -> Result<Bytes, &'static str> {
@@ -43,12 +43,15 @@ fn resources(
     overbook: Factor,
     speaks_volcano: bool,
 ) -> Vec<(&'static str, u64)> {
-    let (count, slices) = (cards.len() as u64, cards.len() as u64 * u64::from(most_slices));
+    let count = cards.len() as u64;
+    let slices = count * u64::from(most_slices);
     let mib = cards.iter().map(|card| card.0 >> 20).sum();
     let blocks = cards.iter().map(|card| (overbook.capacity(*card).0 >> 20) / BLOCK_MIB).sum();
-    let volcanos = [(VGPU_COUNT, slices), (VGPU_MEMORY, mib), (VGPU_CORES, 100 * count)];
-    let own = [(BLOCKS, blocks), (CORES, 100 * count), (SLICES, slices)];
-    own.into_iter().chain(volcanos.into_iter().filter(|_| speaks_volcano)).collect()
+    let mut resources = vec![(BLOCKS, blocks), (CORES, 100 * count), (SLICES, slices)];
+    if speaks_volcano {
+        resources.extend([(VGPU_COUNT, slices), (VGPU_MEMORY, mib), (VGPU_CORES, 100 * count)]);
+    }
+    resources
 }
 
 fn command(cloud: Cloud, pool: &str, resources: &[(&str, u64)]) -> String {
@@ -112,23 +115,21 @@ impl Template {
         Some(vec![self.card_memory?; self.cards?.get() as usize])
     }
 
-    /// None unless the options say it all.
+    /// Returns None unless the options give both the cloud and the cards.
     pub fn without_cluster(&self) -> Option<String> {
-        let command = command(
-            self.cloud?,
-            &self.name,
-            &resources(&self.given_cards()?, SLICES_PER_CARD, Factor::ONE, false),
-        );
+        let cloud = self.cloud?;
+        let resources = resources(&self.given_cards()?, SLICES_PER_CARD, Factor::ONE, false);
+        let command = command(cloud, &self.name, &resources);
         Some(format!("# No gpuslice was found in a cluster, so this is for the chart's defaults.\n{command}"))
     }
 
     pub fn in_cluster(&self, pools: &Pools, nodes: &[Node]) -> Result<String> {
-        let reports = nodes.iter().filter_map(|node| Some((node, NodeReport::of(&node.metadata)?)));
-        let member =
-            reports.into_iter().find(|(_, report)| report.pool == self.name && !report.cards.is_empty());
-        let cards = self
-            .given_cards()
-            .or_else(|| Some(member.as_ref()?.1.cards().iter().map(|card| card.load.bookable).collect()));
+        let mut reports = nodes.iter().filter_map(|node| Some((node, NodeReport::of(&node.metadata)?)));
+        let member = reports.find(|(_, report)| report.pool == self.name && !report.cards.is_empty());
+        let cards = self.given_cards().or_else(|| {
+            let (_, report) = member.as_ref()?;
+            Some(report.cards().iter().map(|card| card.load.bookable).collect())
+        });
         let cards = cards.with_context(|| {
             format!("pool {} has no node to go by; give --cards and --card-memory", self.name)
         })?;

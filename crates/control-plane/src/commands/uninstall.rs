@@ -10,7 +10,8 @@ use kube::{Api, ResourceExt};
 use serde_json::json;
 use std::time::{Duration, Instant};
 
-/// Not a value of the chart, since Helm cannot upgrade a release whose uninstall was refused.
+/// This is an annotation and no value of the chart, since Helm cannot upgrade a release whose uninstall was
+/// refused.
 const FORCE: &str = "gpuslice.io/force-uninstall";
 const PATIENCE: Duration = Duration::from_secs(60);
 /// Nodes outside every pool have no annotation by which to say that they are done.
@@ -56,7 +57,8 @@ pub async fn prepare_uninstall(options: Uninstall) -> Result<()> {
     }
     let patch = Patch::Merge(json!({"data": {Pools::LEAVING_KEY: "true"}}));
     maps.patch(POOLS, &Default::default(), &patch).await?;
-    let (nodes, began) = (Api::<Node>::all(client), Instant::now());
+    let nodes = Api::<Node>::all(client);
+    let began = Instant::now();
     tokio::time::sleep(LEAST_WAIT).await;
     loop {
         let all = nodes.list(&Default::default()).await?;
@@ -65,13 +67,15 @@ pub async fn prepare_uninstall(options: Uninstall) -> Result<()> {
         if marked.is_empty() {
             return Ok(());
         }
-        for (node, report) in marked.into_iter().filter(|_| began.elapsed() > PATIENCE) {
-            tracing::warn!("{} does not answer, so its state folder stays", node.name_any());
-            let (patch, of_status) = report.removal();
-            if let Some(patch) = of_status {
-                nodes.patch_status(&node.name_any(), &Default::default(), &Patch::Merge(patch)).await?;
+        if began.elapsed() > PATIENCE {
+            for (node, report) in marked {
+                tracing::warn!("{} does not answer, so its state folder stays", node.name_any());
+                let (patch, of_status) = report.removal();
+                if let Some(patch) = of_status {
+                    nodes.patch_status(&node.name_any(), &Default::default(), &Patch::Merge(patch)).await?;
+                }
+                nodes.patch(&node.name_any(), &Default::default(), &Patch::Merge(patch)).await?;
             }
-            nodes.patch(&node.name_any(), &Default::default(), &Patch::Merge(patch)).await?;
         }
         tokio::time::sleep(Duration::from_secs(1)).await;
     }

@@ -1,5 +1,6 @@
-//! Which nodes have no agent now. For ten seconds the kubelet goes on offering a dead plugin's resources,
-//! and fails every pod that comes for them. A dead node stays `Ready` for most of a minute. No I/O.
+//! Tracks which nodes have no agent now. For ten seconds the kubelet goes on offering a dead plugin's
+//! resources, and fails every pod that comes for them. A dead node stays `Ready` for most of a minute.
+//! No I/O.
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
@@ -7,10 +8,11 @@ use std::net::{IpAddr, SocketAddr};
 use std::time::{Duration, Instant};
 
 pub const PORT: u16 = 2112;
-/// By then Kubernetes has tainted a dead node. So one that is still offered has only had its port closed.
+/// After this time Kubernetes has tainted a dead node. So a silent node that is still offered only has its
+/// port blocked.
 const LONGEST_SILENCE: Duration = Duration::from_secs(60);
 
-/// What an agent's pod says.
+/// An agent, as its pod's status shows it.
 pub struct Agent {
     pub uid: String,
     pub address: Option<SocketAddr>,
@@ -18,7 +20,7 @@ pub struct Agent {
 }
 
 impl Agent {
-    /// None for any other pod. `namespace` is the chart's.
+    /// Returns None for a pod that is not an agent's. `namespace` is the chart's.
     pub fn of(pod: &Pod, namespace: &str) -> Option<Self> {
         let is_agent = pod.metadata.namespace.as_deref() == Some(namespace)
             && pod.labels().get("app.kubernetes.io/name").is_some_and(|name| name == "gpuslice-node");
@@ -33,7 +35,7 @@ impl Agent {
     }
 }
 
-/// What connections to an agent have shown.
+/// The outcome of the connections to an agent so far.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Reach {
     #[default]
@@ -65,7 +67,8 @@ mod tests {
 
     #[test]
     fn only_a_node_that_has_answered_is_taken_for_dead_and_not_for_ever() {
-        let (mut reach, start) = (Reach::Untried, Instant::now());
+        let mut reach = Reach::Untried;
+        let start = Instant::now();
         let attempts = [(0, false), (1, true), (2, false), (61, false), (63, false), (64, false)];
         let silences = attempts.map(|(second, has_answered)| {
             reach = reach.after_attempt(has_answered, start + Duration::from_secs(second));

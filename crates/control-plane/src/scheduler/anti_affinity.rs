@@ -11,18 +11,20 @@ struct Rules {
     terms: Vec<PodAffinityTerm>,
 }
 
-/// By the pod's UID.
+/// The rules of each running pod, by the pod's UID.
 #[derive(Default)]
 pub struct AntiAffinities(HashMap<String, Rules>);
 
 /// The nodes with this label are closed to a pod for as long as the pod with this UID runs.
 pub struct Exclusion {
     uid: String,
-    label: (String, String),
+    label: String,
+    value: String,
 }
 
 impl Rules {
-    /// Namespaces that a term chooses by label are taken to include the pod's.
+    /// Whether the term keeps `pod` away. A term that selects namespaces by label is taken to include the
+    /// pod's.
     fn repels(&self, term: &PodAffinityTerm, pod: &Pod) -> bool {
         let is_in_reach = match term.namespaces.as_deref().unwrap_or_default() {
             _ if term.namespace_selector.is_some() => true,
@@ -51,23 +53,29 @@ impl AntiAffinities {
         self.0.remove(uid);
     }
 
-    /// `nodes` are by name.
+    /// The parts of the cluster that running pods close to `pod`. `nodes` are by name.
     pub fn exclusions(&self, pod: &Pod, nodes: &HashMap<String, Node>) -> Vec<Exclusion> {
-        let terms =
-            self.0.iter().flat_map(|(uid, rules)| rules.terms.iter().map(move |term| (uid, rules, term)));
-        let exclusions =
-            terms.filter(|(_, rules, term)| rules.repels(term, pod)).filter_map(|(uid, rules, term)| {
-                let value = nodes.get(&rules.node)?.labels().get(&term.topology_key)?;
-                Some(Exclusion { uid: uid.clone(), label: (term.topology_key.clone(), value.clone()) })
-            });
-        exclusions.collect()
+        let mut exclusions = Vec::new();
+        for (uid, rules) in &self.0 {
+            for term in rules.terms.iter().filter(|term| rules.repels(term, pod)) {
+                let label = &term.topology_key;
+                if let Some(value) = nodes.get(&rules.node).and_then(|node| node.labels().get(label)) {
+                    exclusions.push(Exclusion {
+                        uid: uid.clone(),
+                        label: label.clone(),
+                        value: value.clone(),
+                    });
+                }
+            }
+        }
+        exclusions
     }
 }
 
 impl Exclusion {
-    /// Once the `victims` have gone.
+    /// Whether the node is still closed once the `victims` have gone.
     pub fn closes(&self, node: &Node, victims: &[String]) -> bool {
-        node.labels().get(&self.label.0) == Some(&self.label.1) && !victims.contains(&self.uid)
+        node.labels().get(&self.label) == Some(&self.value) && !victims.contains(&self.uid)
     }
 }
 
@@ -82,8 +90,8 @@ mod tests {
             from_value(json!({"metadata": {"namespace": "a", "labels": {"app": "train"}}})).unwrap();
         let node = |zone| from_value::<Node>(json!({"metadata": {"labels": {"zone": zone}}})).unwrap();
         let is_closed = |(namespace, app, zone, mut term): (&str, &str, &'static str, Value)| {
-            (term["topologyKey"], term["labelSelector"]) =
-                (json!("zone"), json!({"matchLabels": {"app": app}}));
+            term["topologyKey"] = json!("zone");
+            term["labelSelector"] = json!({"matchLabels": {"app": app}});
             let rules =
                 json!({"podAntiAffinity": {"requiredDuringSchedulingIgnoredDuringExecution": [term]}});
             let running =

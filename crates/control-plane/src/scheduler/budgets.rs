@@ -20,11 +20,11 @@ struct Rule {
 struct RunningPod {
     namespace: Box<str>,
     node: Box<str>,
-    /// As JSON, which takes a fraction of a map's memory.
+    /// The labels are kept as JSON, which takes a fraction of a map's memory.
     labels: Box<str>,
 }
 
-/// Both by UID.
+/// The budgets' rules and the running pods, both by UID.
 #[derive(Default)]
 pub struct Budgets {
     rules: HashMap<String, Rule>,
@@ -50,10 +50,12 @@ impl Budgets {
     pub fn note_budget(&mut self, budget: &PodDisruptionBudget) {
         let uid = budget.uid().unwrap_or_default();
         self.rules.remove(&uid);
-        self.rules.extend(Rule::of(budget).map(|rule| (uid, rule)));
+        if let Some(rule) = Rule::of(budget) {
+            self.rules.insert(uid, rule);
+        }
     }
 
-    /// One that is leaving has been counted by its budgets already.
+    /// A pod that is being deleted is forgotten, since its budgets have counted it already.
     pub fn note_pod(&mut self, pod: &Pod, node: &str) {
         let uid = pod.uid().unwrap_or_default();
         if pod.metadata.deletion_timestamp.is_some() {
@@ -70,7 +72,7 @@ impl Budgets {
         self.pods.remove(uid);
     }
 
-    /// Each with the pods that it covers on these nodes.
+    /// The budgets that cover pods on these nodes, each with those pods.
     pub fn on_nodes(&self, nodes: &[String]) -> Vec<Budget> {
         if self.rules.is_empty() {
             return Vec::new();

@@ -14,19 +14,21 @@ use std::collections::{BTreeMap, HashMap, HashSet};
 use std::net::SocketAddr;
 use std::time::{Duration, Instant};
 
+/// How long the agent gets to offer a freed card in the other way, whole or in slices.
 const CHANGEOVER: Duration = Duration::from_secs(2);
-/// Longer than the API server works on any request.
+/// This is longer than the API server works on any request.
 const LONGEST_BIND: Duration = Duration::from_secs(90);
 
 pub struct PodInfo {
     pub placement: Placement,
-    /// As `NAMESPACE/NAME`.
+    /// The name as `NAMESPACE/NAME`.
     pub name: Box<str>,
     pub priority: i32,
     pub millicpu: u32,
-    /// It is being deleted.
+    /// Whether the pod is being deleted.
     pub is_leaving: bool,
-    /// None once the watch has shown the pod to be bound. Room that is held for it counts as a bind.
+    /// When the pod's bind began, or room was first held for it. None once the watch has shown it to be
+    /// bound.
     pub binding_since: Option<Instant>,
 }
 
@@ -34,18 +36,21 @@ pub struct PodInfo {
 pub struct NodeInfo {
     pub report: Option<NodeReport>,
     labels: BTreeMap<String, String>,
-    /// By UID.
+    /// The pods that have cards, by UID.
     pub pods: HashMap<Box<str>, PodInfo>,
-    /// With the pods booked. Those of a usual server lie in the node itself, for the reason that `NodeMap` gives.
+    /// The cards with the pods booked. Up to eight are stored inline, for the reason that `NodeMap` gives.
     pub cards: SmallVec<[Card; 8]>,
-    /// What the node offers, and what its pods ask for, with or without cards.
+    /// The CPU that the node offers.
     millicpu: i64,
+    /// The CPU that the node's pods ask for, with or without cards.
     millicpu_used: i64,
     agent_address: Option<SocketAddr>,
     agent_reach: Reach,
     pub agent_down_since: Option<Instant>,
-    /// When a pod with whole cards last left, and one with slices.
-    left_at: [Option<Instant>; 2],
+    /// When a pod with whole cards last left.
+    whole_card_freed_at: Option<Instant>,
+    /// When a pod with slices last left.
+    slice_freed_at: Option<Instant>,
 }
 
 impl NodeInfo {
@@ -57,19 +62,26 @@ impl NodeInfo {
         self.agent_down_since.is_some() || self.agent_reach.is_silent()
     }
 
-    /// A card that is used one way is withdrawn from the other's count, and the kubelet fails a pod that comes
-    /// before the agent has offered it again.
+    /// How long a bind must still wait after a pod of the other kind has left. A card that is used whole is
+    /// withdrawn from the count of slices, and the reverse. The kubelet fails a pod that comes before the
+    /// agent has offered the card again.
     pub fn changeover_left(&self, wants_slices: bool, now: Instant) -> Option<Duration> {
-        CHANGEOVER.checked_sub(now.duration_since(self.left_at[usize::from(!wants_slices)]?))
+        let other_kind_freed_at = if wants_slices { self.whole_card_freed_at } else { self.slice_freed_at };
+        CHANGEOVER.checked_sub(now.duration_since(other_kind_freed_at?))
     }
 
     pub fn free_millicpu(&self) -> i64 {
         self.millicpu - self.millicpu_used
     }
 
+    /// The node's cards, with only those pods booked whose UID `counts` accepts.
     pub fn cards_with(&self, counts: impl Fn(&str) -> bool) -> Vec<Card> {
         let mut cards = self.report.as_ref().map(NodeReport::cards).unwrap_or_default();
-        self.pods.iter().filter(|(uid, _)| counts(uid)).for_each(|(_, info)| info.placement.book(&mut cards));
+        for (uid, info) in &self.pods {
+            if counts(uid) {
+                info.placement.book(&mut cards);
+            }
+        }
         cards
     }
 }
@@ -77,6 +89,7 @@ impl NodeInfo {
 #[derive(Default)]
 pub struct SchedulerCache {
     nodes: NodeMap<NodeInfo>,
+    /// The node of each pod with cards, by UID.
     node_of: HashMap<Box<str>, Box<str>>,
     /// The node and the CPU of each pod without cards, by UID.
     bystanders: HashMap<Box<str>, (Box<str>, u32)>,
@@ -85,11 +98,11 @@ pub struct SchedulerCache {
     pub workload: Workload,
     pub(crate) anti_affinities: AntiAffinities,
     pub(crate) budgets: Budgets,
-    /// By name, with no more than the scheduler's own filters read.
+    /// The nodes by name, trimmed to what the scheduler's own filters read.
     pub(crate) node_objects: HashMap<String, Node>,
-    /// By the quota's UID.
+    /// The quotas that limit blocks or cores, by UID.
     pub quotas: HashMap<String, Allowance>,
-    /// With the namespace, by the pod's UID.
+    /// Each pod's charge beyond its resources, with its namespace, by the pod's UID.
     growth: HashMap<Box<str>, (String, Kind, Charge)>,
     /// The victims that each pod waits for, all by UID.
     pub evictions: HashMap<Box<str>, Vec<String>>,
@@ -119,7 +132,7 @@ impl SchedulerCache {
         self.node_of.len()
     }
 
-    /// Of the pods that have cards.
+    /// The lowest priority among the pods that have cards.
     pub fn lowest_priority(&self) -> Option<i32> {
         self.nodes.iter().flat_map(|(_, node)| node.pods.values()).map(|info| info.priority).min()
     }
@@ -128,7 +141,7 @@ impl SchedulerCache {
         self.quotas.values().any(|quota| quota.namespace == namespace)
     }
 
-    /// The least that the quotas on cores leave for a pod. None where none covers it.
+    /// The fewest cores that any quota leaves for a pod of this kind. None where no quota on cores covers it.
     pub fn cores_left(&self, namespace: &str, kind: &Kind) -> Option<u64> {
         let covering =
             self.quotas.values().filter(|quota| quota.namespace == namespace && quota.covers(kind));
@@ -141,11 +154,15 @@ impl SchedulerCache {
             node.agent_reach = Reach::Untried;
         }
         node.agent_address = agent.address;
-        node.agent_down_since = (!agent.is_ready).then(|| node.agent_down_since.unwrap_or(now));
+        if agent.is_ready {
+            node.agent_down_since = None;
+        } else {
+            node.agent_down_since.get_or_insert(now);
+        }
         self.agents.insert(agent.uid, node_name.into());
     }
 
-    /// Only of a node in a pool.
+    /// The address and reach of the node's agent. None for a node that is in no pool.
     pub fn agent_of(&self, node_name: &str) -> Option<(SocketAddr, Reach)> {
         let node = self.nodes.get(node_name).filter(|node| node.report.is_some())?;
         Some((node.agent_address?, node.agent_reach))
@@ -176,22 +193,27 @@ impl SchedulerCache {
     }
 
     pub fn forget_agent(&mut self, uid: &str, now: Instant) {
-        let Some(name) =
-            self.agents.remove(uid).filter(|name| self.agents.values().all(|other| other != name))
-        else {
+        let Some(name) = self.agents.remove(uid) else { return };
+        // The agent's successor may be on the node already.
+        if self.agents.values().any(|other| *other == name) {
             return;
-        };
+        }
         if let Some(node) = self.nodes.get_mut(&name) {
-            (node.agent_address, node.agent_down_since) = (None, node.agent_down_since.or(Some(now)));
+            node.agent_address = None;
+            node.agent_down_since.get_or_insert(now);
         }
         self.drop_if_blank(&name);
     }
 
-    /// For before `release`.
+    /// Notes when the pod's cards were freed. This must come before `release`, which forgets the pod.
     pub fn note_departure(&mut self, uid: &str, now: Instant) {
         let Some(node) = self.node_of.get(uid).and_then(|name| self.nodes.get_mut(name)) else { return };
         for placed in node.pods.get(uid).iter().flat_map(|info| &info.placement.containers) {
-            node.left_at[usize::from(!placed.whole)] = Some(now);
+            if placed.whole {
+                node.whole_card_freed_at = Some(now);
+            } else {
+                node.slice_freed_at = Some(now);
+            }
         }
     }
 
@@ -201,7 +223,7 @@ impl SchedulerCache {
         }
     }
 
-    /// For a pod without cards, which only takes CPU from those with.
+    /// Adds a pod without cards, which only takes CPU from the pods that have cards.
     pub fn add_bystander(&mut self, uid: &str, node_name: &str, millicpu: u32) {
         self.release(uid);
         if millicpu > 0 {
@@ -211,18 +233,19 @@ impl SchedulerCache {
     }
 
     pub fn note_growth(&mut self, uid: &str, pod: &Pod) {
-        match Charge::growth_of(pod) {
-            Charge([0, 0]) => self.growth.remove(uid),
-            growth => self.growth.insert(
-                uid.into(),
-                (pod.namespace().unwrap_or_default(), Kind::of(pod.spec.as_ref()), growth),
-            ),
-        };
+        let growth = Charge::growth_of(pod);
+        if growth == Charge::default() {
+            self.growth.remove(uid);
+        } else {
+            let namespace = pod.namespace().unwrap_or_default();
+            self.growth.insert(uid.into(), (namespace, Kind::of(pod.spec.as_ref()), growth));
+        }
     }
 
-    pub fn growth_in(&self, namespace: &str, but_of: Option<&str>) -> Vec<(Kind, Charge)> {
+    /// The growth of each of the namespace's pods, except the one with `except_uid`.
+    pub fn growth_in(&self, namespace: &str, except_uid: Option<&str>) -> Vec<(Kind, Charge)> {
         let counted =
-            self.growth.iter().filter(|(uid, (own, ..))| own == namespace && Some(&***uid) != but_of);
+            self.growth.iter().filter(|(uid, (own, ..))| own == namespace && Some(&***uid) != except_uid);
         counted.map(|(_, (_, kind, growth))| (kind.clone(), *growth)).collect()
     }
 
@@ -272,11 +295,12 @@ impl SchedulerCache {
         self.nodes.get(self.node_of.get(uid)?)?.pods.get(uid)
     }
 
-    /// A pod counts once, however often it is told of.
+    /// Books the pod on the node. A pod counts once, however often it is added.
     pub fn add_pod(&mut self, uid: &str, node_name: &str, info: PodInfo) {
         let known = self.nodes.get_mut(node_name).and_then(|node| node.pods.get_mut(uid));
-        if let Some(known) =
-            known.filter(|known| known.placement == info.placement && known.millicpu == info.millicpu)
+        if let Some(known) = known
+            && known.placement == info.placement
+            && known.millicpu == info.millicpu
         {
             *known = info;
             return;
@@ -295,7 +319,9 @@ impl SchedulerCache {
         self.growth.remove(uid);
         self.evictions.remove(uid);
         if let Some((name, millicpu)) = self.bystanders.remove(uid) {
-            self.nodes.get_mut(&name).into_iter().for_each(|node| node.millicpu_used -= i64::from(millicpu));
+            if let Some(node) = self.nodes.get_mut(&name) {
+                node.millicpu_used -= i64::from(millicpu);
+            }
             self.drop_if_blank(&name);
         }
         let Some(name) = self.node_of.remove(uid) else { return false };
@@ -314,21 +340,27 @@ impl SchedulerCache {
         let all = self.nodes.iter().flat_map(|(_, node)| &node.pods);
         let gone: Vec<Box<str>> =
             all.filter(|(uid, info)| is_gone(uid, info)).map(|(uid, _)| uid.clone()).collect();
-        gone.iter().for_each(|uid| _ = self.release(uid));
+        for uid in gone {
+            self.release(&uid);
+        }
     }
 
-    /// For binds whose outcome was never heard of, and for room that its pod has not come for.
+    /// Releases the binds whose outcome was never heard of, and the room that its pod has not come for.
     pub fn give_up_binds(&mut self, now: Instant) {
+        // A pod's time does not run out while its victims are still there.
         let waiting: Vec<Box<str>> =
             self.evictions.keys().filter(|uid| self.awaits_victims(uid)).cloned().collect();
         for uid in waiting {
             let info = self.node_of.get(&uid).and_then(|node| self.nodes.get_mut(node)?.pods.get_mut(&uid));
-            info.into_iter().for_each(|info| info.binding_since = info.binding_since.and(Some(now)));
+            if let Some(since) = info.and_then(|info| info.binding_since.as_mut()) {
+                *since = now;
+            }
         }
         self.release_where(|_, info| info.binding_since.is_some_and(|since| now - since > LONGEST_BIND));
     }
 
-    /// What the smallest and the largest card offer, of those that a pod with this selector could have a slice of.
+    /// The bookable memory of the smallest and the largest card that could give a slice to a pod with this
+    /// node selector.
     pub fn card_sizes(
         &self,
         demand: &Demand,

@@ -11,9 +11,10 @@ use std::{fmt, time::Instant};
 const HIGHEST_SCORE: u32 = 10;
 /// Nodes that are not the best stay this far behind, or the scheduler's own scores would often decide.
 const LEAD: u32 = 2;
-/// In MiB. It is more than any node strands, so a card is overbooked only where nothing else fits.
+/// This is more MiB than any node strands, so a card is overbooked only where nothing else fits.
 const COST_OF_OVERBOOKING: f64 = 1e9;
-/// For each kind of link that a pod loses. It too is more than any node strands, but less than overbooking.
+/// The cost of each kind of link that a pod loses. It is more than any node strands, but less than
+/// overbooking.
 const COST_OF_SLOWER_LINK: f64 = 1e8;
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, clap::ValueEnum)]
@@ -31,7 +32,7 @@ pub enum Packing {
 #[derive(Debug, Clone)]
 pub struct Candidate {
     pub uid: String,
-    /// As `NAMESPACE/NAME`.
+    /// The name as `NAMESPACE/NAME`.
     pub name: String,
     pub demand: Demand,
     pub priority: i32,
@@ -46,9 +47,9 @@ pub enum Refusal<'a> {
     NotEnabled,
     Paused,
     AgentDown,
-    /// Its plugin would fail a pod that its scheduler has not placed.
+    /// HAMi's plugin would fail a pod that HAMi's scheduler has not placed.
     ServedByHami,
-    /// What is wrong with the pod itself.
+    /// The pod itself is at fault, as the text says.
     BadRequest(&'a str),
     Short(Shortage<'a>),
 }
@@ -81,7 +82,7 @@ pub struct Filtered<'a> {
     pub node_names: Vec<&'a str>,
     #[serde(serialize_with = "as_map")]
     pub failed_nodes: Vec<(&'a str, Refusal<'a>)>,
-    /// Preemption cannot help on these.
+    /// Preemption cannot help on these nodes.
     #[serde(serialize_with = "as_map")]
     pub failed_and_unresolvable_nodes: Vec<(&'a str, Refusal<'a>)>,
     pub error: String,
@@ -104,18 +105,23 @@ pub fn millicpu_of(pod: &Pod) -> u32 {
     pod.spec.as_ref().map_or(0, |spec| peak_request(spec, "cpu").try_into().unwrap_or(u32::MAX))
 }
 
-/// Stretched over the whole scale, or one small pod would make no difference. A node without a merit gets 0.
+/// Scores the nodes by their merits, stretched over the whole scale. Otherwise one small pod would make no
+/// difference. A node without a merit gets 0.
 fn scaled<'a>(
     cache: &SchedulerCache,
     names: &[&'a str],
     merit: impl Fn(Option<&NodeInfo>) -> Option<f64>,
 ) -> Vec<Score<'a>> {
     let mut merits = vec![None; names.len()];
-    cache.look_up_all(names).for_each(|(position, node)| merits[position] = merit(node));
-    let (least, most) = merits
-        .iter()
-        .flatten()
-        .fold((f64::MAX, f64::MIN), |(least, most), &merit| (least.min(merit), most.max(merit)));
+    for (position, node) in cache.look_up_all(names) {
+        merits[position] = merit(node);
+    }
+    let mut least = f64::MAX;
+    let mut most = f64::MIN;
+    for &merit in merits.iter().flatten() {
+        least = least.min(merit);
+        most = most.max(merit);
+    }
     let scale = |merit: f64| match merit < most {
         true => ((merit - least) / (most - least) * f64::from(HIGHEST_SCORE - LEAD)).round() as u32,
         false => HIGHEST_SCORE,
@@ -123,7 +129,8 @@ fn scaled<'a>(
     names.iter().zip(merits).map(|(host, merit)| Score { host, score: merit.map_or(0, scale) }).collect()
 }
 
-/// For a pod that asks for no card, and names our scheduler: it goes where its CPUs strand least.
+/// Scores the nodes for a pod that names our scheduler but asks for no card. The best node is the one where
+/// the pod's CPUs strand least.
 pub fn score_bystander<'a>(cache: &SchedulerCache, millicpu: u32, names: &[&'a str]) -> Vec<Score<'a>> {
     let forecast = cache.workload.forecast();
     let cost = |node: &NodeInfo| forecast.cost(&node.cards, &[], node.free_millicpu(), millicpu);
@@ -137,12 +144,15 @@ pub fn full_name(pod: &Pod) -> String {
 impl Candidate {
     pub fn of(pod: &Pod, cache: &SchedulerCache, packing: Packing) -> Result<Option<Self>, String> {
         let Some(spec) = &pod.spec else { return Ok(None) };
-        // A scheduler from before 1.26 knows no gates.
+        // A scheduler from before 1.26 does not know Kubernetes' scheduling gates.
         if spec.scheduling_gates.as_ref().is_some_and(|gates| !gates.is_empty()) {
             return Err("the pod has scheduling gates".into());
         }
         let within_charge = cache.has_quota(pod.metadata.namespace.as_deref().unwrap_or_default());
-        Ok(Demand::of(&pod.metadata, spec).map_err(|bad| bad.to_string())?.map(|demand| Self {
+        let Some(demand) = Demand::of(&pod.metadata, spec).map_err(|bad| bad.to_string())? else {
+            return Ok(None);
+        };
+        Ok(Some(Self {
             uid: pod.metadata.uid.clone().unwrap_or_default(),
             avoids_stranding: packing == Packing::LeastStranded && demand.spread_nodes.is_none(),
             demand,
@@ -154,12 +164,13 @@ impl Candidate {
         }))
     }
 
-    /// None where the pod goes to another plugin's cards, which the scheduler counts by itself.
+    /// Fits the pod to the node. The fit is None where the pod goes to another plugin's cards, which the
+    /// scheduler counts by itself.
     pub fn fit_on(&self, node: Option<&NodeInfo>) -> Result<Option<Fit>, Refusal<'_>> {
         self.fit_knowing(node, true)
     }
 
-    /// A pod that cannot be booked yet is not looked for on each node.
+    /// Like `fit_on`. A caller that knows the pod to be booked nowhere saves a lookup on each node.
     fn fit_knowing(&self, node: Option<&NodeInfo>, may_be_booked: bool) -> Result<Option<Fit>, Refusal<'_>> {
         match (node, node.map_or(State::Waiting, NodeInfo::state)) {
             (_, State::Waiting) if !self.demand.has_slices() && self.demand.filters.is_empty() => Ok(None),
@@ -169,7 +180,7 @@ impl Candidate {
             }
             (Some(node), _) if node.lacks_agent() => Err(Refusal::AgentDown),
             (_, State::Whole) if self.demand.has_slices() => Err(Refusal::NotEnabled),
-            // A bind of this pod that was never heard of must not stand in its way.
+            // An earlier bind of this pod, whose outcome was never heard of, must not stand in the pod's way.
             (Some(node), _) if may_be_booked && node.pods.contains_key(&*self.uid) => {
                 fit(&self.demand, &node.cards_with(|uid| uid != self.uid), self.preferences)
                     .map(Some)
@@ -182,14 +193,16 @@ impl Candidate {
     }
 
     pub fn filter<'a>(&'a self, cache: &SchedulerCache, names: &[&'a str]) -> Filtered<'a> {
-        let (mut filtered, is_booked) = (Filtered::default(), cache.pod(&self.uid).is_some());
-        for (name, node) in cache.look_up_all(names).map(|(position, node)| (names[position], node)) {
+        let mut filtered = Filtered::default();
+        let is_booked = cache.pod(&self.uid).is_some();
+        for (position, node) in cache.look_up_all(names) {
+            let name = names[position];
             match self.fit_knowing(node, is_booked) {
                 Ok(None) if cache.has_hami() && cache.hami_nodes.contains(name) => {
                     filtered.failed_and_unresolvable_nodes.push((name, Refusal::ServedByHami))
                 }
                 Ok(_) => filtered.node_names.push(name),
-                Err(Refusal::Short(shortage)) if shortage.may_pass() => {
+                Err(Refusal::Short(shortage)) if shortage.is_temporary() => {
                     filtered.failed_nodes.push((name, Refusal::Short(shortage)))
                 }
                 Err(refusal) => filtered.failed_and_unresolvable_nodes.push((name, refusal)),
@@ -199,22 +212,26 @@ impl Candidate {
     }
 
     pub fn score<'a>(&self, cache: &SchedulerCache, names: &[&'a str]) -> Vec<Score<'a>> {
-        let (is_booked, forecast) = (cache.pod(&self.uid).is_some(), cache.workload.forecast());
+        let is_booked = cache.pod(&self.uid).is_some();
+        let forecast = cache.workload.forecast();
         scaled(cache, names, |node| {
             let node = node?;
             let fitted = self.fit_knowing(Some(node), is_booked).ok()??;
-            let merit = match self.avoids_stranding {
-                // Others have been evicted there for its sake.
-                _ if is_booked && node.pods.contains_key(&*self.uid) => f64::INFINITY,
-                _ if fitted.overbooked.0 > 0 => -COST_OF_OVERBOOKING - (fitted.overbooked.0 >> 20) as f64,
-                true => -forecast.cost(&node.cards, &fitted.loads, node.free_millicpu(), self.millicpu),
-                false => fitted.score,
+            let merit = if is_booked && node.pods.contains_key(&*self.uid) {
+                // Other pods have been evicted from this node for this pod's sake.
+                f64::INFINITY
+            } else if fitted.overbooked.0 > 0 {
+                -COST_OF_OVERBOOKING - (fitted.overbooked.0 >> 20) as f64
+            } else if self.avoids_stranding {
+                -forecast.cost(&node.cards, &fitted.loads, node.free_millicpu(), self.millicpu)
+            } else {
+                fitted.score
             };
             Some(merit - COST_OF_SLOWER_LINK * f64::from(fitted.link_shortfall))
         })
     }
 
-    /// Checks again and books in one step, since binds run side by side.
+    /// Fits the pod again and books it in one step, since binds run side by side.
     pub fn begin_bind(
         &self,
         cache: &mut SchedulerCache,

@@ -10,25 +10,28 @@ use kube::{Api, Client, ResourceExt, api::ListParams};
 use std::{collections::HashMap, time::Duration};
 use tokio::time::Instant;
 
-/// What stood in a pod's way, such as a budget, may go without any change to the pod.
+/// A pod is tried again this often, since a budget or the like may relax without any change to the pod.
 pub const RETRY: Duration = Duration::from_secs(30);
 const MOST_NODES_TRIED: usize = 32;
 
 async fn selectors_of_volumes(client: &Client, namespace: &str, spec: &PodSpec) -> Result<Vec<NodeSelector>> {
-    let (claims, mut selectors) =
-        (Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace), Vec::new());
+    let volume_claims = Api::<PersistentVolumeClaim>::namespaced(client.clone(), namespace);
+    let volumes = Api::<PersistentVolume>::all(client.clone());
+    let mut selectors = Vec::new();
     for source in spec.volumes.iter().flatten().filter_map(|volume| volume.persistent_volume_claim.as_ref()) {
-        let name = claims.get(&source.claim_name).await?.spec.and_then(|spec| spec.volume_name);
-        let volume = Api::<PersistentVolume>::all(client.clone())
-            .get(&name.context("one of its volumes is not bound yet")?)
-            .await?;
-        selectors.extend(volume.spec.and_then(|spec| spec.node_affinity?.required));
+        let name = volume_claims.get(&source.claim_name).await?.spec.and_then(|spec| spec.volume_name);
+        let name = name.context("one of its volumes is not bound yet")?;
+        let volume = volumes.get(&name).await?;
+        if let Some(selector) = volume.spec.and_then(|spec| spec.node_affinity?.required) {
+            selectors.push(selector);
+        }
     }
     Ok(selectors)
 }
 
 async fn make_room(plane: &ControlPlane, pod: &Pod, candidate: &Candidate) -> Result<()> {
-    let (client, spec) = (&plane.client, pod.spec.as_ref().context("the pod has no spec")?);
+    let client = &plane.client;
+    let spec = pod.spec.as_ref().context("the pod has no spec")?;
     let mut names = preemption::nodes_across_kinds(candidate, &plane.cache.lock());
     if names.is_empty() || !is_leader(client.clone()).await {
         return Ok(());
@@ -65,14 +68,17 @@ async fn make_room(plane: &ControlPlane, pod: &Pod, candidate: &Candidate) -> Re
 pub async fn serve(plane: &ControlPlane, retry: Duration) {
     let mut next_retry = Instant::now() + retry;
     loop {
+        // The timeout is no failure: it means that a retry is due.
         let _ = tokio::time::timeout_at(next_retry, plane.waiting.news.notified()).await;
-        let (is_retry, lowest) = (Instant::now() >= next_retry, plane.cache.lock().lowest_priority());
+        let is_retry = Instant::now() >= next_retry;
+        let lowest = plane.cache.lock().lowest_priority();
         for pod in plane.waiting.due(is_retry) {
             let candidate = Candidate::of(&pod, &plane.cache.lock(), plane.packing);
-            if let Ok(Some(candidate)) = candidate
-                && lowest.is_some_and(|lowest| lowest < candidate.priority)
-                && let Err(cause) = make_room(plane, &pod, &candidate).await
-            {
+            let Ok(Some(candidate)) = candidate else { continue };
+            if lowest.is_none_or(|lowest| lowest >= candidate.priority) {
+                continue;
+            }
+            if let Err(cause) = make_room(plane, &pod, &candidate).await {
                 tracing::warn!("cannot make room for {}: {cause:#}", candidate.name);
             }
         }

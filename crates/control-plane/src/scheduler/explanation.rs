@@ -3,7 +3,7 @@
 use crate::scheduler::cache::{NodeInfo, SchedulerCache};
 use crate::scheduler::decisions::{Candidate, Packing, Refusal};
 use crate::scheduler::{preemption::victims_among, suitability};
-use gpuslice_allocation::Card;
+use gpuslice_allocation::{Card, Placement};
 use gpuslice_kubernetes::fit;
 use k8s_openapi::api::core::v1::Pod;
 use std::cmp::Reverse;
@@ -14,7 +14,7 @@ const MOST_PLANS_TRIED: usize = 50;
 
 #[derive(Debug, PartialEq, Eq)]
 pub struct Move {
-    /// As `NAMESPACE/NAME`.
+    /// The pod's name as `NAMESPACE/NAME`.
     pub pod: String,
     pub to_node: String,
 }
@@ -34,9 +34,10 @@ fn candidate_of(pod: &Pod, cache: &SchedulerCache) -> Option<Candidate> {
     Candidate::of(pod, cache, Packing::default()).ok()?
 }
 
-/// Why no node takes the pod, unless one would.
+/// Says why no node takes the pod. Returns None where a node would take it.
 pub fn why_it_waits(pod: &Pod, cache: &SchedulerCache) -> Option<String> {
-    let (candidate, nodes) = (candidate_of(pod, cache)?, allowed_nodes(pod, cache));
+    let candidate = candidate_of(pod, cache)?;
+    let nodes = allowed_nodes(pod, cache);
     if nodes.is_empty() {
         let has_pools = cache.node_names().next().is_some();
         let reason =
@@ -80,19 +81,26 @@ struct Rehearsal<'a> {
 }
 
 impl<'a> Rehearsal<'a> {
-    fn place(&mut self, pod: &Candidate, name: &'a str) -> Option<()> {
+    fn placement_on(&self, pod: &Candidate, name: &str) -> Option<Placement> {
         let node = self.cache.node(name)?;
         if !matches!(pod.fit_on(Some(node)), Ok(Some(_)) | Err(Refusal::Short(_))) {
             return None;
         }
         let cards = self.changed.get(name).map_or(&node.cards[..], Vec::as_slice);
-        let placement = fit(&pod.demand, cards, pod.preferences).ok()?.placement(&pod.demand, cards);
+        Some(fit(&pod.demand, cards, pod.preferences).ok()?.placement(&pod.demand, cards))
+    }
+
+    /// Books the pod on the first of the nodes that it fits, and returns that node.
+    fn place(&mut self, pod: &Candidate, names: &[&'a str]) -> Option<&'a str> {
+        let (name, placement) = names.iter().find_map(|&name| Some((name, self.placement_on(pod, name)?)))?;
+        let node = self.cache.node(name)?;
         placement.book(self.changed.entry(name).or_insert_with(|| node.cards.to_vec()));
-        Some(())
+        Some(name)
     }
 }
 
-/// None where one of the pods would find no other place.
+/// Gives the `waiting` pod the room of those `leaving` the node, and finds each of them another place.
+/// Returns None where one of them finds none.
 fn rehearse(
     waiting: &Candidate,
     node: &str,
@@ -102,7 +110,7 @@ fn rehearse(
 ) -> Option<Vec<Move>> {
     let emptied = cache.node(node)?.cards_with(|uid| !leaving.contains(&uid));
     let mut rehearsal = Rehearsal { cache, changed: [(node, emptied)].into() };
-    rehearsal.place(waiting, node)?;
+    rehearsal.place(waiting, &[node])?;
     let mut movers = leaving
         .iter()
         .map(|uid| Some((*pods.get(uid)?, candidate_of(pods.get(uid)?, cache)?)))
@@ -112,20 +120,21 @@ fn rehearse(
     });
     let mut moves = Vec::new();
     for (pod, mover) in movers {
-        let to_node =
-            allowed_nodes(pod, cache).into_iter().find(|name| rehearsal.place(&mover, name).is_some())?;
+        let to_node = rehearsal.place(&mover, &allowed_nodes(pod, cache))?;
         moves.push(Move { pod: mover.name, to_node: to_node.into() });
     }
     Some(moves)
 }
 
-/// The fewest pods that, started again elsewhere, would leave room for this one. `pods` are all, by UID.
+/// The fewest pods that would leave room for `pod` if they were started again elsewhere. `pods` has all of
+/// the cluster's pods, by UID.
 pub fn fewest_moves(pod: &Pod, cache: &SchedulerCache, pods: &HashMap<&str, &Pod>) -> Option<Vec<Move>> {
+    // With the highest priority, the pod may move any other.
     let waiting = Candidate { priority: i32::MAX, ..candidate_of(pod, cache)? };
     let mut plans = Vec::new();
     for name in allowed_nodes(pod, cache) {
         let node = cache.node(name)?;
-        if matches!(waiting.fit_on(Some(node)), Err(Refusal::Short(shortage)) if shortage.may_pass()) {
+        if matches!(waiting.fit_on(Some(node)), Err(Refusal::Short(shortage)) if shortage.is_temporary()) {
             plans.extend(ways_to_make_room(&waiting, node).into_iter().map(|leaving| (name, leaving)));
         }
     }

@@ -1,11 +1,11 @@
 //! The scheduler extender's protocol.
 
-use super::{eviction, preemption, probing};
+use super::{budgets::Budget, cache::SchedulerCache, eviction, preemption, probing};
 use crate::scheduler::decisions::{
     Candidate, Filtered, Packing, Question, Refusal, millicpu_of, score_bystander,
 };
 use crate::state::ControlPlane;
-use anyhow::{Context, Result};
+use anyhow::Result;
 use axum::response::{IntoResponse, Response};
 use axum::{Json, Router, body::Bytes, extract::State, http::StatusCode, routing::post};
 use gpuslice_kubernetes::{names::CARDS, placement_text};
@@ -17,7 +17,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-/// After this the kubelet has withdrawn a dead agent's resources, and their return wakes the scheduler.
+/// After this time the kubelet has withdrawn a dead agent's resources, and their return wakes the scheduler.
 const SHORT_OUTAGE: Duration = Duration::from_secs(30);
 
 type Malformed = (StatusCode, String);
@@ -65,7 +65,9 @@ async fn filter(State(plane): State<Arc<ControlPlane>>, body: Bytes) -> Result<R
     if let Err(cause) = plane.take_over().await {
         return answer(Filtered { error: format!("{cause:#}"), ..Filtered::default() });
     }
-    let (timer, released) = (plane.metrics.filter_seconds.start_timer(), plane.released.notified());
+    let timer = plane.metrics.filter_seconds.start_timer();
+    // The handler listens from before it filters, so that it misses no release in between.
+    let released = plane.released.notified();
     let candidate = Candidate::of(&pod, &plane.cache.lock(), plane.packing);
     let candidate = match candidate {
         Ok(Some(candidate)) => candidate,
@@ -77,11 +79,13 @@ async fn filter(State(plane): State<Arc<ControlPlane>>, body: Bytes) -> Result<R
         }
     };
     let mut filtered = candidate.filter(&plane.cache.lock(), &names);
-    let may_pass = filtered.node_names.is_empty() && !filtered.failed_nodes.is_empty();
-    let wait = may_pass.then(|| plane.watch_lag.lock().allow_wait(Instant::now())).flatten();
-    if let Some(wait) = wait
-        && tokio::time::timeout(wait, released).await.is_ok()
-    {
+    let release_would_help = filtered.node_names.is_empty() && !filtered.failed_nodes.is_empty();
+    let wait = if release_would_help { plane.watch_lag.lock().allow_wait(Instant::now()) } else { None };
+    let has_released = match wait {
+        Some(wait) => tokio::time::timeout(wait, released).await.is_ok(),
+        None => false,
+    };
+    if has_released {
         filtered = candidate.filter(&plane.cache.lock(), &names);
     }
     drop(timer);
@@ -97,14 +101,14 @@ async fn filter(State(plane): State<Arc<ControlPlane>>, body: Bytes) -> Result<R
             return answer(Filtered { error: format!("{name}: {reason}"), ..Filtered::default() });
         }
         plane.refused.notify_one();
-        let (plane, pod, nodes) = (
-            plane.clone(),
-            candidate.clone(),
-            Vec::from_iter(filtered.failed_nodes.iter().map(|(name, _)| name.to_string())),
-        );
-        // In a task of its own, as a bind is.
-        let _ =
-            tokio::spawn(async move { eviction::make_room(&plane, &pod, &nodes, |_, _| true).await }).await;
+        let plane = plane.clone();
+        let pod = candidate.clone();
+        let nodes = Vec::from_iter(filtered.failed_nodes.iter().map(|(name, _)| name.to_string()));
+        // Evictions run in a task of their own, since the handler ends if the scheduler hangs up.
+        let evictions =
+            tokio::spawn(async move { eviction::make_room(&plane, &pod, &nodes, |_, _| true).await });
+        // The task fails only by a panic, which has been printed and does not change the answer.
+        let _ = evictions.await;
     }
     let response = answer(filtered);
     plane.remember(candidate);
@@ -131,32 +135,32 @@ async fn bind_pod(
     Binding { pod_name, pod_namespace, pod_uid, node }: Binding,
 ) -> Result<()> {
     plane.take_over().await?;
-    let (pods, known) =
-        (Api::<Pod>::namespaced(plane.client.clone(), &pod_namespace), plane.take_candidate(&pod_uid));
-    let candidate = match known {
+    let pods = Api::<Pod>::namespaced(plane.client.clone(), &pod_namespace);
+    let candidate = match plane.take_candidate(&pod_uid) {
         Some(candidate) => Some(candidate),
         None => {
-            let pod = Some(pods.get(&pod_name).await?)
-                .filter(|pod| pod.uid().as_ref() == Some(&pod_uid))
-                .context("the pod is gone")?;
+            let pod = pods.get(&pod_name).await?;
+            anyhow::ensure!(pod.uid().as_ref() == Some(&pod_uid), "the pod is gone");
             Candidate::of(&pod, &plane.cache.lock(), plane.packing).map_err(anyhow::Error::msg)?
         }
     };
-    if candidate.is_some() {
+    let mut annotations = BTreeMap::new();
+    if let Some(candidate) = candidate {
         anyhow::ensure!(probing::may_be_alive(&plane, &node).await, "{node}: {}", Refusal::AgentDown);
+        let begun = candidate.begin_bind(&mut plane.cache.lock(), &node, Instant::now());
+        if let Some(placement) = begun.map_err(anyhow::Error::msg)? {
+            annotations.insert(CARDS, placement_text(&placement));
+        }
+        let wants_slices = candidate.demand.has_slices();
+        let changeover = plane
+            .cache
+            .lock()
+            .node(&node)
+            .and_then(|info| info.changeover_left(wants_slices, Instant::now()));
+        if let Some(left) = changeover {
+            tokio::time::sleep(left).await;
+        }
     }
-    let begun = candidate
-        .as_ref()
-        .map(|candidate| candidate.begin_bind(&mut plane.cache.lock(), &node, Instant::now()));
-    let placement = begun.transpose().map_err(anyhow::Error::msg)?.flatten();
-    let changeover = candidate.and_then(|candidate| {
-        plane.cache.lock().node(&node)?.changeover_left(candidate.demand.has_slices(), Instant::now())
-    });
-    if let Some(left) = changeover {
-        tokio::time::sleep(left).await;
-    }
-    let annotations: BTreeMap<_, _> =
-        placement.map(|placement| (CARDS, placement_text(&placement))).into_iter().collect();
     let binding = json!({
         "apiVersion": "v1", "kind": "Binding",
         "metadata": {"name": pod_name, "uid": pod_uid, "annotations": annotations},
@@ -164,22 +168,48 @@ async fn bind_pod(
     });
     let bound =
         pods.create_subresource::<_, Value>("binding", &pod_name, &Default::default(), &binding).await;
-    // After any other failure the pod may be bound all the same, and the watch will tell.
+    // Only a refusal frees the room. After any other failure the pod may be bound all the same, and the watch
+    // will tell.
     if matches!(&bound, Err(kube::Error::Api(status)) if status.code < 500) {
         let mut cache = plane.cache.lock();
         if cache.pod(&pod_uid).is_some_and(|info| info.binding_since.is_some()) {
             cache.release(&pod_uid);
         }
     }
-    Ok(bound.map(drop)?)
+    bound?;
+    Ok(())
 }
 
 async fn bind(State(plane): State<Arc<ControlPlane>>, Json(binding): Json<Binding>) -> Json<Value> {
-    // In a task of its own, since the handler ends if the scheduler hangs up.
+    // The bind runs in a task of its own, since the handler ends if the scheduler hangs up.
     let bound =
         tokio::spawn(bind_pod(plane.clone(), binding)).await.unwrap_or_else(|cause| Err(cause.into()));
     plane.metrics.binds.count(bound.is_ok());
     Json(json!({"Error": bound.err().map(|cause| format!("{cause:#}")).unwrap_or_default()}))
+}
+
+/// Replaces the victims that the scheduler has `named` on one node with those that make room on its cards.
+/// The list becomes None where no eviction helps.
+fn revise_victims(
+    named: &mut Victims,
+    node_name: &str,
+    candidate: &Candidate,
+    cache: &SchedulerCache,
+    budgets: &[Budget],
+) {
+    let uids: Vec<String> = named.pods.take().into_iter().flatten().map(|victim| victim.uid).collect();
+    let node = cache.node(node_name);
+    let chosen = match candidate.fit_on(node) {
+        _ if cache.awaits_victims(&candidate.uid) => None,
+        Ok(None) => Some(uids.clone()),
+        Err(Refusal::NotEnabled | Refusal::Paused | Refusal::AgentDown) => None,
+        _ => node.and_then(|node| preemption::victims(candidate, node, &uids, budgets)),
+    };
+    // The scheduler prefers the node with the fewest violations, so their count must follow the new victims.
+    let violations = |uids: &[String]| preemption::violations(uids, budgets).count() as i64;
+    named.budget_violations =
+        (named.budget_violations - violations(&uids)).max(0) + chosen.as_deref().map_or(0, violations);
+    named.pods = chosen.map(|uids| uids.into_iter().map(|uid| Victim { uid }).collect());
 }
 
 async fn preempt(
@@ -190,27 +220,15 @@ async fn preempt(
     let is_current = plane.take_over().await.is_ok();
     let cache = plane.cache.lock();
     let budgets = cache.budgets.on_nodes(&Vec::from_iter(nodes.keys().cloned()));
-    let candidate = Candidate::of(&pod, &cache, plane.packing);
-    if candidate.is_err() {
-        nodes.clear();
-    }
-    if let Ok(Some(candidate)) = candidate {
-        nodes.retain(|name, named| {
-            let uids: Vec<String> =
-                named.pods.take().into_iter().flatten().map(|victim| victim.uid).collect();
-            let chosen = match candidate.fit_on(cache.node(name)) {
-                _ if cache.awaits_victims(&candidate.uid) => None,
-                Ok(None) => Some(uids.clone()),
-                Err(Refusal::NotEnabled | Refusal::Paused | Refusal::AgentDown) => None,
-                _ => cache.node(name).and_then(|node| preemption::victims(&candidate, node, &uids, &budgets)),
-            };
-            // The scheduler prefers the node with the fewest.
-            let broken = |uids: &[String]| preemption::violations(uids, &budgets).count() as i64;
-            named.budget_violations =
-                (named.budget_violations - broken(&uids)).max(0) + chosen.as_deref().map_or(0, broken);
-            named.pods = chosen.map(|uids| uids.into_iter().map(|uid| Victim { uid }).collect());
-            is_current && named.pods.is_some()
-        });
+    match Candidate::of(&pod, &cache, plane.packing) {
+        Err(_) => nodes.clear(),
+        Ok(None) => {}
+        Ok(Some(candidate)) => {
+            for (name, named) in &mut nodes {
+                revise_victims(named, name, &candidate, &cache, &budgets);
+            }
+            nodes.retain(|_, named| is_current && named.pods.is_some());
+        }
     }
     Json(json!({"NodeNameToMetaVictims": nodes}))
 }

@@ -9,7 +9,7 @@ const WEIGHT_OF_FREE: f64 = 0.001;
 /// Pods differ in the CPU that they need for a MiB, so a node is judged for the mean and for twice that.
 const CPU_NEEDS: [f64; 2] = [1.0, 2.0];
 
-/// The pods that have cards. Those to come are expected to be like them.
+/// Counts of the pods that have cards. The pods to come are expected to be like them.
 #[derive(Default)]
 pub struct Workload {
     /// How many grants there are of each size in MiB, and of each share.
@@ -27,14 +27,19 @@ struct Tail(Vec<(u32, f64)>);
 impl Tail {
     fn of(counts: &BTreeMap<u32, i64>) -> Self {
         let all: i64 = counts.values().sum();
-        let step = |left: &mut i64, (&amount, count): (&u32, &i64)| {
-            Some((amount, std::mem::replace(left, *left - count) as f64 / all as f64))
-        };
-        Self(counts.iter().scan(all, step).collect())
+        let mut at_least_as_large = all;
+        let mut parts = Vec::with_capacity(counts.len());
+        for (&amount, count) in counts {
+            parts.push((amount, at_least_as_large as f64 / all as f64));
+            at_least_as_large -= count;
+        }
+        Self(parts)
     }
 
+    /// The part of all requests that ask for more than `free`.
     fn above(&self, free: u32) -> f64 {
-        self.0.get(self.0.partition_point(|(amount, _)| *amount <= free)).map_or(0.0, |(_, part)| *part)
+        let first_larger = self.0.partition_point(|(amount, _)| *amount <= free);
+        self.0.get(first_larger).map_or(0.0, |(_, part)| *part)
     }
 }
 
@@ -42,12 +47,14 @@ pub struct Forecast {
     sizes: Tail,
     shares: Tail,
     millicpus: Tail,
-    /// None while no pod asks for CPU.
+    /// This is None while no pod asks for CPU.
     mib_per_millicpu: Option<f64>,
 }
 
 fn tally(counts: &mut BTreeMap<u32, i64>, amount: u32, times: i64) {
-    if *counts.entry(amount).and_modify(|count| *count += times).or_insert(times) == 0 {
+    let count = counts.entry(amount).or_default();
+    *count += times;
+    if *count == 0 {
         counts.remove(&amount);
     }
 }
@@ -99,7 +106,8 @@ impl Forecast {
         unserved / CPU_NEEDS.len() as f64 + (free_mib + served) * self.millicpus.above(free_millicpu)
     }
 
-    /// How much more a node strands with a pod, in MiB. `after` has cards by position, as the pod leaves them.
+    /// How many more MiB a node strands with a pod. `after` has the position of cards, and their load with
+    /// the pod.
     pub fn cost(
         &self,
         cards: &[Card],
@@ -109,8 +117,10 @@ impl Forecast {
     ) -> f64 {
         let before: f64 =
             cards.iter().filter(|card| !card.load.faulty).map(|card| free_mib(&card.load)).sum();
-        let (mut free, mut on_cards) = (before, 0.0);
-        for (old, new) in after.iter().map(|(position, new)| (&cards[*position].load, new)) {
+        let mut free = before;
+        let mut on_cards = 0.0;
+        for (position, new) in after {
+            let old = &cards[*position].load;
             if old.booked.slices != new.booked.slices {
                 free += free_mib(new) - free_mib(old);
                 on_cards += self.stranded_on(new) - self.stranded_on(old);

@@ -8,7 +8,8 @@ use k8s_openapi::api::core::v1::{Node, NodeStatus, Pod};
 use kube::{ResourceExt, api::ObjectMeta};
 
 fn trimmed(node: &Node) -> Node {
-    let (name, labels) = (node.metadata.name.clone(), node.metadata.labels.clone());
+    let name = node.metadata.name.clone();
+    let labels = node.metadata.labels.clone();
     let allocatable = node.status.as_ref().and_then(|status| status.allocatable.clone());
     Node {
         metadata: ObjectMeta { name, labels, ..ObjectMeta::default() },
@@ -36,7 +37,8 @@ impl SchedulerCache {
     }
 
     pub fn note_bound_pod(&mut self, pod: &Pod, node: &str) {
-        let (uid, millicpu) = (pod.uid().unwrap_or_default(), millicpu_of(pod));
+        let uid = pod.uid().unwrap_or_default();
+        let millicpu = millicpu_of(pod);
         self.anti_affinities.note(pod, node);
         self.budgets.note_pod(pod, node);
         if let Some(placement) = booked_placement(pod) {

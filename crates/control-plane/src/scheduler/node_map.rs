@@ -68,7 +68,8 @@ mod tests {
         fn it_holds_what_a_plain_map_would(steps in proptest::collection::vec((0..6usize, 0..4u32), 0..40)) {
             let long = "n".repeat(253);
             let names = ["a", "b", "c", "d", &long[1..], &long];
-            let (mut map, mut plain) = (NodeMap::<u32>::default(), HashMap::new());
+            let mut map = NodeMap::<u32>::default();
+            let mut plain = HashMap::new();
             for (name, amount) in steps.into_iter().map(|(name, amount)| (names[name], amount)) {
                 if amount == 0 {
                     map.remove(name);

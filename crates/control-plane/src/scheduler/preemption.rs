@@ -14,8 +14,9 @@ pub fn violations<'a>(victims: &'a [String], budgets: &'a [Budget]) -> impl Iter
         .flat_map(|budget| victims.iter().filter(|uid| budget.uids.contains(*uid)).skip(budget.allowed))
 }
 
-/// The pods that the next plan must spare. For each budget that these victims would break, that is all of its pods
-/// but the victims that it allows. Sparing them one by one would take as many plans as a Deployment has replicas.
+/// The pods that the next plan must spare. Where these victims would break a budget, all of the budget's pods
+/// are spared, except as many victims as it allows. Sparing them one by one would take as many plans as a
+/// Deployment has replicas.
 pub fn protected_from(victims: &[String], budgets: &[Budget]) -> HashSet<String> {
     let of_budget = |budget: &Budget| {
         let covered = Vec::from_iter(victims.iter().filter(|uid| budget.uids.contains(*uid)));
@@ -28,8 +29,9 @@ pub fn protected_from(victims: &[String], budgets: &[Budget]) -> HashSet<String>
     budgets.iter().flat_map(of_budget).collect()
 }
 
-/// The fewest of the least important pods, among those that `may_go`. The scheduler's own choices
-/// are spared last, since it has heeded disruption budgets.
+/// The fewest of the least important pods that make room for `pod`, among those that `may_go`. Each comes as
+/// its UID and priority. The pods that the scheduler has `named` are spared last, since it has heeded
+/// disruption budgets.
 pub(crate) fn victims_among<'a>(
     pod: &Candidate,
     node: &'a NodeInfo,
@@ -42,36 +44,33 @@ pub(crate) fn victims_among<'a>(
     let mut cards = node.cards_with(|uid| uid != pod.uid && victims.iter().all(|(victim, _)| *victim != uid));
     fit(&pod.demand, &cards, pod.preferences).ok()?;
     let size = |uid: &str| {
-        node.pods[uid]
-            .placement
-            .containers
-            .iter()
-            .flat_map(|placed| &placed.cards)
-            .map(|grant| u64::from(grant.mib))
-            .sum::<u64>()
+        let grants = node.pods[uid].placement.containers.iter().flat_map(|placed| &placed.cards);
+        grants.map(|grant| u64::from(grant.mib)).sum::<u64>()
     };
+    // So far all lower pods are victims. In this order, each is put back on the cards if `pod` still fits
+    // then.
     victims.sort_by_key(|&(uid, priority)| {
         (node.pods[uid].is_leaving, Reverse(priority), named.iter().any(|name| name == uid), size(uid), uid)
     });
     victims.retain(|&(uid, _)| {
-        let mut with_it = cards.clone();
-        node.pods[uid].placement.book(&mut with_it);
-        let is_spared = fit(&pod.demand, &with_it, pod.preferences).is_ok();
+        let mut with_victim = cards.clone();
+        node.pods[uid].placement.book(&mut with_victim);
+        let is_spared = fit(&pod.demand, &with_victim, pod.preferences).is_ok();
         if is_spared {
-            cards = with_it;
+            cards = with_victim;
         }
         !is_spared
     });
     Some(victims)
 }
 
-/// Pods that are leaving anyway cost nothing.
+/// The highest priority among the victims, and their number. Pods that are leaving anyway cost nothing.
 fn cost(node: &NodeInfo, victims: &[(&str, i32)]) -> (Option<i32>, usize) {
     let staying = || victims.iter().filter(|(uid, _)| !node.pods[*uid].is_leaving);
     (staying().map(|(_, priority)| *priority).max(), staying().count())
 }
 
-/// From one card, if that is enough.
+/// The victims that cost least. They come from a single card, if that makes enough room.
 fn cheapest<'a>(
     pod: &Candidate,
     node: &'a NodeInfo,
@@ -86,15 +85,17 @@ fn cheapest<'a>(
     on_one.or_else(|| victims_among(pod, node, named, |uid, _| may_go(uid)))
 }
 
-/// The scheduler has `named` enough for the node's totals, but they may lie on different cards.
-/// None where no eviction makes room. As in Kubernetes, a budget is broken only where nothing else helps.
+/// The UIDs of the pods to evict for `pod`, or None where no eviction makes room. The scheduler has `named`
+/// enough for the node's totals, but those may lie on different cards. As in Kubernetes, a budget is broken
+/// only where nothing else helps.
 pub fn victims(
     pod: &Candidate,
     node: &NodeInfo,
     named: &[String],
     budgets: &[Budget],
 ) -> Option<Vec<String>> {
-    // It may have named them for their CPUs or their anti-affinity too, which other victims would not mend.
+    // The scheduler's choice stands if it will do. It may also be about CPUs or anti-affinity, which other
+    // victims would not mend.
     let without_named = node.cards_with(|uid| uid != pod.uid && named.iter().all(|name| name != uid));
     if fit(&pod.demand, &without_named, pod.preferences).is_ok()
         && violations(named, budgets).next().is_none()
@@ -112,16 +113,14 @@ pub fn victims(
         let protected = violations(&victims, budgets)
             .find(|uid| node.pods.contains_key(uid.as_str()) && !spared.contains(*uid))
             .cloned();
-        match protected {
-            Some(uid) => _ = spared.insert(uid),
-            None => return Some(victims),
-        }
+        let Some(uid) = protected else { return Some(victims) };
+        spared.insert(uid);
     }
     plan(&HashSet::new())
 }
 
-/// The nodes where cards are used the other way than the pod's, whole or in slices, and evictions would make
-/// room. The cheapest comes first.
+/// The nodes where evictions would make room, and where lower pods use cards in the other way than `pod`
+/// does, whole or in slices. The cheapest node comes first.
 pub fn nodes_across_kinds(pod: &Candidate, cache: &SchedulerCache) -> Vec<String> {
     if !pod.may_preempt || cache.pod(&pod.uid).is_some() {
         return Vec::new();
@@ -132,8 +131,11 @@ pub fn nodes_across_kinds(pod: &Candidate, cache: &SchedulerCache) -> Vec<String
     };
     let plan = |name: &str| {
         let node = cache.node(name).filter(|node| node.pods.values().any(is_other_kind))?;
-        matches!(pod.fit_on(Some(node)), Err(Refusal::Short(_))).then_some(())?;
-        Some((cost(node, &cheapest(pod, node, &[], &HashSet::new())?), name.to_string()))
+        if !matches!(pod.fit_on(Some(node)), Err(Refusal::Short(_))) {
+            return None;
+        }
+        let victims = cheapest(pod, node, &[], &HashSet::new())?;
+        Some((cost(node, &victims), name.to_string()))
     };
     let mut plans = Vec::from_iter(cache.node_names().filter_map(plan));
     plans.sort();
@@ -143,13 +145,13 @@ pub fn nodes_across_kinds(pod: &Candidate, cache: &SchedulerCache) -> Vec<String
 #[derive(Debug, PartialEq, Eq)]
 pub struct Victim {
     pub uid: String,
-    /// As `NAMESPACE/NAME`.
+    /// The name as `NAMESPACE/NAME`.
     pub name: String,
 }
 
-/// For a pod that the `nodes`' totals have room for, but none of their cards. The room is booked for it at once.
-/// `suits` says whether a node takes the pod in all else, once these victims have gone. Returns those of the victims
-/// that are not leaving yet.
+/// Chooses victims for a pod that fits the totals of the `nodes` but none of their cards, and books the pod
+/// in their room at once. `suits` says whether a node takes the pod in all else, once the given victims have
+/// gone. Returns the victims that are not leaving yet.
 pub fn hold_room(
     pod: &Candidate,
     cache: &mut SchedulerCache,

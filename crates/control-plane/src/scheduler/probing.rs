@@ -9,12 +9,12 @@ use tokio::{net::TcpStream, time::timeout};
 
 /// A lost first packet is sent again after a second.
 const PATIENCE: Duration = Duration::from_millis(1500);
-/// Each bind to such a node waits so long.
+/// Each bind to a node whose port is blocked waits this long.
 const PATIENCE_IF_BLOCKED: Duration = Duration::from_millis(100);
 const PERIOD: Duration = Duration::from_secs(1);
 const AT_ONCE: usize = 256;
 
-/// False only where the agent is known to be gone.
+/// Connects to the node's agent. Returns false only where the agent is known to be gone.
 pub async fn may_be_alive(plane: &ControlPlane, node: &str) -> bool {
     let Some((address, reach)) = plane.cache.lock().agent_of(node) else { return true };
     let patience = if reach == Reach::Blocked { PATIENCE_IF_BLOCKED } else { PATIENCE };
@@ -25,7 +25,7 @@ pub async fn may_be_alive(plane: &ControlPlane, node: &str) -> bool {
     !is_refused && !reach.is_silent()
 }
 
-/// Never returns. It tries each new agent once, and each silent one until it answers.
+/// Tries each new agent once, and each silent one until it answers. Never returns.
 pub async fn serve(plane: &ControlPlane) {
     loop {
         tokio::time::sleep(PERIOD).await;

@@ -40,7 +40,7 @@ fn tolerates(spec: &PodSpec, taint: &Taint) -> bool {
         })
 }
 
-/// False where its place depends on other pods, or on claims. Nobody is evicted on a guess.
+/// False where the pod's place depends on other pods, or on claims. Nobody is evicted on a guess.
 pub fn can_be_judged(spec: &PodSpec) -> bool {
     let affinity = spec.affinity.clone().unwrap_or_default();
     let required = [
@@ -50,18 +50,16 @@ pub fn can_be_judged(spec: &PodSpec) -> bool {
             .and_then(|rules| rules.required_during_scheduling_ignored_during_execution),
     ];
     let mut ports = spec.containers.iter().flat_map(|container| container.ports.iter().flatten());
+    let mut spread_rules = spec.topology_spread_constraints.iter().flatten();
     required.iter().flatten().all(Vec::is_empty)
-        && spec
-            .topology_spread_constraints
-            .iter()
-            .flatten()
-            .all(|rule| rule.when_unsatisfiable != "DoNotSchedule")
+        && spread_rules.all(|rule| rule.when_unsatisfiable != "DoNotSchedule")
         && ports.all(|port| port.host_port.is_none())
         && spec.volumes.iter().flatten().all(|volume| volume.ephemeral.is_none())
         && spec.resource_claims.iter().all(Vec::is_empty)
 }
 
-/// `of_volumes` are the selectors of the pod's persistent volumes.
+/// Whether the pod's selector, affinity and tolerations allow the node. `of_volumes` are the node selectors
+/// of the pod's persistent volumes.
 pub fn admits(node: &Node, spec: &PodSpec, of_volumes: &[NodeSelector]) -> bool {
     let affinity = spec.affinity.as_ref().and_then(|affinity| affinity.node_affinity.as_ref());
     let required =
@@ -76,19 +74,21 @@ pub fn is_ready(node: &Node) -> bool {
     conditions.any(|condition| condition.type_ == "Ready" && condition.status == "True")
 }
 
-/// In thousandths.
+/// The amount of `resource` that the node offers, in thousandths.
 pub fn allocatable(node: &Node, resource: &str) -> u64 {
     let offered = node.status.as_ref().and_then(|status| status.allocatable.as_ref()?.get(resource));
     offered.and_then(|amount| thousandths(&amount.0)).unwrap_or(0)
 }
 
-/// Whether the node has all but the `ignored` resources that the pod asks for, beside those `staying`.
+/// Whether the node has room for the pod beside those `staying`, in all resources but the `ignored` ones.
 pub fn has_room(node: &Node, spec: &PodSpec, staying: &[&Pod], ignored: &[&str]) -> bool {
     let levels = containers(spec).map(|(.., container)| &container.resources).chain([&spec.resources]);
     let lists = levels.filter_map(|resources| resources.as_ref()?.requests.as_ref()).chain(&spec.overhead);
-    lists.flat_map(|requests| requests.keys()).filter(|name| !ignored.contains(&name.as_str())).all(|name| {
+    let names = lists.flat_map(|requests| requests.keys());
+    names.filter(|name| !ignored.contains(&name.as_str())).all(|name| {
         let all = staying.iter().filter_map(|pod| pod.spec.as_ref()).chain([spec]);
-        all.map(|spec| u128::from(peak_request(spec, name))).sum::<u128>() <= allocatable(node, name).into()
+        let requested: u128 = all.map(|spec| u128::from(peak_request(spec, name))).sum();
+        requested <= allocatable(node, name).into()
     })
 }
 

@@ -10,7 +10,8 @@ use tokio::sync::Notify;
 
 pub const CARD_RESOURCES: [&str; 4] = [GPUS, BLOCKS, CORES, SLICES];
 
-/// By the scheduler's own account. It may have given up for a reason that no eviction mends.
+/// Whether the scheduler's message blames a lack of cards. It may instead have a reason that no eviction
+/// mends.
 fn lacks_cards(pod: &Pod) -> bool {
     let conditions = pod.status.iter().flat_map(|status| status.conditions.iter().flatten());
     let mut messages = conditions.filter_map(|condition| condition.message.as_ref());
@@ -20,13 +21,13 @@ fn lacks_cards(pod: &Pod) -> bool {
 
 #[derive(Default)]
 pub struct Waiting {
-    /// By UID, each with whether it has changed since it was last tried.
+    /// The pods by UID, each with whether it has changed since it was last tried.
     pods: Mutex<HashMap<String, (Arc<Pod>, bool)>>,
     pub news: Notify,
 }
 
 impl Waiting {
-    /// For a pod that the scheduler has found no node for.
+    /// Notes a pod that the scheduler has found no node for, if displacement may help it.
     pub fn note(&self, pod: &Pod) {
         let uid = pod.uid().unwrap_or_default();
         let is_preempting = pod.status.as_ref().is_some_and(|status| status.nominated_node_name.is_some());
@@ -43,12 +44,15 @@ impl Waiting {
         self.pods.lock().remove(uid);
     }
 
-    /// Those that have changed, or `all`. The most important come first.
+    /// The pods that have changed since the last call, or `all` of them. The most important come first.
     pub fn due(&self, all: bool) -> Vec<Arc<Pod>> {
-        let is_due = |(pod, has_changed): &mut (Arc<Pod>, bool)| {
-            (std::mem::take(has_changed) || all).then(|| pod.clone())
-        };
-        let mut pods = Vec::from_iter(self.pods.lock().values_mut().filter_map(is_due));
+        let mut pods = Vec::new();
+        for (pod, has_changed) in self.pods.lock().values_mut() {
+            if *has_changed || all {
+                pods.push(pod.clone());
+            }
+            *has_changed = false;
+        }
         pods.sort_by_key(|pod| std::cmp::Reverse(pod.spec.as_ref().and_then(|spec| spec.priority)));
         pods
     }

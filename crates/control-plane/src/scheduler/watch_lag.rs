@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 const WAIT: Duration = Duration::from_millis(25);
-/// The scheduler asks about one pod at a time. A wait for each of a backlog would keep it from all others.
+/// The scheduler asks about one pod at a time. A wait for each pod of a backlog would hold up all other pods.
 const BETWEEN_WAITS: Duration = Duration::from_millis(250);
 
 #[derive(Default)]
@@ -28,7 +28,8 @@ mod tests {
 
     #[test]
     fn a_backlog_spends_a_tenth_of_the_time_on_waits() {
-        let (mut lag, start) = (WatchLag::default(), Instant::now());
+        let mut lag = WatchLag::default();
+        let start = Instant::now();
         let waits = (0..1000).filter_map(|millis| lag.allow_wait(start + Duration::from_millis(millis)));
         assert_eq!(waits.sum::<Duration>(), Duration::from_millis(100));
     }

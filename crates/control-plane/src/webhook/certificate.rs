@@ -10,7 +10,7 @@ use kube::{Api, Client};
 const CERTIFICATE_KEY: &str = "tls.crt";
 const PRIVATE_KEY: &str = "tls.key";
 
-/// Both in PEM.
+/// The certificate and its private key, both in PEM.
 #[derive(Clone, PartialEq, Eq)]
 pub struct Identity {
     pub certificate: Vec<u8>,
@@ -22,7 +22,8 @@ fn stored_in(secret: &Secret) -> Option<Identity> {
     Some(Identity { certificate: part(CERTIFICATE_KEY)?, key: part(PRIVATE_KEY)? })
 }
 
-/// Also has the API server trust it. A write that loses a race fails, and the next call finds the winner's.
+/// Reads the certificate or makes it, and has the API server trust it. A write that loses a race fails, and
+/// the next call finds the winner's certificate.
 pub async fn ensure(client: &Client) -> Result<Identity> {
     let secrets = Api::<Secret>::default_namespaced(client.clone());
     let mut secret = secrets.get(CERTIFICATE).await?;

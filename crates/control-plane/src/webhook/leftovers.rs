@@ -1,15 +1,16 @@
-//! Takes out of an object what gpuslice wrote for an earlier one, or for a request that is gone. No I/O.
+//! Removes from an object what gpuslice wrote for an earlier object, or for a request that is gone. No I/O.
 
-use crate::webhook::mutation::{parts_of, remove_annotation, set_resource};
+use crate::webhook::mutation::{parts_of, remove_annotation, remove_resource};
 use gpuslice_kubernetes::{Conversions, Pools, annotation, containers, count, names::*};
 use serde_json::Value;
 use std::collections::BTreeMap;
 
-/// For a new pod that is a copy of an admitted one, as `kubectl debug --copy-to` and backups make them.
+/// Cleans a new pod that is a copy of an admitted one, as `kubectl debug --copy-to` and backups make them.
 /// The copy may have lost its annotations and labels.
 pub fn reset_copy(pod: &mut Value) {
     remove_annotation(pod, GROWN);
-    if remove_annotation(pod, CARDS).is_some() {
+    let had_cards = remove_annotation(pod, CARDS).is_some();
+    if had_cards {
         remove_annotation(pod, RESIZE);
     }
     let Some((metadata, spec)) = parts_of(pod) else { return };
@@ -19,20 +20,23 @@ pub fn reset_copy(pod: &mut Value) {
     for (list, index, container) in containers(&spec) {
         let [gpus, cores, cards] = [GPUS, CORES, SLICES].map(|resource| count(container, resource));
         if gpus > 0 && cores == 100 * gpus {
-            [BLOCKS, CORES]
-                .iter()
-                .for_each(|charge| set_resource(&mut pod["spec"][list][index], &[], charge, 0));
+            // The container has whole cards, and names blocks and cores only for a quota.
+            remove_resource(&mut pod["spec"][list][index], BLOCKS);
+            remove_resource(&mut pod["spec"][list][index], CORES);
         } else if cards > 1 && pod["metadata"]["labels"][CARD_COUNT].is_null() {
             pod["metadata"]["labels"][CARD_COUNT] = cards.to_string().into();
         }
     }
 }
 
-/// A fraction in a template becomes blocks, and leaves `nvidia.com/gpu: 0` behind. An apply without the
-/// fraction removes that key, which it knows, and not the blocks, which it does not.
-/// `applied` is the template as it was typed, where that is known.
+/// Removes the blocks of each fraction that an update has taken out of a template.
+///
+/// A fraction in a template becomes blocks, and leaves `nvidia.com/gpu: 0` behind as a marker. An apply
+/// without the fraction removes that key, but not the blocks, since it never wrote those. `applied` is the
+/// template as it was typed, where that is known.
 pub fn drop_removed_fractions(old: &Value, template: &mut Value, applied: Option<&Value>) {
-    let Some(((_, before), (metadata, spec))) = parts_of(old).zip(parts_of(template)) else { return };
+    let Some((_, before)) = parts_of(old) else { return };
+    let Some((metadata, spec)) = parts_of(template) else { return };
     let Some(Ok(mut conversions)) = annotation(&metadata, CONVERTED).map(serde_json::from_str::<Conversions>)
     else {
         return;
@@ -44,62 +48,69 @@ pub fn drop_removed_fractions(old: &Value, template: &mut Value, applied: Option
     let typed = applied.and_then(parts_of).map(|(_, spec)| spec).unwrap_or_default();
     let is_typed =
         |name: &str| containers(&typed).any(|(.., own)| own.name == name && count(own, BLOCKS) > 0);
-    let has_key = |spec, name: &str| {
+    let has_marker = |spec, name: &str| {
         let own = containers(spec).filter(|(.., container)| container.name == name);
         own.filter_map(|(.., container)| container.resources.as_ref()?.limits.as_ref())
             .any(|limits| limits.contains_key(GPUS))
     };
     let earlier = conversions.len();
     for (list, index, container) in containers(&spec) {
-        let is_removed = has_key(&before, &container.name) && !has_key(&spec, &container.name);
-        let conversion = is_removed.then(|| conversions.remove(&container.name)).flatten();
-        if conversion.is_some_and(|conversion| {
-            conversion.blocks == count(container, BLOCKS) && !is_typed(&container.name)
-        }) {
-            set_resource(&mut template["spec"][list][index], &[], BLOCKS, 0);
+        let is_removed = has_marker(&before, &container.name) && !has_marker(&spec, &container.name);
+        if !is_removed {
+            continue;
+        }
+        let Some(conversion) = conversions.remove(&container.name) else { continue };
+        if conversion.blocks == count(container, BLOCKS) && !is_typed(&container.name) {
+            remove_resource(&mut template["spec"][list][index], BLOCKS);
         }
     }
-    match conversions.len() {
-        0 => _ = [CONVERTED, MARKED].map(|name| remove_annotation(template, name)),
-        left if left < earlier => {
-            template["metadata"]["annotations"][CONVERTED] = serde_json::json!(conversions).to_string().into()
-        }
-        _ => {}
+    if conversions.is_empty() {
+        remove_annotation(template, CONVERTED);
+        remove_annotation(template, MARKED);
+    } else if conversions.len() < earlier {
+        template["metadata"]["annotations"][CONVERTED] = serde_json::json!(conversions).to_string().into();
     }
 }
 
-/// Whether the templates differ only by that key, which is no reason to roll their pods.
+/// Whether `new` only adds the markers of converted fractions to `old`. That is no reason to roll the pods.
 pub fn differs_only_by_markers(old: &Value, new: &Value) -> bool {
-    let (mut bare, Some((_, spec))) = (new.clone(), parts_of(new)) else { return false };
+    let Some((_, spec)) = parts_of(new) else { return false };
+    let mut bare = new.clone();
     for (list, index, container) in containers(&spec) {
         let own = &mut bare["spec"][list][index];
         if own.pointer("/resources/limits").is_some_and(|limits| limits[GPUS] == "0")
             && count(container, BLOCKS) > 0
         {
-            set_resource(own, &[], GPUS, 0);
+            remove_resource(own, GPUS);
         }
     }
     remove_annotation(&mut bare, MARKED);
     bare == *old
 }
 
-/// For the pools' ConfigMap. Returns the warnings.
+/// Removes the changes that have lapsed from an update of the pools' ConfigMap. Returns the warnings.
 pub fn drop_lapsed_changes(old: &Value, new: &mut Value) -> anyhow::Result<Vec<String>> {
-    let [before, mut data] = [old, new].map(|map| {
+    let data_of = |map: &Value| {
         serde_json::from_value::<BTreeMap<String, String>>(map["data"].clone()).unwrap_or_default()
-    });
-    // The webhook may have missed the update at which one lapsed.
-    for (key, _) in Pools::read(&before).map(|pools| pools.lapsed(&before)).unwrap_or_default() {
-        data.retain(|own, text| own != key || *text != before[key]);
+    };
+    let before = data_of(old);
+    let mut data = data_of(new);
+    // The webhook may have missed the update at which a change lapsed.
+    let lapsed_earlier = Pools::read(&before).map(|pools| pools.lapsed(&before)).unwrap_or_default();
+    for (key, _) in lapsed_earlier {
+        if data.get(key) == before.get(key) {
+            data.remove(key);
+        }
     }
-    let lapsed =
-        Vec::from_iter(Pools::read(&data)?.lapsed(&data).into_iter().map(|(key, pool)| (key.clone(), pool)));
-    lapsed.iter().for_each(|(key, _)| _ = data.remove(key));
+    let pools = Pools::read(&data)?;
+    let lapsed = Vec::from_iter(pools.lapsed(&data).into_iter().map(|(key, pool)| (key.clone(), pool)));
+    let mut warnings = Vec::new();
+    for (key, pool) in lapsed {
+        data.remove(&key);
+        warnings.push(format!("the values for pool {pool} replace what `gpuslice pool` had set"));
+    }
     new["data"] = serde_json::json!(data);
-    Ok(lapsed
-        .iter()
-        .map(|(_, pool)| format!("the values for pool {pool} replace what `gpuslice pool` had set"))
-        .collect())
+    Ok(warnings)
 }
 
 #[cfg(test)]
@@ -133,7 +144,7 @@ mod tests {
         ];
         for (resource, amount) in manifests {
             let mut applied = old.clone();
-            set_resource(&mut applied["spec"]["containers"][0], &[], GPUS, 0);
+            remove_resource(&mut applied["spec"]["containers"][0], GPUS);
             applied["spec"]["containers"][0]["resources"]["limits"][resource] = amount.into();
             drop_removed_fractions(&old, &mut applied, Some(&template(&json!({resource: amount}))));
             assert_eq!(admitted(applied), admitted(template(&json!({resource: amount}))));
@@ -149,7 +160,7 @@ mod tests {
             admitted(both)
         });
         let mut applied = old.clone();
-        set_resource(&mut applied["spec"]["containers"][0], &[], GPUS, 0);
+        remove_resource(&mut applied["spec"]["containers"][0], GPUS);
         drop_removed_fractions(&old, &mut applied, Some(&typed));
         assert_eq!(applied, typed);
     }
@@ -158,7 +169,7 @@ mod tests {
     fn a_template_that_the_first_release_stored_keeps_its_slice_and_does_not_roll() {
         let new = admitted(template(&json!({GPUS: "500m"})));
         let mut stored = new.clone();
-        set_resource(&mut stored["spec"]["containers"][0], &[], GPUS, 0);
+        remove_resource(&mut stored["spec"]["containers"][0], GPUS);
         remove_annotation(&mut stored, MARKED);
         for before in [&stored, &new] {
             let mut rolled_back = stored.clone();

@@ -1,4 +1,4 @@
-//! What the webhook asks the API server, within the time that it has for its own answer.
+//! The webhook's questions to the API server, within the time that the webhook has for its own answer.
 
 use crate::webhook::ownership::Neighbours;
 use backon::{ExponentialBuilder, Retryable};
@@ -20,13 +20,13 @@ pub struct Outage {
     cause: String,
 }
 
-/// For one review.
+/// The lookups of one review, which share a deadline.
 pub struct Lookups {
     client: Client,
     deadline: Instant,
 }
 
-fn may_pass(error: &kube::Error) -> bool {
+fn is_temporary(error: &kube::Error) -> bool {
     !matches!(error, kube::Error::Api(status) if status.code < 500 && status.code != 429)
 }
 
@@ -46,7 +46,7 @@ impl Lookups {
             .with_jitter()
             .without_max_times();
         let mut last = "no answer came".to_string();
-        let attempts = call.retry(pauses).when(may_pass).notify(|cause, _| last = cause.to_string());
+        let attempts = call.retry(pauses).when(is_temporary).notify(|cause, _| last = cause.to_string());
         match timeout_at(self.deadline, attempts).await {
             Ok(answer) => answer.map_err(|cause| Outage { what, cause: cause.to_string() }),
             Err(_) => Err(Outage { what, cause: last }),
@@ -58,7 +58,7 @@ impl Lookups {
         self.retry("the namespace", || namespaces.get(name)).await
     }
 
-    /// `hami` says whether its webhook is there.
+    /// Finds out which other systems are installed. `hami` says whether HAMi's webhook is there.
     pub async fn neighbours(&self, hami: bool) -> Result<Neighbours, Outage> {
         let groups =
             self.retry("which schedulers are installed", || self.client.list_api_groups()).await?.groups;

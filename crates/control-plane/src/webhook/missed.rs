@@ -12,9 +12,9 @@ pub const ADVICE: &str = "gpuslice's webhook has not seen this pod, so it gets n
 fn needs_webhook(pod: &Pod, neighbours: Neighbours, pools: &Pools) -> bool {
     let Some(spec) = &pod.spec else { return false };
     let Ok(Some(demand)) = Demand::of(&pod.metadata, spec) else { return false };
-    let (scheduler, is_waiting) =
-        (spec.scheduler_name.as_deref().unwrap_or_default(), spec.node_name.is_none());
-    let is_unwritten = |need: &Need| match need.dialect {
+    let scheduler = spec.scheduler_name.as_deref().unwrap_or_default();
+    let is_waiting = spec.node_name.is_none();
+    let lacks_rewrite = |need: &Need| match need.dialect {
         _ if need.want == Want::Whole => false,
         Dialect::Sized | Dialect::Hami => is_waiting,
         Dialect::Volcano => is_waiting && !pools.volcano,
@@ -27,11 +27,11 @@ fn needs_webhook(pod: &Pod, neighbours: Neighbours, pools: &Pools) -> bool {
         "hami-scheduler" => !neighbours.hami,
         name => KAI_SCHEDULERS.contains(&name) && !neighbours.kai,
     };
-    let is_stuck = demand.needs.iter().any(is_unwritten) || (is_waiting && lacks_scheduler);
-    is_stuck && !neighbours.keep(&pod.metadata, spec, &Default::default(), pools)
+    let is_stuck = demand.needs.iter().any(lacks_rewrite) || (is_waiting && lacks_scheduler);
+    is_stuck && !neighbours.have_taken(&pod.metadata, spec, &Default::default(), pools)
 }
 
-/// Whether it was missed, unless it is another system's.
+/// Whether the webhook has missed the pod, supposing that no other system owns it.
 pub fn is_suspect(pod: &Pod) -> bool {
     needs_webhook(pod, Neighbours::default(), &Pools::default())
 }
@@ -42,7 +42,7 @@ pub fn was_missed(pod: &Pod, neighbours: Neighbours, pools: &Pools) -> bool {
         && needs_webhook(pod, neighbours, pools)
 }
 
-/// By UID. None stands for a pod that has been judged.
+/// The suspect pods by UID. None stands for a pod that has been judged.
 #[derive(Default)]
 pub struct Suspects(Mutex<HashMap<String, Option<Pod>>>);
 
@@ -62,6 +62,12 @@ impl Suspects {
     }
 
     pub fn take_new(&self) -> Vec<Pod> {
-        self.0.lock().values_mut().filter_map(Option::take).collect()
+        let mut pods = Vec::new();
+        for suspect in self.0.lock().values_mut() {
+            if let Some(pod) = suspect.take() {
+                pods.push(pod);
+            }
+        }
+        pods
     }
 }

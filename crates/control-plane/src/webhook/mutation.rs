@@ -1,4 +1,4 @@
-//! What the webhook makes of a pod or of a workload's template. No I/O.
+//! The webhook's changes to a pod, or to a workload's template. No I/O.
 
 use crate::scheduler::cache::SchedulerCache;
 use crate::webhook::ownership::{Neighbours, VOLCANO};
@@ -15,9 +15,10 @@ use std::collections::BTreeMap;
 
 /// Stands in for the card where none is known: in templates, and before a pool has nodes.
 const SMALL_CARD: Bytes = Bytes::mib(14 << 10);
-/// They decide what a pod is granted, and so must not change once it has been admitted.
+/// These annotations decide what a pod is granted, and so must not change once it has been admitted.
 const FIXED_ANNOTATIONS: [&str; 6] = [CARDS, CONVERTED, GROWN, ISOLATED, PRIORITY, SUSPENDABLE];
-/// Volcano would otherwise choose a card that the node refuses.
+/// Each filter on cards, with the annotation that Volcano reads for it. Without that annotation, Volcano
+/// would choose a card that the node refuses.
 const FILTERS_FOR_VOLCANO: [(&str, &str); 5] = [
     (MODELS, "nvidia.com/use-gputype"),
     (UUIDS, "volcano.sh/vgpu-use-gpuuuid"),
@@ -41,7 +42,8 @@ pub struct Workload {
     spec: PodSpec,
 }
 
-/// Of a pod or a template. What does not parse is for the API server to refuse.
+/// The metadata and spec of a pod or a template. None where they do not parse, which the API server will
+/// refuse.
 pub fn parts_of(pod: &Value) -> Option<(ObjectMeta, PodSpec)> {
     let parts =
         PodTemplateSpec::deserialize(json!({"metadata": pod["metadata"], "spec": pod["spec"]})).ok()?;
@@ -52,18 +54,27 @@ pub fn remove_annotation(pod: &mut Value, name: &str) -> Option<Value> {
     pod.pointer_mut("/metadata/annotations")?.as_object_mut()?.remove(name)
 }
 
-/// Zero removes it.
-pub fn set_resource(container: &mut Value, lists: &[&str], resource: &str, amount: u64) {
+/// Removes the resource from the container's limits and requests.
+pub fn remove_resource(container: &mut Value, resource: &str) {
     for list in BOTH_LISTS {
         let amounts = container.pointer_mut(&format!("/resources/{list}")).and_then(Value::as_object_mut);
-        amounts.map(|amounts| amounts.remove(resource));
-    }
-    for list in lists.iter().filter(|_| amount > 0) {
-        container["resources"][list][resource] = amount.to_string().into();
+        if let Some(amounts) = amounts {
+            amounts.remove(resource);
+        }
     }
 }
 
-/// In the blocks of a card that offers `bookable`.
+/// Has only the given `lists` name the resource. An amount of zero removes it.
+fn set_resource(container: &mut Value, lists: &[&str], resource: &str, amount: u64) {
+    remove_resource(container, resource);
+    if amount > 0 {
+        for list in lists {
+            container["resources"][list][resource] = amount.to_string().into();
+        }
+    }
+}
+
+/// The need in xGPU's resources. A fraction or a whole card is that of a card with `bookable` memory.
 fn conversion_of(need: &Need, bookable: Bytes) -> Conversion {
     let cards = u64::from(need.cards);
     let blocks = need.want.size().blocks_on(bookable).saturating_mul(cards);
@@ -78,8 +89,58 @@ fn conversion_of(need: &Need, bookable: Bytes) -> Conversion {
     Conversion { thousandths, mib, cards: (cards > 1).then_some(need.cards), blocks, cores }
 }
 
+/// The card by which a container's fraction or whole card is charged: the smallest that suits.
+#[derive(Clone, Copy)]
+struct ChargedCard {
+    bookable: Bytes,
+    /// Whether all cards that suit have this size.
+    is_only_size: bool,
+}
+
+/// Rewrites the resources of one of a new pod's containers, except for its blocks. Returns the conversion
+/// that `Workload::convert` is to write, if any.
+fn rewrite_container(
+    container: &mut Value,
+    need: &Need,
+    card: ChargedCard,
+    has_quota: bool,
+    is_for_volcano: bool,
+) -> Option<Conversion> {
+    let conversion = conversion_of(need, card.bookable);
+    for resource in HAMI_RESOURCES {
+        remove_resource(container, resource);
+    }
+    let Want::Slice { size, core } = need.want else {
+        return Some(if has_quota { conversion } else { Conversion::default() });
+    };
+    remove_resource(container, GPUS);
+    remove_resource(container, MEMORY);
+    if !is_for_volcano {
+        for resource in VGPU_RESOURCES {
+            remove_resource(container, resource);
+        }
+        set_resource(container, BOTH_LISTS, SLICES, need.cards.into());
+        if conversion.cores > 0 {
+            set_resource(container, BOTH_LISTS, CORES, conversion.cores);
+        }
+        return (need.dialect != Dialect::Xgpu).then_some(conversion);
+    }
+    set_resource(container, BOTH_LISTS, VGPU_COUNT, need.cards.into());
+    // A percentage becomes MiB, since Volcano would take it of what other schedulers' pods have left.
+    if need.dialect != Dialect::Volcano || card.is_only_size {
+        remove_resource(container, VGPU_PERCENT);
+        set_resource(container, BOTH_LISTS, VGPU_MEMORY, size.mib_on(card.bookable));
+    }
+    set_resource(container, BOTH_LISTS, VGPU_CORES, core.map_or(0, |core| core.percent().into()));
+    if need.dialect == Dialect::Volcano {
+        // Without blocks, Volcano may also choose a node that its own plugin serves.
+        return (has_quota || need.charged_blocks > 0).then_some(conversion);
+    }
+    Some(conversion)
+}
+
 impl Workload {
-    /// None if it asks for no GPU.
+    /// Checks a new pod or template. Returns None if it asks for no GPU.
     pub fn read((metadata, spec): (ObjectMeta, PodSpec)) -> Result<Option<Self>, BadRequest> {
         let demand = Demand::of(&metadata, &spec)?;
         check_limits(&metadata, &spec)?;
@@ -109,7 +170,8 @@ impl Workload {
         Ok(Some(Self { demand, metadata, spec }))
     }
 
-    /// Has xGPU's resources say what `rewrite` returns for each container. None leaves them as they are.
+    /// Calls `rewrite` for each container that has a need, and writes the conversion that it returns into
+    /// xGPU's resources and the pod's annotation. Where it returns None, those resources stay as they are.
     fn convert(
         &self,
         pod: &mut Value,
@@ -118,26 +180,25 @@ impl Workload {
     ) {
         let mut conversions = Conversions::new();
         for (list, index, container) in containers(&self.spec) {
-            let (need, container) = (self.demand.need_of(&container.name), &mut pod["spec"][list][index]);
-            let Some((need, conversion)) = need.and_then(|need| Some((need, rewrite(need, container)?)))
-            else {
-                continue;
-            };
+            let Some(need) = self.demand.need_of(&container.name) else { continue };
+            let container = &mut pod["spec"][list][index];
+            let Some(conversion) = rewrite(need, container) else { continue };
             set_resource(container, lists, BLOCKS, conversion.blocks);
             set_resource(container, lists, CORES, conversion.cores);
-            conversions.extend((conversion.blocks > 0).then(|| (need.container.clone(), conversion)));
+            if conversion.blocks > 0 {
+                conversions.insert(need.container.clone(), conversion);
+            }
         }
-        if !conversions.is_empty() {
+        if conversions.is_empty() {
+            remove_annotation(pod, CONVERTED);
+        } else {
             pod["metadata"]["annotations"][CONVERTED] = json!(conversions).to_string().into();
-        } else if let Some(annotations) =
-            pod.pointer_mut("/metadata/annotations").and_then(Value::as_object_mut)
-        {
-            annotations.remove(CONVERTED);
         }
     }
 
-    /// Only fractions, which the API server would refuse, and only as limits, which a later `apply` replaces.
-    /// Nothing depends on the cluster, or a template that is applied again would roll its pods.
+    /// Converts only a template's fractions, which the API server would refuse. They are written only as
+    /// limits, which a later `apply` replaces. The result must not depend on the cluster, or a template that
+    /// is applied again would roll its pods.
     pub fn admit_template(&self, template: &mut Value) -> Result<(), BadRequest> {
         let has = |dialect| {
             self.demand.needs.iter().any(|need| need.dialect == dialect && need.want != Want::Whole)
@@ -151,26 +212,27 @@ impl Workload {
         self.convert(template, &["limits"], |need, container| match (need.dialect, need.want) {
             (Dialect::Xgpu | Dialect::Sized, _) => None,
             (Dialect::Nvidia, Want::Slice { .. }) => {
-                set_resource(container, &[], GPUS, 0);
-                // See `drop_removed_fractions`.
+                remove_resource(container, GPUS);
+                // This key is the marker by which `drop_removed_fractions` sees that the fraction was
+                // removed.
                 container["resources"]["limits"][GPUS] = "0".into();
                 Some(conversion_of(need, SMALL_CARD))
             }
             (Dialect::Converted, _) => Some(conversion_of(need, SMALL_CARD)),
             _ => Some(Conversion::default()),
         });
+        let lacks_conversions =
+            template.get("metadata").is_some_and(|metadata| metadata["annotations"][CONVERTED].is_null());
         if has(Dialect::Nvidia) {
             template["metadata"]["annotations"][MARKED] = "true".into();
-        } else if template
-            .get("metadata")
-            .is_some_and(|metadata| metadata["annotations"][CONVERTED].is_null())
-        {
+        } else if lacks_conversions {
             remove_annotation(template, MARKED);
         }
         Ok(())
     }
 
-    /// MIG instances that no enabled node has are left to NVIDIA's plugin.
+    /// Whether the pod asks for MIG instances that no enabled node has. Such a pod is left to NVIDIA's
+    /// plugin.
     pub fn is_for_other_nodes(&self, cache: &SchedulerCache) -> bool {
         let selector = self.spec.node_selector.clone().unwrap_or_default();
         let mut of_profiles =
@@ -178,8 +240,7 @@ impl Workload {
         of_profiles.any(|need| cache.card_sizes(&self.demand, need, &selector).is_none())
     }
 
-    /// With whether all cards that suit are like it.
-    fn card_to_charge(&self, need: &Need, cluster: &Cluster) -> Result<(Bytes, bool), BadRequest> {
+    fn card_to_charge(&self, need: &Need, cluster: &Cluster) -> Result<ChargedCard, BadRequest> {
         let selector = self.spec.node_selector.clone().unwrap_or_default();
         let is_relative = matches!(need.want.size(), Size::Thousandths(_));
         match cluster.cache.card_sizes(&self.demand, need, &selector) {
@@ -189,40 +250,46 @@ impl Workload {
                     "no enabled node has a card that suits, so the namespace's quota cannot be charged for a fraction or a whole card; ask in {BLOCKS}"
                 ),
             }),
-            sizes => Ok(sizes.map_or((SMALL_CARD, false), |(least, most)| (least, least == most))),
+            None => Ok(ChargedCard { bookable: SMALL_CARD, is_only_size: false }),
+            Some((least, most)) => Ok(ChargedCard { bookable: least, is_only_size: least == most }),
         }
     }
 
-    /// By container.
-    fn cards_to_charge(&self, cluster: &Cluster) -> Result<BTreeMap<String, (Bytes, bool)>, BadRequest> {
+    /// The result is by container name.
+    fn cards_to_charge(&self, cluster: &Cluster) -> Result<BTreeMap<String, ChargedCard>, BadRequest> {
         let of_need = |need: &Need| Ok((need.container.clone(), self.card_to_charge(need, cluster)?));
         self.demand.needs.iter().map(of_need).collect()
     }
 
-    /// Under a quota on cores, a slice without a share would use time that is charged to nobody. It gets the
-    /// part of the card's time that it has of its memory, as far as the quota goes. Returns the warnings.
+    /// Gives a share to each slice that has none, where a quota limits cores. Otherwise its time would be
+    /// charged to nobody. The share is the slice's part of the card's memory, as far as the quota goes.
+    /// Returns the warnings.
     pub fn assign_shares(&mut self, cluster: &Cluster) -> Result<Vec<String>, BadRequest> {
         let Some(left) = cluster.cache.cores_left(cluster.namespace, &Kind::of(Some(&self.spec))) else {
             return Ok(Vec::new());
         };
         let cards = self.cards_to_charge(cluster)?;
         let needs = &mut self.demand.needs;
-        let named: u64 = needs.iter().map(|need| conversion_of(need, cards[&need.container].0).cores).sum();
-        let is_bare = |need: &Need| matches!(need.want, Want::Slice { core: None, .. });
-        let bare: u64 = needs.iter().filter(|need| is_bare(need)).map(|need| u64::from(need.cards)).sum();
-        let assign = |need: &mut Need| {
+        let cores_named: u64 =
+            needs.iter().map(|need| conversion_of(need, cards[&need.container].bookable).cores).sum();
+        let lacks_share = |need: &Need| matches!(need.want, Want::Slice { core: None, .. });
+        let slices_without_share: u64 =
+            needs.iter().filter(|need| lacks_share(need)).map(|need| u64::from(need.cards)).sum();
+        let mut warnings = Vec::new();
+        for need in needs.iter_mut().filter(|need| lacks_share(need)) {
             let size = need.want.size();
-            let (bookable, _) = cards[&need.container];
+            let bookable = cards[&need.container].bookable;
             let fair = size.mib_on(bookable) * 100 / (bookable.0 >> 20).max(1);
-            // 100 would take the card.
-            let percent = fair.min(left.saturating_sub(named) / bare).clamp(1, 99);
+            let affordable = left.saturating_sub(cores_named) / slices_without_share;
+            // A share of 100 would take the whole card.
+            let percent = fair.min(affordable).clamp(1, 99);
             need.want = Want::Slice { size, core: Share::try_from(percent as u32).ok() };
-            format!(
+            warnings.push(format!(
                 "container {} names no cores, and the namespace has a quota on them, so it gets {percent}",
                 need.container
-            )
-        };
-        Ok(needs.iter_mut().filter(|need| is_bare(need)).map(assign).collect())
+            ));
+        }
+        Ok(warnings)
     }
 
     pub fn admit_pod(&self, pod: &mut Value, cluster: &Cluster) -> Result<(), BadRequest> {
@@ -233,46 +300,13 @@ impl Workload {
             cluster.neighbours.leave_scheduling_to_us(scheduler, Demand::is_annotated(&self.metadata));
         let is_for_volcano = !is_ours && scheduler == Some(VOLCANO) && cluster.speaks_volcano;
         self.convert(pod, BOTH_LISTS, |need, container| {
-            let (bookable, is_only_size) = cards[&need.container];
-            let conversion = conversion_of(need, bookable);
-            let mut set = |resource, amount| set_resource(container, BOTH_LISTS, resource, amount);
-            HAMI_RESOURCES.into_iter().for_each(|resource| set(resource, 0));
-            let Want::Slice { size, core } = need.want else {
-                return Some(if has_quota { conversion } else { Conversion::default() });
-            };
-            set(GPUS, 0);
-            set(MEMORY, 0);
-            if !is_for_volcano {
-                VGPU_RESOURCES.into_iter().for_each(|resource| set(resource, 0));
-                set(SLICES, need.cards.into());
-                if conversion.cores > 0 {
-                    set(CORES, conversion.cores);
-                }
-                return (need.dialect != Dialect::Xgpu).then_some(conversion);
-            }
-            set(VGPU_COUNT, need.cards.into());
-            // Volcano would take a percentage of what other schedulers' pods have left.
-            if need.dialect != Dialect::Volcano || is_only_size {
-                set(VGPU_PERCENT, 0);
-                set(VGPU_MEMORY, size.mib_on(bookable));
-            }
-            set(VGPU_CORES, core.map_or(0, |core| core.percent().into()));
-            if need.dialect == Dialect::Volcano {
-                // Without blocks, Volcano may also choose a node that its own plugin serves.
-                return (has_quota || need.charged_blocks > 0).then_some(conversion);
-            }
-            Some(conversion)
+            rewrite_container(container, need, cards[&need.container], has_quota, is_for_volcano)
         });
         if self.demand.priority == Priority::High && annotation(&self.metadata, PRIORITY).is_none() {
             pod["metadata"]["annotations"][PRIORITY] = "high".into();
         }
-        for (ours, volcanos) in FILTERS_FOR_VOLCANO.into_iter().filter(|_| is_for_volcano) {
-            if let (Some(list), None) =
-                (annotation(&self.metadata, ours), annotation(&self.metadata, volcanos))
-            {
-                let entries = list.split([',', '\n']).map(str::trim).filter(|entry| !entry.is_empty());
-                pod["metadata"]["annotations"][volcanos] = Vec::from_iter(entries).join(",").into();
-            }
+        if is_for_volcano {
+            self.copy_filters_for_volcano(pod);
         }
         if is_ours {
             pod["spec"]["schedulerName"] = SCHEDULER.into();
@@ -284,7 +318,18 @@ impl Workload {
         Ok(())
     }
 
-    /// The clouds add this one only for pods that name nvidia.com/gpu.
+    fn copy_filters_for_volcano(&self, pod: &mut Value) {
+        for (ours, volcanos) in FILTERS_FOR_VOLCANO {
+            if let Some(list) = annotation(&self.metadata, ours)
+                && annotation(&self.metadata, volcanos).is_none()
+            {
+                let entries = list.split([',', '\n']).map(str::trim).filter(|entry| !entry.is_empty());
+                pod["metadata"]["annotations"][volcanos] = Vec::from_iter(entries).join(",").into();
+            }
+        }
+    }
+
+    /// Adds the toleration for GPU nodes. The clouds add it only for pods that name `nvidia.com/gpu`.
     fn tolerate(&self, pod: &mut Value) {
         let mut tolerations = pod["spec"]["tolerations"].as_array().cloned().unwrap_or_default();
         if self.demand.has_slices() && tolerations.iter().all(|toleration| toleration["key"] != GPUS) {
@@ -294,31 +339,34 @@ impl Workload {
     }
 }
 
-/// Applying a pod's manifest again brings back what was rewritten, which the API server would refuse.
+/// Whether an update asks for the same as before. A share that it leaves out may have been assigned by the
+/// webhook.
+fn asks_the_same(old: &Need, new: &Need) -> bool {
+    (old.want == Want::Whole) == (new.want == Want::Whole)
+        && old.want.size() == new.want.size()
+        && old.cards == new.cards
+        && (new.want.core().is_none() || new.want.core() == old.want.core())
+}
+
+/// Repeats the webhook's rewrites in an update of a pod. Applying a pod's manifest again brings back what was
+/// rewritten, which the API server would refuse.
 pub fn keep_rewrites(old: &Value, new: &mut Value) {
     let workload = |pod: &Value| {
         let (metadata, spec) = parts_of(pod)?;
         Some(Workload { demand: Demand::of(&metadata, &spec).ok()??, metadata, spec })
     };
-    let Some((before, after)) = workload(old).zip(workload(new)) else { return };
+    let Some(before) = workload(old) else { return };
+    let Some(after) = workload(new) else { return };
     for (list, index, container) in containers(&after.spec) {
-        let asked = |workload: &Workload| {
-            workload
-                .demand
-                .need_of(&container.name)
-                .map(|need| (need.want == Want::Whole, need.want.size(), need.cards, need.want.core()))
-        };
-        let resources = &old["spec"][list][index]["resources"];
-        // A share that the manifest leaves out may have been assigned.
-        let is_same = asked(&before)
-            .zip(asked(&after))
-            .is_some_and(|(old, new)| old == (new.0, new.1, new.2, new.3.or(old.3)));
-        if !is_same {
+        let Some(old_need) = before.demand.need_of(&container.name) else { continue };
+        let Some(new_need) = after.demand.need_of(&container.name) else { continue };
+        if !asks_the_same(old_need, new_need) {
             continue;
         }
+        let resources = &old["spec"][list][index]["resources"];
         for resource in [GPUS, MEMORY].into_iter().chain(HAMI_RESOURCES).chain(VGPU_RESOURCES) {
             if resources["limits"].get(resource).is_none() {
-                set_resource(&mut new["spec"][list][index], &[], resource, 0);
+                remove_resource(&mut new["spec"][list][index], resource);
             }
         }
     }
@@ -330,7 +378,7 @@ pub fn keep_rewrites(old: &Value, new: &mut Value) {
     }
 }
 
-/// For an admitted pod: a warning for each container that would be suspendable, but for its RAM.
+/// A warning for each container of an admitted pod that would be suspendable, but for its limit on RAM.
 pub fn kept_resident(pod: &Value) -> Vec<String> {
     let demand = parts_of(pod).and_then(|(metadata, spec)| Demand::of(&metadata, &spec).ok()?);
     let needs = demand.filter(|demand| demand.suspendable).map(|demand| demand.needs).unwrap_or_default();
@@ -349,9 +397,10 @@ pub fn kept_resident(pod: &Value) -> Vec<String> {
     needs.iter().filter_map(warn).collect()
 }
 
-/// The API server will answer such an update with a conflict, which its sender retries, unlike our refusal.
+/// Whether the update was made from an older version of the pod. The API server will answer it with a
+/// conflict, which the sender retries, unlike a refusal of ours.
 pub fn is_stale(old: &Value, new: &Value) -> bool {
-    // As the API server reads it: as a number, of which 0 asks for no check.
+    // The API server reads the version as a number, and 0 asks for no check.
     let version = |pod: &Value| pod["metadata"]["resourceVersion"].as_str()?.parse::<u64>().ok();
     version(old).zip(version(new)).is_some_and(|(stored, read)| read != 0 && read != stored)
 }
@@ -359,10 +408,12 @@ pub fn is_stale(old: &Value, new: &Value) -> bool {
 pub fn check_update(old: &Value, new: &Value) -> Result<(), BadRequest> {
     let has_changed =
         |name: &&str| old["metadata"]["annotations"][name] != new["metadata"]["annotations"][name];
-    let changed = FIXED_ANNOTATIONS.into_iter().chain(VGPU_MODES).find(has_changed);
-    changed.map_or(Ok(()), |name| {
-        Err(BadRequest::in_annotation(name, "it cannot change once the pod exists; create a new pod"))
-    })
+    match FIXED_ANNOTATIONS.into_iter().chain(VGPU_MODES).find(has_changed) {
+        Some(name) => {
+            Err(BadRequest::in_annotation(name, "it cannot change once the pod exists; create a new pod"))
+        }
+        None => Ok(()),
+    }
 }
 
 #[cfg(test)]

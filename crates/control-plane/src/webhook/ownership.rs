@@ -1,4 +1,4 @@
-//! Whose a pod is, where another system is installed that understands its request. No I/O.
+//! Decides whose a pod is, where another system is installed that understands its request. No I/O.
 
 use gpuslice_kubernetes::{Demand, Pools, State, containers, count, names::*, names_any};
 use k8s_openapi::api::admissionregistration::v1::MutatingWebhookConfiguration;
@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 pub const VOLCANO: &str = "volcano";
 pub const KAI_SCHEDULERS: [&str; 2] = ["kai-scheduler", "runai-scheduler"];
 
-/// Those that are installed.
+/// Which of the other systems are installed.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Neighbours {
     pub hami: bool,
@@ -29,8 +29,15 @@ pub fn hami_passes_over(metadata: &ObjectMeta) -> bool {
 }
 
 impl Neighbours {
-    /// Nothing is parsed here: what another system takes must not be refused by our rules.
-    pub fn keep(self, metadata: &ObjectMeta, spec: &PodSpec, namespace: &ObjectMeta, pools: &Pools) -> bool {
+    /// Whether one of these systems owns the pod. The request is not parsed here, since our rules must not
+    /// refuse a pod that another system takes.
+    pub fn have_taken(
+        self,
+        metadata: &ObjectMeta,
+        spec: &PodSpec,
+        namespace: &ObjectMeta,
+        pools: &Pools,
+    ) -> bool {
         let selected = spec
             .node_selector
             .as_ref()
@@ -52,7 +59,7 @@ impl Neighbours {
         is_volcanos || ((is_hamis || is_kais) && !is_aimed_at_us)
     }
 
-    /// For a pod that is ours.
+    /// Whether our scheduler is to replace the one that a pod of ours names.
     pub fn leave_scheduling_to_us(self, scheduler: Option<&str>, is_annotated: bool) -> bool {
         match scheduler {
             None | Some("default-scheduler" | "hami-scheduler") => true,

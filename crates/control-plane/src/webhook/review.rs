@@ -29,13 +29,19 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use std::sync::Arc;
 
-/// Where a kind keeps what its pods are made from.
+/// The JSON pointer to the pod's template in an object of this kind. It is empty for a pod itself.
 fn template_path(kind: &str) -> &'static str {
     match kind {
         "Pod" => "",
         "CronJob" => "/spec/jobTemplate/spec/template",
         _ => "/spec/template",
     }
+}
+
+/// Writes the template's `path` before the field at fault, as in `spec.template.metadata`.
+fn within_object(path: &str, bad: BadRequest) -> BadRequest {
+    let steps = Vec::from_iter(path.split('/').skip(1).chain([&*bad.field]));
+    BadRequest { field: steps.join("."), ..bad }
 }
 
 /// One request's review.
@@ -56,66 +62,64 @@ impl Review<'_> {
         Ok(Neighbours { hami, ..Neighbours::default() })
     }
 
-    /// The node makes the same check, so an outage lets the object pass.
+    /// Checks what the namespace allows. The node makes the same check, so an outage lets the object pass.
     async fn check_namespace(
         &mut self,
         allows: fn(&Namespace) -> Result<(), BadRequest>,
     ) -> Result<(), BadRequest> {
         match self.lookups.namespace(self.namespace).await {
-            Ok(namespace) => return allows(&namespace),
-            Err(outage) => self.warnings.push(format!("{outage}, so the node will check what it allows")),
+            Ok(namespace) => allows(&namespace),
+            Err(outage) => {
+                self.warnings.push(format!("{outage}, so the node will check what it allows"));
+                Ok(())
+            }
         }
-        Ok(())
     }
 
-    /// The node checks all this again, and has the last word on the card's room.
+    /// Checks a change to the pod's annotation for resizing. The node checks it again, and has the last word
+    /// on the card's room.
     async fn check_resize(&mut self, old: &Value, new: &Value) -> Result<()> {
         let [before, after] = [old, new].map(|pod| &pod["metadata"]["annotations"][RESIZE]);
         if before == after || after.is_null() {
             return Ok(());
         }
-        let (old, new) = (Pod::deserialize(old)?, Pod::deserialize(new)?);
+        let old = Pod::deserialize(old)?;
+        let new = Pod::deserialize(new)?;
         let Some(demand) = Demand::of(&new.metadata, &new.spec.clone().unwrap_or_default())? else {
             return Ok(());
         };
         let drops_share = resizes(&new.metadata, &demand)?.values().any(|resize| resize.core == Some(None));
-        if drops_share
-            && self.plane.cache.lock().cores_left(self.namespace, &Kind::of(new.spec.as_ref())).is_some()
-        {
-            Err(BadRequest::in_annotation(RESIZE, "the namespace has a quota on cores, so give a share"))?;
+        let kind = Kind::of(new.spec.as_ref());
+        if drops_share && self.plane.cache.lock().cores_left(self.namespace, &kind).is_some() {
+            let problem = "the namespace has a quota on cores, so give a share";
+            return Err(BadRequest::in_annotation(RESIZE, problem).into());
         }
         self.check_namespace(allows_resizing).await?;
-        let (plane, namespace) = (self.plane, self.namespace);
-        let (before, after) = (Charge::growth_of(&old), Charge::growth_of(&new));
-        // Whoever is over a quota may still shrink.
-        let asked = Charge([0, 1].map(|kind| if after.0[kind] > before.0[kind] { after.0[kind] } else { 0 }));
-        let cache = plane.cache.lock();
-        let checked = cache.check_quotas(
-            namespace,
-            (&Kind::of(new.spec.as_ref()), asked),
-            &cache.growth_in(namespace, new.metadata.uid.as_deref()),
-        );
+        let Charge(before) = Charge::growth_of(&old);
+        let Charge(after) = Charge::growth_of(&new);
+        // Only an amount that rises is checked, so that a pod over its quota may still shrink.
+        let asked = Charge([0, 1].map(|at| if after[at] > before[at] { after[at] } else { 0 }));
+        let cache = self.plane.cache.lock();
+        let of_others = cache.growth_in(self.namespace, new.metadata.uid.as_deref());
+        let checked = cache.check_quotas(self.namespace, (&kind, asked), &of_others);
         Ok(checked.map_err(|problem| BadRequest::in_annotation(RESIZE, problem))?)
     }
 
-    /// `pod` lies at `path` in its object.
+    /// Checks and rewrites a new pod, or a template that lies at `path` in its object.
     async fn admit_workload(&mut self, pools: &Pools, path: &str, pod: &mut Value) -> Result<()> {
-        let (plane, namespace) = (self.plane, self.namespace);
-        let in_object = |bad: BadRequest| BadRequest {
-            field: format!("{path}/{}", bad.field).replacen('/', "", 1).replacen(
-                '/',
-                ".",
-                path.matches('/').count(),
-            ),
-            ..bad
-        };
-        if path.is_empty() {
+        let plane = self.plane;
+        let namespace = self.namespace;
+        let in_object = |bad| within_object(path, bad);
+        let is_template = !path.is_empty();
+        if !is_template {
             reset_copy(pod);
         }
         let Some((metadata, spec)) = parts_of(pod) else { return Ok(()) };
         self.warnings.extend(check_spelling(&metadata, &spec).map_err(in_object)?);
         if Demand::of(&metadata, &spec) == Ok(None) {
-            return Ok(Workload::read((metadata, spec)).map(drop).map_err(in_object)?);
+            // A pod that asks for no GPU can still misuse our annotations and resources.
+            Workload::read((metadata, spec)).map_err(in_object)?;
+            return Ok(());
         }
         let neighbours = self.neighbours(spec.scheduler_name.as_deref().unwrap_or_default()).await?;
         let of_namespace = if neighbours.hami {
@@ -123,18 +127,19 @@ impl Review<'_> {
         } else {
             Default::default()
         };
-        if neighbours.keep(&metadata, &spec, &of_namespace, pools) {
+        if neighbours.have_taken(&metadata, &spec, &of_namespace, pools) {
             return Ok(());
         }
         let Some(mut workload) = Workload::read((metadata, spec)).map_err(in_object)? else { return Ok(()) };
-        // A node that serves claims may show a card to its autoscaler, and our scheduler keeps pods for whole cards off it.
+        // Without a pool that offers slices, only pods for whole cards are taken. A node that serves claims
+        // may show a card to its autoscaler, and our scheduler keeps those pods off that node.
         if workload.demand.has_slices() && !pools.any_offers(Slices) {
             return Ok(());
         }
         if workload.demand.priority == Priority::High {
             self.check_namespace(allows_high_priority).await.map_err(in_object)?;
         }
-        if !path.is_empty() {
+        if is_template {
             return Ok(workload.admit_template(pod).map_err(in_object)?);
         }
         let overbooks = pools.list.iter().any(|pool| pool.overbook > Some(Factor::ONE));
@@ -143,25 +148,29 @@ impl Review<'_> {
                 "{SUSPENDABLE} has no effect, as no pool has `overbook`; the slice is resident"
             ));
         }
-        if overbooks
-            && pod["metadata"]["annotations"][SUSPENDABLE].is_null()
-            && self.lookups.namespace(namespace).await.is_ok_and(|own| defaults_to_suspendable(&own))
-        {
-            pod["metadata"]["annotations"][SUSPENDABLE] = "true".into();
+        if overbooks && pod["metadata"]["annotations"][SUSPENDABLE].is_null() {
+            // After an outage the slice stays resident, which is no reason to refuse the pod.
+            let stored = self.lookups.namespace(namespace).await;
+            if stored.is_ok_and(|stored| defaults_to_suspendable(&stored)) {
+                pod["metadata"]["annotations"][SUSPENDABLE] = "true".into();
+            }
         }
         let cache = plane.cache.lock();
         if workload.is_for_other_nodes(&cache) {
             return Ok(());
         }
         let cluster = Cluster { cache: &cache, namespace, neighbours, speaks_volcano: pools.volcano };
-        self.warnings.extend(workload.assign_shares(&cluster)?);
+        let warnings = workload.assign_shares(&cluster)?;
+        self.warnings.extend(warnings);
         workload.admit_pod(pod, &cluster)?;
         if overbooks {
             self.warnings.extend(kept_resident(pod));
         }
         // The API server does the same sum, but knows nothing of growth.
         let grown = cache.growth_in(namespace, None);
-        if let Some((_, spec)) = parts_of(pod).filter(|_| !grown.is_empty()) {
+        if !grown.is_empty()
+            && let Some((_, spec)) = parts_of(pod)
+        {
             cache
                 .check_quotas(namespace, (&Kind::of(Some(&spec)), Charge::named_by(&spec)), &grown)
                 .map_err(anyhow::Error::msg)?;
@@ -169,12 +178,15 @@ impl Review<'_> {
         Ok(())
     }
 
-    /// The object as it is to be stored.
+    /// Returns the object as it is to be stored.
     async fn admit(&mut self, request: &AdmissionRequest<DynamicObject>, mut object: Value) -> Result<Value> {
-        let (plane, old) = (self.plane, &json!(request.old_object));
-        let (kind, user) = (&*request.kind.kind, request.user_info.username.as_deref().unwrap_or_default());
-        let own_accounts = format!("system:serviceaccount:{}:gpuslice-", plane.client.default_namespace());
-        let (path, pools) = (template_path(kind), plane.pools.lock().clone().unwrap_or_default());
+        let old = &json!(request.old_object);
+        let kind = &*request.kind.kind;
+        let user = request.user_info.username.as_deref().unwrap_or_default();
+        let own_accounts =
+            format!("system:serviceaccount:{}:gpuslice-", self.plane.client.default_namespace());
+        let path = template_path(kind);
+        let pools = self.plane.pools.lock().clone().unwrap_or_default();
         let last_applied =
             &object["metadata"]["annotations"]["kubectl.kubernetes.io/last-applied-configuration"];
         let applied: Value = last_applied
@@ -195,7 +207,10 @@ impl Review<'_> {
             }
             _ if !pools.any_offers(Slices) && !pools.any_offers(Claims) => {}
             "ResourceQuota" => {
-                self.warnings.extend(ResourceQuota::deserialize(&object).iter().flat_map(uncounted_limits))
+                // A quota that does not parse is for the API server to refuse.
+                if let Ok(quota) = ResourceQuota::deserialize(&object) {
+                    self.warnings.extend(uncounted_limits(&quota));
+                }
             }
             _ if !old.is_null() && old.pointer(path) == object.pointer(path) => {}
             _ => {
@@ -212,7 +227,8 @@ impl Review<'_> {
 }
 
 async fn answer(plane: &ControlPlane, request: &AdmissionRequest<DynamicObject>) -> AdmissionResponse {
-    let (namespace, object) = (request.namespace.as_deref().unwrap_or_default(), json!(request.object));
+    let namespace = request.namespace.as_deref().unwrap_or_default();
+    let object = json!(request.object);
     let mut review =
         Review { plane, lookups: Lookups::new(plane.client.clone()), namespace, warnings: Vec::new() };
     let allowed = AdmissionResponse::from(request);
