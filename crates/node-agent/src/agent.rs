@@ -19,7 +19,7 @@ use tokio::sync::watch;
 
 pub const CONTAINERS_FOLDER: &str = "containers";
 const PERIOD: Duration = Duration::from_secs(2);
-/// Changes come in bursts, and each pass costs the same.
+/// The least time between two passes. Changes come in bursts, and each pass costs the same.
 const SHORTEST_PERIOD: Duration = Duration::from_millis(100);
 
 pub struct Agent {
@@ -78,11 +78,17 @@ impl Agent {
         (&self.starter, &self.dra)
     }
 
-    /// Two plugins of one resource would take it from each other at every restart.
+    /// Whether another device plugin offers the cards. Two plugins of one resource would take it from each
+    /// other at every restart.
     async fn sees_other_plugin(&self) -> bool {
-        let has_foreign = |ids: Vec<String>| ids.iter().any(|id| !self.reconciler.offers().has_card_id(id));
-        self.kubelet.has_known_plugin()
-            || self.kubelet.offered_cards().await.map_or(self.reconciler.view().has_other_plugin, has_foreign)
+        if self.kubelet.has_known_plugin() {
+            return true;
+        }
+        match self.kubelet.offered_cards().await {
+            Ok(ids) => ids.iter().any(|id| !self.reconciler.offers().has_card_id(id)),
+            // While the kubelet does not answer, the last finding stands.
+            Err(_) => self.reconciler.view().has_other_plugin,
+        }
     }
 
     async fn pass(&self, resizer: &mut Resizer, publisher: &mut Publisher) -> Result<()> {
@@ -90,7 +96,8 @@ impl Agent {
         if !view.settings.is_current {
             return Ok(());
         }
-        if resizer.resize_all(&view, &self.cluster, &self.node).await {
+        let has_resized = resizer.resize_all(&view, &self.cluster, &self.node).await;
+        if has_resized {
             view = self.reconciler.reconcile().await?;
         }
         let writes = publisher.writes(
@@ -104,8 +111,9 @@ impl Agent {
     }
 
     async fn keep_up(&self) -> Result<()> {
-        let (mut looked_for_plugin, mut resizer, mut publisher) =
-            (None::<Instant>, Resizer::default(), Publisher::default());
+        let mut looked_for_plugin: Option<Instant> = None;
+        let mut resizer = Resizer::default();
+        let mut publisher = Publisher::default();
         loop {
             let Some(settings) = self.cluster.settings() else {
                 self.cluster.wait_for_change(SHORTEST_PERIOD).await;
@@ -119,16 +127,15 @@ impl Agent {
                     self.reconciler.note_other_plugin();
                 }
             }
-            let _ = self
-                .pass(&mut resizer, &mut publisher)
-                .await
-                .inspect_err(|cause| tracing::warn!("{cause:#}"));
+            if let Err(cause) = self.pass(&mut resizer, &mut publisher).await {
+                tracing::warn!("{cause:#}");
+            }
             tokio::time::sleep(SHORTEST_PERIOD).await;
             self.cluster.wait_for_change(PERIOD).await;
         }
     }
 
-    /// One plugin for each resource. More come when a card gets MIG instances of a new profile.
+    /// Serves one plugin for each resource. More come when a card gets MIG instances of a new profile.
     async fn serve_plugins(&self, starts: watch::Receiver<()>) -> Result<()> {
         let offers = self.reconciler.offers();
         let serve = async |resource: String, offer| {
@@ -168,7 +175,7 @@ impl Agent {
             self.keep_up(),
             growth::serve(&self.cluster, &self.reconciler, &self.node),
             publish::events(&self.cluster, self.node.notices())
-        )
-        .map(drop)
+        )?;
+        Ok(())
     }
 }

@@ -1,4 +1,4 @@
-//! What `gpuslice doctor` looks at on a node of a cluster.
+//! The checks that `gpuslice doctor` makes on a node of a cluster.
 
 use crate::agent::Agent;
 use crate::cluster::platform::label_against_other_plugin;
@@ -15,34 +15,38 @@ use std::path::Path;
 const TOOLKIT_FOLDERS: [&str; 3] = ["usr/bin", "usr/local/bin", "usr/local/nvidia/toolkit"];
 const CDI_FOLDERS: [&str; 2] = ["etc/cdi", "run/cdi"];
 
-async fn check_runtime(runtime: &str, way: Way, for_claims: bool, host: &Path) -> Check {
-    let has_spec = || {
-        let folders = CDI_FOLDERS
-            .iter()
-            .filter_map(|folder| Some((Path::new(folder), resolve(host, folder.as_ref())?.read_dir().ok()?)));
-        let files = folders.flat_map(|(folder, files)| {
-            files.flatten().filter_map(|file| resolve(host, &folder.join(file.file_name())))
-        });
+/// Whether the host has a CDI spec for NVIDIA's cards. Folders and files that cannot be read count as
+/// missing.
+fn has_cdi_spec(host: &Path) -> bool {
+    CDI_FOLDERS.iter().map(Path::new).any(|folder| {
+        let Some(Ok(entries)) = resolve(host, folder).map(std::fs::read_dir) else { return false };
+        let files = entries.flatten().filter_map(|entry| resolve(host, &folder.join(entry.file_name())));
         files.filter_map(|file| std::fs::read_to_string(file).ok()).any(|spec| spec.contains(GPUS))
-    };
-    let has_toolkit = || {
-        TOOLKIT_FOLDERS
-            .iter()
-            .any(|folder| resolve(host, &Path::new(folder).join("nvidia-container-runtime")).is_some())
-    };
+    })
+}
+
+fn has_toolkit(host: &Path) -> bool {
+    TOOLKIT_FOLDERS
+        .iter()
+        .any(|folder| resolve(host, &Path::new(folder).join("nvidia-container-runtime")).is_some())
+}
+
+async fn check_runtime(runtime: &str, way: Way, for_claims: bool, host: &Path) -> Check {
     let failed = |finding: &str, fix: &str| {
         Check::failed("runtime", format!("{runtime} {finding}"), format!("{fix}, or set handover to mounts"))
     };
-    match (way, cdi_remedy(runtime, host).await.ok().flatten()) {
+    // A runtime that cannot be asked is not known to lack CDI.
+    let remedy = cdi_remedy(runtime, host).await.unwrap_or(None);
+    match (way, remedy) {
         (_, Some(remedy)) if for_claims => {
             Check::failed("runtime", format!("{runtime} has no CDI, so claims are refused"), remedy)
         }
         (Way::Cdi, Some(remedy)) => failed("has no CDI", remedy),
-        (Way::Cdi, _) if !has_spec() => failed(
+        (Way::Cdi, _) if !has_cdi_spec(host) => failed(
             "has no CDI spec for the cards",
             "run `nvidia-ctk cdi generate --output=/etc/cdi/nvidia.yaml`",
         ),
-        (Way::Toolkit, _) if !has_toolkit() => {
+        (Way::Toolkit, _) if !has_toolkit(host) => {
             failed("lacks NVIDIA's container toolkit", "install it as the default runtime")
         }
         _ => Check::passed("runtime", runtime),
@@ -50,10 +54,14 @@ async fn check_runtime(runtime: &str, way: Way, for_claims: bool, host: &Path) -
 }
 
 pub async fn check_node(agent: &Agent, options: &Options, home: &Home) -> Vec<Check> {
-    let (mut checks, view) = (check_cards(&agent.node().status().await), agent.reconciler().view());
-    let (node, pool) = (&view.settings.node, view.settings.pool.clone().unwrap_or_default());
-    let minors = view.inventory.cards.iter().map(|card| card.minor);
-    checks.extend(agent.driver().device_folder().map(|folder| check_device_nodes(folder, minors, false)));
+    let mut checks = check_cards(&agent.node().status().await);
+    let view = agent.reconciler().view();
+    let node = &view.settings.node;
+    let pool = view.settings.pool.clone().unwrap_or_default();
+    if let Some(folder) = agent.driver().device_folder() {
+        let minors = view.inventory.cards.iter().map(|card| card.minor);
+        checks.push(check_device_nodes(folder, minors, false));
+    }
     checks.extend([check_space(home), check_shim(home)]);
     checks.push(match runtime_of(node) {
         Some(runtime) => {

@@ -1,4 +1,4 @@
-//! What the agent sets up on the host, outside its own mounts.
+//! The agent's changes to the host, outside its own mounts.
 
 use anyhow::{Context, Result, ensure};
 use gpuslice_daemon::containers::edits::HOST_ROOT;
@@ -9,6 +9,7 @@ use std::{fs, path::Path, path::PathBuf, process::Command};
 const UVM_NODES: [&str; 2] = ["nvidia-uvm", "nvidia-uvm-tools"];
 const CONTAINER_FILE: &str = "system_u:object_r:container_file_t:s0";
 
+/// The path by which the agent reaches a path of the host.
 pub fn path(on_host: &Path) -> PathBuf {
     Path::new(HOST_ROOT).join(on_host.strip_prefix("/").unwrap_or(on_host))
 }
@@ -27,20 +28,25 @@ fn uvm_major(devices: &str) -> Option<u64> {
 }
 
 fn make_uvm_nodes(folder: &Path, major: u64) -> Result<()> {
-    for (minor, node) in (0..).zip(UVM_NODES.map(|name| folder.join(name))).filter(|(_, node)| !node.exists())
-    {
+    for (minor, name) in (0..).zip(UVM_NODES) {
+        let node = folder.join(name);
+        if node.exists() {
+            continue;
+        }
         mknod(&node, SFlag::S_IFCHR, Mode::empty(), makedev(major, minor))?;
         fs::set_permissions(&node, fs::Permissions::from_mode(0o666))?;
     }
     Ok(())
 }
 
-/// The first CUDA program on a host makes these nodes, and in a container it cannot. `node` is where the first belongs.
+/// Makes the device nodes of `nvidia-uvm`, of which `node` is the first. The first CUDA program on a host
+/// would make them, but in a container it cannot.
 pub fn ensure_uvm(node: &Path) -> Result<()> {
-    let (node, major) = (path(node), || uvm_major(&fs::read_to_string("/proc/devices").ok()?));
+    let node = path(node);
     if node.exists() {
         return Ok(());
     }
+    let major = || uvm_major(&fs::read_to_string("/proc/devices").ok()?);
     if major().is_none() {
         load_uvm_module()?;
     }
@@ -58,12 +64,15 @@ fn label(path: &Path) -> Result<()> {
         rustix::fs::XattrFlags::empty(),
     )?;
     if fs::symlink_metadata(path)?.is_dir() {
-        fs::read_dir(path)?.try_for_each(|entry| label(&entry?.path()))?;
+        for entry in fs::read_dir(path)? {
+            label(&entry?.path())?;
+        }
     }
     Ok(())
 }
 
-/// Under SELinux, a container may open only files with this label. New files take their folder's.
+/// Labels the folder for SELinux, under which a container may open only files with this label. New files take
+/// their folder's label.
 pub fn label_for_containers(folder: &Path) -> Result<()> {
     if path("/sys/fs/selinux/enforce".as_ref()).exists() { label(folder) } else { Ok(()) }
 }
@@ -76,8 +85,8 @@ mod tests {
     #[test]
     #[ignore = "needs root"]
     fn the_uvm_nodes_get_the_modules_number_and_are_open_to_all() {
-        let (folder, devices) =
-            (tempfile::tempdir().unwrap(), "195 nvidia\n509 nvidia-uvm\n510 nvidia-nvswitch\n");
+        let folder = tempfile::tempdir().unwrap();
+        let devices = "195 nvidia\n509 nvidia-uvm\n510 nvidia-nvswitch\n";
         make_uvm_nodes(folder.path(), uvm_major(devices).unwrap()).unwrap();
         let made = UVM_NODES
             .map(|name| fs::metadata(folder.path().join(name)).unwrap())

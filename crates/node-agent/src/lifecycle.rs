@@ -1,4 +1,4 @@
-//! From waiting for a driver to cleaning up for an uninstall.
+//! The agent's life, from waiting for a driver to cleaning up for an uninstall.
 
 use crate::agent::Agent;
 use crate::cluster::{cache::ClusterCache, publish};
@@ -16,10 +16,12 @@ use kube::ResourceExt;
 use std::{fs, sync::Arc, time::Duration};
 
 const DRIVER_PATIENCE: Duration = Duration::from_secs(5);
-/// For the scheduler to see the pause, and for the kubelet to admit the pods that it had bound before.
+/// The time for the scheduler to see the pause, and for the kubelet to admit the pods that were bound before
+/// it.
 const LAST_CALL: Duration = Duration::from_millis(1500);
 
-/// An open NVML keeps the driver from being unloaded. None where the cards are needed, or that is not known yet.
+/// Says why the agent should let go of the cards, since an open NVML keeps the driver from being unloaded.
+/// Returns None where the cards are needed, or that is not known yet.
 fn reason_to_leave_cards(cluster: &ClusterCache) -> Option<&'static str> {
     let settings = cluster.settings()?;
     let upgrade = settings.node.labels().get("nvidia.com/gpu-driver-upgrade-state").map(String::as_str);
@@ -55,36 +57,42 @@ async fn until_cards_are_unneeded(
             tokio::time::sleep(LAST_CALL).await;
             return tracing::info!("starting anew, since the old state folder is no longer in use");
         }
-        if let Some(reason) =
-            reason_to_leave_cards(cluster).filter(|_| is_idle() && options.simulate.is_empty())
+        if let Some(reason) = reason_to_leave_cards(cluster)
+            && is_idle()
+            && options.simulate.is_empty()
         {
             return tracing::info!("starting anew without the cards: {reason}");
         }
     }
 }
 
-/// A node may get its driver long after it has joined, or never.
+/// Waits until the daemon can start and is needed. A node may get its driver long after it has joined, or
+/// never.
 async fn start_daemon(
     options: &Options,
     folder: &StateFolder,
     cluster: &ClusterCache,
     pages: &Pages,
 ) -> Result<(Daemon, Option<Driver>)> {
-    let (mut told, (pool, had_pods)) = (String::new(), cluster.last_known());
-    let (rules, began) = (pool.clone().unwrap_or_default().rules()?, std::time::Instant::now());
+    let (pool, had_pods) = cluster.last_known();
+    let rules = pool.clone().unwrap_or_default().rules()?;
+    let began = std::time::Instant::now();
+    let is_simulated = !options.simulate.is_empty();
+    let mut logged_reason = String::new();
     loop {
         let unneeded = match cluster.settings() {
-            _ if !options.simulate.is_empty() || had_pods => None,
+            _ if is_simulated || had_pods => None,
             None if pool.is_none() || began.elapsed() < DRIVER_PATIENCE => {
                 Some("the cluster has not answered yet")
             }
             _ => reason_to_leave_cards(cluster),
         };
-        let driver = options
-            .simulate
-            .is_empty()
-            .then(|| Driver::find_from(&options.host_root, options.driver_folder.as_deref()));
-        let nvml = driver.iter().flatten().next().map(|driver| driver.nvml_file.clone());
+        let driver = if is_simulated {
+            None
+        } else {
+            Driver::find_from(&options.host_root, options.driver_folder.as_deref())
+        };
+        let nvml = driver.as_ref().map(|driver| driver.nvml_file.clone());
         let settings = Settings {
             config: Config {
                 simulate: options.simulate.clone(),
@@ -100,11 +108,11 @@ async fn start_daemon(
             role: Role::Kubernetes,
             history: folder.successor.clone(),
         };
-        let reason = match (driver, unneeded) {
-            (Some(None), _) => "no NVIDIA driver is installed on the node".into(),
-            (_, Some(reason)) => reason.into(),
-            (driver, None) => match Daemon::start(folder.home.clone(), &settings).await {
-                Ok(daemon) => return Ok((daemon, driver.flatten())),
+        let reason = match unneeded {
+            _ if driver.is_none() && !is_simulated => "no NVIDIA driver is installed on the node".into(),
+            Some(reason) => reason.into(),
+            None => match Daemon::start(folder.home.clone(), &settings).await {
+                Ok(daemon) => return Ok((daemon, driver)),
                 Err(
                     cause @ (Error::NoDriver(_)
                     | Error::DriverHangs(_)
@@ -114,12 +122,12 @@ async fn start_daemon(
                 Err(cause) => return Err(cause.into()),
             },
         };
-        if told != reason {
+        if logged_reason != reason {
             tracing::info!("waiting: {reason}");
         }
         publish::waiting(cluster, &reason).await;
         pages.set_agent(Err(reason.clone()));
-        told = reason;
+        logged_reason = reason;
         tokio::time::sleep(Duration::from_millis(200)).await;
         cluster.wait_for_change(DRIVER_PATIENCE).await;
     }
@@ -134,7 +142,9 @@ async fn serve(
     let home = &folder.home;
     let (daemon, driver) = start_daemon(options, folder, cluster, pages).await?;
     folder.note_use();
-    if let Some(Err(cause)) = driver.as_ref().map(|driver| host::ensure_uvm(&driver.device("nvidia-uvm"))) {
+    if let Some(driver) = &driver
+        && let Err(cause) = host::ensure_uvm(&driver.device("nvidia-uvm"))
+    {
         tracing::warn!("cannot make /dev/nvidia-uvm: {cause:#}");
     }
     let agent = Arc::new(Agent::new(options, home, daemon.node(), driver, cluster.clone()).await);
@@ -143,6 +153,17 @@ async fn serve(
         ended = daemon.run() => Ok(ended?),
         ended = agent.run() => ended,
         () = until_cards_are_unneeded(options, cluster, &agent, folder) => Ok(()),
+    }
+}
+
+fn remove_cdi_specs() {
+    // A node that never had a claim may have no such folder.
+    let Ok(specs) = fs::read_dir(CDI_FOLDER) else { return };
+    for spec in specs.flatten() {
+        if spec.file_name().to_string_lossy().starts_with("gpuslice-") {
+            // A spec that stays behind must not hold up the uninstall.
+            let _ = fs::remove_file(spec.path());
+        }
     }
 }
 
@@ -158,22 +179,19 @@ async fn serve_until_uninstalled(
     }
     pages.set_agent(Err("gpuslice is being uninstalled".into()));
     folder.remove();
-    let specs = fs::read_dir(CDI_FOLDER).into_iter().flatten().flatten();
-    specs
-        .filter(|spec| spec.file_name().to_string_lossy().starts_with("gpuslice-"))
-        .for_each(|spec| _ = fs::remove_file(spec.path()));
+    remove_cdi_specs();
     resource_slice::withdraw(cluster).await;
     publish::withdraw(cluster).await;
     tracing::info!("cleaned up for the uninstall");
-    // If that is called off, a restart begins anew.
+    // If the uninstall is called off, the agent ends, and its restart begins anew.
     cluster.until_leaving(false).await;
     Ok(())
 }
 
 #[tokio::main(flavor = "current_thread")]
 pub async fn run(options: Options) -> Result<()> {
-    let (ended, folder) =
-        (until_signal(), StateFolder::choose(Home::locate()?, &Kubelet::at(&options.kubelet).plugins));
+    let signal = until_signal();
+    let folder = StateFolder::choose(Home::locate()?, &Kubelet::at(&options.kubelet).plugins);
     let home = &folder.home;
     let client = kube::Client::try_default().await.context("cannot reach the cluster")?;
     let cluster = Arc::new(ClusterCache::new(client, options.name.clone(), home.path())?);
@@ -181,8 +199,8 @@ pub async fn run(options: Options) -> Result<()> {
         .await
         .with_context(|| format!("cannot listen on {}", options.metrics))?;
     let pages = Arc::new(Pages::new(options.clone(), home.clone(), cluster.clone()));
-    let ended = async {
-        ended.await;
+    let wind_down = async {
+        signal.await;
         if let Ok(agent) = pages.agent() {
             agent.reconciler().pause();
             tokio::time::sleep(LAST_CALL).await;
@@ -192,6 +210,6 @@ pub async fn run(options: Options) -> Result<()> {
         ended = serve_until_uninstalled(&options, &folder, &cluster, &pages) => ended,
         failed = axum::serve(LimitedListener::new(listener), web::routes(pages.clone())) => Ok(failed?),
         ((), ()) = futures_util::future::join(cluster.follow(), pages.publish_key()) => Ok(()),
-        () = ended => Ok(()),
+        () = wind_down => Ok(()),
     }
 }

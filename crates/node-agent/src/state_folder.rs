@@ -1,4 +1,5 @@
-//! Which folder the agent works in. Pods have paths in it for life, so a new setting waits until they have gone.
+//! Chooses the agent's state folder. Pods have paths in it for life, so a new setting waits until they have
+//! gone.
 
 use crate::agent::CONTAINERS_FOLDER;
 use crate::cluster::snapshot::{self, Snapshot};
@@ -10,9 +11,9 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path, path::PathBuf};
 pub struct StateFolder {
     pub home: Home,
     on_host: PathBuf,
-    /// The one that the settings name, if that is another. It has the history already.
+    /// The folder that the settings name, if it is not this one. The history has moved there already.
     pub successor: Option<Home>,
-    /// The file that names it for the next agent.
+    /// The file that names this folder for the next agent.
     pointer: PathBuf,
 }
 
@@ -25,17 +26,30 @@ fn is_in_use(folder: &Path) -> bool {
 }
 
 fn remove(home: &Home, on_host: &Path) {
-    // A node that never had a pod has neither.
+    // A node that never had a pod has neither of these.
     let _ = fs::remove_file(home.path().join(snapshot::FILE));
     let _ = fs::remove_dir_all(home.path().join(CONTAINERS_FOLDER));
     gpuslice_daemon::clear_home(home);
-    // Here the folder is a mount point, so it is removed through the host's view.
+    // In the agent's container the folder is a mount point, so it is removed through the host's view.
+    // That fails where somebody else's files are left in it, and then the folder is to stay.
     let _ = fs::remove_dir(host::path(on_host));
 }
 
+/// Takes the cards' health and the history along to a new folder. Either file may be missing, and the daemon
+/// works without them, so failures are passed over.
+fn carry_over(from: &Home, to: &Home) {
+    let copy = |name| fs::copy(from.path().join(name), to.path().join(name));
+    let _ = copy("health.json");
+    let is_history_copied = copy("history.db").is_ok();
+    if is_history_copied {
+        let _ = fs::remove_file(from.path().join("history.db"));
+    }
+}
+
 impl StateFolder {
-    /// `plugins` is the kubelet's folder for device plugins. It is the one place that no setting moves, and
-    /// the kubelet spares folders in it.
+    /// Chooses the `wanted` folder, unless pods still use an earlier one. The pointer to that lies in
+    /// `plugins`, the kubelet's folder for device plugins: no setting moves that folder, and the kubelet
+    /// spares folders in it.
     pub fn choose(wanted: Home, plugins: &Path) -> Self {
         let pointer = plugins.join("gpuslice/state-folder");
         let earlier = fs::read_to_string(&pointer).map_or(Home::system().path().into(), PathBuf::from);
@@ -43,9 +57,7 @@ impl StateFolder {
         let identity = |folder: &Path| fs::metadata(folder).ok().map(|folder| (folder.dev(), folder.ino()));
         if reached.join("pods.json").exists() && identity(&reached) != identity(wanted.path()) {
             let home = Home::unresolved(reached);
-            let carry = |name| fs::copy(home.path().join(name), wanted.path().join(name));
-            let _ = carry("health.json");
-            let _ = carry("history.db").and_then(|_| fs::remove_file(home.path().join("history.db")));
+            carry_over(&home, &wanted);
             if is_in_use(home.path()) {
                 tracing::warn!(
                     "keeping {earlier:?} until its pods have gone; then {:?} takes its place",
@@ -60,23 +72,32 @@ impl StateFolder {
         Self { on_host: wanted.path().into(), home: wanted, successor: None, pointer }
     }
 
-    /// Before any pod is given a path in it.
+    fn write_pointer(&self) -> std::io::Result<()> {
+        if let Some(folder) = self.pointer.parent() {
+            fs::create_dir_all(folder)?;
+        }
+        fs::write(&self.pointer, self.on_host.as_os_str().as_encoded_bytes())
+    }
+
+    /// Points the next agent at this folder, and opens it to containers. This must come before any pod is
+    /// given a path in it.
     pub fn note_use(&self) {
-        let written = self
-            .pointer
-            .parent()
-            .map_or(Ok(()), fs::create_dir_all)
-            .and_then(|()| fs::write(&self.pointer, self.on_host.as_os_str().as_encoded_bytes()));
-        let _ = written.inspect_err(|cause| tracing::warn!("cannot write {:?}: {cause}", self.pointer));
+        if let Err(cause) = self.write_pointer() {
+            tracing::warn!("cannot write {:?}: {cause}", self.pointer);
+        }
         let runtime = fs::read_link(self.home.path().join(RUNTIME_LINK)).ok();
         for folder in runtime.as_deref().into_iter().chain([self.home.path()]) {
-            let _ = host::label_for_containers(folder)
-                .inspect_err(|cause| tracing::warn!("cannot label {folder:?} for SELinux: {cause:#}"));
+            if let Err(cause) = host::label_for_containers(folder) {
+                tracing::warn!("cannot label {folder:?} for SELinux: {cause:#}");
+            }
         }
     }
 
     pub fn remove(&self) {
         remove(&self.home, &self.on_host);
-        let _ = self.pointer.parent().map(fs::remove_dir_all);
+        if let Some(folder) = self.pointer.parent() {
+            // An agent whose daemon never started has written no pointer.
+            let _ = fs::remove_dir_all(folder);
+        }
     }
 }

@@ -43,13 +43,11 @@ impl Pages {
         *self.agent.lock() = agent;
     }
 
-    /// The API server's proxy passes no credentials on. So a caller shows its right by a key, which only
-    /// those can read who may read this pod.
+    /// Puts the key to the pages into an annotation of the agent's pod. The API server's proxy passes no
+    /// credentials on, so a caller shows its right by this key. Only those who may read the pod can know it.
     pub async fn publish_key(&self) {
-        let (pods, Some(name)) = (Api::<Pod>::default_namespaced(self.cluster.client()), &self.options.pod)
-        else {
-            return;
-        };
+        let Some(name) = &self.options.pod else { return };
+        let pods = Api::<Pod>::default_namespaced(self.cluster.client());
         let publish = || async {
             if let Some(key) = pods.get(name).await?.annotations().get(ACCESS_KEY) {
                 return Ok(key.clone());
@@ -58,12 +56,11 @@ impl Pages {
             let patch = Patch::Merge(json!({"metadata": {"annotations": {ACCESS_KEY: key}}}));
             pods.patch(name, &Default::default(), &patch).await.map(|_| key)
         };
-        let attempts = publish.retry(ExponentialBuilder::new().without_max_times());
-        if let Ok(key) = attempts
-            .notify(|cause, _| tracing::warn!("cannot publish the key to the agent's pages: {cause}"))
-            .await
-        {
-            let _ = self.key.set(key);
+        let attempts = publish
+            .retry(ExponentialBuilder::new().without_max_times())
+            .notify(|cause, _| tracing::warn!("cannot publish the key to the agent's pages: {cause}"));
+        if let Ok(key) = attempts.await {
+            self.key.get_or_init(|| key);
         }
     }
 
@@ -72,20 +69,24 @@ impl Pages {
             .key
             .get()
             .is_some_and(|key| headers.get(ACCESS_KEY_HEADER).is_some_and(|given| given == key));
+        if has_key {
+            return Ok(());
+        }
         let way_out = format!(
             "give this pod's annotation {ACCESS_KEY} in the header {ACCESS_KEY_HEADER}, as `gpuslice status --cluster` does"
         );
-        has_key.then_some(()).ok_or((StatusCode::FORBIDDEN, way_out))
+        Err((StatusCode::FORBIDDEN, way_out))
     }
 }
 
-/// Not with 503, which clients try again until they time out.
 async fn status(
     State(pages): State<Arc<Pages>>,
     headers: HeaderMap,
 ) -> Result<Json<StatusResponse>, Refusal> {
     pages.authorize(&headers)?;
-    Ok(Json(pages.agent().map_err(|reason| (StatusCode::CONFLICT, reason))?.node().status().await))
+    // The refusal is not a 503, which clients would try again until they time out.
+    let agent = pages.agent().map_err(|reason| (StatusCode::CONFLICT, reason))?;
+    Ok(Json(agent.node().status().await))
 }
 
 /// The history lies in the folder that the settings name, also while pods keep the agent in an older one.
@@ -109,7 +110,8 @@ async fn metrics(State(pages): State<Arc<Pages>>) -> ([(&'static str, &'static s
         Ok(agent) => (metrics::page(&agent.node().status().await), false),
         Err(_) => (String::new(), pages.cluster.settings().is_some_and(|settings| settings.pool.is_some())),
     };
-    let (name, waits) = ("gpuslice_node_waiting", u8::from(waits));
+    let name = "gpuslice_node_waiting";
+    let waits = u8::from(waits);
     let own = format!(
         "# HELP {name} 1 on a pool's node that has no usable card\n# TYPE {name} gauge\n{name} {waits}\n"
     );
@@ -125,7 +127,8 @@ async fn checks(State(pages): State<Arc<Pages>>, headers: HeaderMap) -> Result<J
     }))
 }
 
-/// Our scheduler sends pods only to a ready agent. One that waits for a driver or a pool has done all it can.
+/// Our scheduler sends pods only to a ready agent. An agent that waits for a driver or a pool counts as
+/// ready, since it has done all that it can.
 async fn readiness(State(pages): State<Arc<Pages>>) -> StatusCode {
     let is_ready = match pages.agent() {
         Ok(agent) => {

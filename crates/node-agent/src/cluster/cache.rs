@@ -1,4 +1,4 @@
-//! What the API server says of this node, its pods and the pools.
+//! The agent's copy of this node, its pods and the pools, as the API server has them.
 
 use super::snapshot::{self, Objects, Snapshot};
 use anyhow::Result;
@@ -23,10 +23,11 @@ const NAMESPACE_PATIENCE: Duration = Duration::from_secs(2);
 const SNAPSHOT_DELAY: Duration = Duration::from_secs(2);
 /// How often a pod that was fetched ahead of the watch is asked for again.
 const RECHECK_PERIOD: Duration = Duration::from_secs(5);
-/// See `watch::reflect`. Meanwhile, the pods that the kubelet admits are fetched one by one.
+/// The `spread` for `watch::reflect`. Until the list comes, the pods that the kubelet admits are fetched one
+/// by one.
 const LIST_SPREAD: Duration = Duration::from_secs(5);
 
-/// By UID.
+/// Pods by UID.
 pub type Pods = BTreeMap<String, Arc<Pod>>;
 
 #[derive(Clone, Default)]
@@ -35,18 +36,19 @@ pub struct NodeSettings {
     pub pool: Option<Pool>,
     pub wanted_driver: Option<String>,
     pub speaks_volcano: bool,
-    /// False where these, and the pods, are from the snapshot.
+    /// False where these settings, and the pods, are from the snapshot.
     pub is_current: bool,
 }
 
 #[derive(Default)]
 struct Cached {
     are_pods_listed: bool,
-    /// Those that the watch has not told of. It may lag for any time, so only the API server's word drops one.
+    /// The pods that were fetched ahead of the watch. The watch may lag for any time, so a pod is dropped
+    /// only when the watch has it, or the API server says that it is gone.
     fetched: Pods,
     node: Option<Arc<Node>>,
     pools: Option<Pools>,
-    /// Those of the pods, as last read.
+    /// The pods' namespaces, as last read.
     namespaces: BTreeMap<String, Namespace>,
     snapshot: Snapshot,
 }
@@ -76,7 +78,7 @@ pub struct ClusterCache {
     leaving: Sender<bool>,
 }
 
-/// Without what the agent never reads, which may hold secrets.
+/// A copy of the pod without the parts that the agent never reads, which may hold secrets.
 fn trimmed(pod: &Pod) -> Pod {
     let mut pod = pod.clone();
     pod.metadata.managed_fields = None;
@@ -99,7 +101,8 @@ fn by_uid(pods: impl IntoIterator<Item = Arc<Pod>>) -> impl Iterator<Item = (Str
 
 impl ClusterCache {
     pub fn new(client: Client, node_name: String, home: &Path) -> Result<Self> {
-        let (snapshot, writer) = (Snapshot::load(home)?, Writer::default());
+        let snapshot = Snapshot::load(home)?;
+        let writer = Writer::default();
         let namespaces = snapshot.objects.clone().unwrap_or_default().namespaces;
         Ok(Self {
             client,
@@ -129,6 +132,7 @@ impl ClusterCache {
     }
 
     pub async fn wait_for_change(&self, longest: Duration) {
+        // The timeout only means that nothing has changed.
         let _ = timeout(longest, self.changed.notified()).await;
     }
 
@@ -137,17 +141,17 @@ impl ClusterCache {
         self.note_change();
     }
 
-    /// Never returns. It may be called once.
+    /// Keeps the cache up to date, and never returns. It may be called only once.
     pub async fn follow(&self) {
         let mut writer = self.pods_writer.lock().take().expect("it is followed once");
-        let (own_pods, own_node) = (
-            format!("spec.nodeName={},{LIVE_PODS}", self.node_name),
-            format!("metadata.name={}", self.node_name),
-        );
+        let own_pods = format!("spec.nodeName={},{LIVE_PODS}", self.node_name);
+        let own_node = format!("metadata.name={}", self.node_name);
         let note_pod = |update: Update<Pod>| {
             self.change(|cached| match update {
                 Update::Applied(_) => {}
-                Update::Deleted(pod) => _ = cached.fetched.remove(&*pod.uid),
+                Update::Deleted(pod) => {
+                    cached.fetched.remove(&*pod.uid);
+                }
                 Update::Listed => cached.are_pods_listed = true,
             })
         };
@@ -176,25 +180,33 @@ impl ClusterCache {
         );
     }
 
+    /// Whether the pod has ended or been deleted. Without an answer from the API server, it counts as there.
+    async fn is_gone(&self, pod: &Pod) -> bool {
+        let pods = Api::<Pod>::namespaced(self.client(), &pod.namespace().unwrap_or_default());
+        match timeout(API_PATIENCE, pods.get_opt(&pod.name_any())).await {
+            Ok(Ok(now)) => now.is_none_or(|now| now.uid() != pod.uid() || has_ended(&now)),
+            _ => false,
+        }
+    }
+
     async fn recheck_fetched(&self) {
         loop {
             tokio::time::sleep(RECHECK_PERIOD).await;
-            let (fetched, watched) =
-                (self.cached.lock().fetched.clone(), Pods::from_iter(by_uid(self.pods.state())));
+            let fetched = self.cached.lock().fetched.clone();
+            let watched = Pods::from_iter(by_uid(self.pods.state()));
             for (uid, pod) in fetched {
-                let pods = Api::<Pod>::namespaced(self.client(), &pod.namespace().unwrap_or_default());
-                let is_gone = async || match timeout(API_PATIENCE, pods.get_opt(&pod.name_any())).await {
-                    Ok(Ok(now)) => now.is_none_or(|now| now.uid() != pod.uid() || has_ended(&now)),
-                    _ => false,
-                };
-                if watched.contains_key(&uid) || is_gone().await {
-                    self.change(|cached| _ = cached.fetched.remove(&uid));
+                if watched.contains_key(&uid) || self.is_gone(&pod).await {
+                    self.change(|cached| {
+                        cached.fetched.remove(&uid);
+                    });
                 }
             }
         }
     }
 
+    /// Waits until an uninstall has begun, or with `false` until none is under way.
     pub async fn until_leaving(&self, leaving: bool) {
+        // The wait cannot fail, since `self` holds the sender.
         let _ = self.leaving.subscribe().wait_for(|now| *now == leaving).await;
     }
 
@@ -208,11 +220,14 @@ impl ClusterCache {
         (snapshot.pool.clone(), snapshot.has_pods)
     }
 
-    /// None until the API server has answered, or has had its time and there is a snapshot.
+    /// Returns None until the API server has answered, or has had its time and there is a snapshot.
     pub fn settings(&self) -> Option<NodeSettings> {
         let cached = self.cached.lock();
         let knows_pods = cached.are_pods_listed || !cached.needs_pods();
-        if let (Some(node), Some(pools), true) = (cached.node.clone(), &cached.pools, knows_pods) {
+        if knows_pods
+            && let Some(node) = cached.node.clone()
+            && let Some(pools) = &cached.pools
+        {
             let pool = pools.of_node(node.labels());
             let wanted_driver = pool.and_then(|pool| pools.driver_of(pool)).map(String::from);
             return Some(NodeSettings {
@@ -223,27 +238,37 @@ impl ClusterCache {
                 is_current: true,
             });
         }
-        let objects = cached.snapshot.objects.as_ref().filter(|_| self.began.elapsed() >= SNAPSHOT_DELAY)?;
+        if self.began.elapsed() < SNAPSHOT_DELAY {
+            return None;
+        }
+        let objects = cached.snapshot.objects.as_ref()?;
         let mut node = Node::default();
         node.labels_mut().clone_from(&objects.node_labels);
-        let (node, pool) = (node.into(), cached.snapshot.pool.clone());
-        Some(NodeSettings { node, pool, speaks_volcano: objects.speaks_volcano, ..NodeSettings::default() })
+        Some(NodeSettings {
+            node: node.into(),
+            pool: cached.snapshot.pool.clone(),
+            speaks_volcano: objects.speaks_volcano,
+            ..NodeSettings::default()
+        })
     }
 
-    /// Those that have not ended.
+    /// The node's pods that have not ended.
     pub fn pods(&self) -> Pods {
         let cached = self.cached.lock();
-        let remembered = cached
-            .snapshot
-            .objects
-            .iter()
-            .filter(|_| !cached.are_pods_listed)
-            .flat_map(|objects| &objects.pods);
-        let fetched = cached.fetched.values().cloned();
-        by_uid(remembered.cloned().map(Arc::new).chain(fetched).chain(self.pods.state())).collect()
+        let mut pods = Pods::new();
+        if !cached.are_pods_listed
+            && let Some(objects) = &cached.snapshot.objects
+        {
+            pods.extend(by_uid(objects.pods.iter().cloned().map(Arc::new)));
+        }
+        // Each source overrides those before it.
+        pods.extend(by_uid(cached.fetched.values().cloned()));
+        pods.extend(by_uid(self.pods.state()));
+        pods
     }
 
-    /// The kubelet's watch may be ahead of ours. Pods are given by namespace and name.
+    /// Fetches the `admitted` pods that are not known yet, since the kubelet's watch may be ahead of ours.
+    /// The pods are given by namespace and name.
     pub async fn catch_up(&self, admitted: &[(String, String)]) {
         let pods = self.pods();
         let is_known = |(namespace, name): &&(String, String)| {
@@ -252,35 +277,33 @@ impl ClusterCache {
             })
         };
         let fetch = async |(namespace, name): &(String, String)| {
-            let pod = Api::<Pod>::namespaced(self.client.clone(), namespace).get(name).await.ok();
-            let is_here = |pod: &Pod| {
-                pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) == Some(&self.node_name)
+            // A pod that cannot be fetched is left to the watch.
+            let Ok(pod) = Api::<Pod>::namespaced(self.client.clone(), namespace).get(name).await else {
+                return;
             };
-            if let Some(pod) = pod.filter(|pod| is_here(pod) && !has_ended(pod)) {
+            let is_here = pod.spec.as_ref().and_then(|spec| spec.node_name.as_ref()) == Some(&self.node_name);
+            if is_here && !has_ended(&pod) {
                 self.cached.lock().fetched.insert(pod.uid().unwrap_or_default(), trimmed(&pod).into());
             }
         };
         let all = futures_util::future::join_all(admitted.iter().filter(|pod| !is_known(pod)).map(fetch));
+        // After a timeout the caller goes on with the pods that are known, since the kubelet waits for it.
         let _ = timeout(API_PATIENCE, all).await;
     }
 
-    /// As it is now, or else as it was last read.
+    /// The namespace as it is now. If the API server does not give it, the last one read stands in.
     pub async fn namespace(&self, name: &str) -> Option<Namespace> {
-        if let Ok(Ok(mut namespace)) =
-            timeout(NAMESPACE_PATIENCE, Api::<Namespace>::all(self.client()).get(name)).await
-        {
-            namespace.metadata.managed_fields = None;
-            if self.cached.lock().namespaces.insert(name.into(), namespace.clone()).as_ref()
-                != Some(&namespace)
-            {
-                self.note_change();
-            }
-            return Some(namespace);
+        let answer = timeout(NAMESPACE_PATIENCE, Api::<Namespace>::all(self.client()).get(name)).await;
+        let Ok(Ok(mut namespace)) = answer else { return self.cached.lock().namespaces.get(name).cloned() };
+        namespace.metadata.managed_fields = None;
+        let earlier = self.cached.lock().namespaces.insert(name.into(), namespace.clone());
+        if earlier.as_ref() != Some(&namespace) {
+            self.note_change();
         }
-        self.cached.lock().namespaces.get(name).cloned()
+        Some(namespace)
     }
 
-    /// Returns the snapshot with its file, where that must be written.
+    /// Brings the snapshot up to date. Returns its path and content if the file must be written.
     pub fn update_snapshot(
         &self,
         settings: &NodeSettings,

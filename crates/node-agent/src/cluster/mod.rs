@@ -1,4 +1,4 @@
-//! The API server: what the node reads from it, and what it writes there.
+//! The agent's reads from the API server, and its writes there.
 
 pub mod cache;
 pub mod platform;

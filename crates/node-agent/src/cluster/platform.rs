@@ -1,4 +1,4 @@
-//! What a node's labels say of its cloud and its other device plugin, and the advice that follows. No I/O.
+//! Tells a node's cloud and its other device plugin from its labels, and gives advice for them. No I/O.
 
 use gpuslice_kubernetes::names::MIG_MANAGER_STATE;
 use gpuslice_kubernetes::{Cloud, names::HAMI_REGISTER};

@@ -17,7 +17,7 @@ pub struct Snapshot {
     pub pool: Option<Pool>,
     /// Whether any pod or claim had cards here.
     pub has_pods: bool,
-    /// None until the API server has answered.
+    /// This is None until the API server has answered.
     pub objects: Option<Objects>,
 }
 
@@ -25,7 +25,7 @@ pub struct Snapshot {
 pub struct Objects {
     pub node_labels: BTreeMap<String, String>,
     pub speaks_volcano: bool,
-    /// Those that ask for cards by resources.
+    /// The pods that ask for cards by resources.
     pub pods: Vec<Pod>,
     pub namespaces: BTreeMap<String, Namespace>,
 }
@@ -38,7 +38,8 @@ struct InPodsFile {
 }
 
 impl Snapshot {
-    /// Only before the daemon starts, which writes `pods.json` without a pool.
+    /// The first release's pool can be read only before the daemon starts, which rewrites `pods.json` without
+    /// it.
     pub fn load(home: &Path) -> Result<Self> {
         if let Some(snapshot) = read_stored(&home.join(FILE))? {
             return Ok(snapshot);
@@ -48,6 +49,7 @@ impl Snapshot {
         };
         let pool = pool.filter(|pool| !pool.name.is_empty());
         let snapshot = Self { version: FORMAT_VERSION, pool, has_pods: !pods.is_empty(), objects: None };
+        // If this fails, the first pass that has the API server's answers writes the file.
         let _ = snapshot.save(home);
         Ok(snapshot)
     }

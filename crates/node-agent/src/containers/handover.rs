@@ -1,5 +1,6 @@
-//! What a container is given. The answer to Allocate is fixed for the pod's life, and is made before it
-//! is certain whose it is. So it names links in a folder of its own, which are set before each start.
+//! The devices, mounts and variables that a container is given. The answer to Allocate is fixed for the pod's
+//! life, and is made before its container is known for certain. So it names links in a folder of its own,
+//! which are set before each start.
 
 use super::nested;
 use crate::api::{CdiDevice, ContainerAllocateResponse, DeviceSpec, Mount};
@@ -31,13 +32,14 @@ pub enum Way {
 /// Our answer to Allocate, as the kubelet's checkpoint gives it back.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Answer {
-    /// The name of its folder.
+    /// The name of the answer's folder.
     pub token: String,
-    /// Without them, the container has a device node for every card, and only its own lead anywhere.
+    /// The UUIDs of the cards that the answer names. With None, the container has a device node for every
+    /// card, and only those of its own cards lead anywhere.
     pub cards: Option<Vec<String>>,
-    /// A file of the driver whose files it mounts.
+    /// The NVML file of the driver that the answer mounts, if it mounts one.
     driver: Option<String>,
-    /// It may run containers of its own.
+    /// Whether the container may run containers of its own.
     pub nests: bool,
 }
 
@@ -56,23 +58,23 @@ impl Answer {
     }
 }
 
-/// What is known of the container that an answer is for.
+/// The facts that are known about the container that an answer is for.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Recipient {
     pub may_be_slice: bool,
     pub may_be_privileged: bool,
-    /// It wants its image's own `cuda-compat` libraries.
+    /// Whether the container wants its image's own `cuda-compat` libraries.
     pub keeps_compat: bool,
 }
 
 pub struct Handover {
     pub way: Way,
     pub driver: Driver,
-    /// It holds the answers' folders.
+    /// The folder that holds the answers' folders.
     pub parent: PathBuf,
 }
 
-/// The instances of one card share its node.
+/// The names of the cards' device nodes, each once: the instances of one card share that card's node.
 fn device_nodes<'a>(cards: impl IntoIterator<Item = &'a CardInfo>) -> BTreeSet<String> {
     cards.into_iter().flat_map(|card| card.device_nodes.clone()).collect()
 }
@@ -87,6 +89,35 @@ fn slice_mounts(folder: &Path) -> [edits::Mount; 4] {
 }
 
 impl Handover {
+    /// The device nodes of the `named` cards, or else of all `cards`, followed by those that all cards share.
+    /// A card's node comes through a link in `folder`, so that it can still be taken away before a start.
+    fn devices(
+        &self,
+        folder: &Path,
+        named: Option<&[String]>,
+        may_be_privileged: bool,
+        cards: &[CardInfo],
+    ) -> Vec<DeviceSpec> {
+        let spec = |name: &str, on_host: &Path| DeviceSpec {
+            container_path: format!("/dev/{name}"),
+            host_path: on_host.display().to_string(),
+            permissions: "rw".into(),
+        };
+        // CRI-O refuses a privileged container a device that has another path on the host.
+        let is_direct = may_be_privileged && named.is_some();
+        let reachable = cards.iter().filter(|card| named.is_none_or(|uuids| uuids.contains(&card.uuid)));
+        let mut devices = Vec::new();
+        for name in device_nodes(reachable) {
+            let on_host = if is_direct { self.driver.device(&name) } else { folder.join(link_name(&name)) };
+            devices.push(spec(&name, &on_host));
+        }
+        for name in self.driver.shared_devices() {
+            devices.push(spec(name, &self.driver.device(name)));
+        }
+        devices
+    }
+
+    /// Makes the answer to Allocate. `named` has the UUIDs of the container's cards, where they are known.
     pub fn answer(
         &self,
         named: Option<Vec<String>>,
@@ -94,9 +125,9 @@ impl Handover {
         cards: &[CardInfo],
     ) -> ContainerAllocateResponse {
         let token = uuid::Uuid::new_v4().simple().to_string();
-        let own = |name: &str| self.parent.join(&token).join(name).display().to_string();
+        let folder = self.parent.join(&token);
+        let nests = may_be_privileged;
         let mut response = ContainerAllocateResponse::default();
-        let (nests, mut mounts) = (may_be_privileged, Vec::new());
         let way = match self.way {
             _ if self.driver.is_simulated() || nests => Way::Mounts,
             Way::Cdi if named.is_none() => Way::Mounts,
@@ -108,8 +139,11 @@ impl Handover {
             _ => "void".into(),
         };
         response.envs.insert(VISIBLE_DEVICES.into(), visible);
-        // It has every device node, and a static program has no shim to hide the others.
-        if let Some(uuids) = named.as_ref().filter(|_| may_be_privileged && !may_be_slice) {
+        // A privileged container has every device node, and a static program has no shim to hide other cards.
+        if may_be_privileged
+            && !may_be_slice
+            && let Some(uuids) = &named
+        {
             response.envs.insert("CUDA_VISIBLE_DEVICES".into(), uuids.join(","));
         }
         if way == Way::Cdi {
@@ -119,37 +153,22 @@ impl Handover {
             response.annotations.insert(format!("cdi.k8s.io/gpuslice_{token}"), names.join(","));
             response.cdi_devices = names.into_iter().map(|name| CdiDevice { name }).collect();
         } else {
-            let reachable =
-                cards.iter().filter(|card| named.as_ref().is_none_or(|uuids| uuids.contains(&card.uuid)));
-            let shared = self
-                .driver
-                .shared_devices()
-                .map(|name| (name.into(), self.driver.device(name).display().to_string()));
-            // CRI-O refuses a privileged container a device that has another path on the host.
-            let is_direct = may_be_privileged && named.is_some();
-            let source = |name: &str| {
-                if is_direct { self.driver.device(name).display().to_string() } else { own(link_name(name)) }
-            };
-            let nodes =
-                device_nodes(reachable).into_iter().map(|name| (name.clone(), source(&name))).chain(shared);
-            let spec = |(name, host_path)| DeviceSpec {
-                container_path: format!("/dev/{name}"),
-                host_path,
-                permissions: "rw".into(),
-            };
-            response.devices = nodes.map(spec).collect();
+            response.devices = self.devices(&folder, named.as_deref(), may_be_privileged, cards);
         }
+        let mut mounts = Vec::new();
         if way == Way::Mounts {
             mounts.clone_from(&self.driver.mounts);
-            mounts.extend((!keeps_compat).then(|| Driver::compat_mask(own("empty").as_ref())));
+            if !keeps_compat {
+                mounts.push(Driver::compat_mask(&folder.join("empty")));
+            }
             response.envs.insert(Driver::VARIABLE.0.into(), Driver::VARIABLE.1.into());
             response.annotations.insert(NAMED_DRIVER.into(), self.driver.nvml.display().to_string());
         }
         if may_be_slice || nests {
-            mounts.extend(slice_mounts(&self.parent.join(&token)));
+            mounts.extend(slice_mounts(&folder));
         }
         if nests {
-            mounts.extend(nested::mounts(own("nested").as_ref()));
+            mounts.extend(nested::mounts(&folder.join("nested")));
             response.annotations.insert(NESTS.into(), "true".into());
         }
         let mount = |mount: edits::Mount| Mount {
@@ -158,12 +177,15 @@ impl Handover {
             host_path: mount.host_path,
         };
         response.mounts = mounts.into_iter().map(mount).collect();
-        response.annotations.extend(named.map(|uuids| (NAMED_CARDS.into(), uuids.join(","))));
+        if let Some(uuids) = named {
+            response.annotations.insert(NAMED_CARDS.into(), uuids.join(","));
+        }
         response.annotations.insert(TOKEN.into(), token.clone());
         response
     }
 
-    /// Without a `tenant`, the container has its cards whole, and the shim's mounts lead to nothing.
+    /// Points the answer's links at the `granted` cards and at the tenant's files. Without a `tenant`, the
+    /// container has its cards whole, and the shim's mounts lead to empty files.
     pub fn link(
         &self,
         answer: &Answer,
@@ -171,23 +193,28 @@ impl Handover {
         tenant: Option<&TenantFiles>,
         cards: &[CardInfo],
     ) -> Result<()> {
-        // The runtime would make a folder in the place of each file that is gone.
+        // With another driver, the runtime would make a folder in the place of each mounted file that is
+        // gone.
         let is_same = |file: &String| Path::new(file) == self.driver.nvml;
         ensure!(
             answer.driver.as_ref().is_none_or(is_same),
             "the node's driver has changed since the pod came; delete the pod"
         );
         let folder = self.parent.join(&answer.token);
-        // The same ids may start another container while this one's links are being followed.
+        // Each link is replaced in one step, since the same ids may start another container while the runtime
+        // follows this one's links.
         let link = |target: &Path, name: &str| {
             let draft = folder.join("draft");
+            // A draft is there only after a failed attempt. If it cannot be removed, the next line fails.
             let _ = fs::remove_file(&draft);
-            symlink(edits::for_runtime(target), &draft).and_then(|()| fs::rename(&draft, folder.join(name)))
+            symlink(edits::for_runtime(target), &draft)?;
+            fs::rename(&draft, folder.join(name))
         };
         let shim = tenant.and_then(|tenant| tenant.shim.as_ref());
-        let (blank, preload) =
-            (folder.join("blank"), folder.join(if shim.is_some() { "shim-list" } else { "no-list" }));
-        [&blank, &folder.join("empty")].into_iter().try_for_each(fs::create_dir_all)?;
+        let blank = folder.join("blank");
+        let preload = folder.join(if shim.is_some() { "shim-list" } else { "no-list" });
+        fs::create_dir_all(&blank)?;
+        fs::create_dir_all(folder.join("empty"))?;
         fs::write(blank.join(USAGE_FILE), "")?;
         if !preload.exists() {
             let list = shim.map_or("", |_| PRELOAD_LIST);
@@ -210,9 +237,13 @@ impl Handover {
         Ok(())
     }
 
+    /// Removes the folders of the answers whose token `is_kept` does not accept.
     pub fn forget(&self, is_kept: impl Fn(&str) -> bool) {
-        for entry in fs::read_dir(&self.parent).into_iter().flatten().flatten() {
+        // The parent is missing until the first container starts.
+        let Ok(entries) = fs::read_dir(&self.parent) else { return };
+        for entry in entries.flatten() {
             if !is_kept(&entry.file_name().to_string_lossy()) {
+                // A folder that cannot be removed now is tried again by the next pass.
                 let _ = fs::remove_dir_all(entry.path());
             }
         }
@@ -259,7 +290,8 @@ mod tests {
             total: Default::default(),
             index: minor,
         };
-        let (cards, own) = ([card(4), card(2)], || Some(vec!["GPU-2".to_string()]));
+        let cards = [card(4), card(2)];
+        let own = || Some(vec!["GPU-2".to_string()]);
         for (way, named, visible, devices, driver_mounts, cdi) in [
             (Way::Mounts, own(), "void", "/dev/nvidia2", true, None),
             (Way::Toolkit, own(), "GPU-2", "/dev/nvidia2", false, None),

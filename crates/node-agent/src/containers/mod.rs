@@ -1,4 +1,4 @@
-//! What a container is given, from Allocate to each of its starts.
+//! Gives containers their cards, from Allocate to each of their starts.
 
 pub mod guess;
 pub mod handover;

@@ -1,5 +1,5 @@
 //! Passes a privileged container's slice on to the containers that it runs itself. They are started through
-//! `nvidia-container-runtime`, so this takes that program's place, and calls runc.
+//! `nvidia-container-runtime`, so this code takes that program's place, and calls runc.
 
 use anyhow::{Context, Result};
 use gpuslice_daemon::containers::edits::{Edits, Mount, VISIBLE_DEVICES};
@@ -23,7 +23,8 @@ pub fn mounts(folder: &Path) -> [Mount; 2] {
     [Mount::new(FOLDER, folder, true), Mount::new(RUNTIME, &folder.join(SCRIPT), true)]
 }
 
-/// The container's C library may be older than this binary needs, so ours goes with it.
+/// Fills `folder` with the edits and a copy of this binary. The container's C library may be older than the
+/// binary needs, so our own is copied too.
 pub fn install(folder: &Path, edits: &Edits) -> Result<()> {
     fs::create_dir_all(folder)?;
     write_atomically(&folder.join(EDITS), &serde_json::to_vec(edits)?, 0o644)?;
@@ -35,11 +36,12 @@ pub fn install(folder: &Path, edits: &Edits) -> Result<()> {
     let files: std::collections::BTreeSet<&str> =
         maps.lines().filter_map(|line| line.split_whitespace().nth(5)).collect();
     for file in files {
-        match file.rsplit('/').next().unwrap_or_default() {
-            name if name.starts_with(LOADER) => fs::copy(file, folder.join(LOADER))?,
-            name @ ("libc.so.6" | "libm.so.6" | "libgcc_s.so.1") => fs::copy(file, folder.join(name))?,
-            _ => 0,
-        };
+        let name = file.rsplit('/').next().unwrap_or_default();
+        if name.starts_with(LOADER) {
+            fs::copy(file, folder.join(LOADER))?;
+        } else if ["libc.so.6", "libm.so.6", "libgcc_s.so.1"].contains(&name) {
+            fs::copy(file, folder.join(name))?;
+        }
     }
     let script = format!(
         "#!/bin/sh\nexec {FOLDER}/{LOADER} --library-path {FOLDER} {FOLDER}/gpuslice nested-runtime -- \"$@\"\n"
@@ -47,16 +49,18 @@ pub fn install(folder: &Path, edits: &Edits) -> Result<()> {
     Ok(write_atomically(&folder.join(SCRIPT), script.as_bytes(), 0o755)?)
 }
 
-/// None unless runc is to make a container.
+/// The bundle's folder among runc's arguments. None unless runc is to make a container.
 fn bundle_in(words: &[OsString]) -> Option<PathBuf> {
     let words: Vec<&str> = words.iter().filter_map(|word| word.to_str()).collect();
-    let rest = &words[words
-        .iter()
-        .position(|word| ["create", "run", "exec"].contains(word))
-        .filter(|&at| words[at] != "exec")?..];
+    let command = words.iter().position(|word| ["create", "run", "exec"].contains(word))?;
+    if words[command] == "exec" {
+        return None;
+    }
+    let rest = &words[command..];
     let given = rest.iter().enumerate().find_map(|(at, word)| match word.split_once('=') {
         Some(("--bundle" | "-b", folder)) => Some(folder),
-        _ => rest.get(at + 1).copied().filter(|_| ["--bundle", "-b"].contains(word)),
+        _ if ["--bundle", "-b"].contains(word) => rest.get(at + 1).copied(),
+        _ => None,
     });
     Some(given.unwrap_or(".").into())
 }
@@ -65,7 +69,8 @@ fn push(list: &mut Value, entry: Value) {
     *list = list.as_array().into_iter().flatten().cloned().chain([entry]).collect();
 }
 
-/// Every container gets the shim. As with NVIDIA's runtime, its variable says whether it gets cards.
+/// Adds the edits to a container's spec. Every container gets the shim. As with NVIDIA's runtime, the
+/// container's `NVIDIA_VISIBLE_DEVICES` says whether it gets cards.
 fn edit(spec: &mut Value, edits: Edits) -> Result<()> {
     let variables = spec["process"]["env"].as_array().cloned().unwrap_or_default();
     let variable = |name: &str| {
@@ -86,18 +91,20 @@ fn edit(spec: &mut Value, edits: Edits) -> Result<()> {
     let Some(visible) = visible.filter(|list| *list != "none") else { return Ok(()) };
     let is_card = |path: &String| path.trim_start_matches("/dev/nvidia").parse::<u32>().is_ok();
     let has_several = edits.device_nodes.iter().filter(|node| is_card(&node.path)).count() > 1;
-    let chosen = (has_several && visible != "all").then(|| format!("CUDA_VISIBLE_DEVICES={visible}"));
-    for entry in edits
-        .env
-        .into_iter()
-        .chain(chosen)
-        .filter(|entry| entry.split('=').next().and_then(variable).is_none())
-    {
-        push(&mut spec["process"]["env"], entry.into());
+    let mut entries = edits.env;
+    if has_several && visible != "all" {
+        entries.push(format!("CUDA_VISIBLE_DEVICES={visible}"));
+    }
+    for entry in entries {
+        let is_set_already = entry.split('=').next().and_then(variable).is_some();
+        if !is_set_already {
+            push(&mut spec["process"]["env"], entry.into());
+        }
     }
     for path in edits.device_nodes.into_iter().map(|node| node.path) {
         let number = fs::metadata(&path).with_context(|| format!("cannot find {path}"))?.rdev();
-        let (major, minor) = (major(number), minor(number));
+        let major = major(number);
+        let minor = minor(number);
         push(
             &mut spec["linux"]["devices"],
             json!({"path": path, "type": "c", "major": major, "minor": minor, "fileMode": 0o666}),
@@ -115,10 +122,12 @@ pub fn run_nested(words: &[OsString]) -> Result<()> {
     if let Some(config) = bundle_in(words).map(|bundle| bundle.join("config.json")) {
         let read = |path: &Path| fs::read(path).with_context(|| format!("cannot read {path:?}"));
         let mut spec: Value = serde_json::from_slice(&read(&config)?)?;
-        // A bundle may be run more than once.
-        let mounts = spec["mounts"].as_array().into_iter().flatten();
-        if !mounts.into_iter().any(|mount| mount["destination"] == gpuslice_abi::CONTAINER_FOLDER) {
-            edit(&mut spec, serde_json::from_slice(&read(&Path::new(FOLDER).join(EDITS))?)?)?;
+        // A bundle may be run more than once, and must be edited only once.
+        let mut mounts = spec["mounts"].as_array().into_iter().flatten();
+        let is_edited = mounts.any(|mount| mount["destination"] == gpuslice_abi::CONTAINER_FOLDER);
+        if !is_edited {
+            let edits = serde_json::from_slice(&read(&Path::new(FOLDER).join(EDITS))?)?;
+            edit(&mut spec, edits)?;
             fs::write(&config, spec.to_string()).with_context(|| format!("cannot write {config:?}"))?;
         }
     }

@@ -1,4 +1,4 @@
-//! The kubelet's two calls for a container. Many may run at once.
+//! Answers the kubelet's two calls for a container, Allocate and PreStartContainer. Many may run at once.
 
 use super::guess::{Guess, guess};
 use super::handover::{Answer, Handover, Recipient};
@@ -7,7 +7,7 @@ use crate::cluster::{cache::ClusterCache, quotas::Arrival, quotas::Quotas, quota
 use crate::kubelet::{checkpoint::Entry, client::Kubelet};
 use crate::reconcile::pods::{container_of, demand_of, tenant_name};
 use crate::reconcile::{reconciler::Reconciler, view::NodeView};
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use gpuslice_allocation::Priority;
 use gpuslice_daemon::ContainerRequest;
 use gpuslice_kubernetes::events::{self, Report};
@@ -19,18 +19,14 @@ use k8s_openapi::api::core::v1::{Container, Namespace, Pod};
 use kube::ResourceExt;
 use std::{collections::BTreeSet, sync::Arc};
 
-/// Those that the kubelet has yet to ask about.
+/// The pod's containers that ask for `resource`, and for which the kubelet has yet to call Allocate.
 fn waiting_containers<'a>(
     pod: &'a Pod,
     resource: &str,
     entries: &[Entry],
 ) -> impl Iterator<Item = &'a Container> {
     pod.spec.iter().flat_map(containers).map(|(.., container)| container).filter(move |container| {
-        let is_own = |entry: &Entry| {
-            Some(&entry.pod) == pod.metadata.uid.as_ref()
-                && entry.container == container.name
-                && entry.resource == resource
-        };
+        let is_own = |entry: &Entry| entry.is_for(pod, &container.name) && entry.resource == resource;
         count(container, resource) > 0 && !entries.iter().any(is_own)
     })
 }
@@ -39,7 +35,8 @@ fn is_privileged(container: &Container) -> bool {
     container.security_context.as_ref().is_some_and(|context| context.privileged == Some(true))
 }
 
-/// Checked here too, since the webhook may have been down.
+/// The pod's priority. High priority is checked against the namespace here too, since the webhook may have
+/// been down.
 fn priority_of(pod: &Pod, namespace: Option<&Namespace>) -> Result<Priority> {
     let asked = demand_of(pod).ok().flatten().map_or(Priority::Normal, |demand| demand.priority);
     if asked == Priority::High {
@@ -67,25 +64,27 @@ impl Starter {
         Self { cluster, kubelet, reconciler, handover }
     }
 
-    /// The pods that the kubelet has admitted, by namespace and name, once we know them too.
+    /// The pods that the kubelet has admitted, by namespace and name. Those that the cache lacks are fetched
+    /// first.
     async fn admitted(&self) -> Vec<(String, String)> {
-        let admitted = self
-            .kubelet
-            .admitted_pods()
-            .await
-            .inspect_err(|cause| tracing::warn!("cannot list the kubelet's pods: {cause:#}"));
-        let admitted = admitted.unwrap_or_default();
+        let admitted = self.kubelet.admitted_pods().await.unwrap_or_else(|cause| {
+            tracing::warn!("cannot list the kubelet's pods: {cause:#}");
+            Vec::new()
+        });
         self.cluster.catch_up(&admitted).await;
         admitted
     }
 
     pub async fn allocate(&self, resource: &str, ids: usize) -> ContainerAllocateResponse {
-        let admitted = self.admitted().await;
-        let (view, admitted) = self
-            .reconciler
-            .reconcile()
-            .await
-            .map_or_else(|_| (self.reconciler.view(), Vec::new()), |view| (view, admitted));
+        let mut admitted = self.admitted().await;
+        let view = match self.reconciler.reconcile().await {
+            Ok(view) => view,
+            // Allocate must not fail. The last view may be stale, so no pod is guessed from it.
+            Err(_) => {
+                admitted.clear();
+                self.reconciler.view()
+            }
+        };
         let is_admitted =
             |pod: &&Pod| admitted.contains(&(pod.namespace().unwrap_or_default(), pod.name_any()));
         let pods: Vec<&Pod> = view.pods.values().map(|pod| &**pod).filter(is_admitted).collect();
@@ -105,8 +104,8 @@ impl Starter {
         self.handover.answer(cards, recipient, &view.inventory.cards)
     }
 
-    /// The kubelet shows an error in the pod's status, and tries again. An init container's ids are
-    /// given again to later containers, so all that have these are made ready.
+    /// Prepares a container's start. The kubelet shows an error in the pod's status, and tries again. An init
+    /// container's ids are given again to later containers, so all containers with these ids are prepared.
     pub async fn start(&self, resource: &str, ids: BTreeSet<String>) -> Result<()> {
         let matching = |view: &NodeView| -> Vec<Entry> {
             view.entries
@@ -117,7 +116,8 @@ impl Starter {
         };
         let mut view = self.reconciler.reconcile().await?;
         if matching(&view).is_empty() {
-            // Two of the kubelet's writes of its checkpoint can cross, which leaves the older one.
+            // Two of the kubelet's writes of its checkpoint can cross, which leaves the older one. A new list
+            // of ids makes the kubelet write the checkpoint again.
             self.reconciler.offers().send_again(resource);
             self.admitted().await;
             view = self.reconciler.reconcile().await?;
@@ -132,24 +132,31 @@ impl Starter {
         Ok(())
     }
 
-    async fn prepare(&self, view: &NodeView, entry: &Entry, answer: &Answer) -> Result<()> {
-        let (pod, quotas) = (&view.pods[&entry.pod], Quotas(self.cluster.client()));
-        let refusal = || {
-            anyhow!(
-                "{}",
-                view.refusals.get(&entry.pod).map_or("the container has no booking", |reason| reason)
-            )
-        };
-        let (placed, container) = (
-            view.placed(&entry.pod, &entry.container).ok_or_else(refusal)?,
-            container_of(pod, &entry.container),
+    /// Tells a pod that has asked for suspendable slices why the container's slice is resident.
+    fn warn_of_resident_slice(&self, pod: &Pod, container: &str) {
+        let message = format!(
+            "container {container} has a resident slice: to be suspendable it needs a single card, which its pool overbooks, and a memory limit with room for the slice"
         );
+        let report =
+            Report { about: events::about(pod), is_warning: true, reason: "GPUKeptResident", message };
+        tokio::spawn(events::record(self.cluster.client(), report));
+    }
+
+    async fn prepare(&self, view: &NodeView, entry: &Entry, answer: &Answer) -> Result<()> {
+        let pod = &view.pods[&entry.pod];
+        let Some(placed) = view.placed(&entry.pod, &entry.container) else {
+            let reason =
+                view.refusals.get(&entry.pod).map_or("the container has no booking", |reason| reason);
+            bail!("{reason}");
+        };
+        let container = container_of(pod, &entry.container);
         let granted: Vec<String> = placed.cards.iter().map(|grant| grant.uuid.clone()).collect();
         ensure!(
             answer.cards.as_ref().is_none_or(|cards| *cards == granted),
             "the container's cards are no longer its own; delete the pod"
         );
         let namespace = self.cluster.namespace(&container.namespace).await;
+        let quotas = Quotas(self.cluster.client());
         if !placed.whole {
             quotas.check_charge(pod, placed, &view.cards).await?;
         }
@@ -180,14 +187,7 @@ impl Starter {
                 && is_pending(pod)
                 && demand_of(pod).ok().flatten().is_some_and(|demand| demand.suspendable)
             {
-                let about =
-                    events::pod(request.container.namespace.clone(), pod.name_any(), entry.pod.clone());
-                let message = format!(
-                    "container {} has a resident slice: to be suspendable it needs a single card, which its pool overbooks, and a memory limit with room for the slice",
-                    entry.container
-                );
-                let report = Report { about, is_warning: true, reason: "GPUKeptResident", message };
-                tokio::spawn(events::record(self.cluster.client(), report));
+                self.warn_of_resident_slice(pod, &entry.container);
             }
             tenant = Some(self.reconciler.open_container(request).await?);
         }

@@ -8,56 +8,76 @@ use k8s_openapi::api::resource::v1::{DeviceRequestAllocationResult, ResourceClai
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
-/// An overbooked card has a second device, whose name ends so, for suspendable claims.
+/// An overbooked card has a second device for suspendable claims, whose name has this ending.
 const SUSPENDABLE: &str = "-suspendable";
 
 fn device_name(card: &Card) -> String {
     card.uuid.to_lowercase()
 }
 
-/// With all booked but the claims of one kind, which the scheduler counts by itself.
+/// The cards with everything booked except the claims of one kind, suspendable or not. The scheduler counts
+/// those claims by itself.
 pub fn cards_for_claims(table: &AllocationTable, suspendable: bool) -> Vec<Card> {
     table.cards_with(
         |_, allocation| !matches!(allocation, Allocation::Claim(slices) if slices.suspendable == suspendable),
     )
 }
 
-/// None where the node neither offers devices nor has claims.
+/// The card as a device for claims of one kind, suspendable or not. None where it has no room for one.
+fn device(card: &Card, suspendable: bool, view: &NodeView) -> Option<Value> {
+    let load = &card.load;
+    let free = if suspendable { load.suspendable_free() } else { load.free() };
+    let mib = free.0 >> 20;
+    let most = load.free_for(suspendable).0 >> 20;
+    let cores = load.core_free();
+    let slots = load.slots_free();
+    // The API server wants the range of memory to have room for one step above its least.
+    if !load.is_open_to(Occupancy::Claims) || most <= 1 || slots == 0 {
+        return None;
+    }
+    let mut attributes = json!({
+        "uuid": {"string": card.uuid},
+        "model": {"string": format!("{:.64}", card.model)},
+        "index": {"int": load.index},
+        "suspendable": {"bool": suspendable},
+    });
+    if load.is_instance
+        && let Some(profile) = profile_of(&card.model)
+    {
+        attributes["profile"] = json!({"string": profile});
+    }
+    let memory_range = json!({"min": "1Mi", "max": format!("{most}Mi"), "step": "1Mi"});
+    let compute_range = json!({"min": "0", "step": (cores > 0).then_some("1")});
+    Some(json!({
+        "name": device_name(card) + if suspendable { SUSPENDABLE } else { "" },
+        "allowMultipleAllocations": true,
+        "attributes": with_position(attributes, &view.inventory, &card.uuid),
+        "capacity": {
+            "memory": {
+                "value": format!("{mib}Mi"),
+                "requestPolicy": {"default": format!("{most}Mi"), "validRange": memory_range},
+            },
+            "compute": {"value": cores.to_string(), "requestPolicy": {"default": "0", "validRange": compute_range}},
+            "slots": {"value": slots.to_string(), "requestPolicy": {"default": "1", "validValues": ["1"]}},
+        },
+    }))
+}
+
+/// The devices that the node offers. None where it neither offers devices nor has claims.
 pub fn devices(view: &NodeView) -> Option<Vec<Value>> {
     if view.state != State::Claims || view.is_paused {
         return (view.claimed_slices() > 0).then(Vec::new);
     }
-    let device = |card @ Card { load, .. }: &Card, suspendable: bool| {
-        let mib = if suspendable { load.suspendable_free() } else { load.free() }.0 >> 20;
-        let (most, cores, slots) = (load.free_for(suspendable).0 >> 20, load.core_free(), load.slots_free());
-        let mut attributes = json!({"uuid": {"string": card.uuid}, "model": {"string": format!("{:.64}", card.model)}, "index": {"int": load.index}, "suspendable": {"bool": suspendable}});
-        if let Some(profile) = profile_of(&card.model).filter(|_| load.is_instance) {
-            attributes["profile"] = json!({"string": profile});
-        }
-        // The API server wants room for one step above the least.
-        (load.is_open_to(Occupancy::Claims) && most > 1 && slots > 0).then(|| json!({
-            "name": device_name(card) + if suspendable { SUSPENDABLE } else { "" },
-            "allowMultipleAllocations": true,
-            "attributes": with_position(attributes, &view.inventory, &card.uuid),
-            "capacity": {
-                "memory": {"value": format!("{mib}Mi"), "requestPolicy": {"default": format!("{most}Mi"), "validRange": {"min": "1Mi", "max": format!("{most}Mi"), "step": "1Mi"}}},
-                "compute": {"value": cores.to_string(), "requestPolicy": {"default": "0", "validRange": {"min": "0", "step": (cores > 0).then_some("1")}}},
-                "slots": {"value": slots.to_string(), "requestPolicy": {"default": "1", "validValues": ["1"]}},
-            },
-        }))
-    };
-    let [resident, suspendable] = [false, true].map(|kind| cards_for_claims(&view.inventory.table, kind));
+    let resident = cards_for_claims(&view.inventory.table, false);
+    let suspendable = cards_for_claims(&view.inventory.table, true);
     let overbooked = suspendable.iter().filter(|card| card.load.overbook > Some(Factor::ONE));
-    Some(
-        resident
-            .iter()
-            .filter_map(|card| device(card, false))
-            .chain(overbooked.filter_map(|card| device(card, true)))
-            .collect(),
-    )
+    let mut devices = Vec::from_iter(resident.iter().filter_map(|card| device(card, false, view)));
+    devices.extend(overbooked.filter_map(|card| device(card, true, view)));
+    Some(devices)
 }
 
-/// Whether the request's parameters say `suspendable: true`. The claim's own come after its class's.
+/// Whether the request's parameters say `suspendable: true`. The claim's own parameters come after its
+/// class's, and so override them.
 pub fn wishes_suspendable(claim: &ResourceClaim, request: &str) -> Result<bool, String> {
     let all = claim
         .status
@@ -68,17 +88,18 @@ pub fn wishes_suspendable(claim: &ResourceClaim, request: &str) -> Result<bool, 
             names.is_empty() || names.iter().any(|name| name.split('/').next() == Some(request))
         })
     });
-    let mut own =
+    let own =
         covering.filter_map(|config| config.opaque.as_ref()).filter(|opaque| opaque.driver == DRA_DRIVER);
-    own.try_fold(false, |earlier, opaque| match &opaque.parameters.0["suspendable"] {
-        Value::Null => Ok(earlier),
-        given => given
-            .to_string()
-            .trim_matches('"')
-            .to_lowercase()
-            .parse()
-            .map_err(|_| "suspendable: give true or false".into()),
-    })
+    let mut wish = false;
+    for opaque in own {
+        let given = &opaque.parameters.0["suspendable"];
+        if !given.is_null() {
+            // The value may be a boolean or a string.
+            let text = given.to_string().trim_matches('"').to_lowercase();
+            wish = text.parse().map_err(|_| "suspendable: give true or false")?;
+        }
+    }
+    Ok(wish)
 }
 
 /// This node's part of a claim's allocation, by request. Each request becomes one tenant.
@@ -100,7 +121,8 @@ pub fn own_requests<'a>(
     requests
 }
 
-/// `results` are those of one request.
+/// The slices that the `results` of one request stand for. `wish` says whether the request wants them
+/// suspendable.
 pub fn claimed(
     results: &[&DeviceRequestAllocationResult],
     cards: &[Card],
@@ -120,11 +142,12 @@ pub fn claimed(
                 .map(|amount| amount.div_ceil(1000))
         };
         // Where the cluster has no consumable capacity, a claim has its card to itself.
-        let (memory, cores) =
-            (consumed("memory").unwrap_or(card.load.free().0), consumed("compute").unwrap_or(0));
+        let memory = consumed("memory").unwrap_or(card.load.free().0);
+        let cores = consumed("compute").unwrap_or(0);
         // Without a constraint, a count of two may be met by one card twice.
         let [all_memory, all_cores] = taken.entry(&card.uuid).or_default();
-        (*all_memory, *all_cores) = (all_memory.saturating_add(memory), all_cores.saturating_add(cores));
+        *all_memory = all_memory.saturating_add(memory);
+        *all_cores = all_cores.saturating_add(cores);
     }
     let cores = taken.values().map(|[_, cores]| *cores).max().unwrap_or(0);
     if cores > 100 || taken.values().any(|[_, own]| *own != cores) {

@@ -75,7 +75,8 @@ impl DraDriver {
             .context("the API server does not answer")??)
     }
 
-    /// A container belongs to one tenant, and each request is one.
+    /// Refuses a container that takes several requests. Each request becomes a tenant, and a container can
+    /// belong to only one.
     async fn check_containers(&self, pod: &Pod) -> Result<()> {
         let mut taken = BTreeMap::<&str, BTreeSet<String>>::new();
         for (container, claim, chosen) in uses(pod).collect::<Vec<_>>() {
@@ -100,9 +101,10 @@ impl DraDriver {
         let names =
             consumers.iter().map(|consumer| (claim.namespace().unwrap_or_default(), consumer.name.clone()));
         self.cluster.catch_up(&Vec::from_iter(names)).await;
-        let (mut pods, mut refusal) =
-            (self.cluster.pods(), anyhow::anyhow!("no pod on this node has the claim"));
-        for pod in Vec::from_iter(consumers.iter().filter_map(|consumer| pods.remove(&consumer.uid))) {
+        let mut pods = self.cluster.pods();
+        let mut refusal = anyhow::anyhow!("no pod on this node has the claim");
+        for consumer in &consumers {
+            let Some(pod) = pods.remove(&consumer.uid) else { continue };
             match self.check_containers(&pod).await {
                 Ok(()) => return Ok(pod),
                 Err(cause) => refusal = cause,
@@ -116,7 +118,8 @@ impl DraDriver {
         tokio::spawn(events::record(self.cluster.client(), report));
     }
 
-    /// For a request that wishes to be suspendable. The scheduler has not looked at any of this.
+    /// Says why a request that wishes to be suspendable must be resident, if it must. The scheduler checks
+    /// none of these reasons.
     fn why_resident(&self, claim: &ResourceClaim, request: &str, wanted: &ClaimRequest) -> Option<String> {
         let slice = match &wanted.slices {
             _ if wanted.without_shim => return Some("it runs without the shim".into()),
@@ -128,14 +131,16 @@ impl DraDriver {
         neighbours.find_map(|pod| lack_of_ram(pod, &claim.name_any(), request, slice))
     }
 
-    /// Booked as suspendable, a slice that cannot move would be refused its first context.
+    /// Books the request as a resident slice. Booked as suspendable, a slice that cannot move would be
+    /// refused its first context.
     async fn book_as_resident(&self, pod: &Pod, mut wanted: ClaimRequest, why: &str) -> Result<String> {
         let name = wanted.container.name.clone();
         wanted.slices.suspendable = false;
         let prepared = self.node.prepare_claim(wanted).await;
         let device =
             prepared.with_context(|| format!("claim {name} waits for room as a resident slice ({why})"))?;
-        // A kubelet that has restarted prepares the claims of running pods again.
+        // A kubelet that has restarted prepares the claims of running pods again, and those pods have been
+        // told.
         if is_pending(pod) {
             self.warn(pod, "GPUKeptResident", format!("claim {name} has a resident slice: {why}"));
         }
@@ -143,19 +148,20 @@ impl DraDriver {
     }
 
     async fn runs_without_shim(&self, claim: &ResourceClaim, pod: &Pod) -> Result<bool> {
-        let (namespace, uid) = (pod.namespace().unwrap_or_default(), pod.uid().unwrap_or_default());
-        let is_named = runs_without_shim(
-            &self.cluster.namespace(&namespace).await.context("cannot read the namespace")?,
-            &pod.name_any(),
-        );
-        if is_named && !is_only_for(claim, &uid) {
-            let message = format!(
-                "keeps the shim, since other pods can use the claim {}; make the claim from a template",
-                claim.name_any()
-            );
-            self.warn(pod, "GPUShimKept", message);
+        let namespace = self.cluster.namespace(&pod.namespace().unwrap_or_default()).await;
+        let namespace = namespace.context("cannot read the namespace")?;
+        if !runs_without_shim(&namespace, &pod.name_any()) {
+            return Ok(false);
         }
-        Ok(is_named && is_only_for(claim, &uid))
+        if is_only_for(claim, &pod.uid().unwrap_or_default()) {
+            return Ok(true);
+        }
+        let message = format!(
+            "keeps the shim, since other pods can use the claim {}; make the claim from a template",
+            claim.name_any()
+        );
+        self.warn(pod, "GPUShimKept", message);
+        Ok(false)
     }
 
     pub async fn prepare(&self, Claim { namespace, uid, name }: &Claim) -> Result<Vec<ClaimedDevice>> {
@@ -168,18 +174,18 @@ impl DraDriver {
         ensure!(claim.uid().as_ref() == Some(uid), "the claim has been replaced");
         let pod = self.first_pod(&claim).await?;
         let without_shim = self.runs_without_shim(&claim, &pod).await?;
-        let (cards, mut devices) =
-            (cards_for_claims(&self.reconciler.reconcile().await?.inventory.table, false), Vec::new());
+        let view = self.reconciler.reconcile().await?;
+        let cards = cards_for_claims(&view.inventory.table, false);
+        let mut devices = Vec::new();
         for (request, results) in own_requests(&claim, self.cluster.node_name()) {
-            let (namespace, pod_uid) = (namespace.clone(), pod.uid().unwrap_or_default());
             let wish = wishes_suspendable(&claim, request).map_err(anyhow::Error::msg)?;
             let wanted = ClaimRequest {
                 device: format!("{uid}-{request}"),
-                name: tenant_name(&namespace, &pod.name_any(), request)?,
+                name: tenant_name(namespace, &pod.name_any(), request)?,
                 container: Container {
-                    namespace,
+                    namespace: namespace.clone(),
                     pod: pod.name_any(),
-                    pod_uid,
+                    pod_uid: pod.uid().unwrap_or_default(),
                     name: format!("{name}/{request}"),
                 },
                 slices: claimed(&results, &cards, wish).map_err(anyhow::Error::msg)?,
@@ -190,7 +196,8 @@ impl DraDriver {
                 && results.iter().any(|result| result.consumed_capacity.is_some());
             let arrival = Arrival { pod: &pod, placement: None, lacks_share, cards: &cards };
             Quotas(self.cluster.client()).check_arrival(&arrival).await?;
-            let device = match self.why_resident(&claim, request, &wanted).filter(|_| wish) {
+            let why_resident = if wish { self.why_resident(&claim, request, &wanted) } else { None };
+            let device = match why_resident {
                 Some(why) => self.book_as_resident(&pod, wanted, &why).await?,
                 None => self.node.prepare_claim(wanted).await?,
             };
@@ -231,11 +238,11 @@ impl DraPlugin for DraDriver {
     ) -> Result<Response<UnpreparedClaims>, Status> {
         let mut answer = UnpreparedClaims::default();
         for Claim { uid, .. } in request.into_inner().claims {
-            let failure = self.node.unprepare_claim(format!("{uid}-")).await.err();
-            answer.claims.insert(
-                uid,
-                Unprepared { error: failure.map(|cause| format!("gpuslice: {cause}")).unwrap_or_default() },
-            );
+            let error = match self.node.unprepare_claim(format!("{uid}-")).await {
+                Ok(()) => String::new(),
+                Err(cause) => format!("gpuslice: {cause}"),
+            };
+            answer.claims.insert(uid, Unprepared { error });
         }
         self.cluster.note_change();
         Ok(Response::new(answer))

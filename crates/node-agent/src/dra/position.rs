@@ -7,12 +7,12 @@ const NUMA_NODE: &str = "resource.kubernetes.io/numaNode";
 const PCIE_ROOT: &str = "resource.kubernetes.io/pcieRoot";
 const NVLINK_GROUP: &str = "nvlinkGroup";
 
-/// A device's attributes, with those added that are known of its card.
+/// Adds to a device's attributes whatever is known of its card's position.
 pub fn with_position(mut attributes: Value, inventory: &Inventory, uuid: &str) -> Value {
     let topology = &inventory.topology;
     // At a simulated card's address, the kernel has some other device.
     let on_bus = topology.on_bus(uuid).filter(|_| inventory.simulator.is_none());
-    // Other drivers go by the kernel, so its word stands.
+    // Other drivers take the NUMA node from the kernel, so the kernel's answer overrides NVML's.
     if let Some(node) = on_bus.map_or(topology.numa_node(uuid), |place| place.numa_node) {
         attributes[NUMA_NODE] = json!({"int": node});
     }

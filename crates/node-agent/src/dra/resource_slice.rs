@@ -22,13 +22,15 @@ fn slice_name(cluster: &ClusterCache) -> String {
 }
 
 pub async fn withdraw(cluster: &ClusterCache) {
-    let _ =
-        Api::<ResourceSlice>::all(cluster.client()).delete(&slice_name(cluster), &Default::default()).await;
+    let slices = Api::<ResourceSlice>::all(cluster.client());
+    // A node that never offered devices has no such object, and an older cluster has no such kind.
+    let _ = slices.delete(&slice_name(cluster), &Default::default()).await;
 }
 
 async fn publish(cluster: &ClusterCache, devices: Vec<Value>) -> Result<()> {
-    let (node, name) = (cluster.node().context("the node is not known yet")?, slice_name(cluster));
-    // It must rise with each change, also over a restart.
+    let node = cluster.node().context("the node is not known yet")?;
+    let name = slice_name(cluster);
+    // The generation must rise with each change, also over a restart.
     let generation = k8s_openapi::jiff::Timestamp::now().as_millisecond();
     let slice = json!({
         "apiVersion": "resource.k8s.io/v1", "kind": "ResourceSlice",
@@ -39,16 +41,19 @@ async fn publish(cluster: &ClusterCache, devices: Vec<Value>) -> Result<()> {
         },
     });
     let slices = Api::<ResourceSlice>::all(cluster.client());
-    Ok(slices.patch(&name, &PatchParams::apply("gpuslice").force(), &Patch::Apply(slice)).await.map(drop)?)
+    slices.patch(&name, &PatchParams::apply("gpuslice").force(), &Patch::Apply(slice)).await?;
+    Ok(())
 }
 
-/// Returns when there are no devices to keep. The kubelet deletes the slice each time that it starts.
+/// Keeps the `ResourceSlice` up to date, and returns when there are no devices to keep. The kubelet deletes
+/// the object each time that it starts. `report` gets each attempt's failure, or None.
 pub async fn keep_published(
     cluster: &ClusterCache,
     views: &mut watch::Receiver<Arc<NodeView>>,
     report: impl Fn(Option<String>),
 ) {
-    let (own, lost) = (format!("metadata.name={}", slice_name(cluster)), Notify::new());
+    let own = format!("metadata.name={}", slice_name(cluster));
+    let lost = Notify::new();
     let watch = follow(Api::<ResourceSlice>::all(cluster.client()), &own, |update| {
         if let Update::Deleted(_) | Update::Listed = update {
             lost.notify_one();
@@ -61,8 +66,12 @@ pub async fn keep_published(
             report(failure.as_ref().map(|cause| {
                 format!("cannot offer the cards to claims, which needs Kubernetes 1.34: {cause:#}")
             }));
+            let devices_changed = async {
+                // The wait fails only once the reconciler is gone, and the agent with it.
+                let _ = views.wait_for(|view| devices(view).as_ref() != Some(&wanted)).await;
+            };
             tokio::select! {
-                () = async { drop(views.wait_for(|view| devices(view).as_ref() != Some(&wanted)).await) } => {}
+                () = devices_changed => {}
                 () = lost.notified() => tokio::time::sleep(REGISTRATION_LAG).await,
                 () = tokio::time::sleep(RETRY), if failure.is_some() => {}
             }

@@ -16,7 +16,8 @@ fn claim_named<'a>(pod: &'a Pod, own_name: &str) -> Option<&'a str> {
     given.resource_claim_name.as_deref().or_else(|| generated()?.resource_claim_name.as_deref())
 }
 
-/// Each container, a claim that it uses, and the request in that if it names one.
+/// The pod's uses of claims. Each is a container, a claim, and the request in that claim if the container
+/// names one.
 pub fn uses(pod: &Pod) -> impl Iterator<Item = (&str, &str, Option<&str>)> {
     pod.spec.iter().flat_map(containers).flat_map(move |(.., container)| {
         let claims = container.resources.iter().flat_map(|resources| resources.claims.iter().flatten());
@@ -26,7 +27,7 @@ pub fn uses(pod: &Pod) -> impl Iterator<Item = (&str, &str, Option<&str>)> {
     })
 }
 
-/// Whether a container that has `chosen` from a claim takes this request. Choosing none takes all.
+/// Whether a container that has `chosen` a request from a claim takes this one. Choosing none takes all.
 pub fn takes(chosen: Option<&str>, request: &str) -> bool {
     chosen.is_none_or(|chosen| chosen.split('/').next() == Some(request))
 }
@@ -56,7 +57,7 @@ pub fn is_only_for(claim: &ResourceClaim, pod_uid: &str) -> bool {
         && consumers.all(|consumer| consumer.uid == pod_uid)
 }
 
-/// `first` is the claim's tenant, whose name is `CLAIM/REQUEST`.
+/// Another pod that uses the same claim as `first`, the claim's tenant, whose name is `CLAIM/REQUEST`.
 pub fn another_user<'a>(first: &Container, pods: &'a Pods) -> Option<&'a Pod> {
     let neighbours = pods
         .iter()

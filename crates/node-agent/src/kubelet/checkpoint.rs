@@ -1,22 +1,30 @@
-//! The kubelet's record of which container has which ids. Nothing else tells that of init containers.
+//! The kubelet's record of which container has which ids. No other source has the ids of init containers.
 
 use crate::api::ContainerAllocateResponse;
 use crate::containers::handover::Answer;
 use anyhow::{Context, Result};
-use k8s_openapi::ByteString;
+use k8s_openapi::{ByteString, api::core::v1::Pod};
 use prost::Message;
 use serde::Deserialize;
 use std::collections::{BTreeMap, BTreeSet};
 use std::{io::ErrorKind, path::Path};
 
+/// The ids of one resource that one container has.
 #[derive(Debug, Clone)]
 pub struct Entry {
+    /// The pod's UID.
     pub pod: String,
     pub container: String,
     pub resource: String,
     pub ids: BTreeSet<String>,
-    /// None where the answer was another plugin's, or gave the container nothing.
+    /// This is None where the answer was another plugin's, or gave the container nothing.
     pub answer: Option<Answer>,
+}
+
+impl Entry {
+    pub fn is_for(&self, pod: &Pod, container: &str) -> bool {
+        pod.metadata.uid.as_ref() == Some(&self.pod) && self.container == container
+    }
 }
 
 #[derive(Deserialize)]
@@ -38,7 +46,7 @@ struct Stored {
     pod: String,
     container_name: String,
     resource_name: String,
-    /// By NUMA node.
+    /// The ids by NUMA node.
     #[serde(rename = "DeviceIDs")]
     ids: BTreeMap<String, Vec<String>>,
     alloc_resp: Option<ByteString>,
@@ -60,11 +68,14 @@ pub fn read(plugins: &Path) -> Result<Vec<Entry>> {
         resource: stored.resource_name,
         ids: stored.ids.into_values().flatten().collect(),
     };
-    // One entry in a form that we do not know, perhaps another vendor's, must not stop every container.
-    let read = |stored| {
-        Stored::deserialize(stored)
-            .inspect_err(|cause| tracing::warn!("an entry of {path:?} is passed over: {cause}"))
-            .ok()
-    };
-    Ok(file.data.pod_device_entries.into_iter().flatten().filter_map(read).map(entry).collect())
+    let mut entries = Vec::new();
+    for stored in file.data.pod_device_entries.unwrap_or_default() {
+        match Stored::deserialize(stored) {
+            Ok(stored) => entries.push(entry(stored)),
+            // One entry in a form that we do not know, perhaps another vendor's, must not stop every
+            // container.
+            Err(cause) => tracing::warn!("an entry of {path:?} is passed over: {cause}"),
+        }
+    }
+    Ok(entries)
 }

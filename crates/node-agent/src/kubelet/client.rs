@@ -67,7 +67,8 @@ impl Kubelet {
             .max_decoding_message_size(LARGEST_ANSWER))
     }
 
-    /// By namespace and name. They include the pod that is being admitted, and none that waits behind it.
+    /// The admitted pods, by namespace and name. They include the pod that is being admitted, and none that
+    /// waits behind it.
     pub async fn admitted_pods(&self) -> Result<Vec<(String, String)>> {
         let pods = self.lister().await?.list(api::Nothing {}).await?.into_inner().pod_resources;
         Ok(pods.into_iter().map(|pod| (pod.namespace, pod.name)).collect())

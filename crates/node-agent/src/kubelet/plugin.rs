@@ -22,11 +22,11 @@ const LONGEST_RETRY: Duration = Duration::from_secs(2);
 struct Plugin {
     resource: String,
     starter: Arc<Starter>,
-    /// Its end ends the kubelet's stream.
+    /// The kubelet's stream ends when the sender of this channel is dropped.
     offer: watch::Receiver<Offer>,
 }
 
-/// The other resources only count.
+/// Only blocks and the resources for cards prepare a container. The other resources only count.
 fn options(resource: &str) -> api::DevicePluginOptions {
     api::DevicePluginOptions { pre_start_required: resource == BLOCKS || is_card_resource(resource) }
 }
@@ -69,11 +69,11 @@ impl DevicePlugin for Plugin {
         &self,
         request: Request<api::PreStartContainerRequest>,
     ) -> Result<Response<api::Empty>, Status> {
-        let started =
-            self.starter.start(&self.resource, request.into_inner().devices_ids.into_iter().collect()).await;
-        started
-            .map(|()| Response::new(api::Empty {}))
-            .map_err(|cause| Status::failed_precondition(format!("gpuslice: {cause:#}")))
+        let ids = request.into_inner().devices_ids.into_iter().collect();
+        match self.starter.start(&self.resource, ids).await {
+            Ok(()) => Ok(Response::new(api::Empty {})),
+            Err(cause) => Err(Status::failed_precondition(format!("gpuslice: {cause:#}"))),
+        }
     }
 }
 
@@ -100,7 +100,8 @@ async fn register(kubelet: &Kubelet, resource: &str, endpoint: String, on_regist
     }
 }
 
-/// Passes offers on, until one calls for a new registration or none.
+/// Passes offers on. Returns when nothing is left to offer, or when the resource comes back from another
+/// plugin, which calls for a new registration.
 async fn relay(offers: &mut watch::Receiver<Offer>, to: &watch::Sender<Offer>) {
     while offers.changed().await.is_ok() {
         let offer = offers.borrow_and_update().clone();
@@ -126,8 +127,8 @@ pub async fn serve(
 ) -> Result<()> {
     let endpoint = format!("gpuslice-{}.sock", resource.rsplit('/').next().unwrap_or(resource));
     loop {
-        let (relayed, offer) =
-            watch::channel(offers.wait_for(|offer| matches!(offer, Offer::Ids(_))).await?.clone());
+        let first = offers.wait_for(|offer| matches!(offer, Offer::Ids(_))).await?.clone();
+        let (relayed, offer) = watch::channel(first);
         starts.mark_unchanged();
         let (_socket, callers) = sockets::listen(kubelet.plugins.join(&endpoint))?;
         let plugin =

@@ -18,22 +18,28 @@ pub struct SocketFile(PathBuf);
 
 impl Drop for SocketFile {
     fn drop(&mut self) {
+        // The kubelet removes the plugins' sockets when it starts, so the file may be gone.
         let _ = std::fs::remove_file(&self.0);
     }
 }
 
-/// Returns only with an error, such as the caller's hanging up.
+/// Copies HTTP/2 frames, and replaces the authority in their headers. Returns only with an error, such as the
+/// caller's hanging up.
 async fn pass_requests(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite + Unpin) -> Result<()> {
-    let (mut decoder, mut encoder) = (loona_hpack::Decoder::new(), loona_hpack::Encoder::new());
-    let (mut preface, mut head) = ([0; PREFACE_LENGTH], [0; 9]);
+    let mut decoder = loona_hpack::Decoder::new();
+    let mut encoder = loona_hpack::Encoder::new();
+    let mut preface = [0; PREFACE_LENGTH];
     from.read_exact(&mut preface).await?;
     to.write_all(&preface).await?;
     loop {
+        // A frame's head has three bytes of length, its type, its flags, and four bytes for its stream.
+        let mut head = [0; 9];
         from.read_exact(&mut head).await?;
-        let mut payload = vec![0; u32::from_be_bytes([0, head[0], head[1], head[2]]) as usize];
+        let [high, middle, low, frame_type, flags, ..] = head;
+        let mut payload = vec![0; u32::from_be_bytes([0, high, middle, low]) as usize];
         from.read_exact(&mut payload).await?;
-        if head[3] == HEADERS {
-            ensure!(head[4] & !END_STREAM == END_HEADERS, "the kubelet sends its headers in one plain frame");
+        if frame_type == HEADERS {
+            ensure!(flags & !END_STREAM == END_HEADERS, "the kubelet sends its headers in one plain frame");
             let headers = decoder.decode(&payload).map_err(|cause| anyhow!("{cause:?}"))?;
             payload = encoder.encode(headers.iter().map(|(name, value)| {
                 (&name[..], if name == b":authority" { &b"localhost"[..] } else { value })
@@ -47,15 +53,16 @@ async fn pass_requests(mut from: impl AsyncRead + Unpin, mut to: impl AsyncWrite
 fn relay(mut caller: UnixStream) -> DuplexStream {
     let (served, relayed) = tokio::io::duplex(BUFFER);
     tokio::spawn(async move {
-        let ((requests, mut to_caller), (mut answers, to_server)) =
-            (caller.split(), tokio::io::split(relayed));
+        let (requests, mut to_caller) = caller.split();
+        let (mut answers, to_server) = tokio::io::split(relayed);
         tokio::select! {
             Err(cause) = pass_requests(requests, to_server) => {
-                // The other errors are the caller's hanging up.
+                // An I/O error only means that the caller has hung up.
                 if !cause.is::<io::Error>() {
                     tracing::warn!("a call from the kubelet cannot be read: {cause}");
                 }
             }
+            // The copy ends, with or without an error, when either side hangs up.
             _ = tokio::io::copy(&mut answers, &mut to_caller) => {}
         }
     });
@@ -63,6 +70,7 @@ fn relay(mut caller: UnixStream) -> DuplexStream {
 }
 
 pub fn listen(path: PathBuf) -> Result<(SocketFile, impl Stream<Item = io::Result<DuplexStream>>)> {
+    // A socket is there only if an earlier agent has left it. If it cannot be removed, the bind fails.
     let _ = std::fs::remove_file(&path);
     let listener = UnixListener::bind(&path).with_context(|| format!("cannot listen on {path:?}"))?;
     Ok((SocketFile(path), UnixListenerStream::new(listener).map_ok(relay)))

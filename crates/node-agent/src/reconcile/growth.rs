@@ -1,6 +1,6 @@
-//! Holds the growth of pods' slices to their namespaces' quotas, and keeps it in their annotation.
+//! Holds the growth of pods' slices to their namespaces' quotas, and records it in the pods' annotations.
 //!
-//! One task does both, so that no annotation is lowered while a wish is being checked.
+//! One task both checks and records, so that no annotation is lowered while a wish is being checked.
 
 use super::reconciler::Reconciler;
 use crate::cluster::{cache::ClusterCache, cache::Pods, quotas::Quotas};
@@ -18,7 +18,8 @@ async fn annotate(quotas: &Quotas, pod: &Pod, blocks: u64) -> Result<Pod> {
     quotas.patch(pod, json!({"metadata": {"uid": pod.uid(), "annotations": {GROWN: blocks}}})).await
 }
 
-/// A claim that has outlasted its first pod is charged to another that uses it.
+/// The pod that is charged for the container's growth. A claim that has outlasted its first pod is charged to
+/// another pod that uses it.
 fn payer<'a>(container: &Container, pods: &'a Pods) -> Option<&'a Pod> {
     pods.get(&container.pod_uid).map(|pod| &**pod).or_else(|| another_user(container, pods))
 }
@@ -28,7 +29,8 @@ fn blocks_of(pod: &Pod, growth: &[(Container, u64)], pods: &Pods) -> u64 {
     growth.iter().filter(|(container, _)| is_own(container)).map(|(_, blocks)| blocks).sum()
 }
 
-/// The wish is written down first, so that two on different nodes see each other.
+/// Checks a wish to grow. The wish is written to the pod first, so that wishes on different nodes see each
+/// other.
 async fn check(wish: &PodsWish, quotas: &Quotas, reconciler: &Reconciler, node: &NodeHandle) -> Result<()> {
     let view = reconciler.view();
     let pod = payer(&wish.container, &view.pods).context("its pod has ended")?;
@@ -41,12 +43,17 @@ async fn check(wish: &PodsWish, quotas: &Quotas, reconciler: &Reconciler, node: 
     quotas.check_growth(&annotated, &allowances, &view.cards).await.context("the namespace does not allow it")
 }
 
-/// What fails is tried again after the next pass.
+/// Brings each pod's annotation in line with its slices' growth.
 async fn publish(quotas: &Quotas, reconciler: &Reconciler, node: &NodeHandle) {
-    let (view, growth) = (reconciler.view(), node.growth_of_pods().await);
-    for pod in view.pods.values().filter(|_| view.settings.is_current) {
+    let view = reconciler.view();
+    let growth = node.growth_of_pods().await;
+    if !view.settings.is_current {
+        return;
+    }
+    for pod in view.pods.values() {
         let blocks = blocks_of(pod, &growth, &view.pods);
         if blocks != blocks_grown(&pod.metadata) {
+            // A patch that fails is tried again after the next pass.
             let _ = annotate(quotas, pod, blocks).await;
         }
     }

@@ -1,4 +1,5 @@
-//! How many ids of each resource the kubelet is offered. They only count, and choose no card.
+//! How many ids of each resource the kubelet is offered. The ids only count, and stand for no particular
+//! card.
 
 use super::{pods::demand_of, view::NodeView};
 use crate::api::{Device, NumaNode, TopologyInfo};
@@ -6,13 +7,12 @@ use gpuslice_allocation::{Card, Occupancy};
 use gpuslice_kubernetes::{
     Cloud, State, Want, containers, count, is_card_resource, is_whole_resource, names::*, whole_resource,
 };
-use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet};
 use tokio::sync::watch;
 
-/// Beside these, each MIG profile that the node has had is one.
+/// Beside these resources, there is one for each MIG profile that the node has had.
 const RESOURCES: [&str; 5] = [BLOCKS, CORES, SLICES, GPUS, VGPU_COUNT];
 const ID_PREFIX: &str = "gs-";
 /// Keeps the list of ids within what the kubelet takes.
@@ -26,7 +26,8 @@ pub fn is_own(id: &str) -> bool {
 pub enum Offer {
     #[default]
     Nothing,
-    /// Another plugin has the resource. Both a word and a hang-up from us would disturb it.
+    /// Another plugin has the resource. A new list from us would disturb that plugin, and so would our
+    /// hanging up.
     Yielded,
     Ids(Ids),
 }
@@ -35,7 +36,7 @@ pub enum Offer {
 pub struct Ids {
     capacity: usize,
     healthy: usize,
-    /// These stay healthy, or a kubelet that restarts would end their pods.
+    /// These ids stay healthy, or a kubelet that restarts would end their pods.
     in_use: BTreeSet<String>,
     numa_node: Option<u32>,
 }
@@ -47,7 +48,8 @@ impl Offer {
                 .and_then(|number| number.parse().ok())
                 .is_some_and(|number: usize| number < capacity)
         };
-        // Then the list is the same whichever are in use, and need not be sent again for each pod.
+        // With all ids healthy, the list is the same whichever are in use, and need not be sent again for
+        // each pod.
         if healthy >= capacity && in_use.iter().all(is_among_all) {
             in_use.clear();
         }
@@ -65,7 +67,7 @@ impl Offer {
         }
     }
 
-    /// None where nothing is to be sent.
+    /// The list for the kubelet, or None where no list is to be sent.
     pub fn devices(&self) -> Option<Vec<Device>> {
         let Self::Ids(Ids { capacity, healthy, in_use, numa_node }) = self else {
             return (*self == Self::Nothing).then(Vec::new);
@@ -80,12 +82,14 @@ impl Offer {
     }
 }
 
-/// What pods with whole cards name of a resource for the sake of a quota. With that on offer, the kubelet
-/// admits them although their cards are withdrawn.
+/// How much of a resource the pods with whole cards name for the sake of a quota. With that much more on
+/// offer, the kubelet admits those pods although their cards are withdrawn.
 fn charged_to_whole_cards(resource: &str, view: &NodeView) -> usize {
-    let whole = view.placements().filter(|(_, placement)| {
-        resource != VGPU_COUNT && placement.containers.iter().any(|placed| placed.whole)
-    });
+    if resource == VGPU_COUNT {
+        return 0;
+    }
+    let whole =
+        view.placements().filter(|(_, placement)| placement.containers.iter().any(|placed| placed.whole));
     whole
         .flat_map(|(pod, _)| pod.spec.iter().flat_map(containers))
         .map(|(.., container)| count(container, resource) as usize)
@@ -95,87 +99,97 @@ fn charged_to_whole_cards(resource: &str, view: &NodeView) -> usize {
 /// The slots that pods name without a slice to go with them, as they can while the webhook is down.
 /// As many more are offered, so that they keep nobody out.
 fn idle_slots(view: &NodeView) -> usize {
-    let of_pod = |pod: &Pod| {
-        let (uid, all) = (pod.uid().unwrap_or_default(), pod.spec.iter().flat_map(containers));
-        let holds = |name: &str| {
-            view.entries
-                .iter()
-                .any(|entry| (&entry.pod, &*entry.container, &*entry.resource) == (&uid, name, SLICES))
-        };
+    let mut idle = 0;
+    for pod in view.pods.values() {
         let demand = demand_of(pod).ok().flatten();
-        let needed = |name: &str| {
-            demand
-                .as_ref()
-                .and_then(|demand| demand.need_of(name))
-                .filter(|need| need.want != Want::Whole)
-                .map_or(0, |need| need.cards)
-        };
-        all.filter(|(.., container)| holds(&container.name))
-            .map(|(.., container)| {
-                count(container, SLICES).saturating_sub(needed(&container.name).into()) as usize
-            })
-            .sum::<usize>()
+        for (.., container) in pod.spec.iter().flat_map(containers) {
+            let holds_slots = view
+                .entries
+                .iter()
+                .any(|entry| entry.is_for(pod, &container.name) && entry.resource == SLICES);
+            if !holds_slots {
+                continue;
+            }
+            let need = demand.as_ref().and_then(|demand| demand.need_of(&container.name));
+            let slices = need.filter(|need| need.want != Want::Whole).map_or(0, |need| need.cards);
+            idle += count(container, SLICES).saturating_sub(slices.into()) as usize;
+        }
+    }
+    idle.min(MOST_IDLE_SLOTS)
+}
+
+/// An autoscaler takes a GPU node for broken when it offers no `nvidia.com/gpu`.
+fn must_show_a_card(view: &NodeView) -> bool {
+    Cloud::marks_as_gpu_node(view.settings.node.labels()) && view.cards.iter().any(|card| !card.load.faulty)
+}
+
+/// The offer of a resource that counts whole cards or instances. A card with slices is withdrawn from it.
+fn offer_of_whole_cards(resource: &str, view: &NodeView, in_use: BTreeSet<String>) -> Offer {
+    let own = || view.cards.iter().filter(|card| whole_resource(card) == resource);
+    let is_empty = |card: &Card| card.load.booked.slices == 0 && card.load.slots_free() > 0;
+    let healthy = own().filter(|card| is_empty(card) || view.is_held_whole(card)).count();
+    // Another plugin's pods are counted by their ids, since it may have given several ids for one card.
+    let foreign = in_use.iter().filter(|id| !is_own(id)).count();
+    let capacity = own().filter(|card| card.load.occupancy != Occupancy::OtherPlugin).count() + foreign;
+    let least = usize::from(resource == GPUS && must_show_a_card(view));
+    Offer::of(capacity, (healthy + foreign).max(least), in_use)
+}
+
+/// The offer of a resource that counts blocks, cores or slots. A card that is held whole is withdrawn from
+/// it.
+fn offer_of_slices(resource: &str, view: &NodeView, in_use: BTreeSet<String>) -> Offer {
+    let ids_for = |bytes: u64, core: u32, slices: u32| match resource {
+        BLOCKS => ((bytes >> 20) / BLOCK_MIB) as usize,
+        CORES => core as usize,
+        _ => slices as usize,
     };
-    view.pods.values().map(|pod| of_pod(pod)).sum::<usize>().min(MOST_IDLE_SLOTS)
+    let capacity_of = |Card { load, .. }: &Card| {
+        ids_for(load.overbook.unwrap_or_default().capacity(load.bookable).0, 100, load.max_slices)
+    };
+    let is_open = |card: &&Card| {
+        matches!(card.load.occupancy, Occupancy::Open | Occupancy::Pods | Occupancy::Whole)
+            && !view.is_held_whole(card)
+    };
+    let healthy_of = |card @ Card { load, .. }: &Card| {
+        if load.faulty || load.most_slices() == 0 {
+            // The card's pods keep their ids, which must not come out of those of the other cards.
+            ids_for(load.booked.memory.0, load.booked.core, load.booked.slices)
+        } else if [SLICES, VGPU_COUNT].contains(&resource) {
+            load.most_slices().max(load.booked.slices) as usize
+        } else {
+            capacity_of(card)
+        }
+    };
+    let healthy: usize = view.cards.iter().filter(is_open).map(healthy_of).sum();
+    let capacity: usize = view.cards.iter().map(capacity_of).sum();
+    let idle = if resource == SLICES { idle_slots(view) } else { 0 };
+    Offer::of(capacity + idle, healthy + idle + charged_to_whole_cards(resource, view), in_use)
 }
 
 /// A card can go whole or in slices, and the kubelet counts the two apart. So a card that is used one way is
 /// withdrawn from the other's count.
 fn offer(resource: &str, view: &NodeView) -> Offer {
+    if is_card_resource(resource) && view.has_other_plugin {
+        return Offer::Yielded;
+    }
     let own_entries = view.entries.iter().filter(|entry| entry.resource == resource);
     let in_use: BTreeSet<String> = own_entries.flat_map(|entry| entry.ids.iter().cloned()).collect();
-    let (cards, foreign) = (&view.cards, in_use.iter().filter(|id| !is_own(id)).count());
-    // An autoscaler takes the node for broken when it offers no `nvidia.com/gpu`.
-    let must_show_a_card =
-        Cloud::marks_as_gpu_node(view.settings.node.labels()) && cards.iter().any(|card| !card.load.faulty);
-    match (resource, view.state) {
-        _ if is_card_resource(resource) && view.has_other_plugin => Offer::Yielded,
-        (_, State::Slices | State::Whole) if is_whole_resource(resource) => {
-            let own = || cards.iter().filter(|card| whole_resource(card) == resource);
-            let is_empty = |card: &Card| card.load.booked.slices == 0 && card.load.slots_free() > 0;
-            let healthy = own().filter(|card| is_empty(card) || view.is_held_whole(card)).count();
-            // Another plugin may have given several ids for one card.
-            let capacity =
-                own().filter(|card| card.load.occupancy != Occupancy::OtherPlugin).count() + foreign;
-            let least = usize::from(must_show_a_card && resource == GPUS);
-            Offer::of(capacity, (healthy + foreign).max(least), in_use)
+    match view.state {
+        State::Slices | State::Whole if is_whole_resource(resource) => {
+            offer_of_whole_cards(resource, view, in_use)
         }
-        (GPUS, State::Claims) if must_show_a_card => Offer::of(1, 1, in_use),
-        (_, State::Slices) if resource != VGPU_COUNT || view.settings.speaks_volcano => {
-            let counted = |bytes: u64, core: u32, slices: u32| match resource {
-                BLOCKS => ((bytes >> 20) / BLOCK_MIB) as usize,
-                CORES => core as usize,
-                _ => slices as usize,
-            };
-            let offered = |Card { load, .. }: &Card| {
-                counted(load.overbook.unwrap_or_default().capacity(load.bookable).0, 100, load.max_slices)
-            };
-            let is_open = |card: &&Card| {
-                matches!(card.load.occupancy, Occupancy::Open | Occupancy::Pods | Occupancy::Whole)
-                    && !view.is_held_whole(card)
-            };
-            // A faulty card's pods keep their ids, which must not come out of the other cards'.
-            let in_service = |card @ Card { load, .. }: &Card| {
-                if load.faulty || load.most_slices() == 0 {
-                    counted(load.booked.memory.0, load.booked.core, load.booked.slices)
-                } else if [SLICES, VGPU_COUNT].contains(&resource) {
-                    load.most_slices().max(load.booked.slices) as usize
-                } else {
-                    offered(card)
-                }
-            };
-            let open: usize = cards.iter().filter(is_open).map(in_service).sum();
-            let extra = if resource == SLICES { idle_slots(view) } else { 0 };
-            let capacity = cards.iter().map(offered).sum::<usize>() + extra;
-            Offer::of(capacity, open + extra + charged_to_whole_cards(resource, view), in_use)
+        State::Claims if resource == GPUS && must_show_a_card(view) => Offer::of(1, 1, in_use),
+        State::Slices if resource != VGPU_COUNT || view.settings.speaks_volcano => {
+            offer_of_slices(resource, view, in_use)
         }
         _ => Offer::of(0, 0, in_use.into_iter().filter(|id| is_own(id)).collect()),
     }
 }
 
-/// An id may come to stand for any card, so a NUMA node is true of it only where all cards are on the same.
+/// The NUMA node to give the resource's ids. An id may stand for any card, so all cards must be on that node.
 fn numa_node_of(resource: &str, view: &NodeView) -> Option<u32> {
-    // A container that has these has a slot too, and their lists are long enough already.
+    // A container that has blocks or cores has a slot too, and the lists of those ids are long enough
+    // already.
     if [BLOCKS, CORES].contains(&resource) {
         return None;
     }
@@ -204,6 +218,7 @@ impl Offers {
             {
                 return (resource.clone(), sender.subscribe());
             }
+            // The wait cannot fail, since `self` holds the sender.
             let _ = changes.changed().await;
         }
     }
@@ -216,7 +231,9 @@ impl Offers {
             RESOURCES.map(String::from).into_iter().chain(view.cards.iter().map(whole_resource)).chain(held);
         self.senders.send_if_modified(|senders| {
             let before = senders.len();
-            all.for_each(|resource| _ = senders.entry(resource).or_default());
+            for resource in all {
+                senders.entry(resource).or_default();
+            }
             senders.len() > before
         });
         for (resource, sender) in self.senders.borrow().iter() {
@@ -224,11 +241,15 @@ impl Offers {
             if !matches!(new, Offer::Ids(_)) {
                 self.registered.lock().remove(resource);
             }
-            sender.send_if_modified(|old| std::mem::replace(old, new) != *old);
+            sender.send_if_modified(|current| {
+                let has_changed = *current != new;
+                *current = new;
+                has_changed
+            });
         }
     }
 
-    /// The kubelet writes its checkpoint at each list that it gets.
+    /// Sends the resource's list again. The kubelet writes its checkpoint at each list that it gets.
     pub fn send_again(&self, resource: &str) {
         if let Some(sender) = self.senders.borrow().get(resource) {
             sender.send_if_modified(|offer| matches!(offer, Offer::Ids(_)));
@@ -246,7 +267,7 @@ impl Offers {
         })
     }
 
-    /// Whether we offer this id for a card. We offer another plugin's for as long as its pods have them.
+    /// Whether we offer this id for a card. We offer another plugin's ids for as long as its pods have them.
     pub fn has_card_id(&self, id: &str) -> bool {
         let senders = self.senders.borrow();
         let of_cards = senders.iter().filter(|(resource, _)| is_card_resource(resource));

@@ -10,10 +10,10 @@ use gpuslice_kubernetes::{Preferences, State, fit, is_card_resource, placement_o
 use k8s_openapi::api::core::v1::Pod;
 use std::collections::{BTreeMap, BTreeSet};
 
-/// Pods are given by UID.
+/// The pods to admit and to refuse, by UID.
 #[derive(Default)]
 pub struct Plan {
-    /// In the order in which they were placed.
+    /// The admissions, in the order in which the pods were placed.
     pub admissions: Vec<(String, Allocation, Arrival)>,
     pub refusals: BTreeMap<String, String>,
 }
@@ -55,23 +55,30 @@ fn place(
     arrival: Arrival,
 ) -> Result<Option<Placement>, String> {
     let Some(demand) = demand_of(pod)? else { return Ok(None) };
-    if arrival == Arrival::New && state != State::Slices && (state != State::Whole || demand.has_slices()) {
+    let is_offered = state == State::Slices || (state == State::Whole && !demand.has_slices());
+    if arrival == Arrival::New && !is_offered {
         return Err("this node's pool does not offer that now; see `gpuslice pool list`".into());
     }
-    let (suggested, mut cards) = (suggestion_of(pod), table.cards_without(owner));
-    for card in cards.iter_mut().filter(|_| arrival == Arrival::Running) {
-        card.load = card.load.for_running();
+    let suggested = suggestion_of(pod);
+    let mut cards = table.cards_without(owner);
+    if arrival == Arrival::Running {
+        for card in &mut cards {
+            card.load = card.load.for_running();
+        }
     }
+    let preferences = Preferences { suggested: suggested.as_ref(), ..Preferences::default() };
     let fitted =
-        fit(&demand, &cards, Preferences { suggested: suggested.as_ref(), ..Preferences::default() });
-    Ok(Some(fitted.map_err(|shortage| format!("waiting for room: {shortage}"))?.placement(&demand, &cards)))
+        fit(&demand, &cards, preferences).map_err(|shortage| format!("waiting for room: {shortage}"))?;
+    Ok(Some(fitted.placement(&demand, &cards)))
 }
 
-/// `entries` are those of live pods.
+/// Plans on a copy of the table. `entries` must be those of live pods.
 pub fn plan(inventory: &Inventory, state: State, pods: &Pods, entries: &[Entry]) -> Plan {
-    let (mut table, mut plan) = (inventory.table.clone(), Plan::default());
+    let mut table = inventory.table.clone();
+    let mut plan = Plan::default();
     for (uid, cards) in of_other_plugins(entries, &inventory.cards) {
-        let (owner, allocation) = (Owner::Pod(uid.clone()), Allocation::OtherPlugin(cards));
+        let owner = Owner::Pod(uid.clone());
+        let allocation = Allocation::OtherPlugin(cards);
         if table.get(&owner) != Some(&allocation) {
             table.restore(owner, allocation.clone());
             plan.admissions.push((uid, allocation, Arrival::Running));
@@ -87,7 +94,7 @@ pub fn plan(inventory: &Inventory, state: State, pods: &Pods, entries: &[Entry])
     };
     let mut new: Vec<_> =
         pods.iter().filter(|(uid, _)| table.get(&Owner::Pod(uid.to_string())).is_none()).collect();
-    // Schedulers have counted on their own choices, so those go first.
+    // Running pods go first. Next come pods whose scheduler has chosen cards, since it counts on that choice.
     new.sort_by_cached_key(|(uid, pod)| {
         (
             arrival_of(uid, pod) == Arrival::New,
@@ -96,14 +103,17 @@ pub fn plan(inventory: &Inventory, state: State, pods: &Pods, entries: &[Entry])
         )
     });
     for (uid, pod) in new {
-        let (owner, arrival) = (Owner::Pod(uid.clone()), arrival_of(uid, pod));
+        let owner = Owner::Pod(uid.clone());
+        let arrival = arrival_of(uid, pod);
         match place(pod, &owner, &table, state, arrival) {
             Ok(Some(placement)) => {
                 table.restore(owner, Allocation::Pod(placement.clone()));
                 plan.admissions.push((uid.clone(), Allocation::Pod(placement), arrival));
             }
             Ok(None) => {}
-            Err(reason) => _ = plan.refusals.insert(uid.clone(), reason),
+            Err(reason) => {
+                plan.refusals.insert(uid.clone(), reason);
+            }
         }
     }
     plan

@@ -1,4 +1,4 @@
-//! What the agent reads off a pod. No I/O.
+//! The facts that the agent reads off a pod. No I/O.
 
 use anyhow::Result;
 use gpuslice_admin::api::Container;
@@ -8,7 +8,8 @@ use gpuslice_kubernetes::{Demand, Dialect, Need, containers, count, named_profil
 use k8s_openapi::api::core::v1::Pod;
 use kube::ResourceExt;
 
-/// Only of containers that the kubelet will ask us about, and that can be given the shim.
+/// The pod's demand, with only those containers that the kubelet will ask us about. No other can be given the
+/// shim.
 pub fn demand_of(pod: &Pod) -> Result<Option<Demand>, String> {
     let Some(spec) = &pod.spec else { return Ok(None) };
     let Some(mut demand) = Demand::of(&pod.metadata, spec).map_err(|bad| bad.to_string())? else {
@@ -39,8 +40,12 @@ pub fn name_of(pod: &Pod) -> PodName {
 }
 
 pub fn container_of(pod: &Pod, name: &str) -> Container {
-    let (namespace, pod_uid) = (pod.namespace().unwrap_or_default(), pod.uid().unwrap_or_default());
-    Container { namespace, pod: pod.name_any(), pod_uid, name: name.into() }
+    Container {
+        namespace: pod.namespace().unwrap_or_default(),
+        pod: pod.name_any(),
+        pod_uid: pod.uid().unwrap_or_default(),
+        name: name.into(),
+    }
 }
 
 /// Whether the container has ended and will not be started again.
@@ -53,17 +58,17 @@ pub fn is_done(pod: &Pod, need: &Need) -> bool {
     let ended = statuses
         .filter(|status| status.name == need.container)
         .find_map(|status| status.state.as_ref()?.terminated.as_ref());
-    ended.is_some_and(|ended| {
-        match (need.role, pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref())) {
-            (Role::Sidecar, _) => false,
-            (_, Some("Never")) => true,
-            (Role::Init, _) | (_, Some("OnFailure")) => ended.exit_code == 0,
-            _ => false,
-        }
-    })
+    let Some(ended) = ended else { return false };
+    let restart_policy = pod.spec.as_ref().and_then(|spec| spec.restart_policy.as_deref());
+    match (need.role, restart_policy) {
+        (Role::Sidecar, _) => false,
+        (_, Some("Never")) => true,
+        (Role::Init, _) | (_, Some("OnFailure")) => ended.exit_code == 0,
+        _ => false,
+    }
 }
 
 pub fn tenant_name(namespace: &str, pod: &str, container: &str) -> Result<TenantName> {
-    // Room is left for a number, in case two are cut to the same.
+    // The parts are cut to leave room for a number, in case two names come out the same.
     Ok(format!("{namespace:.16}.{pod:.30}.{container:.12}").parse()?)
 }

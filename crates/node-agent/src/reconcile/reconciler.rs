@@ -12,7 +12,7 @@ use crate::dra::sharing::another_user;
 use crate::kubelet::checkpoint;
 use anyhow::{Context, Result};
 use gpuslice_daemon::{ContainerRequest, NodeHandle, PodUpdate, TenantFiles};
-use gpuslice_kubernetes::{Pool, State};
+use gpuslice_kubernetes::State;
 use parking_lot::Mutex;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
@@ -21,7 +21,8 @@ use tokio::sync::watch;
 
 /// Another plugin that restarts, or whose kubelet does, is back within this time.
 const PLUGIN_RESTART: Duration = Duration::from_secs(6);
-/// One that is being upgraded takes longer. While no label has turned it off, it is waited for.
+/// Another plugin that is being upgraded takes longer. It gets this much time unless a label has turned it
+/// off.
 const PLUGIN_UPGRADE: Duration = Duration::from_secs(600);
 /// A pod's status may say for this long that an init container is done when it has been started anew.
 const STATUS_LAG: Duration = Duration::from_secs(10);
@@ -80,7 +81,7 @@ impl Reconciler {
         &self.offers
     }
 
-    /// As of the last pass.
+    /// The view that the last pass left.
     pub fn view(&self) -> Arc<NodeView> {
         self.view.borrow().clone()
     }
@@ -93,7 +94,7 @@ impl Reconciler {
         self.conditions.lock().other_plugin_seen_at = Some(Instant::now());
     }
 
-    /// Has our scheduler send no more pods. The kubelet would fail those that came while no agent runs.
+    /// Has our scheduler send no more pods. The kubelet would fail the pods that came while no agent runs.
     pub fn pause(&self) {
         self.conditions.lock().is_paused = true;
         self.cluster.note_change();
@@ -102,14 +103,18 @@ impl Reconciler {
     pub async fn reconcile(&self) -> Result<Arc<NodeView>> {
         let mut started_at = self.started_at.lock().await;
         started_at.retain(|_, at| at.elapsed() < STATUS_LAG);
-        let (settings, pods) =
-            (self.cluster.settings().context("the cluster has not answered yet")?, self.cluster.pods());
+        let settings = self.cluster.settings().context("the cluster has not answered yet")?;
+        let pods = self.cluster.pods();
         let mut entries = checkpoint::read(&self.plugins)?;
         entries.retain(|entry| pods.contains_key(&entry.pod));
         let Conditions { other_plugin_seen_at, is_paused } = *self.conditions.lock();
-        let memory = if expects_other_plugin(&settings.node) { PLUGIN_UPGRADE } else { PLUGIN_RESTART };
-        let has_other_plugin = other_plugin_seen_at.is_some_and(|at| at.elapsed() < memory);
-        let state = settings.pool.as_ref().filter(|_| !has_other_plugin).map_or(State::Waiting, Pool::state);
+        let longest_absence =
+            if expects_other_plugin(&settings.node) { PLUGIN_UPGRADE } else { PLUGIN_RESTART };
+        let has_other_plugin = other_plugin_seen_at.is_some_and(|at| at.elapsed() < longest_absence);
+        let state = match &settings.pool {
+            Some(pool) if !has_other_plugin => pool.state(),
+            _ => State::Waiting,
+        };
         let update = PodUpdate {
             rules: settings.pool.clone().unwrap_or_default().rules()?,
             overbook: settings.pool.as_ref().and_then(|pool| pool.overbook).unwrap_or_default(),
@@ -125,11 +130,14 @@ impl Reconciler {
             refusals.extend(refused);
             inventory = after;
         }
-        for (device, _) in
-            inventory.claims_without_shim.iter().filter(|(_, first)| another_user(first, &pods).is_some())
-        {
-            let _ =
-                self.node.require_shim(device.clone()).await.inspect_err(|cause| tracing::warn!("{cause}"));
+        // A claim may go without the shim only while no other pod uses it.
+        for (device, first) in inventory.claims_without_shim.iter() {
+            if another_user(first, &pods).is_none() {
+                continue;
+            }
+            if let Err(cause) = self.node.require_shim(device.clone()).await {
+                tracing::warn!("{cause}");
+            }
         }
         if settings.is_current {
             self.handover.forget(|token| {
@@ -159,7 +167,7 @@ impl Reconciler {
         Ok(view)
     }
 
-    /// Between two passes, so that none that began earlier takes the container for finished.
+    /// Opens the container between two passes, so that no pass that began earlier takes it for finished.
     pub async fn open_container(&self, request: ContainerRequest) -> Result<TenantFiles> {
         let mut started_at = self.started_at.lock().await;
         started_at.insert(request.container.key(), Instant::now());

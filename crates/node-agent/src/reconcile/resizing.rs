@@ -17,12 +17,14 @@ const RETRY: Duration = Duration::from_secs(5);
 /// Room that an eviction frees is meant for another pod, whose scheduler may take this long to bind it.
 const HELD_FOR: Duration = Duration::from_secs(15);
 
-/// The containers that are not as they should be, as they should be, and whether the annotation names each.
+/// The changes that the pod's containers need. Each is a container as it should be, with whether the pod's
+/// annotation asks for that. Otherwise the container goes back to the size in its resources.
 fn wanted(cards: &[Card], pod: &Pod, placement: &Placement) -> Vec<(Placed, bool)> {
     let Some(demand) = demand_of(pod).ok().flatten() else { return Vec::new() };
     let Ok(resizes) = resizes(&pod.metadata, &demand) else { return Vec::new() };
     let wanted = |placed: &Placed| {
-        // The label that splits a total can be changed too, and must not multiply it.
+        // The label that splits a total over cards can be changed, so the number of cards must still be the
+        // same.
         let need = demand
             .need_of(&placed.container)
             .filter(|need| need.may_be_resized() && need.cards as usize == placed.cards.len())?;
@@ -50,7 +52,7 @@ fn grows(old: &Placed, new: &Placed) -> bool {
     percent(new) > percent(old) || new.cards.iter().zip(&old.cards).any(|(new, old)| new.mib > old.mib)
 }
 
-/// False where the container has not started yet.
+/// Returns false where the container has not started yet.
 async fn resize(
     cluster: &ClusterCache,
     node: &NodeHandle,
@@ -64,7 +66,8 @@ async fn resize(
         let namespace = cluster.namespace(&pod.namespace().unwrap_or_default()).await;
         allows_resizing(&namespace.context("cannot read the namespace, which must allow resizing")?)
             .map_err(|bad| anyhow!(bad.problem))?;
-        if grows(old, new) || (old.core.is_some() && new.core.is_none()) {
+        let drops_share = old.core.is_some() && new.core.is_none();
+        if grows(old, new) || drops_share {
             Quotas(cluster.client()).check_resize(pod, new, cards).await?;
         }
     }
@@ -86,22 +89,26 @@ pub struct Resizer {
 }
 
 impl Resizer {
-    /// Returns whether any container has changed. What is refused is tried again for as long as it is wanted.
+    /// Returns whether any container has changed. A refused change is tried again for as long as it is
+    /// wanted.
     pub async fn resize_all(&mut self, view: &NodeView, cluster: &ClusterCache, node: &NodeHandle) -> bool {
         if view.placements().any(|(pod, _)| is_evicted(pod)) {
             self.evicted_at = Some(Instant::now());
         }
         let is_room_held = self.evicted_at.is_some_and(|at| at.elapsed() < HELD_FOR);
-        let (mut earlier, mut has_resized) = (std::mem::take(&mut self.refusals), false);
+        let mut earlier = std::mem::take(&mut self.refusals);
+        let mut has_resized = false;
         for (pod, placement) in view.placements().collect::<Vec<_>>() {
             for (new, is_requested) in wanted(&view.cards, pod, placement) {
-                let (name, key) = (&new.container, container_of(pod, &new.container).key());
+                let name = &new.container;
+                let key = container_of(pod, name).key();
                 let refusal = earlier.remove(&key).filter(|(refused, _)| *refused == new);
                 let Some(old) = placement.of_container(name) else { continue };
-                if refusal.as_ref().is_some_and(|(_, at)| at.elapsed() < RETRY)
-                    || (is_room_held && grows(old, &new))
-                {
-                    self.refusals.extend(refusal.map(|refusal| (key, refusal)));
+                let was_just_refused = refusal.as_ref().is_some_and(|(_, at)| at.elapsed() < RETRY);
+                if was_just_refused || (is_room_held && grows(old, &new)) {
+                    if let Some(refusal) = refusal {
+                        self.refusals.insert(key, refusal);
+                    }
                     continue;
                 }
                 let share = new.core.map_or("no share".into(), |core| format!("{core} of the time"));
@@ -113,15 +120,10 @@ impl Resizer {
                         tell(cluster, pod, "GPUResized", format!("container {name} now has {size}"), false);
                     }
                     Err(cause) => {
-                        // The refusal's numbers move with the program's use, so only the first is told.
+                        // A refusal's numbers move with the program's use, so only the first refusal is told.
                         if refusal.is_none() {
-                            tell(
-                                cluster,
-                                pod,
-                                "GPUResizeRefused",
-                                format!("container {name} cannot have {size} yet: {cause:#}"),
-                                true,
-                            );
+                            let message = format!("container {name} cannot have {size} yet: {cause:#}");
+                            tell(cluster, pod, "GPUResizeRefused", message, true);
                         }
                         self.refusals.insert(key, (new, Instant::now()));
                     }

@@ -12,10 +12,10 @@ use std::collections::BTreeMap;
 pub struct NodeView {
     pub settings: NodeSettings,
     pub inventory: Inventory,
-    /// With everything booked.
+    /// The cards with everything booked.
     pub cards: Vec<Card>,
     pub pods: Pods,
-    /// Those of live pods.
+    /// The kubelet's entries for live pods.
     pub entries: Vec<Entry>,
     /// Why a pod has no placement yet, by UID.
     pub refusals: BTreeMap<String, String>,
