@@ -1,4 +1,4 @@
-//! What one card offers, and how much of that is taken.
+//! One card's memory, time and slices, and how much of each is booked.
 
 use crate::links::Links;
 use crate::overbooking::Factor;
@@ -7,7 +7,7 @@ use std::fmt;
 
 pub const SLICES_PER_CARD: u32 = 20;
 
-/// Who is on a card, as far as that keeps others off it. Where there are several, the later variant counts.
+/// The kind of tenant on a card, as far as that keeps others off it. Where there are several, the later variant counts.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Occupancy {
     /// Nobody, or only slices that `run` and `create` made.
@@ -31,7 +31,7 @@ impl Occupancy {
     }
 }
 
-/// How many tenants the driver lets onto a card, and how they share it.
+/// The way in which the driver lets tenants onto a card.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Access {
@@ -51,10 +51,10 @@ pub enum Access {
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Amount {
     pub memory: Bytes,
-    /// In percent.
+    /// The sum of the shares, in percent.
     pub core: u32,
     pub slices: u32,
-    /// Those of the slices that have no share, and so divide the unbooked time.
+    /// The number of slices that have no share, and so divide the unbooked time.
     pub best_effort: u32,
     /// The part of `memory` that is in suspendable slices, and the largest of those.
     pub suspendable: Bytes,
@@ -63,11 +63,12 @@ pub struct Amount {
 
 impl Amount {
     pub fn slice(memory: Bytes, core: Option<Share>) -> Self {
-        let (core, best_effort) = (core.map_or(0, Share::percent), core.is_none().into());
+        let best_effort = u32::from(core.is_none());
+        let core = core.map_or(0, Share::percent);
         Self { memory, core, slices: 1, best_effort, ..Self::default() }
     }
 
-    /// For one slice.
+    /// Marks all the memory as suspendable, or none of it. The amount must be that of one slice.
     pub fn suspendable_if(self, is_suspendable: bool) -> Self {
         let suspendable = if is_suspendable { self.memory } else { Bytes(0) };
         Self { suspendable, largest_suspendable: suspendable, ..self }
@@ -81,12 +82,12 @@ impl Amount {
         self.combine(other, u64::saturating_add)
     }
 
-    /// The largest suspendable slice may then be taken for larger than it is.
+    /// The result may overstate `largest_suspendable`, since the second largest slice is not known.
     pub fn minus(self, other: Self) -> Self {
         self.combine(other, u64::saturating_sub)
     }
 
-    /// In each dimension by itself.
+    /// Takes the larger value in each dimension by itself.
     pub fn max(self, other: Self) -> Self {
         self.combine(other, u64::max)
     }
@@ -94,8 +95,9 @@ impl Amount {
     fn combine(self, other: Self, with: fn(u64, u64) -> u64) -> Self {
         let count = |own: u32, other: u32| with(own.into(), other.into()).try_into().unwrap_or(u32::MAX);
         let suspendable = Bytes(with(self.suspendable.0, other.suspendable.0));
+        let resident = with(self.resident().0, other.resident().0);
         Self {
-            memory: Bytes(with(self.resident().0, other.resident().0).saturating_add(suspendable.0)),
+            memory: Bytes(resident.saturating_add(suspendable.0)),
             suspendable,
             largest_suspendable: self.largest_suspendable.max(other.largest_suspendable).min(suspendable),
             core: count(self.core, other.core),
@@ -111,20 +113,20 @@ pub struct CardLoad {
     pub bookable: Bytes,
     pub max_slices: u32,
     pub booked: Amount,
-    /// Held by programs that are not tenants.
+    /// The memory of programs that are not tenants.
     pub foreign: Bytes,
     pub occupancy: Occupancy,
     /// The card is out of service.
     pub faulty: bool,
-    /// An operator has closed it to new slices.
+    /// An operator has closed the card to new slices.
     pub is_drained: bool,
-    /// None where the card has not been shown to suspend a process.
+    /// The factor is None if the card has not been shown to suspend a process.
     pub overbook: Option<Factor>,
-    /// What suspendable slices hold, and could not move out now.
+    /// The memory that suspendable slices hold, and could not move out now.
     pub immovable: Bytes,
     pub links: Links,
     pub access: Access,
-    /// It is a MIG instance.
+    /// The card is a MIG instance.
     pub is_instance: bool,
 }
 
@@ -154,45 +156,46 @@ impl CardLoad {
         }
     }
 
-    /// With nothing on it.
+    /// Returns a card of the same size and factor, with nothing on it.
     pub fn emptied(&self) -> Self {
         Self { overbook: self.overbook, ..Self::empty(self.index, self.bookable) }
     }
 
-    /// What must be on the card for these bookings: the resident slices, and room for the others to take turns in.
+    /// Returns the memory that these bookings need: all of the resident slices, and room for the others
+    /// to take turns in.
     pub fn committed(&self, booked: Amount) -> Bytes {
         let backing = self.overbook.unwrap_or_default().backing(booked.suspendable);
-        [booked.resident(), backing.max(booked.largest_suspendable).max(self.immovable)].into_iter().sum()
+        let for_turns = backing.max(booked.largest_suspendable).max(self.immovable);
+        Bytes(booked.resident().0.saturating_add(for_turns.0))
     }
 
-    /// For a resident slice.
+    /// Returns the memory that a new resident slice may have.
     pub fn free(&self) -> Bytes {
         self.bookable.saturating_sub(self.committed(self.booked)).saturating_sub(self.foreign)
     }
 
+    /// Returns the memory in which the suspendable slices take turns.
     pub fn room_for_turns(&self) -> Bytes {
         self.bookable.saturating_sub(self.booked.resident()).saturating_sub(self.foreign)
     }
 
-    /// What more suspendable slices may add up to.
+    /// Returns the memory that further suspendable slices may book together.
     pub fn suspendable_free(&self) -> Bytes {
-        self.overbook
-            .unwrap_or_default()
-            .capacity(self.room_for_turns())
-            .saturating_sub(self.booked.suspendable)
+        let capacity = self.overbook.unwrap_or_default().capacity(self.room_for_turns());
+        capacity.saturating_sub(self.booked.suspendable)
     }
 
-    /// Whether each suspendable slice could come back.
+    /// Returns whether each suspendable slice could come back to the card.
     pub fn has_room_for_turns(&self) -> bool {
         self.booked.resident().0 + self.booked.largest_suspendable.0 <= self.bookable.0
     }
 
-    /// Whether a slice is suspendable here, if it wishes to be.
+    /// Returns whether a slice is suspendable here, if it wishes to be.
     pub fn honours(&self, wish: bool) -> bool {
         wish && self.overbook.is_some()
     }
 
-    /// The largest slice that fits.
+    /// Returns the size of the largest slice that fits.
     pub fn free_for(&self, suspendable: bool) -> Bytes {
         if self.honours(suspendable) {
             self.suspendable_free().min(self.room_for_turns())
@@ -210,7 +213,7 @@ impl CardLoad {
         if is_closed { 0 } else { self.most_slices().saturating_sub(self.booked.slices) }
     }
 
-    /// `max_slices`, as far as the compute mode allows.
+    /// Returns `max_slices`, as far as the compute mode allows.
     pub fn most_slices(&self) -> u32 {
         match self.access {
             Access::Prohibited => 0,
@@ -220,7 +223,8 @@ impl CardLoad {
         }
     }
 
-    /// For one who is on the card already: what seems foreign may be its own, and no fault or mode moves it.
+    /// Returns the card as it counts for a tenant that is on it already. Memory that seems foreign may be that
+    /// tenant's own, and no fault or compute mode takes it off the card.
     pub fn for_running(self) -> Self {
         Self { faulty: false, foreign: Bytes(0), access: Access::Shared, ..self }
     }
@@ -230,17 +234,18 @@ impl CardLoad {
         self.is_instance || self.access == Access::Parallel
     }
 
-    /// Whether a tenant could have it to itself.
+    /// Returns whether a tenant could have the card to itself.
     pub fn is_empty(&self) -> bool {
         // A node reports foreign memory to the scheduler as booked.
         self.booked.slices == 0 && self.free() == self.bookable && self.slots_free() > 0
     }
 
     pub fn add(&mut self, occupancy: Occupancy, amount: Amount) {
-        (self.occupancy, self.booked) = (self.occupancy.max(occupancy), self.booked.plus(amount));
+        self.occupancy = self.occupancy.max(occupancy);
+        self.booked = self.booked.plus(amount);
     }
 
-    /// Whether a newcomer of this kind may share the card with those that are on it.
+    /// Returns whether a newcomer of this kind may share the card with those that are on it.
     pub fn is_open_to(&self, newcomer: Occupancy) -> bool {
         match (self.occupancy, newcomer) {
             (present, _) if present.is_exclusive() => false,
@@ -267,7 +272,7 @@ impl fmt::Display for CardLoad {
     }
 }
 
-/// What a card has, in words.
+/// A card's state, in words that follow "card 0 has".
 pub(crate) struct Condition<'a>(pub &'a CardLoad);
 
 impl fmt::Display for Condition<'_> {

@@ -1,4 +1,4 @@
-//! Which user's waiting job goes first. Times are in seconds, from any fixed instant.
+//! The order in which users' waiting jobs go. Times are in seconds, from any fixed instant.
 
 use crate::card::{Amount, SLICES_PER_CARD};
 use crate::quantity::Bytes;
@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 
 /// Use counts half after this long.
 const HALF_LIFE: f64 = 4.0 * 3600.0;
-/// What a user holds now counts as if it had been held for this much longer. Otherwise one user
+/// A user's present slices count as if they had been held for this much longer. Otherwise one user
 /// would get all the room that comes free at one moment.
 const LOOK_AHEAD: f64 = 5.0;
 /// A user whose oldest waiting job has been the same for this long goes first, whatever they have used.
@@ -20,7 +20,7 @@ pub fn weight(slice: Amount, bookable: Bytes) -> f64 {
 
 #[derive(Debug, Clone, Copy, Default)]
 struct Account {
-    /// In card-seconds, as of `at`.
+    /// The user's use in card-seconds, as of the time `at`.
     used: f64,
     at: f64,
     last_start: f64,
@@ -34,7 +34,7 @@ impl Account {
 
 #[derive(Debug, Default)]
 pub struct FairShare {
-    /// By user.
+    /// The key is the user's uid.
     accounts: BTreeMap<u32, Account>,
 }
 
@@ -42,22 +42,24 @@ impl FairShare {
     /// Charges come in the order of their times.
     pub fn charge(&mut self, uid: u32, card_seconds: f64, now: f64) {
         let account = self.accounts.entry(uid).or_default();
-        (account.used, account.at) = (account.used_at(now) + card_seconds, now);
+        account.used = account.used_at(now) + card_seconds;
+        account.at = now;
     }
 
-    /// For the start of a user's oldest waiting job.
+    /// Notes that the user's oldest waiting job has started.
     pub fn note_start(&mut self, uid: u32, now: f64) {
         self.accounts.entry(uid).or_default().last_start = now;
     }
 
-    /// The lower goes first. `holding` is the weight of the user's slices, and `waiting_since` is of their oldest waiting job.
-    /// The use of a user with an `entitlement` of 2 counts half.
+    /// The user of the lower rank goes first. `holding` is the weight of the user's slices, and `waiting_since` is
+    /// when their oldest waiting job came. The use of a user with an `entitlement` of 2 counts half.
     pub fn rank(&self, uid: u32, entitlement: f64, holding: f64, waiting_since: f64, now: f64) -> f64 {
         let account = self.accounts.get(&uid).copied().unwrap_or_default();
-        match now - waiting_since.max(account.last_start) {
-            neglected if neglected > LONGEST_NEGLECT => -neglected,
-            _ => (account.used_at(now) + holding * LOOK_AHEAD) / entitlement,
+        let neglected_for = now - waiting_since.max(account.last_start);
+        if neglected_for > LONGEST_NEGLECT {
+            return -neglected_for;
         }
+        (account.used_at(now) + holding * LOOK_AHEAD) / entitlement
     }
 }
 

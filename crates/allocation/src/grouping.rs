@@ -1,18 +1,18 @@
-//! Which cards belong together: the best-linked set for a tenant of several, and what taking an empty card breaks up.
+//! Finds the best-linked cards for a tenant of several, and the links that taking an empty card would break up.
 
 use crate::card::CardLoad;
 use crate::links::{CardSet, Link};
 use std::cmp::Reverse;
 
-/// So many sets are compared one by one. That covers any request among 13 cards, and one for four among 16.
+/// Up to this many sets are compared one by one. That covers any request among 13 cards, and one for four among 16.
 const MOST_SETS: u64 = 2000;
-/// `Group::places` has a bit for each.
+/// `Group::places` has a bit for each candidate.
 const MOST_CANDIDATES: usize = u64::BITS as usize;
 
-/// How well the cards of a set are linked. Among sets of one size, the greater is better.
+/// A measure of how well the cards of a set are linked. Among sets of one size, the greater is better.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Closeness {
-    /// It comes first, since a collective goes at the pace of its slowest link.
+    /// The weakest link is compared first, since a collective goes at the pace of its slowest link.
     pub weakest: Link,
     /// For each of `Link::GROUPING`, the pairs that are linked at least so well.
     pairs: [u32; 3],
@@ -59,13 +59,13 @@ impl Group {
         Closeness { weakest: common.map_or(Link::System, |(link, _)| link), pairs: self.pairs }
     }
 
-    /// Of two that are linked alike, the one wins whose last candidate comes earlier.
+    /// Of two groups that are linked alike, the one wins whose last candidate comes earlier.
     fn merit(&self) -> (Closeness, Reverse<u64>) {
         (self.closeness(), Reverse(self.places))
     }
 }
 
-/// The best of all ways to add `missing` candidates from the place `first` on.
+/// Returns the best of all ways to add `missing` candidates from the place `first` on.
 fn try_all(group: Group, candidates: &[&CardLoad], first: usize, missing: usize) -> Group {
     if missing == 0 {
         return group;
@@ -85,20 +85,26 @@ fn grow_greedily(group: Group, candidates: &[&CardLoad], missing: usize) -> Grou
     (0..candidates.len()).map(grow_from).max_by_key(Group::merit).unwrap_or(group)
 }
 
+/// Returns whether there are at most `MOST_SETS` ways to choose `missing` of the candidates.
 fn has_few_sets(candidates: usize, missing: usize) -> bool {
     let steps = missing.min(candidates - missing) as u64;
-    let next = |sets: u64, step| {
-        Some(sets * (candidates as u64 - step) / (step + 1)).filter(|sets| *sets <= MOST_SETS)
-    };
-    (0..steps).try_fold(1, next).is_some()
+    let mut sets = 1;
+    for step in 0..steps {
+        sets = sets * (candidates as u64 - step) / (step + 1);
+        if sets > MOST_SETS {
+            return false;
+        }
+    }
+    true
 }
 
-/// Whether placement has any link to go by.
+/// Returns whether placement has any link to go by.
 pub fn has_links<'a>(cards: impl IntoIterator<Item = &'a CardLoad>) -> bool {
     cards.into_iter().any(|card| !card.links.is_empty())
 }
 
-/// The best-linked `count` of the `ranked` cards, or None if there are fewer. Their order decides between equal sets.
+/// Returns the best-linked `count` of the `ranked` cards, or None if there are fewer.
+/// Their order decides between equal sets.
 ///
 /// Each card comes with its *drawback*, which counts before any link, and by which they must be sorted.
 pub fn best_linked<'a, Drawback: Ord>(
@@ -109,6 +115,7 @@ pub fn best_linked<'a, Drawback: Ord>(
     let with_drawback = |order| {
         ranked.iter().filter(move |(drawback, _)| drawback.cmp(worst) == order).map(|(_, card)| *card)
     };
+    // Cards with a lesser drawback than the last one needed are certain. Links choose among those that tie with it.
     let mut chosen = Vec::from_iter(with_drawback(std::cmp::Ordering::Less));
     let candidates = Vec::from_iter(with_drawback(std::cmp::Ordering::Equal).take(MOST_CANDIDATES));
     let missing = count - chosen.len();
@@ -137,7 +144,7 @@ impl EmptyCards {
         Self(empty.fold(CardSet::default(), |set, card| set.with(card.index)))
     }
 
-    /// The pairs of empty cards that a slice on this card would break up, the fastest first. Less is better.
+    /// Counts the pairs of empty cards that a slice on this card would break up, the fastest first. Less is better.
     pub fn broken_by(self, card: &CardLoad) -> [u32; 3] {
         if card.is_empty() { card.links.count_among(self.0) } else { [0; 3] }
     }

@@ -1,4 +1,4 @@
-//! What size a growing slice should have, and whether that delays a waiting job.
+//! Decides what size a growing slice should have, and whether that delays a waiting job.
 
 use crate::quantity::Bytes;
 use std::collections::BTreeSet;
@@ -9,7 +9,7 @@ pub const BLOCK: Bytes = Bytes::mib(128);
 /// The sizes between which a slice moves.
 #[derive(Debug, Clone, Copy)]
 pub struct Range {
-    /// What it asked for, which it never goes below.
+    /// The slice never shrinks below the size that it asked for.
     pub request: Bytes,
     pub limit: Bytes,
 }
@@ -20,22 +20,22 @@ impl Range {
         Bytes(self.request.0 + beyond).min(self.limit).max(self.request)
     }
 
-    /// In whole blocks above the request.
+    /// Returns a size that covers the need, in whole blocks above the request.
     pub fn roomy(self, need: Bytes) -> Bytes {
         self.covering(need, BLOCK)
     }
 
-    /// For where there is no room for the rest of the block.
+    /// Returns a size that covers the need to the MiB, for a card that has no room for the rest of the block.
     pub fn tight(self, need: Bytes) -> Bytes {
         self.covering(need, Bytes::mib(1))
     }
 }
 
-/// Whether a job that waits for `wanted` would have to outwait more of the `others` on a card. `room` is what the
-/// card has beside the slice now, and `growth` is what the slice would take of that.
+/// Returns whether growth would make a job that waits for `wanted` outwait more of the `others` on a card.
+/// `room` is what the card has beside the slice now, and `growth` is what the slice would take of that.
 pub fn delays(wanted: Bytes, room: Bytes, growth: Bytes, others: &[Bytes]) -> bool {
     let Some(spare) = room.0.checked_sub(wanted.0) else { return false };
-    // What each choice of the others holds, if the job could start beside those.
+    // The set has the memory of each choice of the others beside which the job could start.
     let mut tolerated = BTreeSet::from([0]);
     for other in others {
         let with_it = tolerated.iter().map(|held| held + other.0).take_while(|held| *held <= spare);

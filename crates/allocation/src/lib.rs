@@ -1,4 +1,4 @@
-//! What tenants ask for, where it fits, and the table of all that a node has given out. No I/O.
+//! Tenants' requests, their placement on cards, and the table of all that a node has given out. No I/O.
 
 mod card;
 mod fairness;

@@ -4,16 +4,16 @@ use crate::card::Amount;
 use crate::quantity::Bytes;
 use std::collections::BTreeSet;
 
-/// None is no limit.
+/// A field of None sets no limit.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct Limits {
     pub memory: Option<Bytes>,
-    /// In percent of one card.
+    /// The sum of the shares, in percent of one card.
     pub core: Option<u32>,
     pub slices: Option<u32>,
 }
 
-/// Whose limit it is.
+/// The user or users to whom a limit applies.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Holder {
     User(u32),
@@ -28,10 +28,10 @@ pub struct Excess {
     pub words: String,
 }
 
-/// On how many cards a user may be at once.
+/// A limit on the number of cards on which a user may be at once.
 pub struct CardLimit {
     pub most: usize,
-    /// Those that they are on, by index.
+    /// The indices of the cards that the user is on.
     pub held: BTreeSet<u32>,
     pub words: String,
 }
@@ -39,14 +39,15 @@ pub struct CardLimit {
 /// The limits of all users, with what they hold now.
 pub trait UserLimits {
     fn check(&self, uid: u32, more: Amount) -> Result<(), Excess>;
-    /// Whether the user may take so much once all jobs have ended that end by themselves.
+    /// Returns whether the user may take so much once all jobs have ended that end by themselves.
     fn allows_later(&self, uid: u32, more: Amount) -> bool;
     fn covers(&self, holder: &Holder, uid: u32) -> bool;
     fn card_limit(&self, uid: u32) -> Option<CardLimit>;
 }
 
 impl Limits {
-    /// Only what grows is checked, so whoever is over a limit may still shrink. The error goes on from the holder's name.
+    /// Only what grows is checked, so whoever is over a limit may still shrink.
+    /// The error is a sentence that lacks its subject, the holder's name.
     pub fn check(&self, before: Amount, after: Amount) -> Result<(), String> {
         fn passed<T: Ord + Copy>(limit: Option<T>, before: T, after: T) -> Option<T> {
             limit.filter(|&limit| after > limit && after > before)

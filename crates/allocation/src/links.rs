@@ -1,11 +1,11 @@
-//! How a card is joined to the other cards of its machine.
+//! The links between the cards of one machine.
 
 use std::fmt;
 
 /// The best path between two cards. A later variant is faster.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Link {
-    /// Across NUMA nodes.
+    /// The path crosses NUMA nodes.
     System,
     NumaNode,
     PcieSwitch,
@@ -13,7 +13,7 @@ pub enum Link {
 }
 
 impl Link {
-    /// Those that make cards a group, the fastest first.
+    /// The links that make cards a group, the fastest first.
     pub const GROUPING: [Self; 3] = [Self::NvLink, Self::PcieSwitch, Self::NumaNode];
 }
 
@@ -28,7 +28,7 @@ impl fmt::Display for Link {
     }
 }
 
-/// Cards by index. It holds none from 32 on, which so count as having no links.
+/// A set of cards, by index. It cannot hold an index of 32 or more, so such cards count as having no links.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct CardSet(u32);
 
@@ -68,7 +68,7 @@ impl Links {
     }
 }
 
-/// From the other cards' indices.
+/// Each item is another card's index, with the link to that card.
 impl FromIterator<(u32, Link)> for Links {
     fn from_iter<Peers: IntoIterator<Item = (u32, Link)>>(peers: Peers) -> Self {
         let mut links = Self::default();

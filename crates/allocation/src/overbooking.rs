@@ -1,13 +1,14 @@
-//! How far a card's suspendable slices may be overbooked.
+//! The factor by which a card's suspendable slices may be overbooked.
 
 use crate::quantity::{Bytes, InvalidValue};
 use serde::{Deserialize, Serialize};
 use std::{fmt, str::FromStr};
 
-/// In percent. A card that is sold as 80 GiB offers 79, and a factor of 5 should still give it twenty slices of 20.
+/// A factor above 1 gets this many percent on top. A card that is sold as 80 GiB offers 79, and a factor of 5
+/// should still give it twenty slices of 20.
 const ROUNDING: u64 = 2;
 
-/// In hundredths.
+/// The factor is kept in hundredths.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(try_from = "f64", into = "f64")]
 pub struct Factor(u32);
@@ -22,17 +23,17 @@ impl Factor {
     pub const ONE: Self = Self(100);
     const OUT_OF_RANGE: InvalidValue = InvalidValue("give a factor from 1 to 20, such as 5 or 1.5");
 
-    /// In ten-thousandths.
+    /// Returns the factor with `ROUNDING` on top, in ten-thousandths.
     fn rounded(self) -> u64 {
         u64::from(self.0) * if self == Self::ONE { 100 } else { 100 + ROUNDING }
     }
 
-    /// What the suspendable slices may add up to, in so much of a card.
+    /// Returns the memory that suspendable slices may book together, if they have this much room on a card.
     pub fn capacity(self, room: Bytes) -> Bytes {
         Bytes(room.0.saturating_mul(self.rounded()) / 10_000)
     }
 
-    /// The least room that has this capacity.
+    /// Returns the least room whose capacity is `booked`.
     pub fn backing(self, booked: Bytes) -> Bytes {
         Bytes(booked.0.saturating_mul(10_000).div_ceil(self.rounded()))
     }
@@ -42,10 +43,10 @@ impl TryFrom<f64> for Factor {
     type Error = InvalidValue;
 
     fn try_from(factor: f64) -> Result<Self, InvalidValue> {
-        (1.0..=20.0)
-            .contains(&factor)
-            .then(|| Self((factor * 100.0).round() as u32))
-            .ok_or(Self::OUT_OF_RANGE)
+        if !(1.0..=20.0).contains(&factor) {
+            return Err(Self::OUT_OF_RANGE);
+        }
+        Ok(Self((factor * 100.0).round() as u32))
     }
 }
 

@@ -1,4 +1,4 @@
-//! Which cards a request goes to.
+//! Chooses the cards for a request.
 
 use crate::card::{Access, Amount, CardLoad, Condition, Occupancy};
 use crate::grouping::{Closeness, EmptyCards, best_linked, has_links};
@@ -6,13 +6,13 @@ use crate::quantity::{Bytes, InvalidValue, Memory};
 use crate::request::Request;
 use std::{cmp::Reverse, str::FromStr};
 
-/// Which of the cards that have room is chosen.
+/// The rule that chooses among the cards that have room.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Strategy {
-    /// The one where the slice and its neighbours get most time.
+    /// Take the card where the slice and its neighbours get most time.
     #[default]
     Spread,
-    /// The fullest, which keeps whole cards free for large requests.
+    /// Take the fullest card, which keeps whole cards free for large requests.
     Binpack,
 }
 
@@ -67,8 +67,11 @@ fn list(cards: &[CardLoad]) -> String {
         [index] => format!("card {index} has {condition}"),
         _ => format!("each of cards {} has {condition}", indices.join(",")),
     };
-    let rest = (groups.len() > MOST_CLAUSES).then(|| "and the others have no more memory to give".into());
-    Vec::from_iter(groups.iter().take(MOST_CLAUSES).map(clause).chain(rest)).join(", ")
+    let mut clauses = Vec::from_iter(groups.iter().take(MOST_CLAUSES).map(clause));
+    if groups.len() > MOST_CLAUSES {
+        clauses.push("and the others have no more memory to give".into());
+    }
+    clauses.join(", ")
 }
 
 fn way_out(cards: &[CardLoad]) -> &'static str {
@@ -87,7 +90,7 @@ fn way_out(cards: &[CardLoad]) -> &'static str {
     }
 }
 
-/// The request, cut down to what fits on these cards now. None where too little is left for a program.
+/// Cuts the request down to what fits on these cards now. Returns None if too little is left for a program.
 pub fn most_that_fits(request: &Request, cards: &[CardLoad]) -> Option<Request> {
     const LEAST_USEFUL: Bytes = Bytes::mib(1024);
     let memory_on = |card: &CardLoad| {
@@ -104,7 +107,7 @@ pub fn most_that_fits(request: &Request, cards: &[CardLoad]) -> Option<Request> 
     Some(Request { memory: Memory::Amount(memory), core, ..*request })
 }
 
-/// `count` of the empty cards, which a small request leaves for large ones while it fits elsewhere.
+/// Returns `count` of the empty cards, which a small request leaves for large ones while it fits elsewhere.
 /// They are the best-linked, and else the last.
 pub fn spare_cards(request: &Request, cards: &[CardLoad], count: usize) -> Vec<u32> {
     let is_small_on = |card: &&CardLoad| {
@@ -117,7 +120,7 @@ pub fn spare_cards(request: &Request, cards: &[CardLoad], count: usize) -> Vec<u
     spare.iter().take(count).map(|card| card.index).collect()
 }
 
-/// As `place`, but on a `spare` card only where no other has both room and time left, or for better links.
+/// Works as `place` does, but takes a `spare` card only where no other has both room and time left, or for better links.
 pub fn place_sparing(
     request: &Request,
     cards: &[CardLoad],
@@ -132,8 +135,11 @@ pub fn place_sparing(
         Closeness::of(cards.iter().filter(|card| grants.iter().any(|grant| grant.card == card.index)))
     };
     let others = cards.iter().filter(|card| !spare.contains(&card.index) && card.core_free() > 0);
-    let sparing = place_among(request, &Vec::from_iter(others.copied()), strategy, EmptyCards::among(cards));
-    Ok(sparing.ok().filter(|sparing| closeness(sparing) >= closeness(&anywhere)).unwrap_or(anywhere))
+    let others = Vec::from_iter(others.copied());
+    match place_among(request, &others, strategy, EmptyCards::among(cards)) {
+        Ok(sparing) if closeness(&sparing) >= closeness(&anywhere) => Ok(sparing),
+        _ => Ok(anywhere),
+    }
 }
 
 /// The part of the card, in millionths, that its worst-off slice without a share would get after the request.
@@ -141,14 +147,15 @@ fn least_time_left(request: &Request, card: &CardLoad) -> u32 {
     let after = card.booked.plus(Amount::slice(Bytes(0), request.core));
     // A program outside gpuslice takes its turn too.
     let dividing = after.best_effort + u32::from(card.foreign > Bytes(0));
-    (100u32.saturating_sub(after.core) * 10_000).checked_div(dividing).unwrap_or(u32::MAX)
+    let unbooked = 100u32.saturating_sub(after.core) * 10_000;
+    unbooked.checked_div(dividing).unwrap_or(u32::MAX)
 }
 
 pub fn place(request: &Request, cards: &[CardLoad], strategy: Strategy) -> Result<Vec<ChosenCard>, Refusal> {
     place_among(request, cards, strategy, EmptyCards::among(cards))
 }
 
-/// Of cards in the strategy's order. No link makes up for a card that has no time left.
+/// `fitting` must be in the strategy's order. No link makes up for a card that has no time left.
 fn best_linked_for(request: &Request, fitting: &[CardLoad]) -> Vec<CardLoad> {
     let drawback =
         |card: &CardLoad| (!card.honours(request.suspendable), card.core_free() == 0, card.is_instance);
@@ -182,21 +189,20 @@ fn place_among(
         Strategy::Binpack => fitting
             .sort_by_key(|card| (card.core_free() == 0, empty.broken_by(card), card.free(), card.index)),
     }
-    // An instance has only a part of a card's speed, and may be wanted for its isolation.
+    // The sort is stable, so the strategy's order holds among equals. A MIG instance comes late, since it has only
+    // a part of a card's speed, and may be wanted for its isolation.
     fitting.sort_by_key(|card| (!card.honours(request.suspendable), card.is_instance));
     if has_links(&fitting) {
         fitting = best_linked_for(request, &fitting);
     }
     fitting.truncate(asked as usize);
     fitting.sort_by_key(|card| card.index);
-    Ok(fitting
-        .iter()
-        .map(|card| ChosenCard {
-            card: card.index,
-            memory: request.memory.on_card(card.bookable),
-            suspendable: card.honours(request.suspendable),
-        })
-        .collect())
+    let grant = |card: &CardLoad| ChosenCard {
+        card: card.index,
+        memory: request.memory.on_card(card.bookable),
+        suspendable: card.honours(request.suspendable),
+    };
+    Ok(fitting.iter().map(grant).collect())
 }
 
 #[cfg(test)]

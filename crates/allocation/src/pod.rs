@@ -1,4 +1,4 @@
-//! Which cards a pod's containers have. This is also the JSON of the pod's annotation.
+//! The cards of a pod's containers. This is also the JSON of the pod's annotation.
 
 use crate::card::{Amount, Card, Occupancy};
 use crate::quantity::{Bytes, Share};
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Role {
-    /// It has ended before the next container starts.
+    /// An init container has ended before the next container starts.
     Init,
     Sidecar,
     Main,
@@ -27,7 +27,7 @@ pub struct Placed {
     pub cards: Vec<CardGrant>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub core: Option<Share>,
-    /// It has its cards without the shim.
+    /// The container has its cards whole, without the shim.
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
     pub whole: bool,
     #[serde(default, skip_serializing_if = "std::ops::Not::not")]
@@ -41,7 +41,7 @@ pub struct Placement {
 }
 
 impl Placed {
-    /// As in xGPU, all of a card's time takes the card.
+    /// As in xGPU, a container that books all of a card's time has the card to itself.
     pub fn is_exclusive(&self) -> bool {
         self.whole || self.core.map(Share::percent) == Some(100)
     }
@@ -52,7 +52,7 @@ impl Placement {
         self.containers.iter().find(|placed| placed.container == name)
     }
 
-    /// With `new` in the place of the container of its name.
+    /// Returns this placement with `new` in the place of the container of its name.
     pub fn replacing(&self, new: &Placed) -> Self {
         let choose = |old: &Placed| if old.container == new.container { new.clone() } else { old.clone() };
         Self { containers: self.containers.iter().map(choose).collect(), ..*self }
@@ -64,7 +64,10 @@ impl Placement {
 
     /// The most that the pod has of a card at any moment: init containers run one at a time, before the main ones.
     pub fn peak_on(&self, uuid: &str) -> Option<(Occupancy, Amount)> {
-        let ([mut main, mut sidecars, mut init], mut occupancy) = ([Amount::default(); 3], None);
+        let mut main = Amount::default();
+        let mut sidecars = Amount::default();
+        let mut init = Amount::default();
+        let mut occupancy = None;
         for placed in &self.containers {
             let Some(grant) = placed.cards.iter().find(|grant| grant.uuid == uuid) else { continue };
             let own =
@@ -74,15 +77,17 @@ impl Placement {
                 Role::Sidecar => sidecars = sidecars.plus(own),
                 Role::Init => init = init.max(own),
             }
-            occupancy =
-                occupancy.max(Some(if placed.is_exclusive() { Occupancy::Whole } else { Occupancy::Pods }));
+            let own_occupancy = if placed.is_exclusive() { Occupancy::Whole } else { Occupancy::Pods };
+            occupancy = occupancy.max(Some(own_occupancy));
         }
         Some((occupancy?, sidecars.plus(main.max(init))))
     }
 
     pub fn book(&self, cards: &mut [Card]) {
         for Card { uuid, load, .. } in cards {
-            self.peak_on(uuid).inspect(|&(occupancy, amount)| load.add(occupancy, amount));
+            if let Some((occupancy, amount)) = self.peak_on(uuid) {
+                load.add(occupancy, amount);
+            }
         }
     }
 }

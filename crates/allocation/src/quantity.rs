@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use std::{fmt, iter::Sum, str::FromStr};
 
-/// Why a value that a user typed was refused, and what to type instead.
+/// The reason why a value that a user typed was refused, and what to type instead.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 #[error("{0}")]
 pub struct InvalidValue(pub(crate) &'static str);
@@ -66,11 +66,11 @@ impl Memory {
 
     /// The quota on a card that offers `bookable`, in whole MiB.
     pub fn on_card(self, bookable: Bytes) -> Bytes {
-        match self {
+        let quota = match self {
             Self::Amount(bytes) => bytes,
             Self::Millionths(part) => Bytes(bookable.0.saturating_mul(part.into()) / 1_000_000),
-        }
-        .whole_mib()
+        };
+        quota.whole_mib()
     }
 }
 

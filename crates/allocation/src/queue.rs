@@ -1,4 +1,4 @@
-//! Which waiting job may start now.
+//! Decides which waiting job may start now.
 //!
 //! Jobs are looked at in order. The first that finds no room gets a *reservation* on the cards where it is
 //! nearest to fitting. Later jobs may still fill gaps there for as long as slices that are older than it
@@ -18,9 +18,9 @@ use std::rc::Rc;
 pub struct Candidate {
     pub uid: u32,
     pub request: Request,
-    /// One bit for each card that it may have, by index.
+    /// One bit for each card that the job may have, by index.
     pub eligible: u64,
-    /// On the same clock as an occupant's start.
+    /// This time is on the same clock as an occupant's start.
     pub queued_at: u64,
 }
 
@@ -36,7 +36,7 @@ pub struct Occupant {
 pub enum Verdict {
     Start(Vec<ChosenCard>),
     NoRoom(Refusal),
-    /// With the limit in words.
+    /// The job would exceed a limit, which the text describes.
     OverLimit(String),
     /// An earlier job of this user waits at a limit, and this one would keep it there.
     BehindLimit {
@@ -50,7 +50,7 @@ pub enum Verdict {
 
 enum Hindrance {
     NoRoom(Refusal),
-    /// Only its user's limit on cards is in the way. With that in words.
+    /// Only the user's limit on cards is in the way, which the text describes.
     CardLimit(String),
 }
 
@@ -59,14 +59,14 @@ pub struct Scheduler<'a, L> {
     cards: &'a [CardLoad],
     occupants: &'a [Occupant],
     strategy: Strategy,
-    /// How many empty cards small jobs leave.
+    /// The number of empty cards that small jobs leave for large ones.
     spare: usize,
     limits: L,
     /// The reservation's user, and the cards as later candidates may use them.
     reservation: Option<(u32, Vec<CardLoad>)>,
-    /// Each with the user whose job waits at it.
+    /// The holder of each limit that has been reached, with the user whose job waits at it.
     reached_limits: Vec<(Holder, u32)>,
-    /// A sweep has thousands of equal jobs.
+    /// Verdicts are kept by user, request and eligible cards, since a sweep has thousands of equal jobs.
     verdicts: HashMap<(u32, Request, u64), Rc<Verdict>>,
 }
 
@@ -81,13 +81,10 @@ impl Candidate {
             .suspendable_if(card.honours(self.request.suspendable))
     }
 
-    /// The least that it takes on any of these cards.
+    /// Returns the least that the job takes in all, on any of these cards.
     pub fn least(&self, cards: &[CardLoad]) -> Amount {
-        let one = self
-            .eligible(cards)
-            .map(|card| self.on(card))
-            .min_by_key(|amount| amount.memory)
-            .unwrap_or_default();
+        let amounts = self.eligible(cards).map(|card| self.on(card));
+        let one = amounts.min_by_key(|amount| amount.memory).unwrap_or_default();
         (0..self.request.cards.get()).fold(Amount::default(), |sum, _| sum.plus(one))
     }
 }
@@ -118,6 +115,7 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
         let Some(CardLimit { most, mut held, words }) = self.limits.card_limit(candidate.uid) else {
             return Ok(grants);
         };
+        // The job is placed again, on the user's present cards and on as many new ones as the limit allows.
         for grant in grants {
             if held.len() < most {
                 held.insert(grant.card);
@@ -127,7 +125,7 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
         place_on(&eligible).map_err(|_| Hindrance::CardLimit(words))
     }
 
-    /// Call it in the order in which candidates are to be served.
+    /// Candidates must be judged in the order in which they are to be served.
     pub fn judge(&mut self, candidate: &Candidate) -> Rc<Verdict> {
         let key = (candidate.uid, candidate.request, candidate.eligible);
         if let Some(verdict) = self.verdicts.get(&key) {
@@ -157,9 +155,9 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
             }
             return Verdict::OverLimit(excess.words);
         }
-        if let Some(&(_, uid)) =
-            self.reached_limits.iter().find(|(holder, _)| self.limits.covers(holder, candidate.uid))
-        {
+        let reached =
+            self.reached_limits.iter().find(|(holder, _)| self.limits.covers(holder, candidate.uid));
+        if let Some(&(_, uid)) = reached {
             return Verdict::BehindLimit { uid };
         }
         match (placed, &self.reservation) {
@@ -175,16 +173,14 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
         }
     }
 
-    /// The card once these of its occupants have ended.
+    /// Returns the card as it will be once these of its occupants have ended.
     fn without(&self, card: &CardLoad, ends: impl Fn(&Occupant) -> bool) -> CardLoad {
         let ending = self.occupants.iter().filter(|occupant| occupant.card == card.index && ends(occupant));
-        CardLoad {
-            booked: ending.fold(card.booked, |booked, occupant| booked.minus(occupant.amount)),
-            ..*card
-        }
+        let booked = ending.fold(card.booked, |booked, occupant| booked.minus(occupant.amount));
+        CardLoad { booked, ..*card }
     }
 
-    /// None where no ending of jobs would make room for it.
+    /// Returns the cards as later jobs may use them, or None if no ending of jobs would make room for `large`.
     fn reserve(&self, large: &Candidate) -> Option<Vec<CardLoad>> {
         let fits =
             |card: CardLoad| card.fits(large.request.memory, large.request.core, large.request.suspendable);
@@ -197,10 +193,13 @@ impl<'a, L: UserLimits> Scheduler<'a, L> {
         });
         let chosen = possible.get(..large.request.cards.get() as usize)?;
         let mut cards = self.cards.to_vec();
-        if !chosen.iter().any(|card| is_kept_out_anyway(card)) {
-            let reserved =
-                cards.iter_mut().filter(|card| chosen.iter().any(|chosen| chosen.index == card.index));
-            reserved.for_each(|card| card.add(Occupancy::Open, large.on(card)));
+        if chosen.iter().any(|card| is_kept_out_anyway(card)) {
+            return Some(cards);
+        }
+        for card in &mut cards {
+            if chosen.iter().any(|chosen| chosen.index == card.index) {
+                card.add(Occupancy::Open, large.on(card));
+            }
         }
         Some(cards)
     }

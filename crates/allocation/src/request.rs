@@ -10,7 +10,7 @@ pub struct Request {
     pub memory: Memory,
     pub core: Option<Share>,
     pub cards: CardCount,
-    /// A wish: on a card that cannot suspend, the slice is resident.
+    /// This is only a wish: on a card that cannot suspend, the slice is resident.
     #[serde(default)]
     pub suspendable: bool,
 }
@@ -18,7 +18,10 @@ pub struct Request {
 impl fmt::Display for Request {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} of memory", self.memory)?;
-        self.core.map_or(Ok(()), |share| write!(f, " and {share} of the time"))
+        if let Some(share) = self.core {
+            write!(f, " and {share} of the time")?;
+        }
+        Ok(())
     }
 }
 
@@ -107,9 +110,12 @@ impl FromStr for TenantName {
         let valid = text.starts_with(char::is_alphanumeric)
             && text.chars().count() <= Self::MAX_LENGTH
             && text.chars().all(Self::allows);
-        valid.then(|| Self(text.into())).ok_or(InvalidValue(
-            "a name has up to 63 letters, digits, '-', '_' or '.', and starts with a letter or digit",
-        ))
+        if !valid {
+            return Err(InvalidValue(
+                "a name has up to 63 letters, digits, '-', '_' or '.', and starts with a letter or digit",
+            ));
+        }
+        Ok(Self(text.into()))
     }
 }
 

@@ -1,9 +1,9 @@
-//! Whether a slice may change its size.
+//! Decides whether a slice may change its size.
 
 use crate::card::{Amount, CardLoad};
 use crate::quantity::{Bytes, InvalidValue, Memory, Share};
 
-/// What is left out stays as it is.
+/// A field of None stays as it is. A `core` of `Some(None)` takes the share away.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Change {
     pub memory: Option<Memory>,
@@ -12,8 +12,10 @@ pub struct Change {
 
 impl Change {
     pub fn new(memory: Option<Memory>, core: Option<Option<Share>>) -> Result<Self, InvalidValue> {
-        let nothing = InvalidValue("nothing to change; give --memory, --core or both");
-        (memory.is_some() || core.is_some()).then_some(Self { memory, core }).ok_or(nothing)
+        if memory.is_none() && core.is_none() {
+            return Err(InvalidValue("nothing to change; give --memory, --core or both"));
+        }
+        Ok(Self { memory, core })
     }
 }
 
@@ -40,23 +42,26 @@ pub enum ResizeRefusal {
     NoTime { card: u32, asked: u32, free: u32, most: u32 },
 }
 
-/// The new memory quota. `load` includes the slice as it is.
+/// Returns the new memory quota. `load` includes the slice as it is.
 pub fn resize(load: &CardLoad, held: Held, change: Change) -> Result<Bytes, ResizeRefusal> {
-    let (card, asked) =
-        (load.index, change.memory.map_or(held.memory, |memory| memory.on_card(load.bookable)));
+    let card = load.index;
+    let asked = change.memory.map_or(held.memory, |memory| memory.on_card(load.bookable));
     let own = Amount::slice(held.memory, held.core).suspendable_if(held.suspendable);
-    let most =
-        CardLoad { booked: load.booked.minus(own), ..*load }.free_for(held.suspendable).max(held.memory);
+    let without_own = CardLoad { booked: load.booked.minus(own), ..*load };
+    let most = without_own.free_for(held.suspendable).max(held.memory);
     if asked > most {
         return Err(ResizeRefusal::NoMemory { card, asked, free: most.saturating_sub(held.memory), most });
     }
     if asked < held.memory && asked < held.used {
         return Err(ResizeRefusal::BelowUse { card, asked, used: Bytes::mib(held.used.0.div_ceil(1 << 20)) });
     }
-    let [percent, wanted] =
-        [held.core, change.core.unwrap_or(held.core)].map(|core| core.map_or(0, Share::percent));
-    let (free, most) = (load.core_free(), percent + load.core_free());
-    if wanted > most { Err(ResizeRefusal::NoTime { card, asked: wanted, free, most }) } else { Ok(asked) }
+    let asked_core = change.core.unwrap_or(held.core).map_or(0, Share::percent);
+    let free = load.core_free();
+    let most_core = held.core.map_or(0, Share::percent) + free;
+    if asked_core > most_core {
+        return Err(ResizeRefusal::NoTime { card, asked: asked_core, free, most: most_core });
+    }
+    Ok(asked)
 }
 
 #[cfg(test)]

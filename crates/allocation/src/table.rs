@@ -18,14 +18,14 @@ pub enum Owner {
         pod: String,
         name: String,
     },
-    /// What a container's or a claim's tenant has grown by. Schedulers know only its request, so this stands apart.
+    /// The growth of a container's or a claim's tenant. Schedulers know only its request, so this stands apart.
     Growth(TenantName),
 }
 
 /// One slice on each of some cards.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Slices {
-    /// With the card's UUID.
+    /// Each card's UUID, with the quota on that card.
     pub memory: Vec<(String, Bytes)>,
     pub core: Option<Share>,
     pub suspendable: bool,
@@ -46,7 +46,7 @@ pub enum Allocation {
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Arrival {
     New,
-    /// It is on its cards already.
+    /// The owner is on its cards already.
     Running,
 }
 
@@ -108,10 +108,10 @@ fn check(
     (occupancy, wanted): (Occupancy, Amount),
     held: Option<(Occupancy, Amount)>,
 ) -> Result<(), Conflict> {
-    let (was, had) = held.unzip();
+    let (held_occupancy, had) = held.unzip();
     let had = had.unwrap_or_default();
-    let takes_card_from_siblings = occupancy.is_exclusive() && was.is_some() && wanted.slices > 1;
-    let is_newcomer = was.is_none_or(|was| occupancy > was) && wanted.slices > 0;
+    let takes_card_from_siblings = occupancy.is_exclusive() && held.is_some() && wanted.slices > 1;
+    let is_newcomer = held_occupancy.is_none_or(|held| occupancy > held) && wanted.slices > 0;
     if is_newcomer && (!others.is_open_to(occupancy) || takes_card_from_siblings) {
         return Err(match (others.occupancy, occupancy) {
             (present, _) if present.is_exclusive() => Conflict::NoRoom(others),
@@ -120,28 +120,28 @@ fn check(
             _ => Conflict::NotEmpty(others.index),
         });
     }
-    let committed = |own: Amount| others.committed(others.booked.plus(own));
+    let committed = others.committed(others.booked.plus(wanted));
     let has_grown = wanted.memory > had.memory || wanted.resident() > had.resident();
-    let fits = (!has_grown || committed(wanted) <= others.bookable.saturating_sub(others.foreign))
-        && wanted.core <= had.core.max(others.core_free())
-        && wanted.slices <= had.slices.max(others.slots_free());
-    if fits { Ok(()) } else { Err(Conflict::NoRoom(others)) }
+    let memory_fits = !has_grown || committed <= others.bookable.saturating_sub(others.foreign);
+    let core_fits = wanted.core <= had.core.max(others.core_free());
+    let slices_fit = wanted.slices <= had.slices.max(others.slots_free());
+    if memory_fits && core_fits && slices_fit { Ok(()) } else { Err(Conflict::NoRoom(others)) }
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct AllocationTable {
-    /// With nothing booked.
+    /// The cards are kept with nothing booked on them.
     cards: Vec<Card>,
     allocations: BTreeMap<Owner, Allocation>,
 }
 
 impl AllocationTable {
-    /// What the cards offer now. An allocation on a card that is missing stays, for when the card is back.
+    /// Sets what the cards offer now. An allocation on a card that is missing stays, for when the card is back.
     pub fn set_cards(&mut self, cards: Vec<Card>) {
         self.cards = cards;
     }
 
-    /// With nothing booked.
+    /// Returns the cards with nothing booked on them.
     pub fn offers(&self) -> &[Card] {
         &self.cards
     }
@@ -166,7 +166,7 @@ impl AllocationTable {
         Ok(())
     }
 
-    /// For what was admitted before: a record on disk, or a container within its pod's allocation.
+    /// Enters, unchecked, what was admitted before: a record on disk, or a container within its pod's allocation.
     pub fn restore(&mut self, owner: Owner, allocation: Allocation) {
         self.allocations.insert(owner, allocation);
     }
@@ -183,7 +183,7 @@ impl AllocationTable {
         self.allocations.iter()
     }
 
-    /// By the pod's UID.
+    /// Returns each pod's UID, with its placement.
     pub fn placements(&self) -> impl Iterator<Item = (&String, &Placement)> {
         self.iter().filter_map(|entry| match entry {
             (Owner::Pod(uid), Allocation::Pod(placement)) => Some((uid, placement)),
@@ -200,12 +200,12 @@ impl AllocationTable {
         self.allocations.values().flat_map(Allocation::uuids).collect()
     }
 
-    /// With everything booked.
+    /// Returns the cards with every allocation booked on them.
     pub fn cards(&self) -> Vec<Card> {
         self.cards_with(|_, _| true)
     }
 
-    /// As they would be without an owner, and without its containers if it is a pod.
+    /// Returns the cards as they would be without an owner, and without its containers if it is a pod.
     pub fn cards_without(&self, owner: &Owner) -> Vec<Card> {
         self.cards_with(|other, _| match (other, owner) {
             (Owner::Container { pod, .. }, Owner::Pod(uid)) => pod != uid,
@@ -213,11 +213,14 @@ impl AllocationTable {
         })
     }
 
-    /// With only those allocations booked that count.
+    /// Returns the cards with only those allocations booked that `counts` accepts.
     pub fn cards_with(&self, counts: impl Fn(&Owner, &Allocation) -> bool) -> Vec<Card> {
         let mut cards = self.cards.clone();
         for (owner, allocation) in &self.allocations {
-            if matches!(owner, Owner::Container { pod, .. } if self.get(&Owner::Pod(pod.clone())).is_some()) {
+            // A container's slices lie within its pod's, so they count only if the pod has no entry.
+            if let Owner::Container { pod, .. } = owner
+                && self.get(&Owner::Pod(pod.clone())).is_some()
+            {
                 continue;
             }
             for Card { uuid, load, .. } in &mut cards {
