@@ -33,7 +33,7 @@ const LONGEST_CALL: Duration = Duration::from_secs(30);
 #[derive(Clone)]
 pub struct Client {
     home: Home,
-    /// For each answer.
+    /// The longest wait for one answer.
     patience: Duration,
 }
 
@@ -66,7 +66,7 @@ fn spawn_daemon(home: &Home) -> Result<Child, Error> {
     command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).spawn().on("start", &program)
 }
 
-/// For a call that does no harm if the daemon gets it twice.
+/// Repeats a call while the daemon is closing. The call must do no harm if the daemon gets it twice.
 fn repeated<T>(mut attempt: impl FnMut() -> Result<T, Error>) -> Result<T, Error> {
     let began = Instant::now();
     loop {
@@ -86,17 +86,29 @@ fn sleep_in_queue(home: &Home, wake: &Path, deadline: Option<Instant>) -> bool {
     loop {
         let left =
             deadline.map_or(DAEMON_CHECK, |deadline| deadline.saturating_duration_since(Instant::now()));
-        let woken = poll(
-            &mut [PollFd::new(fifo.as_fd(), PollFlags::POLLIN)],
-            left.min(DAEMON_CHECK).as_millis() as u16,
-        ) == Ok(1);
-        // A daemon that is restarted finds the job's file, so only one that must be started is asked.
-        if woken || !crate::files::leads_to(wake, &fifo) || !(home.is_locked() || home.expects_daemon()) {
+        let millis = left.min(DAEMON_CHECK).as_millis() as u16;
+        let is_woken = poll(&mut [PollFd::new(fifo.as_fd(), PollFlags::POLLIN)], millis) == Ok(1);
+        // A restarted daemon finds the job's file by itself. So a job that is not woken asks again only if that
+        // file is gone, or if it has to start a daemon.
+        let has_no_daemon = || !home.is_locked() && !home.expects_daemon();
+        if is_woken || !crate::files::leads_to(wake, &fifo) || has_no_daemon() {
             return true;
         }
         if left < DAEMON_CHECK && deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             return false;
         }
+    }
+}
+
+fn error_of(status: Status) -> Error {
+    // A status with a source comes from the connection, and not from the daemon.
+    let is_broken = std::error::Error::source(&status).is_some();
+    if is_broken || matches!(status.code(), Code::Unavailable | Code::Unknown | Code::Cancelled) {
+        Error::Closing
+    } else if status.metadata().contains_key(api::RETRY_METADATA) {
+        Error::NoRoomNow(status.message().into())
+    } else {
+        Error::Remote(status.message().into())
     }
 }
 
@@ -120,30 +132,23 @@ impl Client {
         while home.expects_daemon() && !is_listening(home)? {
             thread::sleep(RETRY);
         }
-        if !wait_for_daemon(home, HEAD_START)? {
-            if home.is_system() && access(home.path(), AccessFlags::W_OK) == Err(nix::errno::Errno::EACCES) {
-                static TOLD: Once = Once::new();
-                TOLD.call_once(|| {
-                    eprintln!("gpuslice: waiting for the machine's daemon, which does not run")
-                });
-                let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
-                let is_back = wait_for_daemon(home, left.unwrap_or(LONGEST_START))?;
-                return is_back.then(|| Self::at(home)).ok_or(Error::NoSystemDaemon);
-            }
-            let output = spawn_daemon(home)?.wait_with_output().on("start a daemon in", home.path())?;
-            if !wait_for_daemon(home, Duration::ZERO)? {
-                let reason = String::from_utf8_lossy(&output.stderr);
-                return Err(Error::Remote(
-                    reason
-                        .lines()
-                        .last()
-                        .unwrap_or("the daemon did not start")
-                        .trim_start_matches("gpuslice: ")
-                        .into(),
-                ));
-            }
+        if wait_for_daemon(home, HEAD_START)? {
+            return Ok(Self::at(home));
         }
-        Ok(Self::at(home))
+        if home.is_system() && access(home.path(), AccessFlags::W_OK) == Err(nix::errno::Errno::EACCES) {
+            static TOLD: Once = Once::new();
+            TOLD.call_once(|| eprintln!("gpuslice: waiting for the machine's daemon, which does not run"));
+            let left = deadline.map(|deadline| deadline.saturating_duration_since(Instant::now()));
+            let is_back = wait_for_daemon(home, left.unwrap_or(LONGEST_START))?;
+            return if is_back { Ok(Self::at(home)) } else { Err(Error::NoSystemDaemon) };
+        }
+        let output = spawn_daemon(home)?.wait_with_output().on("start a daemon in", home.path())?;
+        if wait_for_daemon(home, Duration::ZERO)? {
+            return Ok(Self::at(home));
+        }
+        let errors = String::from_utf8_lossy(&output.stderr);
+        let reason = errors.lines().last().unwrap_or("the daemon did not start");
+        Err(Error::Remote(reason.trim_start_matches("gpuslice: ").into()))
     }
 
     #[tokio::main(flavor = "current_thread")]
@@ -155,16 +160,7 @@ impl Client {
         let endpoint = Endpoint::try_from(format!("unix://{}", socket.path)).map_err(|_| Error::Closing)?;
         let reply = async {
             let channel = endpoint.connect().await.map_err(|_| Error::Closing)?;
-            call(AdminClient::new(channel)).await.map(Response::into_inner).map_err(|status| {
-                match status.code() {
-                    _ if std::error::Error::source(&status).is_some() => Error::Closing,
-                    Code::Unavailable | Code::Unknown | Code::Cancelled => Error::Closing,
-                    _ if status.metadata().contains_key(api::RETRY_METADATA) => {
-                        Error::NoRoomNow(status.message().into())
-                    }
-                    _ => Error::Remote(status.message().into()),
-                }
-            })
+            call(AdminClient::new(channel)).await.map(Response::into_inner).map_err(error_of)
         };
         tokio::time::timeout(self.patience, reply)
             .await
@@ -181,10 +177,12 @@ impl Client {
         on_wait: impl Fn(&str),
     ) -> Result<(Self, api::AdmitResponse), Error> {
         application.request_id.get_or_insert_with(|| uuid::Uuid::new_v4().to_string());
-        let (request, mut has_waited) = (api::AdmitRequest::from(application), false);
+        let request = api::AdmitRequest::from(application);
+        let mut has_waited = false;
         let deadline = longest_wait.and_then(|longest| Instant::now().checked_add(longest));
         let ask = || {
-            let (client, request) = (Self::connect_or_start(home, deadline)?, request.clone());
+            let client = Self::connect_or_start(home, deadline)?;
+            let request = request.clone();
             let answer = client.call(async |mut admin| match tenure {
                 Tenure::Process => admin.admit(request).await,
                 Tenure::UntilDeleted => admin.create(request).await,
@@ -208,7 +206,8 @@ impl Client {
                 }
                 return Ok((client, answer));
             };
-            if !std::mem::replace(&mut has_waited, true) {
+            if !has_waited {
+                has_waited = true;
                 on_wait(&reason);
             }
             if !sleep_in_queue(home, wake.as_ref(), deadline) {
@@ -226,12 +225,13 @@ impl Client {
         })
     }
 
-    /// Where a daemon runs.
+    /// Has the daemon write out the use that it has not yet stored.
     pub fn flush_history(home: &Home) {
+        // The history can be read without a daemon, so it is no failure if none answers.
         let _ = Self::at(home).call(async |mut admin| admin.flush_history(api::FlushHistoryRequest {}).await);
     }
 
-    /// None while there is none.
+    /// Returns None while no daemon runs.
     pub fn daemons_pid(&self) -> Option<i32> {
         let socket = UnixStream::connect(self.home.socket(SOCKET).ok()?.path).ok()?;
         getsockopt(&socket, sockopt::PeerCredentials).ok().map(|peer| peer.pid())
@@ -246,25 +246,33 @@ impl Client {
         patient.call(async |mut admin| admin.stop(request).await).map(drop)
     }
 
-    /// Both return once the tenant has moved.
+    /// Returns once the tenant has moved to the host.
     pub fn suspend(&self, name: &str) -> Result<(), Error> {
-        while !self.call(async |mut admin| admin.suspend(api::MoveRequest { name: name.into() }).await)?.done
-        {
+        loop {
+            let request = api::MoveRequest { name: name.into() };
+            let answer = self.call(async |mut admin| admin.suspend(request).await)?;
+            if answer.done {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
+    /// Returns once the tenant is back on its card.
     pub fn resume(&self, name: &str) -> Result<(), Error> {
-        while !self.call(async |mut admin| admin.resume(api::MoveRequest { name: name.into() }).await)?.done {
+        loop {
+            let request = api::MoveRequest { name: name.into() };
+            let answer = self.call(async |mut admin| admin.resume(request).await)?;
+            if answer.done {
+                return Ok(());
+            }
         }
-        Ok(())
     }
 
     pub fn resize(&self, name: String, change: Change) -> Result<api::ResizeResponse, Error> {
         self.call(async |mut admin| admin.resize(api::ResizeRequest::new(name, change)).await)
     }
 
-    /// With no `cards`, for all of them.
+    /// An empty list of `cards` stands for all of them.
     pub fn set_policy(&self, policy: Policy, cards: Vec<String>) -> Result<(), Error> {
         let request = api::SetPolicyRequest { policy: policy.to_string(), cards };
         self.call(async |mut admin| admin.set_policy(request).await).map(drop)
@@ -283,11 +291,13 @@ impl Client {
     }
 
     pub fn status(&self) -> Result<api::StatusResponse, Error> {
-        let mut is_first = true;
+        let mut is_repeat = false;
         repeated(|| {
-            if !std::mem::take(&mut is_first) {
+            // The daemon was closing, so a repeat waits for the next one, and fails if none comes.
+            if is_repeat {
                 Self::connect(&self.home)?;
             }
+            is_repeat = true;
             self.call(async |mut admin| admin.status(api::StatusRequest {}).await)
         })
     }

@@ -1,7 +1,9 @@
+//! The ways in which finding or calling the daemon can fail.
+
 use std::io;
 use std::path::{Path, PathBuf};
 
-/// Each is one line, with the cause and the way out.
+/// Each message is one line, with the cause and the way out.
 #[derive(Debug, thiserror::Error)]
 pub enum Error {
     #[error("cannot {action} {path:?}: {cause}")]
@@ -14,7 +16,7 @@ pub enum Error {
     NoSystemDaemon,
     #[error("the daemon in {0:?} does not answer; it may be stopped, or its disk very slow")]
     Silent(PathBuf),
-    /// Room may come.
+    /// The same request may work later, once there is room.
     #[error("{0}")]
     NoRoomNow(String),
     #[error("the daemon is shutting down or overloaded; try again")]

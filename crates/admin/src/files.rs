@@ -1,4 +1,4 @@
-//! What a client and the daemon both ask of a file: which one it is, and who has it locked.
+//! The identities of files and their locks, which a client and the daemon both look at.
 
 use nix::fcntl::{FcntlArg, fcntl};
 use nix::libc;
@@ -10,7 +10,7 @@ pub fn identity(path: impl AsRef<Path>) -> Option<(u64, u64)> {
     std::fs::symlink_metadata(path).ok().map(|metadata| (metadata.dev(), metadata.ino()))
 }
 
-/// Whether `path` leads to this open file.
+/// Returns whether `path` leads to this open file.
 pub fn leads_to(path: &Path, file: &File) -> bool {
     let identity = |metadata: fs::Metadata| (metadata.dev(), metadata.ino());
     fs::metadata(path).ok().map(identity) == file.metadata().ok().map(identity)
@@ -25,16 +25,23 @@ pub fn lock(file: &File) -> nix::Result<()> {
     fcntl(file, FcntlArg::F_OFD_SETLK(&write_lock(0, 0))).map(drop)
 }
 
-/// Whether anyone holds a lock within `length` bytes from `start`; zero means to the end.
+/// Returns whether anyone holds a lock within `length` bytes from `start`; zero means to the end.
 /// An error counts as a lock, since a missing lock frees a slice.
 pub fn is_locked(file: &File, start: usize, length: usize) -> bool {
     let mut lock = write_lock(start, length);
-    fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).is_err() || i32::from(lock.l_type) != libc::F_UNLCK
+    match fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)) {
+        Ok(_) => i32::from(lock.l_type) != libc::F_UNLCK,
+        Err(_) => true,
+    }
 }
 
-/// Any one lock that meets `range`.
+/// Returns the range of one lock that overlaps `range`, if there is any.
 pub fn lock_within(file: &File, range: &Range<u64>) -> Option<Range<u64>> {
     let mut lock = write_lock(range.start as usize, (range.end - range.start) as usize);
-    fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).ok().filter(|_| i32::from(lock.l_type) != libc::F_UNLCK)?;
-    Some(lock.l_start as u64..(lock.l_start as u64).saturating_add(lock.l_len as u64))
+    fcntl(file, FcntlArg::F_OFD_GETLK(&mut lock)).ok()?;
+    if i32::from(lock.l_type) == libc::F_UNLCK {
+        return None;
+    }
+    let start = lock.l_start as u64;
+    Some(start..start.saturating_add(lock.l_len as u64))
 }

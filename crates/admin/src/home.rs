@@ -11,13 +11,13 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
-/// A tenant's folder below it must fit the shim's buffer.
+/// The path is limited, since that of a tenant's folder below it must fit the shim's buffer.
 const LONGEST_HOME: usize = 400;
 pub const LOCK: &str = "daemon.lock";
 pub const SOCKET: &str = "admin.sock";
-/// A daemon in the foreground touches it every few seconds, and as it ends.
+/// A daemon in the foreground touches this file every few seconds, and as it ends.
 pub const LAST_SEEN: &str = "last-seen";
-/// How long after that such a daemon is expected back, as from a restart by systemd.
+/// For this long after it was last seen, a daemon is expected back, as from a restart by systemd.
 const RESTART_TIME: Duration = Duration::from_secs(8);
 
 #[derive(Debug, Clone)]
@@ -29,7 +29,7 @@ pub struct SocketPath {
     pub path: String,
 }
 
-/// As `/proc` shows it, even while its last parts do not exist.
+/// Returns the path as `/proc` shows it, even while its last parts do not exist.
 fn resolve(path: &Path) -> std::io::Result<PathBuf> {
     let path = std::path::absolute(path)?;
     path.canonicalize().or_else(|_| match (path.parent(), path.file_name()) {
@@ -41,7 +41,7 @@ fn resolve(path: &Path) -> std::io::Result<PathBuf> {
 impl Home {
     pub const VARIABLE: &str = "GPUSLICE_HOME";
 
-    /// `GPUSLICE_HOME`; else root's daemon where there is one; else a folder of the user's own.
+    /// The folder is `GPUSLICE_HOME`, or else that of root's daemon if there is one, or else the user's own.
     pub fn locate() -> Result<Self, Error> {
         if let Some(path) = std::env::var_os(Self::VARIABLE).filter(|path| !path.is_empty()) {
             return Self::at(Path::new(&path));
@@ -53,7 +53,8 @@ impl Home {
         }
         let home = Self::temporary();
         home.create()?;
-        home.check_owner(geteuid().as_raw()).map(|()| home)
+        home.check_owner(geteuid().as_raw())?;
+        Ok(home)
     }
 
     /// Whoever owns the folder chooses the library that `run` preloads.
@@ -75,7 +76,7 @@ impl Home {
         }
     }
 
-    /// For a path through `/proc`, whose links lead elsewhere when they are read.
+    /// Takes the path as it is. This is for a path through `/proc`, whose links lead elsewhere when they are read.
     pub fn unresolved(path: PathBuf) -> Self {
         Self(path)
     }
@@ -92,14 +93,14 @@ impl Home {
         Self(format!("/tmp/gpuslice-{}", geteuid()).into())
     }
 
-    /// Whether it is the one that a user gets where root runs no daemon.
+    /// Returns whether this is the folder that a user gets where root runs no daemon.
     pub fn is_temporary(&self) -> bool {
         identity(&self.0).is_some_and(|own| Some(own) == identity(&Self::temporary().0))
     }
 
     pub fn is_system(&self) -> bool {
-        Self::at(SYSTEM_HOME.as_ref())
-            .is_ok_and(|system| [&*system.0, SYSTEM_HOME.as_ref()].contains(&&*self.0))
+        let unresolved = Path::new(SYSTEM_HOME);
+        Self::at(unresolved).is_ok_and(|system| self.0 == system.0 || self.0 == unresolved)
     }
 
     pub fn path(&self) -> &Path {
@@ -125,10 +126,11 @@ impl Home {
     }
 
     pub fn note_daemon(&self) {
+        // The note is only a hint to clients, so the daemon goes on without it.
         let _ = File::create(self.0.join(LAST_SEEN)).and_then(|file| file.set_modified(SystemTime::now()));
     }
 
-    /// Whether a daemon has ever run here that no `run` started.
+    /// Returns whether a daemon has ever run here that no `run` started.
     pub fn is_set_up(&self) -> bool {
         self.0.join(LAST_SEEN).exists()
     }
@@ -142,7 +144,7 @@ impl Home {
         self.is_locked() || Lease::holder(&self.lease_address()).is_some()
     }
 
-    /// Costs the daemon nothing, but is false while the folder is being put back.
+    /// Unlike `has_daemon`, this test costs the daemon nothing. But it is false while the folder is being put back.
     pub fn is_locked(&self) -> bool {
         File::open(self.0.join(LOCK)).is_ok_and(|lock| is_locked(&lock, 0, 0))
     }
@@ -152,7 +154,7 @@ impl Home {
         Ok(SocketPath { path: format!("/proc/self/fd/{}/{name}", folder.as_raw_fd()), _folder: folder })
     }
 
-    /// A folder that others can pass through but not list.
+    /// Creates a folder that others can pass through but not list.
     pub fn subfolder(&self, name: &str) -> Result<PathBuf, Error> {
         let path = self.0.join(name);
         self.create()?;

@@ -10,31 +10,34 @@ use std::os::fd::AsRawFd;
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 
+/// Linux shows this user where it cannot name the real one.
+const OVERFLOW_UID: u32 = 65534;
+
 pub struct Lease(UnixListener);
 
 impl Lease {
-    /// None while another holds it.
+    /// Returns None while another process holds the lease.
     pub fn take(address: &LeaseAddress) -> io::Result<Option<Self>> {
-        match UnixListener::bind_addr(&SocketAddr::from_abstract_name(address)?) {
-            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => Ok(None),
-            bound => bound.and_then(|listener| listener.set_nonblocking(true).map(|()| Some(Self(listener)))),
-        }
+        let listener = match UnixListener::bind_addr(&SocketAddr::from_abstract_name(address)?) {
+            Err(cause) if cause.kind() == io::ErrorKind::AddrInUse => return Ok(None),
+            bound => bound?,
+        };
+        listener.set_nonblocking(true)?;
+        Ok(Some(Self(listener)))
     }
 
-    /// The holder's user, or the overflow user where the holder is too far behind to tell.
+    /// Returns the holder's user, or the overflow user if the holder's queue of connections is full.
     pub fn holder(address: &LeaseAddress) -> Option<u32> {
         let flags = SockFlag::SOCK_CLOEXEC | SockFlag::SOCK_NONBLOCK;
         let probe = socket(AddressFamily::Unix, SockType::Stream, flags, None).ok()?;
         match connect(probe.as_raw_fd(), &UnixAddr::new_abstract(address).ok()?) {
-            Err(Errno::EAGAIN) => Some(65534),
-            connected => connected
-                .and_then(|()| getsockopt(&probe, sockopt::PeerCredentials))
-                .ok()
-                .map(|peer| peer.uid()),
+            Err(Errno::EAGAIN) => Some(OVERFLOW_UID),
+            Err(_) => None,
+            Ok(()) => getsockopt(&probe, sockopt::PeerCredentials).ok().map(|peer| peer.uid()),
         }
     }
 
-    /// Each call of `holder` leaves a connection in the queue.
+    /// Empties the queue, in which each call of `holder` leaves a connection.
     pub fn dismiss_callers(&self) {
         while self.0.accept().is_ok() {}
     }

@@ -7,7 +7,7 @@ use gpuslice_allocation::{CardCount, Change, InvalidValue, Memory, Priority, Sha
 const LONGEST_COMMAND: usize = 80;
 const LONGEST_TEXT: usize = 1024;
 
-/// What a would-be tenant asks for. `AdmitRequest` in `proto/admin.proto` explains the fields.
+/// The request of a would-be tenant. `AdmitRequest` in `proto/admin.proto` explains the fields.
 #[derive(Debug, Clone)]
 pub struct Application {
     pub name: Option<TenantName>,
@@ -19,7 +19,7 @@ pub struct Application {
     pub cards: CardCount,
     pub priority: Priority,
     pub candidates: Option<String>,
-    /// The UUID of the card that the daemon has shown a program already. It does not travel.
+    /// The UUID of the card that the daemon has shown a program already. It is not sent over the API.
     pub chosen_card: Option<String>,
     pub without_shim: bool,
     pub request_id: Option<String>,
@@ -29,17 +29,17 @@ pub struct Application {
     pub owner: Option<String>,
     pub suspendable: Option<bool>,
     pub isolated: bool,
-    /// Its programs would find an MPS control daemon. The daemon looks for itself.
+    /// The tenant's programs would find an MPS control daemon. Our daemon finds that out itself.
     pub reaches_mps: bool,
 }
 
 impl Application {
-    /// The server has put the owner's number in the place of a name.
+    /// This works only in the daemon, whose server has replaced the owner's name by the user's number.
     pub fn owners_uid(&self) -> Option<u32> {
         self.owner.as_ref()?.parse().ok()
     }
 
-    /// For one slice of the user's default size.
+    /// Asks for one slice of the user's default size.
     pub fn for_command(words: &[String]) -> Self {
         Self {
             name: None,
@@ -72,20 +72,21 @@ pub fn command_label(words: &[String]) -> String {
         [".py", ".sh", ".ipynb", ".jl", ".R"].iter().any(|end| word.ends_with(end))
             && !word.contains([' ', '='])
     };
-    let script = words.windows(2).take(3).find(|pair| {
-        is_script(&pair[1])
-            || (words[0].contains("python")
-                && (pair[0] == "-m" || (pair[0] == words[0] && pair[1].starts_with('/'))))
-    });
-    format!(
-        "{:.LONGEST_COMMAND$}",
-        Vec::from_iter(words.first().into_iter().chain(script.map(|pair| &pair[1])).map(file)).join(" ")
-    )
+    let Some(program) = words.first() else { return String::new() };
+    let is_run_by_python = |before: &String, word: &String| {
+        program.contains("python") && (before == "-m" || (before == program && word.starts_with('/')))
+    };
+    let mut first_pairs = words.windows(2).take(3);
+    let label = match first_pairs.find(|pair| is_script(&pair[1]) || is_run_by_python(&pair[0], &pair[1])) {
+        Some(pair) => format!("{} {}", file(program), file(&pair[1])),
+        None => file(program),
+    };
+    format!("{label:.LONGEST_COMMAND$}")
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Tenure {
-    /// Until the caller and its descendants have ended.
+    /// The slices last until the caller and its descendants have ended.
     Process,
     UntilDeleted,
 }
@@ -137,10 +138,10 @@ impl TryFrom<api::AdmitRequest> for Application {
         } else {
             wire.command
         };
-        // These are kept for as long as the job waits.
+        // Texts are cut short, since the daemon keeps them for as long as the job waits.
         let short = |text: String| format!("{text:.LONGEST_TEXT$}");
         Ok(Self {
-            name: (!wire.name.is_empty()).then(|| wire.name.parse()).transpose()?,
+            name: if wire.name.is_empty() { None } else { Some(wire.name.parse()?) },
             program: wire.program,
             command: format!("{command:.LONGEST_COMMAND$}").replace(char::is_control, "?"),
             memory: memory.transpose()?,
@@ -177,8 +178,14 @@ impl api::ResizeRequest {
             NewMemory::MemoryBytes(bytes) => Memory::amount(bytes),
             NewMemory::MemoryMillionths(part) => Memory::millionths(part),
         });
-        let core = self.core_percent.map(|percent| (percent > 0).then(|| percent.try_into()).transpose());
-        Change::new(memory.transpose()?, core.transpose()?)
+        let memory = memory.transpose()?;
+        let core = match self.core_percent {
+            None => None,
+            // Zero takes the share away.
+            Some(0) => Some(None),
+            Some(percent) => Some(Some(percent.try_into()?)),
+        };
+        Change::new(memory, core)
     }
 }
 

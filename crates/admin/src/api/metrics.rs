@@ -23,7 +23,8 @@ fn parts(labels: &Labels) -> (Vec<&str>, Vec<&str>) {
 impl Page {
     /// Values with the same labels add up.
     fn gauge(&mut self, name: &'static str, help: &str, labels: &Labels, value: impl Into<Option<f64>>) {
-        let (Some(value), (names, values)) = (value.into(), parts(labels)) else { return };
+        let Some(value) = value.into() else { return };
+        let (names, values) = parts(labels);
         let new = || GaugeVec::new(Opts::new(name, help), &names).expect("the names are constants");
         self.gauges.entry(name).or_insert_with(new).with_label_values(&values).add(value);
     }
@@ -36,8 +37,12 @@ impl Page {
 
     fn text(self) -> prometheus::Result<String> {
         let registry = Registry::new();
-        self.gauges.into_values().try_for_each(|gauge| registry.register(Box::new(gauge)))?;
-        self.counters.into_values().try_for_each(|counter| registry.register(Box::new(counter)))?;
+        for gauge in self.gauges.into_values() {
+            registry.register(Box::new(gauge))?;
+        }
+        for counter in self.counters.into_values() {
+            registry.register(Box::new(counter))?;
+        }
         TextEncoder::new().encode_to_string(&registry.gather())
     }
 }
@@ -88,6 +93,7 @@ impl Page {
         }
     }
 
+    /// `memory` and `core` each hold what is booked, and what is used.
     fn pod(&mut self, container: &Container, card: u32, memory: (f64, Option<f64>), core: (f64, Option<f64>)) {
         let labels = &[owner(Some(container)), vec![("gpu_index", card.to_string())]].concat();
         self.gauge("gpu_pod_memory_total", "The quota, in bytes", labels, memory.0);
@@ -127,7 +133,8 @@ impl Page {
     fn slice(&mut self, tenant: &Tenant, slice: &Slice, core_used: Option<f64>) {
         let own = [("tenant", tenant.name.clone()), ("gpu_index", slice.card.to_string()), ("xgpu_index", slice.number.to_string())];
         let labels = &[owner(tenant.container.as_ref()), own.into()].concat();
-        let (quota, used) = (slice.memory_quota_bytes as f64, slice.memory_used_bytes as f64);
+        let quota = slice.memory_quota_bytes as f64;
+        let used = slice.memory_used_bytes as f64;
         let share = f64::from(slice.core_percent.unwrap_or(0));
         self.gauge("xgpu_memory_total", "The quota, in MiB", labels, quota / MIB);
         self.gauge("xgpu_memory_used", "Memory held, in MiB", labels, used / MIB);
@@ -150,7 +157,8 @@ impl Page {
             self.gauge("gpuslice_slice_memory_on_host_bytes", "The part of its memory that is there", labels, suspension.memory_on_host_bytes as f64);
             self.counter("gpuslice_slice_room_wait_seconds_total", "Time spent waiting for room on the card", labels, suspension.waited_seconds);
             for (direction, moves) in [("out", suspension.moves_out), ("in", suspension.moves_in)] {
-                let (labels, moves) = (&[labels, &[("direction", direction.into())][..]].concat(), moves.unwrap_or_default());
+                let labels = &[labels, &[("direction", direction.into())][..]].concat();
+                let moves = moves.unwrap_or_default();
                 self.counter("gpuslice_slice_moves_total", "Moves to the host, and back", labels, moves.count as f64);
                 self.counter("gpuslice_slice_move_seconds_total", "The time that they took", labels, moves.seconds);
             }
@@ -179,9 +187,15 @@ pub fn page(status: &StatusResponse) -> String {
     for (tenant, slice) in status.slices() {
         page.slice(tenant, slice, status.core_used_by(slice));
     }
-    status.tenants.iter().for_each(|tenant| page.tenant(tenant));
-    status.users.iter().for_each(|user| page.user(user));
-    status.workloads.iter().for_each(|workload| page.workload(workload));
+    for tenant in &status.tenants {
+        page.tenant(tenant);
+    }
+    for user in &status.users {
+        page.user(user);
+    }
+    for workload in &status.workloads {
+        page.workload(workload);
+    }
     page.text().expect("the names are distinct")
 }
 

@@ -6,13 +6,13 @@ pub mod remarks;
 
 tonic::include_proto!("gpuslice.admin.v1");
 
-/// On an error that only means that there is no room now.
+/// This key is in the metadata of an error that only means that there is no room now.
 pub const RETRY_METADATA: &str = "gpuslice-retry";
 
-/// How the `request_id` of a Slurm job starts.
+/// The `request_id` of a Slurm job starts with this.
 pub const SLURM_REQUEST: &str = "slurm ";
 
-/// How long `Stop` waits for a tenant to come back to its card, before its grace begins.
+/// `Stop` waits this long for a suspended tenant to come back to its card, before its grace begins.
 pub const LONGEST_RETURN: std::time::Duration = std::time::Duration::from_secs(120);
 
 impl Container {
@@ -50,7 +50,8 @@ impl StatusResponse {
         self.tenants.iter().flat_map(|tenant| tenant.slices.iter().map(move |slice| (tenant, slice)))
     }
 
-    /// A slice that nothing limits is not timed. Where only it holds memory, the card's figure is its own.
+    /// Returns the percentage of its card's time that the slice uses. A slice that nothing limits is not timed,
+    /// but if it alone holds memory on the card, the card's figure is its own.
     pub fn core_used_by(&self, slice: &Slice) -> Option<f64> {
         let holders =
             || self.slices().filter(|(_, other)| other.card == slice.card && other.memory_used_bytes > 0);

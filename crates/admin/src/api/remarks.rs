@@ -1,4 +1,4 @@
-//! What `status` says below its tables. `doctor` fails on each that has a fix.
+//! The remarks that `status` prints below its tables. `doctor` fails on each that has a fix.
 
 use crate::api::{Card, LeftOut, Outsider, Slice, StatusResponse, Suspension, Tenant, in_words};
 use gpuslice_allocation::Bytes;
@@ -17,7 +17,7 @@ const END_TENANT: &str = "end the tenant, or see \"The audit\" in the manual's p
 pub struct Check {
     pub part: String,
     pub finding: String,
-    /// None where all is well.
+    /// A check has a fix only if it has failed.
     pub fix: Option<String>,
 }
 
@@ -38,7 +38,7 @@ impl fmt::Display for Outsider {
     }
 }
 
-/// The largest few.
+/// Names the first three outsiders, which are the largest.
 pub fn name_outsiders(outsiders: &[Outsider]) -> String {
     let named: Vec<_> = outsiders.iter().take(3).map(Outsider::to_string).collect();
     match named[..] {
@@ -77,94 +77,98 @@ fn of_sharing(card: &Card) -> Option<&'static str> {
     })
 }
 
-/// What is worth knowing of a card, and is no trouble.
-fn notes_on(card: &Card) -> impl Iterator<Item = Check> {
-    let unsupported = card.unsupported.join(" and no ");
-    let notes = [
-        of_sharing(card).map(String::from),
-        (!unsupported.is_empty())
-            .then(|| format!("reports no {unsupported}, so some faults would go unseen")),
-        card.no_driver_limits
-            .as_ref()
-            .map(|reason| format!("has no memory limits of the driver's: {reason}")),
-    ];
-    notes.into_iter().flatten().map(|note| Check::passed("cards", format!("card {} {note}", card.index)))
+/// Returns how much of its slices' booked memory the card lacks, because outsiders hold it.
+fn shortage(card: &Card) -> Bytes {
+    let booked = card.memory_booked_bytes.min(card.memory_bookable_bytes);
+    let wanted = booked.saturating_add(card.memory_foreign_bytes);
+    Bytes(wanted.saturating_sub(card.memory_bookable_bytes))
 }
 
-fn of_card(card: &Card, has_tenants: bool) -> impl Iterator<Item = Check> {
+fn of_card(card: &Card, has_tenants: bool) -> Vec<Check> {
+    let note = |text: String| Check::passed("cards", format!("card {} {text}", card.index));
     let trouble = |text: String, fix| Check::failed("cards", format!("card {} {text}", card.index), fix);
-    let wanted =
-        card.memory_booked_bytes.min(card.memory_bookable_bytes).saturating_add(card.memory_foreign_bytes);
-    let is_short = has_tenants && card.memory_foreign_bytes > 0;
-    let shortage =
-        wanted.checked_sub(card.memory_bookable_bytes).filter(|&bytes| bytes > 0 && is_short).map(|bytes| {
-            let text = format!(
-                "lacks {} of what its slices booked: {}",
-                Bytes(bytes),
-                name_outsiders(&card.outsiders)
-            );
-            trouble(text, "end that program, or start it with `gpuslice run`")
-        });
-    let holder = card.holder.as_ref().map(|of| {
-        Check::passed(
-            "cards",
-            format!("card {} is held whole by {}/{}/{}", card.index, of.namespace, of.pod, of.name),
-        )
-    });
-    let unwatched = card.unwatched.iter().map(move |what| {
-        trouble(
-            format!("may have a fault that goes unseen: {what}"),
-            "see whether `nvidia-smi -q` can read it",
-        )
-    });
-    let fault = card.fault.as_ref().map(|fault| trouble(format!("is out of service: {fault}"), RESET));
-    let other_daemon = card.other_daemon_user.as_ref().map(|user| {
-        trouble(
-            format!("has tenants of another daemon, of user {user}"),
-            "have root start one daemon for everyone",
-        )
-    });
-    let cannot_suspend = card.cannot_suspend.as_ref().map(|reason| match card.overbooking_withheld {
-        true => trouble(
-            format!("is not overbooked: {reason}"),
-            "remove the cause and restart the daemon, or set overbook to 1",
-        ),
-        false => Check::passed("cards", format!("card {} has no suspendable slices: {reason}", card.index)),
-    });
-    let drained = card.drained.as_ref().map(|reason| {
-        Check::passed("cards", format!("card {} is drained, and takes no new jobs: {reason}", card.index))
-    });
-    [fault, drained, shortage, holder, other_daemon, cannot_suspend]
-        .into_iter()
-        .flatten()
-        .chain(unwatched)
-        .chain(notes_on(card))
+    let mut checks = Vec::new();
+    if let Some(fault) = &card.fault {
+        checks.push(trouble(format!("is out of service: {fault}"), RESET));
+    }
+    if let Some(reason) = &card.drained {
+        checks.push(note(format!("is drained, and takes no new jobs: {reason}")));
+    }
+    let shortage = shortage(card);
+    if has_tenants && shortage > Bytes(0) {
+        let text = format!("lacks {shortage} of what its slices booked: {}", name_outsiders(&card.outsiders));
+        checks.push(trouble(text, "end that program, or start it with `gpuslice run`"));
+    }
+    if let Some(holder) = &card.holder {
+        checks.push(note(format!("is held whole by {}/{}/{}", holder.namespace, holder.pod, holder.name)));
+    }
+    if let Some(user) = &card.other_daemon_user {
+        let text = format!("has tenants of another daemon, of user {user}");
+        checks.push(trouble(text, "have root start one daemon for everyone"));
+    }
+    if let Some(reason) = &card.cannot_suspend {
+        if card.overbooking_withheld {
+            let fix = "remove the cause and restart the daemon, or set overbook to 1";
+            checks.push(trouble(format!("is not overbooked: {reason}"), fix));
+        } else {
+            checks.push(note(format!("has no suspendable slices: {reason}")));
+        }
+    }
+    for what in &card.unwatched {
+        let text = format!("may have a fault that goes unseen: {what}");
+        checks.push(trouble(text, "see whether `nvidia-smi -q` can read it"));
+    }
+    if let Some(sharing) = of_sharing(card) {
+        checks.push(note(sharing.into()));
+    }
+    let unsupported = card.unsupported.join(" and no ");
+    if !unsupported.is_empty() {
+        checks.push(note(format!("reports no {unsupported}, so some faults would go unseen")));
+    }
+    if let Some(reason) = &card.no_driver_limits {
+        checks.push(note(format!("has no memory limits of the driver's: {reason}")));
+    }
+    checks
 }
 
-fn of_slice(slice: &Slice) -> impl Iterator<Item = (String, Option<&'static str>)> {
-    let (card, unseen, refusals) = (slice.card, Bytes(slice.memory_unseen_bytes), slice.refusals);
-    let notes = [
-        (refusals > 0).then(|| format!("has been refused memory on card {card}; refusals: {refusals}")),
-        (unseen >= Bytes::mib(1)).then(|| format!("holds {unseen} on card {card} that only the audit saw")),
-        slice.memory_estimated.then(|| {
-            format!("is charged estimates on card {card}, as NVML gives it no figure; drivers up to 560 give none in containers")
-        }),
-    ];
-    let troubles = [
-        slice.over_quota.then(|| format!("is over its quota on card {card}")),
-        slice.core_ungated_percent.map(|percent| {
-            format!("computes outside its limits on card {card}, for about {percent}% of its time")
-        }),
-        slice.persistent_seconds.map(|seconds| {
-            format!("has run a kernel on card {card} for {seconds} s past its turn; it cannot be interrupted")
-        }),
-        slice.unchecked.as_ref().map(|reason| format!("is not audited on card {card}: {reason}")),
-    ];
-    let troubles = troubles.into_iter().flatten().map(|text| (text, Some(END_TENANT)));
-    notes.into_iter().flatten().map(|text| (text, None)).chain(troubles)
+/// A sentence that follows a tenant's name, and the fix if it tells of trouble.
+type Finding = (String, Option<&'static str>);
+
+fn of_slice(slice: &Slice) -> Vec<Finding> {
+    let card = slice.card;
+    let mut findings = Vec::new();
+    let mut note = |text| findings.push((text, None));
+    if slice.refusals > 0 {
+        note(format!("has been refused memory on card {card}; refusals: {}", slice.refusals));
+    }
+    let unseen = Bytes(slice.memory_unseen_bytes);
+    if unseen >= Bytes::mib(1) {
+        note(format!("holds {unseen} on card {card} that only the audit saw"));
+    }
+    if slice.memory_estimated {
+        note(format!(
+            "is charged estimates on card {card}, as NVML gives it no figure; drivers up to 560 give none in containers"
+        ));
+    }
+    let mut trouble = |text| findings.push((text, Some(END_TENANT)));
+    if slice.over_quota {
+        trouble(format!("is over its quota on card {card}"));
+    }
+    if let Some(percent) = slice.core_ungated_percent {
+        trouble(format!("computes outside its limits on card {card}, for about {percent}% of its time"));
+    }
+    if let Some(seconds) = slice.persistent_seconds {
+        trouble(format!(
+            "has run a kernel on card {card} for {seconds} s past its turn; it cannot be interrupted"
+        ));
+    }
+    if let Some(reason) = &slice.unchecked {
+        trouble(format!("is not audited on card {card}: {reason}"));
+    }
+    findings
 }
 
-fn of_suspension(suspension: &Suspension) -> Option<(String, Option<&'static str>)> {
+fn of_suspension(suspension: &Suspension) -> Option<Finding> {
     Some(match (&*suspension.state, &suspension.obstacle) {
         ("lost", _) => ("has a process that the driver could not bring back".into(), Some("start it again")),
         ("resident", obstacle) => (format!("counts as resident, as it {}", obstacle.as_ref()?), None),
@@ -173,59 +177,57 @@ fn of_suspension(suspension: &Suspension) -> Option<(String, Option<&'static str
 }
 
 fn of_tenant(tenant: &Tenant) -> impl Iterator<Item = Check> {
-    let bypassing =
-        tenant.bypassing_pids.iter().map(|pid| format!("uses a card without its limits, in process {pid}"));
-    let stray = Some(Bytes(tenant.memory_stray_bytes)).filter(|bytes| bytes.0 > 0);
-    let troubles =
-        bypassing.chain(stray.map(|bytes| format!("holds {bytes} on cards where it has no slice")));
-    troubles
-        .map(|text| (text, Some(END_TENANT)))
-        .chain(tenant.record_lost.then(|| (LOST_RECORD.into(), Some("check the state folder's disk"))))
-        .chain(
-            tenant
-                .ended_pids
-                .iter()
-                .map(|pid| (format!("had process {pid} ended for breaking its limits"), None)),
-        )
-        .chain(tenant.without_shim.then(|| ("runs without the shim, by an operator's choice".into(), None)))
-        .chain(
-            tenant
-                .expires_in_seconds
-                .map(|left| (format!("is reserved for another {}", in_words(left)), None)),
-        )
-        .chain(tenant.suspension.as_ref().and_then(of_suspension))
-        .chain(tenant.slices.iter().flat_map(of_slice))
-        .map(|(text, fix)| Check {
-            fix: fix.map(String::from),
-            ..Check::passed("tenants", format!("{} {text}", tenant.name))
-        })
+    let mut findings: Vec<Finding> = Vec::new();
+    for pid in &tenant.bypassing_pids {
+        findings.push((format!("uses a card without its limits, in process {pid}"), Some(END_TENANT)));
+    }
+    if tenant.memory_stray_bytes > 0 {
+        let stray = Bytes(tenant.memory_stray_bytes);
+        findings.push((format!("holds {stray} on cards where it has no slice"), Some(END_TENANT)));
+    }
+    if tenant.record_lost {
+        findings.push((LOST_RECORD.into(), Some("check the state folder's disk")));
+    }
+    for pid in &tenant.ended_pids {
+        findings.push((format!("had process {pid} ended for breaking its limits"), None));
+    }
+    if tenant.without_shim {
+        findings.push(("runs without the shim, by an operator's choice".into(), None));
+    }
+    if let Some(left) = tenant.expires_in_seconds {
+        findings.push((format!("is reserved for another {}", in_words(left)), None));
+    }
+    if let Some(finding) = tenant.suspension.as_ref().and_then(of_suspension) {
+        findings.push(finding);
+    }
+    findings.extend(tenant.slices.iter().flat_map(of_slice));
+    findings.into_iter().map(|(text, fix)| Check {
+        part: "tenants".into(),
+        finding: format!("{} {text}", tenant.name),
+        fix: fix.map(String::from),
+    })
 }
 
 impl StatusResponse {
     pub fn remarks(&self) -> impl Iterator<Item = Check> {
-        let cards = self
-            .cards
-            .iter()
-            .flat_map(|card| of_card(card, self.slices().any(|(_, slice)| slice.card == card.index)));
-        cards
-            .chain(self.left_out.iter().map(LeftOut::remark))
-            .chain(self.tenants.iter().flat_map(of_tenant))
-            .chain(self.settings_problem.iter().map(|problem| {
-                Check::failed("settings", problem, "correct the file, and send the daemon SIGHUP")
-            }))
-            .chain(self.history_problem.iter().map(|problem| {
-                Check::failed(
-                    "history",
-                    problem,
-                    "mend that before the daemon ends; it keeps the use until then",
-                )
-            }))
-            .chain(self.directory_problem.iter().map(|problem| {
-                Check::failed(
-                    "users",
-                    problem,
-                    "see whether `id USER` works; the last known limits hold meanwhile",
-                )
-            }))
+        let mut checks = Vec::new();
+        for card in &self.cards {
+            let has_tenants = self.slices().any(|(_, slice)| slice.card == card.index);
+            checks.extend(of_card(card, has_tenants));
+        }
+        checks.extend(self.left_out.iter().map(LeftOut::remark));
+        checks.extend(self.tenants.iter().flat_map(of_tenant));
+        if let Some(problem) = &self.settings_problem {
+            checks.push(Check::failed("settings", problem, "correct the file, and send the daemon SIGHUP"));
+        }
+        if let Some(problem) = &self.history_problem {
+            let fix = "mend that before the daemon ends; it keeps the use until then";
+            checks.push(Check::failed("history", problem, fix));
+        }
+        if let Some(problem) = &self.directory_problem {
+            let fix = "see whether `id USER` works; the last known limits hold meanwhile";
+            checks.push(Check::failed("users", problem, fix));
+        }
+        checks.into_iter()
     }
 }
