@@ -22,7 +22,7 @@ pub fn is_set() -> bool {
     time_left() != Duration::MAX
 }
 
-/// Whether a wait that `began` then is to end.
+/// Returns whether a wait that `began` then is to end.
 pub fn is_over(began: Instant, limit: Duration) -> bool {
     began.elapsed() > limit || has_passed()
 }

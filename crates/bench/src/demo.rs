@@ -33,23 +33,31 @@ impl Ticker {
     }
 }
 
-/// The work that partly idle programs do in slices, in percent of what they do on the bare card.
+/// Measures the work that partly idle programs do in slices, in percent of what they do on the bare card.
 fn of_driver(stage: &Stage, is_host_busy: bool) -> Result<f64> {
-    let (words, mib) = (["worker", "load", "sparse"], (stage.free_mib() / SERVERS).min(LARGEST_SLICE_MIB));
+    let words = ["worker", "load", "sparse"];
+    let mib = (stage.free_mib() / SERVERS).min(LARGEST_SLICE_MIB);
     let total = |command: &dyn Fn() -> Command| -> Result<f64> {
         stage.settle()?;
-        Ok(on_host(is_host_busy, || rates((0..SERVERS).map(|_| command()), SERVING))?.iter().sum())
+        let rates = on_host(is_host_busy, || rates((0..SERVERS).map(|_| command()), SERVING))?;
+        Ok(rates.iter().sum())
     };
-    Ok(total(&|| stage.own_in_slice(mib, Some(25), &words))? * 100.0 / total(&|| stage.own_bare(&words))?)
+    let in_slices = total(&|| stage.own_in_slice(mib, Some(25), &words))?;
+    let bare = total(&|| stage.own_bare(&words))?;
+    Ok(in_slices * 100.0 / bare)
 }
 
 /// Writes what happens to `out`. Fails if memory was not held to the quota or a result was wrong.
 pub fn run(stage: &Stage, out: &mut dyn Write) -> Result<()> {
-    let (mib, computes) = ((stage.free_mib() / 4).min(LARGEST_SLICE_MIB), !stage.status.simulated);
+    let mib = (stage.free_mib() / 4).min(LARGEST_SLICE_MIB);
+    let computes = !stage.status.simulated;
     let bare_mib = (mib * 2 / 3).to_string();
     let burner = |most_mib| {
-        [&["worker", "burner", "--most-mib", most_mib][..], if computes { &["--check"] } else { &[] }]
-            .concat()
+        let mut words = vec!["worker", "burner", "--most-mib", most_mib];
+        if computes {
+            words.push("--check");
+        }
+        words
     };
     writeln!(out, "Card: {}", stage.hardware())?;
     if !computes {
@@ -77,13 +85,12 @@ pub fn run(stage: &Stage, out: &mut dyn Write) -> Result<()> {
     let mut got = Vec::new();
     for second in 1..=SECONDS {
         thread::sleep(Duration::from_secs(1));
-        got =
-            burners.iter_mut().map(|burner| Ok(burner.rate(since)? * 100.0 / bare)).collect::<Result<_>>()?;
-        ticker.show(
-            out,
-            second,
-            got.iter().map(|got| format!("{got:5.1}%")).collect::<Vec<_>>().join(" "),
-        )?;
+        got.clear();
+        for burner in &mut burners {
+            got.push(burner.rate(since)? * 100.0 / bare);
+        }
+        let percentages = Vec::from_iter(got.iter().map(|got| format!("{got:5.1}%")));
+        ticker.show(out, second, percentages.join(" "))?;
     }
     ticker.0.finish_and_clear();
 
@@ -91,7 +98,9 @@ pub fn run(stage: &Stage, out: &mut dyn Write) -> Result<()> {
     drop(burners);
 
     writeln!(out, "4/4 Four programs that leave the card mostly idle, with and without slices of 25%")?;
-    let [calm, busy] = [false, true].map(|is_busy| of_driver(stage, is_busy));
+    // A failure here is reported only after the table, which does not depend on these two.
+    let calm = of_driver(stage, false);
+    let busy = of_driver(stage, true);
     let mut table = Table::new();
     table.load_style(NOTHING).set_header([
         "TENANT",
@@ -105,8 +114,10 @@ pub fn run(stage: &Stage, out: &mut dyn Write) -> Result<()> {
     for ((share, got), Progress { held_mib, faults, .. }) in SHARES.iter().zip(&got).zip(&last) {
         let outcome =
             if computes { format!("{faults} wrong results") } else { "not checked (simulated)".into() };
-        let [asked, got, quota, held] =
-            [format!("{share}%"), format!("{got:.1}%"), format!("{mib} MiB"), format!("{held_mib} MiB")];
+        let asked = format!("{share}%");
+        let got = format!("{got:.1}%");
+        let quota = format!("{mib} MiB");
+        let held = format!("{held_mib} MiB");
         table.add_row(["burner", &asked, &got, &quota, "90% of free", &held, &outcome]);
     }
     let outcome =

@@ -10,7 +10,7 @@ use sys::{CUcontext, CUdevice_attribute, CUdeviceptr, CUfunction, CUgraphExec, C
 
 pub const MIB: usize = 1 << 20;
 pub const OUT_OF_MEMORY: i32 = 2;
-/// Not one of the driver's codes.
+/// This code stands for a call that the driver lacks. It is not one of the driver's own.
 pub const ABSENT: i32 = -1;
 pub const THREADS_PER_BLOCK: u32 = 256;
 const KERNELS: &str = concat!(include_str!("kernels.ptx"), "\0");
@@ -90,7 +90,7 @@ pub struct Tally {
 pub struct Burn(u32, CUdeviceptr, CUdeviceptr);
 
 impl Burn {
-    /// About `micros` long on an H100.
+    /// The kernel runs for about `micros` on an H100.
     pub fn new(micros: u32, tally: Option<Tally>) -> Self {
         let (total, mirror) = tally.map_or((0, 0), |tally| (tally.total, tally.mirror));
         Self(Self::rounds(micros), total, mirror)
@@ -121,10 +121,11 @@ pub fn allocate(bytes: usize) -> Outcome<CUdeviceptr> {
     cu!(address => cuMemAlloc_v2(address, bytes))
 }
 
-/// Free and total memory.
+/// Returns the free and the total memory.
 pub fn memory_info() -> Outcome<(usize, usize)> {
     let mut total = 0;
-    cu!(free => cuMemGetInfo_v2(free, &mut total)).map(|free| (free, total))
+    let free = cu!(free => cuMemGetInfo_v2(free, &mut total))?;
+    Ok((free, total))
 }
 
 pub fn read<T: Copy>(address: CUdeviceptr) -> Outcome<T> {
@@ -148,7 +149,7 @@ pub fn launch(function: CUfunction, blocks: u32, stream: CUstream, arguments: &m
     ))
 }
 
-/// By the call's first form, which every driver has, and the shim uses.
+/// Uses the first version of `cuEventElapsedTime`, which every driver has, and the shim uses.
 #[allow(clippy::not_unsafe_ptr_arg_deref, reason = "they are the driver's handles")]
 pub fn millis_between(start: sys::CUevent, end: sys::CUevent) -> Outcome<f32> {
     type Elapsed = unsafe extern "C" fn(*mut f32, sys::CUevent, sys::CUevent) -> i32;
@@ -156,9 +157,10 @@ pub fn millis_between(start: sys::CUevent, end: sys::CUevent) -> Outcome<f32> {
     let mut millis = 0.0;
     // SAFETY: this is the call's type, and the events are the driver's handles.
     let code = unsafe {
-        sys::culib()
-            .get::<Elapsed>(b"cuEventElapsedTime")
-            .map_or(NOT_FOUND, |call| call(&mut millis, start, end))
+        match sys::culib().get::<Elapsed>(b"cuEventElapsedTime") {
+            Ok(call) => call(&mut millis, start, end),
+            Err(_) => NOT_FOUND,
+        }
     };
     outcome("cuEventElapsedTime", code).map(|()| millis)
 }
@@ -192,7 +194,8 @@ impl Gpu {
         // SAFETY: the block is aligned, eight bytes long and never freed.
         let seen = unsafe { AtomicU64::from_ptr(host.cast()) };
         seen.store(0, std::sync::atomic::Ordering::Relaxed);
-        Ok(Tally { total, mirror: cu!(mirror => cuMemHostGetDevicePointer_v2(mirror, host, 0))?, seen })
+        let mirror = cu!(mirror => cuMemHostGetDevicePointer_v2(mirror, host, 0))?;
+        Ok(Tally { total, mirror, seen })
     }
 
     pub fn burn_on(&self, stream: CUstream, count: u32, micros: u32, tally: Option<Tally>) -> Outcome {
@@ -212,7 +215,10 @@ impl Gpu {
     pub fn capture(&self, record: impl FnOnce() -> Outcome) -> Outcome<CUgraphExec> {
         cu!(cuStreamBeginCapture_v2(self.stream, sys::CUstreamCaptureMode::CU_STREAM_CAPTURE_MODE_GLOBAL))?;
         let recorded = record();
-        let graph = recorded.and(cu!(graph => cuStreamEndCapture(self.stream, graph)))?;
+        // The capture must end even if recording has failed.
+        let ended = cu!(graph => cuStreamEndCapture(self.stream, graph));
+        recorded?;
+        let graph = ended?;
         cu!(made => cuGraphInstantiateWithFlags(made, graph, 0))
     }
 }

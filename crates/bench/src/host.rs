@@ -8,12 +8,13 @@ use std::{fmt, thread, time::Duration};
 
 const SPINNERS_PER_CORE: usize = 2;
 
-/// Runs `measure`, if `is_busy` beside threads that never sleep.
+/// Runs `measure`. If `is_busy`, threads that never sleep run beside it.
 pub fn on_host<T>(is_busy: bool, measure: impl FnOnce() -> T) -> T {
     let cores = thread::available_parallelism().map_or(1, usize::from);
+    let spinners = if is_busy { SPINNERS_PER_CORE * cores } else { 0 };
     let is_over = AtomicBool::new(false);
     thread::scope(|scope| {
-        for _ in 0..if is_busy { SPINNERS_PER_CORE * cores } else { 0 } {
+        for _ in 0..spinners {
             scope.spawn(|| {
                 while !is_over.load(Relaxed) {
                     std::hint::spin_loop()
@@ -26,7 +27,7 @@ pub fn on_host<T>(is_busy: bool, measure: impl FnOnce() -> T) -> T {
     })
 }
 
-/// Means over the trials so far.
+/// The figures are means over the trials so far.
 #[derive(Debug, Default, Serialize)]
 pub struct HostLoad {
     pub cores: usize,
@@ -38,25 +39,38 @@ pub struct HostLoad {
     trials: u32,
 }
 
-/// All ticks since the boot, those in use, and those stolen.
-fn ticks() -> Result<[f64; 3]> {
-    let time = KernelStats::current()?.total;
-    let (used, stolen) = (time.user + time.nice + time.system, time.steal.unwrap_or(0));
-    Ok([used + stolen + time.idle + time.iowait.unwrap_or(0), used, stolen].map(|ticks| ticks as f64))
+/// The processors' ticks since the boot.
+struct Ticks {
+    all: f64,
+    used: f64,
+    stolen: f64,
+}
+
+impl Ticks {
+    fn now() -> Result<Self> {
+        let time = KernelStats::current()?.total;
+        let used = time.user + time.nice + time.system;
+        let stolen = time.steal.unwrap_or(0);
+        let all = used + stolen + time.idle + time.iowait.unwrap_or(0);
+        Ok(Self { all: all as f64, used: used as f64, stolen: stolen as f64 })
+    }
 }
 
 impl HostLoad {
     /// Nothing of ours may be running when this is called.
     pub fn watch<T>(&mut self, trial: impl FnOnce() -> T) -> Result<T> {
-        let before = ticks()?;
+        let before = Ticks::now()?;
         thread::sleep(Duration::from_millis(300));
-        let (at_start, outcome, at_end) = (ticks()?, trial(), ticks()?);
-        let part =
-            |from: [f64; 3], to: [f64; 3], kind: usize| (to[kind] - from[kind]) / (to[0] - from[0]).max(1.0);
-        (self.cores, self.trials) = (KernelStats::current()?.cpu_time.len(), self.trials + 1);
+        let at_start = Ticks::now()?;
+        let outcome = trial();
+        let at_end = Ticks::now()?;
+        let used_in_pause = (at_start.used - before.used) / (at_start.all - before.all).max(1.0);
+        let stolen_in_trial = (at_end.stolen - at_start.stolen) / (at_end.all - at_start.all).max(1.0);
+        self.cores = KernelStats::current()?.cpu_time.len();
+        self.trials += 1;
         let add = |mean: &mut f64, value: f64| *mean += (value - *mean) / f64::from(self.trials);
-        add(&mut self.cores_used_by_others, part(before, at_start, 1) * self.cores as f64);
-        add(&mut self.stolen_percent, part(at_start, at_end, 2) * 100.0);
+        add(&mut self.cores_used_by_others, used_in_pause * self.cores as f64);
+        add(&mut self.stolen_percent, stolen_in_trial * 100.0);
         Ok(outcome)
     }
 

@@ -18,7 +18,7 @@ pub(crate) const POLL: Duration = Duration::from_millis(10);
 const LONGEST_START: Duration = Duration::from_secs(60);
 const LONGEST_END: Duration = Duration::from_secs(10);
 
-/// A child process that ends with this value, or with this thread.
+/// A child process that is killed when this value is dropped, or when the thread that started it ends.
 pub struct Process {
     pub child: Child,
     errors: File,
@@ -31,15 +31,14 @@ impl Process {
         // SAFETY: the closure makes one system call.
         unsafe { command.pre_exec(|| Ok(prctl::set_pdeathsig(Signal::SIGKILL)?)) };
         let child = command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(errors.try_clone()?).spawn();
-        Ok(Self {
-            child: child.with_context(|| format!("cannot start {:?}", command.get_program()))?,
-            errors,
-        })
+        let child = child.with_context(|| format!("cannot start {:?}", command.get_program()))?;
+        Ok(Self { child, errors })
     }
 
-    /// What it has written to stderr.
+    /// Returns all that the process has written to stderr.
     pub fn errors(&mut self) -> String {
         let mut text = String::new();
+        // The text only adds detail to a report, so it stays empty if it cannot be read.
         let _ = self.errors.rewind().and_then(|()| self.errors.read_to_string(&mut text));
         text.trim().into()
     }
@@ -53,15 +52,19 @@ impl Process {
     }
 
     pub fn ensure_running(&mut self) -> Result<()> {
-        self.child
-            .try_wait()?
-            .map_or(Ok(()), |status| Err(self.failure(format!("a process ended early ({status})"))))
+        match self.child.try_wait()? {
+            Some(status) => Err(self.failure(format!("a process ended early ({status})"))),
+            None => Ok(()),
+        }
     }
 
-    /// Closes their stdin, and gives them a moment to end by themselves.
+    /// Closes the processes' stdin, and gives them a moment to end by themselves.
     pub fn end_gently(all: impl Iterator<Item = Self>) {
-        let (mut all, began): (Vec<Self>, _) = (all.collect(), Instant::now());
-        all.iter_mut().for_each(|process| process.child.stdin = None);
+        let mut all: Vec<Self> = all.collect();
+        let began = Instant::now();
+        for process in &mut all {
+            process.child.stdin = None;
+        }
         while began.elapsed() < Duration::from_secs(2)
             && all.iter_mut().any(|process| process.ensure_running().is_ok())
         {
@@ -69,7 +72,7 @@ impl Process {
         }
     }
 
-    /// Waits for it to succeed, and returns its stdout.
+    /// Waits for the process to succeed, and returns its stdout.
     pub fn finish(&mut self, limit: Duration) -> Result<String> {
         let stdout = self.child.stdout.take().context("stdout is taken")?;
         let began = Instant::now();
@@ -89,22 +92,23 @@ impl Process {
         }
     }
 
-    /// The JSON on its last line.
+    /// Waits for the process to succeed, and returns the JSON on its last line.
     pub fn answer<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<T> {
-        Ok(serde_json::from_str(self.finish(limit)?.lines().last().unwrap_or_default())?)
+        let output = self.finish(limit)?;
+        Ok(serde_json::from_str(output.lines().last().unwrap_or_default())?)
     }
 
     pub fn tell(&self, line: &str) -> Result<()> {
         Ok(writeln!(self.child.stdin.as_ref().context("stdin is closed")?, "{line}")?)
     }
 
-    /// Gives it a line, and returns the JSON on its next one.
+    /// Gives the process a line, and returns the JSON on its next one.
     pub fn ask<T: DeserializeOwned>(&mut self, line: &str, limit: Duration) -> Result<T> {
         self.tell(line)?;
         self.next_line(limit).with_context(|| format!("after {line:?}"))
     }
 
-    /// The JSON on its first line. The process goes on.
+    /// Returns the JSON on the process's first line. The process goes on.
     pub fn first_line<T: DeserializeOwned>(&mut self) -> Result<T> {
         self.next_line(LONGEST_START)
     }
@@ -112,7 +116,9 @@ impl Process {
     fn next_line<T: DeserializeOwned>(&mut self, limit: Duration) -> Result<T> {
         let limit = limit.min(deadline::time_left());
         let stdout = self.child.stdout.as_mut().context("stdout is taken")?;
-        if poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::POLLIN)], PollTimeout::try_from(limit)?)? == 0 {
+        let timeout = PollTimeout::try_from(limit)?;
+        let ready = poll(&mut [PollFd::new(stdout.as_fd(), PollFlags::POLLIN)], timeout)?;
+        if ready == 0 {
             return Err(self.failure(format!("no answer within {} s", limit.as_secs())));
         }
         let mut line = String::new();
@@ -122,8 +128,9 @@ impl Process {
 }
 
 impl Drop for Process {
-    /// One that hangs in the driver may never end.
+    /// The wait is limited, since a process that hangs in the driver may never end.
     fn drop(&mut self) {
+        // The process may have ended already.
         let _ = self.child.kill();
         let began = Instant::now();
         while matches!(self.child.try_wait(), Ok(None)) && began.elapsed() < LONGEST_END {
@@ -140,8 +147,10 @@ pub struct Running {
 
 impl Running {
     pub fn start(command: &mut Command) -> Result<Self> {
-        let (mut process, reports) = (Process::start(command)?, Arc::<Mutex<Vec<Progress>>>::default());
-        let (output, sink) = (process.child.stdout.take().context("stdout is taken")?, reports.clone());
+        let mut process = Process::start(command)?;
+        let output = process.child.stdout.take().context("stdout is taken")?;
+        let reports = Arc::<Mutex<Vec<Progress>>>::default();
+        let sink = reports.clone();
         thread::spawn(move || {
             progress::read(output, |progress| sink.lock().expect("no holder panics").push(progress))
         });
@@ -166,7 +175,7 @@ impl Running {
         Ok(())
     }
 
-    /// Work per second between its first and last reports from `since` on.
+    /// Returns the work per second between the worker's first and last reports from `since` on.
     pub fn rate(&mut self, since: u64) -> Result<f64> {
         self.process.ensure_running()?;
         let mut reports = self.reports();

@@ -1,4 +1,4 @@
-//! How a program tells how far it has got.
+//! The reports by which a program tells how far it has got.
 
 use gpuslice_daemon::now;
 use serde::{Deserialize, Serialize};
@@ -16,7 +16,7 @@ pub struct Progress {
     pub work: u64,
     pub faults: u64,
     pub held_mib: usize,
-    /// Of the request that has just been served.
+    /// The duration of the request that has just been served.
     pub latency: Option<u64>,
     pub rests_until: Option<u64>,
 }
@@ -34,27 +34,39 @@ impl Progress {
     /// A line is our own JSON, a bare count, or gpu_burn's.
     fn parse(line: &str, arrived_at: u64) -> Option<Self> {
         let counted = |work, faults| Self { at: arrived_at, work, faults, ..Self::default() };
-        let own = serde_json::from_str(line).ok().filter(|progress: &Self| progress.at != 0);
-        own.or_else(|| Some(counted(line.trim().parse().ok()?, 0)))
-            .or_else(|| Some(counted(number_after(line, "proc'd:")?, number_after(line, "errors:")?)))
+        if let Ok(own) = serde_json::from_str::<Self>(line)
+            && own.at != 0
+        {
+            return Some(own);
+        }
+        if let Ok(work) = line.trim().parse() {
+            return Some(counted(work, 0));
+        }
+        Some(counted(number_after(line, "proc'd:")?, number_after(line, "errors:")?))
     }
 }
 
 /// Reads to the end. gpu_burn ends a line only by starting the next, so a line is timed by its first byte.
 pub fn read(output: impl Read, mut take: impl FnMut(Progress)) {
-    let (mut output, mut line, mut began_at) = (BufReader::new(output), Vec::new(), 0);
+    let mut output = BufReader::new(output);
+    let mut line = Vec::new();
+    let mut began_at = 0;
     let mut last: Option<Progress> = None;
     while let Ok(bytes @ [_, ..]) = output.fill_buf() {
-        let (arrived_at, length) = (now(), bytes.len());
+        let arrived_at = now();
+        let length = bytes.len();
         for &byte in bytes {
             if line.is_empty() {
                 began_at = arrived_at;
             }
             if !b"\r\n".contains(&byte) {
-                line.extend((line.len() < LONGEST_LINE).then_some(byte));
+                if line.len() < LONGEST_LINE {
+                    line.push(byte);
+                }
                 continue;
             }
-            let progress = Progress::parse(&String::from_utf8_lossy(&std::mem::take(&mut line)), began_at);
+            let progress = Progress::parse(&String::from_utf8_lossy(&line), began_at);
+            line.clear();
             // A count that is only repeated says nothing of when the work was done.
             let is_news = |new: &Progress| {
                 new.source != 0 || last.is_none_or(|last| (last.work, last.faults) != (new.work, new.faults))

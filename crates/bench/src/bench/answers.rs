@@ -7,7 +7,7 @@ use std::fmt;
 
 pub struct Answer {
     pub question: &'static str,
-    /// None where this run did not measure it.
+    /// The verdict is None if this run did not measure it.
     pub is_good: Option<bool>,
     pub text: String,
 }
@@ -44,15 +44,19 @@ fn memory(results: &Results) -> Option<(bool, String)> {
     Some((is_met(trial), text))
 }
 
-/// In points of the card. The loosest of the trials' own targets.
+/// A share within this many points counts as held. That is the loosest of the trials' own targets.
 const NEAR: f64 = 2.0;
 
 fn shares(results: &Results) -> Option<(bool, String)> {
+    // Each entry is a tenant's distance from its due, with its trial's title.
     let mut offs = Vec::new();
-    for (trial, run) in results.trials.iter().filter_map(|trial| Some((trial, own_run(trial)?))) {
-        offs.extend(
-            run.tenants.iter().filter_map(|Got { due, got, .. }| Some((got - (*due)?, &trial.title))),
-        );
+    for trial in &results.trials {
+        let Some(run) = own_run(trial) else { continue };
+        for Got { due, got, .. } in &run.tenants {
+            if let Some(due) = due {
+                offs.push((got - due, &trial.title));
+            }
+        }
     }
     let &(worst, title) = offs.iter().max_by(|a, b| a.0.abs().total_cmp(&b.0.abs()))?;
     let near = offs.iter().filter(|(off, _)| off.abs() <= NEAR).count();
@@ -61,20 +65,19 @@ fn shares(results: &Results) -> Option<(bool, String)> {
     };
     let missed = results.trials.iter().filter(has_dues).filter(|trial| !is_met(trial)).count();
     let is_good = near == offs.len() && missed == 0;
-    let sentences = [
-        Some(if is_good { "Yes." } else { "Not always." }.into()),
-        Some(format!(
-            "{near} of {} tenants got their share of the card to within {NEAR} points.",
-            offs.len()
-        )),
-        Some(format!(
+    let mut sentences = vec![
+        if is_good { "Yes." } else { "Not always." }.into(),
+        format!("{near} of {} tenants got their share of the card to within {NEAR} points.", offs.len()),
+        format!(
             "The furthest was {:.1} points {}, in \"{title}\".",
             worst.abs(),
             if worst > 0.0 { "over" } else { "under" }
-        )),
-        (missed > 0).then(|| format!("A target was missed in {missed} of their trials.")),
+        ),
     ];
-    Some((is_good, Vec::from_iter(sentences.into_iter().flatten()).join(" ")))
+    if missed > 0 {
+        sentences.push(format!("A target was missed in {missed} of their trials."));
+    }
+    Some((is_good, sentences.join(" ")))
 }
 
 fn cost(results: &Results) -> Option<(bool, String)> {
@@ -83,10 +86,8 @@ fn cost(results: &Results) -> Option<(bool, String)> {
         let driver = trial.runs.iter().find(|run| run.system == System::BARE)?;
         Some(sum(own_run(trial)?) * 100.0 / sum(driver)).filter(|percent| percent.is_finite())
     };
-    let (shared, overhead) = (
-        results.headline_trials(),
-        results.trials.iter().filter(|trial| trial.scenario == Scenario::Overhead),
-    );
+    let shared = results.headline_trials();
+    let overhead = results.trials.iter().filter(|trial| trial.scenario == Scenario::Overhead);
     let percents = || shared.clone().filter_map(of_driver);
     let work = percents().reduce(f64::min).zip(percents().reduce(f64::max)).map(|(least, most)| {
         format!("A shared card does {least:.0} to {most:.0}% of the work that it does without gpuslice.")

@@ -1,4 +1,4 @@
-//! From a tenant's reports to what it got. No I/O.
+//! Works out from a tenant's reports what it got. No I/O.
 
 use super::results::{Got, Latency};
 use crate::progress::Progress;
@@ -10,7 +10,7 @@ const STEP: u64 = SECOND / 10;
 /// The plots show means over this long.
 pub const PLOT_WINDOW: u64 = 4 * STEP;
 
-/// Later than this, a lag would only measure how exact the share is.
+/// A woken tenant's lag is watched for this long. Later, a lag would only measure how exact the share is.
 const WAKING_MILLIS: u64 = 250;
 
 /// Work over time, as a curve for each process.
@@ -30,9 +30,9 @@ fn value_at(curve: &[(u64, f64)], at: u64) -> f64 {
 impl Curves {
     pub fn new(reports: &[Progress]) -> Self {
         let mut curves = BTreeMap::<u32, Vec<_>>::new();
-        reports.iter().for_each(|report| {
-            curves.entry(report.source).or_default().push((report.at, report.work as f64))
-        });
+        for report in reports {
+            curves.entry(report.source).or_default().push((report.at, report.work as f64));
+        }
         Self(curves.into_values().collect())
     }
 
@@ -41,11 +41,12 @@ impl Curves {
     pub fn rate(&self, span: &Range<u64>) -> f64 {
         let of_curve = |curve: &Vec<(u64, f64)>| {
             let within: Vec<_> = curve.iter().filter(|(at, _)| span.contains(at)).collect();
-            let (first, last) = (within.first()?, within.last()?);
+            let &&(first_at, first_work) = within.first()?;
+            let &&(last_at, last_work) = within.last()?;
             let longest_gap = within.windows(2).map(|pair| pair[1].0 - pair[0].0).max()?;
-            let from = if first.0 - span.start > 2 * longest_gap { span.start } else { first.0 };
-            let until = if span.end - last.0 > 2 * longest_gap { span.end } else { last.0 };
-            Some((last.1 - first.1) * SECOND as f64 / (until - from) as f64)
+            let from = if first_at - span.start > 2 * longest_gap { span.start } else { first_at };
+            let until = if span.end - last_at > 2 * longest_gap { span.end } else { last_at };
+            Some((last_work - first_work) * SECOND as f64 / (until - from) as f64)
         };
         self.0.iter().filter_map(of_curve).fold(0.0, |sum, rate| sum + rate)
     }
@@ -61,7 +62,7 @@ impl Curves {
         ends.map(move |end| (end, self.between(end - length, end) * SECOND as f64 / length as f64))
     }
 
-    /// How many milliseconds it is ever behind a tenant that has `rate` from `start` on.
+    /// Returns the most milliseconds by which the work lags behind that of a tenant that has `rate` from `start` on.
     fn most_behind(&self, start: u64, rate: f64) -> f64 {
         let behind =
             |millis: u64| millis as f64 - self.between(start, start + millis * 1_000_000) / rate * 1e3;
@@ -82,7 +83,8 @@ pub fn latency(reports: &[Progress], span: &Range<u64>) -> Option<Latency> {
 /// `whole` is the rate of the same work on the bare card. Where some tenant turns busy at `turn`,
 /// the figures are for the time after that.
 pub fn got(reports: &[Progress], span: &Range<u64>, turn: Option<u64>, whole: f64, due: Option<f64>) -> Got {
-    let (curves, percent) = (Curves::new(reports), |rate: f64| (rate * 1e4 / whole).round() / 100.0);
+    let curves = Curves::new(reports);
+    let percent = |rate: f64| (rate * 1e4 / whole).round() / 100.0;
     let after = turn.unwrap_or(span.start)..span.end;
     let each_second = || curves.windows(&after, SECOND).map(|(_, rate)| percent(rate));
     let seconds = |at: u64| (at - span.start - PLOT_WINDOW / 2) as f64 / SECOND as f64;

@@ -1,6 +1,6 @@
 //! Targets, and whether a run meets them. No I/O.
 
-use super::results::{Got, Latency, Run};
+use super::results::{Got, Latency, MemoryGot, Run};
 
 /// Shares are in points of the bare card.
 #[derive(Debug, Clone, Copy)]
@@ -33,7 +33,7 @@ pub enum Goal {
     NeighbourKeeps(f64, f64),
 }
 
-/// What a run is held against.
+/// The measurements that a run is compared with.
 #[derive(Default)]
 pub struct Baseline<'a> {
     /// The same tenants with no sharing system.
@@ -46,14 +46,17 @@ pub struct Baseline<'a> {
 /// Two measurements of the same speed can differ by this much.
 const MOST_OF_A_CARD: f64 = 102.0;
 
-/// More than a whole card means that the speed on the bare card was measured too low.
+/// Returns the percentage that a run got, if it is more than a whole card. The speed on the bare card was then
+/// measured too low.
 fn impossible(run: &Run, fill_the_card: bool) -> Option<f64> {
     let most = run.tenants.iter().map(|tenant| tenant.got).fold(0.0, f64::max);
-    Some(if fill_the_card { sum(&run.tenants) } else { most }).filter(|&percent| percent > MOST_OF_A_CARD)
+    let percent = if fill_the_card { sum(&run.tenants) } else { most };
+    (percent > MOST_OF_A_CARD).then_some(percent)
 }
 
 fn list(values: &[f64]) -> String {
-    let [least, most] = [f64::min, f64::max].map(|pick| values.iter().copied().reduce(pick).unwrap_or(0.0));
+    let least = values.iter().copied().reduce(f64::min).unwrap_or(0.0);
+    let most = values.iter().copied().reduce(f64::max).unwrap_or(0.0);
     match values.len() {
         ..=4 => values.iter().map(|value| format!("{value:.1}")).collect::<Vec<_>>().join(", "),
         _ => format!("{least:.1} to {most:.1}"),
@@ -64,10 +67,11 @@ fn sum(tenants: &[Got]) -> f64 {
     tenants.iter().map(|tenant| tenant.got).sum()
 }
 
-/// The shares, and whether `accepts` the distance of each from what is due.
+/// Returns the shares as text, and whether `accepts` holds for each one's distance from its due.
 fn each(tenants: &[Got], accepts: impl Fn(f64) -> bool) -> (String, bool) {
     let got: Vec<f64> = tenants.iter().map(|tenant| tenant.got).collect();
-    (list(&got), tenants.iter().all(|tenant| tenant.due.is_none_or(|due| accepts(tenant.got - due))))
+    let is_met = tenants.iter().all(|tenant| tenant.due.is_none_or(|due| accepts(tenant.got - due)));
+    (list(&got), is_met)
 }
 
 fn of_driver(tenants: &[Got], under_driver: &[Got], least: f64) -> Option<(String, bool)> {
@@ -81,6 +85,7 @@ fn mean_median(servers: &[Got]) -> Option<f64> {
 }
 
 fn lent(tenants: &[Got], points: f64) -> Option<(String, bool)> {
+    // Only the tenant that was idle at first has `most_behind_ms`, and it was due nothing then.
     let weight = |tenant: &Got| tenant.due.filter(|_| tenant.most_behind_ms.is_none()).unwrap_or(0.0);
     let whole: f64 = tenants.iter().map(weight).sum();
     let got: Vec<f64> = tenants.iter().map(|tenant| tenant.got_before).collect::<Option<_>>()?;
@@ -119,11 +124,12 @@ impl Goal {
         }
     }
 
-    /// What was measured and whether that meets the target, unless the run does not tell.
+    /// Returns what was measured and whether that meets the target, unless the run does not tell.
     pub fn judge(self, run: &Run, baseline: &Baseline) -> Option<(String, bool)> {
         let (measured, met) = self.measure(run, baseline)?;
         let driver = baseline.driver.filter(|_| matches!(self, Self::OfDriver(_) | Self::FirstOfDriver(_)));
-        Some(match [run].into_iter().chain(driver).find_map(|run| impossible(run, baseline.fill_the_card)) {
+        let mut runs = [run].into_iter().chain(driver);
+        Some(match runs.find_map(|run| impossible(run, baseline.fill_the_card)) {
             Some(percent) => {
                 (format!("{measured}, which cannot be true: it makes {percent:.0}% of a card"), false)
             }
@@ -162,47 +168,53 @@ impl Goal {
                 Some((format!("{behind:.0} ms behind at most"), behind <= most))
             }
             Self::MedianOfDriver(most) => {
-                let (ours, bare) = (mean_median(tenants()?)?, mean_median(&baseline.driver?.tenants)?);
+                let ours = mean_median(tenants()?)?;
+                let bare = mean_median(&baseline.driver?.tenants)?;
                 Some((format!("{ours:.1} ms ({:.2}x)", ours / bare), ours / bare <= most))
             }
             Self::P99Added(most) => {
-                p99().map(|(p99, alone)| (format!("{p99:.2} ms ({:+.2})", p99 - alone), p99 - alone <= most))
+                let (p99, alone) = p99()?;
+                Some((format!("{p99:.2} ms ({:+.2})", p99 - alone), p99 - alone <= most))
             }
             Self::P99Ratio(most) => {
-                p99().map(|(p99, alone)| (format!("{p99:.2} ms ({:.2}x)", p99 / alone), p99 / alone <= most))
+                let (p99, alone) = p99()?;
+                Some((format!("{p99:.2} ms ({:.2}x)", p99 / alone), p99 / alone <= most))
             }
             Self::Fill(least) => {
                 let (first, others) = tenants()?.split_first()?;
                 let percent = sum(others) * 100.0 / (100.0 - first.got);
                 Some((format!("{percent:.1}%"), percent >= least))
             }
-            Self::WithinQuota => run.memory.as_ref().map(|got| {
-                (
-                    format!("{} MiB, with a quota of {}", got.held_mib, got.quota_mib),
-                    got.held_mib <= got.quota_mib,
-                )
-            }),
-            Self::NeighbourSurvives => run.memory.as_ref().map(|got| {
-                (if got.neighbour_survived { "yes" } else { "refused" }.into(), got.neighbour_survived)
-            }),
+            Self::WithinQuota => {
+                let MemoryGot { held_mib, quota_mib, .. } = run.memory.as_ref()?;
+                Some((format!("{held_mib} MiB, with a quota of {quota_mib}"), held_mib <= quota_mib))
+            }
+            Self::NeighbourSurvives => {
+                let survived = run.memory.as_ref()?.neighbour_survived;
+                Some((if survived { "yes" } else { "refused" }.into(), survived))
+            }
             Self::AllWake => {
-                run.wakes.as_ref().map(|got| (format!("{} failed", got.failures), got.failures == 0))
+                let failures = run.wakes.as_ref()?.failures;
+                Some((format!("{failures} failed"), failures == 0))
             }
-            Self::WakeAdded(most) => run.wakes.as_ref().map(|got| {
-                (
-                    format!("{:.1} ms of {:.0}", got.beyond_copying_ms, got.wake_ms),
-                    got.beyond_copying_ms <= most,
-                )
-            }),
-            Self::NeighbourKeeps(due, points) => run.wakes.as_ref().map(|got| {
-                (format!("{:.1}", got.neighbour_share), (got.neighbour_share - due).abs() <= points)
-            }),
+            Self::WakeAdded(most) => {
+                let wakes = run.wakes.as_ref()?;
+                let added = wakes.beyond_copying_ms;
+                Some((format!("{added:.1} ms of {:.0}", wakes.wake_ms), added <= most))
+            }
+            Self::NeighbourKeeps(due, points) => {
+                let share = run.wakes.as_ref()?.neighbour_share;
+                Some((format!("{share:.1}"), (share - due).abs() <= points))
+            }
             Self::LaunchNanos(most) => {
-                launch().map(|(added, bare)| (format!("{added:.0} ns to {bare:.0}"), added <= most))
+                let (added, bare) = launch()?;
+                Some((format!("{added:.0} ns to {bare:.0}"), added <= most))
             }
-            Self::LaunchPercent(most) => launch().map(|(added, bare)| {
-                (format!("{:.1}% of {bare:.0} ns", added * 100.0 / bare), added * 100.0 / bare <= most)
-            }),
+            Self::LaunchPercent(most) => {
+                let (added, bare) = launch()?;
+                let percent = added * 100.0 / bare;
+                Some((format!("{percent:.1}% of {bare:.0} ns"), percent <= most))
+            }
         }
     }
 }

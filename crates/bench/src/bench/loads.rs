@@ -12,11 +12,11 @@ pub const PROCESSES: usize = 4;
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Load {
     Shape(Shape),
-    /// `mid`, after it has been idle for the first part of the trial.
+    /// The program runs `mid`, after it has been idle for the first part of the trial.
     Late,
-    /// It has the card open, and launches nothing.
+    /// The program has the card open, and launches nothing.
     Idle,
-    /// `mid` in several processes.
+    /// Several processes run `mid` in one tenant.
     Processes,
     Server {
         request_millis: u32,
@@ -37,7 +37,7 @@ impl Load {
         }
     }
 
-    /// The quota that it is given, where the card has room.
+    /// Returns the quota that the load is given, where the card has room.
     pub fn mib(self) -> usize {
         match self {
             Self::Model(_) | Self::Command => 16 << 10,
@@ -72,7 +72,7 @@ impl Load {
             Self::GpuBurn => {
                 let program = plan.extras.gpu_burn.as_deref().unwrap_or(Path::new("gpu_burn"));
                 let program = program.canonicalize().with_context(|| format!("--gpu-burn {program:?}"))?;
-                // It looks for its comparison kernel in the current folder.
+                // gpu_burn looks for its comparison kernel in the current folder.
                 let script = format!(r#"cd "${{1%/*}}" && exec "$1" -m {burned} 86400"#);
                 shell(&script).chain([program.into()]).collect()
             }

@@ -45,13 +45,18 @@ impl Results {
         let path = |extension| {
             if is_ours { name.with_extension(extension) } else { name.with_added_extension(extension) }
         };
-        for (path, text) in
-            [(path("json"), serde_json::to_string(self)?), (path("html"), page::render(self)?)]
-        {
+        let json = serde_json::to_string(self)?;
+        let html = page::render(self)?;
+        for (path, text) in [(path("json"), json), (path("html"), html)] {
             fs::write(&path, text).with_context(|| format!("cannot write {path:?}"))?;
         }
         Ok(path("html"))
     }
+}
+
+fn print(text: &str) {
+    // The results go to files, so the run goes on if nobody reads its output.
+    let _ = io::stdout().write_all(text.as_bytes());
 }
 
 /// Fails if a trial could not be run. A figure that misses its target is only marked.
@@ -62,17 +67,17 @@ pub fn run(Options { plan, out, simulate }: Options) -> Result<()> {
     ensure!(!out.is_dir(), "--out {out:?} is a folder; add a name for the files");
     tempfile::tempfile_in(folder).with_context(|| format!("cannot write in {folder:?}"))?;
     let stage = Stage::new(simulate.as_deref())?;
-    let _ = writeln!(io::stdout(), "Card: {}", stage.hardware());
-    // Saved after each trial, so that a run that is cut short is not lost.
+    print(&format!("Card: {}\n", stage.hardware()));
+    // The results are saved after each trial, so that a run that is cut short is not lost.
     let results = measure(&stage, &plan, |results| {
         results.save(&out)?;
         let last = results.trials.last().map(ToString::to_string).unwrap_or_default();
-        let _ = write!(io::stdout(), "\n{}\n{last}", results.progress(results.trials.len()));
+        print(&format!("\n{}\n{last}", results.progress(results.trials.len())));
         Ok(())
     })?;
-    let (page, [met, missed]) = (results.save(&out)?, results.tally());
+    let page = results.save(&out)?;
     for (scenario, reason) in &results.skipped {
-        let _ = writeln!(io::stdout(), "\n{scenario}: left out, as {reason}");
+        print(&format!("\n{scenario}: left out, as {reason}\n"));
     }
     let own = results
         .headline()
@@ -80,11 +85,12 @@ pub fn run(Options { plan, out, simulate }: Options) -> Result<()> {
         .filter_map(|(title, figure)| Some(format!("\n  {:>7}  {title}", figure.own()?.measured)));
     let lines: String = own.collect();
     if !lines.is_empty() {
-        let _ = writeln!(io::stdout(), "\n{HEADLINE}:{lines}");
+        print(&format!("\n{HEADLINE}:{lines}\n"));
     }
     let answers: String = answers::answers(&results).iter().map(|answer| format!("\n{answer}")).collect();
-    let _ = writeln!(io::stdout(), "{answers}\n{}", results.host);
-    let _ = writeln!(io::stdout(), "\nTargets met: {met}. Missed: {missed}. See {}", page.display());
+    print(&format!("{answers}\n{}\n", results.host));
+    let [met, missed] = results.tally();
+    print(&format!("\nTargets met: {met}. Missed: {missed}. See {}\n", page.display()));
     let failed =
         results.trials.iter().flat_map(|trial| &trial.runs).filter(|run| run.error.is_some()).count();
     ensure!(failed == 0, "{failed} runs failed; the others are in the results");

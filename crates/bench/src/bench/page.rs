@@ -108,9 +108,11 @@ fn details(number: usize, trial: &Outcome) -> Result<Markup> {
 
 pub fn render(results: &Results) -> Result<String> {
     let mut systems = vec![System::GPUSLICE, System::BARE];
-    systems.extend(results.compared.as_ref().map(|_| System::OTHER));
-    let (title, [met, missed]) =
-        (format!("gpuslice {} on {}", results.version, results.hardware), results.tally());
+    if results.compared.is_some() {
+        systems.push(System::OTHER);
+    }
+    let title = format!("gpuslice {} on {}", results.version, results.hardware);
+    let [met, missed] = results.tally();
     let has_shares = results.trials.iter().flat_map(|trial| &trial.runs).any(|run| !run.tenants.is_empty());
     let page = html! { (DOCTYPE) html lang="en" {
         head {

@@ -1,4 +1,4 @@
-//! What the user has asked the benchmark to measure.
+//! The user's choice of what the benchmark measures.
 
 use serde::Serialize;
 use std::{fmt, path::PathBuf, str::FromStr};

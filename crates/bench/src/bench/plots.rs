@@ -8,7 +8,7 @@ use std::ops::Range;
 
 type Chart<'a, 'b> = ChartContext<'a, SVGBackend<'b>, Cartesian2d<RangedCoordf64, RangedCoordf64>>;
 
-/// Told apart by readers with any common colour blindness.
+/// Readers with any common colour blindness can tell these apart.
 const COLOURS: [RGBColor; 4] =
     [RGBColor(0, 114, 178), RGBColor(213, 94, 0), RGBColor(0, 158, 115), RGBColor(204, 121, 167)];
 const GRID: RGBColor = RGBColor(228, 228, 228);
@@ -40,7 +40,8 @@ fn labelled_plot(
     label_across: &dyn Fn(&f64) -> String,
     draw: impl FnOnce(&mut Chart) -> Result<()>,
 ) -> Result<String> {
-    let ([(across, x), (up, y)], mut svg) = (axes, String::new());
+    let [(across, x), (up, y)] = axes;
+    let mut svg = String::new();
     {
         let area = SVGBackend::with_string(&mut svg, size).into_drawing_area();
         let mut chart = ChartBuilder::on(&area)
@@ -62,12 +63,13 @@ fn labelled_plot(
     Ok(svg)
 }
 
-/// Each tenant's share, and dashed what it is due. All runs of a trial have the same scale.
+/// Plots each tenant's share, with a dashed line for its due. All runs of a trial have the same scale.
 pub fn share_over_time(trial: &Outcome, run: &Run) -> Result<String> {
     let all = || trial.runs.iter().flat_map(|run| &run.tenants);
     let most =
         |axis: usize| all().flat_map(|tenant| &tenant.over_time).map(|point| point[axis]).fold(1.0, f64::max);
-    let (end, top) = (most(0).ceil(), all().filter_map(|tenant| tenant.due).fold(most(1), f64::max) * 1.15);
+    let end = most(0).ceil();
+    let top = all().filter_map(|tenant| tenant.due).fold(most(1), f64::max) * 1.15;
     plot((340, 220), [("seconds", 0.0..end), ("% of the card", 0.0..top)], |chart| {
         for (number, tenant) in run.tenants.iter().enumerate() {
             let points = tenant.over_time.iter().map(|&[seconds, share]| (seconds, share));
@@ -85,9 +87,11 @@ pub fn share_over_time(trial: &Outcome, run: &Run) -> Result<String> {
     })
 }
 
-/// What the greedy program and its neighbour hold, and dashed their quota. A line may leave the plot at the top.
+/// Plots the memory of the greedy program and its neighbour, with a dashed line for their quota.
+/// A line may leave the plot at the top.
 pub fn memory_over_time(got: &MemoryGot) -> Result<String> {
-    let (end, quota) = (3.5, got.quota_mib as f64 / 1024.0);
+    let end = 3.5;
+    let quota = got.quota_mib as f64 / 1024.0;
     plot((340, 220), [("seconds", 0.0..end), ("GiB held", 0.0..2.0 * quota)], |chart| {
         chart.draw_series(DashedLineSeries::new([(0.0, quota), (end, quota)], 4, 4, BLACK.into()))?;
         for (number, points) in got.over_time.iter().enumerate() {
@@ -99,7 +103,7 @@ pub fn memory_over_time(got: &MemoryGot) -> Result<String> {
     })
 }
 
-/// A point for each tenant that is due a share.
+/// Plots a point for each tenant that is due a share.
 pub fn asked_against_got(trials: &[Outcome], system: &str) -> Result<String> {
     let runs = trials.iter().flat_map(|trial| &trial.runs).filter(|run| run.system == system);
     let points =
@@ -111,7 +115,7 @@ pub fn asked_against_got(trials: &[Outcome], system: &str) -> Result<String> {
     })
 }
 
-/// For each latency, the percentage of requests that took no longer.
+/// Plots, for each latency, the percentage of requests that took no longer.
 pub fn latency(series: &[&Latency]) -> Result<String> {
     let end = series.iter().map(|latency| latency.p99_ms).fold(0.1, f64::max) * 1.2;
     plot((680, 240), [("latency, ms", 0.0..end), ("% of requests", 0.0..101.0)], |chart| {
@@ -125,7 +129,7 @@ pub fn latency(series: &[&Latency]) -> Result<String> {
     })
 }
 
-/// Each series in its colour, with a dot at each point.
+/// Plots each series in its colour, with a dot at each point.
 pub fn lines(
     axes: [(&str, Range<f64>); 2],
     label_across: &dyn Fn(&f64) -> String,

@@ -1,4 +1,4 @@
-//! What a run of the benchmark found. It is also the format of the JSON.
+//! The results of a run of the benchmark. These types are also the format of the JSON.
 
 use super::plan::Scenario;
 use super::systems::System;
@@ -15,11 +15,12 @@ pub struct Results {
     pub hardware: String,
     pub simulated: bool,
     pub driver: String,
-    /// When the run began, in UTC.
+    /// The time at which the run began, in UTC.
     pub date: String,
     pub host: HostLoad,
-    /// How many trials there are to be, and about how long the rest will take.
+    /// The number of trials that there are to be.
     pub planned: usize,
+    /// An estimate of the time that the remaining trials will take.
     pub seconds_left: u64,
     pub seconds: u64,
     /// The prefix of the system named "compared".
@@ -35,7 +36,7 @@ pub struct Outcome {
     pub scenario: Scenario,
     pub title: String,
     pub policy: String,
-    /// Of the first tenant with the bare card to itself.
+    /// The latency of the first tenant with the bare card to itself.
     pub latency_alone: Option<Latency>,
     pub runs: Vec<Run>,
     pub figures: Vec<Figure>,
@@ -66,7 +67,7 @@ pub struct WakesGot {
 pub struct MemoryGot {
     pub quota_mib: usize,
     pub held_mib: usize,
-    /// It got its memory afterwards, and went on working.
+    /// The neighbour got its memory afterwards, and went on working.
     pub neighbour_survived: bool,
     /// Seconds and MiB, of the greedy program and of its neighbour.
     pub over_time: [Vec<[f64; 2]>; 2],
@@ -80,7 +81,7 @@ pub struct Got {
     pub got: f64,
     pub lowest_second: Option<f64>,
     pub highest_second: Option<f64>,
-    /// While another tenant was still idle.
+    /// The share while another tenant was still idle.
     pub got_before: Option<f64>,
     pub most_behind_ms: Option<f64>,
     pub faults: u64,
@@ -99,7 +100,7 @@ pub struct Latency {
 #[derive(Debug, Serialize)]
 pub struct Figure {
     pub target: String,
-    /// For each system that it could be measured under.
+    /// There is a verdict for each system that the target could be measured under.
     pub verdicts: Vec<Verdict>,
 }
 
@@ -127,7 +128,7 @@ impl Outcome {
 }
 
 impl Results {
-    /// How many targets gpuslice met, and how many it missed.
+    /// Counts how many targets gpuslice met, and how many it missed.
     pub fn tally(&self) -> [usize; 2] {
         let own = || self.trials.iter().flat_map(|trial| &trial.figures).filter_map(Figure::own);
         [true, false].map(|met| own().filter(|verdict| verdict.met == met).count())
@@ -139,7 +140,7 @@ impl Results {
         shared.filter(|trial| trial.figures.len() == 1 && trial.runs.iter().any(|run| run.tenants.len() > 1))
     }
 
-    /// The figure that users choose by, for each of those.
+    /// Returns each headline trial's title, with its one figure: the work done against the driver's time-slicing.
     pub fn headline(&self) -> Vec<(&str, &Figure)> {
         self.headline_trials().map(|trial| (&trial.title[..], &trial.figures[0])).collect()
     }
@@ -158,23 +159,28 @@ impl Results {
     }
 }
 
-/// What gpuslice got, then the others.
+/// Writes what gpuslice got, and then what the other systems got.
 impl fmt::Display for Figure {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.verdicts.iter().try_for_each(|Verdict { system, measured, .. }| match *system {
-            System::GPUSLICE => f.write_str(measured),
-            _ => write!(f, " [{system}: {measured}]"),
-        })
+        for Verdict { system, measured, .. } in &self.verdicts {
+            match *system {
+                System::GPUSLICE => f.write_str(measured)?,
+                _ => write!(f, " [{system}: {measured}]")?,
+            }
+        }
+        Ok(())
     }
 }
 
 impl fmt::Display for Outcome {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         writeln!(f, "{}: {}", self.scenario, self.title)?;
-        for (run, error) in self.runs.iter().filter_map(|run| Some((run, run.error.as_ref()?))) {
+        for run in &self.runs {
+            let Some(error) = &run.error else { continue };
             writeln!(f, "  FAILED  {}: {}", run.system, error.replace(char::is_control, "?"))?;
         }
-        for (figure, own) in self.figures.iter().filter_map(|figure| Some((figure, figure.own()?))) {
+        for figure in &self.figures {
+            let Some(own) = figure.own() else { continue };
             writeln!(f, "  {:8}{}: {figure}", if own.met { "met" } else { "MISSED" }, figure.target)?;
         }
         Ok(())

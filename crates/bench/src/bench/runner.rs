@@ -19,13 +19,13 @@ use clap::ValueEnum;
 use gpuslice_daemon::now;
 use gpuslice_timeshare::Policy;
 use indicatif::{ProgressBar, ProgressStyle};
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 use std::{ops::Range, path::Path, process::Command, thread};
 
 const QUOTA_MIB: usize = 2048;
 const LONGEST_PROBE: Duration = Duration::from_secs(60);
-/// What a trial may take beyond its estimate, to measure its loads alone.
+/// A trial may take this long beyond its estimate, to measure its loads alone.
 const BASELINE_SECONDS: u64 = 8;
 /// Reports that come after the end of the span cover its last moments.
 const AFTERMATH: Duration = Duration::from_millis(100);
@@ -44,8 +44,25 @@ struct Runner<'a> {
     bar: ProgressBar,
 }
 
+/// Fails if a tenant's reports cannot measure its work.
+fn check_reports(tenants: &[Tenant], reports: &[Vec<Progress>]) -> Result<()> {
+    for (tenant, reports) in tenants.iter().zip(reports) {
+        if tenant.load == Load::Processes {
+            let sources: BTreeSet<_> = reports.iter().map(|report| report.source).collect();
+            ensure!(sources.len() == PROCESSES, "only {} of {PROCESSES} processes ran", sources.len());
+        }
+    }
+    let shrinks = |pair: &[Progress]| pair[0].source == pair[1].source && pair[1].work < pair[0].work;
+    for (tenant, reports) in tenants.iter().zip(reports) {
+        if tenant.load == Load::Command {
+            ensure!(!reports.windows(2).any(shrinks), "its count went down; print the total since the start");
+        }
+    }
+    Ok(())
+}
+
 impl Runner<'_> {
-    /// Each tenant's reports, and the span that counts.
+    /// Runs the tenants together. Returns each one's reports, and the span that counts.
     fn observe(
         &self,
         system: System,
@@ -55,54 +72,46 @@ impl Runner<'_> {
     ) -> Result<(Vec<Vec<Progress>>, Range<u64>)> {
         self.stage.settle()?;
         // The other systems need the card without our MPS.
-        let _mps = (policy == Policy::Parallel && matches!(system, System::Gpuslice))
-            .then(|| self.stage.parallel())
-            .transpose()?;
-        let (folder, computes) = (self.stage.folder()?, !self.stage.status.simulated);
+        let needs_mps = policy == Policy::Parallel && matches!(system, System::Gpuslice);
+        let _mps = if needs_mps { Some(self.stage.parallel()?) } else { None };
+        let folder = self.stage.folder()?;
+        let computes = !self.stage.status.simulated;
         let command = |(number, &Tenant { load, core, high_priority, .. }): (usize, &Tenant)| {
             let mib = load.mib().min(self.stage.free_mib() / tenants.len().max(2));
             let quota = Quota { number, mib, core, high_priority, policy, folder: folder.path() };
             let rest = span / 3 + Duration::from_secs(1);
             Ok(system.command(self.stage, &quota, load.words(self.plan, mib, rest, computes)?))
         };
-        let (mut running, since) =
-            start_all(tenants.iter().enumerate().map(command).collect::<Result<Vec<_>>>()?)?;
+        let commands = tenants.iter().enumerate().map(command).collect::<Result<Vec<_>>>()?;
+        let (mut running, since) = start_all(commands)?;
         let has_late_start = tenants.iter().any(|tenant| tenant.load == Load::Late);
         thread::sleep(span + Duration::from_secs(has_late_start.into()));
         let until = now();
         thread::sleep(AFTERMATH);
-        running.iter_mut().try_for_each(|worker| worker.process.ensure_running())?;
+        for worker in &mut running {
+            worker.process.ensure_running()?;
+        }
         let reports: Vec<_> = running.iter().map(|worker| worker.reports()).collect();
         Process::end_gently(running.into_iter().map(|worker| worker.process));
-        for (_, reports) in tenants.iter().zip(&reports).filter(|(tenant, _)| tenant.load == Load::Processes)
-        {
-            let sources: std::collections::BTreeSet<_> = reports.iter().map(|report| report.source).collect();
-            ensure!(sources.len() == PROCESSES, "only {} of {PROCESSES} processes ran", sources.len());
-        }
-        let shrinks = |pair: &[Progress]| pair[0].source == pair[1].source && pair[1].work < pair[0].work;
-        let counted_back = tenants
-            .iter()
-            .zip(&reports)
-            .any(|(tenant, reports)| tenant.load == Load::Command && reports.windows(2).any(shrinks));
-        ensure!(!counted_back, "its count went down; print the total since the start");
+        check_reports(tenants, &reports)?;
         Ok((reports, since..until))
     }
 
+    fn measure_alone(&self, load: Load) -> Result<Alone> {
+        self.bar.set_message(format!("{load}, alone on the bare card"));
+        let is_steady = matches!(load, Load::Shape(shape) if shape != Shape::Huge);
+        let span = Duration::from_secs(if is_steady { 2 } else { self.plan.seconds.max(4) });
+        let tenant = Tenant { load, core: None, high_priority: false, due: None };
+        let (reports, span) = self.observe(System::Bare, Policy::Native, &[tenant], span)?;
+        let rate = figures::Curves::new(&reports[0]).rate(&span);
+        ensure!(rate > 0.0, "its count did not grow twice; report more often, or raise --seconds");
+        Ok(Alone { rate, latency: figures::latency(&reports[0], &span) })
+    }
+
+    /// Each load is measured alone only once, even if that fails.
     fn alone(&mut self, load: Load) -> Result<Alone> {
         if !self.alone.contains_key(&load) {
-            self.bar.set_message(format!("{load}, alone on the bare card"));
-            let is_steady = matches!(load, Load::Shape(shape) if shape != Shape::Huge);
-            let span = Duration::from_secs(if is_steady { 2 } else { self.plan.seconds.max(4) });
-            let tenant = Tenant { load, core: None, high_priority: false, due: None };
-            let measured =
-                self.observe(System::Bare, Policy::Native, &[tenant], span).and_then(|(reports, span)| {
-                    let rate = figures::Curves::new(&reports[0]).rate(&span);
-                    ensure!(
-                        rate > 0.0,
-                        "its count did not grow twice; report more often, or raise --seconds"
-                    );
-                    Ok(Alone { rate, latency: figures::latency(&reports[0], &span) })
-                });
+            let measured = self.measure_alone(load);
             self.alone.insert(load, measured.map_err(|error| format!("{load} on the bare card: {error:#}")));
         }
         self.alone[&load].clone().map_err(anyhow::Error::msg)
@@ -156,7 +165,8 @@ impl Runner<'_> {
     fn greed(&self, system: System) -> Result<MemoryGot> {
         const SECOND: u64 = 1_000_000_000;
         self.stage.settle()?;
-        let (folder, start) = (self.stage.folder()?, now() + 3 * SECOND);
+        let folder = self.stage.folder()?;
+        let start = now() + 3 * SECOND;
         let asks = [(start, self.stage.free_mib()), (start + 2 * SECOND, QUOTA_MIB / 2)];
         let grower = |(number, (from, mib))| {
             self.worker(system, number, 50, folder.path(), &format!("grower {from} {mib}"))
@@ -178,28 +188,45 @@ impl Runner<'_> {
         })
     }
 
-    fn run(&mut self, system: System, trial: &Trial) -> Run {
+    fn try_run(&mut self, system: System, trial: &Trial) -> Result<Run> {
         let mut run = Run { system: system.name(), ..Run::default() };
-        let outcome = match &trial.setup {
+        match &trial.setup {
             Setup::Together(tenants, stretch) => {
-                self.together(system, trial, tenants, *stretch).map(|got| run.tenants = got)
+                run.tenants = self.together(system, trial, tenants, *stretch)?
             }
-            Setup::Notebooks => notebooks::run(self.stage).map(|got| run.wakes = Some(got)),
-            Setup::Greedy => self.greed(system).map(|got| run.memory = Some(got)),
-            Setup::LaunchCost { core } => self.launch_cost(system, *core).map(|cost| run.launch_nanos = cost),
-        };
-        Run { error: outcome.err().map(|error| format!("{error:#}")), ..run }
+            Setup::Notebooks => run.wakes = Some(notebooks::run(self.stage)?),
+            Setup::Greedy => run.memory = Some(self.greed(system)?),
+            Setup::LaunchCost { core } => run.launch_nanos = self.launch_cost(system, *core)?,
+        }
+        Ok(run)
+    }
+
+    /// A failure becomes part of the results, so that the other runs go on.
+    fn run(&mut self, system: System, trial: &Trial) -> Run {
+        self.try_run(system, trial).unwrap_or_else(|error| Run {
+            system: system.name(),
+            error: Some(format!("{error:#}")),
+            ..Run::default()
+        })
     }
 
     fn trial(&mut self, scenario: Scenario, trial: &Trial) -> Result<Outcome> {
         self.stage.client()?.set_policy(trial.policy.as_default().unwrap_or_default(), Vec::new())?;
         let first = if let Setup::Together(tenants, _) = &trial.setup { Some(tenants[0].load) } else { None };
-        let server = first.filter(|load| matches!(load, Load::Server { .. }));
-        let latency_alone = server.and_then(|server| self.alone(server).ok()?.latency);
-        let other =
-            self.plan.extras.compare.as_ref().map(System::Other).filter(|_| scenario != Scenario::Suspension);
-        let systems = [Some(System::Gpuslice), trial.needs_bare_run().then_some(System::Bare), other];
-        let runs: Vec<Run> = systems.into_iter().flatten().map(|system| self.run(system, trial)).collect();
+        let latency_alone = match first {
+            // If this fails, the targets that need it get no verdict.
+            Some(server @ Load::Server { .. }) => self.alone(server).ok().and_then(|alone| alone.latency),
+            _ => None,
+        };
+        let mut runs = vec![self.run(System::Gpuslice, trial)];
+        if trial.needs_bare_run() {
+            runs.push(self.run(System::Bare, trial));
+        }
+        if let Some(prefix) = &self.plan.extras.compare
+            && scenario != Scenario::Suspension
+        {
+            runs.push(self.run(System::Other(prefix), trial));
+        }
         let driver = runs.iter().find(|run| run.system == System::BARE && run.error.is_none());
         let fill_the_card = !matches!(first, Some(Load::Model(_) | Load::Command));
         let baseline = Baseline { driver, latency_alone: latency_alone.as_ref(), fill_the_card };
@@ -227,7 +254,8 @@ impl Runner<'_> {
     }
 }
 
-fn obstacle(scenario: Scenario, stage: &Stage, plan: &Plan) -> Option<String> {
+/// Returns why the scenario cannot run here, if it cannot.
+fn reason_to_skip(scenario: Scenario, stage: &Stage, plan: &Plan) -> Option<String> {
     let has_torch = || {
         let mut command = stage.bare(&plan.extras.python);
         Process::start(command.args(["-c", "import torch, torchvision"]))?.finish(LONGEST_PROBE)
@@ -254,7 +282,7 @@ fn chosen(plan: &Plan) -> Vec<Scenario> {
     Scenario::value_variants().iter().copied().filter(is_chosen).collect()
 }
 
-/// The first trial of each scenario, then the second of each, and so on.
+/// Orders the trials: the first of each scenario, then the second of each, and so on.
 fn broadest_first(trials: Vec<(Scenario, Trial)>) -> Vec<(Scenario, Trial)> {
     let scenarios = trials.chunk_by(|one, next| one.0 == next.0);
     let mut ranked: Vec<_> = scenarios.flat_map(|own| own.iter().enumerate()).collect();
@@ -262,7 +290,7 @@ fn broadest_first(trials: Vec<(Scenario, Trial)>) -> Vec<(Scenario, Trial)> {
     ranked.into_iter().map(|(_, trial)| trial.clone()).collect()
 }
 
-/// Calls `so_far` after each trial. One that would not end before the deadline is left out.
+/// Calls `so_far` after each trial. A trial that would not end before the deadline is left out.
 pub fn measure(
     stage: &Stage,
     plan: &Plan,
@@ -289,7 +317,7 @@ pub fn measure(
     };
     let mut trials = Vec::new();
     for scenario in chosen(plan) {
-        match obstacle(scenario, stage, plan) {
+        match reason_to_skip(scenario, stage, plan) {
             Some(reason) => results.skipped.push((scenario, reason)),
             None => trials
                 .extend(scenario.trials(plan, results.simulated).into_iter().map(|trial| (scenario, trial))),
@@ -307,7 +335,8 @@ pub fn measure(
     let mut runner = Runner { stage, plan, alone: BTreeMap::new(), bar: bar.clone() };
     let seconds =
         |trials: &[(Scenario, Trial)]| trials.iter().map(|(_, trial)| trial.seconds(plan)).sum::<u64>();
-    (results.planned, results.seconds_left) = (trials.len(), seconds(&trials));
+    results.planned = trials.len();
+    results.seconds_left = seconds(&trials);
     for (number, (scenario, trial)) in trials.iter().enumerate() {
         if Duration::from_secs(trial.seconds(plan) + BASELINE_SECONDS) > deadline::time_left() {
             continue;

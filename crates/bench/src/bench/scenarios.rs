@@ -13,13 +13,13 @@ pub struct Tenant {
     pub load: Load,
     pub core: Option<u32>,
     pub high_priority: bool,
-    /// The percentage that it should get, where that is known.
+    /// The percentage that the tenant should get, where that is known.
     pub due: Option<f64>,
 }
 
 #[derive(Debug, Clone)]
 pub enum Setup {
-    /// They run together for so many times the planned seconds.
+    /// The tenants run together for so many times the planned seconds.
     Together(Vec<Tenant>, u32),
     Greedy,
     Notebooks,
@@ -48,11 +48,11 @@ impl Trial {
         }
     }
 
-    /// Roughly, with the start of its tenants.
+    /// Estimates how long the trial takes, with the start of its tenants.
     pub fn seconds(&self, plan: &Plan) -> u64 {
         let stretch = if let Setup::Together(_, stretch) = self.setup { stretch.into() } else { 1 };
-        (plan.seconds * stretch + 2)
-            * (1 + u64::from(self.needs_bare_run()) + u64::from(plan.extras.compare.is_some()))
+        let runs = 1 + u64::from(self.needs_bare_run()) + u64::from(plan.extras.compare.is_some());
+        (plan.seconds * stretch + 2) * runs
     }
 }
 

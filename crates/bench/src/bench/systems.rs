@@ -47,10 +47,14 @@ impl System<'_> {
         match self {
             Self::Bare => Vec::new(),
             Self::Gpuslice => {
-                let options = [format!("--memory={}Mi", quota.mib), format!("--priority={priority}")];
-                let options = options.into_iter().chain(quota.core.map(|core| format!("--core={core}")));
-                let run = [stage.program.clone().into(), "run".into()];
-                run.into_iter().chain(options.map(Into::into)).chain(["--".into()]).collect()
+                let mut words: Vec<OsString> = vec![stage.program.clone().into(), "run".into()];
+                words.push(format!("--memory={}Mi", quota.mib).into());
+                words.push(format!("--priority={priority}").into());
+                if let Some(core) = quota.core {
+                    words.push(format!("--core={core}").into());
+                }
+                words.push("--".into());
+                words
             }
             Self::Other(Words(words)) => {
                 let values = [

@@ -1,4 +1,4 @@
-//! What the page's words mean.
+//! The meanings of the page's words.
 
 pub const TERMS: [(&str, &str); 14] = [
     ("tenant", "A program in a slice of the card."),
@@ -35,7 +35,7 @@ pub const TERMS: [(&str, &str); 14] = [
     ("busy", "The scenario in which other programs want all of the host's processors."),
 ];
 
-/// Besides the shapes, which describe themselves.
+/// The shapes are not listed here, since their help text describes them.
 pub const PROGRAMS: [(&str, &str); 4] = [
     ("burner, gpu_burn", "Fills the card with long computations, and on a real card checks their results"),
     ("serve", "Answers requests of the given length, with pauses of 10 to 30 ms"),

@@ -11,7 +11,7 @@ const WORDS: u32 = (BUFFER / 4) as u32;
 const BLOCKS: u32 = WORDS / THREADS_PER_BLOCK;
 const ROUNDS: u32 = 1024;
 
-/// What the `stir` kernel writes at `index`.
+/// Computes the word that the `stir` kernel writes at `index`.
 fn stirred(index: u32, seed: u32) -> u32 {
     (0..ROUNDS).fold(index ^ seed, |x, _| {
         let x = x.wrapping_mul(1_664_525).wrapping_add(1_013_904_223);
@@ -38,8 +38,10 @@ fn count_faults(gpu: &Gpu, buffers: &[CUdeviceptr], counter: CUdeviceptr, seed: 
 }
 
 pub fn run(gpu: &Gpu, most_mib: usize, check: bool) -> Result<()> {
-    let (stir, counter) = (gpu.kernel(c"stir")?, gpu::allocate(4)?);
-    let count = (gpu::memory_info()?.0 / 10 * 9).min(most_mib * MIB) / BUFFER;
+    let stir = gpu.kernel(c"stir")?;
+    let counter = gpu::allocate(4)?;
+    let (free, _) = gpu::memory_info()?;
+    let count = (free / 10 * 9).min(most_mib * MIB) / BUFFER;
     ensure!(count >= 2, "the burner needs room for two buffers of {} MiB", BUFFER / MIB);
     let buffers = (0..count).map(|_| gpu::allocate(BUFFER)).collect::<Outcome<Vec<_>>>()?;
     let mut progress = Progress { held_mib: count * BUFFER / MIB, ..Progress::now() };
@@ -53,7 +55,9 @@ pub fn run(gpu: &Gpu, most_mib: usize, check: bool) -> Result<()> {
                 &mut [argument(buffer), argument(&seed), argument(&ROUNDS)],
             )?;
         }
-        progress.faults += if check { count_faults(gpu, &buffers, counter, seed)? } else { 0 };
+        if check {
+            progress.faults += count_faults(gpu, &buffers, counter, seed)?;
+        }
         gpu.synchronize()?;
         progress.work += count as u64;
     }

@@ -1,4 +1,4 @@
-//! Asks for more memory than it has, and carries on.
+//! A program that asks for more memory than it has, and carries on.
 
 use crate::gpu::{self, Gpu, MIB};
 use anyhow::Result;
@@ -9,7 +9,7 @@ const PIECE_MIB: usize = 64;
 #[derive(Debug, Serialize, Deserialize)]
 pub struct Refusal {
     pub held_mib: usize,
-    /// None if it got all that it asked for.
+    /// The driver's error code, or None if the program got all that it asked for.
     pub error: Option<i32>,
 }
 

@@ -1,4 +1,4 @@
-//! Works, and from a given moment takes memory until it has enough or is refused.
+//! A program that works, and from a given moment takes memory until it has enough or is refused.
 
 use super::output::report;
 use crate::gpu::{self, Gpu, MIB};
@@ -7,14 +7,15 @@ use anyhow::Result;
 use gpuslice_daemon::now;
 
 const PIECE_MIB: usize = 128;
-/// So much comes a piece at a time, slowly enough to be seen. The rest comes at once.
+/// This much memory comes a piece at a time, slowly enough to be seen. The rest comes at once.
 const GRADUAL_MIB: usize = 4096;
 
 /// A refusal is reported as a fault.
 pub fn run(gpu: &Gpu, from: u64, mib: usize) -> Result<()> {
     let mut progress = Progress::now();
     loop {
-        gpu.burn(1, 1000, None).and_then(|()| gpu.synchronize())?;
+        gpu.burn(1, 1000, None)?;
+        gpu.synchronize()?;
         while now() >= from && progress.held_mib < mib && progress.faults == 0 {
             match gpu::allocate(PIECE_MIB * MIB) {
                 Ok(_) => progress.held_mib += PIECE_MIB,
@@ -24,7 +25,8 @@ pub fn run(gpu: &Gpu, from: u64, mib: usize) -> Result<()> {
                 break;
             }
         }
-        (progress.at, progress.work) = (now(), progress.work + 1);
+        progress.at = now();
+        progress.work += 1;
         report(&progress)?;
         std::thread::sleep(std::time::Duration::from_millis(30));
     }

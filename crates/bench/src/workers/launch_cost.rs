@@ -1,7 +1,7 @@
-//! What the shim adds to a launch. Runs differ by more than that, so batches alternate in one process.
+//! Measures what the shim adds to a launch. Runs differ by more than that, so batches alternate in one process.
 
 use crate::gpu::{self, Burn, Gpu, sys};
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use libloading::os::unix::Library;
 use serde::{Deserialize, Serialize};
 use std::ffi::{CStr, c_char, c_void};
@@ -47,9 +47,8 @@ pub unsafe fn past_shim<T: Copy>(name: &CStr) -> Result<T> {
         let dlsym = *Library::new("libdl.so.2")?
             .get::<unsafe extern "C" fn(*mut c_void, *const c_char) -> *mut c_void>(b"dlsym")?;
         let found = dlsym(Library::new(library)?.into_raw(), name.as_ptr());
-        (!found.is_null())
-            .then(|| std::mem::transmute_copy(&found))
-            .with_context(|| format!("the driver lacks {name:?}"))
+        ensure!(!found.is_null(), "the driver lacks {name:?}");
+        Ok(std::mem::transmute_copy(&found))
     }
 }
 
@@ -59,7 +58,8 @@ pub fn run(gpu: &Gpu) -> Result<LaunchCost> {
         unsafe { [past_shim(c"cuLaunchKernel")?, *sys::culib().get(b"cuLaunchKernel")?] };
     // The kernels are too short to queue up, which leaves waits out.
     let burn = Burn::new(0, None);
-    let (mut arguments, mut times) = (burn.arguments(), [Vec::new(), Vec::new()]);
+    let mut arguments = burn.arguments();
+    let mut times = [Vec::new(), Vec::new()];
     for _ in 0..PAIRS {
         for (launch, times) in forms.iter().zip(&mut times) {
             gpu.synchronize()?;

@@ -11,7 +11,7 @@ use std::sync::atomic::Ordering::Relaxed;
 use std::{fmt, ptr::null_mut, thread, time::Duration};
 
 const REPORT_PERIOD: Duration = Duration::from_millis(50);
-/// For a load that starts late, where the first moments matter.
+/// A load that starts late reports more often, since the first moments matter.
 const FINE_REPORT_PERIOD: Duration = Duration::from_millis(2);
 const COPY_BYTES: usize = 256 * MIB;
 
@@ -46,7 +46,7 @@ pub enum Shape {
 }
 
 impl Shape {
-    /// Whether its host side can leave the card idle.
+    /// Returns whether the shape's work on the host can leave the card idle.
     pub fn rests(self) -> bool {
         matches!(self, Self::Callbacks | Self::Sparse | Self::Eager | Self::Token | Self::Step)
     }
@@ -64,51 +64,88 @@ pub fn run(gpu: &Gpu, shape: Shape, rest: Duration) -> Result<()> {
     let tally = gpu.tally()?;
     let burn = |count, micros| gpu.burn(count, micros, Some(tally));
     let graph = gpu.capture(|| burn(100, 100))?;
-    let streams = (0..if shape == Shape::Streams { 8 } else { 0 }).map(|_| gpu::new_stream());
-    let streams = streams.collect::<Outcome<Vec<_>>>()?;
+    let stream_count = if shape == Shape::Streams { 8 } else { 0 };
+    let streams = (0..stream_count).map(|_| gpu::new_stream()).collect::<Outcome<Vec<_>>>()?;
     let block = if shape == Shape::Copies { gpu::allocate(2 * COPY_BYTES)? } else { 0 };
     let copy = || cu!(cuMemcpyDtoDAsync_v2(block + COPY_BYTES as u64, block, COPY_BYTES, gpu.stream));
     let call_host = || cu!(cuLaunchHostFunc(gpu.stream, Some(nothing), null_mut()));
     let rests_until = (!rest.is_zero()).then(|| now() + rest.as_nanos() as u64);
-    // It reads what the card writes, so that no driver call comes between the work and its measure.
+    // The reporter reads what the card writes, so that no driver call comes between the work and its measure.
     let reporter = thread::spawn(move || -> Result<()> {
         let mut told = None;
         loop {
             let work = tally.seen.load(Relaxed);
-            // Only the moments at which such long kernels end tell their rate.
-            if told.replace(work) != Some(work) || shape != Shape::Huge {
+            // `Huge` reports only changes, since only the moments at which its kernels end tell their rate.
+            if told != Some(work) || shape != Shape::Huge {
+                told = Some(work);
                 report(&Progress { work, rests_until, ..Progress::now() })?;
             }
             thread::sleep(if rests_until.is_some() { FINE_REPORT_PERIOD } else { REPORT_PERIOD });
         }
     });
     nix::sys::prctl::set_timerslack(1000)?;
-    // Slept, so that several such tenants need no core each.
+    // The host's work is a sleep, so that several such tenants need no core each.
     let host = |micros| thread::sleep(Duration::from_micros(micros));
     thread::sleep(rest);
     while !reporter.is_finished() {
         match shape {
-            Shape::Long => burn(50, 20_000),
-            Shape::Mid => burn(200, 200),
-            Shape::Tiny => burn(2000, 5),
-            Shape::Graph => (0..4).try_for_each(|_| cu!(cuGraphLaunch(graph, gpu.stream))),
-            Shape::Mixed => burn(300, 5).and_then(|()| burn(4, 20_000)),
-            Shape::Huge => burn(4, 1_000_000),
-            Shape::Streams => streams
-                .iter()
-                .cycle()
-                .take(80)
-                .try_for_each(|&stream| gpu.burn_on(stream, 1, 1000, Some(tally))),
-            Shape::Callbacks => (0..20).try_for_each(|_| burn(10, 200).and_then(|()| call_host())),
-            Shape::Copies => (0..100).try_for_each(|_| copy().and_then(|()| burn(1, 1))),
-            Shape::Sparse => (0..20).try_for_each(|_| {
-                [2, 4, 10].into_iter().try_for_each(|micros| burn(1, micros)).map(|()| host(210))
-            }),
-            Shape::Eager => (0..100).try_for_each(|_| burn(10, 5).map(|()| host(150))),
-            Shape::Token => burn(20, 100).and_then(|()| gpu.synchronize()).map(|()| host(4000)),
-            Shape::Step => burn(200, 200).map(|()| host(25_000)),
-        }?;
-        streams.iter().try_for_each(|&stream| cu!(cuStreamSynchronize(stream)))?;
+            Shape::Long => burn(50, 20_000)?,
+            Shape::Mid => burn(200, 200)?,
+            Shape::Tiny => burn(2000, 5)?,
+            Shape::Graph => {
+                for _ in 0..4 {
+                    cu!(cuGraphLaunch(graph, gpu.stream))?;
+                }
+            }
+            Shape::Mixed => {
+                burn(300, 5)?;
+                burn(4, 20_000)?;
+            }
+            Shape::Huge => burn(4, 1_000_000)?,
+            Shape::Streams => {
+                for &stream in streams.iter().cycle().take(80) {
+                    gpu.burn_on(stream, 1, 1000, Some(tally))?;
+                }
+            }
+            Shape::Callbacks => {
+                for _ in 0..20 {
+                    burn(10, 200)?;
+                    call_host()?;
+                }
+            }
+            Shape::Copies => {
+                for _ in 0..100 {
+                    copy()?;
+                    burn(1, 1)?;
+                }
+            }
+            Shape::Sparse => {
+                for _ in 0..20 {
+                    for micros in [2, 4, 10] {
+                        burn(1, micros)?;
+                    }
+                    host(210);
+                }
+            }
+            Shape::Eager => {
+                for _ in 0..100 {
+                    burn(10, 5)?;
+                    host(150);
+                }
+            }
+            Shape::Token => {
+                burn(20, 100)?;
+                gpu.synchronize()?;
+                host(4000);
+            }
+            Shape::Step => {
+                burn(200, 200)?;
+                host(25_000);
+            }
+        }
+        for &stream in &streams {
+            cu!(cuStreamSynchronize(stream))?;
+        }
         gpu.synchronize()?;
     }
     Ok(())

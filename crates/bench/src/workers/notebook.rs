@@ -1,4 +1,4 @@
-//! Holds data and a graph, and uses the card only when it is told to.
+//! A program that holds data and a graph, and uses the card only when it is told to.
 
 use super::{launch_cost::past_shim, output::report};
 use crate::cu;
@@ -15,6 +15,7 @@ fn stamp(block: u64) -> [u32; STAMP_WORDS] {
     std::array::from_fn(|word| (block >> 20) as u32 ^ word as u32)
 }
 
+/// Allocates and stamps `mib` more. Returns false if some of it is refused.
 fn take(blocks: &mut Vec<u64>, mib: usize) -> Result<bool> {
     for from in (0..mib).step_by(BLOCK_MIB) {
         let Ok(block) = gpu::allocate((mib - from).min(BLOCK_MIB) * MIB) else { return Ok(false) };
@@ -24,7 +25,7 @@ fn take(blocks: &mut Vec<u64>, mib: usize) -> Result<bool> {
     Ok(true)
 }
 
-/// As `torch.cuda.utilization` and its like ask.
+/// Asks NVML what `torch.cuda.utilization` and its like ask.
 fn monitor() -> Result<()> {
     let nvml = Nvml::init()?;
     let card = nvml.device_by_index(0)?;
@@ -33,18 +34,25 @@ fn monitor() -> Result<()> {
     Ok(())
 }
 
-/// Says whether it has its memory. Then it answers each line of stdin with whether it went well, and the microseconds.
+/// Replays the graph, and returns whether that worked and every block still has its stamp.
+fn work(gpu: &Gpu, graph: gpu::sys::CUgraphExec, blocks: &[u64]) -> bool {
+    let replayed = cu!(cuGraphLaunch(graph, gpu.stream)).and_then(|()| gpu.synchronize());
+    replayed.is_ok() && blocks.iter().all(|&block| gpu::read(block) == Ok(stamp(block)))
+}
+
+/// Reports whether the program has got its memory. Then it obeys each line of stdin, and reports whether that went
+/// well and how many microseconds it took.
 #[allow(unsafe_code)]
 pub fn run(gpu: &Gpu, mib: usize) -> Result<()> {
-    let (mut blocks, graph) = (Vec::new(), gpu.capture(|| gpu.burn(2, 20, None))?);
-    report(&take(&mut blocks, mib)?)?;
-    std::io::stdin().lines().try_for_each(|line| {
-        let (line, began) = (line?, Instant::now());
+    let graph = gpu.capture(|| gpu.burn(2, 20, None))?;
+    let mut blocks = Vec::new();
+    let has_memory = take(&mut blocks, mib)?;
+    report(&has_memory)?;
+    for line in std::io::stdin().lines() {
+        let line = line?;
+        let began = Instant::now();
         let went_well = match line.split_once(' ').unwrap_or((&line, "")) {
-            ("work", _) => {
-                cu!(cuGraphLaunch(graph, gpu.stream)).and_then(|()| gpu.synchronize()).is_ok()
-                    && blocks.iter().all(|&block| gpu::read(block) == Ok(stamp(block)))
-            }
+            ("work", _) => work(gpu, graph, &blocks),
             ("take", mib) => take(&mut blocks, mib.parse()?)?,
             ("free", _) => gpu::memory_info().is_ok(),
             ("unhooked", _) => {
@@ -57,6 +65,7 @@ pub fn run(gpu: &Gpu, mib: usize) -> Result<()> {
             ("past", _) => unsafe { past_shim::<extern "C" fn() -> i32>(c"cuCtxSynchronize")?() == 0 },
             _ => bail!("no such command"),
         };
-        report(&(went_well, began.elapsed().as_micros()))
-    })
+        report(&(went_well, began.elapsed().as_micros()))?;
+    }
+    Ok(())
 }

@@ -1,4 +1,4 @@
-//! How a worker tells its starter what it has done.
+//! The lines by which a worker tells its starter what it has done.
 
 use anyhow::Result;
 use serde::Serialize;

@@ -8,11 +8,12 @@ use gpuslice_daemon::now;
 use std::{thread, time::Duration};
 
 const KERNEL_MICROS: u32 = 100;
-/// In milliseconds.
+/// A request of this many milliseconds or more counts as long.
 pub const LONG_REQUEST: u32 = 50;
 
 pub fn run(gpu: &Gpu, request_millis: u32) -> Result<()> {
-    let (kernels, mut work) = (request_millis * 1000 / KERNEL_MICROS, 0);
+    let kernels = request_millis * 1000 / KERNEL_MICROS;
+    let mut work = 0;
     let request_micros = u64::from(request_millis) * 1000;
     // Long requests need a tenth of the card. Short ones come every 10 to 30 ms.
     let (shortest_pause, spread) = if request_millis >= LONG_REQUEST {
