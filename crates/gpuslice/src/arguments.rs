@@ -281,10 +281,13 @@ impl std::str::FromStr for NewShare {
     type Err = &'static str;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let share = (!text.trim().eq_ignore_ascii_case("none")).then(|| text.parse()).transpose();
-        share
-            .map(Self)
-            .map_err(|_| "give a whole percentage from 1 to 100, or `none` to share the unbooked time")
+        if text.trim().eq_ignore_ascii_case("none") {
+            return Ok(Self(None));
+        }
+        let share = text
+            .parse()
+            .map_err(|_| "give a whole percentage from 1 to 100, or `none` to share the unbooked time")?;
+        Ok(Self(Some(share)))
     }
 }
 
@@ -323,7 +326,7 @@ pub struct Command {
     pub words: Vec<OsString>,
 }
 
-/// What other tools call it, where clap would find no likeness.
+/// Other tools' words for our options and commands, each with ours. They differ too much for clap to suggest it.
 const NEAR_MISSES: [(&[&str], &str); 14] = [
     (&["--mem", "--gpu-memory", "--vram", "-m"], "--memory"),
     (&["--gpus", "--gpu", "--devices", "-g"], "--cards for how many, or --card for which"),
@@ -344,8 +347,10 @@ const NEAR_MISSES: [(&[&str], &str); 14] = [
 fn suggestion(error: &clap::Error) -> Option<String> {
     let context =
         |kinds: [ContextKind; 2]| kinds.into_iter().find_map(|kind| error.get(kind)).map(ToString::to_string);
-    let is_unknown = matches!(error.kind(), ErrorKind::UnknownArgument | ErrorKind::InvalidSubcommand);
-    let typed = context([ContextKind::InvalidSubcommand, ContextKind::InvalidArg]).filter(|_| is_unknown)?;
+    if !matches!(error.kind(), ErrorKind::UnknownArgument | ErrorKind::InvalidSubcommand) {
+        return None;
+    }
+    let typed = context([ContextKind::InvalidSubcommand, ContextKind::InvalidArg])?;
     let known =
         NEAR_MISSES.iter().find(|(words, _)| words.contains(&&*typed)).map(|(_, meant)| meant.to_string());
     known.or_else(|| context([ContextKind::SuggestedSubcommand, ContextKind::SuggestedArg]))

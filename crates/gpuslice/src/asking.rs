@@ -1,4 +1,4 @@
-//! What `run` and `create` ask for: by options, or else by xGPU's variables.
+//! The request of `run` and `create`, read from their options, or else from xGPU's variables.
 
 use anyhow::{Result, anyhow};
 use gpuslice_admin::api::AdmitResponse;
@@ -38,7 +38,7 @@ pub struct Asking {
     without_shim: bool,
 }
 
-/// With whether it was given as low.
+/// Also returns whether the user wrote "low", which gives normal priority and a notice.
 fn priority(text: &str) -> Result<(Priority, bool), gpuslice_allocation::InvalidValue> {
     Ok((text.parse()?, text.trim().eq_ignore_ascii_case("low")))
 }
@@ -54,11 +54,12 @@ fn or_variable<T>(
     if given.is_some() || text.is_empty() {
         return Ok(given);
     }
-    text.parse().ok().and_then(parse).map(Some).ok_or_else(|| anyhow!("{name}={text:?}: {fix}"))
+    let value = text.parse().ok().and_then(parse).ok_or_else(|| anyhow!("{name}={text:?}: {fix}"))?;
+    Ok(Some(value))
 }
 
-/// For a job that says nothing else of its cards.
-fn one_of_several() -> Option<String> {
+/// Returns a notice if `CUDA_VISIBLE_DEVICES` names several cards, since a job gets only one by default.
+fn notice_of_several_cards() -> Option<String> {
     let list = candidate_cards()?;
     let count = list
         .split(',')
@@ -98,18 +99,27 @@ impl Asking {
             level,
         )?
         .unwrap_or(Priority::Normal);
-        let candidates = or_variable(
-            (!self.card.is_empty()).then(|| self.card.join(",")).or_else(candidate_cards),
-            "GPU_IDX",
-            "give a card's index, such as 0",
-            |index| Some(index.to_string()),
-        )?;
-        let cards = self.cards.map_or_else(|| (self.card.len().max(1) as u32).try_into(), Ok)?;
-        let without_shim = self.without_shim;
-        let is_low = self.priority.is_some_and(|(_, is_low)| is_low);
-        let of_priority =
-            is_low.then(|| "there is no priority below normal, so this slice has normal priority".into());
-        let of_cards = one_of_several().filter(|_| self.cards.is_none() && self.card.is_empty());
+        let named_cards = if self.card.is_empty() { candidate_cards() } else { Some(self.card.join(",")) };
+        let candidates = or_variable(named_cards, "GPU_IDX", "give a card's index, such as 0", |index| {
+            Some(index.to_string())
+        })?;
+        let cards = match self.cards {
+            Some(count) => count,
+            None => CardCount::try_from(self.card.len().max(1) as u32)?,
+        };
+        let policy = or_variable(None, "GPU_POLICY", "give 0 to 6", |number| {
+            Policy::ALL.get(number as usize)?.as_default().ok()
+        })?;
+        let mut notices = Vec::new();
+        if self.priority.is_some_and(|(_, is_low)| is_low) {
+            notices.push("there is no priority below normal, so this slice has normal priority".into());
+        }
+        if self.cards.is_none()
+            && self.card.is_empty()
+            && let Some(notice) = notice_of_several_cards()
+        {
+            notices.push(notice);
+        }
         Ok(Asked {
             application: Application {
                 name,
@@ -119,29 +129,30 @@ impl Asking {
                 cards,
                 priority,
                 candidates,
-                without_shim,
+                without_shim: self.without_shim,
                 suspendable: self.suspendable,
                 isolated: self.isolated,
                 ..Application::for_command(command)
             },
-            notices: of_priority.into_iter().chain(of_cards).collect(),
-            policy: or_variable(None, "GPU_POLICY", "give 0 to 6", |number| {
-                Policy::ALL.get(number as usize)?.as_default().ok()
-            })?,
+            notices,
+            policy,
         })
     }
 }
 
 impl Asked {
-    /// Gives the tenant's cards the policy. Returns what the user should know.
-    pub fn settle(&self, client: &Client, admitted: &AdmitResponse) -> Option<String> {
+    /// Gives the tenant's cards the policy that `GPU_POLICY` names. Returns a notice if that fails.
+    pub fn apply_policy(&self, client: &Client, admitted: &AdmitResponse) -> Option<String> {
         let policy = self.policy?;
         let cards = client.status().map(|status| status.cards).unwrap_or_default();
         let has_it =
             |uuid: &String| cards.iter().any(|card| card.uuid == *uuid && card.policy == policy.to_string());
-        let failure = (!admitted.card_uuids.iter().all(has_it))
-            .then(|| client.set_policy(policy, admitted.card_uuids.clone()))?
-            .err()?;
-        Some(format!("GPU_POLICY has no effect: {failure}"))
+        if admitted.card_uuids.iter().all(has_it) {
+            return None;
+        }
+        match client.set_policy(policy, admitted.card_uuids.clone()) {
+            Ok(()) => None,
+            Err(failure) => Some(format!("GPU_POLICY has no effect: {failure}")),
+        }
     }
 }

@@ -1,5 +1,6 @@
 //! `gpuslice doctor`.
 
+use crate::output::{print, print_line};
 use crate::scope::Scope;
 use crate::tables::plain;
 use anyhow::{Context, Result};
@@ -7,7 +8,6 @@ use gpuslice_admin::{Check, Home};
 use gpuslice_control_plane::Checks;
 use gpuslice_daemon::checks::check_machine;
 use serde_json::{Value, json};
-use std::io::{self, Write};
 use std::{fs, path::Path, process::Command, process::ExitCode};
 
 const LOG_LINES: usize = 500;
@@ -41,7 +41,10 @@ fn of_machine() -> Result<(Checks, Value)> {
 fn line(Check { part, finding, fix }: &Check) -> String {
     let verdict =
         format!(" {:4} {:14} {}\n", if fix.is_some() { "FAIL" } else { "ok" }, plain(part), plain(finding));
-    fix.iter().fold(verdict, |verdict, fix| format!("{verdict}{:21}Fix: {}\n", "", plain(fix)))
+    match fix {
+        Some(fix) => format!("{verdict}{:21}Fix: {}\n", "", plain(fix)),
+        None => verdict,
+    }
 }
 
 pub fn run(scope: &Scope, bundle: Option<&Path>) -> Result<ExitCode> {
@@ -50,17 +53,19 @@ pub fn run(scope: &Scope, bundle: Option<&Path>) -> Result<ExitCode> {
         false => of_machine()?,
     };
     for (node, checks) in &checks {
-        let heading = if node.is_empty() { String::new() } else { format!("\nNode {}\n", plain(node)) };
-        let _ = write!(io::stdout(), "{heading}{}", checks.iter().map(line).collect::<String>());
+        if !node.is_empty() {
+            print_line(format!("\nNode {}", plain(node)));
+        }
+        print(checks.iter().map(line).collect::<String>());
     }
     if let Some(path) = bundle {
         let bundle = json!({"version": env!("CARGO_PKG_VERSION"), "checks": checks, "evidence": evidence});
         fs::write(path, serde_json::to_vec_pretty(&bundle)?)
             .with_context(|| format!("cannot write {path:?}"))?;
-        let _ = writeln!(
-            io::stdout(),
+        print_line(format!(
             "\nThe evidence is in {path:?}. It names nodes and tenants, so read it before you share it."
-        );
+        ));
     }
-    Ok(u8::from(checks.values().flatten().any(|check| check.fix.is_some())).into())
+    let has_failure = checks.values().flatten().any(|check| check.fix.is_some());
+    Ok(if has_failure { ExitCode::FAILURE } else { ExitCode::SUCCESS })
 }

@@ -28,17 +28,20 @@ pub struct Drain {
     release: bool,
 }
 
+/// Turns a range such as `4-7` into its indices. Any other name, such as a UUID, stays as it is.
 fn spelt_out(name: &str) -> Vec<String> {
-    match name.split_once('-').map(|(first, last)| (first.trim().parse::<u8>(), last.trim().parse::<u8>())) {
-        Some((Ok(first), Ok(last))) if first <= last => {
-            (first..=last).map(|index| index.to_string()).collect()
-        }
-        _ => vec![name.into()],
+    if let Some((first, last)) = name.split_once('-')
+        && let Ok(first) = first.trim().parse::<u8>()
+        && let Ok(last) = last.trim().parse::<u8>()
+        && first <= last
+    {
+        return (first..=last).map(|index| index.to_string()).collect();
     }
+    vec![name.into()]
 }
 
 impl Cards {
-    /// Empty for all.
+    /// An empty list stands for all cards.
     fn names(&self) -> Vec<String> {
         let is_all = self.cards.iter().any(|name| name.trim().eq_ignore_ascii_case("all"));
         if is_all { Vec::new() } else { self.cards.iter().flat_map(|name| spelt_out(name)).collect() }
@@ -75,7 +78,8 @@ impl Drain {
         client.drain(request.clone())?;
         if self.stop {
             let status = client.status()?;
-            // Side by side, since each may take its whole grace. Whoever is not stopped is named below.
+            // The tenants are stopped side by side, since each may take its whole grace. A failure is
+            // dropped here, because the last line names whoever is still there.
             std::thread::scope(|scope| {
                 for tenant in self.cards.tenants_in(&status) {
                     let request =
@@ -83,14 +87,15 @@ impl Drain {
                     scope.spawn(|| client.stop(request));
                 }
             });
-            // It returns once the cards that are now empty have been let go.
+            // This second call returns once the cards that are now empty have been let go.
             client.drain(request)?;
         }
         let status = client.status()?;
         let describe = |tenant: &Tenant| plain(&format!("{} of user {}", tenant.name, tenant.user));
-        Ok(match &Vec::from_iter(self.cards.tenants_in(&status).into_iter().map(describe))[..] {
-            [] => "drained, and no tenant is left there".into(),
-            left => format!("drained; still there: {}", left.join(", ")),
-        })
+        let left = Vec::from_iter(self.cards.tenants_in(&status).into_iter().map(describe));
+        if left.is_empty() {
+            return Ok("drained, and no tenant is left there".into());
+        }
+        Ok(format!("drained; still there: {}", left.join(", ")))
     }
 }

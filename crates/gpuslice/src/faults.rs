@@ -44,10 +44,12 @@ pub fn set_mode(simulator: &Path, card: usize, mode: ComputeMode) -> Result<()> 
 
 pub fn divide(simulator: &Path, card: usize, profiles: &[String]) -> Result<()> {
     let board = board_with(simulator, card)?;
-    let division = match &Vec::from_iter(profiles.iter().map(|name| name.trim()))[..] {
+    let names = Vec::from_iter(profiles.iter().map(|name| name.trim()));
+    let division = match &names[..] {
         [word] if word.eq_ignore_ascii_case("off") => None,
         names => {
-            Some(Division::of(board.card(card, |card| card.model()), names).map_err(anyhow::Error::msg)?)
+            let model = board.card(card, |card| card.model());
+            Some(Division::of(model, names).map_err(anyhow::Error::msg)?)
         }
     };
     board.divide(card, division).map_err(anyhow::Error::msg)

@@ -8,6 +8,7 @@ mod draining;
 mod faults;
 mod me;
 mod moves;
+mod output;
 mod overview;
 mod running;
 mod scope;
@@ -27,13 +28,14 @@ use gpuslice_allocation::Change;
 use gpuslice_bench::stage::Stage;
 use gpuslice_daemon::config::file::{Config, ConfigSource};
 use gpuslice_daemon::{self as daemon, Role};
+use output::{print, print_line, say};
 use scope::Scope;
-use std::io::{self, IsTerminal, Write};
+use std::io::{self, IsTerminal};
 use std::process::ExitCode;
 use tracing_appender::non_blocking::{NonBlockingBuilder, WorkerGuard};
 
 const LONGEST_LOG_QUEUE: usize = 2048;
-/// As with `env`, for a command that gives another's exit code.
+/// A command that passes on another program's exit code fails with this one itself, as `env` does.
 const OWN_FAILURE: u8 = 125;
 /// `EX_TEMPFAIL`: the same request may work later.
 const NO_ROOM_NOW: u8 = 75;
@@ -43,7 +45,9 @@ fn main() -> ExitCode {
         .nth(1)
         .is_some_and(|action| ["run", "sim", "wait"].iter().any(|word| action == *word));
     let mut words: Vec<_> = std::env::args_os().collect();
-    words.extend((words.len() == 1 && scope::is_kubectl_plugin()).then(|| "status".into()));
+    if words.len() == 1 && scope::is_kubectl_plugin() {
+        words.push("status".into());
+    }
     let outcome = match Arguments::try_parse_from(words) {
         Ok(arguments) => match perform(arguments.action) {
             Err(error) if matches!(error.downcast_ref(), Some(gpuslice_admin::Error::NoRoomNow(_))) => {
@@ -63,8 +67,8 @@ fn main() -> ExitCode {
     })
 }
 
-fn say(line: &str) {
-    let _ = writeln!(io::stderr(), "gpuslice: {line}");
+fn connect() -> Result<Client> {
+    Ok(Client::connect(&Home::locate()?)?)
 }
 
 /// Lines are dropped while nobody reads them, so that a full pipe blocks nothing. The guard writes out the last ones.
@@ -82,7 +86,7 @@ fn start_log(Log { log_json }: Log) -> WorkerGuard {
 
 fn status(json: bool, processes: bool, scope: &Scope) -> Result<String> {
     if !scope.is_cluster() {
-        let status = Client::connect(&Home::locate()?)?.status()?;
+        let status = connect()?.status()?;
         return Ok(if json {
             serde_json::to_string_pretty(&status)?
         } else {
@@ -113,18 +117,18 @@ fn only_overview(json: bool, scope: &Scope) -> Result<String> {
 fn perform(action: Action) -> Result<ExitCode> {
     match action {
         Action::Run(run) => return running::run(run),
-        Action::Create(create) => _ = writeln!(io::stdout(), "{}", running::create(create)?),
+        Action::Create(create) => print_line(running::create(create)?),
         Action::Wait { name } => return Ok(detached::wait(&name)?.into()),
-        Action::Me { user } => _ = writeln!(io::stdout(), "{}", me::describe(&Home::locate()?, user)?),
-        Action::Drain(drain) => say(&drain.run(&Client::connect(&Home::locate()?)?)?),
-        Action::Undrain(cards) => cards.undrain(&Client::connect(&Home::locate()?)?)?,
-        Action::Promote { name } => Client::connect(&Home::locate()?)?.promote(name)?,
-        Action::Delete { name } => Client::connect(&Home::locate()?)?.delete(name)?,
+        Action::Me { user } => print_line(me::describe(&Home::locate()?, user)?),
+        Action::Drain(drain) => say(&drain.run(&connect()?)?),
+        Action::Undrain(cards) => cards.undrain(&connect()?)?,
+        Action::Promote { name } => connect()?.promote(name)?,
+        Action::Delete { name } => connect()?.delete(name)?,
         Action::NestedRuntime { words } => gpuslice_node_agent::run_nested(&words)?,
         Action::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Arguments::command(), "gpuslice", &mut script);
-            let _ = io::stdout().write_all(&script);
+            print(script);
         }
         Action::Manual { folder } => {
             let written = std::fs::create_dir_all(&folder)
@@ -141,15 +145,10 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::Sim(Sim::Mig { card, profiles }) => {
             faults::divide(running::simulator(&Home::locate()?)?.as_ref(), card, &profiles)?
         }
-        // A reader such as `head` may leave early.
-        Action::Status { json, overview: true, scope, .. } => {
-            _ = writeln!(io::stdout(), "{}", only_overview(json, &scope)?)
-        }
-        Action::Status { json, processes, scope, .. } => {
-            _ = writeln!(io::stdout(), "{}", status(json, processes, &scope)?)
-        }
+        Action::Status { json, overview: true, scope, .. } => print_line(only_overview(json, &scope)?),
+        Action::Status { json, processes, scope, .. } => print_line(status(json, processes, &scope)?),
         Action::Top { scope } if scope.is_cluster() => top::of_cluster(scope.namespace)?,
-        Action::Top { .. } => top::of_machine(Client::connect(&Home::locate()?)?)?,
+        Action::Top { .. } => top::of_machine(connect()?)?,
         Action::Doctor { bundle, scope } => return doctor::run(&scope, bundle.as_deref()),
         Action::Demo => gpuslice_bench::demo::run(&Stage::new(None)?, &mut io::stdout())?,
         Action::Selftest(options) => gpuslice_selftest::selftest(options)?,
@@ -161,37 +160,42 @@ fn perform(action: Action) -> Result<ExitCode> {
         Action::TryMemoryLimit { nvml, card, cgroup } => {
             daemon::try_memory_limit(nvml, &card, &cgroup).map_err(anyhow::Error::msg)?
         }
-        Action::Suspend { name } => moves::suspend(&Client::connect(&Home::locate()?)?, &name, say)?,
-        Action::Resume { name } => moves::resume(&Client::connect(&Home::locate()?)?, &name, say)?,
+        Action::Suspend { name } => moves::suspend(&connect()?, &name, say)?,
+        Action::Resume { name } => moves::resume(&connect()?, &name, say)?,
         Action::Worker(worker) => worker.run()?,
         Action::Probe(probe) => probe.run()?,
         Action::Stop { name, user, reason } => {
             let request =
                 StopRequest { name: name.unwrap_or_default(), user, reason: reason.unwrap_or_default() };
-            Client::connect(&Home::locate()?)?.stop(request)?
+            connect()?.stop(request)?
         }
         Action::Usage(usage) => {
             let answer = usage.run()?;
-            let _ = io::stdout().write_all(answer.text.as_bytes());
-            answer.notice.as_deref().map(say);
+            print(answer.text);
+            if let Some(notice) = answer.notice {
+                say(&notice);
+            }
             return Ok(u8::from(answer.lacks_nodes).into());
         }
-        Action::Auto { switch: Some(Switch::On) } => _ = daemon::auto::switch_on()?.map(say),
-        Action::Auto { switch: Some(Switch::Off) } => daemon::auto::switch_off()?,
-        Action::Auto { switch: None } => {
-            _ = writeln!(io::stdout(), "{}", if daemon::auto::is_on() { "on" } else { "off" })
+        Action::Auto { switch: Some(Switch::On) } => {
+            if let Some(notice) = daemon::auto::switch_on()? {
+                say(notice);
+            }
         }
+        Action::Auto { switch: Some(Switch::Off) } => daemon::auto::switch_off()?,
+        Action::Auto { switch: None } => print_line(if daemon::auto::is_on() { "on" } else { "off" }),
         Action::SlurmTaskProlog { shards_per_card } => return slurm::task_prolog(shards_per_card),
-        Action::VisibleCards => _ = writeln!(io::stdout(), "{}", slurm::visible_cards(&Home::locate()?)?),
+        Action::VisibleCards => print_line(slurm::visible_cards(&Home::locate()?)?),
         Action::Resize { name, memory, core } => {
             let change = Change::new(memory, core.map(|core| core.0))?;
-            Client::connect(&Home::locate()?)?.resize(name, change)?.notice.as_deref().map(say);
+            let resized = connect()?.resize(name, change)?;
+            if let Some(notice) = resized.notice {
+                say(&notice);
+            }
         }
-        Action::Policy { policy: Some(policy), card } => {
-            Client::connect(&Home::locate()?)?.set_policy(policy, card)?
-        }
-        Action::Policy { policy: None, .. } => _ = writeln!(io::stdout(), "{}", tables::policies()),
-        Action::Pool(command) => _ = writeln!(io::stdout(), "{}", command.run()?),
+        Action::Policy { policy: Some(policy), card } => connect()?.set_policy(policy, card)?,
+        Action::Policy { policy: None, .. } => print_line(tables::policies()),
+        Action::Pool(command) => print_line(command.run()?),
         Action::Node { options, log } => {
             let _log = start_log(log);
             gpuslice_node_agent::run(options)?;

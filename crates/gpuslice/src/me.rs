@@ -9,7 +9,7 @@ use gpuslice_admin::{Client, Home};
 const DAYS: i64 = 30;
 const MOST_ROWS: usize = 20;
 
-/// None without rows.
+/// Returns a table, or None if it would have no rows.
 fn section(header: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Option<String> {
     let mut rows = rows.peekable();
     rows.peek()?;
@@ -23,11 +23,10 @@ fn time_left(tenant: &Tenant) -> String {
 
 fn running(status: &StatusResponse, user: &str) -> Option<String> {
     let rows = status.slices().filter(|(tenant, _)| tenant.user == user).map(|(tenant, slice)| {
-        let (card, compute) = (slice.card.to_string(), compute_used(status, tenant, slice));
         vec![
             tenant.name.clone(),
-            card,
-            compute,
+            slice.card.to_string(),
+            compute_used(status, tenant, slice),
             memory_used(slice),
             short(tenant.idle_seconds),
             time_left(tenant),
@@ -45,9 +44,15 @@ fn waiting(status: &StatusResponse, user: &str) -> Option<String> {
     });
     let count =
         status.users.iter().find(|known| known.name == user).map_or(0, |known| known.waiting as usize);
-    let more = (count > shown).then(|| format!(" {} more wait further back.", count - shown));
     let table = section(&["WAITING", "PLACE", "ASKS FOR", "WAITED", "WHY"], rows);
-    table.into_iter().chain(more).reduce(|table, more| format!("{table}\n{more}"))
+    if count <= shown {
+        return table;
+    }
+    let more = format!(" {} more wait further back.", count - shown);
+    Some(match table {
+        Some(table) => format!("{table}\n{more}"),
+        None => more,
+    })
 }
 
 fn detached_jobs() -> Option<String> {
@@ -61,8 +66,9 @@ fn detached_jobs() -> Option<String> {
 
 pub fn describe(home: &Home, other_user: Option<String>) -> Result<String> {
     let client = Client::connect(home)?;
-    let detached = other_user.is_none().then(detached_jobs).flatten();
-    let (allowed, status) = (client.rules(other_user)?, client.status()?);
+    let detached = if other_user.is_none() { detached_jobs() } else { None };
+    let allowed = client.rules(other_user)?;
+    let status = client.status()?;
     let rules = allowed.rules.into_iter().map(|rule| vec![rule.subject, rule.allowed, rule.held]);
     let used = usage::last_days(home, allowed.user.clone(), DAYS)?;
     let summary = format!(

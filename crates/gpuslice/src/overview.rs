@@ -7,24 +7,24 @@ use gpuslice_control_plane::{ClusterStatus, Overview, Team, Totals, WaitingPod};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
 
-/// For text that is not for a screen.
+/// At this width nothing is wrapped or shortened.
 pub const ANY_WIDTH: usize = usize::MAX;
 const SHORTEST_NAME: usize = 9;
 
-/// Pods of one workload differ at the end, and so do nodes of one pool. So the middle goes.
+/// Cuts the middle out of a long name, since the pods of one workload and the nodes of one pool differ at the end.
 pub fn shortened(name: &str, width: usize) -> String {
     let letters: Vec<char> = plain(name).chars().collect();
     if letters.len() <= width {
         return letters.iter().collect();
     }
-    letters[..width / 3]
-        .iter()
-        .chain(&['~'])
-        .chain(&letters[letters.len() - (width - width / 3 - 1)..])
-        .collect()
+    let head = width / 3;
+    let tail = width - head - 1;
+    let start = String::from_iter(&letters[..head]);
+    let end = String::from_iter(&letters[letters.len() - tail..]);
+    format!("{start}~{end}")
 }
 
-/// The names in the first column give way to the figures.
+/// Returns a table whose names, in the first column, are shortened until the figures fit in `width`.
 fn grid_within(width: usize, header: &[&str], mut rows: Vec<Vec<String>>) -> String {
     let widest_line = grid(header, rows.iter().cloned()).lines().map(|line| line.chars().count()).max();
     let excess = widest_line.unwrap_or(0).saturating_sub(width);
@@ -35,7 +35,7 @@ fn grid_within(width: usize, header: &[&str], mut rows: Vec<Vec<String>>) -> Str
     grid(header, rows.into_iter())
 }
 
-/// Broken between words. Later lines are indented further.
+/// Breaks the text into lines between words. Later lines are indented further.
 fn wrapped(indent: &str, text: &str, width: usize) -> String {
     let text = plain(text);
     let mut words = text.split(' ');
@@ -76,8 +76,8 @@ fn against_quota(booked: impl ToString, quota: Option<impl ToString>) -> String 
 }
 
 fn team_row((namespace, team): (&String, &Team)) -> Vec<String> {
-    let (memory, cores) =
-        (against_quota(team.memory, team.most_memory), against_quota(team.cores, team.most_cores));
+    let memory = against_quota(team.memory, team.most_memory);
+    let cores = against_quota(team.cores, team.most_cores);
     vec![namespace.clone(), team.pods.to_string(), memory, cores]
 }
 
@@ -111,10 +111,11 @@ pub fn summary(overview: &Overview, width: usize) -> String {
         parts.push(grid_within(width, &header, overview.teams.iter().map(team_row).collect()));
     }
     let mut waiting = Vec::from_iter(overview.waiting.iter().flat_map(|pod| waiting_lines(pod, width)));
-    match overview.waiting_count - overview.waiting.len() {
-        _ if waiting.is_empty() => waiting.push(" No pod waits for a card.".into()),
-        0 => {}
-        more => waiting.push(format!(" And {more} more.")),
+    let more = overview.waiting_count - overview.waiting.len();
+    if waiting.is_empty() {
+        waiting.push(" No pod waits for a card.".into());
+    } else if more > 0 {
+        waiting.push(format!(" And {more} more."));
     }
     parts.push(waiting.join("\n"));
     parts.join("\n\n")

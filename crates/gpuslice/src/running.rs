@@ -3,18 +3,19 @@
 use crate::arguments::{self, Create, Run};
 use crate::asking::Asked;
 use crate::detached::{self, Role, Tether};
-use crate::{say, summary, supervision, times};
+use crate::output::{print_line, say};
+use crate::{summary, supervision, times};
 use anyhow::{Context, Result};
 use gpuslice_admin::api::AdmitResponse;
 use gpuslice_admin::{Client, Home, Tenure, environment};
 use gpuslice_allocation::TenantName;
 use gpuslice_daemon as daemon;
-use std::io::{self, Write};
+use std::io;
 use std::os::unix::process::CommandExt;
 use std::process::{Command, ExitCode};
 use std::time::{Duration, Instant};
 
-/// As with `env`: a command that cannot be run, and one that is not there.
+/// These are the exit codes of `env` for a command that cannot be run, and for one that is not there.
 const CANNOT_RUN: u8 = 126;
 const NOT_FOUND: u8 = 127;
 
@@ -29,13 +30,20 @@ fn book(
     longest_wait: Option<Duration>,
     tether: Option<&Tether>,
 ) -> Result<AdmitResponse> {
-    asked.notices.iter().for_each(|notice| say(notice));
+    for notice in &asked.notices {
+        say(notice);
+    }
     let on_wait = |reason: &str| {
         say(&format!("waiting in the queue: {reason}"));
-        tether.map(Tether::cut);
+        if let Some(tether) = tether {
+            tether.cut();
+        }
     };
     let (client, admitted) = Client::book(home, asked.application.clone(), tenure, longest_wait, on_wait)?;
-    admitted.notice.iter().chain(&asked.settle(&client, &admitted)).for_each(|notice| say(notice));
+    let policy_notice = asked.apply_policy(&client, &admitted);
+    for notice in admitted.notice.iter().chain(&policy_notice) {
+        say(notice);
+    }
     Ok(admitted)
 }
 
@@ -45,8 +53,10 @@ pub fn create(Create { name, asking, user, wait, until }: Create) -> Result<Stri
     asked.application.owner = user;
     asked.application.wait = wait.is_some();
     asked.application.time_limit_seconds = until.map(whole_seconds);
+    // The wait also ends when the slice itself would have.
     let longest_wait = wait.and_then(|longest| longest.into_iter().chain(until).min());
-    Ok(book(&Home::locate()?, &asked, Tenure::UntilDeleted, longest_wait, None)?.device().into())
+    let admitted = book(&Home::locate()?, &asked, Tenure::UntilDeleted, longest_wait, None)?;
+    Ok(admitted.device().into())
 }
 
 pub fn run(
@@ -65,7 +75,7 @@ pub fn run(
             Role::Done(code) => return Ok(code.into()),
             Role::Caller { log } => {
                 say(&format!("its output goes to {log:?}, and `gpuslice wait {name}` gives its exit code"));
-                let _ = writeln!(io::stdout(), "{name}");
+                print_line(name);
                 return Ok(ExitCode::SUCCESS);
             }
         }
@@ -79,7 +89,9 @@ pub fn run(
             book(&home, &asked, Tenure::Process, wait.flatten(), tether.as_ref())?
         }
     };
-    tether.as_ref().map(Tether::cut);
+    if let Some(tether) = &tether {
+        tether.cut();
+    }
     let mut command = prepare(command, &home);
     environment::enter_slice(&mut command, &admitted);
     if !summary {

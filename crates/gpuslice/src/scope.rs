@@ -1,4 +1,4 @@
-//! Whether a command is for this machine or for a cluster.
+//! The options that choose between this machine and a cluster.
 
 use clap::Args;
 use std::path::Path;
@@ -13,7 +13,7 @@ pub struct Scope {
     pub namespace: Option<String>,
 }
 
-/// Under this name, kubectl takes the binary for a plugin.
+/// kubectl takes the binary for a plugin when it is named `kubectl-gpuslice`.
 pub fn is_kubectl_plugin() -> bool {
     std::env::args_os().next().is_some_and(|program| Path::new(&program).ends_with("kubectl-gpuslice"))
 }

@@ -10,7 +10,7 @@ const SETTLING: Duration = Duration::from_millis(350);
 const MEMORY_STEP: u64 = 256 << 20;
 const SHARE_STEP: u32 = 5;
 
-/// What a job has used, on the card where that was most.
+/// A job's use of memory on its fullest card, and of time on its busiest.
 #[derive(Clone, Copy)]
 struct Use {
     peak: u64,
@@ -18,7 +18,7 @@ struct Use {
     was_refused: bool,
     has_whole_card: bool,
     share: Option<u32>,
-    /// In seconds.
+    /// This time and those below are in seconds.
     run: f64,
     busy: f64,
     held_back: f64,
@@ -46,18 +46,18 @@ impl Use {
         })
     }
 
-    /// A tenth more than its peak. A program that fills whatever it is given is not told to grow.
+    /// The advice is a tenth more than the peak. A program that fills whatever it is given is not told to grow.
     fn memory_to_ask(self) -> u64 {
         (self.peak + self.peak / 10).next_multiple_of(MEMORY_STEP).min(self.quota)
     }
 
-    /// The part of the card that it would have used if nothing had held it back.
+    /// The advice is the part of the card that the job would have used if nothing had held it back.
     fn share_to_ask(self) -> u32 {
         // A restarted daemon has counted only a part of the run.
         let counted = self.run.min(self.busy + self.held_back + self.idle);
         let unhindered = (counted - self.held_back).max(self.busy).max(f64::MIN_POSITIVE);
         let percent = (self.busy / unhindered * 100.0).round() as u32;
-        // A slow start dilutes that, but a job that was held back for long needs more than it had.
+        // A slow start lowers that percentage, but a job that was held back for long needs more than it had.
         let least = self.share.filter(|_| self.held_back > counted / 10.0).map_or(1, |share| share + 1);
         percent.max(least).next_multiple_of(SHARE_STEP).min(100)
     }
@@ -67,7 +67,8 @@ impl Use {
             return "the job had not used the card when its command ended".into();
         }
         let Self { run, busy, held_back, .. } = self;
-        let [peak, quota] = [self.peak, self.quota].map(Bytes);
+        let peak = Bytes(self.peak);
+        let quota = Bytes(self.quota);
         let core = self.share_to_ask();
         let advice = match self.was_refused {
             true if self.has_whole_card => "it was refused memory although it had all of its card's".into(),

@@ -7,7 +7,7 @@ use gpuslice_admin::api::{Card, Moves, Slice, StatusResponse, Suspension, Tenant
 use gpuslice_allocation::Bytes;
 use gpuslice_timeshare::Policy;
 
-/// Text from elsewhere must not steer the terminal.
+/// Replaces control characters, since text from elsewhere must not steer the terminal.
 pub fn plain(text: &str) -> String {
     text.replace(char::is_control, "?")
 }
@@ -33,8 +33,8 @@ fn card_row(card: &Card) -> [String; 7] {
         0 => String::new(),
         bytes => format!(", and {} held outside gpuslice", Bytes(bytes)),
     };
-    let suspendable = match card.overbook.filter(|factor| *factor > 1.0 || card.memory_suspendable_bytes > 0)
-    {
+    let overbook = card.overbook.filter(|factor| *factor > 1.0 || card.memory_suspendable_bytes > 0);
+    let suspendable = match overbook {
         Some(factor) => format!(" ({} suspendable, overbook {factor})", Bytes(card.memory_suspendable_bytes)),
         None => String::new(),
     };
@@ -104,27 +104,26 @@ fn suspensions(status: &StatusResponse) -> String {
             last(of.moves_in),
         ]
     };
-    let rows = Vec::from_iter(
-        status.tenants.iter().filter_map(|tenant| Some((tenant, tenant.suspension.as_ref()?))).map(row),
-    );
+    let suspendable = status.tenants.iter().filter_map(|tenant| Some((tenant, tenant.suspension.as_ref()?)));
+    let rows = Vec::from_iter(suspendable.map(row));
+    if rows.is_empty() {
+        return String::new();
+    }
     let header = ["SUSPENDABLE", "STATE", "ON THE HOST", "MOVES OUT", "LAST OUT", "LAST IN"];
-    if rows.is_empty() { String::new() } else { format!("\n\n{}", table(header, rows.into_iter())) }
+    format!("\n\n{}", table(header, rows.into_iter()))
 }
 
 fn processes(status: &StatusResponse) -> String {
     let mut rows = Vec::new();
-    for tenant in &status.tenants {
-        for slice in &tenant.slices {
-            rows.extend(slice.processes.iter().map(|process| {
-                let memory = Bytes(process.memory_bytes).to_string();
-                [
-                    process.pid.to_string(),
-                    tenant.name.clone(),
-                    slice.card.to_string(),
-                    memory,
-                    process.command.clone(),
-                ]
-            }));
+    for (tenant, slice) in status.slices() {
+        for process in &slice.processes {
+            rows.push([
+                process.pid.to_string(),
+                tenant.name.clone(),
+                slice.card.to_string(),
+                Bytes(process.memory_bytes).to_string(),
+                process.command.clone(),
+            ]);
         }
     }
     if rows.is_empty() {
@@ -133,9 +132,12 @@ fn processes(status: &StatusResponse) -> String {
     format!("\n\n{}", table(["PROCESS", "TENANT", "CARD", "MEMORY", "NAME"], rows.into_iter()))
 }
 
-/// The first few.
+/// Lists the first waiting jobs, and counts the rest.
 fn queue(status: &StatusResponse) -> String {
     const MOST_SHOWN: usize = 20;
+    if status.waiting.is_empty() {
+        return String::new();
+    }
     let row = |job: &Waiting| {
         [
             job.name.clone(),
@@ -145,13 +147,14 @@ fn queue(status: &StatusResponse) -> String {
             job.reason.clone(),
         ]
     };
-    let more =
-        status.waiting_count().checked_sub(MOST_SHOWN + 1).map(|more| format!("\n And {} more.", more + 1));
     let jobs = table(
         ["WAITING", "USER", "ASKS FOR", "WAITED", "WHY"],
         status.waiting.iter().take(MOST_SHOWN).map(row),
     );
-    if status.waiting.is_empty() { String::new() } else { format!("\n\n{jobs}{}", more.unwrap_or_default()) }
+    match status.waiting_count().saturating_sub(MOST_SHOWN) {
+        0 => format!("\n\n{jobs}"),
+        more => format!("\n\n{jobs}\n And {more} more."),
+    }
 }
 
 fn remarks(status: &StatusResponse) -> String {
@@ -163,13 +166,11 @@ fn remarks(status: &StatusResponse) -> String {
 
 pub fn cluster(statuses: &gpuslice_control_plane::Statuses, with_processes: bool) -> String {
     let of_node = |(node, answer): (&String, &Result<StatusResponse, String>)| {
-        format!(
-            "Node {}\n{}",
-            plain(node),
-            answer
-                .as_ref()
-                .map_or_else(|cause| format!(" ! {}", plain(cause)), |answer| status(answer, with_processes))
-        )
+        let text = match answer {
+            Ok(answer) => status(answer, with_processes),
+            Err(cause) => format!(" ! {}", plain(cause)),
+        };
+        format!("Node {}\n{text}", plain(node))
     };
     if statuses.is_empty() {
         return "No node is in a pool; see `gpuslice pool list`.".into();
@@ -203,10 +204,7 @@ pub fn status(status: &StatusResponse, with_processes: bool) -> String {
     if status.tenants.is_empty() {
         return format!("{cards}\n\n No tenants.{}{}", queue(status), remarks(status));
     }
-    let slices = status
-        .tenants
-        .iter()
-        .flat_map(|tenant| tenant.slices.iter().map(|slice| slice_row(status, tenant, slice)));
+    let slices = status.slices().map(|(tenant, slice)| slice_row(status, tenant, slice));
     let tenants = table(
         [
             "TENANT",

@@ -18,18 +18,16 @@ pub fn time_until(text: &str) -> Result<Duration, &'static str> {
         Ok(day) => day.tomorrow().map(DateTime::from),
         Err(_) => text.parse(),
     };
-    let end = text.parse::<Timestamp>().or_else(|_| Ok(local?.to_zoned(TimeZone::system())?.timestamp()));
-    let end = end.map_err(
-        |_: jiff::Error| "give a date such as 2027-01-31, or \"2027-01-31 18:00\", or a time such as 3d",
-    )?;
+    let in_own_zone = |local: DateTime| local.to_zoned(TimeZone::system()).map(|zoned| zoned.timestamp());
+    let end = text.parse::<Timestamp>().or_else(|_| local.and_then(in_own_zone));
+    let end =
+        end.map_err(|_| "give a date such as 2027-01-31, or \"2027-01-31 18:00\", or a time such as 3d")?;
     end.duration_since(Timestamp::now()).try_into().map_err(|_| "that is in the past")
 }
 
-/// In its largest unit, with at least two of that.
+/// Writes a time in the largest unit of which it has at least two, such as `90m` or `2h`.
 pub fn short(seconds: u64) -> String {
-    let unit = [(86_400, 'd'), (3600, 'h'), (60, 'm')]
-        .into_iter()
-        .find(|(length, _)| seconds >= 2 * length)
-        .unwrap_or((1, 's'));
-    format!("{}{}", seconds / unit.0, unit.1)
+    let units = [(86_400, 'd'), (3600, 'h'), (60, 'm')];
+    let (length, letter) = units.into_iter().find(|(length, _)| seconds >= 2 * length).unwrap_or((1, 's'));
+    format!("{}{letter}", seconds / length)
 }

@@ -1,4 +1,5 @@
-//! What Slurm has given a job on this node. The variables do not say: a step has its own count, and a job inherits some.
+//! Asks `scontrol` what a job has on this node. Slurm's variables cannot tell: a step has its own count, and a job
+//! inherits some variables from where it was submitted.
 
 use anyhow::{Context, Result, ensure};
 use std::process::Command;
@@ -7,6 +8,7 @@ use std::process::Command;
 #[derive(Debug, PartialEq, Eq)]
 pub struct Units {
     pub count: u64,
+    /// The units lie on several cards.
     pub is_spread: bool,
 }
 
@@ -18,14 +20,11 @@ fn names_several_cards(places: &str) -> bool {
     }
 }
 
-/// `resources` is such as `nic:1(IDX:0),shard:a100:4(IDX:1)`. None where it has neither kind.
+/// `resources` is such as `nic:1(IDX:0),shard:a100:4(IDX:1)`. Returns None if it has neither `shard` nor `mps`.
 fn units_in(resources: &str) -> Result<Option<Units>> {
     let mut entries = resources.split(')').map(|entry| entry.trim_start_matches(','));
-    let Some(entry) =
-        entries.find(|entry| ["shard", "mps"].contains(&entry.split([':', '(']).next().unwrap_or_default()))
-    else {
-        return Ok(None);
-    };
+    let has_units = |entry: &&str| matches!(entry.split([':', '(']).next(), Some("shard" | "mps"));
+    let Some(entry) = entries.find(has_units) else { return Ok(None) };
     let (name, places) = entry.split_once('(').unwrap_or((entry, ""));
     let count = places.strip_prefix("CNT:").or(name.rsplit(':').next()).and_then(|count| count.parse().ok());
     let count = count.with_context(|| format!("cannot read the job's count in {resources:?}"))?;
@@ -45,7 +44,7 @@ fn scontrol(words: &[&str]) -> Result<String> {
     Ok(String::from_utf8_lossy(&output.stdout).into_owned())
 }
 
-/// Each line of details, as its nodes and its resources.
+/// Returns the nodes and the resources of each line of details in a job's record.
 fn details(text: &str) -> impl Iterator<Item = (&str, &str)> {
     text.lines().filter_map(|line| {
         let nodes = line.trim_start().strip_prefix("Nodes=")?.split(' ').next()?;
@@ -53,15 +52,24 @@ fn details(text: &str) -> impl Iterator<Item = (&str, &str)> {
     })
 }
 
-/// An array's number brings the records of all its tasks.
+/// Picks the job's own record, since for an array's number `scontrol` shows the records of all its tasks.
 fn record_of(job: u32, text: &str) -> Option<&str> {
     text.split("\n\n").find(|record| record.trim_start().starts_with(&format!("JobId={job} ")))
+}
+
+/// `nodes` is one name, or a list such as `gpu[01-04]`, which only `scontrol` can expand.
+fn is_among(node: &str, nodes: &str) -> Result<bool> {
+    if nodes == node {
+        return Ok(true);
+    }
+    let names = scontrol(&["show", "hostnames", nodes])?;
+    Ok(names.lines().any(|name| name == node))
 }
 
 pub fn units_of(job: u32, node: &str) -> Result<Option<Units>> {
     let text = scontrol(&["--details", "show", "job", &job.to_string()])?;
     for (nodes, resources) in details(record_of(job, &text).unwrap_or_default()) {
-        if nodes == node || scontrol(&["show", "hostnames", nodes])?.lines().any(|name| name == node) {
+        if is_among(node, nodes)? {
             return units_in(resources);
         }
     }

@@ -11,7 +11,7 @@ use std::io::{self, Write};
 use std::process::{Command, ExitCode};
 use std::{env, num::NonZeroU32, time::Duration};
 
-/// The job before may still be ending.
+/// A job waits for room, since the job before it may still be ending.
 const LONGEST_WAIT: Duration = Duration::from_secs(60);
 /// A step that has a part of a card has one of these. So may a job that was submitted from such a step.
 const SIGNS_OF_A_PART: [&str; 2] = ["SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THREAD_PERCENTAGE"];
@@ -19,10 +19,11 @@ const SIGNS_OF_A_PART: [&str; 2] = ["SLURM_SHARDS_ON_NODE", "CUDA_MPS_ACTIVE_THR
 const JOB_VARIABLE: &str = "GPUSLICE_SLURM_JOB";
 const VISIBLE_DEVICES: &str = "CUDA_VISIBLE_DEVICES";
 
-/// The UUIDs, one a line. It must run outside any slice, where NVML shows only that slice's cards.
+/// Returns the cards' UUIDs, one a line. This must run outside any slice, since inside one NVML shows only its cards.
 pub fn visible_cards(home: &Home) -> Result<String> {
-    let simulator =
-        Client::connect(home).and_then(|client| client.status()).ok().and_then(|status| status.simulator);
+    // Where no daemon answers, the cards are taken to be real.
+    let status = Client::connect(home).and_then(|client| client.status());
+    let simulator = status.ok().and_then(|status| status.simulator);
     Ok(visible_uuids(simulator.as_deref()).context("NVML does not start")?.join("\n"))
 }
 
@@ -37,7 +38,7 @@ fn card() -> Result<String> {
     Ok(uuid.with_context(|| format!("NVML does not show the job its card {index}"))?.into())
 }
 
-/// In millionths of a card. None for a job that has no part of one.
+/// Returns the job's part of a card in millionths, or None if it has no such part.
 fn part_of_card(job: u32, units_per_card: NonZeroU32) -> Result<Option<u32>> {
     let node = env::var("SLURMD_NODENAME").context("SLURMD_NODENAME is not set")?;
     let Some(units) = allocation::units_of(job, &node)? else { return Ok(None) };
@@ -45,7 +46,8 @@ fn part_of_card(job: u32, units_per_card: NonZeroU32) -> Result<Option<u32>> {
         !units.is_spread,
         "the job's shards lie on several cards, and a slice needs them on one; ask for at most {units_per_card}, or for whole cards"
     );
-    Ok(Some((units.count.saturating_mul(1_000_000) / u64::from(units_per_card.get())).min(1_000_000) as u32))
+    let millionths = units.count.saturating_mul(1_000_000) / u64::from(units_per_card.get());
+    Ok(Some(millionths.min(1_000_000) as u32))
 }
 
 /// All tasks and steps of a job on this node share one slice.
@@ -60,10 +62,10 @@ fn book(job: u32, part: u32, task: &mut Command) -> Result<()> {
         wait: true,
         ..Application::for_command(&[env::var("SLURM_JOB_NAME").unwrap_or_default()])
     };
-    let obstacle = std::cell::OnceCell::new();
-    let note = |reason: &str| _ = obstacle.set(reason.to_string());
-    let booked = Client::book(&Home::locate()?, application, Tenure::Process, Some(LONGEST_WAIT), note);
-    let (_, admitted) = booked.map_err(|cause| match obstacle.get() {
+    let reason_to_wait = std::cell::Cell::new(None);
+    let on_wait = |reason: &str| reason_to_wait.set(Some(reason.to_string()));
+    let booked = Client::book(&Home::locate()?, application, Tenure::Process, Some(LONGEST_WAIT), on_wait);
+    let (_, admitted) = booked.map_err(|cause| match reason_to_wait.take() {
         Some(reason) => anyhow::anyhow!("the job has got no slice within a minute: {reason}"),
         None => cause.into(),
     })?;
@@ -72,7 +74,7 @@ fn book(job: u32, part: u32, task: &mut Command) -> Result<()> {
     Ok(())
 }
 
-/// Its environment is how the task's is to change.
+/// Returns the changes to the task's environment, as the variables of a command that is never run.
 fn changes(units_per_card: NonZeroU32) -> Result<Command> {
     let mut task = Command::new("");
     let job = env::var("SLURM_JOB_ID").ok().and_then(|job| job.parse::<u32>().ok());
@@ -86,8 +88,10 @@ fn changes(units_per_card: NonZeroU32) -> Result<Command> {
         None if is_inherited => {
             leave_slice(&mut task);
             task.env_remove(JOB_VARIABLE).env_remove(SIGNS_OF_A_PART[0]);
-            // That one is Slurm's by now.
-            task.envs(env::var_os(VISIBLE_DEVICES).map(|cards| (VISIBLE_DEVICES, cards)));
+            // `leave_slice` removes this variable, but Slurm has set it anew for this job.
+            if let Some(cards) = env::var_os(VISIBLE_DEVICES) {
+                task.env(VISIBLE_DEVICES, cards);
+            }
         }
         None => {}
     }

@@ -11,7 +11,7 @@ use std::collections::BTreeMap;
 const GIB: f64 = (1 << 30) as f64;
 const ADVICE_STEP: u64 = 256 << 20;
 
-/// What a sum by namespace does not have is None.
+/// In a sum by namespace, the optional fields are None.
 #[derive(Serialize)]
 pub struct Line {
     namespace: String,
@@ -26,14 +26,17 @@ pub struct Line {
     gib_hours_used: f64,
     memory_quota_bytes: Option<u64>,
     memory_peak_bytes: Option<u64>,
-    /// Also None where it was refused memory, or never took any.
+    /// The advice is also None if the workload was refused memory, or never took any.
     memory_advised_bytes: Option<u64>,
     memory_refused: Option<bool>,
 }
 
-/// A quarter above the peak. What has always fitted is not told to grow.
+/// The advice is a quarter above the peak, but a workload that has always fitted is not told to grow.
 fn advised_bytes(workload: &Workload) -> Option<u64> {
-    let peak = Some(workload.memory_peak_bytes).filter(|peak| *peak > 0 && !workload.refused)?;
+    let peak = workload.memory_peak_bytes;
+    if peak == 0 || workload.refused {
+        return None;
+    }
     let with_margin = peak.saturating_add(peak / 4).checked_next_multiple_of(ADVICE_STEP)?;
     Some(with_margin.min(workload.memory_quota_bytes.max(peak)))
 }
@@ -103,7 +106,7 @@ fn sum_up(workloads: impl Iterator<Item = Workload>, by_workload: bool) -> Vec<L
     sums.into_values().map(|sum| Line::of(sum, by_workload)).collect()
 }
 
-/// The lines, and which nodes are missing from them. `namespace` is the chart's.
+/// Returns the lines, and a notice if nodes are missing from them. `namespace` is the chart's.
 pub fn read(
     namespace: Option<&str>,
     Period { since, until }: Period,
@@ -120,10 +123,11 @@ pub fn read(
             answers.len()
         ))
     });
-    Ok((sum_up(answers.into_values().flatten().flatten(), by_workload), notice))
+    let workloads = answers.into_values().filter_map(Result::ok).flatten();
+    Ok((sum_up(workloads, by_workload), notice))
 }
 
-/// There must be a line.
+/// `lines` must not be empty.
 pub fn table(lines: &[Line]) -> String {
     let header = Vec::from_iter(lines[0].cells(Form::Table).into_iter().map(|(name, _)| name));
     grid(

@@ -5,7 +5,7 @@ use anyhow::Result;
 use gpuslice_allocation::Bytes;
 use gpuslice_daemon::history::report::Line;
 
-/// Each with its column's name.
+/// The cells of one line, each after its column's name.
 pub type Cells = Vec<(&'static str, String)>;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -29,7 +29,7 @@ impl Form {
         }
     }
 
-    /// Those of the columns that have a cell. Each comes with its name in CSV and its heading in a table.
+    /// Keeps the columns that have a cell. Each column comes with its name in CSV and its heading in a table.
     pub fn cells(self, columns: impl IntoIterator<Item = ([&'static str; 2], Option<String>)>) -> Cells {
         let named = |([name, heading], cell): ([&'static str; 2], Option<String>)| {
             Some((if self == Self::Csv { name } else { heading }, cell?))
@@ -65,14 +65,17 @@ pub fn cells(line: &Line, form: Form) -> Cells {
     form.cells(all)
 }
 
-/// The headings, and the rows with the total last. There must be a line.
+/// Returns the headings, and the rows with the total last. `lines` must not be empty.
 pub fn table(lines: &[Line], total: &Line) -> (Vec<&'static str>, Vec<Vec<String>>) {
     let values = |line| Vec::from_iter(cells(line, Form::Table).into_iter().map(|(_, cell)| cell));
     let header = Vec::from_iter(cells(&lines[0], Form::Table).into_iter().map(|(name, _)| name));
+    // The total has only some of the columns. They are matched in order, since two have the same heading.
     let mut sums = cells(total, Form::Table).into_iter().peekable();
-    let sum_under =
-        |name: &&str| sums.next_if(|(own, _)| own == name).map(|(_, cell)| cell).unwrap_or_default();
-    let mut last = Vec::from_iter(header.iter().map(sum_under));
+    let mut last = Vec::new();
+    for heading in &header {
+        let sum = sums.next_if(|(own, _)| own == heading);
+        last.push(sum.map(|(_, cell)| cell).unwrap_or_default());
+    }
     last[0] = "TOTAL".into();
     (header, lines.iter().map(values).chain([last]).collect())
 }

@@ -56,16 +56,16 @@ pub struct Usage {
 
 pub struct Answer {
     pub text: String,
-    /// What the user should know.
+    /// A remark for stderr, such as that lines were left out.
     pub notice: Option<String>,
-    /// A script must not bill by such figures unawares.
+    /// Some nodes did not answer. The command then fails, so that no script bills by incomplete figures.
     pub lacks_nodes: bool,
 }
 
 struct Report {
     period: Period,
     lines: Vec<Line>,
-    /// Of the whole period, whatever lines are shown.
+    /// The total covers the whole period, whatever lines are shown.
     total: Line,
 }
 
@@ -92,8 +92,11 @@ fn by_group(users: &[Line]) -> Vec<Line> {
 impl Reader {
     fn open(home: &Home, period: Period, user: Option<String>) -> Self {
         Client::flush_history(home);
+        // The history has users by name, but one may also be asked for by number.
         let name_of = |number: &str| Some(Account::read(number.parse().ok()?).ok()??.name);
-        Self { home: place::for_reading(home), period, user: user.map(|user| name_of(&user).unwrap_or(user)) }
+        let home = place::for_reading(home);
+        let user = user.map(|user| name_of(&user).unwrap_or(user));
+        Self { home, period, user }
     }
 
     fn lines(&self, by: Grouping, most_lines: u32) -> Result<Vec<Line>> {
@@ -104,7 +107,9 @@ impl Reader {
     fn report(&self, by: By, most_lines: u32) -> Result<Report> {
         let users = self.lines(Grouping::User, u32::MAX)?;
         let mut total = Line::default();
-        users.iter().for_each(|line| total.add(line));
+        for line in &users {
+            total.add(line);
+        }
         let mut lines = match by {
             By::User => users,
             By::Group => by_group(&users),
@@ -115,8 +120,8 @@ impl Reader {
         // A tenant's line covers its whole life, and so is no part of the period's capacity.
         if let Some(cards) = card_count(&self.home).filter(|_| !matches!(by, By::Tenant)) {
             for line in lines.iter_mut().chain([&mut total]) {
-                let capacity =
-                    self.period.so_far().hours() * f64::from(if line.card.is_some() { 1 } else { cards });
+                let cards_of_line = if line.card.is_some() { 1 } else { cards };
+                let capacity = self.period.so_far().hours() * f64::from(cards_of_line);
                 line.percent_of_capacity =
                     line.card_hours_occupied.map(|hours| 100.0 * hours / capacity.max(1e-3));
             }
@@ -125,9 +130,10 @@ impl Reader {
     }
 }
 
-/// One user's sums.
+/// Returns one user's sums over the last days.
 pub fn last_days(home: &Home, user: String, days: i64) -> Result<Line> {
-    Ok(Reader::open(home, Period::last(days * DAY), Some(user)).report(By::User, 1)?.total)
+    let reader = Reader::open(home, Period::last(days * DAY), Some(user));
+    Ok(reader.report(By::User, 1)?.total)
 }
 
 impl Usage {
@@ -155,12 +161,16 @@ impl Usage {
         let lacks_nodes = missing.is_some();
         let notices = Vec::from_iter(missing.into_iter().chain(self.notice_of_cut(lines.len())));
         lines.truncate(self.limit as usize);
-        let text = match () {
-            () if self.json => serde_json::to_string_pretty(&lines)? + "\n",
-            () if self.csv => cluster::csv(&lines)?,
-            () if lines.is_empty() && lacks_nodes => String::new(),
-            () if lines.is_empty() => NOTHING_BOOKED.into(),
-            () => cluster::table(&lines) + "\n",
+        let text = if self.json {
+            serde_json::to_string_pretty(&lines)? + "\n"
+        } else if self.csv {
+            cluster::csv(&lines)?
+        } else if !lines.is_empty() {
+            cluster::table(&lines) + "\n"
+        } else if lacks_nodes {
+            String::new()
+        } else {
+            NOTHING_BOOKED.into()
         };
         Ok(Answer { text, notice: (!notices.is_empty()).then(|| notices.join("; ")), lacks_nodes })
     }

@@ -20,10 +20,12 @@ const WORDS: [(&str, &str); 5] = [
 
 type Measure = (&'static str, fn(&Line) -> f64);
 
-/// A day without use counts as zero.
+/// Plots the measures for each day. A day without use counts as zero.
 fn by_day(days: &[Line], period: Period, unit: &str, measures: &[Measure]) -> Result<Markup> {
-    let first = days.first().and_then(|line| line.started).unwrap_or(0).max(period.since) / DAY;
-    let first = if period.hours() <= 24.0 * 400.0 { period.since / DAY } else { first };
+    // The plot of a very long period starts at its first day of use.
+    let first_use = days.first().and_then(|line| line.started).unwrap_or(0).max(period.since);
+    let start = if period.hours() <= 24.0 * 400.0 { period.since } else { first_use };
+    let first = start / DAY;
     let points = |(_, measure): &Measure| {
         let of = |day: i64| days.iter().find(|line| line.started == Some(day * DAY)).map_or(0.0, measure);
         Vec::from_iter((first..=(period.until - 1) / DAY).map(|day| ((day - first + 1) as f64, of(day))))
@@ -44,11 +46,12 @@ fn by_day(days: &[Line], period: Period, unit: &str, measures: &[Measure]) -> Re
     })
 }
 
-/// The largest few.
+/// Draws a bar for each of the lines that occupied most.
 fn bars(lines: &[Line]) -> Markup {
     const MOST_BARS: usize = 20;
     let named = |line: &Line| {
-        (columns::cells(line, columns::Form::Table).swap_remove(0).1, line.card_hours_occupied.unwrap_or(0.0))
+        let (_, name) = columns::cells(line, columns::Form::Table).swap_remove(0);
+        (name, line.card_hours_occupied.unwrap_or(0.0))
     };
     let mut bars = Vec::from_iter(lines.iter().map(named));
     bars.sort_by(|one, other| other.1.total_cmp(&one.1));
@@ -60,7 +63,8 @@ fn bars(lines: &[Line]) -> Markup {
 }
 
 pub fn page(report: &Report, days: &[Line]) -> Result<String> {
-    let (period, total) = (report.period.so_far(), &report.total);
+    let period = report.period.so_far();
+    let total = &report.total;
     let title = format!("GPU use from {:.10} to {:.10}", date(period.since), date(period.until - 1));
     let occupied: fn(&Line) -> f64 = |line| line.card_hours_occupied.unwrap_or(0.0);
     let table = (!report.lines.is_empty()).then(|| columns::table(&report.lines, total));

@@ -5,7 +5,7 @@ use jiff::{Timestamp, civil::Date, tz::TimeZone};
 
 pub const DAY: i64 = 86_400;
 
-/// In seconds since 1970. It ends just before `until`.
+/// Both ends are in seconds since 1970. The period ends just before `until`.
 #[derive(Clone, Copy)]
 pub struct Period {
     pub since: i64,
@@ -33,12 +33,14 @@ fn beginning_of(date: Date) -> Option<i64> {
     Some(date.to_zoned(TimeZone::UTC).ok()?.timestamp().as_second())
 }
 
-/// A date stands for so many seconds after its beginning.
+/// Reads a time ago, or a date. A date stands for the instant `into_day` seconds after its beginning.
 fn instant(text: &str, into_day: i64) -> Result<i64, &'static str> {
-    let ago =
-        crate::times::duration(text).ok().map(|span| now().saturating_sub_unsigned(span.as_secs()).max(0));
-    let date = || Some(beginning_of(Date::strptime("%Y-%m-%d", text.trim()).ok()?)? + into_day);
-    ago.or_else(date).ok_or("give a time such as 12h or 7d, or a date such as 2026-01-31")
+    if let Ok(ago) = crate::times::duration(text) {
+        return Ok(now().saturating_sub_unsigned(ago.as_secs()).max(0));
+    }
+    let beginning = Date::strptime("%Y-%m-%d", text.trim()).ok().and_then(beginning_of);
+    let beginning = beginning.ok_or("give a time such as 12h or 7d, or a date such as 2026-01-31")?;
+    Ok(beginning + into_day)
 }
 
 fn month(text: &str) -> Result<Period, &'static str> {
@@ -59,7 +61,8 @@ fn month(text: &str) -> Result<Period, &'static str> {
 
 impl PeriodOptions {
     pub fn resolve(&self) -> Result<Period> {
-        let since = self.since.unwrap_or(self.until.unwrap_or(now()).min(now()) - 7 * DAY);
+        let end = self.until.unwrap_or(now()).min(now());
+        let since = self.since.unwrap_or(end - 7 * DAY);
         let period = self.month.unwrap_or(Period { since, until: self.until.unwrap_or(i64::MAX / 2) });
         ensure!(period.since < period.until, "--until is before --since");
         Ok(period)
@@ -71,7 +74,7 @@ impl Period {
         Self { since: now() - seconds, until: i64::MAX / 2 }
     }
 
-    /// The part that has passed.
+    /// Returns the part of the period that has passed.
     pub fn so_far(self) -> Self {
         Self { until: self.until.min(now()).max(self.since), ..self }
     }
