@@ -87,6 +87,19 @@ def test_the_control_pods_change_only_the_quotas_that_they_have_made(cluster):
     assert may("create -f -", quota("new", own)) and may("delete quota q-in-blocks --wait=false")
 
 
+def as_drawn(output):
+    """The lines that a terminal shows for this output, in which the cursor jumps over blank cells."""
+    lines = [[" "] * 80 for _ in range(24)]
+    row = column = 0
+    move_or_style_or_text = r"\x1b\[(\d+);(\d+)H|\x1b\[[\d;?]*[A-Za-z]|([^\x1b]+)"
+    for to_row, to_column, text in re.findall(move_or_style_or_text, output.decode(errors="replace")):
+        if to_row:
+            row, column = int(to_row) - 1, int(to_column) - 1
+        lines[row][column:column + len(text)] = text
+        column += len(text)
+    return "\n".join("".join(line) for line in lines).encode()
+
+
 def test_top_fits_a_terminal_and_gives_it_back(cluster):
     screen, terminal = pty.openpty()
     termios.tcsetwinsize(terminal, (24, 80))
@@ -100,7 +113,7 @@ def test_top_fits_a_terminal_and_gives_it_back(cluster):
     top = cluster.start_inside(cluster.binary, "top", "--cluster", stdin=terminal, stdout=terminal, start_new_session=True)
     try:
         eventually("it has drawn a frame", lambda: shows(b"q quit"))
-        assert re.search(rb"node-1 +2 +2 +0 .* 14866 MiB", shown)
+        assert re.search(rb"node-1 +2 +2 +0 .* 14866 MiB", as_drawn(shown))
         os.write(screen, b"q")
         eventually("it has left the screen", lambda: shows(b"\x1b[?1049l"))
         assert top.wait(60) == 0 and termios.tcgetattr(terminal) == settings

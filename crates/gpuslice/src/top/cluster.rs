@@ -1,33 +1,23 @@
-//! One frame of `top --cluster`. No I/O.
+//! The content of `top --cluster`. No I/O.
 
-use super::screen::{Look, View};
+use super::screen::{Order, Screen};
 use crate::overview::{ANY_WIDTH, with_nodes};
 use gpuslice_control_plane::Overview;
+use ratatui::{layout::Size, text::Line};
+use std::ops::Range;
 
-/// Without a `height`, all of it at full width, and no line of keys.
-pub fn frame(
-    view: &mut View,
-    overview: &Overview,
-    width: usize,
-    height: Option<usize>,
-) -> Vec<(String, Look)> {
+/// Without a `size`, as for a pipe, no line is wrapped or shortened.
+pub fn screen(overview: &Overview, size: Option<Size>) -> Screen {
     let cards: u32 = overview.nodes.values().map(|totals| totals.cards).sum();
     let title =
         format!("Nodes: {}. Cards: {cards}. Waiting pods: {}", overview.nodes.len(), overview.waiting_count);
-    let text = with_nodes(overview, if height.is_some() { width } else { ANY_WIDTH });
-    let count = text.lines().count();
-    // The title and the keys stay in place.
-    view.page = height.map_or(count, |height| height.saturating_sub(2));
-    view.first = view.first.min(count.saturating_sub(view.page));
-    let mut lines = vec![(title, Look::Plain)];
-    lines.extend(text.lines().skip(view.first).take(view.page).map(|line| (line.into(), Look::Plain)));
-    if let Some(height) = height {
-        let last = count.min(view.first + view.page);
-        let keys = format!("Lines {}-{last} of {count}   Up Down PgUp PgDn scroll   q quit", view.first + 1);
-        lines.resize(height.saturating_sub(1), (String::new(), Look::Plain));
-        lines.push((keys, Look::Heading));
-    }
-    lines
+    let text = with_nodes(overview, size.map_or(ANY_WIDTH, |size| size.width.into()));
+    let rows = text.lines().map(|line| Line::raw(line.to_string())).collect();
+    Screen { fixed: vec![Line::raw(title)], rows, keys }
+}
+
+fn keys(shown: Range<usize>, count: usize, _: Order) -> String {
+    format!("Lines {}-{} of {count}   Up Down PgUp PgDn scroll   q quit", shown.start + 1, shown.end)
 }
 
 #[cfg(test)]
@@ -36,7 +26,7 @@ mod tests {
     use gpuslice_allocation::Bytes;
     use gpuslice_control_plane::{Totals, WaitingPod};
 
-    fn screen(first: usize, width: usize, height: usize) -> Vec<String> {
+    fn thirty_nodes() -> Overview {
         let node = |number: u32| {
             let (bookable, largest_slice) = (Bytes::mib(648_000), Bytes::mib(81_000));
             let totals = Totals { cards: 8, bookable, largest_slice, ..Totals::default() };
@@ -50,24 +40,29 @@ mod tests {
             moves: Vec::new(),
         };
         let nodes = (0..30).map(node).collect();
-        let overview = Overview { nodes, waiting: vec![waiting], waiting_count: 1, ..Overview::default() };
-        let lines = frame(&mut View { first, ..View::default() }, &overview, width, Some(height));
-        lines.into_iter().map(|(line, _)| line).collect()
+        Overview { nodes, waiting: vec![waiting], waiting_count: 1, ..Overview::default() }
+    }
+
+    fn drawn(first: usize, width: u16, height: u16) -> Vec<String> {
+        let size = Size::new(width, height);
+        screen(&thirty_nodes(), Some(size)).drawn(first, size)
     }
 
     #[test]
     fn eighty_columns_show_every_figure_and_all_of_a_reason() {
-        let lines = screen(0, 80, 24);
+        // Drawing would cut a long line and drop control characters, so this looks at the lines before that.
+        let lines = Vec::from_iter(screen(&thirty_nodes(), Some(Size::new(80, 24))).lines());
         assert!(lines.iter().all(|line| line.len() <= 80 && !line.contains(char::is_control)), "{lines:#?}");
+        let lines = drawn(0, 80, 24);
         assert!(lines.iter().any(|line| line.ends_with("last-word")));
         assert!(lines.iter().any(|line| line.contains("-0000 ") && line.ends_with("81000 MiB")));
     }
 
     #[test]
     fn the_last_node_can_be_reached_between_the_title_and_the_keys() {
-        let lines = screen(usize::MAX, 80, 24);
+        let lines = drawn(usize::MAX, 80, 24);
         assert_eq!(lines[0], "Nodes: 30. Cards: 240. Waiting pods: 1");
         assert!(lines[22].contains("-0029 ") && lines[23].ends_with("q quit"), "{lines:#?}");
-        assert_eq!([1, 2, 300].map(|height| screen(usize::MAX, 1, height).len()), [1, 2, 300]);
+        assert_eq!([1, 2, 300].map(|height| drawn(usize::MAX, 1, height).len()), [1, 2, 300]);
     }
 }

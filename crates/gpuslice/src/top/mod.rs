@@ -1,116 +1,141 @@
 //! `gpuslice top`: the terminal and its keys.
 
 mod cluster;
+mod machine;
 mod screen;
 
+use crate::output::print_line;
 use anyhow::Result;
-use crossterm::event::{self, Event, KeyCode, KeyModifiers};
-use crossterm::style::{Attribute, Print, SetAttribute};
-use crossterm::{cursor, execute, queue, terminal};
+use crossterm::event::{self, Event, KeyCode, KeyEvent, KeyModifiers};
 use gpuslice_admin::Client;
 use gpuslice_control_plane::cluster_overview;
-use screen::{Look, View};
-use std::io::{self, IsTerminal, Write};
+use ratatui::DefaultTerminal;
+use ratatui::backend::Backend;
+use ratatui::layout::Size;
+use ratatui::text::Line;
+use screen::{Order, Screen, TROUBLE, View};
+use std::io::{self, IsTerminal};
+use std::sync::mpsc::{self, Receiver};
+use std::thread;
 use std::time::{Duration, Instant};
-use std::{sync::mpsc, thread};
 
-const PERIOD: Duration = Duration::from_secs(1);
-/// Each look lists all pods.
+const MACHINE_PERIOD: Duration = Duration::from_secs(1);
+/// A cluster is asked less often, since each answer takes a list of all pods.
 const CLUSTER_PERIOD: Duration = Duration::from_secs(5);
-const PIPED_WIDTH: usize = 120;
-
-/// Puts the terminal back as it was.
-struct Takeover;
-
-impl Takeover {
-    fn begin() -> io::Result<Self> {
-        terminal::enable_raw_mode()?;
-        let takeover = Self;
-        execute!(io::stdout(), terminal::EnterAlternateScreen, cursor::Hide).map(|()| takeover)
-    }
-}
-
-impl Drop for Takeover {
-    fn drop(&mut self) {
-        // The terminal may be gone, and there is then nobody to tell.
-        let _ = execute!(io::stdout(), cursor::Show, terminal::LeaveAlternateScreen);
-        let _ = terminal::disable_raw_mode();
-    }
-}
-
-fn draw(frame: Vec<(String, Look)>, width: usize) -> io::Result<()> {
-    let mut out = io::BufWriter::new(io::stdout());
-    for (row, (line, look)) in (0..).zip(frame) {
-        let attribute = match look {
-            Look::Plain => Attribute::Reset,
-            Look::Heading => Attribute::Reverse,
-            Look::Trouble => Attribute::Bold,
-        };
-        let line = Print(format!("{line:width$.width$}"));
-        queue!(out, cursor::MoveTo(0, row), SetAttribute(attribute), line, SetAttribute(Attribute::Reset))?;
-    }
-    out.flush()
-}
+const REDRAW_PERIOD: Duration = Duration::from_millis(500);
 
 pub fn of_machine(client: Client) -> Result<()> {
-    watch("The daemon", PERIOD, move || Ok(client.status()?), View::frame)
+    watch("The daemon", MACHINE_PERIOD, move || Ok(client.status()?), machine::screen)
 }
 
 pub fn of_cluster(namespace: Option<String>) -> Result<()> {
-    watch("The cluster", CLUSTER_PERIOD, move || cluster_overview(namespace.as_deref()), cluster::frame)
+    let ask = move || cluster_overview(namespace.as_deref());
+    watch("The cluster", CLUSTER_PERIOD, ask, |overview, _, size| cluster::screen(overview, size))
 }
 
-/// `frame_of` takes the width and the height. Into a pipe, it prints one frame with everything.
+/// Shows the latest answer of `ask` until the user quits. Into a pipe it prints one frame, for which `screen_of`
+/// is given no size.
 fn watch<Status: Send + 'static>(
     source: &str,
     period: Duration,
     ask: impl Fn() -> Result<Status> + Send + 'static,
-    frame_of: impl Fn(&mut View, &Status, usize, Option<usize>) -> Vec<(String, Look)>,
+    screen_of: impl Fn(&Status, Order, Option<Size>) -> Screen,
 ) -> Result<()> {
-    let (mut status, mut view) = (ask()?, View::default());
+    let mut status = ask()?;
+    let mut view = View::default();
     if !io::stdout().is_terminal() {
-        let _ = frame_of(&mut view, &status, PIPED_WIDTH, None)
-            .iter()
-            .try_for_each(|(line, _)| writeln!(io::stdout(), "{}", line.trim_end()));
+        for line in screen_of(&status, view.order, None).lines() {
+            print_line(line.trim_end());
+        }
         return Ok(());
     }
-    let (_takeover, mut heard_at, (sender, statuses)) = (Takeover::begin()?, Instant::now(), mpsc::channel());
-    // Keys must work while the daemon hangs.
+    let mut heard_at = Instant::now();
+    let statuses = keep_asking(period, ask);
+    with_terminal(|terminal| {
+        loop {
+            if let Some(latest) = statuses.try_iter().last() {
+                status = latest;
+                heard_at = Instant::now();
+            }
+            let is_stale = heard_at.elapsed() > 3 * period;
+            terminal.draw(|frame| {
+                let area = frame.area();
+                let mut screen = screen_of(&status, view.order, Some(area.as_size()));
+                if is_stale && let Some(title) = screen.fixed.first_mut() {
+                    let warning = format!("{source} does not answer. These are its last figures.");
+                    *title = Line::styled(warning, TROUBLE);
+                }
+                frame.render_stateful_widget(screen, area, &mut view);
+            })?;
+            if !event::poll(REDRAW_PERIOD)? {
+                continue;
+            }
+            match event::read()? {
+                Event::Key(key) if is_quit(key) => return Ok(()),
+                Event::Key(key) => apply_key(&mut view, key.code),
+                _ => {}
+            }
+        }
+    })
+}
+
+/// Asks on a thread of its own, since the keys must work while the daemon hangs.
+fn keep_asking<Status: Send + 'static>(
+    period: Duration,
+    ask: impl Fn() -> Result<Status> + Send + 'static,
+) -> Receiver<Status> {
+    let (sender, statuses) = mpsc::channel();
     thread::spawn(move || {
         loop {
             thread::sleep(period);
-            ask().into_iter().for_each(|status| _ = sender.send(status));
+            // Failures show in the title, once the figures are stale.
+            let Ok(status) = ask() else { continue };
+            if sender.send(status).is_err() {
+                return;
+            }
         }
     });
-    loop {
-        if let Some(new) = statuses.try_iter().last() {
-            (status, heard_at) = (new, Instant::now());
+    statuses
+}
+
+/// Takes over the terminal for `work`, and then puts it back as it was.
+fn with_terminal(work: impl FnOnce(&mut DefaultTerminal) -> io::Result<()>) -> Result<()> {
+    let outcome = ratatui::try_init().and_then(|mut terminal| {
+        // Blank cells are not drawn, and a terminal without an alternate screen still shows its old text.
+        terminal.backend_mut().clear()?;
+        let outcome = work(&mut terminal);
+        if terminal.show_cursor().is_err() {
+            // The terminal is gone. Its destructor would report that with `eprintln!`, which then panics.
+            std::mem::forget(terminal);
         }
-        let is_stale = heard_at.elapsed() > 3 * period;
-        let (width, height) = terminal::size()?;
-        let mut frame = frame_of(&mut view, &status, width.into(), Some(height.into()));
-        if let Some(title) = frame.first_mut().filter(|_| is_stale) {
-            *title = (format!("{source} does not answer. These are its last figures."), Look::Trouble);
+        outcome
+    });
+    // The terminal may be gone, and there is then nobody to tell.
+    let _ = ratatui::try_restore();
+    Ok(outcome?)
+}
+
+fn is_quit(key: KeyEvent) -> bool {
+    match key.code {
+        KeyCode::Char('c') => key.modifiers == KeyModifiers::CONTROL,
+        KeyCode::Char('q') | KeyCode::Esc => true,
+        _ => false,
+    }
+}
+
+/// The view may scroll past the last row here. The next frame brings it back.
+fn apply_key(view: &mut View, key: KeyCode) {
+    match key {
+        KeyCode::Char('s') => {
+            view.order = view.order.next();
+            view.first = 0;
         }
-        draw(frame, width.into())?;
-        if !event::poll(PERIOD / 2)? {
-            continue;
-        }
-        let Event::Key(key) = event::read()? else { continue };
-        view.first = match key.code {
-            KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Ok(()),
-            KeyCode::Char('q') | KeyCode::Esc => return Ok(()),
-            KeyCode::Char('s') => {
-                view.order = view.order.next();
-                0
-            }
-            KeyCode::Down | KeyCode::Char('j') => view.first + 1,
-            KeyCode::Up | KeyCode::Char('k') => view.first.saturating_sub(1),
-            KeyCode::PageDown | KeyCode::Char(' ') => view.first + view.page,
-            KeyCode::PageUp => view.first.saturating_sub(view.page),
-            KeyCode::Home => 0,
-            KeyCode::End => usize::MAX,
-            _ => view.first,
-        };
+        KeyCode::Down | KeyCode::Char('j') => view.first += 1,
+        KeyCode::Up | KeyCode::Char('k') => view.first = view.first.saturating_sub(1),
+        KeyCode::PageDown | KeyCode::Char(' ') => view.first += view.page,
+        KeyCode::PageUp => view.first = view.first.saturating_sub(view.page),
+        KeyCode::Home => view.first = 0,
+        KeyCode::End => view.first = usize::MAX,
+        _ => {}
     }
 }
