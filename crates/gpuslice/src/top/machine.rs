@@ -15,7 +15,7 @@ const WIDTH_FOR_COMMAND: usize = 100;
 const NARROWEST_NAME: usize = 8;
 const WIDEST_NAME: usize = 63;
 /// On a low screen, the cards leave this many lines to the rest.
-const LINES_BELOW_CARDS: usize = 5;
+const LINES_FOR_SLICES: usize = 5;
 
 fn gib(bytes: u64) -> String {
     format!("{:.1}", bytes as f64 / f64::from(1 << 30))
@@ -191,13 +191,9 @@ fn keys(shown: Range<usize>, count: usize, order: Order) -> String {
 pub fn screen(status: &StatusResponse, order: Order, size: Option<Size>) -> Screen {
     let mut fixed = vec![Line::raw(title(status))];
     fixed.extend(card_lines(status));
-    let mut queue = queue_lines(status);
-    if let Some(size) = size {
-        let height = usize::from(size.height);
-        fixed.truncate(height.saturating_sub(LINES_BELOW_CARDS));
-        queue.truncate(height / 4);
-    }
-    fixed.extend(queue);
+    let height = size.map_or(usize::MAX, |size| size.height.into());
+    fixed.extend(queue_lines(status).into_iter().take(height / 4));
+    fixed.truncate(height.saturating_sub(LINES_FOR_SLICES));
 
     let columns = Columns::within(size.map_or(PIPED_WIDTH, |size| size.width.into()));
     let heading =
@@ -247,6 +243,14 @@ mod tests {
             assert_eq!(frame.len(), usize::from(height));
             assert!(frame.iter().all(|line| line.len() <= width.into() && !line.contains(char::is_control)));
         }
+    }
+
+    #[test]
+    fn many_cards_and_a_long_queue_leave_room_for_slices() {
+        let size = Size::new(80, 16);
+        let status = StatusResponse { waiting: vec![Default::default(); 20], ..full_node() };
+        let frame = screen(&status, Order::default(), Some(size)).drawn(0, size);
+        assert!(frame.iter().any(|line| line.ends_with("over quota")), "{frame:#?}");
     }
 
     #[test]
