@@ -5,7 +5,7 @@ use crate::agent::CONTAINERS_FOLDER;
 use crate::cluster::snapshot::{self, Snapshot};
 use crate::host;
 use gpuslice_admin::Home;
-use gpuslice_daemon::RUNTIME_LINK;
+use gpuslice_daemon::{RUNTIME_LINK, history::place::move_history};
 use std::{fs, os::unix::fs::MetadataExt, path::Path, path::PathBuf};
 
 pub struct StateFolder {
@@ -35,15 +35,15 @@ fn remove(home: &Home, on_host: &Path) {
     let _ = fs::remove_dir(host::path(on_host));
 }
 
-/// Takes the cards' health and the history along to a new folder. Either file may be missing, and the daemon
-/// works without them, so failures are passed over.
-fn carry_over(from: &Home, to: &Home) {
-    let copy = |name| fs::copy(from.path().join(name), to.path().join(name));
-    let _ = copy("health.json");
-    let is_history_copied = copy("history.db").is_ok();
-    if is_history_copied {
-        let _ = fs::remove_file(from.path().join("history.db"));
+/// Takes the cards' health and the history along to a new folder. Returns false if the history stays behind.
+fn carry_over(from: &Home, to: &Home) -> bool {
+    // The file is missing where no card has had a fault.
+    let _ = fs::copy(from.path().join("health.json"), to.path().join("health.json"));
+    let moved = move_history(from, to);
+    if let Err(cause) = &moved {
+        tracing::warn!("the history stays in {:?}: {cause}", from.path());
     }
+    moved.is_ok()
 }
 
 impl StateFolder {
@@ -57,7 +57,7 @@ impl StateFolder {
         let identity = |folder: &Path| fs::metadata(folder).ok().map(|folder| (folder.dev(), folder.ino()));
         if reached.join("pods.json").exists() && identity(&reached) != identity(wanted.path()) {
             let home = Home::unresolved(reached);
-            carry_over(&home, &wanted);
+            let is_carried_over = carry_over(&home, &wanted);
             if is_in_use(home.path()) {
                 tracing::warn!(
                     "keeping {earlier:?} until its pods have gone; then {:?} takes its place",
@@ -65,7 +65,7 @@ impl StateFolder {
                 );
                 return Self { home, on_host: earlier, successor: Some(wanted), pointer };
             }
-            if pointer.exists() {
+            if pointer.exists() && is_carried_over {
                 remove(&home, &earlier);
             }
         }

@@ -127,7 +127,7 @@ pub fn open(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
 }
 
 /// Makes the file if it is missing.
-fn open_to_write(path: &Path) -> rusqlite::Result<Connection> {
+pub(super) fn open_to_write(path: &Path) -> rusqlite::Result<Connection> {
     let mut database = open(path, OpenFlags::default())?;
     let version: u32 = database.pragma_query_value(None, "user_version", |row| row.get(0))?;
     match version {
@@ -159,13 +159,19 @@ pub fn merge(other: &Path, path: &Path) -> rusqlite::Result<()> {
     database.execute("ATTACH ? AS other", [other.to_string_lossy()])?;
     let change = database.transaction()?;
     let has_news = "SELECT EXISTS (SELECT 1 FROM other.slices theirs WHERE NOT EXISTS
-        (SELECT 1 FROM main.slices ours WHERE ours.id = theirs.id AND ours.last_seen >= theirs.last_seen))";
+        (SELECT 1 FROM main.slices ours WHERE ours.id = theirs.id AND ours.last_seen >= theirs.last_seen))
+        OR EXISTS (SELECT start, namespace, name, container, model, whole FROM other.workloads
+        EXCEPT SELECT start, namespace, name, container, model, whole FROM main.workloads)";
     if change.query_row(has_news, [], |row| row.get(0))? {
         change.execute_batch(&format!(
             "INSERT INTO main.slices SELECT * FROM other.slices WHERE true
              ON CONFLICT DO UPDATE SET last_seen = max(last_seen, excluded.last_seen), {ADD_SUMS};
              INSERT INTO main.spans SELECT * FROM other.spans WHERE true
-             ON CONFLICT DO UPDATE SET {ADD_SUMS};"
+             ON CONFLICT DO UPDATE SET {ADD_SUMS};
+             INSERT INTO main.workloads SELECT * FROM other.workloads WHERE true
+             ON CONFLICT DO UPDATE SET {};
+             INSERT OR IGNORE INTO main.cards SELECT * FROM other.cards;",
+            workloads::ADD_SUMS
         ))?;
     }
     change.commit()

@@ -15,6 +15,11 @@ pub const SCHEMA: &str = "
         quota INTEGER, peak INTEGER, refused INTEGER,
         PRIMARY KEY (start, namespace, name, container, model, whole)) WITHOUT ROWID;";
 
+pub const ADD_SUMS: &str = "
+    occupied = occupied + excluded.occupied, booked = booked + excluded.booked, used = used + excluded.used,
+    booked_bytes = booked_bytes + excluded.booked_bytes, used_bytes = used_bytes + excluded.used_bytes,
+    quota = max(quota, excluded.quota), peak = max(peak, excluded.peak), refused = max(refused, excluded.refused)";
+
 /// Returns a workload with no use yet. `name` is empty for a pod that an older release started.
 pub fn blank(container: &Container, name: &str, model: &str) -> Workload {
     Workload {
@@ -72,12 +77,9 @@ impl Unwritten {
     }
 
     pub fn write(&self, change: &Connection) -> rusqlite::Result<()> {
-        let mut insert = change.prepare(
-            "INSERT INTO workloads VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET
-             occupied = occupied + excluded.occupied, booked = booked + excluded.booked, used = used + excluded.used,
-             booked_bytes = booked_bytes + excluded.booked_bytes, used_bytes = used_bytes + excluded.used_bytes,
-             quota = max(quota, excluded.quota), peak = max(peak, excluded.peak), refused = max(refused, excluded.refused)",
-        )?;
+        let mut insert = change.prepare(&format!(
+            "INSERT INTO workloads VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?) ON CONFLICT DO UPDATE SET {ADD_SUMS}"
+        ))?;
         for ((start, (namespace, name, container, model, whole)), sum) in &self.0 {
             insert.execute(params![
                 start,
