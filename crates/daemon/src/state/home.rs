@@ -14,9 +14,9 @@ use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 
-const RUNTIME_FOLDERS: [&str; 3] = [TENANTS, QUEUE, "trials"];
+const RUNTIME_FOLDERS: [&str; 4] = [TENANTS, QUEUE, "trials", "mps"];
 const FOLDERS: [&str; 4] = ["devices", "lib", "spare", "sim"];
-const FILES: [&str; 16] = [
+const FILES: [&str; 18] = [
     RUNTIME_LINK,
     LOCK,
     SOCKET,
@@ -32,6 +32,8 @@ const FILES: [&str; 16] = [
     "pods.json",
     "health.json",
     "proofs.json",
+    "limits.json",
+    "last-good-config.toml",
     "daemon.log",
 ];
 

@@ -6,7 +6,7 @@ use serde::Serialize;
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::mpsc::{self, RecvTimeoutError};
-use std::{io, thread, time::Duration};
+use std::{io, mem, thread, time::Duration};
 use tokio::sync::oneshot;
 
 const RETRY: Duration = Duration::from_secs(1);
@@ -39,9 +39,9 @@ fn carry_out(pending: &mut BTreeMap<PathBuf, Change>) -> Failures {
 
 fn run(inbox: mpsc::Receiver<Task>) {
     let mut pending = BTreeMap::new();
+    let mut failures = Failures::new();
     loop {
-        let was_failing = !pending.is_empty();
-        let first = match inbox.recv_timeout(if was_failing { RETRY } else { Duration::MAX }) {
+        let first = match inbox.recv_timeout(if pending.is_empty() { Duration::MAX } else { RETRY }) {
             Ok(task) => Some(task),
             Err(RecvTimeoutError::Timeout) => None,
             Err(RecvTimeoutError::Disconnected) => return,
@@ -55,10 +55,10 @@ fn run(inbox: mpsc::Receiver<Task>) {
                 Task::Tell(caller) => callers.push(caller),
             }
         }
-        let failures = carry_out(&mut pending);
-        // A disk that stays full would otherwise be logged at each retry.
-        if !was_failing {
-            for cause in failures.values() {
+        let earlier_failures = mem::replace(&mut failures, carry_out(&mut pending));
+        for (path, cause) in &failures {
+            // A disk that stays full would otherwise be logged at each retry.
+            if !earlier_failures.contains_key(path) {
                 tracing::error!("{cause}");
             }
         }

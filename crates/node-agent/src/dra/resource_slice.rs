@@ -23,7 +23,8 @@ fn slice_name(cluster: &ClusterCache) -> String {
 
 pub async fn withdraw(cluster: &ClusterCache) {
     let slices = Api::<ResourceSlice>::all(cluster.client());
-    // A node that never offered devices has no such object, and an older cluster has no such kind.
+    // A node that never offered devices has no such object, and an older cluster has no such kind. After any other
+    // failure the kubelet deletes the object, as it does for every driver whose socket has gone.
     let _ = slices.delete(&slice_name(cluster), &Default::default()).await;
 }
 
