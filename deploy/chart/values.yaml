@@ -1,23 +1,25 @@
-# Nothing changes on a node until it is in a pool. A node belongs to the first pool that has it.
+# The pools of GPU nodes. Nothing changes on a node until it is in a pool. A node belongs to the first pool that has it.
 pools: []
-#  - name: gpu-t4            # without a selector: the cloud's node pool of this name
+#  - name: gpu-t4            # without a selector, the pool is the cloud's node pool of this name
 #    virtualization: true    # false offers whole cards only
-#    nodeSelector: {}        # or any labels,
-#    matchExpressions: []    # and expressions
+#    nodeSelector: {}        # labels that the pool's nodes have
+#    matchExpressions: []    # expressions that they match
 #    dra: false              # true offers the slices to claims, in place of resources
-#    policy: hybrid          # see `gpuslice policy`
-#    slicesPerCard: 20
+#    policy: hybrid          # how a card's time is divided; see `gpuslice policy`
+#    slicesPerCard: 20       # the most slices on one card
 #    overbook: 1             # how many times a card's memory its suspendable slices may book
 #    driverVersion: "570.86.15"
 
-# For pools that name none. A node on another version says so.
+# The driver's version, for pools that name none. A node that has another version reports it.
 driverVersion: ""
 
+# For clusters where NVIDIA's GPU Operator installs the drivers.
 gpuOperator:
   # Renders an NVIDIADriver for each pool that has a driver version.
   enabled: false
-  # For pools without a nodeSelector: gke, cce, eks, aks or oke.
+  # The cloud whose label names the pools that have no nodeSelector: gke, cce, eks, aks or oke.
   cloud: ""
+  # The driver's image.
   repository: nvcr.io/nvidia
   image: driver
 
@@ -27,31 +29,38 @@ volcano: false
 simulate: ""
 # How containers get the driver: mounts, toolkit or cdi.
 handover: mounts
-# For pods that do not say: least-stranded, binpack or spread.
+# How cards are chosen for pods that do not say: least-stranded, binpack or spread.
 placement: least-stranded
-# For a process that runs without the shim, or stays over its quota: report it; protect its neighbours, by ending
-# it once it takes memory that they have booked; or end it in any case.
+# What happens to a process that runs without the shim, or stays over its quota. `report` only reports it. `protect`
+# ends it once it takes memory that others have booked. `end` ends it in any case.
 onViolation: protect
-# One JSON object a line.
+# Log one JSON object a line.
 logJson: false
 # From Kubernetes 1.30: an agent may change only gpuslice's own fields, on its own node and that node's pods.
 confineAccounts: true
+# As a subchart, gpuslice takes `enabled` for the parent's condition.
+# enabled: true
 
+# gpuslice's own image.
 image:
   repository: gpuslice
   # By default, the chart's version.
   tag: ""
+  # Pins the image: sha256:...
   digest: ""
   pullPolicy: IfNotPresent
   pullSecrets: []
 
+# The agents, one on each node.
 node:
-  # On the host. It must allow execution; by default /var/lib/gpuslice, or on GKE /home/kubernetes/bin/gpuslice.
+  # The state folder on the host. It must allow execution. By default it is /var/lib/gpuslice, or on GKE
+  # /home/kubernetes/bin/gpuslice. After a change, each node keeps the old one until its GPU pods have gone.
   stateFolder: ""
-  # On the host: the folder that holds libnvidia-ml.so, if it is not found by itself.
+  # The host's folder that holds libnvidia-ml.so. Set it if the agent does not find the driver.
   driverFolder: ""
   # The kubelet's --root-dir.
   kubeletFolder: /var/lib/kubelet
+  # The rest goes to the DaemonSet and its pods.
   nodeSelector: {kubernetes.io/os: linux}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists}
@@ -63,6 +72,7 @@ node:
   resources:
     requests: {cpu: 50m, memory: 64Mi}
 
+# The control pods, which run the webhook and the scheduler. These values go to the Deployment and its pods.
 control:
   replicas: 2
   nodeSelector: {kubernetes.io/os: linux}
@@ -76,32 +86,37 @@ control:
   resources:
     requests: {cpu: 50m, memory: 64Mi}
 
+# Kubernetes' own scheduler, of which each control pod runs a copy.
 scheduler:
   repository: registry.k8s.io/kube-scheduler
   # By default, the cluster's version.
   tag: ""
+  # Pins the image: sha256:...
   digest: ""
   resources:
     requests: {cpu: 50m, memory: 128Mi}
 
 webhook:
-  # Fail refuses GPU pods while no control pod answers.
+  # What happens while no control pod answers. `Ignore` admits pods. `Fail` refuses GPU pods, or all pods where the
+  # webhook is asked about all. It spares kube-system and the chart's namespace.
   failurePolicy: Ignore
-  # Which objects it sees. The others are checked only on the node.
+  # Which objects the webhook sees. The others are checked only on the node.
   namespaceSelector: {}
   objectSelector: {}
-  # On the MutatingWebhookConfiguration.
+  # Annotations of the MutatingWebhookConfiguration. With a namespaceSelector on AKS, set
+  # `admissions.enforcer/disabled: true`.
   annotations: {}
 
-# For the Prometheus Operator.
+# Has the Prometheus Operator scrape the metrics.
 serviceMonitor:
   enabled: false
   labels: {}
   interval: 30s
 
-# For a namespace that denies all traffic by default.
+# Allows gpuslice's traffic in a namespace that denies all traffic by default.
 networkPolicy:
   enabled: false
   # Who may read metrics, as a policy's peers; by default, anyone. List the API server too, for `gpuslice status`.
   metricsFrom: []
+  # The ports on which the pods may call the API server.
   apiServerPorts: [443, 6443]

@@ -10,7 +10,7 @@ ROOT = DEPLOY.parent
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md"))]
 # Commands that are too slow to repeat here: what each must start with, and the file that runs it.
 RUN_ELSEWHERE = {
-    "cargo run --release -- demo": ("tests/install", "gpuslice demo"),
+    "cargo run -- demo": ("tests/install", "gpuslice demo"),
     "cargo test --workspace": (".ci/run", "cargo test --locked --workspace"),
     "cargo install --locked --git": ("tests/install", "cargo install"),
     "seq 50 | xargs -I{} gpuslice run --detach": ("tests/e2e/operation.rs", "--detach"),
@@ -32,6 +32,7 @@ def test_links_lead_somewhere_and_no_block_escapes_the_tests(page):
     for path, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", text):
         target = page.parent / path if path else page
         assert target.exists(), path
+        assert not path.startswith("../"), f"{path} is not in the book"
         if anchor:
             headings = re.findall(r"^#+ (.+)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
@@ -40,6 +41,30 @@ def test_links_lead_somewhere_and_no_block_escapes_the_tests(page):
 def test_the_book_has_every_page():
     listed = re.findall(r"\((.+\.md)\)", (ROOT / "docs/SUMMARY.md").read_text())
     assert sorted([*listed, "SUMMARY.md"]) == sorted(page.name for page in (ROOT / "docs").glob("*.md"))
+
+
+def test_the_messages_to_search_for_are_in_the_source():
+    files = [*ROOT.glob("crates/**/src/**/*.rs"), *ROOT.glob("shim/**/*.rs"), *DEPLOY.glob("chart/templates/*")]
+    source = re.sub(r"\\\n\s*", "", "".join(file.read_text() for file in files))
+    shown = re.findall(r"^```text\n(.*?)^```", (ROOT / "docs/troubleshooting.md").read_text(), re.MULTILINE | re.DOTALL)
+    messages = "".join(shown).splitlines()
+    # The API server's own message.
+    messages.remove("must be an integer")
+    # A message is put together at its placeholders, its punctuation and the names of resources and labels.
+    joints = r"\b(?:CAUSE|FOLDER|REQUEST|REASON|SIZE|CARDS|NAME|N|PID|FAULT|LABEL|PODS|FIELD|RESOURCE|RUNTIME|KIND)\b|\.\.\.|[;:,]|\S+/\S+"
+    phrases = [phrase.strip() for message in messages for phrase in re.split(joints, message)]
+    assert [phrase for phrase in phrases if phrase not in source] == []
+
+
+def test_the_charts_values_file_shows_every_value():
+    def names(schema):
+        own = schema.get("items", schema).get("properties", {})
+        return {*own, *(name for key, value in own.items() if key != "matchExpressions" for name in names(value))}
+
+    schema = yaml.safe_load((DEPLOY / "chart/values.schema.json").read_text())
+    shown = re.findall(r"^[# -]*(\w+):", (DEPLOY / "chart/values.yaml").read_text(), re.MULTILINE)
+    # Helm gives `global` to every subchart.
+    assert names(schema) - set(shown) == {"global"}
 
 
 def test_manifests_are_admitted_and_values_fit_the_chart(cluster):

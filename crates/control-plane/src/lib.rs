@@ -16,5 +16,6 @@ pub use commands::installation::ask_nodes;
 pub use commands::overview::{Overview, Team, Totals, WaitingPod, cluster_overview};
 pub use commands::pool_commands::PoolCommand;
 pub use commands::uninstall::{Uninstall, prepare_uninstall};
+pub use metrics::Metrics;
 pub use scheduler::{cache, decisions, explanation, preemption};
 pub use server::{Options, run};

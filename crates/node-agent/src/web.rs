@@ -110,12 +110,7 @@ async fn metrics(State(pages): State<Arc<Pages>>) -> ([(&'static str, &'static s
         Ok(agent) => (metrics::page(&agent.node().status().await), false),
         Err(_) => (String::new(), pages.cluster.settings().is_some_and(|settings| settings.pool.is_some())),
     };
-    let name = "gpuslice_node_waiting";
-    let waits = u8::from(waits);
-    let own = format!(
-        "# HELP {name} 1 on a pool's node that has no usable card\n# TYPE {name} gauge\n{name} {waits}\n"
-    );
-    ([("content-type", metrics::CONTENT_TYPE)], page + &own)
+    ([("content-type", metrics::CONTENT_TYPE)], page + &metrics::node_page(waits))
 }
 
 async fn checks(State(pages): State<Arc<Pages>>, headers: HeaderMap) -> Result<Json<Vec<Check>>, Refusal> {

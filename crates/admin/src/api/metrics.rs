@@ -69,21 +69,21 @@ impl Page {
         let used = card.memory_used_bytes.map(|bytes| bytes as f64);
         let limits_time = card.policy.parse().is_ok_and(|policy: Policy| policy != Policy::Native && (has_shares || !policy.heeds_shares()));
         let mode = if card.slices == 0 || card.holder.is_some() { 2.0 } else { flag(limits_time) };
-        self.gauge("xgpu_device_health", "0 in service, 1 out of service", labels, flag(card.fault.is_some()));
-        self.gauge("gpu_schedule_policy", "0 memory is limited, 1 memory and time are, 2 there is no slice", labels, mode);
-        self.gauge("gpuslice_card_info", "Always 1", &with(&about), 1.0);
-        self.gauge("gpuslice_card_unwatched", "How many of its signs of health cannot be read", labels, card.unwatched.len() as f64);
-        self.gauge("gpuslice_card_slices", "Slices booked", labels, f64::from(card.slices));
-        self.gauge("gpuslice_card_memory_bookable_bytes", "What the card offers", labels, card.memory_bookable_bytes as f64);
+        self.gauge("xgpu_device_health", "0 if the card is in service, 1 if it is out of service", labels, flag(card.fault.is_some()));
+        self.gauge("gpu_schedule_policy", "0 if only memory is limited on the card, 1 if memory and time are, 2 if it has no slice", labels, mode);
+        self.gauge("gpuslice_card_info", "Always 1. The labels describe the card", &with(&about), 1.0);
+        self.gauge("gpuslice_card_unwatched", "How many of the card's signs of health cannot be read", labels, card.unwatched.len() as f64);
+        self.gauge("gpuslice_card_slices", "Slices booked on the card", labels, f64::from(card.slices));
+        self.gauge("gpuslice_card_memory_bookable_bytes", "Memory that the card offers to slices", labels, card.memory_bookable_bytes as f64);
         self.gauge("gpuslice_card_memory_booked_bytes", "The sum of the quotas", labels, card.memory_booked_bytes as f64);
-        self.gauge("gpuslice_card_memory_suspendable_bytes", "The part of that in suspendable slices", labels, card.memory_suspendable_bytes as f64);
-        self.gauge("gpuslice_card_overbook_factor", "How far suspendable slices may be overbooked", labels, card.overbook.unwrap_or(1.0));
-        self.gauge("gpuslice_card_memory_foreign_bytes", "Held outside gpuslice", labels, card.memory_foreign_bytes as f64);
-        self.gauge("gpuslice_card_memory_used_bytes", "Held by all programs", labels, used);
+        self.gauge("gpuslice_card_memory_suspendable_bytes", "The sum of the suspendable slices' quotas", labels, card.memory_suspendable_bytes as f64);
+        self.gauge("gpuslice_card_overbook_factor", "How many times the card's memory its suspendable slices may book", labels, card.overbook.unwrap_or(1.0));
+        self.gauge("gpuslice_card_memory_foreign_bytes", "Memory held by programs outside gpuslice", labels, card.memory_foreign_bytes as f64);
+        self.gauge("gpuslice_card_memory_used_bytes", "Memory held by all programs", labels, used);
         self.gauge("gpuslice_card_time_booked_ratio", "The sum of the shares", labels, ratio(card.core_booked_percent));
-        self.gauge("gpuslice_card_time_used_ratio", "NVML's utilisation", labels, card.core_used_percent.map(ratio));
-        self.gauge("gpuslice_card_temperature_celsius", "Of the chip", labels, card.temperature_celsius.map(f64::from));
-        self.gauge("gpuslice_card_power_watts", "What the card draws", labels, card.power_watts);
+        self.gauge("gpuslice_card_time_used_ratio", "The card's utilisation, as NVML gives it", labels, card.core_used_percent.map(ratio));
+        self.gauge("gpuslice_card_temperature_celsius", "The chip's temperature", labels, card.temperature_celsius.map(f64::from));
+        self.gauge("gpuslice_card_power_watts", "The power that the card draws", labels, card.power_watts);
         for (xid, count) in &card.xids {
             self.counter("gpuslice_card_xids_total", "Errors that the driver reported", &with(&[("xid", xid.to_string())]), *count as f64);
         }
@@ -104,28 +104,28 @@ impl Page {
 
     fn tenant(&mut self, tenant: &Tenant) {
         let labels = &vec![("tenant", tenant.name.clone()), ("user", tenant.user.clone())];
-        self.gauge("gpuslice_tenant_info", "Always 1", &[labels, &[("command", tenant.command.clone())][..]].concat(), 1.0);
-        self.gauge("gpuslice_tenant_age_seconds", "Since it was admitted", labels, tenant.age_seconds as f64);
-        self.gauge("gpuslice_tenant_idle_seconds", "Since it last ran a kernel", labels, tenant.idle_seconds as f64);
+        self.gauge("gpuslice_tenant_info", "Always 1. The labels describe the tenant", &[labels, &[("command", tenant.command.clone())][..]].concat(), 1.0);
+        self.gauge("gpuslice_tenant_age_seconds", "Time since the tenant was admitted", labels, tenant.age_seconds as f64);
+        self.gauge("gpuslice_tenant_idle_seconds", "Time since the tenant last ran a kernel", labels, tenant.idle_seconds as f64);
     }
 
     fn user(&mut self, user: &User) {
         let labels = &vec![("user", user.name.clone())];
-        self.gauge("gpuslice_user_waiting_jobs", "Jobs in the queue", labels, f64::from(user.waiting));
+        self.gauge("gpuslice_user_waiting_jobs", "The user's jobs in the queue", labels, f64::from(user.waiting));
         self.counter("gpuslice_user_card_booked_seconds_total", "Card time booked", labels, user.booked_card_seconds);
         self.counter("gpuslice_user_card_used_seconds_total", "Card time used", labels, user.used_card_seconds);
-        self.counter("gpuslice_user_memory_booked_byte_seconds_total", "Memory booked, over time", labels, user.booked_byte_seconds);
-        self.counter("gpuslice_user_memory_used_byte_seconds_total", "Memory held, over time", labels, user.used_byte_seconds);
+        self.counter("gpuslice_user_memory_booked_byte_seconds_total", "Bytes booked, times the seconds", labels, user.booked_byte_seconds);
+        self.counter("gpuslice_user_memory_used_byte_seconds_total", "Bytes held, times the seconds", labels, user.used_byte_seconds);
     }
 
     fn workload(&mut self, workload: &Workload) {
         let (namespace, name, container, model, whole) = workload.key();
         let labels = &vec![("namespace", namespace), ("workload", name), ("container", container), ("model", model), ("whole", whole.to_string())];
-        self.counter("gpuslice_workload_card_occupied_seconds_total", "The part of a card that it kept from others, over time", labels, workload.occupied_card_seconds);
+        self.counter("gpuslice_workload_card_occupied_seconds_total", "The part of a card that the workload kept from others, times the seconds", labels, workload.occupied_card_seconds);
         self.counter("gpuslice_workload_card_booked_seconds_total", "Card time booked", labels, workload.booked_card_seconds);
         self.counter("gpuslice_workload_card_used_seconds_total", "Card time used", labels, workload.used_card_seconds);
-        self.counter("gpuslice_workload_memory_booked_byte_seconds_total", "Memory booked, over time", labels, workload.booked_byte_seconds);
-        self.counter("gpuslice_workload_memory_used_byte_seconds_total", "Memory held, over time", labels, workload.used_byte_seconds);
+        self.counter("gpuslice_workload_memory_booked_byte_seconds_total", "Bytes booked, times the seconds", labels, workload.booked_byte_seconds);
+        self.counter("gpuslice_workload_memory_used_byte_seconds_total", "Bytes held, times the seconds", labels, workload.used_byte_seconds);
         self.gauge("gpuslice_workload_memory_quota_bytes", "The largest quota of any one slice", labels, workload.memory_quota_bytes as f64);
         self.gauge("gpuslice_workload_memory_peak_bytes", "The most that any one slice has held", labels, workload.memory_peak_bytes as f64);
     }
@@ -142,25 +142,25 @@ impl Page {
         self.gauge("xgpu_core_percentage_used", "Time used, in percent of a card", labels, core_used);
         self.gauge("gpuslice_slice_memory_quota_bytes", "The quota", labels, quota);
         self.gauge("gpuslice_slice_memory_used_bytes", "Memory held", labels, used);
-        self.gauge("gpuslice_slice_memory_peak_bytes", "The most that it has held, however briefly", labels, slice.memory_peak_bytes as f64);
-        self.gauge("gpuslice_slice_memory_unseen_bytes", "The part that only the audit saw", labels, slice.memory_unseen_bytes as f64);
-        self.gauge("gpuslice_slice_over_quota", "1 while it holds more than its quota", labels, flag(slice.over_quota));
+        self.gauge("gpuslice_slice_memory_peak_bytes", "The most that the slice has held, however briefly", labels, slice.memory_peak_bytes as f64);
+        self.gauge("gpuslice_slice_memory_unseen_bytes", "Memory held that the shim missed, and only the audit saw", labels, slice.memory_unseen_bytes as f64);
+        self.gauge("gpuslice_slice_over_quota", "1 while the slice holds more than its quota", labels, flag(slice.over_quota));
         self.gauge("gpuslice_slice_bypassing_processes", "The tenant's processes that use a card without the shim", labels, tenant.bypassing_pids.len() as f64);
-        self.gauge("gpuslice_slice_time_granted_ratio", "What the policy gives it", labels, ratio(slice.core_granted_percent));
-        self.gauge("gpuslice_slice_time_used_ratio", "Over the last second", labels, core_used.map(ratio));
-        self.counter("gpuslice_slice_refused_allocations_total", "Refused for the quota", labels, slice.refusals as f64);
-        self.counter("gpuslice_slice_busy_seconds_total", "Time that its kernels took on the card", labels, slice.busy_seconds);
+        self.gauge("gpuslice_slice_time_granted_ratio", "The part of the card's time that the policy gives the slice", labels, ratio(slice.core_granted_percent));
+        self.gauge("gpuslice_slice_time_used_ratio", "The part of the card's time that the slice used in the last second", labels, core_used.map(ratio));
+        self.counter("gpuslice_slice_refused_allocations_total", "Allocations refused because of the quota", labels, slice.refusals as f64);
+        self.counter("gpuslice_slice_busy_seconds_total", "Time that the slice's kernels took on the card", labels, slice.busy_seconds);
         self.counter("gpuslice_slice_throttled_seconds_total", "Time spent waiting for the card", labels, slice.throttled_seconds);
         self.counter("gpuslice_slice_idle_seconds_total", "Time with nothing to run", labels, slice.idle_seconds);
         if let Some(suspension) = &tenant.suspension {
-            self.gauge("gpuslice_slice_suspended", "1 while it has memory on the host", labels, flag(suspension.memory_on_host_bytes > 0));
-            self.gauge("gpuslice_slice_memory_on_host_bytes", "The part of its memory that is there", labels, suspension.memory_on_host_bytes as f64);
+            self.gauge("gpuslice_slice_suspended", "1 while the slice has memory on the host", labels, flag(suspension.memory_on_host_bytes > 0));
+            self.gauge("gpuslice_slice_memory_on_host_bytes", "The part of the slice's memory that is on the host", labels, suspension.memory_on_host_bytes as f64);
             self.counter("gpuslice_slice_room_wait_seconds_total", "Time spent waiting for room on the card", labels, suspension.waited_seconds);
             for (direction, moves) in [("out", suspension.moves_out), ("in", suspension.moves_in)] {
                 let labels = &[labels, &[("direction", direction.into())][..]].concat();
                 let moves = moves.unwrap_or_default();
                 self.counter("gpuslice_slice_moves_total", "Moves to the host, and back", labels, moves.count as f64);
-                self.counter("gpuslice_slice_move_seconds_total", "The time that they took", labels, moves.seconds);
+                self.counter("gpuslice_slice_move_seconds_total", "Time spent on moves to the host, and back", labels, moves.seconds);
             }
         }
         if let Some(container) = &tenant.container {
@@ -176,13 +176,18 @@ pub fn page(status: &StatusResponse) -> String {
         ("driver", status.driver_version.clone()),
         ("simulated", status.simulated.to_string()),
     ];
-    page.gauge("gpuslice_info", "Always 1", &about, 1.0);
+    page.gauge("gpuslice_info", "Always 1. The labels describe the daemon", &about, 1.0);
     for card in &status.cards {
         page.card(card, card.core_booked_percent > 0);
     }
     for card in status.left_out.iter().filter(|card| !card.is_by_choice()) {
         let labels = vec![("gpu_index", card.index.to_string())];
-        page.gauge("xgpu_device_health", "0 in service, 1 out of service", &labels, 1.0);
+        page.gauge(
+            "xgpu_device_health",
+            "0 if the card is in service, 1 if it is out of service",
+            &labels,
+            1.0,
+        );
     }
     for (tenant, slice) in status.slices() {
         page.slice(tenant, slice, status.core_used_by(slice));
@@ -196,6 +201,18 @@ pub fn page(status: &StatusResponse) -> String {
     for workload in &status.workloads {
         page.workload(workload);
     }
+    page.text().expect("the names are distinct")
+}
+
+/// Returns the series that a Kubernetes node adds to the page, and serves also while it has no daemon.
+pub fn node_page(waits_for_card: bool) -> String {
+    let mut page = Page::default();
+    page.gauge(
+        "gpuslice_node_waiting",
+        "1 on a pool's node that has no usable card",
+        &Labels::new(),
+        flag(waits_for_card),
+    );
     page.text().expect("the names are distinct")
 }
 

@@ -4,7 +4,7 @@ pub const TERMS: [(&str, &str); 14] = [
     ("tenant", "A program in a slice of the card."),
     ("kernel, launch", "A piece of work on the card, and the call that starts one."),
     (
-        "seat",
+        "quota",
         "The memory that a tenant may hold. Its context, which the driver keeps for each process, counts too.",
     ),
     ("share", "A part of the card's time, in percent. \"mid at 25\" is the program mid with a share of 25."),
