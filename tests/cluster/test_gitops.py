@@ -117,6 +117,7 @@ def test_a_new_state_folder_waits_until_the_old_ones_pods_have_gone(cluster):
     cluster.create(pod("last", container({BLOCKS: 8}, GREEDY)))
     assert_quota(cluster.log("last"), 8)
     cluster.clear()
+    assert "pod/old" in cluster.gpuslice("usage --cluster --by workload")
     apply(cluster)
     eventually("it has moved back", lambda: "elsewhere" not in cluster.inside("ls", "/var/lib").split())
 
