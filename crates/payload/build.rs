@@ -13,7 +13,8 @@ fn variable(name: &str) -> String {
 
 fn main() {
     let root = PathBuf::from(variable("CARGO_MANIFEST_DIR")).join("../..");
-    let (target, folder) = (variable("TARGET"), PathBuf::from(variable("OUT_DIR")).join("target"));
+    let target = variable("TARGET");
+    let folder = PathBuf::from(variable("OUT_DIR")).join("target");
     for source in SOURCES {
         println!("cargo::rerun-if-changed={}", root.join(source).display());
     }

@@ -43,6 +43,27 @@ fn use_is_told_apart_from_booking_and_outlasts_the_daemon() {
 }
 
 #[test]
+fn use_without_a_daemon_is_counted_once() {
+    let mut node = Node::with("t4");
+    let began = std::time::Instant::now();
+    let mut busy = node.own("--memory 2Gi --core 25 --name busy", "worker load mid").background();
+    share(&mut busy);
+    assert_eq!(lines(&node, "--by tenant").len(), 1);
+    node.daemon = None;
+    let stopped = std::time::Instant::now();
+    for _ in 0..3 {
+        share(&mut busy);
+    }
+    let gap = stopped.elapsed().as_secs_f64();
+    node.start("--simulate t4");
+    let line = lines(&node, "--by tenant").remove(0);
+    let [booked, used] =
+        ["card_hours_booked", "card_hours_used"].map(|key| line[key].as_f64().unwrap() * 3600.0);
+    assert!((gap..began.elapsed().as_secs_f64()).contains(&(booked / 0.25)), "{line}");
+    assert!((0.1 * gap..1.3 * booked).contains(&used), "{line}");
+}
+
+#[test]
 fn a_damaged_history_is_kept_and_named() {
     let node = Node::with("t4");
     std::fs::write(node.path("history.db"), [7; 5000]).unwrap();

@@ -1,5 +1,6 @@
 //! Keeps in SQLite who has booked and used what.
 
+mod gaps;
 pub mod place;
 pub(crate) mod recorder;
 pub mod report;

@@ -1,5 +1,6 @@
 //! Samples each slice's use, for the history, the metrics and the queue's fairness.
 
+use super::gaps::{self, Gap, slice_id};
 use super::report::recent_weights;
 use super::store::{Batch, Entry, FILE, Store, Sums};
 use super::workloads;
@@ -9,25 +10,24 @@ use crate::error::{Error, OnPath};
 use crate::gpu::cards::{Cards, DriverCard};
 use crate::gpu::reading::Reading;
 use crate::state::clock;
-use crate::state::shim::hash;
 use crate::tenants::tenant::Tenant;
 use gpuslice_abi::Nanos;
 use gpuslice_admin::{Home, api::Workload};
 use gpuslice_allocation::{Amount, FairShare, weight};
 use std::collections::BTreeMap;
-use std::os::unix::ffi::OsStrExt;
 use std::path::PathBuf;
 use std::sync::atomic::Ordering::Relaxed;
 use tokio::sync::oneshot;
 
-/// A crash loses at most this much of the history. All times in this file are in milliseconds.
+/// A crash loses at most this much of a tenant that ends before the next daemon starts.
+/// All times in this file are in milliseconds.
 const FLUSH_PERIOD: u64 = 30_000;
 
 const SAMPLE_PERIOD: u64 = 800;
 
 struct Meter {
-    /// The hash of the tenant's folder, whose name is a secret.
-    id: String,
+    /// Each slice's key in the history.
+    ids: Vec<String>,
     first_seen: u64,
     sampled_at: u64,
     active_at: u64,
@@ -40,6 +40,8 @@ pub struct Recorder {
     began: u64,
     /// The key is the tenant's folder.
     meters: BTreeMap<PathBuf, Meter>,
+    /// The gaps that still await their tenant's first sample.
+    gaps: BTreeMap<PathBuf, Gap>,
     batch: Batch,
     flush_due: u64,
     /// Each uid's use since the daemon started.
@@ -77,13 +79,15 @@ fn held_and_peak(tenant: &Tenant, slice: usize, card: &DriverCard) -> (u64, u64)
 }
 
 impl Recorder {
-    pub fn start(home: &Home, cards: &Cards) -> Result<Self, Error> {
+    pub fn start(home: &Home, cards: &Cards, taken_over: &[&Tenant]) -> Result<Self, Error> {
         let path = home.path().join(FILE);
+        let gaps = gaps::find(home, taken_over);
         let began = clock::steady();
         Ok(Self {
             store: Store::start(path.clone(), cards.real_count()).on("start a thread for", &path)?,
             began,
             meters: BTreeMap::new(),
+            gaps,
             batch: Batch::default(),
             flush_due: began + FLUSH_PERIOD,
             totals: BTreeMap::new(),
@@ -128,13 +132,13 @@ impl Recorder {
         let now = clock::steady();
         // An earlier daemon has counted the wait of a tenant that it started.
         let is_new = !self.meters.contains_key(tenant.path()) && record.started_at >= Some(self.began);
+        let gap = self.gaps.remove(tenant.path());
         let meter = self.meters.entry(tenant.path().into()).or_insert_with(|| {
             let first_seen = record.started_at.unwrap_or(0).max(self.began);
-            let id = hash(&[tenant.path().as_os_str().as_bytes()]);
             Meter {
-                id,
+                ids: (0..record.slices.len()).map(|slice| slice_id(tenant, slice)).collect(),
                 first_seen,
-                sampled_at: first_seen,
+                sampled_at: gap.as_ref().map_or(first_seen, |gap| gap.since),
                 active_at: first_seen,
                 busy: vec![0; record.slices.len()],
             }
@@ -151,6 +155,7 @@ impl Recorder {
             if worked > 0 {
                 meter.active_at = now;
             }
+            let worked = worked + gap.as_ref().map_or(0, |gap| gap.used[slice]);
             let (held, peak) = held_and_peak(tenant, slice, card);
             let granted = folder.gauges[slice].rate.load(Relaxed) as f64 / 1e6;
             let part_booked = record.core.map_or(granted, |core| f64::from(core.percent()) / 100.0);
@@ -192,7 +197,7 @@ impl Recorder {
                 quota_bytes: booked.memory.0.max(peak.min(booked.limit.unwrap_or_default().0)),
                 sums,
             };
-            self.batch.add(format!("{}/{slice}", meter.id), entry);
+            self.batch.add(meter.ids[slice].clone(), entry);
         }
         for more in of_workload {
             self.add_workload(more, now);

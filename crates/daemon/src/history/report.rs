@@ -6,8 +6,9 @@ use crate::error::Error;
 use crate::os::sync::wall_clock;
 use gpuslice_admin::{Home, api::Workload};
 use nix::unistd::{AccessFlags, access};
-use rusqlite::{Connection, OpenFlags, Row, params};
+use rusqlite::{Connection, OpenFlags, OptionalExtension, Row, params};
 use serde::Serialize;
+use std::collections::BTreeMap;
 use std::path::Path;
 
 const GIB: f64 = (1 << 30) as f64;
@@ -211,6 +212,35 @@ pub(crate) fn recent_weights(home: &Home) -> Result<Vec<(u32, f64, i64)>, Error>
     read(home, |database| {
         database.prepare(sql)?.query_map([HOUR, now - 2 * DAY, now], |row| row.try_into())?.collect()
     })
+}
+
+/// What the history has of one slice. The dates are in seconds since 1970.
+pub(super) struct Counted {
+    pub started: i64,
+    pub last_seen: i64,
+    pub used_card_seconds: f64,
+}
+
+/// Returns the rows that the history has for these slices, by id.
+pub(super) fn counted(
+    home: &Home,
+    ids: impl Iterator<Item = String>,
+) -> Result<BTreeMap<String, Counted>, Error> {
+    let rows = read(home, |database| {
+        let mut select =
+            database.prepare("SELECT started, last_seen, used_card_seconds FROM slices WHERE id = ?")?;
+        let mut rows = Vec::new();
+        for id in ids {
+            let found = select.query_row([&id], |row| {
+                Ok(Counted { started: row.get(0)?, last_seen: row.get(1)?, used_card_seconds: row.get(2)? })
+            });
+            if let Some(counted) = found.optional()? {
+                rows.push((id, counted));
+            }
+        }
+        Ok(rows)
+    })?;
+    Ok(rows.into_iter().collect())
 }
 
 #[cfg(test)]

@@ -150,7 +150,7 @@ pub fn start(settings: &Settings, around: Surroundings) -> Result<Node, Error> {
     let watch = Watch {
         survey: Survey::default(),
         auditor: Auditor::new(settings.config.on_violation.unwrap_or_default(), notices.clone(), &tenants),
-        recorder: Recorder::start(history, &hardware.cards)?,
+        recorder: Recorder::start(history, &hardware.cards, &Vec::from_iter(tenants.iter()))?,
         announcer: Announcer::default(),
         notices,
         settings_problem: None,
