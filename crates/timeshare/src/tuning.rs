@@ -24,10 +24,12 @@ pub const LONGEST_BURST: Nanos = 1000 * MILLIS;
 /// A slice that was kept from the card catches up on no more than this much income.
 pub const ARREARS: Nanos = 2000 * MILLIS;
 /// A slice's first debt above this is cut down to it, so that one long wait or one stuck kernel does not shut the
-/// slice out for hours. Later debts are due in full, or a program of very long kernels would pass its share.
+/// slice out for hours. Later debts are not cut, or a program of very long kernels would pass its share.
 pub const FIRST_DEBT_LIMIT: Nanos = 15_000 * MILLIS;
 /// Queued work counts for at most this long, when credit is judged for the time at which the card is next free.
 pub const LONGEST_FORECAST: Nanos = 15_000 * MILLIS;
+/// The rest of a larger charge falls due while its kernel runs.
+pub const MOST_DUE_AT_ONCE: Nanos = 15_000 * MILLIS;
 /// A day. Tenants write their own charges, so no charge or debt counts for more, and sums cannot overflow.
 pub const LARGEST_CHARGE: Nanos = 86_400_000 * MILLIS;
 

@@ -14,6 +14,8 @@ pub(super) struct TokenBucket {
     pub high_priority: bool,
     /// Its tenant is busy on another card, from where one thread may come back to this one.
     pub is_awaited: bool,
+    /// Its tenant's cards have run into debt by waiting for each other.
+    pub has_joint_debt: bool,
     /// Income that the slice left unused. Savings buy only time that no slice with credit wants.
     savings: i64,
     /// For how long the slice has wanted the card or been in debt since it last saved.
@@ -111,13 +113,16 @@ impl TokenBucket {
 
     fn limit_debt(&mut self) {
         let first_limit = FIRST_DEBT_LIMIT as i64;
-        if self.write_off == WriteOff::Used {
+        if self.has_joint_debt {
+            // The wait for a peer that is held back is the gate's doing.
+            self.credit = self.credit.max(-first_limit);
+        } else if self.write_off == WriteOff::Used {
             self.credit = self.credit.max(-(LARGEST_CHARGE as i64));
         } else if self.credit < -first_limit {
             self.credit = -first_limit;
             self.write_off = WriteOff::UnderWay;
         } else if self.write_off == WriteOff::UnderWay && self.credit > -first_limit / 2 {
-            // Half of the debt is paid, so that kernel adds no more to it.
+            // Half of the debt is paid, so the slice has got over it.
             self.write_off = WriteOff::Used;
         }
     }

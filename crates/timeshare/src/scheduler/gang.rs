@@ -7,10 +7,36 @@ use crate::tuning::{LIGHT_DEPTH, LONGEST_TURN, SLOWEST_ROUND, TURN};
 use alloc::vec::Vec;
 use gpuslice_abi::Nanos;
 
+/// Notes and returns whether the slices must pay off their debts together.
+///
+/// A kernel that waits for an overdrawn peer is charged for the wait, and so overdraws its own slice. If the peer then
+/// went on alone, it would wait in turn, and at shares below 50 each wait would be longer than the last.
+fn follow_joint_debt(slices: &mut [(&mut Arbiter, usize)]) -> bool {
+    let mut overdrawn = 0;
+    let mut has_late_work = false;
+    let mut has_debt = false;
+    let mut was_joint = false;
+    for (card, contender) in slices.iter() {
+        let seen = card.contenders[*contender].seen;
+        let bucket = &card.buckets[*contender];
+        overdrawn += usize::from(card.is_overdrawn(*contender));
+        has_late_work |= seen.busy && seen.ends_at.is_none();
+        has_debt |= bucket.credit < 0;
+        was_joint |= bucket.has_joint_debt;
+    }
+    let is_joint = (overdrawn > 1 && has_late_work) || (has_debt && was_joint);
+    for (card, contender) in slices {
+        card.buckets[*contender].has_joint_debt = is_joint;
+    }
+    is_joint
+}
+
 /// Books one tenant's turns for the same moment on all its cards. Each slice is given as its card's arbiter and its
 /// number there. Call this between `observe` and `decide`.
 pub fn align(mut slices: Vec<(&mut Arbiter, usize)>, now: Nanos) {
-    let is_coupled = slices.iter().any(|(card, contender)| card.contenders[*contender].seen.is_coupled);
+    let has_joint_debt = follow_joint_debt(&mut slices);
+    let is_coupled =
+        has_joint_debt || slices.iter().any(|(card, contender)| card.contenders[*contender].seen.is_coupled);
     let is_busy = slices.iter().any(|(card, contender)| card.buckets[*contender].wants_card);
     for (card, contender) in &mut slices {
         card.buckets[*contender].is_awaited =

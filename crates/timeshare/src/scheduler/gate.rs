@@ -3,7 +3,8 @@
 use super::arbiter::GateOrder;
 use super::contender::Observed;
 use super::files::{Files, Gauge};
-use crate::tuning::{LARGEST_CHARGE, LATELY, LINGER};
+use super::instalments::Instalments;
+use crate::tuning::{LATELY, LINGER, MOST_DUE_AT_ONCE};
 use core::sync::atomic::Ordering::{Relaxed, Release};
 use gpuslice_abi::{Nanos, SliceLimits};
 
@@ -13,6 +14,7 @@ pub struct Gate<F> {
     seen: Observed,
     seen_at: Nanos,
     charged: Option<Nanos>,
+    instalments: Instalments,
     arrivals: Option<u64>,
     /// Card time that is charged but not yet shown as use, since the card cannot have done the work yet.
     ahead: i64,
@@ -23,7 +25,17 @@ pub struct Gate<F> {
 impl<F: Files> Gate<F> {
     pub fn new(files: F, slice: usize, now: Nanos) -> Self {
         let seen = Observed::default();
-        Self { files, slice, seen, seen_at: now, charged: None, arrivals: None, ahead: 0, used: 0 }
+        Self {
+            files,
+            slice,
+            seen,
+            seen_at: now,
+            charged: None,
+            instalments: Instalments::default(),
+            arrivals: None,
+            ahead: 0,
+            used: 0,
+        }
     }
 
     pub fn limits(&self) -> &SliceLimits {
@@ -59,10 +71,12 @@ impl<F: Files> Gate<F> {
                 is_coupled: usage.is_coupled(now, LATELY),
                 ends_at: (!is_late).then_some(ends_at),
                 asked_at: usage.waiting_at(self.slice, now),
-                spent: spent.clamp(-(LARGEST_CHARGE as i64), LARGEST_CHARGE as i64),
+                spent,
                 arrivals: new_arrivals,
             }
         });
+        self.seen.spent =
+            self.instalments.due(self.seen.spent, self.seen.busy, now.saturating_sub(self.seen_at));
         if self.seen.busy || self.seen.asked_at.is_some() || self.seen.spent > 0 {
             self.seen.attached = true;
         } else if check_locks {
@@ -78,7 +92,9 @@ impl<F: Files> Gate<F> {
         let span = now.saturating_sub(self.seen_at);
         self.seen_at = now;
         let queued = self.seen.ends_at.filter(|_| self.seen.busy).map_or(0, |end| end.saturating_sub(now));
-        self.ahead = (self.ahead + self.seen.spent).clamp(-(LATELY as i64), LARGEST_CHARGE as i64);
+        self.ahead = (self.ahead + self.seen.spent).clamp(-(LATELY as i64), MOST_DUE_AT_ONCE as i64);
+        // The instalments of a longer queue have not reached `ahead` yet.
+        let queued = queued.min(MOST_DUE_AT_ONCE / 2);
         let used = (self.ahead.saturating_sub_unsigned(queued).max(0) as Nanos).min(span);
         self.ahead -= used as i64;
         self.used += used;

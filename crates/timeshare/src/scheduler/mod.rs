@@ -9,6 +9,7 @@ mod files;
 mod gang;
 mod gate;
 mod holder;
+mod instalments;
 mod policy;
 mod turns;
 

@@ -57,6 +57,16 @@ fn ranks_that_wait_for_each_other_run_at_their_share() {
 }
 
 #[test]
+fn ranks_recover_from_a_long_wait() {
+    on_every_card(|card| {
+        // One rank comes a second late to the 31st of these steps, which take 400 ms each.
+        let mut simulation = Simulation::new(card, &[collective(25, 100 * MILLIS, SECOND)]);
+        simulation.run(35 * SECOND);
+        card.assert_near(&simulation.run(10 * SECOND), &[25.0, 25.0], points(card));
+    });
+}
+
+#[test]
 fn one_thread_that_feeds_two_cards_gets_nine_tenths_of_its_share() {
     on_every_card(|card| {
         let tenants = [one_thread_on_both(30), tenant(70, mid()), tenant(70, mid()).on(1)];
