@@ -91,9 +91,10 @@ def test_a_claim_that_could_get_one_card_twice_is_refused(cluster):
 
     two, one = request("two", 2, memory="1Gi"), request("one", memory="1Gi")
     either = {"name": "either", "firstAvailable": [{"name": "small", **two["exactly"]}]}
+    suspendable = {"name": "idle", "exactly": {"deviceClassName": "suspendable.gpuslice.io", "count": 2}}
     of_another_driver = {"name": "other", "exactly": {**two["exactly"], "deviceClassName": "other.example"}}
     for kind in ["ResourceClaim", "ResourceClaimTemplate"]:
-        for requests, constraints in [([two], []), ([either], []), ([two, one], distinct("one"))]:
+        for requests, constraints in [([two], []), ([either], []), ([suspendable], []), ([two, one], distinct("one"))]:
             with pytest.raises(Refused, match="could get the same card twice"):
                 make(kind, *requests, constraints=constraints)
         make(kind, two, one, constraints=distinct("two"))

@@ -53,12 +53,13 @@ spec:
     - name: distinct
       expression: variables.devices.?constraints.orValue([]).filter(rule, has(rule.distinctAttribute))
   validations:
-    # A request that names no memory takes all of a card, so it cannot get that card twice.
+    # A resident slice that names no memory takes all of a card, so it cannot get that card twice.
     - expression: >-
         variables.choices.all(choices, choices.all(choice,
-        !(choice.asks.deviceClassName in ['gpuslice.io', 'suspendable.gpuslice.io']) ||
+        !(choice.asks.deviceClassName in ['gpuslice.io', 'suspendable.gpuslice.io', 'mig.gpuslice.io']) ||
         choice.asks.?count.orValue(1) <= 1 ||
-        !choice.asks.?capacity.requests.orValue({}).exists(name, name.endsWith('memory')) ||
+        (choice.asks.deviceClassName != 'suspendable.gpuslice.io' &&
+        !choice.asks.?capacity.requests.orValue({}).exists(name, name.endsWith('memory'))) ||
         variables.distinct.exists(rule, size(rule.?requests.orValue([])) == 0 || rule.requests.exists(name, name in choice.names))))
       message: "gpuslice: a count above 1 could get the same card twice; add `constraints: [{distinctAttribute: gpuslice.io/uuid}]` under `devices`"
 ---
