@@ -11,7 +11,7 @@ use std::{fs, os::unix::fs::MetadataExt, path::Path, path::PathBuf};
 pub struct StateFolder {
     pub home: Home,
     on_host: PathBuf,
-    /// The folder that the settings name, if it is not this one. The history has moved there already.
+    /// The folder that the settings name, if it is not this one. New history is written there already.
     pub successor: Option<Home>,
     /// The file that names this folder for the next agent.
     pointer: PathBuf,

@@ -238,7 +238,7 @@ fn recent_use(limits: &SliceLimits) -> u32 {
     limits.recent_use.load(Relaxed).saturating_add(5) / 10
 }
 
-/// A slice that is not paced has the card to itself, so NVML's own figures stand for it.
+/// A slice that is not paced is not timed either, so NVML's own figures stand for it.
 pub fn utilization(
     device: nvmlDevice_t,
     rates: Ptr<nvmlUtilization_t>,

@@ -44,7 +44,7 @@ pub fn set(limit: CUlimit, value: usize, call: impl FnOnce() -> Outcome) -> Outc
         _ => estimate_stack(slice, context, 0),
     };
     note(value);
-    // A promise is charged in full whether or not the driver has taken the memory yet, so it needs no earmark.
+    // A promise is charged in full whether or not the driver has taken the memory yet, so its earmark ends here.
     let earmark = if limit == STACK {
         Some(earmark)
     } else {

@@ -9,7 +9,8 @@ use crate::tenant::{self, PerSlice, Slice};
 use core::sync::atomic::{AtomicUsize, Ordering};
 use gpuslice_abi::{Earmark, Obstacle};
 
-/// A pool grows in steps of this size. A request up to this size is checked after the call. A larger one is earmarked.
+/// A pool grows in steps of this size. A larger request is earmarked before the call.
+/// So is a smaller one, once the process has had a refusal; until then it is checked after the call.
 const GROWTH: u64 = 32 << 20;
 
 /// Each card's current pool. Zero while it is not known.

@@ -27,7 +27,7 @@ pub struct PodInfo {
     pub millicpu: u32,
     /// Whether the pod is being deleted.
     pub is_leaving: bool,
-    /// When the pod's bind began, or room was first held for it. None once the watch has shown it to be
+    /// When the pod's bind began, or room was last held for it. None once the watch has shown it to be
     /// bound.
     pub binding_since: Option<Instant>,
 }

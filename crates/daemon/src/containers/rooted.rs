@@ -3,7 +3,7 @@
 use std::fs;
 use std::path::{Component, Path, PathBuf};
 
-/// The kernel follows as many links in one path.
+/// The kernel follows at most this many links in one path.
 const MOST_LINKS: u32 = 40;
 
 /// Follows `path` as if `root` were `/`. Returns a path below `root`, or None where nothing is there.

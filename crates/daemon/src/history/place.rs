@@ -36,17 +36,21 @@ pub fn move_history(from: &Home, to: &Home) -> Result<(), Error> {
     // SQLite resolves links in a path, which leads astray under `/proc/PID/root`. So it is given a copy.
     let copy = to.path().join("incoming.db");
     remove_database(&copy);
-    fs::copy(&old, &copy).on("copy", &old)?;
-    let [old_log, _] = side_files(&old);
-    let [copied_log, _] = side_files(&copy);
+    let merged = copy_and_merge(&old, &copy, &to.path().join(FILE));
+    remove_database(&copy);
+    merged?;
+    remove_database(&old);
+    Ok(())
+}
+
+fn copy_and_merge(old: &Path, copy: &Path, new: &Path) -> Result<(), Error> {
+    fs::copy(old, copy).on("copy", old)?;
+    let [old_log, _] = side_files(old);
+    let [copied_log, _] = side_files(copy);
     if old_log.exists() {
         fs::copy(&old_log, copied_log).on("copy", &old_log)?;
     }
-    let merged = merge(&copy, &to.path().join(FILE));
-    remove_database(&copy);
-    merged.map_err(|cause| Error::History(old.clone(), cause))?;
-    remove_database(&old);
-    Ok(())
+    merge(copy, new).map_err(|cause| Error::History(old.into(), cause))
 }
 
 fn remove_database(path: &Path) {

@@ -242,6 +242,7 @@ impl Tenants {
         }
         Ok(tenant)
     }
+
     /// Gives the tenant to the arbiter, on those of its cards that are there.
     fn schedule(&self, tenant: &Tenant, cards: &Cards) {
         let mut bookings = Vec::new();

@@ -294,7 +294,7 @@ pub async fn send(cluster: &ClusterCache, writes: impl IntoIterator<Item = Write
         }
     };
     let all = futures_util::future::join_all(writes.into_iter().map(send_or_log));
-    // A write that times out is worked out and sent again by the next pass.
+    // A write that times out is worked out and sent again by the next pass, unless the agent is leaving.
     let _ = tokio::time::timeout(API_PATIENCE, all).await;
 }
 
