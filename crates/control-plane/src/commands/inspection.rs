@@ -2,6 +2,7 @@
 
 use crate::commands::installation::Installation;
 use crate::commands::overview::Overview;
+use crate::commands::trial_pod;
 use crate::scheduler::decisions::full_name;
 use anyhow::Result;
 use gpuslice_admin::Check;
@@ -10,7 +11,7 @@ use gpuslice_kubernetes::{NodeReport, Pools, State, names::*, uncounted_limits, 
 use k8s_openapi::api::coordination::v1::Lease;
 use k8s_openapi::api::core::v1::{Event, Node, Pod, ResourceQuota};
 use k8s_openapi::jiff::Timestamp;
-use kube::api::{ListParams, LogParams, PostParams};
+use kube::api::{ListParams, LogParams};
 use kube::{Api, ResourceExt};
 use serde_json::{Value, json};
 use std::collections::BTreeMap;
@@ -71,18 +72,10 @@ impl Installation {
                 Check::failed("pools", "none is enabled", "run `gpuslice pool enable NAME`")
             });
         }
-        let container = json!({"name": "main", "image": "none", "resources": {"limits": {BLOCKS: "1"}}});
-        let pod: Pod = serde_json::from_value(
-            json!({"metadata": {"name": "gpuslice-doctor"}, "spec": {"containers": [container]}}),
-        )?;
         let fix = "let the API server reach port 10250 of the gpuslice-control pods; on a private cluster that takes a firewall rule";
-        let has_our_scheduler = |pod: &Pod| {
-            pod.spec.as_ref().is_some_and(|spec| spec.scheduler_name.as_deref() == Some(SCHEDULER))
-        };
-        let trial = self.pod_api().create(&PostParams { dry_run: true, ..Default::default() }, &pod).await;
-        Ok(match trial {
-            Ok(pod) if has_our_scheduler(&pod) => Check::passed("webhook", "it takes a trial pod"),
-            Ok(_) => Check::failed("webhook", "a trial pod passed it by", fix),
+        Ok(match trial_pod::is_taken(&self.pod_api()).await {
+            Ok(true) => Check::passed("webhook", "it takes a trial pod"),
+            Ok(false) => Check::failed("webhook", "a trial pod passed it by", fix),
             Err(cause) => Check::failed(
                 "webhook",
                 format!("a trial pod was refused: {cause}"),

@@ -5,4 +5,5 @@ pub mod installation;
 pub mod overview;
 pub mod pool_commands;
 pub mod pool_template;
+mod trial_pod;
 pub mod uninstall;

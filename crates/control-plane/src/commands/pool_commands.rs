@@ -2,20 +2,22 @@
 
 use crate::commands::installation::Installation;
 use crate::commands::pool_template::Template;
+use crate::commands::trial_pod;
 use crate::scheduler::suitability::is_ready;
 use anyhow::{Context, Result, bail, ensure};
 use comfy_table::{Table, presets::NOTHING};
 use gpuslice_kubernetes::{Cloud, NodeReport, Pool, Pools, State, names::POOLS};
 use gpuslice_timeshare::Policy;
-use k8s_openapi::api::core::v1::{ConfigMap, Node};
+use k8s_openapi::api::core::v1::{ConfigMap, Node, Pod};
 use kube::api::Patch;
 use kube::{Api, ResourceExt};
 use serde_json::json;
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
-/// How long the nodes get to report a change.
+/// How long the nodes get to report a change, and then the webhook to answer.
 const PATIENCE: Duration = Duration::from_secs(15);
+const POLL_PERIOD: Duration = Duration::from_millis(500);
 
 #[derive(Debug, clap::Subcommand)]
 enum Action {
@@ -195,6 +197,19 @@ fn changed(action: Action, pools: &Pools, nodes: &[Node]) -> Result<Pool> {
     }
 }
 
+/// Waits until the webhook answers, since a pod that it misses may never get a GPU. Returns false if it does not.
+async fn await_webhook(pods: &Api<Pod>) -> bool {
+    let began = Instant::now();
+    // A refusal tells nothing, as when this user may not create pods. No pod is missed in that way either.
+    while let Ok(false) = trial_pod::is_taken(pods).await {
+        if began.elapsed() >= PATIENCE {
+            return false;
+        }
+        tokio::time::sleep(POLL_PERIOD).await;
+    }
+    true
+}
+
 impl PoolCommand {
     /// Returns what to print.
     #[tokio::main(flavor = "current_thread")]
@@ -248,9 +263,13 @@ impl PoolCommand {
             !is_ready(node) || report.as_ref().is_some_and(|report| report.settings == pool.fingerprint())
         };
         while began.elapsed() < PATIENCE && !members(&pools, &pool.name, &nodes).iter().all(has_followed) {
-            tokio::time::sleep(Duration::from_millis(500)).await;
+            tokio::time::sleep(POLL_PERIOD).await;
             nodes = list_nodes().await?;
         }
-        describe(&pools, &[&pool], &nodes)
+        let mut shown = describe(&pools, &[&pool], &nodes)?;
+        if pool.state() == State::Slices && !await_webhook(&Api::namespaced(client, &namespace)).await {
+            shown += "\n ! the webhook does not take a trial pod yet; run `gpuslice doctor --cluster` before you create GPU pods";
+        }
+        Ok(shown)
     }
 }
