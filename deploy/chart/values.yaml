@@ -4,10 +4,10 @@ pools: []
 #    virtualization: true    # false offers whole cards only
 #    nodeSelector: {}        # labels that the pool's nodes have
 #    matchExpressions: []    # expressions that they match
-#    dra: false              # true offers the slices to claims, in place of resources
+#    dra: false              # with true, pods ask through DRA claims, and not in resources.limits
 #    policy: hybrid          # how a card's time is divided; see `gpuslice policy`
 #    slicesPerCard: 20       # the most slices on one card
-#    overbook: 1             # how many times a card's memory its suspendable slices may book
+#    overbook: 1             # with 2, suspendable slices may book twice a card's memory
 #    driverVersion: "570.86.15"
 
 # The driver's version, for pools that name none. A node that has another version reports it.
@@ -17,7 +17,7 @@ driverVersion: ""
 gpuOperator:
   # Renders an NVIDIADriver for each pool that has a driver version.
   enabled: false
-  # The cloud whose label names the pools that have no nodeSelector: gke, cce, eks, aks or oke.
+  # Your cloud: gke, cce, eks, aks or oke. A pool without a nodeSelector matches that cloud's label for node pools.
   cloud: ""
   # The driver's image.
   repository: nvcr.io/nvidia
@@ -27,9 +27,11 @@ gpuOperator:
 volcano: false
 # Cards to simulate on every node, such as "t4,t4".
 simulate: ""
-# How containers get the driver: mounts, toolkit or cdi.
+# How containers get the driver. `mounts` mounts each of its files. `toolkit` leaves it to NVIDIA's container toolkit,
+# and `cdi` to the CDI specs that the toolkit has written.
 handover: mounts
-# How cards are chosen for pods that do not say: least-stranded, binpack or spread.
+# How cards are chosen for pods that do not say. `least-stranded` leaves the least room that no usual pod could use.
+# `binpack` takes the fullest card, and `spread` the emptiest.
 placement: least-stranded
 # What happens to a process that runs without the shim, or stays over its quota. `report` only reports it. `protect`
 # ends it once it takes memory that others have booked. `end` ends it in any case.
@@ -38,7 +40,7 @@ onViolation: protect
 logJson: false
 # From Kubernetes 1.30: an agent may change only gpuslice's own fields, on its own node and that node's pods.
 confineAccounts: true
-# As a subchart, gpuslice takes `enabled` for the parent's condition.
+# This chart ignores `enabled`. A parent chart can use it, in `condition: gpuslice.enabled`.
 # enabled: true
 
 # gpuslice's own image.
@@ -54,13 +56,13 @@ image:
 # The agents, one on each node.
 node:
   # The state folder on the host. It must allow execution. By default it is /var/lib/gpuslice, or on GKE
-  # /home/kubernetes/bin/gpuslice. After a change, each node keeps the old one until its GPU pods have gone.
+  # /home/kubernetes/bin/gpuslice. After a change, each node uses the old folder until its GPU pods have gone.
   stateFolder: ""
   # The host's folder that holds libnvidia-ml.so. Set it if the agent does not find the driver.
   driverFolder: ""
   # The kubelet's --root-dir.
   kubeletFolder: /var/lib/kubelet
-  # The rest goes to the DaemonSet and its pods.
+  # The values below are copied into the DaemonSet. The tolerations are for the usual taints of GPU nodes.
   nodeSelector: {kubernetes.io/os: linux}
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists}
@@ -97,8 +99,8 @@ scheduler:
     requests: {cpu: 50m, memory: 128Mi}
 
 webhook:
-  # What happens while no control pod answers. `Ignore` admits pods. `Fail` refuses GPU pods, or all pods where the
-  # webhook is asked about all. It spares kube-system and the chart's namespace.
+  # What happens while no control pod answers. `Ignore` admits pods. `Fail` refuses GPU pods, and before
+  # Kubernetes 1.28 all pods. It spares kube-system and the chart's namespace.
   failurePolicy: Ignore
   # Which objects the webhook sees. The others are checked only on the node.
   namespaceSelector: {}

@@ -6,12 +6,12 @@ use gpuslice_admin::api::{
 };
 use std::{fs, process::Command};
 
-/// Checks the page, which is made of a title, a line that names its `source`, and the `body`.
+/// Checks the page, which is made of a title, the `body`, and a line that names its `source`.
 fn assert_up_to_date(file: &str, title: &str, source: &str, body: &str) {
     let path = project(&format!("docs/{file}"));
     let wanted = format!(
-        "# {title}\n\nThis page is made from {source}. \
-        `UPDATE_MANUAL=1 cargo test --test e2e manual::` writes it anew.\n{body}"
+        "# {title}\n{body}\n---\n\nThis page is made from {source}. \
+        `UPDATE_MANUAL=1 cargo test --test e2e manual::` writes it anew.\n"
     );
     if std::env::var_os("UPDATE_MANUAL").is_some() {
         fs::write(&path, &wanted).unwrap();
@@ -96,7 +96,10 @@ fn the_page_of_metrics_is_up_to_date() {
     }
     let body = format!(
         "\n[Operations](operations.md#metrics) says how to scrape these series. \
-        Those that do not begin with `gpuslice_` have xGPU's names.\n\
+        Those that do not begin with `gpuslice_` have xGPU's names. A `_ratio` goes from 0 to 1.\n\
+        \n`gpu_index` is the card's number on its machine, and `xgpu_index` the slice's number on its card. \
+        `whole` is `true` for a workload with whole cards. `direction` is `out` to the host, or `in`. \
+        `result` is `granted` or `refused`.\n\
         \n## From every daemon\n\n{of_daemon}\n## From an agent, besides\n\n{}\n## From a control pod\n\n{}",
         table_of_series(&metrics::node_page(false)),
         table_of_series(&gpuslice_control_plane::Metrics::default().page(0, 0)),

@@ -64,6 +64,13 @@ def test_a_daemon_that_a_job_starts_does_not_keep_that_jobs_slice(server):
         server.eventually("it has ended", lambda: not is_running(daemon))
 
 
+def test_a_user_is_told_why_only_root_may_start_a_daemon(server):
+    server.stop_daemon()
+    refusal = server.attempt("su staff1 -c 'gpuslice daemon --simulate h100'").stderr
+    server.start_daemon()
+    assert 'root can undo that by removing "/var/lib/gpuslice/last-seen"' in refusal
+
+
 def test_roots_daemon_keeps_tenants_files_in_run(server):
     assert server.sh("su staff1 -c 'gpuslice run -- printenv GPUSLICE_TENANT'").startswith("/run/gpuslice/tenants/")
 

@@ -18,11 +18,12 @@ def test_your_own_gpu(server, tmp_path):
 
     def run_here(line):
         if not line.endswith("&"):
-            return run(line, cwd=tmp_path, env=own)
+            return run(line, cwd=tmp_path, env=own).replace(" root ", " you ")
         server.started.append(subprocess.Popen(f"exec {line[:-1]}", shell=True, cwd=tmp_path, env=own))
         return ""
 
     follow("first-gpu.md", run_here)
+    assert run_here("DEV=CUDA:PTX gpuslice run --memory 5Gi -- python3 greedy.py; echo $?") == "0\n"
 
 
 def test_a_labs_server(server):

@@ -39,8 +39,9 @@ pub struct Earmark<'a> {
 
 /// Returns the bytes that these processes hold together.
 ///
-/// Shared memory is charged to its exporter. The driver does not say which export an import is, but
-/// what one process imports beyond all live exports must have been let go by its exporter.
+/// Shared memory is charged to its exporter, and the driver does not say which export an import is. But if a
+/// process imports more than all live exports, their exporter has freed the difference. That still takes room on
+/// the card, so it is counted too.
 pub fn tenant_total<'a>(all: impl Iterator<Item = &'a Holdings>, with_earmarks: bool) -> u64 {
     let mut total = 0u64;
     let mut exported = 0u64;

@@ -4,7 +4,7 @@ use crate::card::{Amount, SLICES_PER_CARD};
 use crate::quantity::Bytes;
 use std::collections::BTreeMap;
 
-/// Use counts half after this long.
+/// The half-life of past use, in seconds.
 const HALF_LIFE: f64 = 4.0 * 3600.0;
 /// A user's present slices count as if they had been held for this much longer. Otherwise one user
 /// would get all the room that comes free at one moment.

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use std::{fmt, str::FromStr};
 
 /// A factor above 1 gets this many percent on top. A card that is sold as 80 GiB offers 79, and a factor of 5
-/// should still give it twenty slices of 20.
-const ROUNDING: u64 = 2;
+/// should still give it twenty slices of 20 GiB.
+const BONUS_PERCENT: u64 = 2;
 
 /// The factor is kept in hundredths.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -23,9 +23,9 @@ impl Factor {
     pub const ONE: Self = Self(100);
     const OUT_OF_RANGE: InvalidValue = InvalidValue("give a factor from 1 to 20, such as 5 or 1.5");
 
-    /// Returns the factor with `ROUNDING` on top, in ten-thousandths.
+    /// Returns the factor with `BONUS_PERCENT` on top, in ten-thousandths.
     fn rounded(self) -> u64 {
-        u64::from(self.0) * if self == Self::ONE { 100 } else { 100 + ROUNDING }
+        u64::from(self.0) * if self == Self::ONE { 100 } else { 100 + BONUS_PERCENT }
     }
 
     /// Returns the memory that suspendable slices may book together, if they have this much room on a card.

@@ -22,7 +22,7 @@ pub fn is_set() -> bool {
     time_left() != Duration::MAX
 }
 
-/// Returns whether a wait that `began` then is to end.
+/// Returns true once `limit` has passed since `began`, or the whole run's deadline has.
 pub fn is_over(began: Instant, limit: Duration) -> bool {
     began.elapsed() > limit || has_passed()
 }

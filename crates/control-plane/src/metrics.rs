@@ -55,7 +55,7 @@ impl Default for Metrics {
             booked_pods: gauge("gpuslice_extender_booked_pods", "Pods that have cards"),
             waiting_pods: gauge(
                 "gpuslice_extender_waiting_pods",
-                "Pods that this replica has filtered, and that have no node yet",
+                "Pods that this replica was asked to place, and that have no node yet",
             ),
             registry,
         }

@@ -10,6 +10,10 @@ pub enum Error {
     AlreadyRunning(PathBuf),
     #[error("root's gpuslice daemon gives out this machine's cards; unset GPUSLICE_HOME to use it")]
     RootsMachine,
+    #[error(
+        "root has run a gpuslice daemon here, so only root may start one; root can undo that by removing {0:?}"
+    )]
+    RootsFolder(PathBuf),
     #[error("{0}, so their limits are not known; try again later")]
     UnknownUser(String),
     #[error("no usable NVIDIA driver ({0}); install one, or first start `gpuslice daemon --simulate h100`")]

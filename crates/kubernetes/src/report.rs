@@ -22,7 +22,7 @@ pub enum State {
     Claims,
 }
 
-/// A card, with what is taken of it other than by our pods.
+/// A card's capacity, and its use by anything but our pods.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct CardReport {

@@ -7,7 +7,7 @@ use k8s_openapi::api::core::v1::PodSpec;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 const OWN_PREFIX: &str = "gpuslice.io/";
-const TYPED_ANNOTATIONS: [&str; 11] = [
+const USER_ANNOTATIONS: [&str; 11] = [
     MEMORY_LIMIT,
     MODELS,
     EXCLUDED_MODELS,
@@ -34,7 +34,7 @@ fn nearest(typed: &str, known: &[&'static str]) -> &'static str {
 pub fn check_spelling(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<String>, BadRequest> {
     let mut warnings = Vec::new();
     for name in metadata.annotations.iter().flat_map(|all| all.keys()).map(String::as_str) {
-        let is_known = TYPED_ANNOTATIONS.contains(&name)
+        let is_known = USER_ANNOTATIONS.contains(&name)
             || [CARDS, CONVERTED, MARKED, COUNTED, GROWN, ACCESS_KEY].contains(&name);
         if [WITHOUT_SHIM, ALLOW_RESIZE, ALLOW_HIGH_PRIORITY].contains(&name) {
             return Err(BadRequest::in_annotation(
@@ -43,7 +43,7 @@ pub fn check_spelling(metadata: &ObjectMeta, spec: &PodSpec) -> Result<Vec<Strin
             ));
         }
         if name.starts_with(OWN_PREFIX) && !is_known {
-            let meant = nearest(name, &TYPED_ANNOTATIONS);
+            let meant = nearest(name, &USER_ANNOTATIONS);
             return Err(BadRequest::in_annotation(
                 name,
                 format!("there is no such annotation; the nearest is {meant}"),

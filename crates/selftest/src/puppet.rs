@@ -65,6 +65,7 @@ impl Puppet {
         match command.split_once(' ').unwrap_or((command, "")) {
             ("take", route) => return self.take(route),
             ("undo", pick) => self.undo(pick.parse()?)?,
+            // The driver refuses both of these sizes.
             ("fail", _) => return Ok(gpu::allocate(1 << 50).is_ok() || gpu::allocate(0).is_ok()),
             ("launch", _) => {
                 self.gpu.burn(1, 10, None)?;

@@ -59,7 +59,7 @@ extern "C" fn run(number: usize) -> *mut c_void {
     let mut relaxed = None;
     loop {
         let wakes = WAKES.of(slice).load(SeqCst);
-        let Some(on_card) = barrier::glance() else {
+        let Some(on_card) = barrier::enter_if_on_card() else {
             barrier::await_return();
             continue;
         };

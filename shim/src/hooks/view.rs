@@ -21,7 +21,7 @@ fn folder() -> Outcome<&'static Folder> {
 
 /// Asks NVML, or returns None while the process is away.
 fn unless_away<T>(ask: impl FnOnce() -> T) -> Option<T> {
-    let _on_card = barrier::glance()?;
+    let _on_card = barrier::enter_if_on_card()?;
     Some(ask())
 }
 

@@ -6,7 +6,7 @@ use crate::suspension::barrier;
 use crate::tenant::{self, Slice, auto};
 
 pub fn info(free: Ptr<usize>, total: Ptr<usize>, call: impl FnOnce() -> Outcome) -> Outcome {
-    let slice = match barrier::glance() {
+    let slice = match barrier::enter_if_on_card() {
         Some(_on_card) => {
             call()?;
             let (_, slice) = place::here()?;
@@ -28,7 +28,7 @@ pub fn total(bytes: Ptr<usize>, device: CUdevice, call: impl FnOnce() -> Outcome
         bytes.set(planned as usize);
         return Ok(());
     }
-    match barrier::glance() {
+    match barrier::enter_if_on_card() {
         Some(_on_card) => call()?,
         None => {
             tenant::slice_on(device)?;

@@ -43,8 +43,9 @@ pub fn enter() -> Outcome<Pass> {
     Ok(pass)
 }
 
-/// Begins a use of the driver that is not worth waking the process. Returns None while it is away, or about to be.
-pub fn glance() -> Option<Pass> {
+/// Begins a *glance*: a use of the driver that is not worth waking the process.
+/// Returns None while it is away, or about to be.
+pub fn enter_if_on_card() -> Option<Pass> {
     // The whereabouts are read once, since another thread may join the tenant meanwhile.
     let Some(own) = own() else { return Some(Pass { own: None, counted: 0 }) };
     own.calls.fetch_add(Whereabouts::GLANCE, SeqCst);

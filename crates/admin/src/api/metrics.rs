@@ -72,12 +72,12 @@ impl Page {
         self.gauge("xgpu_device_health", "0 if the card is in service, 1 if it is out of service", labels, flag(card.fault.is_some()));
         self.gauge("gpu_schedule_policy", "0 if only memory is limited on the card, 1 if memory and time are, 2 if it has no slice", labels, mode);
         self.gauge("gpuslice_card_info", "Always 1. The labels describe the card", &with(&about), 1.0);
-        self.gauge("gpuslice_card_unwatched", "How many of the card's signs of health cannot be read", labels, card.unwatched.len() as f64);
+        self.gauge("gpuslice_card_unwatched", "Health checks of the card that NVML cannot answer", labels, card.unwatched.len() as f64);
         self.gauge("gpuslice_card_slices", "Slices booked on the card", labels, f64::from(card.slices));
         self.gauge("gpuslice_card_memory_bookable_bytes", "Memory that the card offers to slices", labels, card.memory_bookable_bytes as f64);
         self.gauge("gpuslice_card_memory_booked_bytes", "The sum of the quotas", labels, card.memory_booked_bytes as f64);
         self.gauge("gpuslice_card_memory_suspendable_bytes", "The sum of the suspendable slices' quotas", labels, card.memory_suspendable_bytes as f64);
-        self.gauge("gpuslice_card_overbook_factor", "How many times the card's memory its suspendable slices may book", labels, card.overbook.unwrap_or(1.0));
+        self.gauge("gpuslice_card_overbook_factor", "With 2, suspendable slices may book twice the card's memory", labels, card.overbook.unwrap_or(1.0));
         self.gauge("gpuslice_card_memory_foreign_bytes", "Memory held by programs outside gpuslice", labels, card.memory_foreign_bytes as f64);
         self.gauge("gpuslice_card_memory_used_bytes", "Memory held by all programs", labels, used);
         self.gauge("gpuslice_card_time_booked_ratio", "The sum of the shares", labels, ratio(card.core_booked_percent));
@@ -121,7 +121,7 @@ impl Page {
     fn workload(&mut self, workload: &Workload) {
         let (namespace, name, container, model, whole) = workload.key();
         let labels = &vec![("namespace", namespace), ("workload", name), ("container", container), ("model", model), ("whole", whole.to_string())];
-        self.counter("gpuslice_workload_card_occupied_seconds_total", "The part of a card that the workload kept from others, times the seconds", labels, workload.occupied_card_seconds);
+        self.counter("gpuslice_workload_card_occupied_seconds_total", "Card-seconds, counted by the largest of the workload's parts of a card's memory, time and slices", labels, workload.occupied_card_seconds);
         self.counter("gpuslice_workload_card_booked_seconds_total", "Card time booked", labels, workload.booked_card_seconds);
         self.counter("gpuslice_workload_card_used_seconds_total", "Card time used", labels, workload.used_card_seconds);
         self.counter("gpuslice_workload_memory_booked_byte_seconds_total", "Bytes booked, times the seconds", labels, workload.booked_byte_seconds);
@@ -150,12 +150,12 @@ impl Page {
         self.gauge("gpuslice_slice_time_used_ratio", "The part of the card's time that the slice used in the last second", labels, core_used.map(ratio));
         self.counter("gpuslice_slice_refused_allocations_total", "Allocations refused because of the quota", labels, slice.refusals as f64);
         self.counter("gpuslice_slice_busy_seconds_total", "Time that the slice's kernels took on the card", labels, slice.busy_seconds);
-        self.counter("gpuslice_slice_throttled_seconds_total", "Time spent waiting for the card", labels, slice.throttled_seconds);
+        self.counter("gpuslice_slice_throttled_seconds_total", "Time in which the slice wanted the card, but was held back", labels, slice.throttled_seconds);
         self.counter("gpuslice_slice_idle_seconds_total", "Time with nothing to run", labels, slice.idle_seconds);
         if let Some(suspension) = &tenant.suspension {
             self.gauge("gpuslice_slice_suspended", "1 while the slice has memory on the host", labels, flag(suspension.memory_on_host_bytes > 0));
             self.gauge("gpuslice_slice_memory_on_host_bytes", "The part of the slice's memory that is on the host", labels, suspension.memory_on_host_bytes as f64);
-            self.counter("gpuslice_slice_room_wait_seconds_total", "Time spent waiting for room on the card", labels, suspension.waited_seconds);
+            self.counter("gpuslice_slice_room_wait_seconds_total", "Time spent waiting for free memory on the card", labels, suspension.waited_seconds);
             for (direction, moves) in [("out", suspension.moves_out), ("in", suspension.moves_in)] {
                 let labels = &[labels, &[("direction", direction.into())][..]].concat();
                 let moves = moves.unwrap_or_default();

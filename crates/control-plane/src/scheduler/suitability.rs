@@ -1,4 +1,4 @@
-//! The scheduler's own filters, for a pod that it gave up on before it asked us. No I/O.
+//! Repeats kube-scheduler's checks of nodes, for pods that it has rejected without calling the extender. No I/O.
 
 use gpuslice_kubernetes::{containers, peak_request, thousandths};
 use k8s_openapi::api::core::v1::{Node, NodeSelector, NodeSelectorRequirement, Pod, PodSpec, Taint};

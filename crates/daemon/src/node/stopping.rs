@@ -72,11 +72,11 @@ pub fn begin(
     Ok(paths)
 }
 
-/// Tells the books how the tenants stand that are ending, and that time has passed.
+/// Tells the books the state of each tenant that is being ended, and that time has passed.
 pub fn carry_on(node: &mut Node) {
     let is_ending = |tenant: &&Tenant| node.books.endings().contains_key(&tenant.record().name);
-    let any_lasts = node.tenants.iter().filter(is_ending).any(Tenant::is_kept);
-    let entered = if any_lasts { node.tenants.find_entered() } else { Vec::new() };
+    let any_outlasts_its_processes = node.tenants.iter().filter(is_ending).any(Tenant::is_kept);
+    let entered = if any_outlasts_its_processes { node.tenants.find_entered() } else { Vec::new() };
     let mut events = Vec::new();
     for tenant in node.tenants.iter().filter(is_ending) {
         let name = tenant.record().name.clone();

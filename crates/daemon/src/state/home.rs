@@ -9,7 +9,7 @@ use gpuslice_admin::home::{LAST_SEEN, LOCK, SOCKET};
 use gpuslice_admin::{Home, lease::Lease};
 use nix::errno::Errno;
 use nix::sys::statvfs::{FsFlags, statvfs};
-use nix::unistd::geteuid;
+use nix::unistd::{AccessFlags, access, geteuid};
 use std::fs::{self, File};
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
@@ -103,6 +103,9 @@ impl HomeLock {
         }
         let lease = Lease::take(&home.lease_address()).on("lock", path)?;
         let lease = lease.ok_or_else(|| Error::AlreadyRunning(path.into()))?;
+        if home.is_system() && home.is_set_up() && access(path, AccessFlags::W_OK) == Err(Errno::EACCES) {
+            return Err(Error::RootsFolder(path.join(LAST_SEEN)));
+        }
         let metadata = fs::symlink_metadata(path).on("inspect", path)?;
         let files = LockedFiles::take(home)?;
         Ok(Self { home: home.clone(), lease, owner: metadata.uid(), mode: metadata.mode(), files })

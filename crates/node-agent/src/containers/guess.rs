@@ -5,7 +5,8 @@ use gpuslice_kubernetes::{Want, containers, count, is_whole_resource};
 use k8s_openapi::api::core::v1::Pod;
 use std::collections::BTreeSet;
 
-/// The answer if the call is for this pod's first container that asks for `resource` and has no entry yet.
+/// Assumes that the kubelet's call is for this pod, and answers for its first container that asks for `resource`
+/// and has not been given it yet.
 /// None where the pod has no such container, or that container asks for another number of `ids`.
 fn guess_for(pod: &Pod, view: &NodeView, resource: &str, ids: usize) -> Option<Guess> {
     let uid = pod.metadata.uid.as_ref()?;

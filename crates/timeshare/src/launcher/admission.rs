@@ -52,7 +52,7 @@ impl Pace {
     fn after(self, fills: bool, gap: Nanos) -> Self {
         match self {
             _ if fills => Self::Heavy { gaps: 0 },
-            Self::Heavy { gaps } if gap < GAPS - gaps => Self::Heavy { gaps: gaps + gap },
+            Self::Heavy { gaps } if gap < IDLE_UNTIL_LIGHT - gaps => Self::Heavy { gaps: gaps + gap },
             Self::Heavy { .. } | Self::Light => Self::Light,
         }
     }
@@ -153,18 +153,18 @@ impl Admission {
         let has_busy_peer = shared.busy_peers(now).next().is_some();
         let nap = match lack {
             // The kernel ahead may end sooner than its price says.
-            Lack::Room(after) => after.min(LOOK.max(after / 4)),
-            Lack::Mark => (now.saturating_sub(since) / 4).min(LOOK),
+            Lack::Room(after) => after.min(POLL_PERIOD.max(after / 4)),
+            Lack::Mark => (now.saturating_sub(since) / 4).min(POLL_PERIOD),
             // Nothing wakes this thread when work stalls, here or on another card, so it looks again in time.
-            Lack::Permit if has_busy_peer => depth.saturating_sub(SHORT_DEPTH / 2).max(LOOK / 4),
-            Lack::Permit if queue.is_late() => (now.saturating_sub(queue.ends_at()) / 8).max(LOOK),
-            Lack::Permit if depth > 0 => depth.saturating_add(PATIENCE),
+            Lack::Permit if has_busy_peer => depth.saturating_sub(SHORT_DEPTH / 2).max(POLL_PERIOD / 4),
+            Lack::Permit if queue.is_late() => (now.saturating_sub(queue.ends_at()) / 8).max(POLL_PERIOD),
+            Lack::Permit if depth > 0 => depth.saturating_add(STALL_MARGIN),
             Lack::Permit => RENEWAL,
         };
         let nap = nap.min(self.permit.changes_in.unwrap_or(RENEWAL)).clamp(20 * MICROS, RENEWAL);
         // Many sleepers spread their naps, since one of them will be awake soon anyway.
         let crowd = u64::from(self.sleepers / 4);
-        Some(nap.saturating_add((now % (crowd + 1)).saturating_mul(nap.min(LOOK))))
+        Some(nap.saturating_add((now % (crowd + 1)).saturating_mul(nap.min(POLL_PERIOD))))
     }
 
     /// Tells the daemon whether this process fills the card, and until when. Returns whether it has just begun to.

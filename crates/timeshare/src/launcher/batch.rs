@@ -2,7 +2,7 @@
 
 use super::handles::Event;
 use super::pricing::Shape;
-use crate::tuning::PATIENCE;
+use crate::tuning::STALL_MARGIN;
 use alloc::{collections::VecDeque, vec::Vec};
 use core::ops::Range;
 use gpuslice_abi::Nanos;
@@ -125,7 +125,8 @@ impl Lane {
         let batch = self.marked.front_mut().filter(|batch| batch.is_asked)?;
         batch.is_asked = false;
         batch.span = self.reached.start.max(batch.opened_at)..now;
-        self.is_parked = batch.kind == Kind::Dependency && now.saturating_sub(batch.span.start) > PATIENCE;
+        self.is_parked =
+            batch.kind == Kind::Dependency && now.saturating_sub(batch.span.start) > STALL_MARGIN;
         Some(batch)
     }
 }

@@ -324,7 +324,7 @@ impl Charges {
         if batch.kind == Kind::Blank {
             self.samples.read_blank(batch);
         }
-        let has_overrun = batch.taken(company.longest_wait()) > 4 * batch.price + PATIENCE;
+        let has_overrun = batch.taken(company.longest_wait()) > 4 * batch.price + STALL_MARGIN;
         if has_overrun && batch.kind == Kind::Work && batch.mark.is_timed {
             for &shape in &batch.shapes {
                 self.prices.kernel(shape).suspect();
@@ -349,9 +349,9 @@ impl Charges {
         self.admission.has_news |= is_active && !self.watcher_is_awake;
         self.watcher_is_awake = is_active;
         let pause = match self.queue.ends_at().checked_sub(now) {
-            _ if !self.admission.is_busy() => 3 * LOOK,
-            Some(left) => left.saturating_add(LINGER).min(LOOK),
-            None => ((now - self.queue.ends_at()) / 4).clamp(LINGER, LOOK),
+            _ if !self.admission.is_busy() => 3 * POLL_PERIOD,
+            Some(left) => left.saturating_add(LINGER).min(POLL_PERIOD),
+            None => ((now - self.queue.ends_at()) / 4).clamp(LINGER, POLL_PERIOD),
         };
         is_active.then_some(pause)
     }

@@ -1,7 +1,7 @@
 //! While there is no daemon, a slice grants itself its share, in a window that overlaps no other.
 
 use super::shared::{Permit, Shared};
-use crate::tuning::{LOOK, TICK};
+use crate::tuning::{POLL_PERIOD, TICK};
 use gpuslice_abi::Nanos;
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ impl Fallback {
             gate: (opens_in == 0 || budget.saturating_sub(charged) > window.length).into(),
             budget,
             depth: window.length,
-            changes_in: Some(if opens_in == 0 { LOOK } else { opens_in.min(TICK) }),
+            changes_in: Some(if opens_in == 0 { POLL_PERIOD } else { opens_in.min(TICK) }),
         }
     }
 }

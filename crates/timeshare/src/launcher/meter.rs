@@ -8,7 +8,7 @@ use super::batch::Batch;
 use super::queue::Queue;
 use super::shared::{Company, Shared};
 use crate::mechanisms::Mechanism;
-use crate::tuning::{BATCH, REVIEW_PERIOD, TOLERANCE, VISIT};
+use crate::tuning::{BATCH, REVIEW_PERIOD, TOLERANCE, VISIT_COST};
 use alloc::vec::Vec;
 use gpuslice_abi::{Nanos, Rate, part_of};
 
@@ -52,7 +52,7 @@ impl Meter {
         // The process may have been stopped for long, while the crowding changed.
         let crowding = self.crowding.min(company.crowding);
         self.crowding = company.crowding;
-        let wait = if crowding > 0 { company.longest_wait() } else { VISIT };
+        let wait = if crowding > 0 { company.longest_wait() } else { VISIT_COST };
         let start_of = |batch: &Batch| batch.uncounted_from.max(batch.span.start);
         batches.retain(|batch| batch.launches > 0);
         batches.sort_unstable_by_key(|batch| (start_of(batch).max(self.counted_until), batch.number));

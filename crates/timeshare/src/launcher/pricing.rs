@@ -1,6 +1,8 @@
 //! How long each kernel takes, and which launches are timed to find out.
 
-use crate::tuning::{FIRST_TRICKLE, INTERRUPTIBLE, MEMORY, MOST_UNPRICED, RAREST_SAMPLE, SAMPLE_PERIOD};
+use crate::tuning::{
+    AVERAGED_LAUNCHES, FIRST_TRICKLE, INTERRUPTIBLE, MOST_UNPRICED, RAREST_SAMPLE, SAMPLE_PERIOD,
+};
 use alloc::collections::BTreeMap;
 use core::ops::RangeInclusive;
 use gpuslice_abi::{MICROS, Nanos};
@@ -143,7 +145,11 @@ impl Kernel {
     fn add(&mut self, time: Nanos) {
         // A sample weighs as much as the launches that it stands for, or a mean that is high would be
         // corrected sooner than one that is low. Where all are timed, it only has to keep up.
-        let memory = if self.chance() == SAMPLE_PERIOD { 8 } else { MEMORY * self.chance() / SAMPLE_PERIOD };
+        let memory = if self.chance() == SAMPLE_PERIOD {
+            8
+        } else {
+            AVERAGED_LAUNCHES * self.chance() / SAMPLE_PERIOD
+        };
         let weight = (self.samples + 1).min(memory).max(1);
         let sample = time.saturating_mul(1000);
         self.mean = match self.samples {

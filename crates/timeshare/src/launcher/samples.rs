@@ -4,7 +4,7 @@ use super::batch::Batch;
 use super::pricing::Kernel;
 use super::shared::{Company, Shared};
 use crate::mechanisms::Mechanism;
-use crate::tuning::{INTERRUPTIBLE, SHARP, TIME_SLICE, VISIT};
+use crate::tuning::{EXACT_DATING, INTERRUPTIBLE, TIME_SLICE, VISIT_COST};
 use gpuslice_abi::{MICROS, Nanos, part_of};
 
 #[derive(Default)]
@@ -32,7 +32,7 @@ impl Samples {
 
     pub fn read(&mut self, shared: &Shared, sample: &Batch, kernel: &mut Kernel, company: Company) {
         let span = sample.span.end.saturating_sub(sample.span.start);
-        if sample.blur > SHARP.max(span / 2) {
+        if sample.blur > EXACT_DATING.max(span / 2) {
             let least = sample.taken(company.longest_wait()).saturating_sub(sample.blur);
             return kernel.bound(least..=span + sample.unseen);
         }
@@ -56,7 +56,7 @@ impl Samples {
         let sure = if is_deep && whole >= INTERRUPTIBLE { 0 } else { whole.min(TIME_SLICE) };
         let lost = (sample.counted - sample.own).saturating_sub(part_of(sure, company.crowding));
         let own = whole.saturating_sub(lost).max(sure);
-        let is_far_above = is_short && whole > kernel.price() + VISIT * 3 / 4;
+        let is_far_above = is_short && whole > kernel.price() + VISIT_COST * 3 / 4;
         let may_be_interrupted = is_deep && company.count > 0 && shared.has(Mechanism::DoubtedSamples);
         match (is_far_above, may_be_interrupted) {
             (true, false) => kernel.learn_erratic(own),

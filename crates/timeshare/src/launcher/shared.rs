@@ -1,7 +1,7 @@
 //! The launcher's view of the tenant's files.
 
 use crate::mechanisms::Mechanism;
-use crate::tuning::{TIME_SLICE, VISIT};
+use crate::tuning::{TIME_SLICE, VISIT_COST};
 use core::{ptr, sync::atomic::Ordering::*};
 use gpuslice_abi::{Limits, Nanos, Presence, Rate, SliceLimits, SliceUsage, Usage, WHOLE_CARD};
 
@@ -40,7 +40,7 @@ pub(super) struct Company {
 impl Company {
     /// Returns for how long work that finds its queue empty may wait for the card.
     pub fn longest_wait(self) -> Nanos {
-        self.count.saturating_mul(TIME_SLICE + VISIT).saturating_add(VISIT)
+        self.count.saturating_mul(TIME_SLICE + VISIT_COST).saturating_add(VISIT_COST)
     }
 }
 

@@ -7,7 +7,7 @@ use super::pricing::{Prices, Shape};
 use super::queue::Queue;
 use super::shared::Shared;
 use crate::mechanisms::Mechanism;
-use crate::tuning::{FIRST_TRICKLE, LATELY, PATIENCE, REST, TURN};
+use crate::tuning::{ACTIVITY_WINDOW, FIRST_TRICKLE, REST, STALL_MARGIN, TURN};
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use gpuslice_abi::Nanos;
@@ -55,10 +55,10 @@ impl Stalls {
             // A kernel may have been timed since it was priced.
             let prices_now = batch.shapes.iter().map(|&shape| prices.kernel(shape).price());
             let price = prices_now.fold(batch.price, Nanos::max);
-            taken(batch) > price.saturating_add(price / 2 + PATIENCE)
+            taken(batch) > price.saturating_add(price / 2 + STALL_MARGIN)
         };
         let fronts = queue.lanes.values().filter_map(|lane| lane.marked.front());
-        let overdue = fronts.filter(|batch| taken(batch) > PATIENCE && is_overdue(batch));
+        let overdue = fronts.filter(|batch| taken(batch) > STALL_MARGIN && is_overdue(batch));
         let stalled = overdue.min_by_key(|batch| batch.number);
         if stalled.map(|batch| batch.number) == self.own.as_ref().map(|stall| stall.batch) {
             return stalled.is_some();
@@ -96,7 +96,7 @@ impl Stalls {
         // Of several kernels, only one has stalled, and the others' repeats may lead to what it waits for.
         let is_mixed = self.own.as_ref().is_some_and(|stall| stall.shapes.len() > 1);
         let slowed = self.released.trickled.saturating_sub(if is_mixed { 64 } else { 0 });
-        let trickles = self.own.is_some() && overdue >= FIRST_TRICKLE + slowed * LATELY;
+        let trickles = self.own.is_some() && overdue >= FIRST_TRICKLE + slowed * ACTIVITY_WINDOW;
         if !is_earned && !trickles {
             return false;
         }

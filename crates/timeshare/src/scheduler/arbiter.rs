@@ -6,7 +6,7 @@ use super::crowding::{self, Outsiders};
 use super::holder::{Booked, Turn};
 use super::policy::{Policy, Rules, Spare, Terms};
 use crate::mechanisms::Mechanism;
-use crate::tuning::{DEPTH, LIGHT_DEPTH, LONGEST_TURN, LOOK, SHORT_DEPTH, SWITCHING_LOSS, TICK, TURN};
+use crate::tuning::{DEPTH, LIGHT_DEPTH, LONGEST_TURN, POLL_PERIOD, SHORT_DEPTH, SWITCHING_LOSS, TICK, TURN};
 use alloc::vec::Vec;
 use gpuslice_abi::{Nanos, Rate, WHOLE_CARD, part_of};
 
@@ -219,6 +219,6 @@ impl Arbiter {
             .min()
             .map(|wait| now.saturating_add(wait));
         let deadlines = [is_active.then_some(now + TICK), solvency, self.turn_deadline(now)];
-        deadlines.into_iter().flatten().min().map(|at| at.max(now + LOOK / 10))
+        deadlines.into_iter().flatten().min().map(|at| at.max(now + POLL_PERIOD / 10))
     }
 }

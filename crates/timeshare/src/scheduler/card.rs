@@ -5,7 +5,7 @@ use super::files::Files;
 use super::gate::Gate;
 use super::policy::Policy;
 use crate::mechanisms::Mechanism;
-use crate::tuning::{LATELY, SLOWEST_ROUND};
+use crate::tuning::{ACTIVITY_WINDOW, SLOWEST_ROUND};
 use alloc::vec::Vec;
 use core::sync::atomic::Ordering::Relaxed;
 use gpuslice_abi::{Nanos, Rate, Usage, WHOLE_CARD, Window};
@@ -79,11 +79,11 @@ impl<F: Files> CardScheduler<F> {
             gate.gauge().overrun.store(contender.overrun(now), Relaxed);
             gate.set(grants[number], contender.terms.high_priority);
         }
-        let look_again = now + LATELY / 2;
+        let look_again = now + ACTIVITY_WINDOW / 2;
         let planned = self.arbiter.next_step(now).map_or(look_again, |at| at.min(look_again));
         self.next_step = if self.gates.is_empty() { Nanos::MAX } else { planned };
         let span = now - self.use_shown_at;
-        if span >= LATELY {
+        if span >= ACTIVITY_WINDOW {
             for gate in &mut self.gates {
                 gate.show_use(span);
             }

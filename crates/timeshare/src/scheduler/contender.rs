@@ -3,7 +3,7 @@
 use super::credit::TokenBucket;
 use super::crowding::Visits;
 use super::policy::Terms;
-use crate::tuning::{DRAIN_LIMIT, LATELY, LEAD, LONGEST_FORECAST, LOOK, REST};
+use crate::tuning::{ACTIVITY_WINDOW, DRAIN_LIMIT, LEAD, LONGEST_FORECAST, POLL_PERIOD, REST};
 use gpuslice_abi::Nanos;
 
 /// A slice's state, as its files show it at one step.
@@ -106,7 +106,7 @@ impl Contender {
 
     /// Returns when a busy slice's work has surely run out. A process that has lost its CPU cannot say so itself.
     pub fn dry_at(&self) -> Option<Nanos> {
-        self.seen.busy.then(|| self.seen.ends_at.map_or(Nanos::MAX, |end| end.saturating_add(LOOK)))
+        self.seen.busy.then(|| self.seen.ends_at.map_or(Nanos::MAX, |end| end.saturating_add(POLL_PERIOD)))
     }
 
     pub fn has_work(&self, now: Nanos) -> bool {
@@ -118,7 +118,7 @@ impl Contender {
     }
 
     pub fn is_active(&self, now: Nanos) -> bool {
-        is_within(self.active_at, LATELY, now)
+        is_within(self.active_at, ACTIVITY_WINDOW, now)
     }
 
     pub fn is_asking(&self) -> bool {

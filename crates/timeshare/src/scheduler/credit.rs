@@ -12,7 +12,7 @@ pub(super) struct TokenBucket {
     pub credit: i64,
     pub wants_card: bool,
     pub high_priority: bool,
-    /// Its tenant is busy on another card, from where one thread may come back to this one.
+    /// The tenant is busy on another card and may come back to this one, so the slice keeps its credit.
     pub is_awaited: bool,
     /// Its tenant's cards have run into debt by waiting for each other.
     pub has_joint_debt: bool,
@@ -92,13 +92,13 @@ impl TokenBucket {
 
     /// Pays the slice its income for `elapsed`, and takes what it `spent`.
     pub fn settle(&mut self, elapsed: Nanos, spent: i64) {
-        // The time since the card was last looked at lies before a newcomer came, and is long on an idle card.
+        // A new slice earns nothing for the time before it arrived, which is long on an idle card.
         let elapsed = if self.has_been_settled { elapsed } else { 0 };
         self.has_been_settled = true;
         let income = self.income(elapsed);
         self.credit = self.credit.saturating_add(income).saturating_sub(spent);
         self.limit_debt();
-        // Arrears fade rather than vanish: a short pause between two steps must not cost them.
+        // Credit above the reserve is taken away gradually, so that a short pause between two steps does not lose it.
         let unused = (self.credit - self.reserve()).clamp(0, income + elapsed as i64);
         if !self.wants_card && !self.is_awaited && unused > 0 {
             self.credit -= unused;
@@ -136,7 +136,7 @@ impl TokenBucket {
 }
 
 /// Gives out time that no slice with credit wants: debts that would outlast `wait` are paid from
-/// savings. Those that borrow are all moved ahead together, until the first of them can go on.
+/// savings. Each slice that borrows gets the same span of its income, until the first of them can launch.
 pub(super) fn share_spare_time(buckets: &mut [TokenBucket], wait: Nanos) {
     for bucket in buckets.iter_mut() {
         let drawn = bucket.debt_after(wait).min(bucket.savings);
@@ -149,7 +149,9 @@ pub(super) fn share_spare_time(buckets: &mut [TokenBucket], wait: Nanos) {
     let first_waiting = borrowers().filter(|bucket| bucket.wants_card).map(behind).min();
     let loan = first_waiting.or(borrowers().map(behind).max()).unwrap_or(0);
     for bucket in buckets.iter_mut().filter(|bucket| borrows(bucket)) {
-        bucket.credit = (bucket.credit + bucket.income(loan)).min(bucket.reserve()).max(bucket.credit);
+        let topped_up = (bucket.credit + bucket.income(loan)).min(bucket.reserve());
+        // A slice that has more than its reserve keeps that.
+        bucket.credit = bucket.credit.max(topped_up);
     }
 }
 
@@ -161,7 +163,7 @@ pub(super) fn forgive(buckets: &mut [TokenBucket]) {
     };
     let common = buckets.iter().filter(|bucket| bucket.wants_card).map(lag).min().unwrap_or(0).max(0);
     for bucket in buckets.iter_mut().filter(|bucket| bucket.wants_card) {
-        let most = bucket.income(ARREARS).max(bucket.reserve());
+        let most = bucket.income(LONGEST_CATCH_UP).max(bucket.reserve());
         bucket.credit = (bucket.credit - bucket.income(common as Nanos)).min(most);
     }
 }

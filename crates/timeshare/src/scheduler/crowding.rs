@@ -2,7 +2,7 @@
 //!
 //! Light slices take what they are charged, and the switches to them. Busy contexts get equal time.
 
-use crate::tuning::{LATELY, LONGEST_TURN, SWITCHING_LOSS, VISIT};
+use crate::tuning::{ACTIVITY_WINDOW, LONGEST_TURN, SWITCHING_LOSS, VISIT_COST};
 use gpuslice_abi::{Nanos, PERCENT, Rate, WHOLE_CARD, part_of};
 
 /// NVML's utilisation and our own count may differ by so much with no outsider at work.
@@ -30,10 +30,10 @@ impl Visits {
     /// Only the time beside a heavy slice matters, and a light slice gets less done then. So the averages follow
     /// faster while the card is held.
     pub fn observe(&mut self, work: Nanos, arrivals: u64, is_card_held: bool, elapsed: Nanos) {
-        let memory = if is_card_held { LONGEST_TURN } else { LATELY / 2 };
+        let memory = if is_card_held { LONGEST_TURN } else { ACTIVITY_WINDOW / 2 };
         self.work.add(work, elapsed, memory);
-        let most = part_of(elapsed, SWITCHING_LOSS).max(VISIT);
-        self.switches.add(arrivals.saturating_mul(VISIT).min(most), elapsed, memory);
+        let most = part_of(elapsed, SWITCHING_LOSS).max(VISIT_COST);
+        self.switches.add(arrivals.saturating_mul(VISIT_COST).min(most), elapsed, memory);
     }
 
     /// A heavy slice is interrupted no more than once in each of its time slices.
@@ -56,9 +56,9 @@ pub struct Outsiders {
 impl Outsiders {
     /// `ours` is the time in which some slice had work.
     pub fn observe(&mut self, ours: Nanos, elapsed: Nanos) {
-        let elapsed = elapsed.min(LATELY);
-        self.busy.add(part_of(elapsed, self.card_busy), elapsed, LATELY / 2);
-        self.ours.add(ours.min(elapsed), elapsed, LATELY / 2);
+        let elapsed = elapsed.min(ACTIVITY_WINDOW);
+        self.busy.add(part_of(elapsed, self.card_busy), elapsed, ACTIVITY_WINDOW / 2);
+        self.ours.add(ours.min(elapsed), elapsed, ACTIVITY_WINDOW / 2);
     }
 
     /// Returns the part of the time in which outsiders have work, judged by the time that our slices leave them.

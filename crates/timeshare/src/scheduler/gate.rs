@@ -4,7 +4,7 @@ use super::arbiter::GateOrder;
 use super::contender::Observed;
 use super::files::{Files, Gauge};
 use super::instalments::Instalments;
-use crate::tuning::{LATELY, LINGER, MOST_DUE_AT_ONCE};
+use crate::tuning::{ACTIVITY_WINDOW, LINGER, MOST_DUE_AT_ONCE};
 use core::sync::atomic::Ordering::{Relaxed, Release};
 use gpuslice_abi::{Nanos, SliceLimits};
 
@@ -68,7 +68,7 @@ impl<F: Files> Gate<F> {
                 attached: was.attached,
                 busy: busy_at.is_some(),
                 is_split: usage.presences(self.slice).filter(|process| process.is_busy(now)).count() > 1,
-                is_coupled: usage.is_coupled(now, LATELY),
+                is_coupled: usage.is_coupled(now, ACTIVITY_WINDOW),
                 ends_at: (!is_late).then_some(ends_at),
                 asked_at: usage.waiting_at(self.slice, now),
                 spent,
@@ -92,7 +92,7 @@ impl<F: Files> Gate<F> {
         let span = now.saturating_sub(self.seen_at);
         self.seen_at = now;
         let queued = self.seen.ends_at.filter(|_| self.seen.busy).map_or(0, |end| end.saturating_sub(now));
-        self.ahead = (self.ahead + self.seen.spent).clamp(-(LATELY as i64), MOST_DUE_AT_ONCE as i64);
+        self.ahead = (self.ahead + self.seen.spent).clamp(-(ACTIVITY_WINDOW as i64), MOST_DUE_AT_ONCE as i64);
         // The instalments of a longer queue have not reached `ahead` yet.
         let queued = queued.min(MOST_DUE_AT_ONCE / 2);
         let used = (self.ahead.saturating_sub_unsigned(queued).max(0) as Nanos).min(span);
