@@ -7,3 +7,4 @@ pub mod missed;
 pub mod mutation;
 pub mod ownership;
 pub mod review;
+pub mod updates;

@@ -1,4 +1,4 @@
-//! The webhook's changes to a pod, or to a workload's template. No I/O.
+//! The webhook's changes to a new pod, or to a workload's template. No I/O.
 
 use crate::scheduler::cache::SchedulerCache;
 use crate::webhook::ownership::{Neighbours, VOLCANO};
@@ -15,8 +15,6 @@ use std::collections::BTreeMap;
 
 /// Stands in for the card where none is known: in templates, and before a pool has nodes.
 const SMALL_CARD: Bytes = Bytes::mib(14 << 10);
-/// These annotations decide what a pod is granted, and so must not change once it has been admitted.
-const FIXED_ANNOTATIONS: [&str; 6] = [CARDS, CONVERTED, GROWN, ISOLATED, PRIORITY, SUSPENDABLE];
 /// Each filter on cards, with the annotation that Volcano reads for it. Without that annotation, Volcano
 /// would choose a card that the node refuses.
 const FILTERS_FOR_VOLCANO: [(&str, &str); 5] = [
@@ -38,8 +36,8 @@ pub struct Cluster<'a> {
 
 pub struct Workload {
     pub demand: Demand,
-    metadata: ObjectMeta,
-    spec: PodSpec,
+    pub(super) metadata: ObjectMeta,
+    pub(super) spec: PodSpec,
 }
 
 /// The metadata and spec of a pod or a template. None where they do not parse, which the API server will
@@ -330,51 +328,12 @@ impl Workload {
     }
 
     /// Adds the toleration for GPU nodes. The clouds add it only for pods that name `nvidia.com/gpu`.
-    fn tolerate(&self, pod: &mut Value) {
+    pub(super) fn tolerate(&self, pod: &mut Value) {
         let mut tolerations = pod["spec"]["tolerations"].as_array().cloned().unwrap_or_default();
         if self.demand.has_slices() && tolerations.iter().all(|toleration| toleration["key"] != GPUS) {
             tolerations.push(json!({"key": GPUS, "operator": "Exists", "effect": "NoSchedule"}));
             pod["spec"]["tolerations"] = tolerations.into();
         }
-    }
-}
-
-/// Whether an update asks for the same as before. A share that it leaves out may have been assigned by the
-/// webhook.
-fn asks_the_same(old: &Need, new: &Need) -> bool {
-    (old.want == Want::Whole) == (new.want == Want::Whole)
-        && old.want.size() == new.want.size()
-        && old.cards == new.cards
-        && (new.want.core().is_none() || new.want.core() == old.want.core())
-}
-
-/// Repeats the webhook's rewrites in an update of a pod. Applying a pod's manifest again brings back what was
-/// rewritten, which the API server would refuse.
-pub fn keep_rewrites(old: &Value, new: &mut Value) {
-    let workload = |pod: &Value| {
-        let (metadata, spec) = parts_of(pod)?;
-        Some(Workload { demand: Demand::of(&metadata, &spec).ok()??, metadata, spec })
-    };
-    let Some(before) = workload(old) else { return };
-    let Some(after) = workload(new) else { return };
-    for (list, index, container) in containers(&after.spec) {
-        let Some(old_need) = before.demand.need_of(&container.name) else { continue };
-        let Some(new_need) = after.demand.need_of(&container.name) else { continue };
-        if !asks_the_same(old_need, new_need) {
-            continue;
-        }
-        let resources = &old["spec"][list][index]["resources"];
-        for resource in [GPUS, MEMORY].into_iter().chain(HAMI_RESOURCES).chain(VGPU_RESOURCES) {
-            if resources["limits"].get(resource).is_none() {
-                remove_resource(&mut new["spec"][list][index], resource);
-            }
-        }
-    }
-    if old["spec"]["schedulerName"] == SCHEDULER {
-        new["spec"]["schedulerName"] = SCHEDULER.into();
-    }
-    if before.spec.tolerations != after.spec.tolerations {
-        after.tolerate(new);
     }
 }
 
@@ -395,25 +354,6 @@ pub fn kept_resident(pod: &Value) -> Vec<String> {
         ))
     };
     needs.iter().filter_map(warn).collect()
-}
-
-/// Whether the update was made from an older version of the pod. The API server will answer it with a
-/// conflict, which the sender retries, unlike a refusal of ours.
-pub fn is_stale(old: &Value, new: &Value) -> bool {
-    // The API server reads the version as a number, and 0 asks for no check.
-    let version = |pod: &Value| pod["metadata"]["resourceVersion"].as_str()?.parse::<u64>().ok();
-    version(old).zip(version(new)).is_some_and(|(stored, read)| read != 0 && read != stored)
-}
-
-pub fn check_update(old: &Value, new: &Value) -> Result<(), BadRequest> {
-    let has_changed =
-        |name: &&str| old["metadata"]["annotations"][name] != new["metadata"]["annotations"][name];
-    match FIXED_ANNOTATIONS.into_iter().chain(VGPU_MODES).find(has_changed) {
-        Some(name) => {
-            Err(BadRequest::in_annotation(name, "it cannot change once the pod exists; create a new pod"))
-        }
-        None => Ok(()),
-    }
 }
 
 #[cfg(test)]
@@ -454,13 +394,6 @@ mod tests {
             Cluster { cache: &SchedulerCache::default(), namespace: "", neighbours, speaks_volcano: true };
         workload(&pod).admit_pod(&mut pod, &cluster).unwrap();
         pod
-    }
-
-    #[test]
-    fn an_update_is_stale_only_where_the_api_server_will_say_so() {
-        let at = |version: &str| json!({"metadata": {"resourceVersion": version}});
-        let verdicts = ["6", "7", "07", "0", "00", ""].map(|read| is_stale(&at("7"), &at(read)));
-        assert_eq!(verdicts, [true, false, false, false, false, false]);
     }
 
     const ALL: Neighbours = Neighbours { hami: true, kai: true, volcano: true };

@@ -3,10 +3,9 @@
 use super::leftovers::{differs_only_by_markers, drop_lapsed_changes, drop_removed_fractions, reset_copy};
 use super::lookups::{Lookups, Outage};
 use crate::state::ControlPlane;
-use crate::webhook::mutation::{
-    Cluster, Workload, check_update, is_stale, keep_rewrites, kept_resident, parts_of,
-};
+use crate::webhook::mutation::{Cluster, Workload, kept_resident, parts_of};
 use crate::webhook::ownership::{KAI_SCHEDULERS, Neighbours, VOLCANO};
+use crate::webhook::updates::{check_update, is_stale, keep_rewrites};
 use anyhow::Result;
 use axum::{
     Json, Router,
