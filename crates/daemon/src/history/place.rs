@@ -1,6 +1,6 @@
 //! Decides where the history lies. A user's own daemon has its state folder in `/tmp`, which a reboot may empty.
 
-use super::store::{FILE, merge, side_files};
+use super::store::{FILE, merge, remove_side_files, side_files};
 use crate::error::{Error, OnPath};
 use crate::state::files::remove_leftover;
 use gpuslice_admin::Home;
@@ -55,9 +55,7 @@ fn copy_and_merge(old: &Path, copy: &Path, new: &Path) -> Result<(), Error> {
 
 fn remove_database(path: &Path) {
     remove_leftover(path);
-    for file in side_files(path) {
-        remove_leftover(&file);
-    }
+    remove_side_files(path);
 }
 
 /// Returns the history's folder, after moving there any history in `/tmp`.

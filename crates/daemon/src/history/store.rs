@@ -118,6 +118,12 @@ pub fn side_files(path: &Path) -> [PathBuf; 2] {
     ["db-wal", "db-shm"].map(|extension| path.with_extension(extension))
 }
 
+pub fn remove_side_files(path: &Path) {
+    for file in side_files(path) {
+        remove_leftover(&file);
+    }
+}
+
 /// The connection leaves the side files in place when it is closed, since readers who may not write cannot make them.
 pub fn open(path: &Path, flags: OpenFlags) -> rusqlite::Result<Connection> {
     let database = Connection::open_with_flags(path, flags)?;
@@ -252,9 +258,7 @@ fn put_aside(path: &Path, cause: &rusqlite::Error) {
     tracing::warn!("{path:?} is damaged, and is moved to {aside:?}: {cause}");
     // If the file stays, the next write finds it damaged and tries again.
     let _ = std::fs::rename(path, aside);
-    for file in side_files(path) {
-        remove_leftover(&file);
-    }
+    remove_side_files(path);
 }
 
 fn is_damage(cause: &rusqlite::Error) -> bool {
